@@ -1,0 +1,73 @@
+// Types that every kernel uses. Device code includes no header: a kernel's source is this file, its family's
+// primitives, common.cuh and the kernel's own files, concatenated inside `namespace lowbit`. The namespace lets our
+// `min`, `fma` and `exp2` hide those that NVRTC declares.
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+
+// The 16-bit floats are storage only: arithmetic goes through f32, or through `fma2` on pairs.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+#if defined(__CUDACC_RTC__)
+#define DEV __device__ __forceinline__
+#elif defined(__HIP__)
+#define DEV __attribute__((device, always_inline)) inline
+#else
+#define DEV inline
+#endif
+#define UNROLL _Pragma("unroll")
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+// N values that move in one access, or in several of 16 bytes.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
+  T items[N];
+  DEV T& operator[](int i) { return items[i]; }
+  DEV const T& operator[](int i) const { return items[i]; }
+};
+
+// What one lane gives a matrix instruction from one row: four 16-bit values or eight bytes.
+using Quad = Vec<u32, 2>;
+
+// The four lanes that share a row of a matrix operand each hold a quarter of its depth.
+struct Place {
+  int line, quarter;
+};
+
+// A descriptor for Hopper's tensor copies, made on the host.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+template <class To, class From>
+DEV To bit_cast(const From& value) {
+  return __builtin_bit_cast(To, value);
+}
+template <class T>
+DEV constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+DEV constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+DEV constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}

@@ -1,0 +1,52 @@
+// What follows from a family's primitives and is the same on every device.
+
+[[maybe_unused]] constexpr f32 INFINITE = __builtin_bit_cast(f32, 0x7F800000u);
+[[maybe_unused]] constexpr f32 NOT_A_NUMBER = __builtin_bit_cast(f32, 0x7FC00000u);
+
+DEV int wave_index() { return uniform(thread_index() / WAVE); }
+
+DEV f32 abs(f32 x) { return bit_cast<f32>(bit_cast<u32>(x) & 0x7FFFFFFF); }
+
+DEV f32 to_f32(f32 x) { return x; }
+DEV f32 to_f32(bf16 x) { return bit_cast<f32>((u32)x.bits << 16); }
+
+// Rounds to nearest even.
+template <class T>
+DEV T from_f32(f32 x) {
+  if constexpr (SAME<T, f32>) {
+    return x;
+  } else {
+    return {(u16)pack2<T>(x, 0)};
+  }
+}
+
+// The halves of a word that `pack2<T>` made.
+template <class T>
+DEV Vec<f32, 2> unpack2(u32 pair) {
+  return {to_f32(T{(u16)pair}), to_f32(T{(u16)(pair >> 16)})};
+}
+
+// Shuffles of any 32-bit type.
+template <class T>
+DEV T shuffle(T value, int lane) {
+  return bit_cast<T>(shuffle_word(bit_cast<u32>(value), lane));
+}
+template <class T>
+DEV T shuffle_xor(T value, int mask) {
+  return bit_cast<T>(shuffle_word_xor(bit_cast<u32>(value), mask));
+}
+
+// Combines the values of each run of WIDTH lanes, in a fixed order. If `combine` commutes, all get the same bits.
+template <int WIDTH = WAVE, class T, class Combine>
+DEV T wave_reduce(T value, Combine combine) {
+  UNROLL for (int mask = WIDTH / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
+  return value;
+}
+template <int WIDTH = WAVE, class T>
+DEV T wave_sum(T value) {
+  return wave_reduce<WIDTH>(value, [](T a, T b) { return a + b; });
+}
+template <int WIDTH = WAVE, class T>
+DEV T wave_max(T value) {
+  return wave_reduce<WIDTH>(value, [](T a, T b) { return max(a, b); });
+}

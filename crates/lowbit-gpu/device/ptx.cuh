@@ -1,0 +1,126 @@
+// NVIDIA's instructions, one to a wrapper and nothing else. PTX has no builtins to replace, so the simulator
+// replaces this file.
+
+namespace ptx {
+
+DEV u32 tid() { return threadIdx.x; }
+DEV u32 ctaid() { return blockIdx.x; }
+DEV u32 nctaid() { return gridDim.x; }
+DEV u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+DEV void bar_sync() { __syncthreads(); }
+DEV void bar_warp_sync() { __syncwarp(); }
+
+// Reads from lane `source` of the caller's run of WIDTH lanes.
+template <int WIDTH>
+DEV u32 shfl_idx(u32 value, int source) {
+  return __shfl_sync(~0u, value, source, WIDTH);
+}
+DEV u32 shfl_bfly(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// These do nothing before sm_90.
+DEV void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEV void griddepcontrol_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEV u32 prmt(u32 low, u32 high, u32 selector) {
+  u32 r;
+  asm("prmt.b32 %0,%1,%2,%3;" : "=r"(r) : "r"(low), "r"(high), "r"(selector));
+  return r;
+}
+template <int TABLE>
+DEV u32 lop3(u32 a, u32 b, u32 c) {
+  u32 r;
+  asm("lop3.b32 %0,%1,%2,%3,%4;" : "=r"(r) : "r"(a), "r"(b), "r"(c), "n"(TABLE));
+  return r;
+}
+
+DEV f32 fma_rn(f32 a, f32 b, f32 c) { return __fmaf_rn(a, b, c); }
+DEV f32 sqrt_rn(f32 x) { return __fsqrt_rn(x); }
+DEV f32 cvt_rni(f32 x) { return rintf(x); }
+DEV f32 ex2_approx(f32 x) {
+  f32 r;
+  asm("ex2.approx.ftz.f32 %0,%1;" : "=f"(r) : "f"(x));
+  return r;
+}
+
+DEV f32 cvt_f32_f16(u16 bits) {
+  f32 r;
+  asm("cvt.f32.f16 %0,%1;" : "=f"(r) : "h"(bits));
+  return r;
+}
+DEV u32 cvt_f16x2(f32 high, f32 low) {
+  u32 r;
+  asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+DEV u32 cvt_bf16x2(f32 high, f32 low) {
+  u32 r;
+  asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+DEV u32 fma_f16x2(u32 a, u32 b, u32 c) {
+  u32 r;
+  asm("fma.rn.f16x2 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  return r;
+}
+DEV u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 r;
+  asm("fma.rn.bf16x2 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  return r;
+}
+// Both halves set to one half of a word. The assembler folds this into the operand of a packed FMA.
+DEV u32 mov_low_low(u32 pair) {
+  u32 r;
+  asm("{.reg .b16 l,h; mov.b32 {l,h},%1; mov.b32 %0,{l,l};}" : "=r"(r) : "r"(pair));
+  return r;
+}
+DEV u32 mov_high_high(u32 pair) {
+  u32 r;
+  asm("{.reg .b16 l,h; mov.b32 {l,h},%1; mov.b32 %0,{h,h};}" : "=r"(r) : "r"(pair));
+  return r;
+}
+
+// Copies `bytes` (0 or 16) and fills the rest of the 16 with zeros.
+DEV void cp_async_16(void* shared, const void* global, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global [%0],[%1],16,%2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
+               : "memory");
+}
+DEV void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEV void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEV Vec<u32, 4> ldmatrix_x4(const void* shared) {
+  Vec<u32, 4> r;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(shared))
+               : "memory");
+  return r;
+}
+
+#define LOWBIT_MMA(shape_and_types, sum)                                                        \
+  asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};" \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+DEV void mma_m16n8k16_f16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  LOWBIT_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+}
+DEV void mma_m16n8k16_bf16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  LOWBIT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  LOWBIT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+#undef LOWBIT_MMA
+
+}  // namespace ptx
