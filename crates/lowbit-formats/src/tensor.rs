@@ -1,0 +1,166 @@
+//! A tensor's bytes, borrowed.
+
+use std::fmt;
+
+use rayon::prelude::*;
+
+use crate::Format;
+use crate::error::{Error, Result, expect_len};
+
+/// The most dimensions that a tensor may have.
+pub const MAX_RANK: usize = 8;
+
+/// Values that one thread converts at a time: a whole number of blocks of any format, and few enough for the stack.
+const PIECE: usize = 4096;
+
+/// A named tensor whose bytes are known to match its format and shape. The bytes need not be aligned.
+#[derive(Clone, Copy)]
+pub struct TensorData<'a> {
+    name: &'a str,
+    format: Format,
+    dims: [usize; MAX_RANK],
+    rank: usize,
+    bytes: &'a [u8],
+}
+
+impl<'a> TensorData<'a> {
+    /// Checks `bytes` against `shape`, which lists the slowest dimension first. Rows must be whole blocks.
+    pub fn new(name: &'a str, format: Format, shape: &[usize], bytes: &'a [u8]) -> Result<Self> {
+        let checked = byte_len(format, shape).and_then(|len| expect_len("bytes", len, bytes.len()));
+        checked.map_err(|error| error.in_tensor(name))?;
+        let mut dims = [0; MAX_RANK];
+        dims[..shape.len()].copy_from_slice(shape);
+        Ok(Self { name, format, dims, rank: shape.len(), bytes })
+    }
+
+    /// The name, which errors quote.
+    pub fn name(&self) -> &'a str {
+        self.name
+    }
+
+    /// How the values are stored.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// The dimensions, slowest first.
+    pub fn shape(&self) -> &[usize] {
+        &self.dims[..self.rank]
+    }
+
+    /// The stored bytes.
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Decodes every value, in parallel.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape().iter().product()];
+        let pieces = self.bytes.par_chunks(piece_bytes(self.format)).zip(values.par_chunks_mut(PIECE));
+        pieces.with_min_len(16).for_each(|(bytes, values)| self.format.decode_blocks(bytes, values));
+        values
+    }
+
+    /// The tensor's bytes in another format, encoded in parallel and without an f32 copy of the whole.
+    ///
+    /// Fails if a value is a NaN, an infinity or too large for `format`. A tensor that is in `format` already keeps
+    /// its bytes.
+    pub fn encode(&self, format: Format) -> Result<Vec<u8>> {
+        self.convert(format, None).map_err(|error| error.in_tensor(self.name))
+    }
+
+    /// [`encode`](Self::encode), with each column's squared error counted in proportion to its `importance`: the mean
+    /// square of the activations that multiply it.
+    ///
+    /// `importance` has a value for each column, or for each column of each matrix in a stack of experts.
+    pub fn encode_with_importance(&self, format: Format, importance: &[f32]) -> Result<Vec<u8>> {
+        let encoded =
+            Importance::new(self.shape(), importance).and_then(|weights| self.convert(format, Some(&weights)));
+        encoded.map_err(|error| error.in_tensor(self.name))
+    }
+
+    fn convert(&self, format: Format, importance: Option<&Importance>) -> Result<Vec<u8>> {
+        let mut out = vec![0; byte_len(format, self.shape())?];
+        let pieces = self.bytes.par_chunks(piece_bytes(self.format)).zip(out.par_chunks_mut(piece_bytes(format)));
+        let first_error = pieces.enumerate().find_map_first(|(i, (bytes, out))| {
+            let values = &mut [0.0; PIECE][..out.len() / format.block_bytes() * format.block_len()];
+            self.format.decode_blocks(bytes, values);
+            let unfit = if format == self.format {
+                out.copy_from_slice(bytes);
+                values.iter().position(|value| !value.is_finite())
+            } else {
+                let weights = importance.map(|importance| importance.of(i * PIECE, values.len()));
+                let block = format.encode_blocks(values, weights.as_deref(), out);
+                let within = |block| (block * format.block_len()..).take(format.block_len());
+                block.and_then(|block| within(block).max_by(|&a, &b| values[a].abs().total_cmp(&values[b].abs())))
+            };
+            unfit.map(|at| Error::Unencodable { format, index: i * PIECE + at, value: values[at] })
+        });
+        first_error.map_or(Ok(out), Err)
+    }
+}
+
+impl fmt::Debug for TensorData<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TensorData({:?}, {}, {:?})", self.name, self.format, self.shape())
+    }
+}
+
+fn piece_bytes(format: Format) -> usize {
+    PIECE / format.block_len() * format.block_bytes()
+}
+
+/// The number of values in `shape`. An empty dimension does not excuse the others, so any partial product is safe.
+pub(crate) fn value_count(shape: &[usize]) -> Result<usize> {
+    if shape.len() > MAX_RANK {
+        return Err(Error::Rank { rank: shape.len(), limit: MAX_RANK });
+    }
+    let widest_bytes = shape.iter().try_fold(size_of::<f64>(), |bytes, &dim| bytes.checked_mul(dim.max(1)));
+    widest_bytes.map(|_| shape.iter().product()).ok_or_else(|| Error::Overflow(shape.into()))
+}
+
+/// The bytes that a tensor takes.
+pub(crate) fn byte_len(format: Format, shape: &[usize]) -> Result<usize> {
+    let count = value_count(shape)?;
+    format.row_bytes(shape.last().copied().unwrap_or(1))?;
+    format.row_bytes(count)
+}
+
+/// The weight of each column's error, in each matrix.
+struct Importance {
+    weights: Vec<f32>,
+    columns: usize,
+    matrix_len: usize,
+}
+
+impl Importance {
+    fn new(shape: &[usize], importance: &[f32]) -> Result<Self> {
+        let columns = shape.last().copied().unwrap_or(1);
+        let (stack, matrix) = shape.split_at(shape.len().saturating_sub(2));
+        if importance.len() != columns {
+            expect_len("importance values", stack.iter().product::<usize>() * columns, importance.len())?;
+        }
+        if let Some(column) = importance.iter().position(|value| !(value.is_finite() && *value >= 0.0)) {
+            return Err(Error::Importance { column, value: importance[column] });
+        }
+        let mut weights = importance.to_vec();
+        for weights in weights.chunks_mut(columns.max(1)) {
+            // A column that the sample never reached still counts a little, and a matrix it never reached is uniform.
+            let mean = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() / columns as f64;
+            let relative = |weight| if mean > 0.0 { (f64::from(weight) / mean) as f32 + 1e-3 } else { 1.0 };
+            weights.iter_mut().for_each(|weight| *weight = relative(*weight));
+        }
+        Ok(Self { weights, columns, matrix_len: matrix.iter().product() })
+    }
+
+    /// The weights of `len` values from `start` on.
+    fn of(&self, start: usize, len: usize) -> Vec<f32> {
+        let mut weights = Vec::with_capacity(len);
+        while weights.len() < len {
+            let at = start + weights.len();
+            let row = &self.weights[at / self.matrix_len * self.columns % self.weights.len()..][..self.columns];
+            weights.extend(row[at % self.columns..].iter().take(len - weights.len()));
+        }
+        weights
+    }
+}
