@@ -1,5 +1,8 @@
 //! What can go wrong.
 
+use std::io;
+use std::path::{Path, PathBuf};
+
 use crate::Format;
 
 /// The result of anything in this crate.
@@ -26,11 +29,39 @@ pub enum Error {
     Unencodable { format: Format, index: usize, value: f32 },
     #[error("the importance of column {column} is {value}; it must be finite and not negative")]
     Importance { column: usize, value: f32 },
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("the file is cut short or damaged: {needed} bytes are needed for {what}, and {left} are left")]
+    Truncated { what: &'static str, needed: u128, left: usize },
+    #[error("this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")]
+    LfsPointer,
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0} is not supported")]
+    Unsupported(String),
+    #[error("{count} {what} are over the limit of {limit}")]
+    Limit { what: &'static str, count: u64, limit: usize },
+    #[error("there is no tensor {0:?}")]
+    MissingTensor(String),
+    #[error("there is no metadata key {0:?}")]
+    MissingKey(String),
+    #[error("metadata key {key:?} is {found}, not {expected}")]
+    KeyType { key: String, expected: &'static str, found: String },
+    #[error("{}: {cause}", path.display())]
+    File { path: PathBuf, cause: Box<Error> },
     #[error("tensor {name:?}: {cause}")]
     Tensor { name: String, cause: Box<Error> },
 }
 
 impl Error {
+    /// The cause, without the file or the tensor that it was met in.
+    pub fn root(&self) -> &Self {
+        match self {
+            Self::File { cause, .. } | Self::Tensor { cause, .. } => cause.root(),
+            _ => self,
+        }
+    }
+
     pub(crate) fn in_tensor(self, name: &str) -> Self {
         Self::Tensor { name: name.into(), cause: Box::new(self) }
     }
@@ -39,3 +70,22 @@ impl Error {
 pub(crate) fn expect_len(what: &'static str, expected: usize, actual: usize) -> Result<()> {
     if expected == actual { Ok(()) } else { Err(Error::Length { what, expected, actual }) }
 }
+
+pub(crate) fn within_limit(what: &'static str, count: u64, limit: usize) -> Result<usize> {
+    usize::try_from(count).ok().filter(|&count| count <= limit).ok_or(Error::Limit { what, count, limit })
+}
+
+/// Does `work`, and names `path` in its error.
+pub(crate) fn in_file<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    work().map_err(|cause| Error::File { path: path.into(), cause: Box::new(cause) })
+}
+
+/// Returns an [`Error::Invalid`] with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

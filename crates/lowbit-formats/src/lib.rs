@@ -20,10 +20,16 @@ pub mod codebook;
 mod codec;
 mod error;
 mod format;
+pub mod gguf;
+pub mod imatrix;
+mod input;
+mod output;
+pub mod safetensors;
 mod search;
 mod tensor;
 
 pub use codec::Scale;
 pub use error::{Error, Result};
 pub use format::Format;
+pub use output::TensorInfo;
 pub use tensor::{MAX_RANK, TensorData};

@@ -61,6 +61,15 @@ impl<'a> TensorData<'a> {
         values
     }
 
+    /// Decodes the values in order, a few thousand at a time.
+    pub(crate) fn decoded_pieces(&self) -> impl Iterator<Item = Vec<f32>> {
+        self.bytes.chunks(piece_bytes(self.format)).map(|bytes| {
+            let mut values = vec![0.0; bytes.len() / self.format.block_bytes() * self.format.block_len()];
+            self.format.decode_blocks(bytes, &mut values);
+            values
+        })
+    }
+
     /// The tensor's bytes in another format, encoded in parallel and without an f32 copy of the whole.
     ///
     /// Fails if a value is a NaN, an infinity or too large for `format`. A tensor that is in `format` already keeps

@@ -1,0 +1,171 @@
+//! What the readers of files share: mapping, a cursor that trusts no length, and the index of tensors.
+
+use std::{fs, ops::Range, path::Path};
+
+use indexmap::IndexMap;
+use memmap2::Mmap;
+
+use crate::error::{Error, Result, ensure, within_limit};
+use crate::{Format, TensorData};
+
+pub(crate) const MAX_TENSORS: usize = 1 << 20;
+pub(crate) const MAX_HEADER: usize = 256 << 20;
+
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
+    // Asked before opening, because opening a pipe waits for a writer.
+    ensure!(fs::metadata(path)?.is_file(), "this is not a regular file");
+    // SAFETY: the map is only read, as plain bytes. That no one rewrites the file in place meanwhile is a documented
+    // condition of opening one; this crate's writers replace files by renaming, which leaves a map as it was.
+    let map = unsafe { Mmap::map(&fs::File::open(path)?) }?;
+    if map.starts_with(b"version https://git-lfs") { Err(Error::LfsPointer) } else { Ok(map) }
+}
+
+/// Reads a file from its start.
+pub(crate) struct Cursor<'a> {
+    bytes: &'a [u8],
+    position: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, position: 0 }
+    }
+
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// Holds a count from the file against the bytes that remain and the limit on headers, before anything is allocated
+    /// for it.
+    pub fn expect(&self, what: &'static str, count: u64, least_bytes_each: usize) -> Result<usize> {
+        let (needed, left) = (u128::from(count) * least_bytes_each as u128, self.bytes.len() - self.position);
+        if needed > left as u128 {
+            return Err(Error::Truncated { what, needed, left });
+        }
+        within_limit("bytes of header", self.position as u64 + needed as u64, MAX_HEADER)?;
+        Ok(count as usize)
+    }
+
+    pub fn take(&mut self, what: &'static str, len: u64) -> Result<&'a [u8]> {
+        let start = self.position;
+        self.position += self.expect(what, len, 1)?;
+        Ok(&self.bytes[start..self.position])
+    }
+
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut array = [0; N];
+        array.copy_from_slice(self.take("a field of the header", N as u64)?);
+        Ok(array)
+    }
+
+    pub fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_le_bytes)
+    }
+
+    pub fn u64(&mut self) -> Result<u64> {
+        self.array().map(u64::from_le_bytes)
+    }
+
+    pub fn text(&mut self, len: u64) -> Result<&'a str> {
+        let start = self.position;
+        let text = str::from_utf8(self.take("a string", len)?);
+        text.map_err(|_| Error::Invalid(format!("the string at byte {start} is not UTF-8")))
+    }
+}
+
+/// A tensor as a header describes it.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub name: String,
+    /// The name of the type, if it is no [`Format`].
+    pub format: Result<Format, String>,
+    pub shape: Vec<usize>,
+    /// From the start of the data area.
+    pub offset: u64,
+    pub len: usize,
+}
+
+#[derive(Debug)]
+struct Located {
+    format: Result<Format, String>,
+    shape: Vec<usize>,
+    part: usize,
+    bytes: Range<usize>,
+}
+
+/// The tensors of one or more mapped files, in file order.
+#[derive(Debug, Default)]
+pub(crate) struct Store {
+    parts: Vec<Mmap>,
+    tensors: IndexMap<String, Located>,
+}
+
+impl Store {
+    pub fn add(&mut self, map: Mmap, data_start: usize, entries: Vec<Entry>) -> Result<()> {
+        let left = map.len().saturating_sub(data_start);
+        let data_start = map.len() - left;
+        for Entry { name, format, shape, offset, len } in entries {
+            let needed = u128::from(offset) + len as u128;
+            if needed > left as u128 {
+                return Err(Error::Truncated { what: "the data up to its end", needed, left }.in_tensor(&name));
+            }
+            let start = data_start + offset as usize;
+            if let Ok(format) = format {
+                TensorData::new(&name, format, &shape, &map[start..start + len])?;
+            }
+            ensure!(!self.tensors.contains_key(&name), "tensor {name:?} occurs twice");
+            self.tensors.insert(name, Located { format, shape, part: self.parts.len(), bytes: start..start + len });
+        }
+        self.parts.push(map);
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.tensors.len()
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<TensorData<'_>> {
+        let (name, tensor) = self.tensors.get_key_value(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
+        let format =
+            tensor.format.as_ref().map_err(|kind| Error::Unsupported(format!("type {kind}")).in_tensor(name))?;
+        TensorData::new(name, *format, &tensor.shape, &self.parts[tensor.part][tensor.bytes.clone()])
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = TensorData<'_>> {
+        self.tensors.keys().filter_map(|name| self.tensor(name).ok())
+    }
+
+    pub fn other_tensors(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.tensors.iter().filter_map(|(name, tensor)| Some((name.as_str(), tensor.format.as_ref().err()?.as_str())))
+    }
+}
+
+/// Gives a file type with a `store` field the methods that read it.
+macro_rules! tensor_methods {
+    () => {
+        /// The tensor of this name. Fails if there is none, or if its type is no [`Format`](crate::Format).
+        pub fn tensor(&self, name: &str) -> $crate::Result<$crate::TensorData<'_>> {
+            self.store.tensor(name)
+        }
+
+        /// Whether there is a tensor of this name, of any type.
+        pub fn contains(&self, name: &str) -> bool {
+            self.store.contains(name)
+        }
+
+        /// Every tensor whose type is a [`Format`](crate::Format), in file order.
+        pub fn tensors(&self) -> impl Iterator<Item = $crate::TensorData<'_>> {
+            self.store.tensors()
+        }
+
+        /// The name and the type of each tensor that [`tensors`](Self::tensors) leaves out, such as an integer mask.
+        pub fn other_tensors(&self) -> impl Iterator<Item = (&str, &str)> {
+            self.store.other_tensors()
+        }
+    };
+}
+pub(crate) use tensor_methods;

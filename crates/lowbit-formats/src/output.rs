@@ -1,0 +1,116 @@
+//! What the writers of files share: tensors declared ahead, and a file that appears whole or not at all.
+
+use std::collections::{HashSet, VecDeque};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+use crate::error::{Error, Result, ensure, expect_len, in_file, within_limit};
+use crate::input::{MAX_HEADER, MAX_TENSORS};
+use crate::{Format, TensorData, tensor};
+
+/// A tensor that a writer is told of before it has the bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// Unique in the file.
+    pub name: String,
+    /// How the values will be stored.
+    pub format: Format,
+    /// Slowest first.
+    pub shape: Vec<usize>,
+}
+
+impl TensorInfo {
+    /// `shape` lists the slowest dimension first.
+    pub fn new(name: impl Into<String>, format: Format, shape: &[usize]) -> Self {
+        Self { name: name.into(), format, shape: shape.into() }
+    }
+
+    /// The bytes that the tensor takes. Fails unless its rows are whole blocks.
+    pub fn byte_len(&self) -> Result<usize> {
+        tensor::byte_len(self.format, &self.shape).map_err(|error| error.in_tensor(&self.name))
+    }
+}
+
+impl From<TensorData<'_>> for TensorInfo {
+    fn from(tensor: TensorData) -> Self {
+        Self::new(tensor.name(), tensor.format(), tensor.shape())
+    }
+}
+
+/// Checks a list of tensors, and gives the offset of each when all are padded to `alignment`.
+pub(crate) fn lay_out(tensors: &[TensorInfo], alignment: usize) -> Result<Vec<usize>> {
+    within_limit("tensors", tensors.len() as u64, MAX_TENSORS)?;
+    let (mut names, mut offsets, mut end) = (HashSet::new(), Vec::new(), 0_usize);
+    for tensor in tensors {
+        let (TensorInfo { name, shape, .. }, start) = (tensor, end);
+        ensure!(names.insert(name), "tensor {name:?} occurs twice");
+        let padded = start.checked_add(tensor.byte_len()?).and_then(|end| end.checked_next_multiple_of(alignment));
+        end = padded.ok_or_else(|| Error::Overflow(shape.clone()).in_tensor(name))?;
+        offsets.push(start);
+    }
+    Ok(offsets)
+}
+
+/// A header and then each tensor, padded, under a temporary name that is removed on drop.
+#[derive(Debug)]
+pub(crate) struct Output {
+    path: PathBuf,
+    file: BufWriter<NamedTempFile>,
+    alignment: usize,
+    pending: VecDeque<TensorInfo>,
+    /// Set while a tensor is partly written, so that a caller who carries on after an error cannot finish the file.
+    torn: bool,
+}
+
+impl Output {
+    pub fn create(path: &Path, header: &[u8], tensors: Vec<TensorInfo>, alignment: usize) -> Result<Self> {
+        within_limit("bytes of header", header.len() as u64, MAX_HEADER)?;
+        // Renaming would put a plain file in the place of a device or a pipe, and fails on a folder only at the end.
+        ensure!(path.is_file() || !path.exists(), "this is not a regular file");
+        let mut builder = tempfile::Builder::new();
+        // A temporary file is private; the result should have the usual permissions.
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let folder = path.parent().unwrap_or(path);
+        let file = BufWriter::new(builder.prefix(".lowbit-").suffix(".partial").tempfile_in(folder)?);
+        let mut output = Self { path: path.into(), file, alignment, pending: tensors.into(), torn: false };
+        output.append([header])?;
+        Ok(output)
+    }
+
+    /// Appends the next tensor, whose bytes come in `pieces`.
+    pub fn write(&mut self, info: &TensorInfo, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<()> {
+        in_file(&self.path.clone(), || {
+            let next = self.pending.front();
+            ensure!(next == Some(info), "got {info:?}, but the next tensor declared is {next:?}");
+            expect_len("bytes", info.byte_len()?, self.append(pieces)?)?;
+            self.pending.pop_front();
+            Ok(())
+        })
+    }
+
+    fn append(&mut self, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<usize> {
+        ensure!(!std::mem::replace(&mut self.torn, true), "an earlier write failed");
+        let mut len = 0_usize;
+        for piece in pieces {
+            self.file.write_all(piece.as_ref())?;
+            len += piece.as_ref().len();
+        }
+        io::copy(&mut io::repeat(0).take((len.next_multiple_of(self.alignment) - len) as u64), &mut self.file)?;
+        self.torn = false;
+        Ok(len)
+    }
+
+    pub fn finish(self) -> Result<()> {
+        in_file(&self.path, || {
+            ensure!(self.pending.is_empty(), "tensor {:?} was declared but not written", self.pending[0].name);
+            let file = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
+            file.as_file().sync_all()?;
+            file.persist(&self.path).map_err(|failure| failure.error)?;
+            Ok(())
+        })
+    }
+}
