@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, dense, float4, k, small, ternary};
+use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, dense, float4, k, lattice, small, ternary};
 use crate::error::{Error, Result, expect_len};
 
 struct Row {
@@ -60,6 +60,13 @@ formats! {
     Q4K     "q4_k"     12   256   144    Block(k::Shifted<4>);
     Q5K     "q5_k"     13   256   176    Block(k::Shifted<5>);
     Q6K     "q6_k"     14   256   210    Block(k::Q6);
+    Iq1S    "iq1_s"    19   256    50    Block(lattice::Iq1S);
+    Iq1M    "iq1_m"    29   256    56    Block(lattice::Iq1M);
+    Iq2Xxs  "iq2_xxs"  16   256    66    Block(lattice::Iq2Xxs);
+    Iq2Xs   "iq2_xs"   17   256    74    Block(lattice::Iq2Xs);
+    Iq2S    "iq2_s"    22   256    82    Block(lattice::Iq2S);
+    Iq3Xxs  "iq3_xxs"  18   256    98    Block(lattice::Iq3Xxs);
+    Iq3S    "iq3_s"    21   256   110    Block(lattice::Iq3S);
     Iq4Nl   "iq4_nl"   20    32    18    Block(small::Iq4Nl);
     Iq4Xs   "iq4_xs"   23   256   136    Block(k::Iq4Xs);
     Tq1_0   "tq1_0"    34   256    54    Block(ternary::Tq1);

@@ -83,3 +83,13 @@ pub(super) fn get_f16(bytes: &[u8], at: usize) -> f32 {
 pub(super) fn put_f16(bytes: &mut [u8], at: usize, value: f32) {
     put_u16(bytes, at, f16::from_f32(value).to_bits());
 }
+
+#[inline(always)]
+pub(super) fn get_u32(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
+}
+
+#[inline(always)]
+pub(super) fn put_u32(bytes: &mut [u8], at: usize, value: u32) {
+    bytes[at..at + 4].copy_from_slice(&value.to_le_bytes());
+}

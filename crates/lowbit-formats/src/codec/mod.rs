@@ -4,6 +4,7 @@ mod bits;
 pub(crate) mod dense;
 pub(crate) mod float4;
 pub(crate) mod k;
+pub(crate) mod lattice;
 pub(crate) mod small;
 pub(crate) mod ternary;
 
@@ -61,12 +62,38 @@ impl BlockCodec {
         Self {
             group_len: C::GROUP_LEN,
             has_offset: C::HAS_OFFSET,
-            unpack: unpack::<C, LEN, BYTES>,
-            encode: encode::<C, LEN, BYTES>,
+            unpack: |bytes, codes, scales| {
+                vectorised(
+                    #[inline(always)]
+                    || unpack::<C, LEN, BYTES>(bytes, codes, scales),
+                )
+            },
+            encode: |values, importance, out| {
+                vectorised(
+                    #[inline(always)]
+                    || encode::<C, LEN, BYTES>(values, importance, out),
+                )
+            },
         }
     }
 }
 
+/// Runs `work`, compiled a second time for AVX2 where the processor has it. The results are the same bits.
+#[inline(always)]
+fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+        #[target_feature(enable = "avx2,f16c")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor was just seen to have both features.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}
+
+#[inline(always)]
 fn unpack<C: Codec, const LEN: usize, const BYTES: usize>(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
     let outputs = codes.as_chunks_mut::<LEN>().0.iter_mut().zip(scales.chunks_exact_mut(LEN / C::GROUP_LEN));
     for (bytes, (codes, scales)) in bytes.as_chunks::<BYTES>().0.iter().zip(outputs) {
@@ -75,6 +102,7 @@ fn unpack<C: Codec, const LEN: usize, const BYTES: usize>(bytes: &[u8], codes: &
     }
 }
 
+#[inline(always)]
 fn encode<C: Codec, const LEN: usize, const BYTES: usize>(
     values: &[f32],
     importance: Option<&[f32]>,

@@ -1,7 +1,7 @@
 //! The sets of codes that formats without an offset choose from.
 
 use super::round_within;
-use crate::codebook::IQ4_VALUES;
+use crate::codebook::{E2M1_DOUBLED, IQ4_VALUES};
 
 pub(crate) trait Levels {
     /// The code of greatest magnitude, which stands for a group's peak unless the search finds better.
@@ -56,15 +56,15 @@ impl Levels for Ternary {
     }
 }
 
-/// The nearest entry of a rising table, without a branch or a lookup.
-#[inline(always)]
-fn nearest_of<const N: usize>(table: [i8; N], value: f32) -> f32 {
-    let mut nearest = f32::from(table[0]);
-    for i in 1..N {
-        let (low, high) = (f32::from(table[i - 1]), f32::from(table[i]));
-        nearest += if value > 0.5 * (low + high) { high - low } else { 0.0 };
-    }
-    nearest
+/// The nearest entry of a rising table, as a sum of steps. It is written out for each place, because only code without a
+/// loop, a branch or a lookup vectorises.
+macro_rules! nearest_of {
+    ($table:expr, $value:expr, $($place:literal)*) => {
+        f32::from($table[0]) $(+ {
+            let (low, high) = (f32::from($table[$place - 1]), f32::from($table[$place]));
+            if $value > 0.5 * (low + high) { high - low } else { 0.0 }
+        })*
+    };
 }
 
 pub(crate) struct Iq4;
@@ -75,7 +75,7 @@ impl Levels for Iq4 {
 
     #[inline(always)]
     fn nearest(value: f32) -> f32 {
-        nearest_of(IQ4_VALUES, value)
+        nearest_of!(IQ4_VALUES, value, 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
     }
 }
 
@@ -88,6 +88,6 @@ impl Levels for E2m1 {
 
     #[inline(always)]
     fn nearest(value: f32) -> f32 {
-        nearest_of([0, 1, 2, 3, 4, 6, 8, 12], value.abs()).copysign(value)
+        nearest_of!(E2M1_DOUBLED, value.abs(), 1 2 3 4 5 6 7).copysign(value)
     }
 }

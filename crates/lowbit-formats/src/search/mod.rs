@@ -2,6 +2,7 @@
 //! knows nothing of how a format lays its fields out.
 
 pub(crate) mod affine;
+pub(crate) mod lattice;
 pub(crate) mod levels;
 pub(crate) mod symmetric;
 
@@ -18,11 +19,22 @@ pub(crate) struct Block {
     pub scale_steps: [i8; 16],
     pub offset_steps: [i8; 16],
     pub codes: [i8; MAX_BLOCK],
+    /// In place of codes, a lattice format has a point of its grid for each run of four or eight values.
+    pub points: [u16; MAX_BLOCK / 4],
+    /// And a bit for each value, set where the point's coordinate is negated.
+    pub signs: [u8; MAX_BLOCK / 8],
 }
 
 impl Block {
-    pub const ZERO: Self =
-        Self { scale: 0.0, offset: 0.0, scale_steps: [0; 16], offset_steps: [0; 16], codes: [0; MAX_BLOCK] };
+    pub const ZERO: Self = Self {
+        scale: 0.0,
+        offset: 0.0,
+        scale_steps: [0; 16],
+        offset_steps: [0; 16],
+        codes: [0; _],
+        points: [0; _],
+        signs: [0; _],
+    };
 }
 
 /// Sums are kept in this many lanes, so that they vectorise and give the same bits with any instruction set.
@@ -88,11 +100,10 @@ fn round_within(value: f32, low: f32, high: f32) -> f32 {
     value + ROUNDER - ROUNDER
 }
 
-/// `1 / value`, or zero where that is not finite, so that a scale of zero gives codes of zero.
+/// `1 / value`, kept finite. That of zero is zero, so that a scale of zero gives codes of zero.
 #[inline(always)]
 fn inverse(value: f32) -> f32 {
-    let inverse = 1.0 / value;
-    if inverse.is_finite() { inverse } else { 0.0 }
+    if value == 0.0 { 0.0 } else { (1.0 / value).clamp(f32::MIN, f32::MAX) }
 }
 
 /// The nearest f16.

@@ -6,7 +6,13 @@
 use super::levels::Levels;
 use super::{Best, Block, Target, inverse, round_scale_up, round_within};
 
-/// The best scale for a group, before it is rounded.
+/// Rounds to eleven significant bits, at any magnitude.
+#[inline(always)]
+fn to_f16_precision(scale: f32) -> f32 {
+    f32::from_bits(scale.to_bits().wrapping_add(0x1000) & !0x1FFF)
+}
+
+/// The best scale for a group.
 #[inline(always)]
 fn fit<L: Levels>(group: Target, peak: f32) -> f32 {
     let mut best = Best::or(peak / L::PEAK);
@@ -23,8 +29,9 @@ fn fit<L: Levels>(group: Target, peak: f32) -> f32 {
                 let lost = value - scale * code;
                 [lost * lost, lost * code, code * code]
             });
-            let correction = lost_code * inverse(code_code);
-            best.offer((lost_lost - correction * lost_code).abs(), scale + correction);
+            // A trial is charged for what storing its scale loses, which decides among those that fit almost exactly.
+            let change = to_f16_precision(scale + lost_code * inverse(code_code)) - scale;
+            best.offer((lost_lost - change * (2.0 * lost_code - change * code_code)).abs(), scale + change);
         }
     }
     best.choice
