@@ -23,11 +23,18 @@ struct bf16 {
 #if defined(__CUDACC_RTC__)
 #define DEV __device__ __forceinline__
 #elif defined(__HIP__)
-#define DEV __attribute__((device, always_inline)) inline
+// Constants outside functions count as host code, and they call constexpr functions too.
+#define DEV __attribute__((host, device, always_inline)) inline
 #else
 #define DEV inline
 #endif
 #define UNROLL _Pragma("unroll")
+
+#if defined(__CUDACC_RTC__)
+#define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
+#else
+#define OFFSET_OF __builtin_offsetof
+#endif
 
 template <class A, class B>
 constexpr bool SAME = false;

@@ -1,0 +1,49 @@
+// What a simulated kernel calls in the simulator's library, which is compiled once and shared by all kernels.
+
+#define SIM_EXPORT __attribute__((visibility("default")))
+
+// Unrolling only keeps arrays in a card's registers. On the host it would multiply the time to compile.
+#undef UNROLL
+#define UNROLL
+
+namespace sim {
+
+// What a kernel's library exports.
+struct Program {
+  void (*run)(const void* args, u8* shared);
+  const u8 *image_start, *image_end;
+};
+
+enum class Element { F16, Bf16, I8 };
+
+#pragma GCC visibility push(default)
+
+[[gnu::const]] u32 thread_index();
+[[gnu::const]] u32 block_index();
+[[gnu::const]] u32 block_threads();
+[[gnu::const]] u32 block_count();
+
+[[noreturn, gnu::format(printf, 1, 2)]] void fail(const char* format, ...);
+
+void sync_block();
+
+// Every lane of the wave must make the same one of these calls.
+void sync_wave();
+u32 shuffle(u32 value, int lane);
+void load_matrices(u32 words[4], const void* row);
+void mma_m16n8(Element element, void* sums, const u32 a[4], const u32 b[2]);
+void mfma_16x16(Element element, void* sums, u64 a, u64 b);
+
+// A copy's 16 bytes land only in the `await_copies` that covers its batch.
+void copy_async(void* shared, const void* global, u32 bytes);
+void commit_copies();
+void await_copies(int pending);
+
+[[gnu::const]] u32 round_pair(Element element, f32 low, f32 high);
+[[gnu::const]] u32 fma_pair(Element element, u32 a, u32 b, u32 c);
+// Subnormal results are zero.
+[[gnu::const]] f32 exp2_flushed(f32 x);
+
+#pragma GCC visibility pop
+
+}  // namespace sim

@@ -1,0 +1,52 @@
+// Number conversions, written from the formats' definitions so that they share nothing with the references in Rust.
+
+namespace sim {
+
+constexpr u16 CANONICAL_NAN = 0x7FFF;
+
+// Value `index` of a word, lowest bits first.
+template <Element ELEMENT>
+static auto unpack(u32 word, int index) {
+  if constexpr (ELEMENT == Element::I8) {
+    return (i32)(i8)(word >> 8 * index);
+  } else if constexpr (ELEMENT == Element::F16) {
+    return (f32)bit_cast<_Float16>((u16)(word >> 16 * index));
+  } else {
+    return bit_cast<f32>(word >> 16 * index << 16);
+  }
+}
+
+static u16 round(Element element, f32 x) {
+  if (x != x) return CANONICAL_NAN;
+  if (element == Element::F16) return bit_cast<u16>((_Float16)x);
+  const u16 kept = bit_cast<u32>(x) >> 16, dropped = bit_cast<u32>(x);
+  return kept + ((dropped > 0x8000) | ((dropped == 0x8000) & kept));
+}
+
+u32 round_pair(Element element, f32 low, f32 high) { return round(element, low) | (u32)round(element, high) << 16; }
+
+// a * b + c for 16-bit inputs. An inexact result gets an odd last bit, so that rounding it again to 16 bits is the
+// same as rounding once.
+static f32 fma_to_odd(double a, double b, double c) {
+  const double product = a * b, sum = product + c, c_kept = sum - product;
+  const f32 nearest = sum;
+  const double lost = (sum - nearest) + ((product - (sum - c_kept)) + (c - c_kept));
+  const bool inexact = __builtin_islessgreater(lost, 0.0), too_large = inexact & (lost * nearest < 0);
+  return bit_cast<f32>((bit_cast<u32>(nearest) - too_large) | inexact);
+}
+
+template <Element ELEMENT>
+static u32 fma_pair(u32 a, u32 b, u32 c) {
+  const auto half = [&](int i) {
+    return fma_to_odd(unpack<ELEMENT>(a, i), unpack<ELEMENT>(b, i), unpack<ELEMENT>(c, i));
+  };
+  return round_pair(ELEMENT, half(0), half(1));
+}
+
+u32 fma_pair(Element element, u32 a, u32 b, u32 c) {
+  return element == Element::F16 ? fma_pair<Element::F16>(a, b, c) : fma_pair<Element::Bf16>(a, b, c);
+}
+
+f32 exp2_flushed(f32 x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+
+}  // namespace sim

@@ -1,0 +1,76 @@
+// Stands in for ../ptx.cuh: the same wrappers, with the meaning that the PTX manual gives each instruction.
+
+namespace ptx {
+
+DEV u32 tid() { return sim::thread_index(); }
+DEV u32 ctaid() { return sim::block_index(); }
+DEV u32 nctaid() { return sim::block_count(); }
+
+DEV void bar_sync() { sim::sync_block(); }
+DEV void bar_warp_sync() { sim::sync_wave(); }
+
+template <int WIDTH>
+DEV u32 shfl_idx(u32 value, int source) {
+  return sim::shuffle(value, (tid() % 32 & ~(WIDTH - 1)) | (source & (WIDTH - 1)));
+}
+DEV u32 shfl_bfly(u32 value, int mask) { return sim::shuffle(value, (tid() ^ mask) % 32); }
+
+// Simulated kernels never overlap.
+DEV void griddepcontrol_launch_dependents() {}
+DEV void griddepcontrol_wait() {}
+
+DEV u32 prmt(u32 low, u32 high, u32 selector) {
+  const auto pick = [bytes = (u64)high << 32 | low](u32 nibble) -> u32 {
+    const i8 byte = bytes >> nibble % 8 * 8;
+    return (u8)(nibble & 8 ? byte >> 7 : byte);  // the fourth bit asks for the byte's sign
+  };
+  return pick(selector) | pick(selector >> 4) << 8 | pick(selector >> 8) << 16 | pick(selector >> 12) << 24;
+}
+// Bit 4a + 2b + c of TABLE is the result for those three bits.
+template <int TABLE, int ROW = 7>
+DEV u32 lop3(u32 a, u32 b, u32 c) {
+  const u32 term = TABLE >> ROW & 1 ? (ROW & 4 ? a : ~a) & (ROW & 2 ? b : ~b) & (ROW & 1 ? c : ~c) : 0;
+  if constexpr (ROW == 0) {
+    return term;
+  } else {
+    return term | lop3<TABLE, ROW - 1>(a, b, c);
+  }
+}
+
+DEV f32 fma_rn(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+DEV f32 sqrt_rn(f32 x) { return __builtin_sqrtf(x); }
+DEV f32 cvt_rni(f32 x) { return __builtin_rintf(x); }
+DEV f32 ex2_approx(f32 x) { return sim::exp2_flushed(x); }
+
+DEV f32 cvt_f32_f16(u16 bits) { return bit_cast<_Float16>(bits); }
+DEV u32 cvt_f16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::F16, low, high); }
+DEV u32 cvt_bf16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::Bf16, low, high); }
+DEV u32 fma_f16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::F16, a, b, c); }
+DEV u32 fma_bf16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::Bf16, a, b, c); }
+DEV u32 mov_low_low(u32 pair) { return (pair & 0xFFFF) * 0x10001; }
+DEV u32 mov_high_high(u32 pair) { return (pair >> 16) * 0x10001; }
+
+DEV void cp_async_16(void* shared, const void* global, u32 bytes) { sim::copy_async(shared, global, bytes); }
+DEV void cp_async_commit_group() { sim::commit_copies(); }
+template <int PENDING>
+DEV void cp_async_wait_group() {
+  sim::await_copies(PENDING);
+}
+
+DEV Vec<u32, 4> ldmatrix_x4(const void* shared) {
+  Vec<u32, 4> words;
+  sim::load_matrices(words.items, shared);
+  return words;
+}
+
+DEV void mma_m16n8k16_f16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  sim::mma_m16n8(sim::Element::F16, d, a.items, b.items);
+}
+DEV void mma_m16n8k16_bf16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  sim::mma_m16n8(sim::Element::Bf16, d, a.items, b.items);
+}
+DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  sim::mma_m16n8(sim::Element::I8, d, a.items, b.items);
+}
+
+}  // namespace ptx

@@ -1,0 +1,167 @@
+//! From a template and its parameters to a binary, through the disk cache.
+
+mod cache;
+mod clang;
+mod nvrtc;
+mod nvrtc_search;
+mod report;
+mod unit;
+
+use std::time::Instant;
+
+use self::cache::Cache;
+use self::clang::Clang;
+use self::nvrtc::Nvrtc;
+pub(crate) use self::report::Shape;
+use crate::arch::Family;
+use crate::{Arch, Error, Param, Result, Template};
+
+/// Compiles a kernel for a card, which need not be present. NVIDIA's targets need NVRTC, and AMD's need clang.
+pub fn compile(arch: &Arch, template: &'static Template, params: &[Param]) -> Result<Compiled> {
+    let toolchain = match arch.family {
+        Family::Nvidia => Toolchain::Nvrtc,
+        Family::Cdna => Toolchain::ClangAmd,
+    };
+    Ok(toolchain.kernel(arch, template, params)?.0)
+}
+
+/// A kernel's binary, and what its compiler said of it.
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    output: Output,
+    pub(crate) shape: Shape,
+}
+
+impl Compiled {
+    /// A cubin, or an AMD code object.
+    pub fn binary(&self) -> &[u8] {
+        &self.output.binary
+    }
+
+    /// The compiler's warnings and its report of resources.
+    pub fn log(&self) -> &str {
+        &self.output.log
+    }
+
+    /// Threads in a block.
+    pub fn threads(&self) -> u32 {
+        self.shape.threads
+    }
+
+    /// The size of the kernel's `Shared`.
+    pub fn shared_bytes(&self) -> usize {
+        self.shape.shared_bytes as usize
+    }
+
+    /// Blocks in a cluster.
+    pub fn cluster(&self) -> u32 {
+        self.shape.cluster
+    }
+
+    /// Registers of each thread; on AMD, vector and accumulation registers together.
+    pub fn registers(&self) -> u32 {
+        report::registers(self.log())
+    }
+
+    /// Bytes that each thread stores to memory for want of registers.
+    pub fn spill_bytes(&self) -> u32 {
+        report::spill_bytes(self.log())
+    }
+
+    /// Bytes of each thread's stack: its spills, and arrays that could not be kept in registers.
+    pub fn stack_bytes(&self) -> u32 {
+        report::stack_bytes(self.log())
+    }
+}
+
+/// What a compiler makes, and the cache keeps.
+#[derive(Clone, Debug, PartialEq)]
+struct Output {
+    binary: Vec<u8>,
+    log: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Origin {
+    Cache,
+    Compiler,
+}
+
+trait Compiler {
+    /// Changes whenever the same input might give another output.
+    fn version(&self) -> &str;
+
+    /// A failure is the compiler's log.
+    fn run(&self, source: &str, flags: &[String]) -> Result<Output, String>;
+}
+
+/// A way to build kernels.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Toolchain {
+    Nvrtc,
+    ClangAmd,
+    Simulator,
+}
+
+impl Toolchain {
+    pub fn kernel(self, arch: &Arch, template: &Template, params: &[Param]) -> Result<(Compiled, Origin)> {
+        let (compiler, flags): (&dyn Compiler, _) = match self {
+            Self::Nvrtc => Nvrtc::get().map(|nvrtc| (nvrtc as _, nvrtc.flags(arch)))?,
+            Self::ClangAmd => (Clang::get()?, clang::amd_flags(arch)),
+            Self::Simulator => (Clang::get()?, clang::simulated_kernel_flags()),
+        };
+        let kernel = template.instance(params);
+        let source = unit::kernel(self, arch.family, template, &kernel);
+        let (output, origin) = build(compiler, &source, &flags, &kernel, arch.name)?;
+
+        let shape = Shape::read(&output.binary).ok_or_else(|| Error::Compile {
+            kernel: kernel.clone(),
+            target: arch.name.into(),
+            log: "the compiler's output lacks the kernel's shape".into(),
+        })?;
+        let (needed, limit) = (shape.shared_bytes as usize, arch.shared_per_block);
+        if needed > limit {
+            return Err(Error::SharedMemory { kernel, arch: arch.name, needed, limit });
+        }
+        if shape.cluster > 1 && !arch.hopper {
+            return Err(Error::Unsupported { device: arch.name.into(), what: format!("the clusters of {kernel}") });
+        }
+        Ok((Compiled { output, shape }, origin))
+    }
+}
+
+/// The shared library that schedules and checks every simulated kernel.
+pub(crate) fn simulator_library() -> Result<Vec<u8>> {
+    let (source, flags) = (unit::simulator_library(), clang::simulator_library_flags());
+    Ok(build(Clang::get()?, &source, &flags, "the simulator", "the host")?.0.binary)
+}
+
+fn build(
+    compiler: &dyn Compiler,
+    source: &str,
+    flags: &[String],
+    what: &str,
+    target: &str,
+) -> Result<(Output, Origin)> {
+    let cache = Cache::of_user();
+    let key = cache::key([compiler.version(), source].into_iter().chain(flags.iter().map(String::as_str)));
+    if let Some(output) = cache.as_ref().and_then(|cache| cache.load(key)) {
+        return Ok((output, Origin::Cache));
+    }
+    let start = Instant::now();
+    let output = compiler.run(source, flags).map_err(|log| Error::Compile {
+        kernel: what.into(),
+        target: target.into(),
+        log,
+    })?;
+    tracing::debug!("compiled {what} for {target} in {:.0?}", start.elapsed());
+    if let Some(Err(error)) = cache.map(|cache| cache.store(key, &output)) {
+        tracing::debug!(%error, "cannot keep {what} in the kernel cache");
+    }
+    Ok((output, Origin::Compiler))
+}
+
+/// An environment variable, unless it is empty.
+fn variable(name: &str) -> Option<std::path::PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(Into::into)
+}

@@ -1,0 +1,157 @@
+//! NVIDIA cards, through the CUDA driver API.
+
+mod api;
+mod queue;
+
+use std::ffi::{CStr, CString};
+use std::sync::atomic::AtomicU32;
+use std::{ptr, slice};
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresult};
+
+use self::api::{Context, call, check, get, status};
+pub(crate) use self::api::{device_count, version};
+use super::{Backend, Description, Opaque, Queue};
+use crate::compile::{Compiled, Shape, Toolchain};
+use crate::{Arch, Error, Result, Swizzle, TensorMap, TensorMapSpec, WaveOrder};
+
+/// The first driver that can capture a dependent launch in a graph.
+const DEPENDENT_LAUNCH_VERSION: i32 = 12_030;
+/// Larger clusters need the kernel's consent.
+const PORTABLE_CLUSTER: u32 = 8;
+
+struct Cuda {
+    context: Context,
+    dependent_launch: bool,
+}
+
+/// A kernel in a module that is never unloaded.
+struct Function {
+    handle: sys::CUfunction,
+    shape: Shape,
+}
+
+// SAFETY: any thread may launch a function.
+unsafe impl Send for Function {}
+// SAFETY: as above.
+unsafe impl Sync for Function {}
+
+pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
+    use CUdevice_attribute::*;
+
+    let count = device_count()?;
+    if ordinal >= count {
+        return Err(Error::NoDevice { ordinal, count });
+    }
+    // SAFETY: the driver is initialised.
+    let device = unsafe { get!(cuDeviceGet(_, ordinal as i32)) }?;
+    // SAFETY: as above.
+    let attribute = |which| unsafe { get!(cuDeviceGetAttribute(_, which, device)) }.map(|value| value as u32);
+    let mut name = [0u8; 256];
+    // SAFETY: the length leaves the array's last zero in place.
+    unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device)) }?;
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+
+    let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+        + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let shared_per_unit = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as usize;
+    let arch = Arch::of_nvidia_card(capability, shared_per_unit).ok_or_else(|| Error::Unsupported {
+        device: format!("{name} (sm_{capability})"),
+        what: "lowbit's kernels, which need sm_80 or newer".into(),
+    })?;
+    let units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let dependent_launch = arch.dependent_launch && version()? >= DEPENDENT_LAUNCH_VERSION;
+    let cuda = Cuda { context: Context::retain(device)?, dependent_launch };
+    Ok((Box::new(cuda), Description { name, arch, units, toolchain: Toolchain::Nvrtc, guard_bytes: 0 }))
+}
+
+impl Backend for Cuda {
+    fn memory(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        self.context.run(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok((free, total))
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer.
+        match self.context.run(|| unsafe { status!(cuMemAlloc_v2(&mut address, bytes)) })? {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+            status => check("cuMemAlloc", status).map(|()| Some(address)),
+        }
+    }
+
+    unsafe fn release(&self, address: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context.run(|| unsafe { call!(cuMemFree_v2(address)) })
+    }
+
+    fn mapped_words(&self, count: usize) -> Result<(&'static [AtomicU32], u64)> {
+        // SAFETY: the memory is page-aligned, large enough, zeroed before it is shared, and never freed.
+        self.context.run(|| unsafe {
+            let host = get!(cuMemHostAlloc(_, count * size_of::<u32>(), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+            host.cast::<u32>().write_bytes(0, count);
+            Ok((slice::from_raw_parts(host.cast(), count), get!(cuMemHostGetDevicePointer_v2(_, host, 0))?))
+        })
+    }
+
+    fn load(&self, entry: &str, compiled: &Compiled) -> Result<Box<Opaque>> {
+        use CUfunction_attribute::*;
+
+        let (entry, shape) = (CString::new(entry).unwrap_or_default(), compiled.shape);
+        // SAFETY: the image is a whole cubin, which the driver copies, and the name is a C string.
+        self.context.run(|| unsafe {
+            let module = get!(cuModuleLoadData(_, compiled.binary().as_ptr().cast()))?;
+            let handle = get!(cuModuleGetFunction(_, module, entry.as_ptr()))?;
+            let set = |attribute, value: u32| call!(cuFuncSetAttribute(handle, attribute, value as i32));
+            set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shape.shared_bytes)?;
+            // Kernels can share a multiprocessor only if they split its cache and shared memory alike.
+            set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+            if shape.cluster > PORTABLE_CLUSTER {
+                set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
+            }
+            Ok(Box::new(Function { handle, shape }) as _)
+        })
+    }
+
+    fn queue(&'static self, _order: WaveOrder) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(queue::Stream::new(self)?))
+    }
+
+    fn tensor_map(&self, spec: &TensorMapSpec) -> Option<Result<TensorMap>> {
+        use sys::CUtensorMapDataType::*;
+        use sys::CUtensorMapSwizzle::*;
+
+        let element = match spec.element_bytes {
+            1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            _ => CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        };
+        let swizzle = match spec.swizzle {
+            Swizzle::None => CU_TENSOR_MAP_SWIZZLE_NONE,
+            Swizzle::Bytes64 => CU_TENSOR_MAP_SWIZZLE_64B,
+            Swizzle::Bytes128 => CU_TENSOR_MAP_SWIZZLE_128B,
+        };
+        let (row_strides, element_strides) = ([spec.row_stride_bytes], [1, 1]);
+        // SAFETY: the arrays have the lengths that rank 2 needs, and the address is only encoded.
+        let map = self.context.run(|| unsafe {
+            get!(cuTensorMapEncodeTiled(
+                _,
+                element,
+                2,
+                ptr::without_provenance_mut(spec.address as usize),
+                spec.dims.as_ptr(),
+                row_strides.as_ptr(),
+                spec.tile.as_ptr(),
+                element_strides.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))
+        });
+        Some(map.map(|map| TensorMap(map.opaque)))
+    }
+}

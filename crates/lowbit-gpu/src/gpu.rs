@@ -1,0 +1,207 @@
+//! An open device.
+
+use std::{env, fmt, ptr};
+
+use parking_lot::Mutex;
+
+use crate::driver::{Backend, Description, cuda, sim};
+use crate::fault::FaultWords;
+use crate::kernel::Kernels;
+use crate::memory::Pool;
+use crate::{Arch, Error, Kernel, Param, Result, Stream, Template, TensorMap, TensorMapSpec};
+
+/// What runs a [`Gpu`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Driver {
+    /// NVIDIA's driver.
+    Cuda,
+    /// The simulator, on the host.
+    Sim,
+}
+
+/// The order in which the simulator runs a block's waves between barriers. A correct kernel cannot tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u32)] // `Order` in device/sim/block.cpp
+pub enum WaveOrder {
+    /// Ascending in even blocks, descending in odd ones.
+    #[default]
+    Alternating,
+    /// The first block, wave and lane first.
+    Ascending,
+    /// The last block, wave and lane first.
+    Descending,
+}
+
+/// A card, or a simulated one. Handles to the same device are equal, and share its memory pool and kernels.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(crate) device: &'static Device,
+    pub(crate) order: WaveOrder,
+}
+
+/// What the handles to one device share. Like the driver's own context, it lasts as long as the process.
+pub(crate) struct Device {
+    id: DeviceId,
+    pub backend: &'static dyn Backend,
+    pub description: Description,
+    pub pool: Pool,
+    pub fault_words: FaultWords,
+    pub kernels: Kernels,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum DeviceId {
+    Cuda(usize),
+    Sim(&'static Arch),
+}
+
+impl Gpu {
+    /// The number of NVIDIA cards. A missing driver is [`Error::NoDriver`].
+    pub fn cuda_count() -> Result<usize> {
+        cuda::device_count()
+    }
+
+    /// Opens an NVIDIA card.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::open(DeviceId::Cuda(ordinal))
+    }
+
+    /// Opens a simulated card of the named architecture. Its kernels need clang.
+    pub fn sim(arch: &str) -> Result<Self> {
+        Self::open(DeviceId::Sim(Arch::named(arch)?))
+    }
+
+    fn open(id: DeviceId) -> Result<Self> {
+        static OPEN: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
+
+        let mut open = OPEN.lock();
+        if let Some(device) = open.iter().find(|device| device.id == id) {
+            return Ok(Self { device, order: WaveOrder::default() });
+        }
+        let (backend, description) = match id {
+            DeviceId::Cuda(ordinal) => cuda::open(ordinal)?,
+            DeviceId::Sim(arch) => sim::open(arch)?,
+        };
+        let backend = &*Box::leak(backend);
+        let pool = match env::var("LOWBIT_POOL") {
+            Ok(setting) if setting.eq_ignore_ascii_case("off") => Pool::exact(backend),
+            _ => Pool::new(backend, description.guard_bytes),
+        };
+        let (fault_words, kernels) = (FaultWords::new(backend), Kernels::default());
+        let device = &*Box::leak(Box::new(Device { id, backend, description, pool, fault_words, kernels }));
+        open.push(device);
+        Ok(Self { device, order: WaveOrder::default() })
+    }
+
+    /// The same device, whose new streams simulate in that order. A card ignores it.
+    pub fn with_wave_order(&self, order: WaveOrder) -> Self {
+        Self { device: self.device, order }
+    }
+
+    /// What runs this device.
+    pub fn driver(&self) -> Driver {
+        match self.device.id {
+            DeviceId::Cuda(_) => Driver::Cuda,
+            DeviceId::Sim(_) => Driver::Sim,
+        }
+    }
+
+    /// The driver's number for this device; 0 for a simulated one.
+    pub fn ordinal(&self) -> usize {
+        match self.device.id {
+            DeviceId::Cuda(ordinal) => ordinal,
+            DeviceId::Sim(_) => 0,
+        }
+    }
+
+    /// What this device can do.
+    pub fn arch(&self) -> &'static Arch {
+        self.device.description.arch
+    }
+
+    /// The product's name.
+    pub fn name(&self) -> &str {
+        &self.device.description.name
+    }
+
+    /// The number of multiprocessors or compute units.
+    pub fn units(&self) -> u32 {
+        self.device.description.units
+    }
+
+    /// Free and total bytes, as the driver counts them: what the pool holds is not free. See [`trim`](Self::trim).
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        self.device.backend.memory()
+    }
+
+    /// Gives the memory of dropped buffers back to the driver, after waiting for the work that used them.
+    pub fn trim(&self) -> Result<()> {
+        self.device.pool.trim()
+    }
+
+    /// A new stream.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    /// The kernel that these parameters make of a template: from memory, from the disk cache, or newly compiled.
+    ///
+    /// After the first call it is cheap enough to call before every launch. It may be called during a capture.
+    pub fn kernel(&self, template: &'static Template, params: &[Param]) -> Result<Kernel> {
+        self.device.kernels.get(self.device, template, params)
+    }
+
+    /// How many kernels this process has compiled for the device because no cache had them.
+    pub fn compilations(&self) -> usize {
+        self.device.kernels.compilations()
+    }
+
+    /// Describes a matrix for bulk copies, which only [`Arch::hopper`] devices have.
+    pub fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
+        spec.check()?;
+        let map = self.arch().hopper.then(|| self.device.backend.tensor_map(spec)).flatten();
+        map.unwrap_or_else(|| Err(Error::Unsupported { device: self.to_string(), what: "tensor maps".into() }))
+    }
+}
+
+impl Device {
+    /// Refuses `what` if its owner is another device.
+    pub fn check_owns(&self, what: &'static str, owner: &Self) -> Result<()> {
+        if ptr::eq(self, owner) {
+            return Ok(());
+        }
+        Err(Error::WrongDevice { what, owner: owner.to_string(), user: self.to_string() })
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.id {
+            DeviceId::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            DeviceId::Sim(arch) => write!(f, "sim:{}", arch.name),
+        }
+    }
+}
+
+impl PartialEq for Gpu {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.device, other.device)
+    }
+}
+
+impl Eq for Gpu {}
+
+/// Spells the device as `cuda:0` or `sim:gfx942`.
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.device.fmt(f)
+    }
+}
+
+impl fmt::Debug for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Gpu({self})")
+    }
+}

@@ -1,0 +1,35 @@
+//! The GPU runtime of lowbit: drivers, run-time compilation, buffers, streams and graphs. It knows no op.
+//!
+//! A kernel is a C++ struct template, described by a [`Template`] whose arguments come from [`kernel_args!`].
+//! [`Gpu::kernel`] compiles it for one device, and a [`Stream`] launches it. [`Gpu::sim`] is a device like any other
+//! that runs the same source on the host and checks every access.
+
+mod arch;
+mod args;
+mod compile;
+mod driver;
+mod error;
+mod fault;
+mod gpu;
+mod graph;
+mod kernel;
+mod memory;
+mod stream;
+mod template;
+mod tensor_map;
+mod timeline;
+
+pub use arch::Arch;
+pub use args::{ArgsDecl, In, KernelArgs, Out};
+#[doc(hidden)]
+pub use args::{Field, FieldDecl, FieldType};
+pub use compile::{Compiled, compile};
+pub use error::{Error, Result};
+pub use gpu::{Driver, Gpu, WaveOrder};
+pub use graph::Graph;
+pub use kernel::Kernel;
+pub use memory::{Buffer, Scratch};
+pub use stream::{Overlap, Stream};
+pub use template::{Param, Source, Template};
+pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
+pub use timeline::Event;

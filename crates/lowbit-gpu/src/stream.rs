@@ -1,0 +1,232 @@
+//! An ordered queue of work on one device.
+
+use std::any::TypeId;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::{fmt, ptr, slice};
+
+use crate::driver::{Command, Queue};
+use crate::fault::FaultWord;
+use crate::graph::Capture;
+use crate::timeline::Timeline;
+use crate::{Buffer, Error, Event, Gpu, In, Kernel, KernelArgs, Out, Result, Scratch};
+
+/// Whether a kernel may start while the one before it is still running.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overlap {
+    /// It may, where the device can: it runs as far as its `await_previous_kernel`.
+    #[default]
+    Yes,
+    /// It starts after all earlier work has ended.
+    No,
+}
+
+/// An ordered queue of work on one device, from [`Gpu::stream`]. Dropping it waits for that work.
+pub struct Stream {
+    gpu: Gpu,
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) capture: RefCell<Option<Capture>>,
+    fault_word: FaultWord,
+    /// The fault words of the graphs replayed since the last synchronization.
+    pub(crate) replayed: RefCell<Vec<Arc<FaultWord>>>,
+    workspace: RefCell<Option<Buffer>>,
+    /// Why an address handed out since the last launch is null.
+    refusal: Cell<Option<Error>>,
+}
+
+impl Stream {
+    pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
+        Ok(Self {
+            gpu: gpu.clone(),
+            timeline: Arc::new(Timeline::new(gpu.device.backend.queue(gpu.order)?)),
+            capture: RefCell::default(),
+            fault_word: gpu.device.fault_words.lend()?,
+            replayed: RefCell::default(),
+            workspace: RefCell::default(),
+            refusal: Cell::default(),
+        })
+    }
+
+    /// The device that does the work.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// Uninitialised memory, aligned to 256 bytes. It may wait for work on dropped buffers in order to reuse them.
+    pub fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        Buffer::alloc(&self.gpu, bytes)
+    }
+
+    /// The stream's one workspace, grown to at least `bytes`. What it holds lasts only until the next call.
+    pub fn scratch(&self, bytes: usize) -> Result<Scratch> {
+        let mut workspace = self.workspace.borrow_mut();
+        let buffer = match workspace.take().filter(|buffer| buffer.len() >= bytes) {
+            Some(buffer) => buffer,
+            // Sizes that creep upwards would otherwise allocate every time.
+            None => self.alloc(bytes.saturating_add(bytes / 8)).or_else(|_| self.alloc(bytes))?,
+        };
+        Ok(Scratch(Buffer(workspace.insert(buffer).0.clone())))
+    }
+
+    /// Copies `bytes` into the buffer at `offset`.
+    pub fn upload(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        let queue = self.direct("upload")?;
+        let to = self.touch(buffer, offset, bytes.len())?;
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: `touch` checked the range and holds it for this stream.
+        unsafe { queue.upload(bytes, to) }
+    }
+
+    /// Fills `bytes` from the buffer at `offset`, and [synchronizes](Self::synchronize).
+    pub fn download(&self, buffer: &Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let queue = self.direct("download")?;
+        let from = self.touch(buffer, offset, bytes.len())?;
+        if bytes.is_empty() {
+            return self.synchronize();
+        }
+        // SAFETY: `touch` checked the range and holds it for this stream.
+        unsafe { queue.download(from, bytes) }?;
+        self.take_fault()
+    }
+
+    /// Copies between two ranges that do not overlap.
+    pub fn copy(&self, src: &Buffer, src_offset: usize, dst: &Buffer, dst_offset: usize, bytes: usize) -> Result<()> {
+        let (from, to) = (self.touch(src, src_offset, bytes)?, self.touch(dst, dst_offset, bytes)?);
+        if from.abs_diff(to) < bytes as u64 {
+            return Err(Error::OverlappingCopy);
+        }
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: `touch` checked both ranges and holds them for this stream.
+        unsafe { self.timeline.queue.submit(Command::Copy { from, to, bytes }) }
+    }
+
+    /// Sets `bytes` bytes at `offset` to `value`.
+    pub fn fill(&self, buffer: &Buffer, offset: usize, bytes: usize, value: u8) -> Result<()> {
+        let to = self.touch(buffer, offset, bytes)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: `touch` checked the range and holds it for this stream.
+        unsafe { self.timeline.queue.submit(Command::Fill { to, bytes, value }) }
+    }
+
+    /// The address at which the next launch reads a buffer.
+    ///
+    /// An offset past the end, or another device's buffer, makes that launch return an error.
+    pub fn input(&self, buffer: &Buffer, byte_offset: usize) -> In {
+        self.output(buffer, byte_offset).into()
+    }
+
+    /// The address at which the next launch writes a buffer. See [`input`](Self::input).
+    pub fn output(&self, buffer: &Buffer, byte_offset: usize) -> Out {
+        self.touch(buffer, byte_offset, 0).map(Out).unwrap_or_else(|error| {
+            self.refusal.set(Some(error));
+            Out::NULL
+        })
+    }
+
+    /// The `u32` in which the next launch may store a nonzero code, for [`synchronize`](Self::synchronize) to return.
+    pub fn fault_word(&self) -> Out {
+        self.capture.borrow().as_ref().map_or(self.fault_word.device, |capture| capture.fault_word.device)
+    }
+
+    /// Runs `blocks` blocks of a kernel, which may [overlap](Overlap::Yes) the one before it.
+    ///
+    /// # Safety
+    /// With these arguments and this many blocks, the kernel touches only its fault word and the buffers whose
+    /// addresses this stream gave for this launch. Those buffers are not dropped before this call returns.
+    pub unsafe fn launch<A: KernelArgs>(&self, kernel: &Kernel, blocks: u64, args: &A) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(kernel, blocks, args, Overlap::Yes) }
+    }
+
+    /// Runs `blocks` blocks of a kernel.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_with<A: KernelArgs>(
+        &self,
+        kernel: &Kernel,
+        blocks: u64,
+        args: &A,
+        overlap: Overlap,
+    ) -> Result<()> {
+        let (loaded, cluster) = (kernel.0, kernel.cluster());
+        let (name, expected) = (loaded.template.name, loaded.template.args);
+        self.refusal.take().map_or(Ok(()), Err)?;
+        self.gpu.device.check_owns("the kernel", loaded.device)?;
+        if expected.rust_type != TypeId::of::<A>() {
+            return Err(Error::WrongArgs { kernel: name, expected: expected.name, given: A::DECL.name });
+        }
+        if blocks > i32::MAX as u64 || !blocks.is_multiple_of(cluster.into()) {
+            return Err(Error::Grid { kernel: name, blocks, cluster });
+        }
+        if blocks == 0 {
+            return Ok(());
+        }
+        // SAFETY: any value may be viewed as bytes that are possibly uninitialised; the rest is the caller's promise.
+        unsafe {
+            let args = slice::from_raw_parts(ptr::from_ref(args).cast(), size_of::<A>());
+            let function = &*loaded.function;
+            self.timeline.queue.submit(Command::Launch { function, blocks: blocks as u32, args, overlap })
+        }
+    }
+
+    /// Waits for all the work so far. If a kernel reported a fault, returns it once as [`Error::Fault`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.direct("synchronize")?.synchronize()?;
+        self.take_fault()
+    }
+
+    /// Marks the end of the work so far.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event { device: self.gpu.device, fence: self.direct("record an event")?.record()? })
+    }
+
+    /// Makes later work wait, on the device, until `event` is reached.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.gpu.device.check_owns("the event", event.device)?;
+        self.direct("wait for an event")?.wait(&*event.fence)
+    }
+
+    /// The queue, for an action that a graph cannot hold.
+    pub(crate) fn direct(&self, action: &'static str) -> Result<&dyn Queue> {
+        if self.is_capturing() { Err(Error::DuringCapture(action)) } else { Ok(&*self.timeline.queue) }
+    }
+
+    /// The address of a range, which is not reused until this stream, or the graph it is capturing, is done with it.
+    fn touch(&self, buffer: &Buffer, offset: usize, bytes: usize) -> Result<u64> {
+        self.gpu.device.check_owns("the buffer", buffer.gpu().device)?;
+        let address = buffer.address_of(offset, bytes)?;
+        match &mut *self.capture.borrow_mut() {
+            Some(capture) => capture.keep(buffer),
+            None => buffer.0.note_use(&self.timeline),
+        }
+        Ok(address)
+    }
+
+    fn take_fault(&self) -> Result<()> {
+        let mut replayed = self.replayed.borrow_mut();
+        let code = replayed.drain(..).fold(self.fault_word.take(), |code, word| code.or(word.take()));
+        code.map_or(Ok(()), |code| Err(Error::Fault(code)))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // The fault words go back to the device, so no kernel may still write them.
+        if let Err(error) = self.timeline.finish().and_then(|()| self.take_fault()) {
+            tracing::warn!(%error, "a stream was dropped with an error that nobody had read");
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({} on {})", self.timeline.id, self.gpu)
+    }
+}

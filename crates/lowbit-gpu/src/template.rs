@@ -1,0 +1,90 @@
+//! A kernel's source, and the parameters that specialise it.
+
+use std::fmt;
+
+use crate::ArgsDecl;
+
+/// Embeds a file of device code as a [`Source`]. The path is relative to the calling file.
+#[macro_export]
+macro_rules! source {
+    ($path:literal) => {
+        $crate::Source { name: $path, text: include_str!($path) }
+    };
+}
+
+/// One file of device code.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    /// The name that the compiler's messages use.
+    pub name: &'static str,
+    /// Header-free C++20.
+    pub text: &'static str,
+}
+
+/// A kernel before its parameters are chosen: a C++ struct template of this form.
+///
+/// ```cpp
+/// template <class T, int N>
+/// struct Scale {
+///   static constexpr int THREADS = 256;
+///   struct Shared {};
+///   static DEV void run(const ScaleArgs& args, Shared& shared);
+/// };
+/// ```
+///
+/// It may also define `MIN_BLOCKS` (blocks that must fit on a unit), `CLUSTER` (blocks in a cluster) and
+/// `AWAITS_ITSELF`, which leaves the calls of `start_next_kernel` and `await_previous_kernel` to `run`.
+/// A kernel without parameters is a plain struct.
+#[derive(Debug)]
+pub struct Template {
+    /// The name of the struct, which profilers show as the kernel's.
+    pub name: &'static str,
+    /// The files that define it, in order. They follow the device primitives and the struct of arguments.
+    pub sources: &'static [Source],
+    /// What `run` takes, from [`kernel_args!`](crate::kernel_args).
+    pub args: &'static ArgsDecl,
+}
+
+impl Template {
+    /// The C++ type that these parameters make of the template.
+    pub(crate) fn instance(&self, params: &[Param]) -> String {
+        if params.is_empty() {
+            return self.name.to_owned();
+        }
+        format!("{}<{}>", self.name, params.iter().map(Param::to_string).collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// One template argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Param {
+    /// An integer.
+    Int(i64),
+    /// `true` or `false`.
+    Bool(bool),
+    /// A C++ type or enumerator.
+    Name(&'static str),
+}
+
+impl fmt::Display for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Int(value) => value.fmt(f),
+            Self::Bool(value) => value.fmt(f),
+            Self::Name(name) => name.fmt(f),
+        }
+    }
+}
+
+macro_rules! params {
+    ($($type:ty => $variant:ident),+) => {$(
+        impl From<$type> for Param {
+            fn from(value: $type) -> Self {
+                Self::$variant(value as _)
+            }
+        }
+    )+};
+}
+
+params!(i32 => Int, u32 => Int, usize => Int, bool => Bool, &'static str => Name);
