@@ -1,0 +1,106 @@
+//! The conformance suite: every op on any device, against plain f64 references.
+//!
+//! Outputs start as NaN between guard zones, and inputs lie among NaNs, so an element that is missed, overrun or read
+//! from outside shows in the result.
+
+mod fenced;
+mod random;
+mod trial;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub(crate) use fenced::{Fenced, Placement};
+pub(crate) use random::{Random, round_to};
+pub(crate) use trial::Trial;
+
+use crate::{Device, Error, Result, ops};
+
+/// One check, named `op/what`. Its random inputs follow from its name.
+pub struct Case {
+    name: String,
+    needs: Vec<Needs>,
+    body: Box<dyn Fn(&mut Trial) -> Result<()> + Send + Sync>,
+}
+
+/// How a case went.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Every comparison held.
+    Passed {
+        /// The largest relative error among them.
+        error: f64,
+    },
+    /// What went wrong first.
+    Failed(String),
+    /// Why the case does not apply to the device.
+    Skipped(&'static str),
+}
+
+/// What a case asks of a device.
+#[derive(Clone, Copy)]
+pub(crate) enum Needs {
+    /// A GPU, real or simulated.
+    Gpu,
+    /// Hopper's instructions.
+    Hopper,
+    /// The speed of real hardware.
+    Hardware,
+}
+
+/// All cases.
+pub fn cases() -> Vec<Case> {
+    let families = [ops::embedding::cases::cases, ops::linear::cases::cases];
+    families.iter().flat_map(|cases| cases()).collect()
+}
+
+impl Case {
+    pub(crate) fn new(
+        name: impl Into<String>,
+        body: impl Fn(&mut Trial) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.into(), needs: Vec::new(), body: Box::new(body) }
+    }
+
+    pub(crate) fn needs(mut self, needs: Needs) -> Self {
+        self.needs.push(needs);
+        self
+    }
+
+    /// What filters are matched against.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Why the case does not apply to a device, if it does not.
+    pub fn obstacle(&self, device: &Device) -> Option<&'static str> {
+        self.needs.iter().find_map(|needs| match (needs, &device.0) {
+            (Needs::Gpu, None) => Some("needs a GPU"),
+            (Needs::Hopper, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().hopper) => Some("needs a Hopper GPU"),
+            (Needs::Hardware, _) if device.kind() == crate::DeviceKind::Simulator => Some("too large to simulate"),
+            _ => None,
+        })
+    }
+
+    /// Runs the case on a stream of its own.
+    pub fn run(&self, device: &Device) -> Outcome {
+        if let Some(obstacle) = self.obstacle(device) {
+            return Outcome::Skipped(obstacle);
+        }
+        let attempt = || {
+            let stream = device.stream()?;
+            let mut trial = Trial::new(&stream, &self.name);
+            (self.body)(&mut trial)?;
+            stream.synchronize()?;
+            Ok(trial.outcome())
+        };
+        match catch_unwind(AssertUnwindSafe(attempt)) {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(Error::OutOfMemory(_))) if self.needs.iter().any(|needs| matches!(needs, Needs::Hardware)) => {
+                Outcome::Skipped("needs more free memory")
+            }
+            Ok(Err(error)) => Outcome::Failed(error.to_string()),
+            Err(_) => Outcome::Failed("panicked".to_owned()),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Seeded inputs.
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rand_distr::StandardNormal;
+
+use crate::tensor::{Float, with_float};
+use crate::{DType, Format, Result};
+
+pub(crate) struct Random(SmallRng);
+
+impl Random {
+    pub fn named(name: &str) -> Self {
+        Self(SmallRng::seed_from_u64(name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(31) ^ u64::from(byte))))
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0.random_range(0..limit)
+    }
+
+    pub fn pick<T: Copy>(&mut self, items: &[T]) -> T {
+        items[self.below(items.len())]
+    }
+
+    /// Standard normal values that `dtype` holds exactly.
+    pub fn gaussian(&mut self, count: usize, dtype: DType) -> Vec<f32> {
+        (0..count).map(|_| round_to(dtype, self.0.sample(StandardNormal))).collect()
+    }
+
+    /// `count` normal values of deviation `scale`, encoded. Encoders are searches, so a few are drawn again and again.
+    pub fn encoded(&mut self, format: Format, count: usize, scale: f32) -> Result<Vec<u8>> {
+        let distinct = count.min(1 << 16);
+        let values: Vec<f32> = self.gaussian(distinct, DType::F32).iter().map(|value| value * scale).collect();
+        let mut pool = vec![0; format.row_bytes(distinct)?];
+        format.encode(&values, &mut pool)?;
+        let (size, len) = (format.block_bytes(), format.row_bytes(count)?);
+        let mut blocks = Vec::with_capacity(len);
+        while blocks.len() < len {
+            let start = self.below(pool.len() / size) * size;
+            blocks.extend(&pool[start..pool.len().min(start + (len - blocks.len()).min(256 * size))]);
+        }
+        Ok(blocks)
+    }
+
+    /// Blocks of random bits, which reach codes and signs that no encoder makes. Their values are finite.
+    pub fn arbitrary(&mut self, format: Format, count: usize) -> Result<Vec<u8>> {
+        let (mut blocks, mut values) = (vec![0; format.row_bytes(count)?], vec![0.0; format.block_len()]);
+        for block in blocks.chunks_mut(format.block_bytes()) {
+            loop {
+                self.0.fill(block);
+                format.decode(block, &mut values)?;
+                if values.iter().all(|value| value.abs() < 1e4) {
+                    break;
+                }
+            }
+        }
+        Ok(blocks)
+    }
+}
+
+/// The nearest value of a float type.
+pub(crate) fn round_to(dtype: DType, value: f32) -> f32 {
+    with_float!(dtype, T => Float::to_f32(<T as Float>::from_f32(value)))
+}

@@ -1,0 +1,127 @@
+//! Finding and naming devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use lowbit_gpu::{Driver, Gpu};
+
+use crate::{Error, Result, Stream};
+
+/// The CPU, a GPU or a simulated GPU. Cheap to clone; two values that name the same device are equal.
+///
+/// It parses from `auto`, `cpu`, `cuda:N` and `sim:ARCH`, in any letter case, and displays the same way.
+#[derive(Clone, PartialEq)]
+pub struct Device(pub(crate) Option<Gpu>);
+
+/// What stands behind a [`Device`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The host's processor.
+    Cpu,
+    /// An NVIDIA card.
+    Cuda,
+    /// A GPU's kernels, run on the host. It is for testing, and slow.
+    Simulator,
+}
+
+impl Device {
+    /// The host's processor.
+    pub fn cpu() -> Self {
+        Self(None)
+    }
+
+    /// The NVIDIA card with this number.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self(Some(Gpu::cuda(ordinal)?)))
+    }
+
+    /// A simulated GPU of an architecture such as `sm_80` or `gfx942`.
+    pub fn simulator(arch: &str) -> Result<Self> {
+        Ok(Self(Some(Gpu::sim(arch)?)))
+    }
+
+    /// The first GPU if there is one, else the CPU. A GPU that is present but broken is an error.
+    pub fn auto() -> Result<Self> {
+        if cuda_count()? > 0 { Self::cuda(0) } else { Ok(Self::cpu()) }
+    }
+
+    /// Every GPU, then the CPU.
+    pub fn all() -> Result<Vec<Self>> {
+        (0..cuda_count()?).map(Self::cuda).chain([Ok(Self::cpu())]).collect()
+    }
+
+    /// What stands behind this device.
+    pub fn kind(&self) -> DeviceKind {
+        match self.0.as_ref().map(Gpu::driver) {
+            None => DeviceKind::Cpu,
+            Some(Driver::Cuda) => DeviceKind::Cuda,
+            Some(_) => DeviceKind::Simulator,
+        }
+    }
+
+    /// The hardware's name and main figures, for people to read.
+    pub fn description(&self) -> String {
+        match &self.0 {
+            None => crate::cpu::description(),
+            Some(gpu) => format!("{}, {}, {} compute units", gpu.name(), gpu.arch().name, gpu.units()),
+        }
+    }
+
+    /// A GPU's free and total memory in bytes; `None` for the CPU.
+    pub fn memory(&self) -> Result<Option<(u64, u64)>> {
+        let memory = self.0.as_ref().map(Gpu::memory).transpose()?;
+        Ok(memory.map(|(free, total)| (free as u64, total as u64)))
+    }
+
+    /// A new queue of work on this device.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    pub(crate) fn unsupported(&self, what: impl Into<String>) -> Error {
+        Error::Unsupported { device: self.to_string(), what: what.into() }
+    }
+}
+
+/// A machine without NVIDIA's driver has no cards; any other failure is worth hearing about.
+fn cuda_count() -> Result<usize> {
+    match Gpu::cuda_count() {
+        Err(lowbit_gpu::Error::NoDriver { .. }) => Ok(0),
+        count => Ok(count?),
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let unknown =
+            || Error::UnknownName { what: "device", name: name.to_owned(), expected: "auto, cpu, cuda:N or sim:ARCH" };
+        let lower = name.trim().to_ascii_lowercase();
+        match lower.split_once(':') {
+            None if lower == "auto" => Self::auto(),
+            None if lower == "cpu" => Ok(Self::cpu()),
+            None if lower == "cuda" => Self::cuda(0),
+            Some(("cuda", ordinal)) => Self::cuda(ordinal.parse().map_err(|_| unknown())?),
+            Some(("sim", arch)) => Self::simulator(arch),
+            _ => Err(unknown()),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.0 {
+            None => f.pad("cpu"),
+            Some(gpu) if self.kind() == DeviceKind::Cuda => f.pad(&format!("cuda:{}", gpu.ordinal())),
+            Some(gpu) => f.pad(&format!("sim:{}", gpu.arch().name)),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,85 @@
+//! What can go wrong.
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused or failed. `op` is the name of the op or method.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named in each message")]
+pub enum Error {
+    /// Shapes or strides that do not fit the op or each other.
+    #[error("{op}: {reason}")]
+    #[non_exhaustive]
+    Shape { op: &'static str, reason: String },
+    /// An element type that does not fit the op or the other operands.
+    #[error("{op}: {reason}")]
+    #[non_exhaustive]
+    DType { op: &'static str, reason: String },
+    /// A setting outside its range.
+    #[error("{op}: {reason}")]
+    #[non_exhaustive]
+    Argument { op: &'static str, reason: String },
+    /// An operand that is not on the stream's device.
+    #[error("{op}: {operand} is on {found}, but the stream is on {expected}")]
+    #[non_exhaustive]
+    WrongDevice { op: &'static str, operand: &'static str, found: String, expected: String },
+    /// Something that this device cannot do. Nothing falls back to another device.
+    #[error("{device} does not support {what}")]
+    #[non_exhaustive]
+    Unsupported { device: String, what: String },
+    /// A name that stands for nothing.
+    #[error("unknown {what} `{name}`: expected {expected}")]
+    #[non_exhaustive]
+    UnknownName { what: &'static str, name: String, expected: &'static str },
+    /// An index in a tensor was out of range. The op touched nothing for it, and the next synchronization says so.
+    #[error("{what} was out of range")]
+    #[non_exhaustive]
+    IndexOutOfRange { what: &'static str },
+    /// An allocation failed. The device is still usable.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// A weight's bytes or values do not fit its format.
+    #[error(transparent)]
+    Format(#[from] lowbit_formats::Error),
+    /// A GPU's driver or compiler is missing or failed.
+    #[error(transparent)]
+    Driver(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl From<lowbit_gpu::Error> for Error {
+    fn from(error: lowbit_gpu::Error) -> Self {
+        match error {
+            lowbit_gpu::Error::Fault(code) => Fault::error(code),
+            lowbit_gpu::Error::OutOfMemory { .. } => Self::OutOfMemory(error.to_string()),
+            _ => Self::Driver(error.into()),
+        }
+    }
+}
+
+/// What a stream's error word can hold. Kernels are given the code as an argument.
+#[derive(Clone, Copy)]
+pub(crate) enum Fault {
+    Row = 1,
+}
+
+impl Fault {
+    pub(crate) fn error(code: u32) -> Error {
+        let what = match code {
+            _ if code == Self::Row as u32 => "a row index of an embedding lookup",
+            _ => "an index",
+        };
+        Error::IndexOutOfRange { what }
+    }
+}
+
+/// Returns an error of the given kind from the enclosing function unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $kind:ident, $op:expr, $($reason:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::Error::$kind { op: $op, reason: format!($($reason)+) }),
+        }
+    };
+}
+pub(crate) use require;

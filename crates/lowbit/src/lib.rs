@@ -1,0 +1,36 @@
+//! Low-precision kernels for language models: every common weight format, on NVIDIA, AMD and the CPU.
+//!
+//! A [`Weight`] is packed once for a [`Device`]. Ops take [`View`]s, write into the caller's output and run on the
+//! caller's [`Stream`].
+//!
+//! ```
+//! use lowbit::{DType, Device, Format, Linear, Tensor, Weight};
+//!
+//! let stream = Device::cpu().stream()?;
+//! let weight = Weight::quantize(&stream, &[0.5; 3 * 64], [3, 64], Format::Q4_0)?;
+//! let x = Tensor::from_slice(&stream, &[1f32; 2 * 64], [2, 64])?;
+//! let mut y = Tensor::zeros(&stream, DType::F32, [2, weight.rows()])?;
+//! Linear::new(&weight).run(&stream, &x, &mut y)?;
+//! assert!(y.view().to_vec::<f32>(&stream)?.iter().all(|y| (y - 32.0).abs() < 0.01));
+//! # Ok::<(), lowbit::Error>(())
+//! ```
+
+#[cfg(feature = "diagnostics")]
+pub mod check;
+mod cpu;
+mod device;
+mod error;
+mod ops;
+mod stream;
+mod tensor;
+mod weight;
+
+pub use device::{Device, DeviceKind};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use lowbit_formats::{Format, TensorData};
+pub use ops::embedding::Embedding;
+pub use ops::linear::{Activations, Linear};
+pub use stream::{Event, Graph, Stream};
+pub use tensor::{DType, Element, Tensor, View, ViewMut};
+pub use weight::Weight;

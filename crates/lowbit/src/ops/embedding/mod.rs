@@ -1,0 +1,52 @@
+//! Decoding rows of a weight: those that ids name, or all of them.
+
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
+mod cpu;
+mod gpu;
+
+use crate::error::require;
+use crate::weight::Placed;
+use crate::{DType, Result, Stream, View, ViewMut, Weight};
+
+/// Looks up rows of a weight: `out[i] = weight[ids[i]]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Embedding<'a> {
+    weight: &'a Weight,
+}
+
+impl<'a> Embedding<'a> {
+    /// A lookup in a weight of N rows of K values. The same weight can serve a [`Linear`](crate::Linear).
+    pub fn new(weight: &'a Weight) -> Self {
+        Self { weight }
+    }
+
+    /// `ids` is u32 of any shape; `out` is f32, f16 or bf16, of that shape and then K.
+    ///
+    /// An id of N or more leaves its row of `out` as it was, and the stream's next synchronization reports it.
+    pub fn run<'b>(&self, stream: &Stream, ids: impl Into<View<'b>>, out: impl Into<ViewMut<'b>>) -> Result<()> {
+        const OP: &str = "embedding";
+        let (ids, out, k) = (ids.into(), out.into(), self.weight.columns());
+        ids.require_on(stream, OP, "ids")?;
+        require!(ids.dtype() == DType::U32, DType, OP, "ids is {}, not u32", ids.dtype());
+        let fits = out.shape().split_last() == Some((&k, ids.shape()));
+        require!(fits, Shape, OP, "out is {:?}, but ids is {:?} and rows are {k} long", out.shape(), ids.shape());
+        decode_rows(OP, self.weight, stream, Some(ids.reshape([ids.layout.count()])?), out.rows(OP)?)
+    }
+}
+
+pub(crate) fn dequantize(weight: &Weight, stream: &Stream, out: ViewMut) -> Result<()> {
+    const OP: &str = "dequantize";
+    let shape = [weight.rows(), weight.columns()];
+    require!(out.shape() == shape, Shape, OP, "out is {:?}, but the weight is {shape:?}", out.shape());
+    decode_rows(OP, weight, stream, None, out)
+}
+
+fn decode_rows(op: &'static str, weight: &Weight, stream: &Stream, ids: Option<View>, out: ViewMut) -> Result<()> {
+    out.require_floats(stream, op, "out")?;
+    match weight.on(stream, op)? {
+        _ if out.layout.count() == 0 => Ok(()),
+        Placed::Cpu(cpu, packed) => cpu::run(cpu, packed, weight.rows(), ids, out),
+        Placed::Gpu(queue, packed) => gpu::run(queue, packed, ids, out),
+    }
+}

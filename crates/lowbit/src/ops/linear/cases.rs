@@ -1,0 +1,348 @@
+use std::fmt;
+
+use rayon::prelude::*;
+
+use super::gpu::Tiling;
+use crate::check::{Case, Needs, Placement, Trial};
+use crate::weight::gpu::TileLayout;
+use crate::{Activations, DType, Device, Format, Linear, Result, Tensor, TensorData, Weight};
+
+/// What the activations are, and what they are rounded to.
+type Kind = (DType, Activations);
+const BF16: Kind = (DType::Bf16, Activations::Native);
+const F16: Kind = (DType::F16, Activations::Native);
+const F32: Kind = (DType::F32, Activations::Native);
+const INT8: Kind = (DType::F32, Activations::Int8);
+
+pub(crate) fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for &format in Format::ALL.iter().filter(|&&format| TileLayout::of(format).is_some()) {
+        for kind @ (dtype, activations) in [BF16, F16, F32, INT8] {
+            let name = format!("linear/{format}/{}", if kind == INT8 { "int8" } else { dtype.name() });
+            if !(format.is_dense() && activations == Activations::Int8) {
+                cases.push(Case::new(&name, move |trial| small(trial, format, kind)));
+                cases.push(Case::new(name + "/large", move |trial| large(trial, format, kind)).needs(Needs::Hardware));
+            }
+        }
+    }
+    for tiling in Tiling::samples() {
+        let needs = if tiling.is_hopper() { Needs::Hopper } else { Needs::Gpu };
+        cases.push(Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
+    }
+    cases.extend([
+        Case::new("linear/views", views),
+        Case::new("linear/empty", empty),
+        Case::new("linear/refusals", refusals),
+        Case::new("linear/weight-range", weight_range),
+        Case::new("linear/edge/identity", identity),
+        Case::new("linear/edge/ragged-k", ragged_k),
+        Case::new("linear/edge/extreme-codes", extreme_codes),
+        Case::new("linear/edge/nan-stays-in-its-row", nan_stays_in_its_row),
+        Case::new("linear/edge/scratch-under-a-graph", scratch_under_a_graph).needs(Needs::Gpu),
+        Case::new("linear/edge/dependent-calls", dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
+        Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
+        Case::new("linear/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+    ]);
+    cases
+}
+
+/// `x Wᵀ` for rows of `k`.
+pub(crate) fn reference(x: &[f32], weight: &[f32], [m, n, k]: [usize; 3]) -> Vec<f64> {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
+    (0..m * n).into_par_iter().map(|at| dot(&x[at / n * k..][..k], &weight[at % n * k..][..k])).collect()
+}
+
+/// The numerical contract.
+fn bound(format: Format, (x, activations): Kind, y: DType) -> f64 {
+    match (format, x, y, activations) {
+        (_, _, _, Activations::Int8) => 1.2e-2,
+        (Format::F32, DType::F32, DType::F32, _) => 1e-5,
+        _ => 5e-3,
+    }
+}
+
+/// A weight on the device, with its exact values.
+struct Known {
+    weight: Weight,
+    values: Vec<f32>,
+}
+
+/// One call.
+#[derive(Clone, Copy)]
+struct Call {
+    m: usize,
+    kind: Kind,
+    y: DType,
+    bias: Option<DType>,
+    placements: [Placement; 2],
+    tiling: Option<Tiling>,
+}
+
+impl Call {
+    fn new(m: usize, kind: Kind) -> Self {
+        Self { m, kind, y: kind.0, bias: None, placements: [Placement::Plain; 2], tiling: None }
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { m, kind: (x, activations), y, bias, placements, .. } = self;
+        write!(f, "M = {m}, {x} as {activations} to {y}, bias {bias:?}, {placements:?}")
+    }
+}
+
+impl Known {
+    fn from_blocks(trial: &Trial, format: Format, shape: [usize; 2], blocks: &[u8]) -> Result<Self> {
+        let data = TensorData::new("weight", format, &shape, blocks)?;
+        Ok(Self { values: data.to_f32(), weight: Weight::load(trial.stream, data)? })
+    }
+
+    /// K is rounded up to whole blocks.
+    fn gaussian(trial: &mut Trial, format: Format, n: usize, k: usize, scale: f32) -> Result<Self> {
+        let k = k.next_multiple_of(format.block_len());
+        let blocks = trial.random.encoded(format, n * k, scale)?;
+        Self::from_blocks(trial, format, [n, k], &blocks)
+    }
+
+    /// Makes the call twice on Gaussian inputs, and holds it against the reference and against itself.
+    fn check(&self, trial: &mut Trial, call: Call) -> Result<()> {
+        let (m, n, k) = (call.m, self.weight.rows(), self.weight.columns());
+        trial.context(format!("{:?}, {call}", self.weight));
+        let (x_values, x) = trial.gaussian(call.kind.0, &[m, k], call.placements[0])?;
+        let bias = call.bias.map(|dtype| trial.gaussian(dtype, &[n], call.placements[1])).transpose()?;
+        let mut linear = Linear { tiling: call.tiling, ..Linear::new(&self.weight).activations(call.kind.1) };
+        let mut want = reference(&x_values, &self.values, [m, n, k]);
+        if let Some((values, bias)) = &bias {
+            linear = linear.bias(bias.view());
+            want.iter_mut().zip(values.iter().cycle()).for_each(|(want, &bias)| *want += f64::from(bias));
+        }
+        let mut outputs = [(); 2].map(|()| trial.output(call.y, &[m, n], call.placements[1]));
+        for y in outputs.iter_mut().flatten() {
+            linear.run(trial.stream, x.view(), y.view_mut())?;
+        }
+        let [first, second] = outputs;
+        let (first, second) = (trial.read(&first?)?, trial.read(&second?)?);
+        trial.close(&first, &want, bound(self.weight.format(), call.kind, call.y));
+        trial.identical(&second, &first);
+        Ok(())
+    }
+
+    /// The product with exactly these activations.
+    fn times(&self, trial: &mut Trial, (dtype, activations): Kind, x: &[f32]) -> Result<Vec<f32>> {
+        let (m, k) = (x.len() / self.weight.columns(), self.weight.columns());
+        trial.context(format!("{:?}, M = {m}, {dtype} as {activations}", self.weight));
+        let x = trial.input(dtype, &[m, k], Placement::Plain, x)?;
+        let mut y = trial.output(DType::F32, &[m, self.weight.rows()], Placement::Plain)?;
+        Linear::new(&self.weight).activations(activations).run(trial.stream, x.view(), y.view_mut())?;
+        trial.read(&y)
+    }
+}
+
+fn small(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
+    let known = Known::gaussian(trial, format, 75, 605, 0.04)?;
+    known.check(trial, Call::new(3, kind))?;
+    known.check(trial, Call { bias: Some(kind.0), ..Call::new(70, kind) })?;
+    let blocks = trial.random.arbitrary(format, 300 * 256)?;
+    Known::from_blocks(trial, format, [300, 256], &blocks)?.check(trial, Call { y: DType::F32, ..Call::new(5, kind) })
+}
+
+/// Shapes on which a real card takes its other kernels.
+fn large(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
+    let on_cpu = *trial.stream.device() == Device::cpu();
+    let shapes: &[_] = if on_cpu { &[(520, 1376)] } else { &[(1040, 2848), (20_496, 544)] };
+    for &(n, k) in shapes {
+        let known = Known::gaussian(trial, format, n, k, 0.02)?;
+        for m in [1, 16, 33, 300] {
+            known.check(trial, Call { bias: (m > 16).then_some(DType::F32), ..Call::new(m, kind) })?;
+        }
+    }
+    Ok(())
+}
+
+/// One kernel at one tiling, on shapes that leave each of its loops a remainder.
+fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
+    let format = trial.random.pick(&[Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4K, Format::Q6K]);
+    let (tokens, limit) = tiling.tokens();
+    for (m, n, k) in [(tokens, 16, 32), (limit.min(tokens + 3), 296, 2336), (tokens.div_ceil(2), 777, 800)] {
+        let call = Call { bias: Some(DType::F16), tiling: Some(tiling), ..Call::new(m, BF16) };
+        Known::gaussian(trial, format, n, k, 0.03)?.check(trial, call)?;
+    }
+    Ok(())
+}
+
+fn views(trial: &mut Trial) -> Result<()> {
+    let known = Known::gaussian(trial, Format::Q4_0, 72, 96, 0.1)?;
+    for (x, y) in Placement::ALL.into_iter().flat_map(|x| Placement::ALL.map(|y| (x, y))) {
+        for m in [2, 40] {
+            let kind = trial.random.pick(&[BF16, F16, F32, INT8]);
+            let (out, bias) = (trial.random.pick(&DType::FLOATS), Some(trial.random.pick(&DType::FLOATS)));
+            known.check(trial, Call { y: out, bias, placements: [x, y], ..Call::new(m, kind) })?;
+        }
+    }
+    Ok(())
+}
+
+fn empty(trial: &mut Trial) -> Result<()> {
+    for (m, n, k) in [(0, 5, 32), (3, 0, 32), (3, 5, 0), (40, 5, 0)] {
+        for kind in [F32, INT8] {
+            let call = Call { bias: Some(DType::F32), ..Call::new(m, kind) };
+            Known::gaussian(trial, Format::Q4_0, n, k, 1.0)?.check(trial, call)?;
+        }
+    }
+    Ok(())
+}
+
+fn refusals(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let weight = Known::gaussian(trial, Format::F16, 4, 32, 1.0)?.weight;
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
+    let (x, mut y, linear) = (zeros(DType::F32, &[2, 32])?, zeros(DType::F32, &[2, 4])?, Linear::new(&weight));
+    trial.refused(linear.run(stream, &zeros(DType::F32, &[2, 33])?, &mut y), "32 columns");
+    trial.refused(linear.run(stream, &zeros(DType::F32, &[])?, &mut y), "32 columns");
+    trial.refused(linear.run(stream, &x, &mut zeros(DType::F32, &[3, 4])?), "y is [3, 4]");
+    trial.refused(linear.run(stream, &zeros(DType::U32, &[2, 32])?, &mut y), "x is u32");
+    trial.refused(linear.bias(&x).run(stream, &x, &mut y), "bias is [2, 32]");
+    trial.refused(linear.activations(Activations::Int8).run(stream, &x, &mut y), "block format");
+    trial.refused(Weight::quantize(stream, &[f32::NAN; 32], [1, 32], Format::Q8_0), "weight");
+    trial.refused(Weight::quantize(stream, &[0.0; 32], [32], Format::Q8_0), "not [N, K]");
+    trial.refused(zeros(DType::F32, &[1 << 50]), "memory");
+    if *stream.device() != Device::cpu() {
+        let host = Device::cpu().stream()?;
+        trial.refused(linear.run(stream, &Tensor::zeros(&host, DType::F32, [2, 32])?, &mut y), "x is on cpu");
+        trial.refused(linear.run(&host, &x, &mut y), "the weight is on");
+    }
+    Ok(())
+}
+
+/// Weights far outside f16's range lose nothing to f16 arithmetic.
+fn weight_range(trial: &mut Trial) -> Result<()> {
+    for (format, scales) in [(Format::Q4_0, [1e-6, 1e5]), (Format::Q4K, [1e-4, 1e6]), (Format::Bf16, [1e-20, 1e20])] {
+        for (scale, kind) in scales.into_iter().flat_map(|scale| [(scale, F16), (scale, BF16)]) {
+            Known::gaussian(trial, format, 64, 512, scale)?
+                .check(trial, Call { y: DType::F32, ..Call::new(4, kind) })?;
+        }
+    }
+    Ok(())
+}
+
+/// Blocks of q4_0 with a scale of one.
+fn q4_0(trial: &Trial, [n, k]: [usize; 2], value: impl Fn(usize, usize) -> i8) -> Result<Known> {
+    let code = |at: usize| (value(at / k, at % k) + 8) as u8;
+    let block =
+        |b: usize| [0x00, 0x3C].into_iter().chain((32 * b..32 * b + 16).map(move |e| code(e) | code(e + 16) << 4));
+    Known::from_blocks(trial, Format::Q4_0, [n, k], &(0..n * k / 32).flat_map(block).collect::<Vec<_>>())
+}
+
+/// Any mistake about the width of a wave or the layout of a tile moves a value.
+fn identity(trial: &mut Trial) -> Result<()> {
+    let x: Vec<f32> = (1..=64).map(|i| i as f32).collect();
+    let y = q4_0(trial, [64, 64], |row, column| (row == column).into())?.times(trial, BF16, &x)?;
+    trial.identical(&y, &x);
+    Ok(())
+}
+
+/// The NaN just past the activations must not meet the tile's padding.
+fn ragged_k(trial: &mut Trial) -> Result<()> {
+    let ones = q4_0(trial, [1, 160], |_, _| 1)?;
+    for (kind, m) in [BF16, F32, INT8].into_iter().flat_map(|kind| [(kind, 1), (kind, 40)]) {
+        let y = ones.times(trial, kind, &vec![1.0; m * 160])?;
+        trial.close(&y, &vec![160.0; m], 1e-6);
+    }
+    Ok(())
+}
+
+/// Neighbouring products at their extremes overflow a 16-bit sum.
+fn extreme_codes(trial: &mut Trial) -> Result<()> {
+    for (code, x, m) in [(-128i8, 127.0, 1), (-128, -127.0, 20), (127, -127.0, 1), (127, 127.0, 20)] {
+        let block = [&[0x00, 0x3C], &[code as u8; 32][..]].concat();
+        let known = Known::from_blocks(trial, Format::Q8_0, [16, 256], &block.repeat(16 * 8))?;
+        let y = known.times(trial, INT8, &vec![x; m * 256])?;
+        trial.identical(&y, &vec![256.0 * f32::from(code) * x; m * 16]);
+    }
+    Ok(())
+}
+
+fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
+    let (n, k) = (40, 512);
+    let known = Known::gaussian(trial, Format::Q4K, n, k, 0.05)?;
+    for (kind, m) in [BF16, INT8].into_iter().flat_map(|kind| [(kind, 4), (kind, 70)]) {
+        let mut x = trial.random.gaussian(m * k, kind.0);
+        let want = reference(&x, &known.values, [m, n, k]);
+        (x[5], x[2 * k - 1]) = (f32::NAN, f32::INFINITY);
+        let y = known.times(trial, kind, &x)?;
+        trial.ensure(y[..2 * n].iter().all(|y| !y.is_finite()), || "a NaN or an infinity was lost".to_owned());
+        trial.close(&y[2 * n..], &want[2 * n..], bound(Format::Q4K, kind, DType::F32));
+    }
+    Ok(())
+}
+
+fn scratch_under_a_graph(trial: &mut Trial) -> Result<()> {
+    let (stream, known) = (trial.stream, Known::gaussian(trial, Format::Q4K, 32, 256, 0.05)?);
+    let (values, x) = trial.gaussian(DType::F32, &[1, 256], Placement::Plain)?;
+    let mut y = trial.output(DType::F32, &[1, 32], Placement::Plain)?;
+    let linear = Linear::new(&known.weight).activations(Activations::Int8);
+    let graph = stream.capture(|| linear.run(stream, x.view(), y.view_mut()))?;
+    let direct = known.times(trial, INT8, &values)?;
+    known.check(trial, Call::new(3000, INT8))?;
+    drop((known, x));
+    let squatter = trial.output(DType::F32, &[1024], Placement::Plain)?;
+    stream.replay(&graph)?;
+    let (replayed, untouched) = (trial.read(&y)?, trial.read(&squatter)?);
+    trial.identical(&replayed, &direct);
+    trial.ensure(untouched.iter().all(|value| value.is_nan()), || "the graph wrote to freed memory".to_owned());
+    Ok(())
+}
+
+/// Each call reads what the last wrote and overwrites what it read, so an access ahead of the wait changes the result.
+fn dependent_calls(trial: &mut Trial) -> Result<()> {
+    let (stream, size) = (trial.stream, 2048);
+    let weight = Known::gaussian(trial, Format::Q4K, size, size, (size as f32).sqrt().recip())?.weight;
+    for (m, activations) in [1, 16, 64, 600].into_iter().flat_map(|m| [(m, BF16.1), (m, INT8.1)]) {
+        trial.context(format!("M = {m}, {activations}"));
+        let start = trial.random.gaussian(m * size, DType::Bf16);
+        let new = || Tensor::from_f32(stream, DType::Bf16, &start, [m, size]);
+        let chain = |mut x: Tensor, after_each: &dyn Fn() -> Result<()>| -> Result<Tensor> {
+            let mut y = Tensor::zeros(stream, DType::Bf16, [m, size])?;
+            for _ in 0..20 {
+                Linear::new(&weight).activations(activations).run(stream, &x, &mut y)?;
+                after_each()?;
+                (x, y) = (y, x);
+            }
+            Ok(x)
+        };
+        let one_by_one = chain(new()?, &|| stream.synchronize())?;
+        let mut x = Some(new()?);
+        let graph = stream.capture(|| chain(x.take().expect("set"), &|| Ok(())).map(|last| x = Some(last)))?;
+        stream.replay(&graph)?;
+        trial.identical(&x.expect("set").view().to_f32_vec(stream)?, &one_by_one.view().to_f32_vec(stream)?);
+    }
+    Ok(())
+}
+
+/// More rows, and more tokens, than a grid's second dimension could count.
+fn many_rows(trial: &mut Trial) -> Result<()> {
+    Known::gaussian(trial, Format::Q8_0, 65_536 + 17, 32, 0.2)?.check(trial, Call::new(2, BF16))?;
+    let known = Known::gaussian(trial, Format::Q8_0, 8, 32, 0.2)?;
+    [BF16, INT8].into_iter().try_for_each(|kind| known.check(trial, Call::new(65_536 + 17, kind)))
+}
+
+/// The activations and the output each end past 2³¹ elements.
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, n, k) = (trial.stream, 64, 256);
+    let known = Known::gaussian(trial, Format::Q4K, n, k, 0.06)?;
+    for (m, stride) in [(16_385, 131_072), (3, 1 << 30)] {
+        let last = trial.random.gaussian(k, DType::Bf16);
+        let (mut x, mut y) =
+            (Tensor::zeros(stream, DType::Bf16, [m, stride])?, Tensor::zeros(stream, DType::Bf16, [m, stride])?);
+        x.view_mut().select(0, m - 1)?.narrow(0, 0..k)?.copy_from_f32(stream, &last)?;
+        for kind @ (_, activations) in [BF16, INT8] {
+            trial.context(format!("M = {m}, {activations}"));
+            y.view_mut().select(0, m - 1)?.narrow(0, 0..n)?.copy_from_f32(stream, &vec![f32::NAN; n])?;
+            let linear = Linear::new(&known.weight).activations(activations);
+            linear.run(stream, x.view().narrow(1, 0..k)?, y.view_mut().narrow(1, 0..n)?)?;
+            let got = y.view().select(0, m - 1)?.narrow(0, 0..n)?.to_f32_vec(stream)?;
+            trial.close(&got, &reference(&last, &known.values, [1, n, k]), bound(Format::Q4K, kind, DType::Bf16));
+        }
+    }
+    Ok(())
+}

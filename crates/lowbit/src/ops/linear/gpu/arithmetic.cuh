@@ -1,0 +1,137 @@
+// How a tile of weights meets activations in shared memory, for each kind of activations X.
+//
+// The unit is a chunk of 64 columns, which is CHUNK_BYTES of a token's row. A kind prepares a chunk of weights, loads
+// a chunk of Matrix::COLUMNS tokens, and multiplies the two; the main loops share each side among many of the other.
+
+using Sums = f32[Matrix::SUMS];
+
+// The tokens' rows in shared memory. Tokens past the last repeat it, and their sums are never stored.
+struct Lines {
+  const u8* first;
+  int stride, last;
+
+  DEV const u8* operator[](int token) const { return first + min(token, last) * stride; }
+};
+
+// f16 or bf16.
+template <class F, class X>
+struct Arithmetic {
+  static constexpr int CHUNK_BYTES = 128;
+  struct Weights {
+    Matrix::A spans[2][2];
+  };
+  struct Tokens {
+    Matrix::B spans[2][2];
+  };
+  Fragments<F, X> fragments;
+
+  DEV void set(const Tile<F>& tile, f32 gain) { fragments.set(tile, gain); }
+  DEV void prepare(Weights& w, int chunk) const {
+    UNROLL for (int j = 0; j < 2; j++) fragments.get(2 * chunk + j, w.spans[j]);
+  }
+  static DEV void load(Tokens& x, Lines lines, int token) {
+    UNROLL for (int j = 0; j < 2; j++) Matrix::load_b(x.spans[j], lines[token + Matrix::load_column()] + 64 * j);
+  }
+  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+    UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(sums, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
+  }
+};
+
+// int8, as `EncodeInt8` writes it: exact integer sums for each group, scaled in f32.
+template <class F>
+struct Arithmetic<F, i8> {
+  static constexpr int CHUNK_BYTES = sizeof(Int8Chunk), GROUPS = 32 / F::GROUP;
+  struct Weights {
+    Matrix::A codes[2];
+    Scale scales[2][2][Matrix::A_PARTS];
+  };
+  struct Tokens {
+    Matrix::B codes[2];
+    const Int8Chunk* chunks[Matrix::SUMS];
+  };
+  Tile<F> tile;
+
+  DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
+  DEV void prepare(Weights& w, int chunk) const {
+    UNROLL for (int j = 0; j < 2; j++) {
+      tile.codes(2 * chunk + j, w.codes[j]);
+      tile.scales(2 * chunk + j, w.scales[j]);
+      UNROLL for (Quad& quad : w.codes[j]) quad = {to_signed(quad[0]), to_signed(quad[1] >> F::ODD_SHIFT)};
+    }
+  }
+  static DEV void load(Tokens& x, Lines lines, int token) {
+    Matrix::load_b(x.codes, lines[token + Matrix::load_column()]);
+    UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.chunks[i] = (const Int8Chunk*)lines[token + Matrix::sum_column(i)];
+  }
+  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+    UNROLL for (int j = 0; j < 2; j++) {
+      UNROLL for (int g = 0; g < GROUPS; g++) {
+        // The instruction is 32 deep, so a group of 16 is multiplied with the other half cleared.
+        Matrix::A a;
+        UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+          a[p] = w.codes[j][p];
+          if (GROUPS == 2) a[p][1 - g] = 0;
+        }
+        i32 dots[Matrix::SUMS] = {};
+        Matrix::multiply_i8(dots, a, x.codes[j]);
+        UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
+          const Scale scale = w.scales[j][g][Matrix::sum_part(i)];
+          const Int8Span span = x.chunks[i]->spans[j];
+          sums[i] = fma(dots[i] * span.scale, scale.factor, sums[i]);
+          if (F::HAS_OFFSET) sums[i] = fma(-scale.offset, GROUPS == 2 ? span.step_sums[g] : span.sum, sums[i]);
+        }
+      }
+    }
+  }
+  // Adding 128 - CENTRE carries out of no byte, and flipping the top bit takes the 128 off again.
+  static DEV u32 to_signed(u32 codes) {
+    return F::HAS_OFFSET ? codes : (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080;
+  }
+};
+
+// f32, without the matrix instruction. Each lane gathers its rows' weights whole and keeps the usual sums.
+template <class F>
+struct Arithmetic<F, f32> {
+  static constexpr int CHUNK_BYTES = 256, PARTS = Matrix::A_PARTS;
+  struct Weights {
+    Vec<f32, 4> spans[2][2][PARTS];
+  };
+  struct Tokens {
+    const Vec<f32, 2>* pairs[Matrix::SUMS];
+  };
+  Tile<F> tile;
+
+  DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
+  DEV void prepare(Weights& w, int chunk) const { UNROLL for (int j = 0; j < 2; j++) tile.values(2 * chunk + j, w.spans[j]); }
+  static DEV void load(Tokens& x, Lines lines, int token) {
+    UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.pairs[i] = (const Vec<f32, 2>*)lines[token + Matrix::sum_column(i)];
+  }
+  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+    Sums chunk = {};
+    UNROLL for (int column = 0; column < 64; column++) {
+      u32 own[PARTS];
+      f32 weights[PARTS];
+      const int step = column / 16, index = column % 2 + column / 8 % 2 * 2;
+      UNROLL for (int p = 0; p < PARTS; p++) own[p] = bit_cast<u32>(w.spans[step / 2][step % 2][p][index]);
+      UNROLL for (int p = 0; p < PARTS; p++) weights[p] = bit_cast<f32>(Matrix::from_quarter(own, p, column / 2 % 4));
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
+        chunk[i] = fma(weights[Matrix::sum_part(i)], x.pairs[i][column / 2][column % 2], chunk[i]);
+      }
+    }
+    UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] += chunk[i];
+  }
+};
+
+// Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`.
+template <class Math, int TILES, int GROUPS>
+DEV void accumulate(Sums (&sums)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
+  UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
+    typename Math::Weights weights[TILES];
+    UNROLL for (int t = 0; t < TILES; t++) tiles[t].prepare(weights[t], chunk);
+    UNROLL for (int g = 0; g < GROUPS; g++) {
+      typename Math::Tokens tokens;
+      Math::load(tokens, lines, g * Matrix::COLUMNS);
+      UNROLL for (int t = 0; t < TILES; t++) Math::multiply(sums[t][g], weights[t], tokens);
+    }
+  }
+}

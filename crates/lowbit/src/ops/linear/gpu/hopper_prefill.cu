@@ -1,0 +1,167 @@
+// The product for many tokens on Hopper, with wgmma.
+//
+// The weight is wgmma's first operand, the only one that may come from registers: each warp decodes one tile of 16
+// rows while its previous products run. The activations are the second, TOKENS wide, and come by tensor copies, which
+// also fill the edges with zeros. A block has WARPGROUPS that multiply, and one more whose two busy threads feed the
+// rings. With CLUSTER = 1 the grid is persistent; otherwise each cluster splits the K of one job.
+
+// How the sums leave. STAGED needs an aligned output of type T.
+enum class Exit { DIRECT, STAGED };
+
+template <class F, class T, int TOKENS, int WARPGROUPS, int CLUSTER_, Exit EXIT, int W_SLOTS, int X_SLOTS>
+struct HopperPrefill {
+  static constexpr int TILES = 4 * WARPGROUPS, THREADS = (TILES + 4) * WAVE, MIN_BLOCKS = 1, CLUSTER = CLUSTER_;
+  static constexpr bool AWAITS_ITSELF = true;
+  static constexpr int GROUPS = TOKENS / 8, CHUNKS = F::DEPTH / 64;
+  // The producers give up their registers.
+  static constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
+  static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
+  // The output is staged in boxes of a warpgroup's 64 rows by up to 64 tokens.
+  static constexpr int BOX_TOKENS = TOKENS < 64 ? TOKENS : 64, BOXES = TOKENS > 64 ? 2 : 1;
+  using Work = Job<TOKENS, TILES>;
+  using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
+
+  struct Shared {
+    union {
+      struct {
+        alignas(1024) u8 x[X_SLOTS][TOKENS][128];
+        alignas(1024) u8 boxes[WARPGROUPS][BOXES][EXIT == Exit::STAGED ? BOX_TOKENS : 1][128];
+        alignas(16) u8 weights[W_SLOTS][TILES][F::BYTES];
+      } tiles;
+      typename Gather::Parts parts;
+    };
+    Gather gather;
+    Ring<W_SLOTS> weight_ring;
+    Ring<X_SLOTS> x_ring;
+  };
+
+  template <class Body>
+  static DEV void for_each_job(const LinearArgs& args, Body body) {
+    for (u32 i = block_index() / CLUSTER; i < Work::count(args); i += block_count() / CLUSTER) body(Work::at(args, i));
+  }
+
+  static DEV void run(const LinearArgs& args, Shared& shared) {
+    const int wave = wave_index();
+    const Share<CLUSTER> share(args);
+
+    start_next_kernel();
+    if (thread_index() == 0) shared.weight_ring.init(1, TILES);
+    if (thread_index() == WAVE) shared.x_ring.init(1, WARPGROUPS);
+    if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
+    ptx::fence_mbarrier_init();
+    sync_block();
+
+    if (wave >= TILES) {
+      ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
+      if (wave == TILES && lane_index() == 0) feed_weights(args, shared, share);
+      if (wave == TILES + 1 && lane_index() == 0) feed_activations(args, shared, share);
+      sync_wave();
+      if (CLUSTER > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
+    } else {
+      ptx::setmaxnreg_inc<REGISTERS>();
+      u32 use = 0;
+      for_each_job(args, [&](Work job) {
+        Sums sums[GROUPS] = {};
+        multiply(sums, args, shared, min<u32>(wave, args.row_tiles - 1 - job.tile), use, share.steps);
+        await_previous_kernel();
+        if constexpr (CLUSTER > 1) {
+          ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
+    UNROLL for (int g = 0; g < GROUPS; g++) shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
+          shared.gather.receive(shared.parts, share.rank, wave, TILES, [&](u32 unit, Vec<f32, 4> total) {
+            store_sums(args, total, job.tile + unit / GROUPS, job.token + unit % GROUPS * 8);
+          });
+        } else if constexpr (EXIT == Exit::STAGED) {
+          store_staged(sums, args, shared, job, wave);
+        } else {
+          UNROLL for (int g = 0; g < GROUPS; g++) store_sums(args, sums[g], job.tile + wave, job.token + 8 * g);
+        }
+      });
+      if (EXIT == Exit::STAGED) ptx::cp_async_bulk_wait_group_read<0>();
+    }
+  }
+
+  static DEV void feed_weights(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
+    u32 use = 0;
+    for_each_job(args, [&](Work job) {
+      for (u32 step = share.first; step < share.first + share.steps; step++) {
+        fetch_tiles<F, TOKENS <= 64>(shared.weight_ring, shared.tiles.weights, use++, tile_address<F>(args, step, job.tile),
+                                     min<u32>(TILES, args.row_tiles - job.tile));
+      }
+    });
+  }
+
+  static DEV void feed_activations(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
+    u32 use = 0;
+    ptx::prefetch_tensormap(args.x_map);
+    await_previous_kernel();
+    for_each_job(args, [&](Work job) {
+      for (u32 chunk = share.first * CHUNKS; chunk < (share.first + share.steps) * CHUNKS; chunk++, use++) {
+        u64* barrier = shared.x_ring.expect(use, TOKENS * 128);
+        ptx::cp_async_bulk_tensor_load(shared.tiles.x[use % X_SLOTS], args.x_map, 64 * chunk, job.token, barrier);
+      }
+    });
+  }
+
+  // The main loop, for one warp's tile of each slot. `use` counts the weight ring's slots from job to job.
+  static DEV void multiply(Sums (&sums)[GROUPS], const LinearArgs& args, Shared& shared, int tile, u32& use, u32 steps) {
+    // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
+    constexpr u32 IN_FLIGHT = CHUNKS > 1;
+    const bool leader = thread_index() % 128 == 0;
+    UNROLL for (int i = 0; i < 4 * GROUPS; i++) ptx::pin(sums[i / 4][i % 4]);
+    for (u32 step = 0; step < steps; step++, use++) {
+      Tile<F> loaded;
+      shared.weight_ring.await_full(use);
+      loaded.load(shared.tiles.weights[use % W_SLOTS][tile]);
+      shared.weight_ring.release_from_wave(use);
+      Arithmetic<F, T> math;
+      math.set(loaded, args.gain);
+      UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        typename Arithmetic<F, T>::Weights weights;
+        math.prepare(weights, chunk);
+        Vec<u32, 4> a[4];
+        UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
+        UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
+        const u32 x_use = use * CHUNKS + chunk;
+        shared.x_ring.await_full(x_use);
+        // K-major with the 128-byte swizzle, and 1024 bytes from one group of 8 tokens to the next.
+        const u64 b = (ptx::shared_address(shared.tiles.x[x_use % X_SLOTS]) & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+        ptx::wgmma_fence();
+        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], b + 2 * s);
+        ptx::wgmma_commit_group();
+        ptx::wgmma_wait_group<IN_FLIGHT>();
+        if (leader && step * CHUNKS + chunk >= IN_FLIGHT) shared.x_ring.release(x_use - IN_FLIGHT);
+      }
+    }
+    ptx::wgmma_wait_group<0>();
+    UNROLL for (int i = 0; i < 4 * GROUPS; i++) ptx::pin(sums[i / 4][i % 4]);
+    if (IN_FLIGHT && leader && steps) shared.x_ring.release(use * CHUNKS - 1);
+  }
+
+  // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
+  static DEV void store_staged(Sums (&sums)[GROUPS], const LinearArgs& args, Shared& shared, Work job, int wave) {
+    const int lane = lane_index(), warpgroup = wave / 4;
+    const bool leader = thread_index() % 128 == 0;
+    f32 bias[2];
+    UNROLL for (int p = 0; p < 2; p++) bias[p] = bias_of(args, 16 * (job.tile + wave) + Matrix::a_place(p).line);
+    UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {
+      auto& box = shared.tiles.boxes[warpgroup][b % BOXES];
+      if (leader) ptx::cp_async_bulk_wait_group_read<BOXES - 1>();
+      ptx::bar_sync(warpgroup + 1, 128);
+      UNROLL for (int token = 0; token < BOX_TOKENS; token += 16) {
+        Vec<u32, 4> pairs;
+        UNROLL for (int i = 0; i < 4; i++) {
+          const f32* two = sums[(b * BOX_TOKENS + token) / 8 + i / 2] + i % 2 * 2;
+          pairs[i] = pack2<T>(fma(two[0], args.inverse_gain, bias[i % 2]), fma(two[1], args.inverse_gain, bias[i % 2]));
+        }
+        const int swizzled = (wave % 4 * 2 + lane / 8 % 2) ^ lane % 8;
+        ptx::stmatrix_x4_trans(&box[token + lane / 16 * 8 + lane % 8][16 * swizzled], pairs);
+      }
+      ptx::fence_proxy_async();
+      ptx::bar_sync(warpgroup + 1, 128);
+      if (leader) {
+        ptx::cp_async_bulk_tensor_store(args.y_map, 16 * job.tile + 64 * warpgroup, job.token + b * BOX_TOKENS, box);
+        ptx::cp_async_bulk_commit_group();
+      }
+    }
+  }
+};

@@ -1,0 +1,86 @@
+// The product for any M on any GPU.
+//
+// A block computes TOKENS tokens by ROW_WAVES * TILES tiles of rows. No two waves need the same weights, so those go
+// straight to registers, one tile ahead. Activations are shared, and pass through two buffers in shared memory.
+// With few tokens there are too few rows to fill the chip, so K_SPLIT sets of waves take turns along K.
+
+template <class F, class X, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
+struct Portable {
+  using Math = Arithmetic<F, X>;
+  static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = WAVES * WAVE;
+  static constexpr bool AWAITS_ITSELF = true;
+  static constexpr int GROUPS = TOKENS / Matrix::COLUMNS;
+
+  // A buffer holds a slice of a tile's depth: as many chunks as keep the pair within 40 KiB.
+  static constexpr int FIT = 18 * 1024 / (K_SPLIT * TOKENS * Math::CHUNK_BYTES), TILE_CHUNKS = F::DEPTH / 64;
+  static constexpr int CHUNKS = FIT >= TILE_CHUNKS ? TILE_CHUNKS : FIT >= 2 ? 2 : 1, SLICES = TILE_CHUNKS / CHUNKS;
+  // The extra 16 bytes put neighbouring tokens in different banks.
+  static constexpr int SLICE_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = SLICE_BYTES + 16;
+  static constexpr int UNITS = ROW_WAVES * TILES * GROUPS;
+
+  union Shared {
+    alignas(16) u8 x[2][K_SPLIT][TOKENS][LINE];
+    Partials<K_SPLIT, K_SPLIT == 1 ? 1 : UNITS> partials;
+  };
+
+  static DEV void run(const LinearArgs& args, Shared& shared) {
+    const auto job = Job<TOKENS, ROW_WAVES * TILES>::at(args, block_index());
+    const int wave = wave_index(), row_wave = wave % ROW_WAVES, turn = wave / ROW_WAVES;
+    const int tokens = min<u32>(TOKENS, args.m - job.token);
+    const u32 first_tile = job.tile + row_wave * TILES, rounds = ceil_div<u32>(args.steps, K_SPLIT);
+
+    Tile<F> next[TILES];
+    const auto fetch_weights = [&](u32 round) {
+      const u32 step = min(round * K_SPLIT + turn, args.steps - 1);
+    UNROLL for (int t = 0; t < TILES; t++) {
+        next[t].load(tile_address<F>(args, step, min(first_tile + t, args.row_tiles - 1)));
+      }
+    };
+    const auto fetch_activations = [&](u32 slice) {
+      constexpr int PIECES = SLICE_BYTES / 16;
+      for (int i = thread_index(); i < tokens * K_SPLIT * PIECES; i += THREADS) {
+        const int token = i / (K_SPLIT * PIECES), whose = i / PIECES % K_SPLIT, byte = i % PIECES * 16;
+        const u64 start = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES;
+        copy_activations(&shared.x[slice % 2][whose][token][byte], args, job.token + token, start + byte);
+      }
+      commit_copies();
+    };
+
+    start_next_kernel();
+    if (rounds) fetch_weights(0);
+    await_previous_kernel();
+    if (rounds) fetch_activations(0);
+
+    Sums sums[TILES][GROUPS] = {};
+    for (u32 round = 0; round < rounds; round++) {
+      Math tiles[TILES];
+      UNROLL for (int t = 0; t < TILES; t++) tiles[t].set(next[t], args.gain);
+      if (round + 1 < rounds) fetch_weights(round + 1);
+      UNROLL for (int s = 0; s < SLICES; s++) {
+        const u32 slice = round * SLICES + s;
+        await_copies<0>();
+        sync_block();
+        if (slice + 1 < rounds * SLICES) fetch_activations(slice + 1);
+        if (round * K_SPLIT + turn < args.steps) {
+          accumulate(sums, tiles, s * CHUNKS, CHUNKS, {shared.x[slice % 2][turn][0], LINE, tokens - 1});
+        }
+      }
+    }
+
+    if constexpr (K_SPLIT == 1) {
+      UNROLL for (int i = 0; i < TILES * GROUPS; i++) {
+        store_sums(args, sums[i / GROUPS][i % GROUPS], first_tile + i / GROUPS, job.token + i % GROUPS * Matrix::COLUMNS);
+      }
+    } else {
+      sync_block();
+      UNROLL for (int i = 0; i < TILES * GROUPS; i++) {
+        auto& part = shared.partials.at(turn, row_wave * TILES * GROUPS + i);
+        UNROLL for (int e = 0; e < Matrix::SUMS; e++) part[e] = sums[i / GROUPS][i % GROUPS][e];
+      }
+      sync_block();
+      for (int unit = wave; unit < UNITS; unit += WAVES) {
+        store_sums(args, shared.partials.total(unit), job.tile + unit / GROUPS, job.token + unit % GROUPS * Matrix::COLUMNS);
+      }
+    }
+  }
+};

@@ -1,0 +1,149 @@
+//! The shapes that the main loops can take, and what each needs of a device.
+
+use std::fmt;
+
+use lowbit_gpu::Gpu;
+
+use super::Operand;
+use crate::weight::gpu::Packed;
+
+/// A main loop with its template arguments. The kernels' opening comments explain them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Tiling {
+    Portable {
+        tokens: usize,
+        tiles: usize,
+        row_waves: usize,
+        k_split: usize,
+    },
+    /// `slots` are the depths of the rings of weights and of activations.
+    Decode {
+        tokens: usize,
+        tiles: usize,
+        row_waves: usize,
+        k_split: usize,
+        cluster: usize,
+        slots: [usize; 2],
+    },
+    Prefill {
+        tokens: usize,
+        warpgroups: usize,
+        cluster: usize,
+    },
+}
+
+/// All that the choice of a tiling depends on.
+#[derive(Clone, Copy)]
+pub(crate) struct Problem {
+    pub m: usize,
+    pub row_tiles: usize,
+    pub steps: usize,
+    pub operand: Operand,
+    pub tile_bytes: usize,
+    /// The chunks of 64 columns in a tile.
+    pub chunks: usize,
+    pub units: usize,
+    pub arch: lowbit_gpu::Arch,
+}
+
+impl Problem {
+    pub fn new(gpu: &Gpu, weight: &Packed, m: usize, operand: Operand) -> Self {
+        Self {
+            m,
+            row_tiles: weight.row_tiles(),
+            steps: weight.steps(),
+            operand,
+            tile_bytes: weight.layout.bytes(),
+            chunks: weight.layout.depth / 64,
+            units: gpu.units() as usize,
+            arch: *gpu.arch(),
+        }
+    }
+
+    pub fn jobs(&self, tokens: usize, tiles: usize) -> usize {
+        self.m.div_ceil(tokens) * self.row_tiles.div_ceil(tiles)
+    }
+
+    pub fn blocks(&self, tiling: Tiling) -> usize {
+        match tiling {
+            Tiling::Portable { tokens, tiles, row_waves, .. } => self.jobs(tokens, tiles * row_waves),
+            // A whole number of blocks for each multiprocessor, or one would get two while another has none.
+            Tiling::Decode { tiles, row_waves, cluster, .. } => {
+                let fewest = self.row_tiles.div_ceil(tiles * row_waves);
+                fewest.next_multiple_of((self.units / cluster).max(1)).min(self.row_tiles) * cluster
+            }
+            Tiling::Prefill { tokens, warpgroups, cluster: 1 } => self.jobs(tokens, 4 * warpgroups).min(self.units),
+            Tiling::Prefill { tokens, warpgroups, cluster } => self.jobs(tokens, 4 * warpgroups) * cluster,
+        }
+    }
+
+    /// A decode tiling whose rings hold about these many bytes, if it can fit in half a multiprocessor.
+    pub fn decode(&self, [tiles, row_waves, k_split, cluster]: [usize; 4], ring_bytes: [usize; 2]) -> Option<Tiling> {
+        let tokens = if self.m == 1 { 1 } else { self.m.next_multiple_of(8) };
+        let slot_bytes =
+            [tiles * row_waves * self.tile_bytes, tokens * (self.chunks * self.operand.chunk_bytes() + 16)];
+        let parts = cluster * k_split * (tiles * row_waves * tokens.div_ceil(8)).div_ceil(cluster) * 512;
+        let room = (self.arch.shared_per_unit / 2).checked_sub(2048 + parts)?;
+        let (fewest, most) = (k_split.max(2), 16usize.next_multiple_of(k_split));
+        let slots = |bytes: usize, slot: usize| (bytes / slot / k_split * k_split).clamp(fewest, most);
+        let x_slots = slots(ring_bytes[1].min(room.checked_sub(fewest * slot_bytes[0])?), slot_bytes[1]);
+        let room = room.checked_sub(x_slots * slot_bytes[1]).filter(|&room| room >= fewest * slot_bytes[0])?;
+        let slots = [slots(ring_bytes[0].min(room), slot_bytes[0]), x_slots];
+        Some(Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots })
+    }
+
+    /// The depths of the prefill loop's rings, which share all the room that there is about equally along K.
+    pub fn prefill_slots(&self, tokens: usize, warpgroups: usize, cluster: usize) -> [usize; 2] {
+        let boxes = if cluster == 1 { warpgroups * tokens.min(128) * 128 } else { 0 };
+        let room = self.arch.shared_per_block - 2048 - boxes;
+        let (w_slot, x_slot) = (4 * warpgroups * self.tile_bytes, 128 * tokens);
+        let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).clamp(2, 8);
+        [w_slots, (room.saturating_sub(w_slots * w_slot) / x_slot).min(12)]
+    }
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Portable { tokens, tiles, row_waves, k_split } => {
+                write!(f, "portable-m{tokens}-t{tiles}x{row_waves}-k{k_split}")
+            }
+            Self::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w, x] } => {
+                write!(f, "decode-m{tokens}-t{tiles}x{row_waves}-k{k_split}-c{cluster}-w{w}-x{x}")
+            }
+            Self::Prefill { tokens, warpgroups, cluster } => write!(f, "prefill-m{tokens}-g{warpgroups}-c{cluster}"),
+        }
+    }
+}
+
+#[cfg(feature = "diagnostics")]
+impl Tiling {
+    /// Tilings that between them take every branch of the main loops, on any block format.
+    pub fn samples() -> Vec<Self> {
+        let decode = |tokens, [tiles, row_waves, k_split, cluster]: [usize; 4]| Self::Decode {
+            tokens,
+            tiles,
+            row_waves,
+            k_split,
+            cluster,
+            slots: [k_split.max(2), 2 * k_split],
+        };
+        let prefill = |(tokens, warpgroups, cluster)| Self::Prefill { tokens, warpgroups, cluster };
+        let decodes =
+            [decode(1, [1, 7, 2, 1]), decode(8, [1, 2, 4, 2]), decode(16, [2, 2, 1, 1]), decode(32, [1, 3, 2, 3])];
+        let prefills = [(32, 4, 1), (48, 3, 3), (64, 2, 4), (128, 2, 1), (128, 2, 2), (256, 2, 1)].map(prefill);
+        [&super::choice::PORTABLE[..], &decodes, &prefills].concat()
+    }
+
+    pub fn is_hopper(self) -> bool {
+        !matches!(self, Self::Portable { .. })
+    }
+
+    /// The tokens of a job, and the most that a call may have.
+    pub fn tokens(self) -> (usize, usize) {
+        match self {
+            Self::Decode { tokens, .. } => (tokens, tokens),
+            Self::Portable { tokens, .. } | Self::Prefill { tokens, .. } => (tokens, usize::MAX),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Queues of work, and the events and graphs that go with them.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use lowbit_gpu::Gpu;
+
+use crate::cpu::Cpu;
+use crate::{Device, Error, Result};
+
+/// An ordered queue of work on one device. On a GPU an op returns before its work is done; on the CPU, after.
+///
+/// A stream can move between threads but serves one at a time.
+pub struct Stream {
+    device: Device,
+    pub(crate) queue: Queue,
+}
+
+pub(crate) enum Queue {
+    Cpu(Cpu),
+    Gpu(lowbit_gpu::Stream),
+}
+
+/// A point in a stream's work.
+pub struct Event(Moment);
+
+enum Moment {
+    Host(Instant),
+    Gpu(lowbit_gpu::Event),
+}
+
+/// Captured work, to be replayed with one call. It keeps alive all the memory that it touches.
+pub struct Graph(lowbit_gpu::Graph);
+
+impl Stream {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let queue = match &device.0 {
+            None => Queue::Cpu(Cpu::new()),
+            Some(gpu) => Queue::Gpu(gpu.stream()?),
+        };
+        Ok(Self { device: device.clone(), queue })
+    }
+
+    /// The device that runs this stream's work.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Waits for all work so far. If an op met an index out of range, returns that error, once.
+    pub fn synchronize(&self) -> Result<()> {
+        match &self.queue {
+            Queue::Cpu(cpu) => cpu.take_fault(),
+            Queue::Gpu(stream) => Ok(stream.synchronize()?),
+        }
+    }
+
+    /// Marks the end of the work so far.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event(match &self.queue {
+            Queue::Cpu(_) => Moment::Host(Instant::now()),
+            Queue::Gpu(stream) => Moment::Gpu(stream.record()?),
+        }))
+    }
+
+    /// Makes later work wait for an event, which may be another stream's.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        match (&self.queue, &event.0) {
+            (_, Moment::Host(_)) => Ok(()),
+            (Queue::Cpu(_), Moment::Gpu(event)) => Ok(event.synchronize()?),
+            (Queue::Gpu(stream), Moment::Gpu(event)) => Ok(stream.wait(event)?),
+        }
+    }
+
+    /// Records, without running them, the ops that `work` puts on this stream. The CPU has no graphs.
+    pub fn capture<E: From<Error>>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
+        /// Carries either side's error through the driver's capture.
+        struct Failure<E>(E);
+        impl<E: From<Error>> From<lowbit_gpu::Error> for Failure<E> {
+            fn from(error: lowbit_gpu::Error) -> Self {
+                Self(Error::from(error).into())
+            }
+        }
+        self.graph_stream()?.capture(|| work().map_err(Failure)).map(Graph).map_err(|failure| failure.0)
+    }
+
+    /// Runs a graph's work on what its tensors hold now.
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        Ok(self.graph_stream()?.replay(&graph.0)?)
+    }
+
+    fn graph_stream(&self) -> Result<&lowbit_gpu::Stream> {
+        match &self.queue {
+            Queue::Cpu(_) => Err(self.device.unsupported("graphs")),
+            Queue::Gpu(stream) => Ok(stream),
+        }
+    }
+
+    /// Refuses an operand that lives elsewhere: on `gpu`, or with `None` on the host.
+    pub(crate) fn require_here(&self, op: &'static str, operand: &'static str, gpu: Option<&Gpu>) -> Result<()> {
+        if gpu == self.device.0.as_ref() {
+            return Ok(());
+        }
+        let (found, expected) = (Device(gpu.cloned()).to_string(), self.device.to_string());
+        Err(Error::WrongDevice { op, operand, found, expected })
+    }
+}
+
+impl Event {
+    /// Waits until the stream has reached this event.
+    pub fn synchronize(&self) -> Result<()> {
+        match &self.0 {
+            Moment::Host(_) => Ok(()),
+            Moment::Gpu(event) => Ok(event.synchronize()?),
+        }
+    }
+
+    /// Waits for this event and gives the device's time since an earlier one.
+    pub fn elapsed_since(&self, earlier: &Event) -> Result<Duration> {
+        self.synchronize()?;
+        match (&self.0, &earlier.0) {
+            (Moment::Host(end), Moment::Host(start)) => Ok(end.saturating_duration_since(*start)),
+            (Moment::Gpu(end), Moment::Gpu(start)) => Ok(end.elapsed_since(start)?),
+            _ => Err(Error::Argument { op: "elapsed_since", reason: "the events are of different devices".into() }),
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.device).finish()
+    }
+}

@@ -1,0 +1,134 @@
+//! Element types.
+
+use std::fmt;
+use std::str::FromStr;
+
+use half::{bf16, f16};
+
+use crate::{Error, Result};
+
+/// The type of a tensor's elements. It displays in lower case and parses in any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE binary32.
+    F32,
+    /// IEEE binary16.
+    F16,
+    /// The top half of a binary32.
+    Bf16,
+    /// Token ids, positions and other indices.
+    U32,
+}
+
+impl DType {
+    pub(crate) const FLOATS: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+
+    /// The bytes of one element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::F32 | Self::U32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+        }
+    }
+
+    /// The name in lower case. Device code calls the type the same.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::U32 => "u32",
+        }
+    }
+
+    pub(crate) fn is_float(self) -> bool {
+        Self::FLOATS.contains(&self)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::FLOATS.into_iter().chain([Self::U32]).find(|d| d.name().eq_ignore_ascii_case(name.trim()));
+        known.ok_or_else(|| Error::UnknownName { what: "type", name: name.into(), expected: "f32, f16, bf16 or u32" })
+    }
+}
+
+impl From<DType> for lowbit_gpu::Param {
+    fn from(dtype: DType) -> Self {
+        Self::Name(dtype.name())
+    }
+}
+
+/// A Rust type that a tensor can hold.
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// The tensor's type.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f32 => F32, f16 => F16, bf16 => Bf16, u32 => U32);
+
+/// The element types that arithmetic takes through f32.
+pub(crate) trait Float: Element {
+    fn to_f32(self) -> f32;
+    /// Rounds to nearest even.
+    fn from_f32(value: f32) -> Self;
+}
+
+macro_rules! floats {
+    ($($rust:ty: $from:expr),*) => {$(
+        impl Float for $rust {
+            #[inline]
+            fn to_f32(self) -> f32 {
+                self.into()
+            }
+            #[inline]
+            fn from_f32(value: f32) -> Self {
+                $from(value)
+            }
+        }
+    )*};
+}
+floats!(f32: f32::from, f16: f16::from_f32, bf16: bf16::from_f32);
+
+/// Evaluates the body with `$T` standing for the Rust type of a float `DType`, which the caller has checked.
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::F32 => {
+                type $T = f32;
+                $body
+            }
+            $crate::DType::F16 => {
+                type $T = half::f16;
+                $body
+            }
+            $crate::DType::Bf16 => {
+                type $T = half::bf16;
+                $body
+            }
+            other => unreachable!("{other} is no float"),
+        }
+    };
+}
+pub(crate) use with_float;

@@ -1,0 +1,103 @@
+//! A weight on a GPU: tiles of 16 rows, the same on every family.
+//!
+//! Tiles lie in the order `[K / depth][N / 16]`, so that any run of rows at one depth is a single copy. Rows and
+//! columns past the matrix are zero bytes, which every format decodes to zeros.
+
+mod formats;
+mod tile;
+
+use lowbit_formats::Scale;
+use lowbit_gpu::{Buffer, Source, source};
+use rayon::prelude::*;
+pub(crate) use tile::{TILE_ROWS, TileLayout};
+
+use crate::{DType, Format, Result};
+
+/// The device code that reads tiles.
+pub(crate) const TILE: Source = source!("tile.cuh");
+pub(crate) const DECODERS: Source = source!("formats.cuh");
+
+/// How much is packed on the host before it is sent on.
+const UPLOAD_BYTES: usize = 16 << 20;
+
+pub(crate) struct Packed {
+    pub buffer: Buffer,
+    pub layout: &'static TileLayout,
+    pub rows: usize,
+    pub columns: usize,
+    /// No finite value that decoding can meet is larger.
+    bound: f64,
+}
+
+impl Packed {
+    pub fn new(
+        stream: &lowbit_gpu::Stream,
+        layout: &'static TileLayout,
+        rows: usize,
+        columns: usize,
+        blocks: &[u8],
+    ) -> Result<Self> {
+        let row_tiles = rows.div_ceil(TILE_ROWS);
+        let tiles = row_tiles * columns.div_ceil(layout.depth);
+        let buffer = stream.alloc(tiles * layout.bytes())?;
+        let row_bytes = layout.format.row_bytes(columns)?;
+        let batch = UPLOAD_BYTES / layout.bytes();
+        let (mut staging, mut bound) = (Vec::new(), 0.0);
+        for first in (0..tiles).step_by(batch) {
+            staging.clear();
+            staging.resize(batch.min(tiles - first) * layout.bytes(), 0);
+            let bounds = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
+                let (step, top) = ((first + index) / row_tiles, (first + index) % row_tiles * TILE_ROWS);
+                let mut bound = 0f64;
+                for (line, row) in blocks[top * row_bytes..].chunks(row_bytes).take(TILE_ROWS).enumerate() {
+                    let piece = row.chunks(layout.row_bytes).nth(step).expect("the step is inside the row");
+                    layout.pack_row(piece, line, tile);
+                    bound = bound.max(magnitude_bound(layout.format, piece));
+                }
+                bound
+            });
+            bound = bounds.reduce(|| 0.0, f64::max).max(bound);
+            stream.upload(&buffer, first * layout.bytes(), &staging)?;
+        }
+        // Kernels read a weight before they wait for earlier work, on whichever stream they run.
+        stream.record()?.synchronize()?;
+        Ok(Self { buffer, layout, rows, columns, bound })
+    }
+
+    pub fn row_tiles(&self) -> usize {
+        self.rows.div_ceil(TILE_ROWS)
+    }
+
+    /// The number of tiles along K.
+    pub fn steps(&self) -> usize {
+        self.columns.div_ceil(self.layout.depth)
+    }
+
+    /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the sums by.
+    ///
+    /// It puts the largest values at the top of f16's range, so that no weight overflows and small ones keep their
+    /// digits. For bf16 it leaves the headroom that `Fragments` in tile.cuh needs.
+    pub fn gain(&self, operand: DType) -> f32 {
+        let exponent = self.bound.log2().ceil().clamp(-100.0, 126.0) as i32;
+        match (operand, self.layout.format) {
+            (DType::F16, Format::F16) | (DType::Bf16, Format::Bf16) => 1.0,
+            (DType::F16, _) => 2f32.powi(15 - exponent),
+            (DType::Bf16, _) => 2f32.powi(-exponent.max(6)),
+            _ => 1.0,
+        }
+    }
+}
+
+/// Bounds the finite values in up to a tile's depth of one row. It allows for a code of 128 under any scale.
+fn magnitude_bound(format: Format, blocks: &[u8]) -> f64 {
+    let len = blocks.len() / format.block_bytes() * format.block_len();
+    let finite = |value: f32| if value.is_finite() { value.abs() } else { 0.0 };
+    if format.is_dense() {
+        let values = &mut [0.0; tile::MAX_DEPTH][..len];
+        format.decode(blocks, values).expect("the lengths agree");
+        return values.iter().fold(0f32, |bound, &value| bound.max(finite(value))).into();
+    }
+    let scales = &mut [Scale::default(); tile::MAX_DEPTH / 16][..len / format.group_len()];
+    format.unpack(blocks, &mut [0; tile::MAX_DEPTH][..len], scales).expect("the lengths agree");
+    scales.iter().map(|s| 128.0 * f64::from(finite(s.factor)) + f64::from(finite(s.offset))).fold(0.0, f64::max)
+}

@@ -1,0 +1,115 @@
+//! Matrices that are packed once, for one device.
+
+pub(crate) mod cpu;
+pub(crate) mod gpu;
+
+use std::fmt;
+
+use crate::error::require;
+use crate::stream::Queue;
+use crate::{Device, Format, Result, Stream, TensorData, ViewMut};
+
+/// Kernels count rows and columns in 32 bits, with room to round them up. Offsets are 64 bits.
+pub(crate) const MAX_EXTENT: usize = 1 << 30;
+
+/// A matrix of N rows (outputs) by K columns (inputs) in any [`Format`].
+///
+/// Loading reorders its bits, without loss, into what the device's matrix instructions want. That one copy serves
+/// every op and every batch size.
+pub struct Weight {
+    format: Format,
+    rows: usize,
+    columns: usize,
+    packed: Packed,
+}
+
+enum Packed {
+    Cpu(cpu::Packed),
+    Gpu(gpu::Packed),
+}
+
+impl Weight {
+    /// Packs a tensor of shape `[N, K]` for the stream's device. When this returns, any stream may use it.
+    pub fn load(stream: &Stream, data: TensorData) -> Result<Self> {
+        let (name, shape, format) = (data.name(), data.shape(), data.format());
+        require!(shape.len() == 2, Shape, "load", "`{name}` has the shape {shape:?}, not [N, K]");
+        let (rows, columns) = (shape[0], shape[1]);
+        require!(rows.max(columns) <= MAX_EXTENT, Shape, "load", "`{name}` is {shape:?}; a side may be {MAX_EXTENT}");
+        let packed = match &stream.queue {
+            Queue::Cpu(_) => Packed::Cpu(cpu::Packed::new(format, rows, columns, data.bytes())?),
+            Queue::Gpu(queue) => {
+                let unsupported = || stream.device().unsupported(format!("the format {format} of `{name}`"));
+                let layout = gpu::TileLayout::of(format).ok_or_else(unsupported)?;
+                Packed::Gpu(gpu::Packed::new(queue, layout, rows, columns, data.bytes())?)
+            }
+        };
+        Ok(Self { format, rows, columns, packed })
+    }
+
+    /// Encodes row-major values of shape `[N, K]` and loads them.
+    pub fn quantize(stream: &Stream, values: &[f32], shape: impl AsRef<[usize]>, format: Format) -> Result<Self> {
+        let dense = TensorData::new("weight", Format::F32, shape.as_ref(), bytemuck::cast_slice(values))?;
+        Self::load(stream, TensorData::new("weight", format, shape.as_ref(), &dense.encode(format)?)?)
+    }
+
+    /// Writes the decoded values to `out`, of shape `[N, K]`. In f32 they are exact.
+    pub fn dequantize<'a>(&self, stream: &Stream, out: impl Into<ViewMut<'a>>) -> Result<()> {
+        crate::ops::embedding::dequantize(self, stream, out.into())
+    }
+
+    /// The format that it was loaded in.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// N, the number of outputs.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// K, the number of inputs.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// The memory that it takes on its device.
+    pub fn packed_bytes(&self) -> usize {
+        match &self.packed {
+            Packed::Cpu(packed) => packed.bytes(),
+            Packed::Gpu(packed) => packed.buffer.len(),
+        }
+    }
+
+    /// The device that it is packed for.
+    pub fn device(&self) -> Device {
+        Device(self.gpu().cloned())
+    }
+
+    fn gpu(&self) -> Option<&lowbit_gpu::Gpu> {
+        match &self.packed {
+            Packed::Cpu(_) => None,
+            Packed::Gpu(packed) => Some(packed.buffer.gpu()),
+        }
+    }
+
+    /// Pairs the packed form with the stream's queue, or refuses a stream of another device.
+    pub(crate) fn on<'a>(&'a self, stream: &'a Stream, op: &'static str) -> Result<Placed<'a>> {
+        stream.require_here(op, "the weight", self.gpu())?;
+        Ok(match (&stream.queue, &self.packed) {
+            (Queue::Cpu(cpu), Packed::Cpu(packed)) => Placed::Cpu(cpu, packed),
+            (Queue::Gpu(queue), Packed::Gpu(packed)) => Placed::Gpu(queue, packed),
+            _ => unreachable!("the devices are equal"),
+        })
+    }
+}
+
+pub(crate) enum Placed<'a> {
+    Cpu(&'a crate::cpu::Cpu, &'a cpu::Packed),
+    Gpu(&'a lowbit_gpu::Stream, &'a gpu::Packed),
+}
+
+impl fmt::Debug for Weight {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} [{}, {}] on {}", self.format, self.rows, self.columns, self.device())
+    }
+}
