@@ -1,0 +1,66 @@
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use indicatif::HumanBytes;
+use lowbit_formats::imatrix;
+use lowbit_model::{Recipe, quantize};
+
+use crate::args::{open_model, refuse_overwriting};
+use crate::progress::Bar;
+
+/// Write a model as a GGUF file in another format
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a Hugging Face folder or a hub name
+    model: PathBuf,
+    /// The GGUF file to write
+    out: PathBuf,
+    /// A format such as q4_k or bf16, or a recipe such as q4_k_m
+    #[arg(long = "type", value_name = "TYPE")]
+    recipe: Recipe,
+    /// Give every matrix the format TYPE, even where a recipe of that name would keep some finer
+    #[arg(long)]
+    pure: bool,
+    /// An importance matrix from llama-imatrix
+    #[arg(long, value_name = "FILE")]
+    imatrix: Option<PathBuf>,
+    /// Keep only the first N layers, for a small test model
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    refuse_overwriting(&args.model, &args.out)?;
+    let recipe = match args.pure {
+        true => Recipe::uniform(args.recipe.to_string().parse().context("--pure takes a format, not a recipe")?),
+        false => args.recipe,
+    };
+    let imatrix = args.imatrix.map(imatrix::open).transpose()?;
+    let mut checkpoint = open_model(&args.model)?;
+    if let Some(layers) = args.layers {
+        checkpoint.keep_layers(layers)?;
+    }
+    let report = quantize(&checkpoint, recipe, imatrix.as_ref(), &args.out, &Bar::default())?;
+
+    let mut out = io::stdout().lock();
+    let (size, bits) = (HumanBytes(report.bytes), report.bits_per_weight());
+    writeln!(out, "{}: {} weights in {size}, {bits:.2} bits a weight", args.out.display(), report.weights)?;
+
+    // A tensor that falls back usually does so in every layer, so the layers are counted rather than listed.
+    let mut fallbacks = BTreeMap::<_, usize>::new();
+    for fallback in &report.fallbacks {
+        let parts = fallback.tensor.split('.').map(|part| if part.parse::<usize>().is_ok() { "*" } else { part });
+        *fallbacks
+            .entry((Vec::from_iter(parts).join("."), fallback.wanted.name(), fallback.used.name()))
+            .or_default() += 1;
+    }
+    if !fallbacks.is_empty() {
+        writeln!(out, "These fell back, as their rows are no whole number of the wanted blocks:")?;
+    }
+    for ((tensor, wanted, used), count) in fallbacks {
+        writeln!(out, "{count:>5} × {tensor}: {used} instead of {wanted}")?;
+    }
+    Ok(())
+}

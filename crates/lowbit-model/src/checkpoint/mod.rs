@@ -1,0 +1,202 @@
+//! A model's files, seen the same way whether they are GGUF or a Hugging Face folder.
+
+pub(crate) mod folder;
+pub(crate) mod schema;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use lowbit_formats::gguf::{self, Metadata};
+use lowbit_formats::{Format, TensorData, safetensors};
+
+use self::schema::{EMBEDDING, Layout, OUTPUT, ROPE_DIVISORS, Role, Slot};
+use crate::config::FolderSettings;
+use crate::tokenizer::Vocabulary;
+use crate::{Config, Error, Result, Tokenizer};
+
+/// A model on disk whose tensors are known to match its configuration.
+///
+/// Tensors have GGUF's names and layouts, whichever kind of file holds them.
+pub struct Checkpoint {
+    config: Config,
+    source: Source,
+    entries: Vec<Entry>,
+}
+
+enum Source {
+    Gguf(gguf::File),
+    Folder {
+        dir: PathBuf,
+        weights: safetensors::File,
+        /// RoPE's scaling as the bytes of the f32 tensor that GGUF has for it.
+        rope_divisors: Vec<u8>,
+    },
+}
+
+/// A slot that the files fill.
+pub(crate) struct Entry {
+    pub slot: Slot,
+    pub format: Format,
+    stored_name: String,
+}
+
+/// A tensor's bytes in GGUF's layout: mapped from the file if they could be, and else made for the occasion.
+pub(crate) struct Bytes<'a> {
+    slot: &'a Slot,
+    format: Format,
+    bytes: Cow<'a, [u8]>,
+}
+
+impl Bytes<'_> {
+    pub fn data(&self) -> Result<TensorData<'_>> {
+        Ok(TensorData::new(&self.slot.name, self.format, &self.slot.shape, &self.bytes)?)
+    }
+
+    pub fn encode(&self, format: Format, importance: Option<&[f32]>) -> Result<Self> {
+        let bytes = match importance {
+            Some(importance) => self.data()?.encode_with_importance(format, importance)?,
+            None => self.data()?.encode(format)?,
+        };
+        Ok(Self { slot: self.slot, format, bytes: bytes.into() })
+    }
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file, or a Hugging Face folder by its own path or that of its weights or `config.json`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let extension = path.extension().map(|extension| extension.to_ascii_lowercase());
+        let mut checkpoint = match path.parent() {
+            _ if path.is_dir() => Self::open_folder(path, path)?,
+            Some(dir) if extension.is_some_and(|e| e == "safetensors") && !dir.join(folder::INDEX).exists() => {
+                Self::open_folder(dir, path)?
+            }
+            Some(dir) if folder::is_member(path) => Self::open_folder(dir, &dir.join("."))?,
+            _ => Self::open_gguf(path)?,
+        };
+        if checkpoint.entry(OUTPUT).is_none() {
+            let embedding = checkpoint.entries.iter_mut().filter(|entry| entry.slot.name == EMBEDDING);
+            embedding.for_each(|entry| entry.slot.role = Role::Output);
+        }
+        Ok(checkpoint)
+    }
+
+    fn open_gguf(path: &Path) -> Result<Self> {
+        let file = gguf::open(path)?;
+        let config = Config::from_gguf(&file)?;
+        let names = file.tensors().map(|tensor| tensor.name()).chain(file.other_tensors().map(|(name, _)| name));
+        let slots = schema::slots(&config).map(|slot| (slot.name.clone(), Slot { layout: Layout::Same, ..slot }));
+        let entries = fill(slots, names.map(|name| (name, name)).collect(), |name| file.tensor(name))?;
+        Ok(Self { config, source: Source::Gguf(file), entries })
+    }
+
+    fn open_folder(dir: &Path, weights: &Path) -> Result<Self> {
+        let (config, FolderSettings { tied, rope_scaling }) = Config::read_json(&dir.join(folder::CONFIG))?;
+        let weights = safetensors::open(weights)?;
+        let names = weights.tensors().map(|tensor| tensor.name()).chain(weights.other_tensors().map(|(name, _)| name));
+        let mut names: BTreeMap<_, _> = names.filter_map(|name| Some((folder::parameter_name(name)?, name))).collect();
+        // A tied model may store its output matrix all the same, but that copy is not what it computes with.
+        names.retain(|&name, _| !(tied && name == "lm_head.weight"));
+        let slots = schema::slots(&config).map(|slot| {
+            let required = slot.required || (slot.name == OUTPUT && !tied);
+            (slot.folder_name.clone(), Slot { required, ..slot })
+        });
+        let mut entries = fill(slots, names, |name| weights.tensor(name))?;
+
+        let mut rope_divisors = Vec::new();
+        if let Some((scaling, base)) = rope_scaling.zip(config.rope_base) {
+            rope_divisors.extend(scaling.divisors(base, config.head_size).into_iter().flat_map(f32::to_le_bytes));
+            let slot = schema::slots(&config).find(|slot| slot.name == ROPE_DIVISORS);
+            entries.extend(slot.map(|slot| Entry { slot, format: Format::F32, stored_name: ROPE_DIVISORS.into() }));
+            entries.sort_by_key(|entry| entry.slot.layer);
+        }
+        Ok(Self { config, source: Source::Folder { dir: dir.into(), weights, rope_divisors }, entries })
+    }
+
+    /// The architecture and sizes.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Reads the tokenizer and chat template.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Tokenizer::new(match &self.source {
+            Source::Gguf(file) => Vocabulary::from_gguf(file.metadata(), self.config.vocab)?,
+            Source::Folder { dir, .. } => Vocabulary::from_folder(dir, self.config.vocab)?,
+        })
+    }
+
+    /// Forgets all but the first `layers` layers, which makes a small model with real weights for tests.
+    pub fn keep_layers(&mut self, layers: usize) -> Result<()> {
+        if !(1..=self.config.layers).contains(&layers) {
+            return Err(Error::Argument(format!("cannot keep {layers} of the model's {} layers", self.config.layers)));
+        }
+        self.config.layers = layers;
+        self.entries.retain(|entry| entry.slot.layer.is_none_or(|layer| layer < layers));
+        Ok(())
+    }
+
+    pub(crate) fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub(crate) fn entry(&self, name: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.slot.name == name)
+    }
+
+    pub(crate) fn read<'a>(&'a self, entry: &'a Entry) -> Result<Bytes<'a>> {
+        let Entry { slot, format, stored_name } = entry;
+        let stored = match &self.source {
+            Source::Gguf(file) => file.tensor(stored_name)?.bytes(),
+            Source::Folder { rope_divisors, .. } if stored_name == ROPE_DIVISORS => rope_divisors,
+            Source::Folder { weights, .. } => weights.tensor(stored_name)?.bytes(),
+        };
+        let bytes = slot.layout.undo(stored, &slot.shape, format.block_bytes()).map_or(stored.into(), Cow::Owned);
+        Ok(Bytes { slot, format: *format, bytes })
+    }
+
+    /// The keys of a GGUF file of this model.
+    pub(crate) fn metadata(&self) -> Result<Metadata> {
+        let mut metadata = match &self.source {
+            Source::Gguf(file) => file.metadata().clone(),
+            Source::Folder { .. } => Metadata::new(),
+        };
+        self.config.write_gguf(&mut metadata);
+        if let Source::Folder { dir, .. } = &self.source {
+            Vocabulary::from_folder(dir, self.config.vocab)?.write_gguf(&mut metadata)?;
+        }
+        Ok(metadata)
+    }
+}
+
+/// Gives each slot the stored tensor that `names` has under the slot's key. None may be missing or left over.
+fn fill<'a>(
+    slots: impl Iterator<Item = (String, Slot)>,
+    mut names: BTreeMap<&str, &str>,
+    tensor: impl Fn(&str) -> lowbit_formats::Result<TensorData<'a>>,
+) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for (key, slot) in slots {
+        let name = match names.remove(key.as_str()) {
+            Some(name) => name,
+            None if slot.required => return Err(Error::Invalid(format!("the tensor {key} is missing"))),
+            None => continue,
+        };
+        let (stored, mut expected) = (tensor(name)?, slot.shape.clone());
+        if slot.layout == Layout::Transposed {
+            expected.reverse();
+        }
+        if stored.shape() != expected {
+            let found = stored.shape();
+            return Err(Error::Invalid(format!(
+                "{name} has shape {found:?}, but the configuration implies {expected:?}"
+            )));
+        }
+        entries.push(Entry { slot, format: stored.format(), stored_name: name.into() });
+    }
+    match names.pop_first() {
+        Some((_, name)) => Err(Error::Unsupported(format!("tensor {name}, which this configuration has no use for"))),
+        None => Ok(entries),
+    }
+}

@@ -1,0 +1,90 @@
+//! A model as a GGUF file in other formats, written a tensor at a time.
+
+mod recipe;
+
+use std::path::Path;
+
+use lowbit_formats::imatrix::Imatrix;
+use lowbit_formats::{Format, TensorInfo, gguf};
+pub use recipe::Recipe;
+
+use crate::checkpoint::Entry;
+use crate::{Checkpoint, Error, Progress, Result, Unit};
+
+/// What [`quantize`] wrote.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Quantized {
+    /// The values in all tensors.
+    pub weights: u64,
+    /// The bytes that they take.
+    pub bytes: u64,
+    /// The tensors that could not have the recipe's format.
+    pub fallbacks: Vec<Fallback>,
+}
+
+impl Quantized {
+    /// Stored bits for each value, over the whole model.
+    pub fn bits_per_weight(&self) -> f64 {
+        8.0 * self.bytes as f64 / self.weights as f64
+    }
+}
+
+/// A tensor whose rows are no whole number of the wanted format's blocks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Fallback {
+    /// Its GGUF name.
+    pub tensor: String,
+    /// What the recipe asks for.
+    pub wanted: Format,
+    /// What it got.
+    pub used: Format,
+}
+
+/// The revision of the block layouts, which llama.cpp expects a file to state.
+const QUANTIZATION_VERSION: u32 = 2;
+
+/// Writes `checkpoint` to `out` in the formats of `recipe`. If this fails, a file already at `out` is left whole.
+///
+/// With an importance matrix, the encoders spend their precision on the columns that meet large activations.
+pub fn quantize(
+    checkpoint: &Checkpoint,
+    recipe: Recipe,
+    imatrix: Option<&Imatrix>,
+    out: &Path,
+    progress: &dyn Progress,
+) -> Result<Quantized> {
+    let (config, entries) = (checkpoint.config(), checkpoint.entries());
+    let importance = |entry: &Entry| imatrix?.get(&entry.slot.name);
+    if imatrix.is_some() && entries.iter().all(|entry| importance(entry).is_none()) {
+        return Err(Error::Argument("the importance matrix has none of this model's tensors".into()));
+    }
+
+    let (mut report, mut plan) = (Quantized::default(), Vec::new());
+    for Entry { slot, .. } in entries {
+        let (wanted, used) = (recipe.wanted(slot, config), recipe.format(slot, config));
+        let info = TensorInfo::new(&slot.name, used, &slot.shape);
+        report.weights += slot.shape.iter().product::<usize>() as u64;
+        report.bytes += info.byte_len()? as u64;
+        report.fallbacks.extend((used != wanted).then(|| Fallback { tensor: slot.name.clone(), wanted, used }));
+        plan.push(info);
+    }
+
+    let mut metadata = checkpoint.metadata()?;
+    metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
+    match recipe.file_type() {
+        Some(file_type) => metadata.insert("general.file_type", file_type),
+        None => drop(metadata.remove("general.file_type")),
+    }
+
+    let mut writer = gguf::Writer::create(out, &metadata, plan.clone())?;
+    progress.begin(&format!("encoding as {recipe}"), report.bytes, Unit::Bytes);
+    for (entry, info) in entries.iter().zip(plan) {
+        writer.write(checkpoint.read(entry)?.encode(info.format, importance(entry))?.data()?)?;
+        progress.advance(info.byte_len()? as u64);
+    }
+    writer.finish()?;
+    progress.end();
+    Ok(report)
+}

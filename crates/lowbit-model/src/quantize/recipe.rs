@@ -1,0 +1,193 @@
+//! Which format each tensor gets. The mixes are llama.cpp's, so a name means the same size here as there.
+
+use std::fmt;
+use std::str::FromStr;
+
+use lowbit_formats::Format::{self, *};
+
+use self::When::*;
+use crate::checkpoint::schema::Role::{self, *};
+use crate::checkpoint::schema::Slot;
+use crate::{Config, Error};
+
+/// The layers, or the models, in which a rule holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum When {
+    Always,
+    FirstLayers(usize),
+    /// The first `1 / n` of the layers.
+    FirstPart(usize),
+    /// The first and last eighth of the layers, and every third between them.
+    Sensitive,
+    /// Four or more query heads share a value head, so the values are a small part of the model.
+    SharedValues,
+}
+
+impl When {
+    fn holds(self, layer: usize, config: &Config) -> bool {
+        let eighth = config.layers / 8;
+        match self {
+            Always => true,
+            FirstLayers(count) => layer < count,
+            FirstPart(n) => layer < config.layers / n,
+            Sensitive => layer < eighth || layer >= 7 * config.layers / 8 || (layer - eighth) % 3 == 2,
+            SharedValues => config.heads >= 4 * config.kv_heads,
+        }
+    }
+}
+
+type Rule = (Role, When, Format);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Mix {
+    name: &'static str,
+    /// GGUF's `general.file_type`.
+    file_type: u32,
+    base: Format,
+    output: Format,
+    /// The first that holds wins.
+    rules: &'static [Rule],
+}
+
+const fn mix(name: &'static str, file_type: u32, base: Format, output: Format, rules: &'static [Rule]) -> Mix {
+    Mix { name, file_type, base, output, rules }
+}
+
+#[rustfmt::skip]
+const MIXES: &[Mix] = &[
+    mix("f32",      0, F32,    F32,  &[]),
+    mix("f16",      1, F16,    F16,  &[]),
+    mix("bf16",    32, Bf16,   Bf16, &[]),
+    mix("q8_0",     7, Q8_0,   Q8_0, &[]),
+    mix("q4_0",     2, Q4_0,   Q6K,  &[]),
+    mix("q4_1",     3, Q4_1,   Q6K,  &[]),
+    mix("q5_0",     8, Q5_0,   Q6K,  &[]),
+    mix("q5_1",     9, Q5_1,   Q6K,  &[]),
+    mix("q6_k",    18, Q6K,    Q6K,  &[]),
+    mix("q5_k_m",  17, Q5K,    Q6K,  &[(Value, Sensitive, Q6K), (Down, Sensitive, Q6K)]),
+    mix("q5_k_s",  16, Q5K,    Q6K,  &[]),
+    mix("q4_k_m",  15, Q4K,    Q6K,  &[(Value, Sensitive, Q6K), (Down, Sensitive, Q6K)]),
+    mix("q4_k_s",  14, Q4K,    Q6K,  &[(Value, FirstLayers(4), Q5K), (Down, FirstPart(8), Q5K)]),
+    mix("q3_k_l",  13, Q3K,    Q6K,  &[(Value, Always, Q5K), (Down, Always, Q5K), (AttentionOutput, Always, Q5K)]),
+    mix("q3_k_m",  12, Q3K,    Q6K,  &[(Value, FirstLayers(2), Q5K), (Value, Always, Q4K), (Down, FirstPart(16), Q5K),
+                                       (Down, Always, Q4K), (AttentionOutput, Always, Q4K)]),
+    mix("q3_k_s",  11, Q3K,    Q6K,  &[]),
+    mix("q2_k",    10, Q2K,    Q6K,  &[(Value, SharedValues, Q4K), (Value, Always, Q3K), (Down, Always, Q3K),
+                                       (AttentionOutput, Always, Q3K)]),
+    mix("q2_k_s",  21, Q2K,    Q6K,  &[(Value, SharedValues, Q4K), (Down, FirstPart(8), Q4K)]),
+    mix("iq4_nl",  25, Iq4Nl,  Q6K,  &[(Value, SharedValues, Q5K), (Down, FirstPart(8), Q5K)]),
+    mix("iq4_xs",  30, Iq4Xs,  Q6K,  &[(Value, SharedValues, Q5K), (Down, FirstPart(8), Q5K)]),
+    mix("iq3_m",   27, Iq3S,   Q6K,  &[(Value, Always, Q4K), (Down, FirstPart(8), Q4K),
+                                       (AttentionOutput, Always, Q4K)]),
+    mix("iq3_s",   26, Iq3S,   Q6K,  &[(Value, SharedValues, Q4K)]),
+    mix("iq3_xxs", 23, Iq3Xxs, Q5K,  &[(Value, SharedValues, Q4K), (Down, FirstPart(8), Q4K),
+                                       (QueryOrKey, Always, Iq2S), (AttentionOutput, Always, Iq3S),
+                                       (Embedding, Always, Iq3S)]),
+    mix("iq2_m",   29, Iq2S,   Q5K,  ABOVE_TWO_BITS),
+    mix("iq2_s",   28, Iq2Xs,  Q5K,  ABOVE_TWO_BITS),
+    mix("iq2_xs",  20, Iq2Xs,  Q5K,  TWO_BITS),
+    mix("iq2_xxs", 19, Iq2Xxs, Q5K,  TWO_BITS),
+    mix("iq1_m",   31, Iq1M,   Q5K,  BELOW_TWO_BITS),
+    mix("iq1_s",   24, Iq1S,   Q5K,  BELOW_TWO_BITS),
+    mix("tq1_0",   36, Tq1_0,  Q6K,  &[(Embedding, Always, Q4K)]),
+    mix("tq2_0",   37, Tq2_0,  Q6K,  &[(Embedding, Always, Q4K)]),
+];
+
+const ABOVE_TWO_BITS: &[Rule] = &[
+    (Value, SharedValues, Q4K),
+    (Value, Always, Iq3S),
+    (Down, FirstPart(8), Iq3S),
+    (AttentionOutput, Always, Iq3S),
+    (Embedding, Always, Iq3S),
+];
+const TWO_BITS: &[Rule] = BELOW_TWO_BITS.split_at(4).0;
+const BELOW_TWO_BITS: &[Rule] = &[
+    (Value, SharedValues, Q4K),
+    (Value, Always, Q2K),
+    (Down, FirstPart(8), Q2K),
+    (Embedding, Always, Q2K),
+    (AttentionOutput, Always, Iq2Xxs),
+];
+
+/// A choice of format for every tensor of a model. Norms and biases always stay f32.
+///
+/// It is parsed from the name of a mix, such as `q4_k_m`, or else from that of a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recipe(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Uniform(Format),
+    Mixed(&'static Mix),
+}
+
+impl Recipe {
+    /// Every matrix in one format, even where a mix has the format's name.
+    pub fn uniform(format: Format) -> Self {
+        Self(Kind::Uniform(format))
+    }
+
+    /// GGUF's `general.file_type`: for one format, that of the nearest mix.
+    pub(crate) fn file_type(self) -> Option<u32> {
+        match self.0 {
+            Kind::Mixed(mix) => Some(mix.file_type),
+            Kind::Uniform(format) => {
+                MIXES.iter().filter(|mix| mix.base == format).min_by_key(|mix| mix.rules.len()).map(|mix| mix.file_type)
+            }
+        }
+    }
+
+    /// The format that the recipe asks for, whether or not the tensor's rows can take it.
+    pub(crate) fn wanted(self, slot: &Slot, config: &Config) -> Format {
+        match (self.0, slot.role) {
+            (_, Vector) | (Kind::Mixed(_), Positions) => F32,
+            (Kind::Uniform(format), _) => format,
+            (Kind::Mixed(mix), Output) => mix.output,
+            (Kind::Mixed(mix), role) => {
+                let applies = |&&(of, when, _): &&Rule| of == role && when.holds(slot.layer.unwrap_or(0), config);
+                mix.rules.iter().find(applies).map_or(mix.base, |&(.., format)| format)
+            }
+        }
+    }
+
+    /// The format that the tensor gets: the wanted one, or if its block does not divide a row, one at least as fine.
+    pub(crate) fn format(self, slot: &Slot, config: &Config) -> Format {
+        let wanted = self.wanted(slot, config);
+        let with_small_blocks = match wanted {
+            _ if slot.role == Output && matches!(self.0, Kind::Mixed(_)) => Q8_0,
+            Q6K => Q8_0,
+            Q5K => Q5_1,
+            Q4K => Q5_0,
+            _ if wanted.name().starts_with("iq") => Iq4Nl,
+            _ => Q4_0,
+        };
+        let row = slot.shape[slot.shape.len() - 1];
+        [wanted, with_small_blocks].into_iter().find(|format| row.is_multiple_of(format.block_len())).unwrap_or(F16)
+    }
+}
+
+impl FromStr for Recipe {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        if let Some(mix) = MIXES.iter().find(|mix| mix.name.eq_ignore_ascii_case(name)) {
+            return Ok(Self(Kind::Mixed(mix)));
+        }
+        name.parse().map(Self::uniform).map_err(|_| {
+            let mut names: Vec<_> =
+                MIXES.iter().map(|mix| mix.name).chain(Format::ALL.iter().map(|f| f.name())).collect();
+            names.sort_unstable();
+            names.dedup();
+            Error::Argument(format!("unknown type {name:?}; the formats and recipes are {}", names.join(", ")))
+        })
+    }
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            Kind::Uniform(format) => format.name(),
+            Kind::Mixed(mix) => mix.name,
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! What defines a tokenizer, whichever kind of file it came from.
+
+use super::bpe::{Alphabet, Pipeline};
+use crate::{Error, Result};
+
+/// The numbers are those of `tokenizer.ggml.token_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    /// Added to the vocabulary as it is spelled, outside the merges.
+    Word = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+impl Kind {
+    pub const ALL: [Self; 6] = [Self::Normal, Self::Unknown, Self::Control, Self::Word, Self::Unused, Self::Byte];
+
+    /// Whether plain text may give such a token.
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Normal | Self::Word | Self::Byte)
+    }
+}
+
+/// The sides on which a token that is found by its spelling swallows white space.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Trim {
+    pub before: bool,
+    pub after: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Token {
+    pub text: String,
+    pub kind: Kind,
+    pub trim: Trim,
+}
+
+impl Token {
+    pub fn new(text: String, kind: Kind) -> Self {
+        Self { text, kind, trim: Trim::default() }
+    }
+
+    /// The byte that a token such as `<0x0A>` stands for.
+    pub fn byte(&self) -> Option<u8> {
+        let digits = self.text.strip_prefix("<0x")?.strip_suffix('>')?;
+        u8::from_str_radix(digits, 16).ok().filter(|_| self.kind == Kind::Byte && digits.len() == 2)
+    }
+}
+
+pub(super) enum Algorithm {
+    /// Pairs to join, the earliest first.
+    Merges { merges: Vec<(String, String)>, pipeline: Box<Pipeline> },
+    /// A score for each token.
+    Scores { scores: Vec<f32>, space_prefix: bool },
+}
+
+pub(super) struct Markers {
+    pub bos: Option<u32>,
+    pub add_bos: bool,
+    /// The tokens that end a text or a turn, EOS first.
+    pub ends: Vec<u32>,
+    pub unknown: Option<u32>,
+}
+
+/// Many files name only one of a model's end tokens, so the others are known by their spelling.
+const END_SPELLINGS: [&str; 6] =
+    ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"];
+
+impl Markers {
+    pub fn new(bos: Option<u32>, add_bos: bool, stated_ends: impl Iterator<Item = u32>, tokens: &[Token]) -> Self {
+        let is_end = |token: &Token| token.kind == Kind::Control && END_SPELLINGS.contains(&token.text.as_str());
+        let mut ends = Vec::new();
+        for end in stated_ends.chain((0..).zip(tokens).filter_map(|(id, token)| is_end(token).then_some(id))) {
+            if !ends.contains(&end) {
+                ends.push(end);
+            }
+        }
+        Self { bos, add_bos, ends, unknown: None }
+    }
+}
+
+pub(crate) struct Vocabulary {
+    pub(super) tokens: Vec<Token>,
+    pub(super) algorithm: Algorithm,
+    pub(super) markers: Markers,
+    pub(super) template: Option<String>,
+}
+
+impl Vocabulary {
+    pub(super) fn alphabet(&self) -> Alphabet {
+        match &self.algorithm {
+            Algorithm::Merges { pipeline, .. } => pipeline.alphabet,
+            Algorithm::Scores { .. } => Alphabet::Characters,
+        }
+    }
+}
+
+pub(super) fn split_merge(merge: &str) -> Result<(String, String)> {
+    let (left, right) =
+        merge.split_once(' ').ok_or_else(|| Error::Invalid(format!("the merge {merge:?} is no pair")))?;
+    Ok((left.into(), right.into()))
+}

@@ -1,0 +1,138 @@
+//! Opening models, refusing bad ones, and writing them as GGUF.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use lowbit_formats::{Format, gguf};
+use lowbit_model::{Checkpoint, Quantized, quantize};
+use serde_json::json;
+
+use crate::assert_refused;
+use crate::tiny::Tiny;
+
+/// Writes the folder's model into it as a GGUF file.
+pub fn convert(dir: &Path, recipe: &str) -> (PathBuf, Quantized) {
+    let out = dir.join(format!("{recipe}.gguf"));
+    let report = quantize(&Checkpoint::open(dir).unwrap(), recipe.parse().unwrap(), None, &out, &()).unwrap();
+    (out, report)
+}
+
+/// Opens a copy of a GGUF file whose metadata has been changed.
+pub fn edited(path: &Path, edit: impl FnOnce(&mut gguf::Metadata)) -> lowbit_model::Result<Checkpoint> {
+    let (file, out) = (gguf::open(path)?, path.with_file_name("edited.gguf"));
+    let mut metadata = file.metadata().clone();
+    edit(&mut metadata);
+    let mut writer = gguf::Writer::create(&out, &metadata, file.tensors().map(Into::into))?;
+    file.tensors().try_for_each(|tensor| writer.write(tensor))?;
+    writer.finish()?;
+    Checkpoint::open(out)
+}
+
+#[test]
+fn shards_and_a_second_conversion_change_nothing() {
+    for architecture in ["llama", "gpt2", "qwen2", "qwen3"] {
+        let tiny = Tiny::new(architecture, 128);
+        let (whole, sharded) = (tiny.save(1), tiny.save(3));
+        let (first, again) = (convert(whole.path(), "q8_0").0, whole.path().join("again.gguf"));
+        let reopened = Checkpoint::open(&first).unwrap();
+        assert_eq!(reopened.config(), Checkpoint::open(whole.path().join("model.safetensors")).unwrap().config());
+        quantize(&reopened, "Q8_0".parse().unwrap(), None, &again, &()).unwrap();
+        for other in [again, convert(sharded.path(), "q8_0").0] {
+            assert!(fs::read(&first).unwrap() == fs::read(other).unwrap(), "{architecture}");
+        }
+    }
+}
+
+#[test]
+fn gguf_has_neighbouring_rope_pairs_and_untransposed_projections() {
+    let stored = |architecture, folder_name: &str, name| {
+        let mut tiny = Tiny::new(architecture, 128);
+        let dir = tiny.save(1);
+        let gguf = gguf::open(convert(dir.path(), "f32").0).unwrap().tensor(name).unwrap().to_f32();
+        (tiny.tensors.remove(folder_name).unwrap().1, gguf)
+    };
+    let (folder, gguf) = stored("llama", "model.layers.0.self_attn.q_proj.weight", "blk.0.attn_q.weight");
+    assert_eq!(gguf[(64 + 2 * 5 + 1) * 128..][..128], folder[(64 + 5 + 32) * 128..][..128]);
+    let (folder, gguf) = stored("qwen2", "model.layers.0.self_attn.q_proj.weight", "blk.0.attn_q.weight");
+    assert_eq!(gguf, folder);
+    let (folder, gguf) = stored("gpt2", "transformer.h.0.mlp.c_fc.weight", "blk.0.ffn_up.weight");
+    assert_eq!(gguf[300 * 128 + 7], folder[7 * 512 + 300]);
+}
+
+#[test]
+fn recipes_choose_formats_as_llama_cpp_does() {
+    use Format::*;
+    let names = ["token_embd", "blk.0.attn_q", "blk.0.attn_v", "blk.1.attn_v", "blk.1.ffn_down", "blk.0.ffn_norm"];
+    for (width, recipe, formats, fallbacks) in [
+        (256, "q4_k_m", [Q6K, Q4K, Q4K, Q6K, Q6K, F32], 0),
+        (128, "q4_k_m", [Q8_0, Q5_0, Q5_0, Q8_0, Q6K, F32], 13),
+        (256, "q4_0", [Q6K, Q4_0, Q4_0, Q4_0, Q4_0, F32], 0),
+        (256, "q4_k", [Q4K, Q4K, Q4K, Q4K, Q4K, F32], 0),
+        (128, "bf16", [Bf16, Bf16, Bf16, Bf16, Bf16, F32], 0),
+    ] {
+        let dir = Tiny::new("llama", width).save(1);
+        let (path, report) = convert(dir.path(), recipe);
+        let file = gguf::open(path).unwrap();
+        assert_eq!(names.map(|name| file.tensor(&format!("{name}.weight")).unwrap().format()), formats, "{recipe}");
+        assert_eq!(report.fallbacks.len(), fallbacks, "{recipe}");
+        assert_eq!(report.bytes, file.tensors().map(|tensor| tensor.bytes().len() as u64).sum::<u64>());
+    }
+}
+
+#[test]
+fn a_bad_config_is_refused_by_name() {
+    let tiny = Tiny::new("llama", 128);
+    let dir = tiny.save(1);
+    for (key, value, cause) in [
+        ("model_type", json!("mamba"), "architecture \"mamba\""),
+        ("hidden_act", json!("relu"), "hidden_act"),
+        ("sliding_window", json!(128), "sliding_window"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("rope_scaling", json!({ "type": "yarn", "factor": 4 }), "yarn"),
+        ("quantization_config", json!({ "quant_method": "awq" }), "quantization_config"),
+        ("num_attention_heads", json!(0), "num_attention_heads"),
+        ("num_key_value_heads", json!(3), "3 key/value heads"),
+        ("rms_norm_eps", json!(-1), "rms_norm_eps"),
+        ("vocab_size", json!(1 << 29), "embed_tokens.weight has shape"),
+        ("num_hidden_layers", json!(1 << 29), "layers.2.input_layernorm.weight is missing"),
+        ("num_hidden_layers", json!(1), "model.layers.1."),
+        ("tie_word_embeddings", json!(false), "lm_head.weight is missing"),
+    ] {
+        let mut config = tiny.config.clone();
+        config[key] = value;
+        fs::write(dir.path().join("config.json"), format!("\u{feff}{config:#}").replace('\n', "\r\n")).unwrap();
+        assert_refused(Checkpoint::open(dir.path()), cause);
+    }
+}
+
+#[test]
+fn bad_gguf_metadata_is_refused_by_name() {
+    let dir = Tiny::new("llama", 128).save(1);
+    let path = convert(dir.path(), "q8_0").0;
+    for (key, value, cause) in [
+        ("general.architecture", gguf::Value::from("mamba"), "architecture \"mamba\""),
+        ("llama.expert_count", 8u32.into(), "llama.expert_count = 8"),
+        ("llama.rope.dimension_count", 32u32.into(), "llama.rope.dimension_count"),
+        ("llama.rope.scaling.type", "yarn".into(), "yarn"),
+        ("llama.attention.head_count", 0u32.into(), "llama.attention.head_count"),
+        ("llama.block_count", "two".into(), "llama.block_count"),
+        ("tokenizer.ggml.model", "bert".into(), "tokenizer \"bert\""),
+        ("tokenizer.ggml.pre", "tekken".into(), "pre-tokenizer \"tekken\""),
+        ("tokenizer.ggml.eos_token_id", 9999u32.into(), "eos_token_id is 9999"),
+        ("tokenizer.ggml.token_type", vec![1i32].into(), "token_type has 1 entries"),
+    ] {
+        assert_refused(edited(&path, |metadata| metadata.insert(key, value)).and_then(|c| c.tokenizer()), cause);
+    }
+}
+
+#[test]
+fn a_nan_weight_is_named_and_leaves_the_old_file() {
+    let mut tiny = Tiny::new("llama", 128);
+    tiny.tensors.get_mut("model.layers.1.mlp.up_proj.weight").unwrap().1[9] = f32::NAN;
+    let dir = tiny.save(1);
+    let out = dir.path().join("out.gguf");
+    fs::write(&out, "old").unwrap();
+    let result = quantize(&Checkpoint::open(dir.path()).unwrap(), "q4_0".parse().unwrap(), None, &out, &());
+    assert_refused(result, "blk.1.ffn_up.weight");
+    assert_eq!(fs::read(out).unwrap(), b"old");
+}
