@@ -27,6 +27,7 @@ struct bf16 {
 #define DEV __attribute__((host, device, always_inline)) inline
 #else
 #define DEV inline
+#define SIMULATED
 #endif
 #define UNROLL _Pragma("unroll")
 
@@ -47,6 +48,14 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
   T items[N];
   DEV T& operator[](int i) { return items[i]; }
   DEV const T& operator[](int i) const { return items[i]; }
+#if defined(SIMULATED)
+  // Clang checks the alignment of every access but a trivial copy, so this makes the copies of a Vec non-trivial.
+  [[no_unique_address]] struct Witness {
+    Witness() = default;
+    constexpr Witness(const Witness&) {}
+    constexpr void operator=(const Witness&) {}
+  } witness;
+#endif
 };
 
 // What one lane gives a matrix instruction from one row: four 16-bit values or eight bytes.
@@ -64,7 +73,15 @@ struct alignas(64) TensorMap {
 
 template <class To, class From>
 DEV To bit_cast(const From& value) {
+#if defined(SIMULATED)
+  // Here a Vec is not trivially copyable, which the builtin demands.
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  __builtin_memcpy((void*)&result, &value, sizeof(To));
+  return result;
+#else
   return __builtin_bit_cast(To, value);
+#endif
 }
 template <class T>
 DEV constexpr T min(T a, T b) {

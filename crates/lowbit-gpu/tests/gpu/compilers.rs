@@ -1,0 +1,49 @@
+//! Compiling for cards that are not here.
+
+use lowbit_gpu::{Arch, Error, Source, Template, compile};
+
+use crate::primitives::{APPLY, PIPELINE, TILE};
+use crate::streams::ECHO;
+use crate::support::{REVERSE, SPILL, Tests, Words, tests};
+
+pub const TESTS: Tests<Arch> =
+    tests![figures_are_reported, the_primitives_compile_cleanly, messages_name_the_file_and_line];
+
+fn figures_are_reported(arch: &Arch) {
+    let cluster = if arch.hopper { 2 } else { 1 };
+    let small = compile(arch, &REVERSE, &[4096.into(), cluster.into()]).unwrap();
+    assert!(small.binary().starts_with(b"\x7fELF"));
+    assert_eq!((small.threads(), small.shared_bytes(), small.cluster()), (128, 4096, cluster));
+    assert_eq!((small.spill_bytes(), small.stack_bytes()), (0, 0));
+    assert!((1..32).contains(&small.registers()), "{}", small.log());
+
+    let large = compile(arch, &SPILL, &[]).unwrap();
+    assert_eq!((large.threads(), large.shared_bytes()), (1024, 0));
+    assert!(large.registers() >= 32 && large.spill_bytes() > 0 && large.stack_bytes() > 0, "{}", large.log());
+}
+
+fn the_primitives_compile_cleanly(arch: &Arch) {
+    for compiled in [
+        compile(arch, &ECHO, &[]),
+        compile(arch, &PIPELINE, &[]),
+        compile(arch, &APPLY, &["Op::Fma2".into(), "f16".into()]),
+        compile(arch, &TILE, &["bf16".into(), "f32".into(), false.into()]),
+        compile(arch, &TILE, &["i8".into(), "i32".into(), false.into()]),
+    ] {
+        let compiled = compiled.unwrap_or_else(|error| panic!("{error}"));
+        assert!(!compiled.log().contains("warning"), "{}", compiled.log());
+    }
+}
+
+fn messages_name_the_file_and_line(arch: &Arch) {
+    const FIRST: Source =
+        Source { name: "first.cuh", text: "\u{feff}// As Windows saves it.\r\n#warning heed this\r\n" };
+    const BROKEN: Source = Source { name: "broken.cu", text: "\n\nint x = unknown;" };
+    static WARNS: Template =
+        Template { name: "Report", sources: &[FIRST, lowbit_gpu::source!("runtime.cu")], args: Words::DECL };
+    static FAILS: Template = Template { name: "Report", sources: &[FIRST, BROKEN], args: Words::DECL };
+
+    assert!(compile(arch, &WARNS, &[]).unwrap().log().contains("heed this"));
+    let Err(Error::Compile { log, .. }) = compile(arch, &FAILS, &[]) else { panic!("a broken kernel compiled") };
+    assert!(log.contains("broken.cu(3)") || log.contains("broken.cu:3:"), "{log}");
+}

@@ -1,0 +1,67 @@
+// Each primitive alone. Thread i reads the words a, b and c at 3i, and writes word i.
+
+enum class Op {
+  Indices,
+  Shuffle,
+  ShuffleXor,
+  Uniform,
+  WaveSum,
+  QuadMax,
+  FromQuarter,
+  PermuteBytes,
+  AndOr,
+  BothHalves,
+  Fma,
+  Sqrt,
+  RoundEven,
+  Exp2,
+  Unpack2,
+  Pack2,
+  Fma2,
+};
+
+template <Op OP, class T>
+struct Apply {
+  static constexpr int THREADS = 128;
+  struct Shared {};
+
+  static DEV u32 from_quarter(u32 a) {
+    u32 places[Matrix::A_PARTS], wrong = 0;
+    UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) places[p] = Matrix::a_place(p).line * 4 + Matrix::a_place(p).quarter;
+    UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+      wrong |= Matrix::from_quarter(places, p, a % 4) ^ (Matrix::a_place(p).line * 4 + a % 4);
+    }
+    return wrong;
+  }
+
+  static DEV u32 apply(u32 a, u32 b, u32 c) {
+    const f32 x = bit_cast<f32>(a), y = bit_cast<f32>(b), z = bit_cast<f32>(c);
+    switch (OP) {
+      case Op::Indices: return block_count() << 16 | wave_index() << 8 | lane_index();
+      case Op::Shuffle: return shuffle(a, b % WAVE);
+      case Op::ShuffleXor: return shuffle_xor(a, WAVE / 2 + 3);
+      case Op::Uniform: return uniform(thread_index() / WAVE + 5);
+      case Op::WaveSum: return wave_sum(a);
+      case Op::QuadMax: return wave_max<4>(a);
+      case Op::FromQuarter: return from_quarter(a);
+      case Op::PermuteBytes: return permute_bytes(a, b, c & 0x7777);
+      case Op::AndOr: return and_or(a, b, c);
+      case Op::BothHalves: return both_low(a) ^ both_high(b);
+      case Op::Fma: return bit_cast<u32>(fma(x, y, z));
+      case Op::Sqrt: return bit_cast<u32>(sqrt(abs(x)));
+      case Op::RoundEven: return bit_cast<u32>(round_even(x));
+      case Op::Exp2: return bit_cast<u32>(exp2(x));
+      case Op::Unpack2: return bit_cast<u32>(b % 2 ? unpack2<T>(a)[1] : unpack2<T>(a)[0]);
+      case Op::Pack2: return pack2<T>(x, y);
+      case Op::Fma2:
+        if constexpr (HAS_FMA2<T>) return fma2<T>(a, b, c);
+    }
+    return 0;
+  }
+
+  static DEV void run(const Words& args, Shared&) {
+    const u32 i = block_index() * THREADS + thread_index();
+    const u32* in = (const u32*)args.x + 3 * i;
+    ((u32*)args.y)[i] = apply(in[0], in[1], in[2]);
+  }
+};
