@@ -30,7 +30,7 @@ fn main() -> ExitCode {
 
     let everywhere = [streams::TESTS, graphs::TESTS, primitives::TESTS].concat();
     for &(name, test) in &everywhere {
-        add(format!("card::{name}"), env::var_os("LOWBIT_TEST_DEVICE").is_none(), Box::new(move || test(&card())));
+        add(format!("card::{name}"), card_ordinal().is_none(), Box::new(move || test(&card())));
     }
     for arch in ["sm_80", "gfx942"] {
         for &(name, test) in everywhere.iter().chain(mistakes::TESTS) {
@@ -55,8 +55,12 @@ fn lacks_compiler(arch: &str, variable: &str) -> bool {
         && matches!(compile(Arch::named(arch).unwrap(), &support::REPORT, &[]), Err(Error::NoCompiler(_)))
 }
 
+/// The first card in `LOWBIT_TEST_DEVICE`, a list of devices.
+fn card_ordinal() -> Option<usize> {
+    let names = env::var("LOWBIT_TEST_DEVICE").ok()?;
+    Some(names.split(',').find_map(|name| name.strip_prefix("cuda:"))?.parse().expect("a card is spelled cuda:N"))
+}
+
 fn card() -> Gpu {
-    let name = env::var("LOWBIT_TEST_DEVICE").expect("LOWBIT_TEST_DEVICE names the card");
-    let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-    Gpu::cuda(ordinal.expect("LOWBIT_TEST_DEVICE is cuda:N")).unwrap()
+    Gpu::cuda(card_ordinal().expect("LOWBIT_TEST_DEVICE names no card")).unwrap()
 }
