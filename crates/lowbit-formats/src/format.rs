@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, dense, float4, k, lattice, small, ternary};
+use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, float4, k, lattice, small, ternary};
 use crate::error::{Error, Result, expect_len};
 
 struct Row {
@@ -47,8 +47,8 @@ macro_rules! formats {
 formats! {
 //  variant name       id  values bytes  codec
     F32     "f32"       0     1     4    Dense(f32);
-    F16     "f16"       1     1     2    Dense(dense::F16);
-    Bf16    "bf16"     30     1     2    Dense(dense::Bf16);
+    F16     "f16"       1     1     2    Dense(half::f16);
+    Bf16    "bf16"     30     1     2    Dense(half::bf16);
     Q4_0    "q4_0"      2    32    18    Block(small::Centred<4>);
     Q4_1    "q4_1"      3    32    20    Block(small::Shifted<4>);
     Q5_0    "q5_0"      6    32    22    Block(small::Centred<5>);

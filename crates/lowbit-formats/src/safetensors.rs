@@ -71,7 +71,7 @@ fn read_shard(path: &Path, store: &mut Store) -> Result<()> {
         let map = input::map(path)?;
         let mut input = Cursor::new(&map);
         let len = input.u64()?;
-        ensure!(map.get(8).is_none_or(|&byte| byte == b'{'), "this is not a safetensors file");
+        ensure!(map.get(8).is_none_or(|byte| b"{ \t\r\n".contains(byte)), "this is not a safetensors file");
         let header: header::Metadata = serde_json::from_slice(input.take("the header", len)?)
             .map_err(|error| Error::Invalid(format!("the safetensors header is invalid: {error}")))?;
         let mut entries: Vec<_> = header.tensors().into_iter().map(|(name, info)| entry(name, info)).collect();

@@ -4,9 +4,6 @@ use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::{MAX_BLOCK, all_finite};
 
-pub(crate) type F16 = f16;
-pub(crate) type Bf16 = bf16;
-
 /// A float of `BYTES` bytes. The slices have equal lengths of at most [`MAX_BLOCK`].
 pub(crate) trait Float<const BYTES: usize> {
     fn widen(bytes: &[[u8; BYTES]], out: &mut [f32]);

@@ -1,7 +1,7 @@
 //! What a format implements, and the loops over blocks that all formats share.
 
 mod bits;
-pub(crate) mod dense;
+mod dense;
 pub(crate) mod float4;
 pub(crate) mod k;
 pub(crate) mod lattice;

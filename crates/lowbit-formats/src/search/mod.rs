@@ -65,7 +65,8 @@ impl Target<'_> {
                 }
             }
         }
-        sums.map(|s| ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7])))
+        // Seen together with the tree of additions below, the loop would be vectorised only two lanes wide.
+        std::hint::black_box(sums).map(|s| ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7])))
     }
 
     /// The least and the greatest value.
