@@ -96,6 +96,12 @@ DEV void wgmma_wait_group() {
 DEV void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }
 
+// The descriptor of one step of 32 bytes in a tile whose rows are 128 bytes, as a tensor copy swizzles them.
+DEV u64 swizzled_tile(const void* shared, int step) {
+  constexpr u64 LEADING = 1ull << 16, EIGHT_ROWS_APART = 1024ull / 16 << 32, SWIZZLE_128 = 1ull << 62;
+  return ((shared_address(shared) & 0x3FFFF) >> 4 | LEADING | EIGHT_ROWS_APART | SWIZZLE_128) + 2 * step;
+}
+
 // d[64][N] += a[64][16] * b[N][16], for T f16 or bf16. Each warp holds 16 rows of a and d as for mma.sync, and d[j] is
 // the j-th 8 columns. b is the descriptor of a K-major tile in shared memory.
 // clang-format off

@@ -16,6 +16,8 @@
 //! ```
 
 #[cfg(feature = "diagnostics")]
+pub mod bench;
+#[cfg(feature = "diagnostics")]
 pub mod check;
 mod cpu;
 mod device;

@@ -111,7 +111,7 @@ impl Toolchain {
             Self::Simulator => (Clang::get()?, clang::simulated_kernel_flags()),
         };
         let kernel = template.instance(params);
-        let source = unit::kernel(self, arch.family, template, &kernel);
+        let source = unit::kernel(self, arch, template, &kernel);
         let (output, origin) = build(compiler, &source, &flags, &kernel, arch.name)?;
 
         let shape = Shape::read(&output.binary).ok_or_else(|| Error::Compile {

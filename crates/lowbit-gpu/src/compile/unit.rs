@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::Toolchain;
 use crate::arch::Family;
-use crate::{Source, Template};
+use crate::{Arch, Source, Template};
 
 macro_rules! device {
     ($path:literal) => {
@@ -16,8 +16,9 @@ const BASE: Source = device!("base.cuh");
 const SIM_INTERFACE: Source = device!("sim/interface.h");
 
 /// The source of `instance`, a type made from `template`.
-pub(super) fn kernel(toolchain: Toolchain, family: Family, template: &Template, instance: &str) -> String {
-    let primitives: &[Source] = match (family, toolchain == Toolchain::Simulator) {
+pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, instance: &str) -> String {
+    let primitives: &[Source] = match (arch.family, toolchain == Toolchain::Simulator) {
+        (Family::Nvidia, false) if arch.hopper => &[device!("ptx.cuh"), device!("hopper.cuh"), device!("nvidia.cuh")],
         (Family::Nvidia, false) => &[device!("ptx.cuh"), device!("nvidia.cuh")],
         (Family::Nvidia, true) => &[SIM_INTERFACE, device!("sim/ptx.cuh"), device!("nvidia.cuh")],
         (Family::Cdna, false) => &[device!("cdna.cuh")],

@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_to};
-pub(crate) use trial::Trial;
+pub(crate) use trial::{Trial, relative_error};
 
 use crate::{Device, Error, Result, ops};
 

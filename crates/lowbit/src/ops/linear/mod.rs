@@ -1,6 +1,8 @@
 //! The product of activations with a weight.
 
 #[cfg(feature = "diagnostics")]
+pub(crate) mod bench;
+#[cfg(feature = "diagnostics")]
 pub(crate) mod cases;
 mod cpu;
 pub(crate) mod gpu;
@@ -10,7 +12,7 @@ use std::str::FromStr;
 
 use crate::error::require;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{Error, Result, Stream, View, ViewMut, Weight};
+use crate::{DeviceKind, Error, Format, Result, Stream, View, ViewMut, Weight};
 
 /// What the activations are rounded to before they meet the weight. Sums are always exact integers or f32.
 ///
@@ -78,10 +80,7 @@ impl<'a> Linear<'a> {
             require!(bias.shape() == [n], Shape, OP, "bias is {:?}, but the weight has {n} rows", bias.shape());
         }
         let format = weight.format();
-        let int8 = match self.activations {
-            Activations::Auto => matches!(placed, Placed::Cpu(..)) && !format.is_dense(),
-            chosen => chosen == Activations::Int8,
-        };
+        let int8 = self.activations.resolve(stream, format) == Activations::Int8;
         require!(!(int8 && format.is_dense()), Argument, OP, "int8 activations need a block format, not {format}");
 
         let operands = Operands { x: x.rows(OP)?, y: y.rows(OP)?, bias: self.bias, int8 };
@@ -96,6 +95,15 @@ impl<'a> Linear<'a> {
 }
 
 impl Activations {
+    /// What `Auto` stands for.
+    fn resolve(self, stream: &Stream, format: Format) -> Self {
+        match self {
+            Self::Auto if stream.device().kind() == DeviceKind::Cpu && !format.is_dense() => Self::Int8,
+            Self::Auto => Self::Native,
+            chosen => chosen,
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",

@@ -26,7 +26,7 @@ struct Q4_0 : Blocks {
   u32 d;
 
   DEV void load(Strand strand) { nibbles.load(strand), d = strand.own<u32>(); }
-  DEV u32 codes(int step) const { return nibbles.field(step, step % 2 * ODD_SHIFT); }
+  DEV u32 codes(int step) const { return nibbles[step / 2]; }
   DEV Scale scale(int group) const { return {unpack2<f16>(d)[group]}; }
 };
 
@@ -37,7 +37,7 @@ struct Q5_0 : Blocks {
   u32 d;
 
   DEV void load(Strand strand) { low.load(strand), high.load(strand), d = strand.own<u32>(); }
-  DEV u32 codes(int step) const { return low.field(step, 0) | high.field(step, 4); }
+  DEV u32 codes(int step) const { return join<4>(low.field(step, 0), high.field(step, 4)); }
   DEV Scale scale(int group) const { return {unpack2<f16>(d)[group]}; }
 };
 
@@ -73,7 +73,7 @@ struct Q4K : Blocks {
   KScales scales;
 
   DEV void load(Strand strand) { nibbles.load(strand), scales.load(strand); }
-  DEV u32 codes(int step) const { return nibbles.field(step, step % 2 * ODD_SHIFT); }
+  DEV u32 codes(int step) const { return nibbles[step / 2]; }
   DEV Scale scale(int group) const { return scales.scale(group); }
 };
 
@@ -87,6 +87,6 @@ struct Q6K : Blocks {
   DEV void load(Strand strand) {
     low.load(strand), high.load(strand), scales = strand.own<u32>(), d = strand.common<f16>();
   }
-  DEV u32 codes(int step) const { return low.field(step, 0) | high.field(step, 4); }
+  DEV u32 codes(int step) const { return join<4>(low.field(step, 0), high.field(step, 4)); }
   DEV Scale scale(int group) const { return {to_f32(d) * (i8)(scales >> 8 * group)}; }
 };

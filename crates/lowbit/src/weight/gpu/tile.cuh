@@ -38,13 +38,20 @@ struct Words {
 // BITS bits of each of a strand's codes.
 template <int BITS, int DEPTH = 256>
 struct Plane : Words<DEPTH * BITS / 128> {
-  // A step's four fields, at bit `to` of each byte.
+  // A step's four fields, at bit `to` of each byte, among other steps' bits.
   DEV u32 field(int step, int to) const {
     const int from = step * BITS % 8;
     const u32 word = (*this)[step * BITS / 8];
-    return (from > to ? word >> (from - to) : word << (to - from)) & ((1u << BITS) - 1) * 0x01010101 << to;
+    return from > to ? word >> (from - to) : word << (to - from);
   }
 };
+
+// The low BITS bits of each byte of `low`, under the other bits of `high`.
+template <int BITS>
+DEV u32 join(u32 low, u32 high) {
+  constexpr u32 MASK = ((1u << BITS) - 1) * 0x01010101;
+  return (low & MASK) | (high & ~MASK);
+}
 
 struct Scale {
   f32 factor, offset = 0;
@@ -54,7 +61,8 @@ struct Scale {
 //   BYTES         the size of a tile
 //   CENTRE        a power of two, the middle of the codes' range
 //   load(strand)
-//   codes(step)   the strand's four unsigned codes, a byte each, for its columns 0, 2, 1 and 3
+//   codes(step)   the strand's four unsigned codes, a byte each, for its columns 0, 2, 1 and 3. Bits outside the
+//                 codes' range may hold anything: whoever takes the bytes apart has to mask them anyway
 //   scale(group)  a scale of the strand's share, which is that quarter of the row's groups
 // A value is factor * code - offset if HAS_OFFSET, and otherwise factor * (code - CENTRE).
 struct Blocks {
@@ -77,6 +85,9 @@ struct Tile {
   DEV void codes(int span, Matrix::A& out) const {
     UNROLL for (int p = 0; p < PARTS; p++) out[p] = {strands[p].codes(2 * span), strands[p].codes(2 * span + 1)};
   }
+
+  // The bits of a byte that hold a code of step s.
+  static DEV constexpr u32 code_mask(int s) { return (2 * F::CENTRE - 1) << s * F::ODD_SHIFT; }
 
   // The scale of step s of a span in a strand's own share.
   DEV Scale owned_scale(int part, int span, int s) const {
@@ -112,7 +123,7 @@ struct Tile {
       UNROLL for (int p = 0; p < PARTS; p++) {
         UNROLL for (int i = 0; i < 8; i++) {
           const int s = i / 4, byte = i / 2 % 2 + i % 2 * 2;
-          const f32 code = bytes[p][s] >> s * F::ODD_SHIFT >> 8 * byte & 0xFF;
+          const f32 code = bytes[p][s] >> s * F::ODD_SHIFT >> 8 * byte & code_mask(0);
           const auto [factor, offset] = scale[s][p];
           out[s][p][i % 4] = F::HAS_OFFSET ? factor * code - offset : factor * (code - F::CENTRE);
         }
@@ -200,19 +211,19 @@ struct Fragments<F, T> {
         const u32 multiplier = s && !F::HAS_OFFSET ? both_high(word) : both_low(word);
         const u32 addend = F::HAS_OFFSET ? both_high(word) : !ONE_FMA ? 0 : s ? both_high(addends) : both_low(addends);
         UNROLL for (int h = 0; h < 2; h++) {
-          const u32 pair = codes[p][s] >> 8 * h & 0x00FF00FF;
-          a[s][p][h] = fma2<T>(ONE_FMA ? pair : centred(pair, s * F::ODD_SHIFT), multiplier, addend);
+          const u32 bytes = codes[p][s] >> 8 * h, mask = Tile<F>::code_mask(s) * 0x10001;
+          a[s][p][h] = fma2<T>(ONE_FMA ? bytes & mask : centred(bytes, mask, s * F::ODD_SHIFT), multiplier, addend);
         }
       }
     }
   }
 
   // code - CENTRE, exactly; in bf16, over 128.
-  static DEV u32 centred(u32 pair, int shift) {
+  static DEV u32 centred(u32 bytes, u32 mask, int shift) {
     if constexpr (BF16) {
-      return fma2<T>(pair, twice(0x1p126f / (1 << shift)), twice(-F::CENTRE / 128.f));
+      return fma2<T>(bytes & mask, twice(0x1p126f / (1 << shift)), twice(-F::CENTRE / 128.f));
     } else {
-      return fma2<T>(pair | 0x64006400, twice(1.f / (1 << shift)), twice(-(1024 >> shift) - F::CENTRE));
+      return fma2<T>(and_or(bytes, mask, 0x64006400), twice(1.f / (1 << shift)), twice(-(1024 >> shift) - F::CENTRE));
     }
   }
 

@@ -25,7 +25,8 @@ impl Problem {
     fn choose_portable(&self) -> Tiling {
         match self.m {
             _ if self.operand == Operand::Float(DType::F32) => PORTABLE[0],
-            33.. if self.blocks(PORTABLE[2]) >= self.units => PORTABLE[2],
+            // Its scales leave int8 no registers for the widest.
+            33.. if self.operand != Operand::Int8 && self.blocks(PORTABLE[2]) >= self.units => PORTABLE[2],
             17.. => PORTABLE[1],
             _ => PORTABLE[0],
         }
@@ -48,5 +49,38 @@ impl Problem {
         };
         let cluster = if self.jobs(tokens, 8) * 2 <= self.units && self.steps >= 2 { 2 } else { 1 };
         Tiling::Prefill { tokens, warpgroups: 2, cluster }
+    }
+}
+
+#[cfg(feature = "diagnostics")]
+impl Problem {
+    /// Every tiling that could be the best, for benchmarks to try.
+    pub fn candidates(&self) -> Vec<Tiling> {
+        let mut all = vec![self.choose_portable()];
+        if !self.arch.hopper {
+            return PORTABLE.to_vec();
+        }
+        for (cluster, tiles) in [(1, 1), (1, 2), (2, 1), (2, 2), (4, 2)].into_iter().filter(|_| self.m <= 32) {
+            let row_waves = (self.row_tiles.div_ceil(self.units / cluster)).div_ceil(tiles).min(8);
+            let most_waves = if tiles == 1 { 16 } else { 8 };
+            let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= most_waves).take(2);
+            for (k_split, ring) in k_splits.flat_map(|k_split| [48, 72, 100].map(|ring| (k_split, ring << 10))) {
+                let tiling = self.decode([tiles, row_waves, k_split, cluster], [ring, 36 << 10]);
+                all.extend(tiling.filter(|tiling| !all.contains(tiling)));
+            }
+        }
+        for (tokens, most_warpgroups) in [(32, 4), (48, 4), (64, 4), (128, 3), (256, 2)] {
+            let suits = self.m > 8
+                && self.operand != Operand::Int8
+                && tokens < 2 * self.m.max(17)
+                && 4 * tokens >= self.m.min(512);
+            for (warpgroups, cluster) in (2..=most_warpgroups).flat_map(|g| [1, 2, 3, 4, 6, 8].map(|c| (g, c))) {
+                let blocks = self.jobs(tokens, 4 * warpgroups) * cluster;
+                if suits && 3 * blocks > self.units && (cluster == 1 || blocks <= self.units && cluster <= self.steps) {
+                    all.push(Tiling::Prefill { tokens, warpgroups, cluster });
+                }
+            }
+        }
+        all
     }
 }

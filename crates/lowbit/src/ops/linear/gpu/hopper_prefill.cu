@@ -123,10 +123,8 @@ struct HopperPrefill {
         UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
         const u32 x_use = use * CHUNKS + chunk;
         shared.x_ring.await_full(x_use);
-        // K-major with the 128-byte swizzle, and 1024 bytes from one group of 8 tokens to the next.
-        const u64 b = (ptx::shared_address(shared.tiles.x[x_use % X_SLOTS]) & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
         ptx::wgmma_fence();
-        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], b + 2 * s);
+        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], ptx::swizzled_tile(shared.tiles.x[x_use % X_SLOTS], s));
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<IN_FLIGHT>();
         if (leader && step * CHUNKS + chunk >= IN_FLIGHT) shared.x_ring.release(x_use - IN_FLIGHT);

@@ -1,0 +1,100 @@
+//! Benchmarks of the ops, with the limits of the device to hold them against.
+//!
+//! On a GPU a figure is the median replay of a graph of many calls, over their number. The calls go round enough copies
+//! of the weight that none is found in a cache, each waits for the one before it, and the data is random. Every result
+//! is checked against f64.
+
+mod limits;
+
+use std::time::Duration;
+
+pub use limits::Limits;
+
+use crate::{Activations, DeviceKind, Error, Format, Result, Stream, ops};
+
+/// The suites' names.
+pub const SUITES: &[&str] = &["linear", "formats"];
+
+/// Narrows or changes a suite's cases. An empty list leaves the suite's own.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The weights' formats.
+    pub formats: Vec<Format>,
+    /// The numbers of tokens.
+    pub tokens: Vec<usize>,
+    /// The weights' shapes, as `[N, K]`.
+    pub shapes: Vec<[usize; 2]>,
+    /// The kind of activations.
+    pub activations: Activations,
+    /// Whether to time every tiling that could serve a case, after the one that is chosen.
+    pub tilings: bool,
+}
+
+/// One timed case.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The op's name.
+    pub op: &'static str,
+    /// The weight's format.
+    pub format: Format,
+    /// What the activations were rounded to.
+    pub activations: Activations,
+    /// M, N and K.
+    pub shape: [usize; 3],
+    /// The GPU kernel and its tiling.
+    pub tiling: Option<String>,
+    /// The time of a call.
+    pub seconds: f64,
+    /// The relative error against f64.
+    pub error: f64,
+    /// The bytes that a call must move.
+    pub bytes: f64,
+    /// Its multiplications and additions.
+    pub operations: f64,
+}
+
+/// Runs a suite, and reports each case as it ends.
+pub fn run(stream: &Stream, suite: &str, options: &Options, report: &mut dyn FnMut(Measurement)) -> Result<()> {
+    require_hardware(stream)?;
+    match suite.to_ascii_lowercase().as_str() {
+        "linear" => ops::linear::bench::linear(stream, options, report),
+        "formats" => ops::linear::bench::formats(stream, options, report),
+        _ => Err(Error::UnknownName { what: "suite", name: suite.to_owned(), expected: "linear or formats" }),
+    }
+}
+
+fn require_hardware(stream: &Stream) -> Result<()> {
+    match stream.device().kind() {
+        DeviceKind::Simulator => Err(stream.device().unsupported("benchmarks: its speed means nothing")),
+        _ => Ok(()),
+    }
+}
+
+/// The bytes that calls must go round so that no cache holds them.
+pub(crate) const COLD_BYTES: usize = 200 << 20;
+
+/// The seconds of a call. `call` is given the number of the copy to use, below `copies`.
+pub(crate) fn time(stream: &Stream, copies: usize, mut call: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let timed = |work: &mut dyn FnMut() -> Result<()>, rounds: usize| -> Result<f64> {
+        let mut events = Vec::new();
+        for _ in 0..=rounds {
+            work()?;
+            events.push(stream.record()?);
+        }
+        let mut times = events.windows(2).map(|pair| pair[1].elapsed_since(&pair[0])).collect::<Result<Vec<_>>>()?;
+        times.sort();
+        Ok(times[rounds / 2].as_secs_f64())
+    };
+    let once = timed(&mut || call(0), 1)?.max(1e-7);
+    if stream.device().kind() == DeviceKind::Cpu {
+        let mut turns = (0..copies).cycle();
+        return timed(&mut || call(turns.next().unwrap_or(0)), ((0.2 / once) as usize).clamp(3, 1000));
+    }
+    let calls = ((1.5e-3 / once) as usize).max(1).next_multiple_of(copies);
+    let graph = stream.capture(|| (0..calls).try_for_each(|i| call(i % copies)))?;
+    // A pause in proportion to the work, so that one case's power draw does not slow the next.
+    std::thread::sleep(Duration::from_secs_f64((once * 500.0).min(0.1)));
+    Ok(timed(&mut || stream.replay(&graph), 11)? / calls as f64)
+}
