@@ -73,14 +73,15 @@ struct alignas(64) TensorMap {
 
 template <class To, class From>
 DEV To bit_cast(const From& value) {
-#if defined(SIMULATED)
-  // Here a Vec is not trivially copyable, which the builtin demands.
   static_assert(sizeof(To) == sizeof(From));
+#if defined(SIMULATED)  // where a Vec is not trivially copyable
   To result;
-  __builtin_memcpy((void*)&result, &value, sizeof(To));
-  return result;
-#else
+  return *(To*)__builtin_memcpy((void*)&result, &value, sizeof(To));
+#elif __has_builtin(__builtin_bit_cast)
   return __builtin_bit_cast(To, value);
+#else  // early releases of NVRTC 12
+  To result;
+  return *(To*)memcpy(&result, &value, sizeof(To));
 #endif
 }
 template <class T>

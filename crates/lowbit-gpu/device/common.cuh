@@ -1,7 +1,11 @@
 // What follows from a family's primitives and is the same on every device.
 
+#if __has_builtin(__builtin_bit_cast)
 [[maybe_unused]] constexpr f32 INFINITE = __builtin_bit_cast(f32, 0x7F800000u);
 [[maybe_unused]] constexpr f32 NOT_A_NUMBER = __builtin_bit_cast(f32, 0x7FC00000u);
+#else  // early releases of NVRTC 12
+[[maybe_unused]] constexpr f32 INFINITE = 1.0f / 0.0f, NOT_A_NUMBER = 0.0f / 0.0f;
+#endif
 
 DEV int wave_index() { return uniform(thread_index() / WAVE); }
 

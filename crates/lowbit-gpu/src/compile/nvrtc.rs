@@ -16,6 +16,7 @@ type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 
 const SUCCESS: c_int = 0;
+const INVALID_OPTION: c_int = 5;
 
 pub(super) struct Nvrtc {
     /// Major and minor.
@@ -104,9 +105,11 @@ impl Compiler for Nvrtc {
             outputs
         };
         let log = String::from_utf8_lossy(&log.unwrap_or_default()).replace('\0', "");
+        let (major, minor) = self.release;
         match cubin {
             Some(binary) if status == SUCCESS => Ok(Output { binary, log }),
-            _ => Err(format!("{log}(NVRTC {}.{}, status {status})", self.release.0, self.release.1)),
+            _ if status == INVALID_OPTION => Err(format!("{log}NVRTC {major}.{minor} is too old: install a newer one")),
+            _ => Err(format!("{log}(NVRTC {major}.{minor}, status {status})")),
         }
     }
 }
