@@ -31,7 +31,7 @@ pub struct Stream {
     pub(crate) replayed: RefCell<Vec<Arc<FaultWord>>>,
     workspace: RefCell<Option<Buffer>>,
     /// Why an address handed out since the last launch is null.
-    refusal: Cell<Option<Error>>,
+    refusal: Cell<Option<Box<Error>>>,
 }
 
 impl Stream {
@@ -124,7 +124,7 @@ impl Stream {
     /// The address at which the next launch writes a buffer. See [`input`](Self::input).
     pub fn output(&self, buffer: &Buffer, byte_offset: usize) -> Out {
         self.touch(buffer, byte_offset, 0).map(Out).unwrap_or_else(|error| {
-            self.refusal.set(Some(error));
+            self.refusal.set(Some(error.into()));
             Out::NULL
         })
     }
@@ -157,7 +157,7 @@ impl Stream {
     ) -> Result<()> {
         let (loaded, cluster) = (kernel.0, kernel.cluster());
         let (name, expected) = (loaded.template.name, loaded.template.args);
-        self.refusal.take().map_or(Ok(()), Err)?;
+        self.refusal.take().map_or(Ok(()), |error| Err(*error))?;
         self.gpu.device.check_owns("the kernel", loaded.device)?;
         if expected.rust_type != TypeId::of::<A>() {
             return Err(Error::WrongArgs { kernel: name, expected: expected.name, given: A::DECL.name });
