@@ -61,12 +61,16 @@ impl From<lowbit_gpu::Error> for Error {
 #[derive(Clone, Copy)]
 pub(crate) enum Fault {
     Row = 1,
+    Position,
+    KeyLength,
 }
 
 impl Fault {
     pub(crate) fn error(code: u32) -> Error {
         let what = match code {
             _ if code == Self::Row as u32 => "a row index of an embedding lookup",
+            _ if code == Self::Position as u32 => "a token's position",
+            _ if code == Self::KeyLength as u32 => "the key length of an attention",
             _ => "an index",
         };
         Error::IndexOutOfRange { what }

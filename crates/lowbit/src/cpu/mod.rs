@@ -1,6 +1,7 @@
 //! What ops on the CPU share.
 
 mod bytes;
+pub(crate) mod rows;
 
 use std::cell::Cell;
 

@@ -1,0 +1,109 @@
+//! Normalising rows, with or without a residual add before it.
+
+pub(super) mod cpu;
+
+use super::fold::{Last, fold};
+use crate::error::require;
+use crate::stream::Queue;
+use crate::{Result, Stream, View, ViewMut};
+
+/// `y = x / √(mean(x²) + ε) · weight`, over the last dimension.
+#[derive(Clone, Copy, Debug)]
+pub struct RmsNorm<'a>(pub(super) Norm<'a>);
+
+/// `y = (x − mean(x)) / √(variance(x) + ε) · weight + bias`, over the last dimension.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerNorm<'a>(Norm<'a>);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Norm<'a> {
+    /// Whether the mean is taken off first.
+    centred: bool,
+    pub epsilon: f32,
+    pub weight: Option<View<'a>>,
+    bias: Option<View<'a>>,
+}
+
+/// Views of one shape, which has three dimensions and is not empty. Without `x`, the input is `y`.
+struct Operands<'a> {
+    x: Option<View<'a>>,
+    residual: Option<ViewMut<'a>>,
+    y: ViewMut<'a>,
+}
+
+macro_rules! common_to_norms {
+    ($Norm:ident, $op:literal, centred: $centred:literal) => {
+        impl<'a> $Norm<'a> {
+            /// A norm with this ε and no weight.
+            pub fn new(epsilon: f32) -> Self {
+                Self(Norm { centred: $centred, epsilon, weight: None, bias: None })
+            }
+
+            /// Multiplies by a weight of shape `[D]`, in any float type.
+            pub fn weight(self, weight: impl Into<View<'a>>) -> Self {
+                Self(Norm { weight: Some(weight.into()), ..self.0 })
+            }
+
+            /// `x` and `y` are `[…, D]`, each f32, f16 or bf16.
+            pub fn run<'b>(&self, stream: &Stream, x: impl Into<View<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
+                self.0.run($op, stream, Operands { x: Some(x.into()), residual: None, y: y.into() })
+            }
+
+            /// Replaces each row of `x` with its norm.
+            pub fn run_in_place<'b>(&self, stream: &Stream, x: impl Into<ViewMut<'b>>) -> Result<()> {
+                self.0.run($op, stream, Operands { x: None, residual: None, y: x.into() })
+            }
+
+            /// Adds `x` to `residual`, and writes the norm of the rounded sum to `y`, in one launch.
+            pub fn run_with_residual<'b>(
+                &self,
+                stream: &Stream,
+                x: impl Into<View<'b>>,
+                residual: impl Into<ViewMut<'b>>,
+                y: impl Into<ViewMut<'b>>,
+            ) -> Result<()> {
+                self.0.run($op, stream, Operands { x: Some(x.into()), residual: Some(residual.into()), y: y.into() })
+            }
+        }
+    };
+}
+common_to_norms!(RmsNorm, "rms_norm", centred: false);
+common_to_norms!(LayerNorm, "layer_norm", centred: true);
+
+impl<'a> LayerNorm<'a> {
+    /// Adds a bias of shape `[D]`, in any float type.
+    pub fn bias(self, bias: impl Into<View<'a>>) -> Self {
+        Self(Norm { bias: Some(bias.into()), ..self.0 })
+    }
+}
+
+impl Norm<'_> {
+    /// Refuses settings that do not fit rows of `d`.
+    pub fn check(&self, op: &'static str, stream: &Stream, d: usize) -> Result<()> {
+        let epsilon = self.epsilon;
+        require!(epsilon.is_finite() && epsilon >= 0.0, Argument, op, "epsilon is {epsilon}, not a number from 0 up");
+        for (name, vector) in [("the norm's weight", self.weight), ("the norm's bias", self.bias)] {
+            let Some(vector) = vector else { continue };
+            vector.require_floats(stream, op, name)?;
+            require!(vector.shape() == [d], Shape, op, "{name} is {:?}, but rows are {d} long", vector.shape());
+        }
+        Ok(())
+    }
+
+    fn run(&self, op: &'static str, stream: &Stream, Operands { x, residual, y }: Operands) -> Result<()> {
+        let views = [x, residual.as_ref().map(ViewMut::view), Some(y.view())];
+        super::require_alike(op, stream, ["x", "residual", if x.is_some() { "y" } else { "x" }], &views)?;
+        let shape = fold(op, &views, Last::Keep)?;
+        self.check(op, stream, shape[2])?;
+        let operands = Operands {
+            x: x.map(|x| x.reshape(shape)).transpose()?,
+            residual: residual.map(|residual| residual.reshape(shape)).transpose()?,
+            y: y.reshape(shape)?,
+        };
+        match &stream.queue {
+            _ if shape.contains(&0) => Ok(()),
+            Queue::Cpu(_) => cpu::run(self, operands),
+            Queue::Gpu(_) => Err(stream.device().unsupported(op)),
+        }
+    }
+}

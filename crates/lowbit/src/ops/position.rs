@@ -1,0 +1,55 @@
+//! Places in a sequence, given on the host or read on the device.
+
+use crate::error::require;
+use crate::{DType, Result, Stream, Tensor, View};
+
+/// A place in a sequence. A `usize`, a `&Tensor` and a [`View`] convert into it.
+///
+/// A `usize` is checked at the call, and a graph keeps its value. A tensor is u32 and is read when the op runs, so a
+/// replayed graph sees what it holds then; if that is out of range, the stream's next synchronization says so.
+#[derive(Clone, Copy, Debug)]
+pub struct Position<'a> {
+    /// What is added to the tensor's value.
+    pub(super) host: usize,
+    pub(super) tensor: Option<View<'a>>,
+}
+
+impl<'a> Position<'a> {
+    /// Refuses a tensor that holds neither one value nor one for each of `count` items, and makes it a vector.
+    pub(super) fn checked(self, stream: &Stream, op: &'static str, count: usize) -> Result<Self> {
+        let Some(tensor) = self.tensor else { return Ok(self) };
+        tensor.require_on(stream, op, "the position")?;
+        require!(tensor.dtype() == DType::U32, DType, op, "the position is {}, not u32", tensor.dtype());
+        let (shape, len) = (tensor.shape(), tensor.layout.count());
+        require!(len == 1 || shape == [count], Shape, op, "the position is {shape:?}, not one value or [{count}]");
+        Ok(Self { tensor: Some(tensor.reshape([len])?), ..self })
+    }
+
+    /// From one item's value to the next's in the tensor, or 0 if they share one.
+    pub(super) fn stride(&self) -> usize {
+        self.tensor.filter(|tensor| tensor.shape() != [1]).map_or(0, |tensor| tensor.strides()[0])
+    }
+
+    /// The value for one item, on the CPU.
+    pub(super) fn of(&self, item: usize) -> usize {
+        self.host + self.tensor.map_or(0, |tensor| tensor.host::<u32>()[item * self.stride()] as usize)
+    }
+}
+
+impl From<usize> for Position<'_> {
+    fn from(host: usize) -> Self {
+        Self { host, tensor: None }
+    }
+}
+
+impl<'a> From<View<'a>> for Position<'a> {
+    fn from(tensor: View<'a>) -> Self {
+        Self { host: 0, tensor: Some(tensor) }
+    }
+}
+
+impl<'a> From<&'a Tensor> for Position<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view().into()
+    }
+}
