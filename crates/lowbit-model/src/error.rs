@@ -51,6 +51,9 @@ pub enum Error {
     /// A GGUF or safetensors file is bad.
     #[error(transparent)]
     Formats(#[from] lowbit_formats::Error),
+    /// The device refused an op, or failed.
+    #[error(transparent)]
+    Device(#[from] lowbit::Error),
 }
 
 impl Error {

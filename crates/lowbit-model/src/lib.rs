@@ -1,9 +1,35 @@
-//! A small language-model runner and quantizer.
+//! A small language-model runner and quantizer on lowbit's kernels.
+//!
+//! A [`Checkpoint`] is a model on disk, which [`Hub`] can fetch by name and [`quantize()`] can convert. Loading it gives a
+//! [`Model`], on which a [`Session`] is one sequence of tokens.
+//!
+//! ```no_run
+//! use lowbit::Device;
+//! use lowbit_model::{Checkpoint, Hub, LoadOptions, Message, Model, Role, Sampler};
+//!
+//! let checkpoint = Checkpoint::open(Hub::from_env().resolve("HuggingFaceTB/SmolLM2-135M-Instruct", &())?)?;
+//! let tokenizer = checkpoint.tokenizer()?;
+//! let stream = Device::auto()?.stream()?;
+//! let model = Model::load(&stream, &checkpoint, LoadOptions::default().recipe("q4_k_m".parse()?), &())?;
+//!
+//! let mut session = model.session(&stream)?;
+//! session.prompt(&tokenizer.encode_chat(&[Message::new(Role::User, "Why is the sky blue?")])?)?;
+//! let mut decoder = tokenizer.decoder();
+//! for token in session.generate(&mut Sampler::greedy()).take(200) {
+//!     match token? {
+//!         token if tokenizer.is_end(token) => break,
+//!         token => print!("{}", decoder.push(token)),
+//!     }
+//! }
+//! # Ok::<(), lowbit_model::Error>(())
+//! ```
 
 mod checkpoint;
 mod config;
 mod error;
 mod hub;
+mod model;
+mod perplexity;
 mod progress;
 mod quantize;
 mod sampler;
@@ -14,6 +40,8 @@ pub use checkpoint::Checkpoint;
 pub use config::{Architecture, Config};
 pub use error::{Error, Result};
 pub use hub::Hub;
+pub use model::{LoadOptions, Model, Session};
+pub use perplexity::{Chunks, Perplexity, log_sum_exp, perplexity};
 pub use progress::{Progress, Unit};
 pub use quantize::{Fallback, Quantized, Recipe, quantize};
 pub use sampler::Sampler;

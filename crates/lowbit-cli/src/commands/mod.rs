@@ -1,22 +1,31 @@
 //! One file for each command: its `Args`, whose comments are its help, and its `run`.
 
 mod dequantize;
+mod devices;
 mod inspect;
+mod perplexity;
 mod quantize;
+mod run;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Run(run::Args),
+    Perplexity(perplexity::Args),
     Quantize(quantize::Args),
     Dequantize(dequantize::Args),
     Inspect(inspect::Args),
+    Devices(devices::Args),
 }
 
 impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Run(args) => run::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
             Self::Quantize(args) => quantize::run(args),
             Self::Dequantize(args) => dequantize::run(args),
             Self::Inspect(args) => inspect::run(args),
+            Self::Devices(args) => devices::run(args),
         }
     }
 }

@@ -44,6 +44,7 @@ pub(crate) struct Slot {
 }
 
 pub(crate) const EMBEDDING: &str = "token_embd.weight";
+pub(crate) const POSITIONS: &str = "position_embd.weight";
 pub(crate) const OUTPUT: &str = "output.weight";
 pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 

@@ -93,6 +93,11 @@ fn even_share(width: usize, heads: usize) -> Result<usize> {
 }
 
 impl Config {
+    /// Refuses a sequence of more tokens than the model has positions.
+    pub fn require_room(&self, tokens: usize) -> Result<()> {
+        if tokens <= self.context { Ok(()) } else { Err(Error::ContextExceeded { tokens, context: self.context }) }
+    }
+
     fn validated(self) -> Result<Self> {
         let Self { heads, kv_heads, head_size, .. } = self;
         if !heads.is_multiple_of(kv_heads) {

@@ -87,7 +87,7 @@ fn no_network_and_a_missing_file_are_told_apart() {
     let mut hub = hub_at(&silent, cache.path());
     hub.timeout = Duration::from_millis(100);
     assert_refused(hub.resolve(NAME, &()), "no network connection");
-    for missing in ["model.gguf", "models/model.GGUF", "src/model", "../model", "a/b/c", "/model"] {
+    for missing in ["model.gguf", "models/model.GGUF", "src/absent", "../model", "a/b/c", "/model"] {
         assert_refused(hub.resolve(missing, &()), "no such file");
     }
     hub.offline = true;

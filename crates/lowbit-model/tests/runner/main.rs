@@ -1,7 +1,9 @@
 //! The runner, on small random models that the tests make and on one real model.
 
 mod checkpoint;
+mod forward;
 mod hub;
+mod reference;
 mod tiny;
 mod tokenizer;
 

@@ -1,0 +1,153 @@
+//! The command as a user meets it: output, status and messages.
+
+#[allow(dead_code, reason = "the runner's own tests use the rest")]
+#[path = "../../lowbit-model/tests/runner/tiny.rs"]
+mod tiny;
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use lowbit_formats::{gguf, safetensors};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::tiny::Tiny;
+
+const TEXT: &str = "One line of a text,\nand another line of it,\nand then a third line.\n";
+
+/// A folder with a small model, its `q.gguf` and a `text.txt`.
+fn workspace() -> TempDir {
+    let dir = Tiny::new("llama", 128).save(1);
+    fs::write(dir.path().join("text.txt"), TEXT).unwrap();
+    let (report, _) = succeed(dir.path(), "quantize . q.gguf --type Q4_K_M");
+    assert!(report.contains("bits a weight") && report.contains("2 × blk.*.attn_q.weight: q5_0 instead of q4_k"));
+    dir
+}
+
+/// `lowbit` with these space-separated arguments, in `dir` and cut off from the hub.
+fn lowbit(dir: &Path, args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lowbit"));
+    command.current_dir(dir).args(args.split(' ')).env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", dir.join("cache"));
+    command
+}
+
+/// Standard output and standard error.
+fn succeed(dir: &Path, args: &str) -> (String, String) {
+    let output = lowbit(dir, args).output().unwrap();
+    let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{args}: {log}");
+    (out, log)
+}
+
+fn json(dir: &Path, args: &str) -> Value {
+    serde_json::from_str(&succeed(dir, args).0).unwrap()
+}
+
+#[test]
+fn run_prints_the_continuation_alone_and_the_seed_decides_it() {
+    let dir = workspace();
+    let run = |more: &str| succeed(dir.path(), &format!("run q.gguf --device CPU -p Once_upon_a_time -n 20 {more}"));
+    let (text, log) = run("--temp 2 --seed 1");
+    assert!(!text.contains("Once") && !text.contains("tokens/s") && log.contains("tokens/s"), "{text} {log}");
+    assert_eq!(text, run("--temp 2 --seed 1").0);
+    assert_ne!(text, run("--temp 2 --seed 2").0);
+
+    let (raw, log) = run("--raw");
+    assert!(log.contains("prompt 16 tokens"), "{log}");
+    fs::write(dir.path().join("prompt.txt"), "\u{feff}Once_upon_a_time\r\n").unwrap();
+    let prompt = fs::File::open(dir.path().join("prompt.txt")).unwrap();
+    let piped = lowbit(dir.path(), "run . --quant q4_k_m --device cpu -n 20 --raw").stdin(prompt).output().unwrap();
+    assert_eq!(piped.stdout, raw.as_bytes());
+}
+
+#[test]
+fn run_stops_at_the_end_of_the_context() {
+    let dir = workspace();
+    let (_, log) = succeed(dir.path(), &format!("run q.gguf --device cpu --raw -p {}", "y".repeat(tiny::CONTEXT - 2)));
+    assert!(log.contains("decode 2 tokens") && log.contains("end of the model's context"), "{log}");
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    let dir = workspace();
+    for args in ["run q.gguf --device cpu -p hello", "inspect q.gguf", "devices"] {
+        let (_, writer) = std::io::pipe().unwrap();
+        let output = lowbit(dir.path(), args).stdout(writer).stderr(Stdio::piped()).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{args}: {output:?}");
+    }
+}
+
+#[test]
+fn perplexity_is_the_same_however_the_text_was_saved() {
+    let dir = workspace();
+    fs::write(dir.path().join("saved.txt"), format!("\u{feff}{}", TEXT.replace('\n', "\r\n"))).unwrap();
+    let measure = |file| json(dir.path(), &format!("perplexity q.gguf --device cpu --text {file} --ctx 16 --json"));
+    let clean = measure("text.txt");
+    assert!(clean["perplexity"].as_f64().unwrap() > 1.0 && clean["tokens"] == 21, "{clean}");
+    assert_eq!(clean, measure("saved.txt"));
+}
+
+#[test]
+fn inspect_and_dequantize_show_what_the_file_holds() {
+    let dir = workspace();
+    let listing = json(dir.path(), "inspect q.gguf --json");
+    assert_eq!(listing["metadata"]["general.architecture"], "llama");
+    assert_eq!(listing["tensors"][0]["shape"], serde_json::json!([tiny::VOCAB, 128]));
+    assert!(succeed(dir.path(), "inspect model.safetensors").0.contains("model.norm.weight"));
+
+    succeed(dir.path(), "dequantize q.gguf decoded.safetensors");
+    let decoded = safetensors::open(dir.path().join("decoded.safetensors")).unwrap();
+    assert_eq!(decoded.tensors().count(), listing["tensors"].as_array().unwrap().len());
+    for tensor in gguf::open(dir.path().join("q.gguf")).unwrap().tensors() {
+        let copy = decoded.tensor(tensor.name()).unwrap();
+        assert!(copy.shape() == tensor.shape() && copy.to_f32() == tensor.to_f32(), "{}", tensor.name());
+    }
+}
+
+#[test]
+fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
+    let dir = workspace();
+    let whole = fs::read(dir.path().join("q.gguf")).unwrap();
+    fs::write(dir.path().join("cut.gguf"), &whole[..whole.len() / 2]).unwrap();
+    fs::create_dir(dir.path().join("other")).unwrap();
+    fs::write(dir.path().join("other/config.json"), r#"{ "model_type": "mamba" }"#).unwrap();
+    let long = format!("run q.gguf --raw -p {}", "x".repeat(tiny::CONTEXT + 1));
+    for (args, status, cause) in [
+        ("run missing.gguf -p hi", 1, "missing.gguf: no such file"),
+        ("run owner/name -p hi", 1, "HF_HUB_OFFLINE"),
+        ("run cut.gguf -p hi", 1, "cut.gguf"),
+        ("run text.txt -p hi", 1, "GGUF"),
+        ("run other -p hi", 1, "architecture \"mamba\""),
+        (&long, 1, "701 tokens do not fit the model's context of 700"),
+        ("run q.gguf", 1, "no prompt"),
+        ("run q.gguf --raw --prompt=", 1, "empty"),
+        ("run q.gguf -p hi --temp -1", 1, "temperature"),
+        ("run q.gguf -p hi --top-p NaN", 1, "top-p"),
+        ("run q.gguf -p hi -n many", 2, "many"),
+        ("run q.gguf -p hi --quant q9", 2, "q4_k_m"),
+        ("run q.gguf -p hi --dtype u32", 1, "u32"),
+        ("run q.gguf -p hi --device tpu", 1, "unknown device"),
+        ("run q.gguf -p hi --device cuda:999", 1, "cuda:999"),
+        ("perplexity q.gguf --text missing.txt", 1, "missing.txt"),
+        ("perplexity q.gguf --text q.gguf", 1, "UTF-8"),
+        ("perplexity q.gguf --text text.txt", 1, "two chunks of 512"),
+        ("perplexity q.gguf --text text.txt --ctx 0", 1, "at least"),
+        ("perplexity q.gguf --text text.txt --ctx 9999", 1, "context of 700"),
+        ("quantize q.gguf ./q.gguf --type q8_0", 1, "both the input and the output"),
+        ("quantize q.gguf nowhere/out.gguf --type q8_0", 1, "nowhere"),
+        ("quantize q.gguf out.gguf --type q4_k_m --pure", 1, "not a recipe"),
+        ("quantize q.gguf out.gguf --type q4_0 --imatrix text.txt", 1, "importance matrix"),
+        ("quantize q.gguf out.gguf --type q4_0 --layers 3", 1, "2 layers"),
+        ("dequantize cut.gguf out.safetensors", 1, "cut.gguf"),
+        ("inspect missing.gguf", 1, "missing.gguf"),
+    ] {
+        let output = lowbit(dir.path(), args).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(status) && log.contains(cause) && output.stdout.is_empty(),
+            "{args}: {log}"
+        );
+    }
+    assert!(!dir.path().join("out.gguf").exists() && !dir.path().join("out.safetensors").exists());
+}

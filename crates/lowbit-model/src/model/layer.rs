@@ -1,0 +1,195 @@
+//! One layer, and the buffers that every layer works in.
+
+use lowbit::{
+    Activations, Attention, CacheWrite, DType, Gelu, LayerNorm, Linear, Position, RmsNorm, Rope, Stream, SwiGlu,
+    Tensor, View, ViewMut, Weight,
+};
+
+use super::Model;
+use crate::{Config, Result};
+
+/// The memory for a pass over a fixed number of tokens.
+pub(super) struct Workspace {
+    /// A row of tokens and a row of their positions.
+    pub inputs: Tensor,
+    pub buffers: Buffers,
+}
+
+/// Each has a row for each token.
+pub(super) struct Buffers {
+    /// The sum that runs through the layers. It and `update` are f32, as a few channels grow very large.
+    pub residual: Tensor,
+    /// What the latest block adds to the sum.
+    pub update: Tensor,
+    pub normed: Tensor,
+    qkv: Tensor,
+    queries: Tensor,
+    attended: Tensor,
+    expanded: Tensor,
+    /// Only a gated block needs it.
+    gated: Option<Tensor>,
+}
+
+impl Workspace {
+    pub fn new(stream: &Stream, model: &Model, rows: usize) -> Result<Self> {
+        let Config { width, ffn_width, heads, kv_heads, head_size, .. } = model.config;
+        let narrow = |columns| Tensor::zeros(stream, model.dtype, [rows, columns]);
+        let expanded = model.layers[0].expand.rows();
+        let buffers = Buffers {
+            residual: Tensor::zeros(stream, DType::F32, [rows, width])?,
+            update: Tensor::zeros(stream, DType::F32, [rows, width])?,
+            normed: narrow(width)?,
+            qkv: narrow((heads + 2 * kv_heads) * head_size)?,
+            queries: narrow(heads * head_size)?,
+            attended: narrow(heads * head_size)?,
+            expanded: narrow(expanded)?,
+            gated: (expanded > ffn_width).then(|| narrow(ffn_width)).transpose()?,
+        };
+        Ok(Self { inputs: Tensor::zeros(stream, DType::U32, [2, rows])?, buffers })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.inputs.shape()[1]
+    }
+
+    pub fn set_inputs(&mut self, stream: &Stream, tokens: &[u32], position: usize) -> Result<()> {
+        let inputs = Vec::from_iter(tokens.iter().copied().chain((position as u32..).take(tokens.len())));
+        Ok(self.inputs.view_mut().copy_from_slice(stream, &inputs)?)
+    }
+}
+
+pub(super) struct Layer {
+    pub attention_norm: Norm,
+    /// The queries, the keys and the values, side by side.
+    pub qkv: Projection,
+    /// The weights of the RMSNorms on each head of the queries and of the keys.
+    pub head_norms: Option<(Tensor, Tensor)>,
+    pub attention_output: Projection,
+    pub ffn_norm: Norm,
+    /// The gate, if there is one, and the up projection, side by side.
+    pub expand: Projection,
+    pub contract: Projection,
+}
+
+impl Layer {
+    /// From `normed` to `update`. The caches are `[kv heads, capacity, head size]`.
+    pub fn attend(
+        &self,
+        stream: &Stream,
+        config: &Config,
+        rope: Option<Rope>,
+        position: Position,
+        [keys, values]: &mut [Tensor; 2],
+        buffers: &mut Buffers,
+    ) -> Result<()> {
+        let Config { heads, kv_heads, head_size, norm_epsilon, .. } = *config;
+        let Buffers { normed, qkv, queries, attended, update, .. } = buffers;
+        let (rows, capacity) = (normed.shape()[0], keys.shape()[1]);
+        self.qkv.run(stream, normed.view(), qkv.view_mut())?;
+
+        let mut write = rope.into_iter().fold(CacheWrite::new(position), CacheWrite::rope);
+        if let Some((query_norm, key_norm)) = &self.head_norms {
+            let norm = RmsNorm::new(norm_epsilon);
+            write = write.query_norm(norm.weight(query_norm)).key_norm(norm.weight(key_norm));
+        }
+        let qkv = qkv.view().reshape([rows, heads + 2 * kv_heads, head_size])?;
+        let part = |first, count| qkv.narrow(1, first..first + count);
+        let new = (part(0, heads)?, part(heads, kv_heads)?, part(heads + kv_heads, kv_heads)?);
+        let turned = queries.view_mut().reshape([rows, heads, head_size])?;
+        write.run_with_queries(
+            stream,
+            new,
+            (turned, keys.view_mut().transpose(0, 1)?, values.view_mut().transpose(0, 1)?),
+        )?;
+
+        let (by_token, cache) = ([1, rows, heads, head_size], [1, kv_heads, capacity, head_size]);
+        Attention::new().causal().position(position).run(
+            stream,
+            queries.view().reshape(by_token)?.transpose(1, 2)?,
+            keys.view().reshape(cache)?,
+            values.view().reshape(cache)?,
+            attended.view_mut().reshape(by_token)?.transpose(1, 2)?,
+        )?;
+        self.attention_output.run(stream, attended.view(), update.view_mut())
+    }
+
+    /// From `normed` to `update`.
+    pub fn feed_forward(&self, stream: &Stream, buffers: &mut Buffers) -> Result<()> {
+        let Buffers { normed, expanded, gated, update, .. } = buffers;
+        self.expand.run(stream, normed.view(), expanded.view_mut())?;
+        let activated = match gated {
+            Some(gated) => {
+                let (both, width) = (expanded.view(), gated.shape()[1]);
+                SwiGlu::new().run(stream, both.narrow(1, 0..width)?, both.narrow(1, width..2 * width)?, &mut *gated)?;
+                gated
+            }
+            None => {
+                Gelu::Tanh.run_in_place(stream, &mut *expanded)?;
+                expanded
+            }
+        };
+        self.contract.run(stream, activated.view(), update.view_mut())
+    }
+}
+
+/// A LayerNorm if it has a bias, and otherwise an RMSNorm.
+pub(super) struct Norm {
+    pub epsilon: f32,
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
+
+impl Norm {
+    /// From `residual` to `normed`.
+    pub fn run(&self, stream: &Stream, Buffers { residual, normed, .. }: &mut Buffers) -> Result<()> {
+        Ok(match &self.bias {
+            Some(bias) => self.centred(bias).run(stream, &*residual, normed),
+            None => self.uncentred().run(stream, &*residual, normed),
+        }?)
+    }
+
+    /// Adds `update` to `residual` first.
+    pub fn add_and_run(&self, stream: &Stream, Buffers { update, residual, normed, .. }: &mut Buffers) -> Result<()> {
+        Ok(match &self.bias {
+            Some(bias) => self.centred(bias).run_with_residual(stream, &*update, residual, normed),
+            None => self.uncentred().run_with_residual(stream, &*update, residual, normed),
+        }?)
+    }
+
+    fn centred<'a>(&'a self, bias: &'a Tensor) -> LayerNorm<'a> {
+        LayerNorm::new(self.epsilon).weight(&self.weight).bias(bias)
+    }
+
+    fn uncentred(&self) -> RmsNorm<'_> {
+        RmsNorm::new(self.epsilon).weight(&self.weight)
+    }
+}
+
+/// Products of one input whose outputs lie side by side. Neighbours of one format are one weight, and one launch.
+pub(super) struct Projection(pub Vec<Product>);
+
+pub(super) struct Product {
+    pub weight: Weight,
+    pub bias: Option<Tensor>,
+    pub activations: Activations,
+}
+
+impl Projection {
+    pub fn first_weight(&self) -> &Weight {
+        &self.0[0].weight
+    }
+
+    fn rows(&self) -> usize {
+        self.0.iter().map(|product| product.weight.rows()).sum()
+    }
+
+    pub fn run(&self, stream: &Stream, x: View, mut y: ViewMut) -> Result<()> {
+        let mut first = 0;
+        for Product { weight, bias, activations } in &self.0 {
+            let linear = bias.iter().fold(Linear::new(weight).activations(*activations), Linear::bias);
+            linear.run(stream, x, y.view_mut().narrow(1, first..first + weight.rows())?)?;
+            first += weight.rows();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,164 @@
+//! From a checkpoint to packed weights, a tensor at a time.
+
+use std::borrow::Cow;
+
+use lowbit::{Activations, DType, DeviceKind, Format, Stream, Tensor, TensorData, Weight};
+
+use super::Model;
+use super::layer::{Layer, Norm, Product, Projection};
+use crate::checkpoint::schema::{EMBEDDING, OUTPUT, POSITIONS, ROPE_DIVISORS};
+use crate::checkpoint::{Bytes, Entry};
+use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit};
+
+/// How a model is loaded. By default its weights keep their formats.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LoadOptions {
+    recipe: Option<Recipe>,
+    dtype: Option<DType>,
+    activations: Activations,
+}
+
+impl LoadOptions {
+    /// Encodes the weights as they are loaded.
+    pub fn recipe(self, recipe: Recipe) -> Self {
+        Self { recipe: Some(recipe), ..self }
+    }
+
+    /// Sets the type of the activations and of the cache, which is otherwise f32 on the CPU and f16 on a GPU.
+    ///
+    /// The residual sum and the logits are always f32.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Sets what the products with weights in a block format round their input to.
+    pub fn activations(self, activations: Activations) -> Self {
+        Self { activations, ..self }
+    }
+}
+
+impl Model {
+    /// Packs a checkpoint's weights for the stream's device. The checkpoint is not needed afterwards.
+    pub fn load(
+        stream: &Stream,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let on_cpu = stream.device().kind() == DeviceKind::Cpu;
+        let dtype = options.dtype.unwrap_or(if on_cpu { DType::F32 } else { DType::F16 });
+        if ![DType::F32, DType::F16, DType::Bf16].contains(&dtype) {
+            return Err(Error::Argument(format!("activations are f32, f16 or bf16, not {dtype}")));
+        }
+        let (config, loader) = (checkpoint.config().clone(), Loader { stream, checkpoint, options, progress });
+        progress.begin("loading", checkpoint.entries().iter().map(|entry| loader.size(entry)).sum(), Unit::Bytes);
+
+        // A tensor is in memory twice while it is packed, so the largest go first.
+        let tied = checkpoint.entry(OUTPUT).is_none();
+        let output = loader.projection(&[if tied { EMBEDDING } else { OUTPUT }.into()])?;
+        let embedding = if tied { None } else { loader.table(EMBEDDING)? };
+        let model = Self {
+            dtype,
+            embedding,
+            output,
+            positions: loader.table(POSITIONS)?,
+            rope_divisors: loader.vector(&[ROPE_DIVISORS.into()])?,
+            layers: (0..config.layers).map(|index| loader.layer(index)).collect::<Result<_>>()?,
+            norm: loader.norm("output_norm")?,
+            config,
+        };
+        progress.end();
+        Ok(model)
+    }
+}
+
+struct Loader<'a> {
+    stream: &'a Stream,
+    checkpoint: &'a Checkpoint,
+    options: LoadOptions,
+    progress: &'a dyn Progress,
+}
+
+impl<'a> Loader<'a> {
+    /// The checkpoint holds just the tensors of its architecture, so those that are present decide the layer's form.
+    fn layer(&self, index: usize) -> Result<Layer> {
+        let weight = |part: &str| format!("blk.{index}.{part}.weight");
+        let projection = |parts: &[&str]| self.projection(&Vec::from_iter(parts.iter().copied().map(weight)));
+        Ok(Layer {
+            attention_norm: self.norm(&format!("blk.{index}.attn_norm"))?,
+            qkv: projection(&["attn_qkv", "attn_q", "attn_k", "attn_v"])?,
+            head_norms: self.vector(&[weight("attn_q_norm")])?.zip(self.vector(&[weight("attn_k_norm")])?),
+            attention_output: projection(&["attn_output"])?,
+            ffn_norm: self.norm(&format!("blk.{index}.ffn_norm"))?,
+            expand: projection(&["ffn_gate", "ffn_up"])?,
+            contract: projection(&["ffn_down"])?,
+        })
+    }
+
+    fn norm(&self, stem: &str) -> Result<Norm> {
+        let weight = self.vector(&[format!("{stem}.weight")])?;
+        let weight = weight.ok_or_else(|| Error::Invalid(format!("the tensor {stem}.weight is missing")))?;
+        Ok(Norm {
+            epsilon: self.checkpoint.config().norm_epsilon,
+            weight,
+            bias: self.vector(&[format!("{stem}.bias")])?,
+        })
+    }
+
+    fn projection(&self, names: &[String]) -> Result<Projection> {
+        let bias_of = |entry: &Entry| entry.slot.name.replace(".weight", ".bias");
+        let kind = |entry: &Entry| (self.format(entry), self.checkpoint.entry(&bias_of(entry)).is_some());
+        let product = |entries: &[&'a Entry]| {
+            let weight = self.stack(entries)?;
+            let bias = self.vector(&Vec::from_iter(entries.iter().copied().map(bias_of)))?;
+            let activations = if weight.format().is_dense() { Activations::Native } else { self.options.activations };
+            Ok(Product { weight, bias, activations })
+        };
+        self.present(names).chunk_by(|a, b| kind(a) == kind(b)).map(product).collect::<Result<_>>().map(Projection)
+    }
+
+    fn table(&self, name: &str) -> Result<Option<Weight>> {
+        self.checkpoint.entry(name).map(|entry| self.stack(&[entry])).transpose()
+    }
+
+    /// Matrices of one format and width, one under the other.
+    fn stack(&self, entries: &[&'a Entry]) -> Result<Weight> {
+        let parts = entries.iter().map(|entry| self.read(entry)).collect::<Result<Vec<_>>>()?;
+        let parts = parts.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?;
+        let bytes: Cow<[u8]> = match parts.as_slice() {
+            [single] => single.bytes().into(),
+            several => Vec::from_iter(several.iter().map(TensorData::bytes)).concat().into(),
+        };
+        let shape = [parts.iter().map(|part| part.shape()[0]).sum(), parts[0].shape()[1]];
+        Ok(Weight::load(self.stream, TensorData::new(parts[0].name(), parts[0].format(), &shape, &bytes)?)?)
+    }
+
+    /// Those of these vectors that are present, end to end in f32.
+    fn vector(&self, names: &[String]) -> Result<Option<Tensor>> {
+        let mut values = Vec::new();
+        for entry in self.present(names) {
+            values.extend(self.read(entry)?.data()?.to_f32());
+        }
+        Ok((!values.is_empty()).then(|| Tensor::from_slice(self.stream, &values, [values.len()])).transpose()?)
+    }
+
+    fn present(&self, names: &[String]) -> Vec<&'a Entry> {
+        names.iter().filter_map(|name| self.checkpoint.entry(name)).collect()
+    }
+
+    fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
+        let (stored, format) = (self.checkpoint.read(entry)?, self.format(entry));
+        let bytes = if format == entry.format { stored } else { stored.encode(format, None)? };
+        self.progress.advance(self.size(entry));
+        Ok(bytes)
+    }
+
+    fn format(&self, entry: &Entry) -> Format {
+        self.options.recipe.map_or(entry.format, |recipe| recipe.format(&entry.slot, self.checkpoint.config()))
+    }
+
+    fn size(&self, entry: &Entry) -> u64 {
+        let format = self.format(entry);
+        (entry.slot.shape.iter().product::<usize>() / format.block_len() * format.block_bytes()) as u64
+    }
+}

@@ -1,0 +1,73 @@
+//! A transformer's weights on a device, and its forward pass.
+
+mod cache;
+mod layer;
+mod load;
+mod session;
+
+pub use load::LoadOptions;
+use lowbit::{DType, Embedding, Pairing, Position, Rope, Stream, Tensor, ViewMut, Weight};
+pub use session::Session;
+
+use self::cache::Cache;
+use self::layer::{Layer, Norm, Projection, Workspace};
+use crate::{Architecture, Config, Result};
+
+/// A model's weights, packed for one device. Any number of [`Session`]s can share it.
+pub struct Model {
+    config: Config,
+    dtype: DType,
+    /// The embedding, unless it is `output`'s weight.
+    embedding: Option<Weight>,
+    positions: Option<Weight>,
+    rope_divisors: Option<Tensor>,
+    layers: Vec<Layer>,
+    norm: Norm,
+    output: Projection,
+}
+
+impl Model {
+    /// The architecture and sizes.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Runs the workspace's tokens through the layers, and adds their keys and values to the cache.
+    fn forward(&self, stream: &Stream, position: Option<usize>, work: &mut Workspace, cache: &mut Cache) -> Result<()> {
+        let Workspace { inputs, buffers } = work;
+        let (tokens, positions) = (inputs.view().select(0, 0)?, inputs.view().select(0, 1)?);
+        let position = position.map_or(Position::from(positions.narrow(0, 0..1)?), Position::from);
+
+        let embedding = self.embedding.as_ref().unwrap_or_else(|| self.output.first_weight());
+        Embedding::new(embedding).run(stream, tokens, &mut buffers.residual)?;
+        if let Some(table) = &self.positions {
+            Embedding::new(table).run(stream, positions, &mut buffers.update)?;
+            lowbit::add_in_place(stream, &buffers.update, &mut buffers.residual)?;
+        }
+
+        // Each norm is fused with the addition before it, so a layer ends by running the next one's.
+        let mut norms = self.layers.iter().map(|layer| &layer.attention_norm).chain([&self.norm]);
+        norms.by_ref().take(1).try_for_each(|norm| norm.run(stream, buffers))?;
+        for (index, (layer, next_norm)) in self.layers.iter().zip(norms).enumerate() {
+            layer.attend(stream, &self.config, self.rope(), position, &mut cache.layers[index], buffers)?;
+            layer.ffn_norm.add_and_run(stream, buffers)?;
+            layer.feed_forward(stream, buffers)?;
+            next_norm.add_and_run(stream, buffers)?;
+        }
+        Ok(())
+    }
+
+    /// After [`forward`](Self::forward), the logits of as many of the last tokens as `logits` has rows.
+    fn predict(&self, stream: &Stream, work: &Workspace, logits: ViewMut) -> Result<()> {
+        let (normed, rows) = (work.buffers.normed.view(), work.rows());
+        self.output.run(stream, normed.narrow(0, rows - logits.shape()[0]..rows)?, logits)
+    }
+
+    fn rope(&self) -> Option<Rope<'_>> {
+        // Only for Llama does GGUF reorder the rows of the queries and keys.
+        let pairing =
+            if self.config.architecture == Architecture::Llama { Pairing::Interleaved } else { Pairing::HalfSplit };
+        let rope = Rope::new(self.config.rope_base?).pairing(pairing);
+        Some(self.rope_divisors.as_ref().map_or(rope, |divisors| rope.factors(divisors)))
+    }
+}

@@ -1,0 +1,157 @@
+//! The runner's logits against the reference, on every device that needs no hardware.
+
+use std::path::Path;
+
+use lowbit::{Activations, DType, Device};
+use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Sampler, Session, perplexity};
+
+use crate::checkpoint::convert;
+use crate::tiny::{CONTEXT, Tiny, VOCAB};
+use crate::{assert_refused, reference};
+
+fn tokens(count: usize) -> Vec<u32> {
+    (0..count).map(|i| ((i * i * 31 + i * 7 + 3) % VOCAB) as u32).collect()
+}
+
+fn with_session<T>(path: &Path, device: &str, options: LoadOptions, work: impl FnOnce(&mut Session) -> T) -> T {
+    let stream = device.parse::<Device>().unwrap().stream().unwrap();
+    let model = Model::load(&stream, &Checkpoint::open(path).unwrap(), options, &()).unwrap();
+    work(&mut model.session(&stream).unwrap())
+}
+
+/// The logits after each token: the first `at_once` as a prompt, and the rest one by one.
+fn logits(session: &mut Session, tokens: &[u32], at_once: usize) -> Vec<f64> {
+    let mut all = Vec::new();
+    session.append_with(&tokens[..at_once], |_, logits| all.extend(logits)).unwrap();
+    for &token in &tokens[at_once..] {
+        session.append(&[token]).unwrap();
+        let logits = session.logits().unwrap();
+        assert_eq!(session.sample(&mut Sampler::greedy()).unwrap(), Sampler::greedy().sample(&logits).unwrap());
+        all.extend(logits);
+    }
+    all.into_iter().map(f32::into).collect()
+}
+
+#[track_caller]
+fn assert_close(got: &[f64], expected: &[f64], bound: f64, what: &str) {
+    assert_eq!(got.len(), expected.len());
+    let squares: f64 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let error = (squares / expected.iter().map(|b| b * b).sum::<f64>()).sqrt();
+    assert!(error <= bound, "{what}: the error is {error:e}");
+}
+
+#[test]
+fn every_architecture_matches_the_reference_from_a_folder_and_from_gguf() {
+    let tokens = tokens(40);
+    for architecture in ["llama", "gpt2", "qwen2", "qwen3"] {
+        let tiny = Tiny::new(architecture, 256);
+        let (dir, expected) = (tiny.save(2), reference::logits(&tiny, &tokens).concat());
+        for path in [dir.path(), &convert(dir.path(), "f32").0] {
+            let got = with_session(path, "cpu", LoadOptions::default(), |session| logits(session, &tokens, 33));
+            assert_close(&got, &expected, 1e-5, architecture);
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_is_chunked_and_the_cache_grows_to_the_context() {
+    let (tiny, tokens) = (Tiny::new("llama", 128), tokens(CONTEXT));
+    let expected = reference::logits(&tiny, &tokens).concat();
+    for at_once in [3, CONTEXT - 3] {
+        with_session(tiny.save(1).path(), "cpu", LoadOptions::default(), |session| {
+            assert_close(&logits(session, &tokens, at_once), &expected, 1e-4, "the whole context");
+            assert_refused(session.append(&[0]), "701 tokens do not fit the model's context of 700");
+        });
+    }
+}
+
+#[test]
+fn a_new_prompt_reuses_what_it_shares_with_the_old() {
+    let (tiny, old) = (Tiny::new("gpt2", 128), tokens(20));
+    with_session(tiny.save(1).path(), "cpu", LoadOptions::default(), |session| {
+        assert_refused(session.logits(), "no token");
+        let forked = [&old[..12], &[1, 2, 3]].concat();
+        for (prompt, evaluated) in [(&old[..], 20), (&forked, 3), (&forked, 1), (&old[..5], 1)] {
+            assert_eq!(session.prompt(prompt).unwrap(), evaluated);
+            let got = Vec::from_iter(session.logits().unwrap().into_iter().map(f64::from));
+            assert_close(&got, reference::logits(&tiny, prompt).last().unwrap(), 1e-5, "after a new prompt");
+        }
+        assert_refused(session.append(&[VOCAB as u32]), "token 275");
+        assert_refused(session.prompt(&[]), "empty");
+    });
+}
+
+#[test]
+fn encoding_at_load_is_the_same_as_loading_the_encoded_file() {
+    let (tiny, tokens) = (Tiny::new("llama", 256), tokens(12));
+    let dir = tiny.save(1);
+    let run = |path: &Path, options| with_session(path, "cpu", options, |session| logits(session, &tokens, 9));
+    let at_load = run(dir.path(), LoadOptions::default().recipe("q4_k_m".parse().unwrap()));
+    assert_eq!(at_load, run(&convert(dir.path(), "q4_k_m").0, LoadOptions::default()));
+    assert_close(&at_load, &reference::logits(&tiny, &tokens).concat(), 0.25, "q4_k_m");
+}
+
+#[test]
+fn a_nan_is_an_error_and_not_a_token() {
+    let mut tiny = Tiny::new("llama", 128);
+    tiny.tensors.get_mut("model.layers.0.mlp.up_proj.weight").unwrap().1[0] = f32::NAN;
+    with_session(tiny.save(1).path(), "cpu", LoadOptions::default(), |session| {
+        session.append(&[1, 2]).unwrap();
+        assert_refused(session.sample(&mut Sampler::greedy()), "NaN");
+        assert_refused(session.append_with(&[3], |_, _| ()), "NaN");
+    });
+}
+
+#[test]
+fn perplexity_scores_the_second_half_of_each_chunk() {
+    let (tiny, text) = (Tiny::new("llama", 128), "A quick brown fox jumps over a lazy dog.\n");
+    let dir = tiny.save(1);
+    let surprises = text.as_bytes().chunks_exact(12).flat_map(|chunk| {
+        let logits = reference::logits(&tiny, &Vec::from_iter(chunk.iter().map(|&byte| u32::from(byte))));
+        (6..11).map(move |at| logits[at].iter().map(|x| x.exp()).sum::<f64>().ln() - logits[at][chunk[at + 1] as usize])
+    });
+    let expected = (surprises.sum::<f64>() / 15.0).exp();
+
+    let tokenizer = Checkpoint::open(dir.path()).unwrap().tokenizer().unwrap();
+    let chunks = Chunks::new(&tokenizer, text, 12, None).unwrap();
+    let got =
+        with_session(dir.path(), "cpu", LoadOptions::default(), |session| perplexity(session, &chunks, &()).unwrap());
+    assert_eq!(got.tokens, 15);
+    assert_close(&[got.value], &[expected], 1e-4, "perplexity");
+    assert_refused(Chunks::new(&tokenizer, text, 21, None), "has 40 tokens");
+}
+
+/// Sixteen bits cost the device no more than they cost the CPU, with room for a different order of rounding.
+fn agrees_with_the_cpu(device: &str) {
+    let tokens = tokens(22);
+    for (architecture, recipe) in [("llama", "q4_k_m"), ("gpt2", "q8_0")] {
+        let dir = Tiny::new(architecture, 256).save(1);
+        let path = convert(dir.path(), recipe).0;
+        let run = |device, dtype| {
+            let options = LoadOptions::default().dtype(dtype).activations(Activations::Native);
+            with_session(&path, device, options, |session| logits(session, &tokens, 19))
+        };
+        let exact = run("cpu", DType::F32);
+        let distance = |got: Vec<f64>| got.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
+        let (own, other) = (distance(run("cpu", DType::Bf16)), distance(run(device, DType::Bf16)));
+        assert!(other <= 2.0 * own, "{architecture}: {other:e} on {device}, {own:e} on the CPU");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA card"]
+fn cuda_agrees_with_the_cpu() {
+    agrees_with_the_cpu("cuda:0");
+}
+
+#[test]
+fn smollm2_continues_as_in_transformers() {
+    let path = Hub::from_env().resolve("HuggingFaceTB/SmolLM2-135M-Instruct", &()).unwrap();
+    let tokenizer = Checkpoint::open(&path).unwrap().tokenizer().unwrap();
+    let text = with_session(&path, "cpu", LoadOptions::default(), |session| {
+        session.prompt(&tokenizer.encode("The capital of France is").unwrap()).unwrap();
+        let (mut sampler, mut decoder) = (Sampler::greedy(), tokenizer.decoder());
+        session.generate(&mut sampler).take(16).map(|token| decoder.push(token.unwrap())).collect::<String>()
+    });
+    assert_eq!(text, " Paris. Paris is the largest city in France and the capital of the French department");
+}
