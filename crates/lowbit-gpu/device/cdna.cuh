@@ -34,6 +34,7 @@ DEV u32 permute_bytes(u32 low, u32 high, u32 selector) {
   return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
 }
 DEV u32 and_or(u32 a, u32 mask, u32 bits) { return (a & mask) | bits; }
+DEV u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 
 DEV f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 DEV f32 sqrt(f32 x) { return __builtin_sqrtf(x); }

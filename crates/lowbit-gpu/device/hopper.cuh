@@ -19,10 +19,6 @@ DEV void mbarrier_wait_parity(u64* barrier, u32 parity) {
   LOWBIT_PTX("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra L;}",
              "r"(shared_address(barrier)), "r"(parity));
 }
-// Arrives when this thread's earlier cp.async copies have landed.
-DEV void cp_async_mbarrier_arrive_noinc(u64* barrier) {
-  LOWBIT_PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", "r"(shared_address(barrier)));
-}
 DEV void fence_mbarrier_init() { LOWBIT_PTX("fence.mbarrier_init.release.cluster;"); }
 // Shows this thread's ordinary stores to the copy engine and to wgmma.
 DEV void fence_proxy_async() { LOWBIT_PTX("fence.proxy.async.shared::cta;"); }

@@ -25,6 +25,8 @@ DEV u32 uniform(u32 value) { return shuffle_word(value, 0); }
 DEV u32 permute_bytes(u32 low, u32 high, u32 selector) { return ptx::prmt(low, high, selector); }
 // (a & mask) | bits. The compiler would spend two instructions when both are constants.
 DEV u32 and_or(u32 a, u32 mask, u32 bits) { return ptx::lop3<0xEA>(a, mask, bits); }
+// The bits of a where `mask` is set, and elsewhere those of b.
+DEV u32 select_bits(u32 mask, u32 a, u32 b) { return ptx::lop3<0xCA>(mask, a, b); }
 
 DEV f32 fma(f32 a, f32 b, f32 c) { return ptx::fma_rn(a, b, c); }
 DEV f32 sqrt(f32 x) { return ptx::sqrt_rn(x); }

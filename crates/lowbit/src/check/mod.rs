@@ -19,8 +19,10 @@ use crate::{Device, Error, Result, ops};
 pub struct Case {
     name: String,
     needs: Vec<Needs>,
-    body: Box<dyn Fn(&mut Trial) -> Result<()> + Send + Sync>,
+    body: Box<Body>,
 }
+
+type Body = dyn Fn(&mut Trial) -> Result<()> + Send + Sync;
 
 /// How a case went.
 #[derive(Clone, Debug, PartialEq)]

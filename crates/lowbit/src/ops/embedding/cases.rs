@@ -1,10 +1,9 @@
 use crate::check::{Case, Placement, Trial, round_to};
-use crate::weight::gpu::TileLayout;
 use crate::{DType, Embedding, Format, Result, Tensor, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![Case::new("embedding/bad-id", bad_id), Case::new("embedding/refusals", refusals)];
-    for &format in Format::ALL.iter().filter(|&&format| TileLayout::of(format).is_some()) {
+    for &format in Format::ALL {
         cases.push(Case::new(format!("dequantize/{format}"), move |trial| dequantize(trial, format)));
         cases.push(Case::new(format!("embedding/{format}"), move |trial| lookup(trial, format, DType::F32)));
     }
@@ -19,7 +18,7 @@ fn weight(trial: &mut Trial, format: Format) -> Result<(Weight, Vec<f32>)> {
     let shape = [37, 345usize.next_multiple_of(format.block_len())];
     let blocks = trial.random.arbitrary(format, shape[0] * shape[1])?;
     let data = TensorData::new("table", format, &shape, &blocks)?;
-    Ok((Weight::load(trial.stream, data.clone())?, data.to_f32()))
+    Ok((Weight::load(trial.stream, data)?, data.to_f32()))
 }
 
 fn dequantize(trial: &mut Trial, format: Format) -> Result<()> {

@@ -15,6 +15,7 @@ struct DecodeRows {
     if (first >= args.count) return;
 
     Tile<F> tile;
+    tile.codebook = (const u8*)args.codebook;
     bool wanted[PARTS], any_fault = false;
     UNROLL for (int p = 0; p < PARTS; p++) {
       const auto [line, quarter] = Matrix::a_place(p);
@@ -26,7 +27,7 @@ struct DecodeRows {
       if (args.n == 0) continue;
       const u32 row = min(id, args.n - 1);
       const u64 index = (u64)step * ceil_div(args.n, 16u) + row / 16;
-      tile.strands[p].load({(const u8*)args.weight + index * F::BYTES, {(int)(row % 16), quarter}});
+      tile.strands[p].load((const u8*)args.weight + index * F::BYTES, {(int)(row % 16), quarter});
     }
     if (any_fault) *(u32*)args.fault_word = args.fault;
     if (args.n == 0) return;

@@ -1,12 +1,13 @@
 use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
 
 use crate::error::Fault;
-use crate::weight::gpu::{DECODERS, Packed, TILE, TILE_ROWS};
+use crate::weight::gpu::{DECODERS, Packed, TILE_ROWS};
 use crate::{Result, View, ViewMut};
 
 kernel_args! {
     pub(crate) struct DecodeRowsArgs {
         weight: In,
+        codebook: In,
         ids: In,
         out: Out,
         fault_word: Out,
@@ -20,13 +21,14 @@ kernel_args! {
 }
 
 static DECODE_ROWS: Template =
-    Template { name: "DecodeRows", sources: &[TILE, DECODERS, source!("decode_rows.cu")], args: DecodeRowsArgs::DECL };
+    Template { name: "DecodeRows", sources: &[DECODERS, source!("decode_rows.cu")], args: DecodeRowsArgs::DECL };
 
 pub(super) fn run(stream: &Stream, weight: &Packed, ids: Option<View>, out: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&DECODE_ROWS, &[weight.layout.decoder.into(), out.dtype().into()])?;
-    let count = out.shape()[0];
+    let (count, [tiles, codebook]) = (out.shape()[0], weight.inputs(stream));
     let args = DecodeRowsArgs {
-        weight: stream.input(&weight.buffer, 0),
+        weight: tiles,
+        codebook,
         ids: ids.map_or(In::NULL, |ids| ids.input(stream)),
         out: out.output(stream),
         fault_word: stream.fault_word(),

@@ -5,7 +5,6 @@ use super::gpu::{Operand, Problem, Tiling};
 use crate::bench::{COLD_BYTES, Measurement, Options, time};
 use crate::check::{Random, relative_error};
 use crate::weight::Placed;
-use crate::weight::gpu::TileLayout;
 use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, View, Weight};
 
 /// The formats that most files use.
@@ -40,18 +39,16 @@ fn suite(
     fn or<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
         if chosen.is_empty() { default } else { chosen }
     }
-    let formats: Vec<Format> = formats.iter().copied().filter(|&format| TileLayout::of(format).is_some()).collect();
     let (tokens, mut random) = (or(&options.tokens, tokens), Random::named("linear"));
     let most = tokens.iter().copied().max().unwrap_or(0);
     for &[n, k] in or(&options.shapes, shapes) {
         let mut x = Tensor::zeros(stream, DType::Bf16, [most, k])?;
         let mut y = Tensor::zeros(stream, DType::Bf16, [most, n])?;
         x.view_mut().copy_from_f32(stream, &random.gaussian(most * k, DType::Bf16))?;
-        for &format in or(&options.formats, &formats) {
+        for &format in or(&options.formats, formats) {
             let blocks = random.encoded(format, n * k, 0.02)?;
             let data = TensorData::new("weight", format, &[n, k], &blocks)?;
-            let copies =
-                (0..COLD_BYTES.div_ceil(blocks.len().max(1)).min(256)).map(|_| Weight::load(stream, data.clone()));
+            let copies = (0..COLD_BYTES.div_ceil(blocks.len().max(1)).min(256)).map(|_| Weight::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let activations = options.activations.resolve(stream, format);
             let linear = |copy: usize, tiling| Linear { tiling, ..Linear::new(&copies[copy]).activations(activations) };

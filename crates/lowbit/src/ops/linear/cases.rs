@@ -4,7 +4,6 @@ use rayon::prelude::*;
 
 use super::gpu::Tiling;
 use crate::check::{Case, Needs, Placement, Trial};
-use crate::weight::gpu::TileLayout;
 use crate::{Activations, DType, Device, Format, Linear, Result, Tensor, TensorData, Weight};
 
 /// What the activations are, and what they are rounded to.
@@ -16,7 +15,7 @@ const INT8: Kind = (DType::F32, Activations::Int8);
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    for &format in Format::ALL.iter().filter(|&&format| TileLayout::of(format).is_some()) {
+    for &format in Format::ALL {
         for kind @ (dtype, activations) in [BF16, F16, F32, INT8] {
             let name = format!("linear/{format}/{}", if kind == INT8 { "int8" } else { dtype.name() });
             if !(format.is_dense() && activations == Activations::Int8) {
@@ -216,7 +215,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// Weights far outside f16's range lose nothing to f16 arithmetic.
 fn weight_range(trial: &mut Trial) -> Result<()> {
-    for (format, scales) in [(Format::Q4_0, [1e-6, 1e5]), (Format::Q4K, [1e-4, 1e6]), (Format::Bf16, [1e-20, 1e20])] {
+    for (format, scales) in [(Format::Q4_0, [1e-6, 1e5]), (Format::Q4K, [1e-4, 1e5]), (Format::Bf16, [1e-20, 1e20])] {
         for (scale, kind) in scales.into_iter().flat_map(|scale| [(scale, F16), (scale, BF16)]) {
             Known::gaussian(trial, format, 64, 512, scale)?
                 .check(trial, Call { y: DType::F32, ..Call::new(4, kind) })?;

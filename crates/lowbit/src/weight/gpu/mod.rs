@@ -4,24 +4,41 @@
 //! columns past the matrix are zero bytes, which every format decodes to zeros.
 
 mod formats;
+mod rule;
 mod tile;
 
 use lowbit_formats::Scale;
-use lowbit_gpu::{Buffer, Source, source};
+use lowbit_gpu::{Buffer, In, Source};
 use rayon::prelude::*;
 pub(crate) use tile::{TILE_ROWS, TileLayout};
 
 use crate::{DType, Format, Result};
 
+/// The text of several files, each under its own name in the compiler's messages.
+macro_rules! joined {
+    ($($file:literal),+) => { concat!($("#line 1 \"", $file, "\"\n", include_str!($file)),+) };
+}
+
 /// The device code that reads tiles.
-pub(crate) const TILE: Source = source!("tile.cuh");
-pub(crate) const DECODERS: Source = source!("formats.cuh");
+pub(crate) const DECODERS: Source = Source {
+    name: "decoders",
+    text: joined!(
+        "strand.cuh",
+        "formats/dense.cuh",
+        "formats/integer.cuh",
+        "formats/table.cuh",
+        "formats/lattice.cuh",
+        "tile.cuh",
+        "fragments.cuh"
+    ),
+};
 
 /// How much is packed on the host before it is sent on.
 const UPLOAD_BYTES: usize = 16 << 20;
 
 pub(crate) struct Packed {
     pub buffer: Buffer,
+    codebook: Buffer,
     pub layout: &'static TileLayout,
     pub rows: usize,
     pub columns: usize,
@@ -59,9 +76,16 @@ impl Packed {
             bound = bounds.reduce(|| 0.0, f64::max).max(bound);
             stream.upload(&buffer, first * layout.bytes(), &staging)?;
         }
+        let codebook = stream.alloc(layout.codebook.len())?;
+        stream.upload(&codebook, 0, &layout.codebook)?;
         // Kernels read a weight before they wait for earlier work, on whichever stream they run.
         stream.record()?.synchronize()?;
-        Ok(Self { buffer, layout, rows, columns, bound })
+        Ok(Self { buffer, codebook, layout, rows, columns, bound })
+    }
+
+    /// The addresses of the tiles and of the format's codebook, for a kernel on `stream`.
+    pub fn inputs(&self, stream: &lowbit_gpu::Stream) -> [In; 2] {
+        [&self.buffer, &self.codebook].map(|buffer| stream.input(buffer, 0))
     }
 
     pub fn row_tiles(&self) -> usize {
@@ -76,7 +100,7 @@ impl Packed {
     /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the sums by.
     ///
     /// It puts the largest values at the top of f16's range, so that no weight overflows and small ones keep their
-    /// digits. For bf16 it leaves the headroom that `Fragments` in tile.cuh needs.
+    /// digits. For bf16 it leaves the headroom that `Fragments` in fragments.cuh needs.
     pub fn gain(&self, operand: DType) -> f32 {
         let exponent = self.bound.log2().ceil().clamp(-100.0, 126.0) as i32;
         match (operand, self.layout.format) {

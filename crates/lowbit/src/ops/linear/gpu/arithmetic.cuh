@@ -85,7 +85,7 @@ struct Arithmetic<F, i8> {
   }
   // Adding 128 - CENTRE carries out of no byte, and flipping the top bit takes the 128 off again.
   static DEV u32 to_signed(u32 bytes) {
-    const u32 codes = bytes & Tile<F>::code_mask(0) * 0x01010101;
+    const u32 codes = F::BITS == 8 ? permute_bytes(bytes, 0, 0x3120) : bytes & ((1 << F::BITS) - 1) * 0x01010101u;
     return F::HAS_OFFSET ? codes : (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080;
   }
 };

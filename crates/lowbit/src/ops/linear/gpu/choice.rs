@@ -43,7 +43,7 @@ impl Problem {
     fn choose_prefill(&self) -> Tiling {
         let tokens = match self.m {
             ..=32 => 32,
-            ..=64 => 64,
+            33..=64 => 64,
             m if m <= 128 || self.jobs(128, 8) <= self.units => 128,
             _ => 256,
         };
@@ -64,8 +64,10 @@ impl Problem {
             let row_waves = (self.row_tiles.div_ceil(self.units / cluster)).div_ceil(tiles).min(8);
             let most_waves = if tiles == 1 { 16 } else { 8 };
             let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= most_waves).take(2);
-            for (k_split, ring) in k_splits.flat_map(|k_split| [48, 72, 100].map(|ring| (k_split, ring << 10))) {
-                let tiling = self.decode([tiles, row_waves, k_split, cluster], [ring, 36 << 10]);
+            for (k_split, rings) in
+                k_splits.flat_map(|k_split| [[44, 36], [70, 36], [100, 12], [44, 70]].map(|rings| (k_split, rings)))
+            {
+                let tiling = self.decode([tiles, row_waves, k_split, cluster], rings.map(|kib| kib << 10));
                 all.extend(tiling.filter(|tiling| !all.contains(tiling)));
             }
         }

@@ -5,24 +5,33 @@
 // ring fills while the previous product still runs. Another warp feeds the activations. The rest multiply with
 // mma.sync, in K_SPLIT sets that take turns along K. CLUSTER blocks split K further, so that each reads less of x.
 
-template <class F, class X, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT, int CLUSTER_, int W_SLOTS, int X_SLOTS>
+template <class F, class X, class Y, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT, int CLUSTER_, int W_SLOTS,
+          int X_SLOTS>
 struct HopperDecode {
   using Math = Arithmetic<F, X>;
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = (WAVES + 2) * WAVE, MIN_BLOCKS = 2, CLUSTER = CLUSTER_;
   static constexpr bool AWAITS_ITSELF = true;
   static constexpr int GROUPS = (TOKENS + 7) / 8, CHUNKS = F::DEPTH / 64;
-  // The extra 16 bytes put neighbouring tokens in different banks.
+  // The tensor copy fetches 16 bytes too many of each token, which puts neighbouring tokens in different banks.
   static constexpr int STEP_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = STEP_BYTES + 16;
   static_assert(W_SLOTS % K_SPLIT == 0 && X_SLOTS % K_SPLIT == 0, "a wait on a parity needs one set of waves a slot");
   using Gather = Exchange<CLUSTER, K_SPLIT, ROW_WAVES * TILES * GROUPS>;
 
-  struct Shared {
-    alignas(16) u8 weights[W_SLOTS][ROW_WAVES * TILES][F::BYTES];
-    alignas(16) u8 x[X_SLOTS][TOKENS][LINE];
-    typename Gather::Parts parts;
-    Gather gather;
-    Ring<W_SLOTS> weight_ring;
-    Ring<X_SLOTS> x_ring;
+  struct alignas(128) Activations {
+    u8 lines[TOKENS][LINE];
+  };
+  union Shared {
+    struct {
+      Activations x[X_SLOTS];
+      alignas(16) u8 weights[W_SLOTS][ROW_WAVES * TILES][F::BYTES];
+      typename Gather::Parts parts;
+      Codebook<F> codebook;
+      Gather gather;
+      Ring<W_SLOTS> weight_ring;
+      Ring<X_SLOTS> x_ring;
+    };
+    // With room for a third block, a multiprocessor could be given two of the same product.
+    u8 over_a_third[76 * 1024];
   };
 
   static DEV void run(const LinearArgs& args, Shared& shared) {
@@ -33,34 +42,40 @@ struct HopperDecode {
     const u32 first_tile = cluster * each + min(cluster, extra), tiles = each + (cluster < extra);
 
     start_next_kernel();
-    if (thread_index() == 0) shared.weight_ring.init(1, ROW_WAVES);
-    if (thread_index() == WAVE) shared.x_ring.init(WAVE, ROW_WAVES);
+    if (thread_index() == 0) shared.weight_ring.init(ROW_WAVES);
+    if (thread_index() == WAVE) shared.x_ring.init(ROW_WAVES);
     if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
+    shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
     if (CLUSTER > 1) ptx::barrier_cluster_arrive();
 
     Sums sums[TILES][GROUPS] = {};
-    const int row_wave = wave % ROW_WAVES, turn = wave / ROW_WAVES;
-    if (wave == WAVES) {
-      for (u32 i = 0; i < share.steps && lane_index() == 0; i++) {
-        fetch_tiles<F, true>(shared.weight_ring, shared.weights, i, tile_address<F>(args, share.first + i, first_tile),
-                             tiles);
-      }
-    } else if (wave == WAVES + 1) {
-      feed_activations(args, shared, share);
-    } else {
-      for (u32 i = turn; i < share.steps; i += K_SPLIT) {
+    const u32 own_tile = wave % ROW_WAVES * TILES, turn = wave / ROW_WAVES;
+    typename Ring<W_SLOTS>::Cursor w;
+    typename Ring<X_SLOTS>::Cursor x;
+    if (wave < WAVES) {
+      w.slot = x.slot = turn;
+      for (u32 step = turn; step < share.steps; step += K_SPLIT, w.advance(K_SPLIT), x.advance(K_SPLIT)) {
         Tile<F> loaded[TILES];
-        shared.weight_ring.await_full(i);
+        shared.weight_ring.await(w);
     // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
-    UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[i % W_SLOTS][min<u32>(row_wave * TILES + t, tiles - 1)]);
-        shared.weight_ring.release_from_wave(i);
+    UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, tiles - 1)], &shared.codebook);
+        shared.weight_ring.release_from_wave(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
-        shared.x_ring.await_full(i);
-        accumulate(sums, math, 0, CHUNKS, {shared.x[i % X_SLOTS][0], LINE, TOKENS == 1 ? 0 : (int)args.m - 1});
-        shared.x_ring.release_from_wave(i);
+        shared.x_ring.await(x);
+        accumulate(sums, math, 0, CHUNKS, {shared.x[x.slot].lines[0], LINE, TOKENS - 1});
+        shared.x_ring.release_from_wave(x.slot);
+      }
+    } else if (wave == WAVES && lane_index() == 0) {
+      stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, first_tile, tiles);
+    } else if (lane_index() == 0) {
+      ptx::prefetch_tensormap(args.x_map);
+      await_previous_kernel();
+      for (u32 step = share.first; step < share.first + share.steps; step++, x.advance()) {
+        u64* barrier = shared.x_ring.claim(x, TOKENS * LINE);
+        ptx::cp_async_bulk_tensor_load(shared.x + x.slot, args.x_map, step * (STEP_BYTES / 8), 0, barrier);
       }
     }
     sync_wave();
@@ -68,27 +83,12 @@ struct HopperDecode {
     if (wave >= WAVES) return;
 
     UNROLL for (int i = 0; i < TILES * GROUPS; i++) {
-      shared.gather.send(shared.parts, share.rank, turn, row_wave * TILES * GROUPS + i, sums[i / GROUPS][i % GROUPS]);
+      shared.gather.send(shared.parts, share.rank, turn, own_tile * GROUPS + i, sums[i / GROUPS][i % GROUPS]);
     }
     await_previous_kernel();
-    shared.gather.receive(shared.parts, share.rank, wave, WAVES, [&](u32 unit, Vec<f32, 4> total) {
-      if (unit / GROUPS < tiles) store_sums(args, total, first_tile + unit / GROUPS, unit % GROUPS * 8);
-    });
-  }
-
-  static DEV void feed_activations(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
-    constexpr int PIECES = STEP_BYTES / 16;
-    await_previous_kernel();
-    for (u32 i = 0; i < share.steps; i++) {
-      shared.x_ring.await_empty(i);
-      UNROLL for (int round = 0; round < ceil_div(TOKENS * PIECES, WAVE); round++) {
-        const u32 piece = round * WAVE + lane_index(), token = piece / PIECES, byte = piece % PIECES * 16;
-        const u64 offset = (u64)(share.first + i) * STEP_BYTES + byte;
-        if (token < args.m) copy_activations(&shared.x[i % X_SLOTS][token][byte], args, token, offset);
-      }
-      ptx::cp_async_mbarrier_arrive_noinc(shared.x_ring.full(i));
+    UNROLL for (int t = 0; t < TILES; t++) {
+      const Writer<Y> writer(args, own_tile + t < tiles ? first_tile + own_tile + t : args.row_tiles);
+      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, (turn + t) % K_SPLIT, (own_tile + t) * GROUPS, writer, 0);
     }
-    commit_copies();
-    await_copies<0>();
   }
 };

@@ -5,10 +5,10 @@
 // also fill the edges with zeros. A block has WARPGROUPS that multiply, and one more whose two busy threads feed the
 // rings. With CLUSTER = 1 the grid is persistent; otherwise each cluster splits the K of one job.
 
-// How the sums leave. STAGED needs an aligned output of type T.
+// How the sums leave. STAGED needs an aligned output of 16 bits.
 enum class Exit { DIRECT, STAGED };
 
-template <class F, class T, int TOKENS, int WARPGROUPS, int CLUSTER_, Exit EXIT, int W_SLOTS, int X_SLOTS>
+template <class F, class T, class Y, int TOKENS, int WARPGROUPS, int CLUSTER_, Exit EXIT, int W_SLOTS, int X_SLOTS>
 struct HopperPrefill {
   static constexpr int TILES = 4 * WARPGROUPS, THREADS = (TILES + 4) * WAVE, MIN_BLOCKS = 1, CLUSTER = CLUSTER_;
   static constexpr bool AWAITS_ITSELF = true;
@@ -30,9 +30,15 @@ struct HopperPrefill {
       } tiles;
       typename Gather::Parts parts;
     };
+    Codebook<F> codebook;
     Gather gather;
     Ring<W_SLOTS> weight_ring;
     Ring<X_SLOTS> x_ring;
+  };
+
+  struct Cursors {
+    typename Ring<W_SLOTS>::Cursor w;
+    typename Ring<X_SLOTS>::Cursor x;
   };
 
   template <class Body>
@@ -45,9 +51,10 @@ struct HopperPrefill {
     const Share<CLUSTER> share(args);
 
     start_next_kernel();
-    if (thread_index() == 0) shared.weight_ring.init(1, TILES);
-    if (thread_index() == WAVE) shared.x_ring.init(1, WARPGROUPS);
+    if (thread_index() == 0) shared.weight_ring.init(TILES);
+    if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS);
     if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
+    shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
 
@@ -59,21 +66,20 @@ struct HopperPrefill {
       if (CLUSTER > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
     } else {
       ptx::setmaxnreg_inc<REGISTERS>();
-      u32 use = 0;
+      Cursors cursors;
       for_each_job(args, [&](Work job) {
         Sums sums[GROUPS] = {};
-        multiply(sums, args, shared, min<u32>(wave, args.row_tiles - 1 - job.tile), use, share.steps);
+        multiply(sums, args, shared, min<u32>(wave, args.row_tiles - 1 - job.tile), cursors, share.steps);
         await_previous_kernel();
+        const Writer<Y> writer(args, job.tile + wave);
         if constexpr (CLUSTER > 1) {
           ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
     UNROLL for (int g = 0; g < GROUPS; g++) shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
-          shared.gather.receive(shared.parts, share.rank, wave, TILES, [&](u32 unit, Vec<f32, 4> total) {
-            store_sums(args, total, job.tile + unit / GROUPS, job.token + unit % GROUPS * 8);
-          });
+          shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer, job.token);
         } else if constexpr (EXIT == Exit::STAGED) {
-          store_staged(sums, args, shared, job, wave);
+          store_staged(sums, writer.bias, args, shared, job, wave);
         } else {
-          UNROLL for (int g = 0; g < GROUPS; g++) store_sums(args, sums[g], job.tile + wave, job.token + 8 * g);
+          UNROLL for (int g = 0; g < GROUPS; g++) writer.store(args, sums[g], job.token + 8 * g);
         }
       });
       if (EXIT == Exit::STAGED) ptx::cp_async_bulk_wait_group_read<0>();
@@ -81,66 +87,63 @@ struct HopperPrefill {
   }
 
   static DEV void feed_weights(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
-    u32 use = 0;
+    typename Ring<W_SLOTS>::Cursor w;
     for_each_job(args, [&](Work job) {
-      for (u32 step = share.first; step < share.first + share.steps; step++) {
-        fetch_tiles<F, TOKENS <= 64>(shared.weight_ring, shared.tiles.weights, use++, tile_address<F>(args, step, job.tile),
-                                     min<u32>(TILES, args.row_tiles - job.tile));
-      }
+      const u32 tiles = min<u32>(TILES, args.row_tiles - job.tile);
+      stream_tiles<F, TOKENS <= 64>(args, shared.weight_ring, w, shared.tiles.weights, share, job.tile, tiles);
     });
   }
 
   static DEV void feed_activations(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
-    u32 use = 0;
+    typename Ring<X_SLOTS>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
     await_previous_kernel();
     for_each_job(args, [&](Work job) {
-      for (u32 chunk = share.first * CHUNKS; chunk < (share.first + share.steps) * CHUNKS; chunk++, use++) {
-        u64* barrier = shared.x_ring.expect(use, TOKENS * 128);
-        ptx::cp_async_bulk_tensor_load(shared.tiles.x[use % X_SLOTS], args.x_map, 64 * chunk, job.token, barrier);
+      for (u32 chunk = share.first * CHUNKS; chunk < (share.first + share.steps) * CHUNKS; chunk++, x.advance()) {
+        u64* barrier = shared.x_ring.claim(x, TOKENS * 128);
+        ptx::cp_async_bulk_tensor_load(shared.tiles.x[x.slot], args.x_map, 64 * chunk, job.token, barrier);
       }
     });
   }
 
-  // The main loop, for one warp's tile of each slot. `use` counts the weight ring's slots from job to job.
-  static DEV void multiply(Sums (&sums)[GROUPS], const LinearArgs& args, Shared& shared, int tile, u32& use, u32 steps) {
+  // The main loop, for one warp's tile of each slot.
+  static DEV void multiply(Sums (&sums)[GROUPS], const LinearArgs& args, Shared& shared, int tile, Cursors& at, u32 steps) {
     // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
-    constexpr u32 IN_FLIGHT = CHUNKS > 1;
+    constexpr bool OVERLAP = CHUNKS > 1;
     const bool leader = thread_index() % 128 == 0;
+    u32 busy_slot = 0;
     UNROLL for (int i = 0; i < 4 * GROUPS; i++) ptx::pin(sums[i / 4][i % 4]);
-    for (u32 step = 0; step < steps; step++, use++) {
+    for (u32 step = 0; step < steps; step++, at.w.advance()) {
       Tile<F> loaded;
-      shared.weight_ring.await_full(use);
-      loaded.load(shared.tiles.weights[use % W_SLOTS][tile]);
-      shared.weight_ring.release_from_wave(use);
+      shared.weight_ring.await(at.w);
+      loaded.load(shared.tiles.weights[at.w.slot][tile], &shared.codebook);
+      shared.weight_ring.release_from_wave(at.w.slot);
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
-      UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+      UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++, at.x.advance()) {
         typename Arithmetic<F, T>::Weights weights;
         math.prepare(weights, chunk);
         Vec<u32, 4> a[4];
         UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
         UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
-        const u32 x_use = use * CHUNKS + chunk;
-        shared.x_ring.await_full(x_use);
+        shared.x_ring.await(at.x);
         ptx::wgmma_fence();
-        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], ptx::swizzled_tile(shared.tiles.x[x_use % X_SLOTS], s));
+        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], ptx::swizzled_tile(shared.tiles.x[at.x.slot], s));
         ptx::wgmma_commit_group();
-        ptx::wgmma_wait_group<IN_FLIGHT>();
-        if (leader && step * CHUNKS + chunk >= IN_FLIGHT) shared.x_ring.release(x_use - IN_FLIGHT);
+        ptx::wgmma_wait_group<OVERLAP>();
+        if (leader && (step || chunk || !OVERLAP)) shared.x_ring.release(OVERLAP ? busy_slot : at.x.slot);
+        busy_slot = at.x.slot;
       }
     }
     ptx::wgmma_wait_group<0>();
     UNROLL for (int i = 0; i < 4 * GROUPS; i++) ptx::pin(sums[i / 4][i % 4]);
-    if (IN_FLIGHT && leader && steps) shared.x_ring.release(use * CHUNKS - 1);
+    if (OVERLAP && leader && steps) shared.x_ring.release(busy_slot);
   }
 
   // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
-  static DEV void store_staged(Sums (&sums)[GROUPS], const LinearArgs& args, Shared& shared, Work job, int wave) {
+  static DEV void store_staged(Sums (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared, Work job, int wave) {
     const int lane = lane_index(), warpgroup = wave / 4;
     const bool leader = thread_index() % 128 == 0;
-    f32 bias[2];
-    UNROLL for (int p = 0; p < 2; p++) bias[p] = bias_of(args, 16 * (job.tile + wave) + Matrix::a_place(p).line);
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {
       auto& box = shared.tiles.boxes[warpgroup][b % BOXES];
       if (leader) ptx::cp_async_bulk_wait_group_read<BOXES - 1>();
@@ -149,7 +152,7 @@ struct HopperPrefill {
         Vec<u32, 4> pairs;
         UNROLL for (int i = 0; i < 4; i++) {
           const f32* two = sums[(b * BOX_TOKENS + token) / 8 + i / 2] + i % 2 * 2;
-          pairs[i] = pack2<T>(fma(two[0], args.inverse_gain, bias[i % 2]), fma(two[1], args.inverse_gain, bias[i % 2]));
+          pairs[i] = pack2<Y>(fma(two[0], args.inverse_gain, bias[i % 2]), fma(two[1], args.inverse_gain, bias[i % 2]));
         }
         const int swizzled = (wave % 4 * 2 + lane / 8 % 2) ^ lane % 8;
         ptx::stmatrix_x4_trans(&box[token + lane / 16 * 8 + lane % 8][16 * swizzled], pairs);

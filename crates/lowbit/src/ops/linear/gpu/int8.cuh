@@ -5,7 +5,7 @@ struct alignas(16) Int8Span {
   f32 scale, sum, step_sums[2];
 };
 
-// Within a step of 16, word q of the codes holds the columns of quarter q, in the order of a decoder's bytes.
+// Within a step of 16, word q of the codes holds the columns of quarter q, in the order 0, 2, 1, 3.
 struct Int8Chunk {
   u32 codes[16];
   Int8Span spans[2];

@@ -4,13 +4,13 @@ mod choice;
 mod prepare;
 mod tiling;
 
-use lowbit_gpu::{In, Out, Source, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
+use lowbit_gpu::{In, Out, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
 pub(crate) use prepare::Operand;
 use prepare::{Rows, prepare};
 pub(crate) use tiling::{Problem, Tiling};
 
 use super::Operands;
-use crate::weight::gpu::{DECODERS, Packed, TILE};
+use crate::weight::gpu::{DECODERS, Packed};
 use crate::{DType, Format, Result};
 
 kernel_args! {
@@ -18,6 +18,7 @@ kernel_args! {
         x_map: TensorMap,
         y_map: TensorMap,
         weight: In,
+        codebook: In,
         x: In,
         y: Out,
         bias: In,
@@ -32,7 +33,6 @@ kernel_args! {
         row_tiles: u32,
         /// The tiles along K.
         steps: u32,
-        y_type: u32,
         bias_type: u32,
         gain: f32,
         inverse_gain: f32,
@@ -45,7 +45,7 @@ macro_rules! main_loop {
     ($name:literal, $($file:literal),+) => {
         Template {
             name: $name,
-            sources: &[TILE, DECODERS, INT8, source!("arithmetic.cuh"), source!("product.cuh"), $(source!($file)),+],
+            sources: &[DECODERS, INT8, source!("arithmetic.cuh"), source!("product.cuh"), $(source!($file)),+],
             args: LinearArgs::DECL,
         }
     };
@@ -66,7 +66,7 @@ impl Operand {
     }
 }
 
-/// `Type` in product.cuh.
+/// `BiasType` in product.cuh.
 fn type_code(dtype: DType) -> u32 {
     DType::FLOATS.iter().position(|&float| float == dtype).expect("the operands are floats") as u32
 }
@@ -78,10 +78,12 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
     let tiling = tiling.unwrap_or_else(|| problem.choose());
     let x = prepare(stream, x, operand)?;
     let gain = if let Operand::Float(dtype) = operand { weight.gain(dtype) } else { 1.0 };
+    let [tiles, codebook] = weight.inputs(stream);
     let mut args = LinearArgs {
         x_map: TensorMap::NULL,
         y_map: TensorMap::NULL,
-        weight: stream.input(&weight.buffer, 0),
+        weight: tiles,
+        codebook,
         x: x.start,
         y: y.output(stream),
         bias: bias.map_or(In::NULL, |bias| bias.input(stream)),
@@ -93,42 +95,32 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
         n: weight.rows as u32,
         row_tiles: problem.row_tiles as u32,
         steps: problem.steps as u32,
-        y_type: type_code(y.dtype()),
         bias_type: bias.map_or(0, |bias| type_code(bias.dtype())),
         gain,
         inverse_gain: gain.recip(),
     };
 
-    let (format, x_type) = (weight.layout.decoder.into(), operand.into());
+    let (format, x_type, y_type) = (weight.layout.decoder.into(), operand.into(), y.dtype().into());
     let kernel = match tiling {
         Tiling::Portable { tokens, tiles, row_waves, k_split } => {
-            gpu.kernel(&PORTABLE, &[format, x_type, tokens.into(), tiles.into(), row_waves.into(), k_split.into()])?
+            let [a, b, c, d] = [tokens, tiles, row_waves, k_split].map(Into::into);
+            gpu.kernel(&PORTABLE, &[format, x_type, y_type, a, b, c, d])?
         }
         Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
+            args.x_map = x.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)?;
             let [a, b, c, d, e, f, g] = [tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots].map(Into::into);
-            gpu.kernel(&HOPPER_DECODE, &[format, x_type, a, b, c, d, e, f, g])?
+            gpu.kernel(&HOPPER_DECODE, &[format, x_type, y_type, a, b, c, d, e, f, g])?
         }
         Tiling::Prefill { tokens, warpgroups, cluster } => {
-            let map = |rows: &Rows, tokens: usize| {
-                gpu.tensor_map(&TensorMapSpec {
-                    address: rows.start.address(),
-                    element_bytes: 2,
-                    dims: [rows.bytes as u64 / 2, m as u64],
-                    row_stride_bytes: rows.stride as u64,
-                    tile: [64, tokens as u32],
-                    swizzle: Swizzle::Bytes128,
-                })
-            };
-            args.x_map = map(&x, tokens)?;
-            let staged =
-                Rows::of(&y.view(), args.y.into()).filter(|_| cluster == 1 && operand == Operand::Float(y.dtype()));
+            args.x_map = x.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128)?;
+            let staged = Rows::of(&y.view(), args.y.into()).filter(|_| cluster == 1 && y.dtype().size() == 2);
             if let Some(y) = &staged {
-                args.y_map = map(y, tokens.min(64))?;
+                args.y_map = y.tensor_map(gpu, 2, [64, tokens.min(64)], Swizzle::Bytes128)?;
             }
             let exit = if staged.is_some() { "Exit::STAGED" } else { "Exit::DIRECT" }.into();
             let [w_slots, x_slots] = problem.prefill_slots(tokens, warpgroups, cluster);
             let [a, b, c, d, e] = [tokens, warpgroups, cluster, w_slots, x_slots].map(Into::into);
-            gpu.kernel(&HOPPER_PREFILL, &[format, x_type, a, b, c, exit, d, e])?
+            gpu.kernel(&HOPPER_PREFILL, &[format, x_type, y_type, a, b, c, exit, d, e])?
         }
     };
     // SAFETY: the kernels read the weight's whole tiles and `x_row_bytes` of `m` rows, and write `y` within `m` by `n`.

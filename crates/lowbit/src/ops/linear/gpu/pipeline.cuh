@@ -1,37 +1,35 @@
 // What Hopper's two main loops share: rings that producer warps fill, and sums that cross a cluster.
 
-// Slots in shared memory that are filled and read in turn. Both sides count uses; use i takes slot i % SLOTS.
+// Slots in shared memory that are filled and read in turn.
 template <int SLOTS>
 struct Ring {
+  // A thread's place in the ring.
+  struct Cursor {
+    u32 slot = 0, lap = 0;
+
+    DEV void advance(u32 slots = 1) {
+      slot += slots;
+      if (slot >= SLOTS) slot -= SLOTS, lap ^= 1;
+    }
+  };
   u64 filled[SLOTS], emptied[SLOTS];
 
-  DEV void init(u32 writers, u32 readers) {
-    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, writers), ptx::mbarrier_init(emptied + i, readers);
+  DEV void init(u32 readers) {
+    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, 1), ptx::mbarrier_init(emptied + i, readers);
   }
-  DEV u64* full(u32 use) { return filled + use % SLOTS; }
-  DEV void await_full(u32 use) { ptx::mbarrier_wait_parity(full(use), use / SLOTS & 1); }
-  DEV void await_empty(u32 use) {
-    if (use >= SLOTS) ptx::mbarrier_wait_parity(emptied + use % SLOTS, ~(use / SLOTS) & 1);
+  // Waits for a slot to be free, and gives the barrier that must count the bytes of the copy into it.
+  DEV u64* claim(Cursor at, u32 bytes) {
+    ptx::mbarrier_wait_parity(emptied + at.slot, at.lap ^ 1);
+    ptx::mbarrier_arrive_expect_tx(filled + at.slot, bytes);
+    return filled + at.slot;
   }
-  DEV void release(u32 use) { ptx::mbarrier_arrive(emptied + use % SLOTS); }
-  DEV void release_from_wave(u32 use) {
+  DEV void await(Cursor at) { ptx::mbarrier_wait_parity(filled + at.slot, at.lap); }
+  DEV void release(u32 slot) { ptx::mbarrier_arrive(emptied + slot); }
+  DEV void release_from_wave(u32 slot) {
     sync_wave();
-    if (lane_index() == 0) release(use);
-  }
-  // Claims a slot for a bulk copy, and gives the barrier that must count its bytes.
-  DEV u64* expect(u32 use, u32 bytes) {
-    await_empty(use);
-    ptx::mbarrier_arrive_expect_tx(full(use), bytes);
-    return full(use);
+    if (lane_index() == 0) release(slot);
   }
 };
-
-// Copies a run of tiles into a ring. Weights that are read only ONCE should be the first to leave the L2 cache.
-template <class F, bool ONCE, int SLOTS, int TILES>
-DEV void fetch_tiles(Ring<SLOTS>& ring, u8 (&slots)[SLOTS][TILES][F::BYTES], u32 use, const u8* first, u32 tiles) {
-  const u32 bytes = tiles * F::BYTES;
-  ptx::cp_async_bulk(slots[use % SLOTS], first, bytes, ring.expect(use, bytes), ptx::createpolicy<ONCE>());
-}
 
 // The steps along K of one of a cluster's blocks.
 template <int CLUSTER>
@@ -42,6 +40,18 @@ struct Share {
     steps = (rank + 1) * args.steps / CLUSTER - first;
   }
 };
+
+// Copies a run of tiles into a ring, for each step of a share. Weights that are read only ONCE should be the first to
+// leave the L2 cache.
+template <class F, bool ONCE, int SLOTS, int TILES, int CLUSTER>
+DEV void stream_tiles(const LinearArgs& args, Ring<SLOTS>& ring, typename Ring<SLOTS>::Cursor& at,
+                      u8 (&slots)[SLOTS][TILES][F::BYTES], Share<CLUSTER> share, u32 first_tile, u32 tiles) {
+  const u32 bytes = tiles * F::BYTES;
+  for (u32 step = share.first; step < share.first + share.steps; step++, at.advance()) {
+    const u8* source = tile_address<F>(args, step, first_tile);
+    ptx::cp_async_bulk(slots[at.slot], source, bytes, ring.claim(at, bytes), ptx::createpolicy<ONCE>());
+  }
+}
 
 // Gathers the sums of UNITS matrix instructions from TURNS waves in each block. Block u % CLUSTER totals unit u.
 template <int CLUSTER, int TURNS, int UNITS>
@@ -55,19 +65,22 @@ struct Exchange {
     if (CLUSTER > 1) ptx::mbarrier_arrive_expect_tx(&arrived, pieces * sizeof(Sums));
   }
   DEV void send(Parts& parts, u32 rank, int turn, int unit, const Sums& sums) {
-    auto& place = parts.at(rank * TURNS + turn, unit / CLUSTER);
     if constexpr (CLUSTER == 1) {
-      place = {sums[0], sums[1], sums[2], sums[3]};
+      parts.put(turn, unit, sums);
       ptx::mbarrier_arrive(&arrived);
     } else {
       const u32 owner = unit % CLUSTER;
-      ptx::st_async(ptx::mapa(&place, owner), {sums[0], sums[1], sums[2], sums[3]}, ptx::mapa(&arrived, owner));
+      const auto* place = &parts.at(rank * TURNS + turn, unit / CLUSTER);
+      ptx::st_async(ptx::mapa(place, owner), {sums[0], sums[1], sums[2], sums[3]}, ptx::mapa(&arrived, owner));
     }
   }
-  // Calls store(unit, sums) for this block's units, which `waves` waves share.
-  template <class Store>
-  DEV void receive(Parts& parts, u32 rank, int wave, int waves, Store store) {
+  // Totals and stores this block's part of a tile, whose units begin at `first`. The tile's waves take turns.
+  template <int GROUPS, class Y>
+  DEV void finish(const LinearArgs& args, Parts& parts, u32 rank, int turn, u32 first, const Writer<Y>& writer, u32 token) {
     ptx::mbarrier_wait_parity(&arrived, 0);
-    for (int i = wave; i * CLUSTER + rank < UNITS; i += waves) store(i * CLUSTER + rank, parts.total(i));
+    const u32 own = (rank + CLUSTER - first % CLUSTER) % CLUSTER + turn * CLUSTER;
+    UNROLL for (int i = 0; i < GROUPS; i += CLUSTER * TURNS) {
+      if (own + i < GROUPS) writer.store(args, parts.total((first + own + i) / CLUSTER), token + 8 * (own + i));
+    }
   }
 };

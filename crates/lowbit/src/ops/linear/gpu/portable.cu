@@ -4,7 +4,7 @@
 // straight to registers, one tile ahead. Activations are shared, and pass through two buffers in shared memory.
 // With few tokens there are too few rows to fill the chip, so K_SPLIT sets of waves take turns along K.
 
-template <class F, class X, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
+template <class F, class X, class Y, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
 struct Portable {
   using Math = Arithmetic<F, X>;
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = WAVES * WAVE;
@@ -18,9 +18,12 @@ struct Portable {
   static constexpr int SLICE_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = SLICE_BYTES + 16;
   static constexpr int UNITS = ROW_WAVES * TILES * GROUPS;
 
-  union Shared {
-    alignas(16) u8 x[2][K_SPLIT][TOKENS][LINE];
-    Partials<K_SPLIT, K_SPLIT == 1 ? 1 : UNITS> partials;
+  struct Shared {
+    union {
+      alignas(16) u8 x[2][K_SPLIT][TOKENS][LINE];
+      Partials<K_SPLIT, K_SPLIT == 1 ? 1 : UNITS> partials;
+    };
+    Codebook<F> codebook;
   };
 
   static DEV void run(const LinearArgs& args, Shared& shared) {
@@ -33,21 +36,24 @@ struct Portable {
     const auto fetch_weights = [&](u32 round) {
       const u32 step = min(round * K_SPLIT + turn, args.steps - 1);
     UNROLL for (int t = 0; t < TILES; t++) {
-        next[t].load(tile_address<F>(args, step, min(first_tile + t, args.row_tiles - 1)));
+        next[t].load(tile_address<F>(args, step, min(first_tile + t, args.row_tiles - 1)), &shared.codebook);
       }
     };
     const auto fetch_activations = [&](u32 slice) {
       constexpr int PIECES = SLICE_BYTES / 16;
       for (int i = thread_index(); i < tokens * K_SPLIT * PIECES; i += THREADS) {
         const int token = i / (K_SPLIT * PIECES), whose = i / PIECES % K_SPLIT, byte = i % PIECES * 16;
-        const u64 start = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES;
-        copy_activations(&shared.x[slice % 2][whose][token][byte], args, job.token + token, start + byte);
+        const u64 offset = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES + byte;
+        const bool inside = offset < args.x_row_bytes;
+        const u8* row = (const u8*)args.x + (job.token + token) * args.x_stride;
+        copy_async(&shared.x[slice % 2][whose][token][byte], row + (inside ? offset : 0), inside);
       }
       commit_copies();
     };
 
     start_next_kernel();
     if (rounds) fetch_weights(0);
+    shared.codebook.template fill<THREADS>(args.codebook);
     await_previous_kernel();
     if (rounds) fetch_activations(0);
 
@@ -67,19 +73,21 @@ struct Portable {
       }
     }
 
-    if constexpr (K_SPLIT == 1) {
-      UNROLL for (int i = 0; i < TILES * GROUPS; i++) {
-        store_sums(args, sums[i / GROUPS][i % GROUPS], first_tile + i / GROUPS, job.token + i % GROUPS * Matrix::COLUMNS);
-      }
-    } else {
+    const int first_unit = row_wave * TILES * GROUPS;
+    if constexpr (K_SPLIT > 1) {
       sync_block();
-      UNROLL for (int i = 0; i < TILES * GROUPS; i++) {
-        auto& part = shared.partials.at(turn, row_wave * TILES * GROUPS + i);
-        UNROLL for (int e = 0; e < Matrix::SUMS; e++) part[e] = sums[i / GROUPS][i % GROUPS][e];
-      }
+      UNROLL for (int i = 0; i < TILES * GROUPS; i++) shared.partials.put(turn, first_unit + i, sums[i / GROUPS][i % GROUPS]);
       sync_block();
-      for (int unit = wave; unit < UNITS; unit += WAVES) {
-        store_sums(args, shared.partials.total(unit), job.tile + unit / GROUPS, job.token + unit % GROUPS * Matrix::COLUMNS);
+    }
+    UNROLL for (int t = 0; t < TILES; t++) {
+      const Writer<Y> writer(args, first_tile + t);
+      UNROLL for (int g = 0; g < GROUPS; g++) {
+        const u32 token = job.token + g * Matrix::COLUMNS, i = t * GROUPS + g;
+        if constexpr (K_SPLIT == 1) {
+          writer.store(args, sums[t][g], token);
+        } else if (i % K_SPLIT == turn) {
+          writer.store(args, shared.partials.total(first_unit + i), token);
+        }
       }
     }
   }

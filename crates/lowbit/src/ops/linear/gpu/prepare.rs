@@ -1,6 +1,6 @@
 //! Activations in the form that the main loops copy.
 
-use lowbit_gpu::{In, Out, Param, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Gpu, In, Out, Param, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
 
 use super::INT8;
 use crate::{DType, Result, View};
@@ -41,6 +41,7 @@ impl From<Operand> for Param {
 /// Rows of bytes whose address, stride and length are all multiples of 16.
 pub(super) struct Rows {
     pub start: In,
+    pub count: usize,
     pub stride: usize,
     pub bytes: usize,
 }
@@ -51,7 +52,19 @@ impl Rows {
         let (size, [m, k]) = (view.dtype().size(), [view.shape()[0], view.shape()[1]]);
         let (bytes, stride) = (k * size, if m == 1 { k } else { view.strides()[0] } * size);
         let aligned = view.strides()[1] == 1 && (start.address() as usize | stride | bytes).is_multiple_of(16);
-        aligned.then_some(Self { start, stride, bytes })
+        aligned.then_some(Self { start, count: m, stride, bytes })
+    }
+
+    /// For copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.
+    pub fn tensor_map(&self, gpu: &Gpu, element_bytes: usize, tile: [usize; 2], swizzle: Swizzle) -> Result<TensorMap> {
+        Ok(gpu.tensor_map(&TensorMapSpec {
+            address: self.start.address(),
+            element_bytes: element_bytes as u32,
+            dims: [self.bytes / element_bytes, self.count].map(|dim| dim as u64),
+            row_stride_bytes: self.stride as u64,
+            tile: tile.map(|side| side as u32),
+            swizzle,
+        })?)
     }
 }
 
@@ -74,5 +87,5 @@ pub(super) fn prepare(stream: &Stream, x: View, operand: Operand) -> Result<Rows
     };
     // SAFETY: the kernel reads `x` within its shape, and writes `m` rows of `chunks` chunks.
     unsafe { stream.launch(&kernel, (m as u64 * u64::from(args.quads)).div_ceil(kernel.threads().into()), &args) }?;
-    Ok(Rows { start: args.out.into(), stride: bytes, bytes })
+    Ok(Rows { start: args.out.into(), count: m, stride: bytes, bytes })
 }

@@ -1,37 +1,38 @@
 // What the main loops share: the order of their jobs, and the way out for their sums.
 
-// The types of the output and the bias are arguments, since they cost nothing outside the loops.
-enum class Type : u32 { F32, F16, BF16 };
-
-DEV f32 load_as(u32 type, const void* values, u64 index) {
-  if (Type(type) == Type::F32) return ((const f32*)values)[index];
-  const u16 bits = ((const u16*)values)[index];
-  return Type(type) == Type::F16 ? to_f32(f16{bits}) : to_f32(bf16{bits});
-}
-
-DEV void store_as(u32 type, void* values, u64 index, f32 value) {
-  if (Type(type) == Type::F32) {
-    ((f32*)values)[index] = value;
-  } else {
-    ((u16*)values)[index] = Type(type) == Type::F16 ? from_f32<f16>(value).bits : from_f32<bf16>(value).bits;
-  }
-}
+// The bias is read once, so its type can be an argument.
+enum class BiasType : u32 { F32, F16, BF16 };
 
 DEV f32 bias_of(const LinearArgs& args, u32 row) {
-  return args.bias && row < args.n ? load_as(args.bias_type, args.bias, row * args.bias_stride) : 0;
+  if (!args.bias || row >= args.n) return 0;
+  if (BiasType(args.bias_type) == BiasType::F32) return ((const f32*)args.bias)[row * args.bias_stride];
+  const u16 bits = ((const u16*)args.bias)[row * args.bias_stride];
+  return BiasType(args.bias_type) == BiasType::F16 ? to_f32(f16{bits}) : to_f32(bf16{bits});
 }
 
-// Stores the sums of one matrix instruction, for a tile of rows and the tokens from `token` on.
-template <class Values>
-DEV void store_sums(const LinearArgs& args, const Values& sums, u32 tile, u32 token) {
-  UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-    const u32 m = token + Matrix::sum_column(i), n = 16 * tile + Matrix::a_place(Matrix::sum_part(i)).line;
-    if (m < args.m && n < args.n) {
-      const f32 value = fma(sums[i], args.inverse_gain, bias_of(args, n));
-      store_as(args.y_type, args.y, m * args.y_strides[0] + n * args.y_strides[1], value);
+// Stores a lane's sums for one tile of rows, as Y.
+template <class Y>
+struct Writer {
+  Y* outputs[Matrix::A_PARTS];  // of the first token; null for a row past the end
+  f32 bias[Matrix::A_PARTS];
+
+  DEV Writer(const LinearArgs& args, u32 tile) {
+    UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+      const u32 row = 16 * tile + Matrix::a_place(p).line;
+      outputs[p] = row < args.n ? (Y*)args.y + row * args.y_strides[1] : nullptr;
+      bias[p] = bias_of(args, row);
     }
   }
-}
+  // The sums of one matrix instruction, for the tokens from `first` on.
+  template <class Values>
+  DEV void store(const LinearArgs& args, const Values& sums, u32 first) const {
+    UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
+      const u32 token = first + Matrix::sum_column(i), p = Matrix::sum_part(i);
+      const Y value = from_f32<Y>(fma(sums[i], args.inverse_gain, bias[p]));
+      if (token < args.m && outputs[p]) outputs[p][token * args.y_strides[0]] = value;
+    }
+  }
+};
 
 // Sums over PARTS ranges of K, for UNITS matrix instructions. They are added in order, so every run gives the same bits.
 template <int PARTS, int UNITS>
@@ -40,6 +41,11 @@ struct Partials {
   Part parts[PARTS][UNITS][WAVE];
 
   DEV Part& at(int part, int unit) { return parts[part][unit][lane_index()]; }
+  DEV void put(int part, int unit, const Sums& sums) { 
+    Part values;
+    UNROLL for (int i = 0; i < Matrix::SUMS; i++) values[i] = sums[i];
+    at(part, unit) = values;
+  }
   DEV Part total(int unit) {
     Part sums = at(0, unit);
     UNROLL for (int part = 1; part < PARTS; part++) {
@@ -69,10 +75,4 @@ struct Job {
 template <class F>
 DEV const u8* tile_address(const LinearArgs& args, u32 step, u32 tile) {
   return (const u8*)args.weight + ((u64)step * args.row_tiles + tile) * F::BYTES;
-}
-
-// Starts copying the 16 bytes at `offset` of a token's row. Past the row's end they are zeros.
-DEV void copy_activations(void* shared, const LinearArgs& args, u32 token, u64 offset) {
-  const bool inside = offset < args.x_row_bytes;
-  copy_async(shared, (const u8*)args.x + token * args.x_stride + (inside ? offset : 0), inside);
 }

@@ -40,6 +40,7 @@ pub(crate) struct Problem {
     pub steps: usize,
     pub operand: Operand,
     pub tile_bytes: usize,
+    pub codebook_bytes: usize,
     /// The chunks of 64 columns in a tile.
     pub chunks: usize,
     pub units: usize,
@@ -54,6 +55,7 @@ impl Problem {
             steps: weight.steps(),
             operand,
             tile_bytes: weight.layout.bytes(),
+            codebook_bytes: weight.layout.codebook.len(),
             chunks: weight.layout.depth / 64,
             units: gpu.units() as usize,
             arch: *gpu.arch(),
@@ -77,13 +79,17 @@ impl Problem {
         }
     }
 
+    /// The bytes of one token in a slot of the decode loop's ring.
+    pub fn decode_line(&self) -> usize {
+        self.chunks * self.operand.chunk_bytes() + 16
+    }
+
     /// A decode tiling whose rings hold about these many bytes, if it can fit in half a multiprocessor.
     pub fn decode(&self, [tiles, row_waves, k_split, cluster]: [usize; 4], ring_bytes: [usize; 2]) -> Option<Tiling> {
         let tokens = if self.m == 1 { 1 } else { self.m.next_multiple_of(8) };
-        let slot_bytes =
-            [tiles * row_waves * self.tile_bytes, tokens * (self.chunks * self.operand.chunk_bytes() + 16)];
+        let slot_bytes = [tiles * row_waves * self.tile_bytes, (tokens * self.decode_line()).next_multiple_of(128)];
         let parts = cluster * k_split * (tiles * row_waves * tokens.div_ceil(8)).div_ceil(cluster) * 512;
-        let room = (self.arch.shared_per_unit / 2).checked_sub(2048 + parts)?;
+        let room = (self.arch.shared_per_unit / 2).checked_sub(2048 + self.codebook_bytes + parts)?;
         let (fewest, most) = (k_split.max(2), 16usize.next_multiple_of(k_split));
         let slots = |bytes: usize, slot: usize| (bytes / slot / k_split * k_split).clamp(fewest, most);
         let x_slots = slots(ring_bytes[1].min(room.checked_sub(fewest * slot_bytes[0])?), slot_bytes[1]);
@@ -95,7 +101,7 @@ impl Problem {
     /// The depths of the prefill loop's rings, which share all the room that there is about equally along K.
     pub fn prefill_slots(&self, tokens: usize, warpgroups: usize, cluster: usize) -> [usize; 2] {
         let boxes = if cluster == 1 { warpgroups * tokens.min(128) * 128 } else { 0 };
-        let room = self.arch.shared_per_block - 2048 - boxes;
+        let room = self.arch.shared_per_block - 2048 - self.codebook_bytes - boxes;
         let (w_slot, x_slot) = (4 * warpgroups * self.tile_bytes, 128 * tokens);
         let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).clamp(2, 8);
         [w_slots, (room.saturating_sub(w_slots * w_slot) / x_slot).min(12)]

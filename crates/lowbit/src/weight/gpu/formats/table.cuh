@@ -1,0 +1,52 @@
+// The formats whose nibbles select from a short table of levels.
+
+// Up to 16 signed bytes, which live in the operands of byte permutations.
+template <int... LEVELS>
+struct Levels {
+  static DEV constexpr u32 word(int index) {
+    constexpr int levels[16] = {LEVELS...};
+    u32 bytes = 0;
+    for (int i = 0; i < 4; i++) bytes |= (u32)(levels[4 * index + i] + 128) << 8 * i;
+    return bytes;
+  }
+  // The codes of one step of a span, whose eight nibbles are `selectors`.
+  static DEV u32 select(u32 selectors, int s) {
+    constexpr u32 A = word(0), B = word(1), C = word(2), D = word(3);
+    if (sizeof...(LEVELS) <= 8) return permute_bytes(A, B, selectors >> 16 * s);
+    const u32 low = (selectors & 0x77777777) >> 16 * s,
+              which = and_or(selectors >> 1, 0x44444444, 0x32103210) >> 16 * s;
+    return permute_bytes(permute_bytes(A, B, low), permute_bytes(C, D, low), which);
+  }
+};
+
+using Iq4Levels = Levels<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
+using DoubledE2m1 = Levels<0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
+
+struct Iq4Nl : Strand<256 + 32, 0> {
+  DEV u32 codes(int step) const { return Iq4Levels::select(own.words[step / 2], step % 2); }
+  DEV Scale scale(int group) const { return {own.half(256 + 16 * group)}; }
+};
+
+struct Iq4Xs : Strand<256, 64> {
+  DEV u32 codes(int step) const { return Iq4Levels::select(own.words[step / 2], step % 2); }
+  DEV Scale scale(int group) const {
+    return {common.half(0) * ((int)(common.at(16 + 12 * quarter) >> 6 * group & 63) - 32)};
+  }
+};
+
+struct Mxfp4 : Strand<256 + 16, 0> {
+  DEV u32 codes(int step) const { return DoubledE2m1::select(own.words[step / 2], step % 2); }
+  DEV Scale scale(int group) const {
+    const u32 x = own.get(256 + 8 * group, 8);  // 2^(x - 128), which is subnormal for the first two
+    return {bit_cast<f32>(x < 2 ? 0x00200000 << x : (x - 1) << 23)};
+  }
+};
+
+struct Nvfp4 : Strand<256 + 32, 0> {
+  static constexpr int GROUP = 16;
+  DEV u32 codes(int step) const { return DoubledE2m1::select(own.words[step / 2], step % 2); }
+  DEV Scale scale(int group) const {
+    const u32 e4m3 = own.get(256 + 8 * group, 8);  // moved into an f16, it is worth 2^-8 as much
+    return {e4m3 == 0x7F ? 0 : to_f32(f16{(u16)((e4m3 & 0x7F) << 7)}) * 128};
+  }
+};

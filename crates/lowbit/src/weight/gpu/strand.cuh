@@ -1,0 +1,83 @@
+// What a format's decoder is made of.
+//
+// A decoder holds one strand, a quarter of one row of a tile, as the two strings of bits that its rule makes (rule.rs).
+// It knows nothing of memory, waves or matrix instructions. Columns come in steps of 16, and in spans of two steps.
+
+// Bits in registers. Every position is a constant once the loops are unrolled, except in `at`.
+template <int BITS>
+struct BitString {
+  u32 words[BITS ? (BITS + 31) / 32 : 1];
+
+  // Loads string `index` of COUNT, whose pieces lie as tile.rs describes.
+  template <int COUNT, int DONE = 0>
+  DEV void load(const u8* strings, int index) {
+    constexpr int LEFT = BITS / 8 - DONE, SIZE = LEFT >= 16 ? 16 : LEFT >= 8 ? 8 : LEFT >= 4 ? 4 : LEFT >= 2 ? 2 : LEFT;
+    const u8* piece = strings + COUNT * DONE + SIZE * index;
+    if constexpr (SIZE >= 4) {
+      const auto loaded = *(const Vec<u32, SIZE / 4>*)piece;
+    UNROLL for (int i = 0; i < SIZE / 4; i++) words[DONE / 4 + i] = loaded[i];
+    } else if constexpr (SIZE > 0) {
+      const u32 loaded = SIZE == 2 ? *(const u16*)piece : *piece;
+      words[DONE / 4] = DONE % 4 ? words[DONE / 4] | loaded << 16 : loaded;
+    }
+    if constexpr (SIZE < LEFT) load<COUNT, DONE + SIZE>(strings, index);
+  }
+
+  DEV u32 get(int start, int width) const {
+    const u64 pair = words[start / 32] | (u64)words[(start + width - 1) / 32] << 32;
+    return (start % 32 + width > 32 ? pair >> start % 32 : words[start / 32] >> start % 32) & ~0u >> (32 - width);
+  }
+  DEV f32 half(int start) const { return to_f32(f16{(u16)get(start, 16)}); }
+  // The bits from `start` on, in a string of at most 64.
+  DEV u32 at(int start) const { return (words[0] | (u64)words[(BITS - 1) / 32] << 32) >> start; }
+};
+
+// Shifts a word so that bit `from` becomes bit `to`.
+DEV u32 shift_bit(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
+
+struct Scale {
+  f32 factor, offset = 0;
+};
+
+// The base of every decoder, with the defaults. The decoder of a block format adds:
+//   codes(step)   the strand's four unsigned codes of a step, a byte each; or, with a codebook, `run` and `Table`
+//   scale(group)  a scale from the strand's share, which is that quarter of the row's groups
+// A value is factor * code - offset if HAS_OFFSET, and otherwise factor * (code - CENTRE).
+template <int OWN_BITS, int COMMON_BITS>
+struct Strand {
+  static constexpr int BYTES = 64 * OWN_BITS / 8 + 16 * COMMON_BITS / 8;  // of a tile
+  static constexpr int DEPTH = 256;                                       // its columns
+  static constexpr int GROUP = 32;                                        // the columns under one scale: 16 or 32
+  static constexpr int CENTRE = 128;                                      // a power of two, the middle of the codes
+  // Codes of 8 bits are in the order of their columns. Narrower ones are in the order 0, 2, 1, 3, among bits that may
+  // hold anything, since taking them apart needs a mask anyway. On odd steps they may sit ODD_SHIFT bits up.
+  static constexpr int BITS = 8, ODD_SHIFT = 0;
+  static constexpr int CODEBOOK_BYTES = 0;
+  static constexpr bool DENSE = false, HAS_OFFSET = false;
+
+  BitString<OWN_BITS> own;
+  BitString<COMMON_BITS> common;
+  int quarter;
+
+  DEV void load(const u8* tile, Place place) {
+    own.template load<64>(tile, 4 * place.line + place.quarter);
+    common.template load<16>(tile + 64 * OWN_BITS / 8, place.line);
+    quarter = place.quarter;
+  }
+
+  // A step's fields of the plane that begins at bit `start`, moved to bit `to` of each byte.
+  template <int WIDTH>
+  DEV u32 plane(int start, int step, int to) const {
+    return shift_bit(own.words[start / 32 + step * WIDTH / 8], step * WIDTH % 8, to);
+  }
+  // The codes whose low and high bits are the string's first two planes.
+  template <int LOW, int HIGH>
+  DEV u32 planes(int step) const {
+    return select_bits(((1u << LOW) - 1) * 0x01010101, plane<LOW>(0, step, 0), plane<HIGH>(64 * LOW, step, LOW));
+  }
+  // Two fields, times the two f16 that the row has in common.
+  template <int WIDTH>
+  DEV Scale scale_and_minimum(int start) const {
+    return {common.half(0) * own.get(start, WIDTH), common.half(16) * own.get(start + WIDTH, WIDTH)};
+  }
+};
