@@ -1,6 +1,7 @@
 //! Queues of work, and the events and graphs that go with them.
 
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use lowbit_gpu::Gpu;
@@ -39,6 +40,14 @@ impl Stream {
             Some(gpu) => Queue::Gpu(gpu.stream()?),
         };
         Ok(Self { device: device.clone(), queue })
+    }
+
+    /// Makes a stream of the CPU use at most this many threads, the caller's included, in place of one for each
+    /// physical core that the process may use. Results do not depend on the number. A GPU's stream refuses.
+    pub fn with_threads(mut self, threads: NonZeroUsize) -> Result<Self> {
+        let Queue::Cpu(cpu) = &mut self.queue else { return Err(self.device.unsupported("a choice of threads")) };
+        cpu.set_threads(threads.get());
+        Ok(self)
     }
 
     /// The device that runs this stream's work.

@@ -13,6 +13,7 @@ pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_to};
 pub(crate) use trial::{Trial, relative_error};
 
+use crate::cpu::simd::Isa;
 use crate::{Device, Error, Result, ops};
 
 /// One check, named `op/what`. Its random inputs follow from its name.
@@ -48,6 +49,8 @@ pub(crate) enum Needs {
     Hopper,
     /// The speed of real hardware.
     Hardware,
+    /// The CPU, with the instruction set of this name.
+    Instructions(&'static str),
 }
 
 /// All cases.
@@ -80,6 +83,8 @@ impl Case {
             (Needs::Gpu, None) => Some("needs a GPU"),
             (Needs::Hopper, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().hopper) => Some("needs a Hopper GPU"),
             (Needs::Hardware, _) if device.kind() == crate::DeviceKind::Simulator => Some("too large to simulate"),
+            (Needs::Instructions(_), Some(_)) => Some("needs the CPU"),
+            (Needs::Instructions(name), None) if Isa::named(name).is_none() => Some("the CPU lacks the instructions"),
             _ => None,
         })
     }

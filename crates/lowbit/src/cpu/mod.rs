@@ -1,23 +1,77 @@
-//! What ops on the CPU share.
+//! What ops on the CPU share: threads, scratch memory and vector instructions.
 
 mod bytes;
+mod floats;
+mod host;
+mod pool;
 pub(crate) mod rows;
+pub(crate) mod simd;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell, RefMut};
+use std::sync::atomic::{AtomicPtr, Ordering};
 
+use bytemuck::Pod;
 pub(crate) use bytes::HostBytes;
+pub(crate) use floats::{Reader, Writer};
+use pool::Pool;
+use simd::Isa;
 
 use crate::Result;
 use crate::error::Fault;
 
+/// Several tasks for each thread let the others make up for one that is late.
+const TASKS_PER_THREAD: usize = 4;
+
 /// The state of a stream on the CPU.
 pub(crate) struct Cpu {
+    pub isa: Isa,
+    pool: Pool,
+    scratch: RefCell<Option<HostBytes>>,
     fault: Cell<Option<Fault>>,
 }
 
 impl Cpu {
     pub fn new() -> Self {
-        Self { fault: Cell::new(None) }
+        Self::with(Isa::best(), host::physical_cores())
+    }
+
+    pub fn with(isa: Isa, threads: usize) -> Self {
+        Self { isa, pool: Pool::new(threads), scratch: RefCell::new(None), fault: Cell::new(None) }
+    }
+
+    /// Threads beyond those that can run at once would only take turns, so they are not started.
+    pub fn set_threads(&mut self, threads: usize) {
+        self.pool = Pool::new(threads.min(host::logical_cores()));
+    }
+
+    /// Calls `work` once for each of `0..tasks`, on the stream's threads.
+    pub fn run(&self, tasks: usize, work: impl Fn(usize) + Sync) {
+        self.pool.run(tasks, &work);
+    }
+
+    /// How many of `items` to give each task, when fewer than `least` are not worth handing to another thread.
+    pub fn share(&self, items: usize, least: usize) -> usize {
+        items.div_ceil(self.pool.threads() * TASKS_PER_THREAD).max(least).max(1)
+    }
+
+    /// Calls `work` with the index and the contents of each chunk of `len` items, on the stream's threads.
+    pub fn run_chunks<T: Send>(&self, items: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+        let (count, first) = (items.len(), AtomicPtr::new(items.as_mut_ptr()));
+        self.run(count.div_ceil(len.max(1)), |task| {
+            let (first, start) = (first.load(Ordering::Relaxed), task * len);
+            // SAFETY: the chunk lies in `items`, which is borrowed throughout, and no other task has this index.
+            work(task, unsafe { std::slice::from_raw_parts_mut(first.add(start), len.min(count - start)) });
+        });
+    }
+
+    /// The stream's scratch memory, with whatever the last op left in it. It grows and never shrinks.
+    pub fn scratch<T: Pod>(&self, len: usize) -> Result<RefMut<'_, [T]>> {
+        let (mut scratch, bytes) = (self.scratch.borrow_mut(), len.saturating_mul(size_of::<T>()));
+        let memory = match scratch.take().filter(|memory| memory.len() >= bytes) {
+            Some(memory) => memory,
+            None => HostBytes::zeros(bytes)?,
+        };
+        Ok(RefMut::map(scratch, |scratch| bytemuck::cast_slice_mut(&mut scratch.insert(memory)[..bytes])))
     }
 
     /// Sets the error word, so that a bad index is reported at the same point as on a GPU.
@@ -31,5 +85,7 @@ impl Cpu {
 }
 
 pub(crate) fn description() -> String {
-    std::env::consts::ARCH.to_owned()
+    let threads = host::physical_cores();
+    let plural = if threads == 1 { "" } else { "s" };
+    format!("{}, {}, {threads} thread{plural}", host::processor_name(), Isa::best().name())
 }

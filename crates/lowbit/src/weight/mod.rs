@@ -36,7 +36,7 @@ impl Weight {
         let (rows, columns) = (shape[0], shape[1]);
         require!(rows.max(columns) <= MAX_EXTENT, Shape, "load", "`{name}` is {shape:?}; a side may be {MAX_EXTENT}");
         let packed = match &stream.queue {
-            Queue::Cpu(_) => Packed::Cpu(cpu::Packed::new(format, rows, columns, data.bytes())?),
+            Queue::Cpu(cpu) => Packed::Cpu(cpu::Packed::new(cpu, format, rows, columns, data.bytes())?),
             Queue::Gpu(queue) => {
                 let unsupported = || stream.device().unsupported(format!("the format {format} of `{name}`"));
                 let layout = gpu::TileLayout::of(format).ok_or_else(unsupported)?;

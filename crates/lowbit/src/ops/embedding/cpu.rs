@@ -1,23 +1,29 @@
-use crate::cpu::Cpu;
+use crate::cpu::{Cpu, Writer};
 use crate::error::Fault;
-use crate::tensor::{Float, with_float};
-use crate::weight::cpu::Packed;
+use crate::weight::cpu::{MAX_BLOCK, Packed};
 use crate::{Result, View, ViewMut};
 
-pub(super) fn run(cpu: &Cpu, weight: &Packed, rows: usize, ids: Option<View>, mut out: ViewMut) -> Result<()> {
+/// Values that are worth a task.
+const LEAST_VALUES: usize = 1 << 13;
+
+pub(super) fn run(cpu: &Cpu, weight: &Packed, ids: Option<View>, mut out: ViewMut) -> Result<()> {
     let (count, row_stride, stride) = (out.shape()[0], out.strides()[0], out.strides()[1]);
-    let mut values = vec![0.0; out.shape()[1]];
-    for i in 0..count {
-        let row = ids.map_or(i, |ids| ids.host::<u32>()[i * ids.strides()[0]] as usize);
-        if row >= rows {
-            cpu.report(Fault::Row);
-            continue;
-        }
-        weight.decode_row(row, &mut values);
-        with_float!(out.dtype(), T => {
-            let targets = out.host::<T>()[i * row_stride..].iter_mut().step_by(stride);
-            targets.zip(&values).for_each(|(target, &value)| *target = Float::from_f32(value));
-        });
+    let (ids, out) = (ids.map(|ids| (ids.host::<u32>(), ids.strides()[0])), Writer::new(&mut out));
+    let row = |i: usize| Some(ids.map_or(i, |(ids, stride)| ids[i * stride] as usize)).filter(|&row| row < weight.rows);
+    if (0..count).any(|i| row(i).is_none()) {
+        cpu.report(Fault::Row);
     }
+    let share = cpu.share(count, LEAST_VALUES / weight.columns);
+    cpu.run(count.div_ceil(share), |task| {
+        let mut values = [0.0; MAX_BLOCK];
+        for (i, row) in (task * share..count).take(share).filter_map(|i| Some((i, row(i)?))) {
+            for start in (0..weight.columns).step_by(MAX_BLOCK) {
+                let values = &mut values[..MAX_BLOCK.min(weight.columns - start)];
+                weight.decode_row(row, start, values);
+                // SAFETY: row `i` of the output belongs to this task alone.
+                unsafe { out.write(i * row_stride + start * stride, stride, values) };
+            }
+        }
+    });
     Ok(())
 }

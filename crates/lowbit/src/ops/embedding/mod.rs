@@ -46,7 +46,7 @@ fn decode_rows(op: &'static str, weight: &Weight, stream: &Stream, ids: Option<V
     out.require_floats(stream, op, "out")?;
     match weight.on(stream, op)? {
         _ if out.layout.count() == 0 => Ok(()),
-        Placed::Cpu(cpu, packed) => cpu::run(cpu, packed, weight.rows(), ids, out),
+        Placed::Cpu(cpu, packed) => cpu::run(cpu, packed, ids, out),
         Placed::Gpu(queue, packed) => gpu::run(queue, packed, ids, out),
     }
 }

@@ -42,6 +42,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
         Case::new("linear/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
     ]);
+    cases.extend(super::cpu::cases::cases());
     cases
 }
 

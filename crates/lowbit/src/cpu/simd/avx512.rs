@@ -1,0 +1,148 @@
+//! AVX-512 with VNNI: 32 lanes in two registers, so that each broadcast serves two independent chains of products.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, pod_read_unaligned};
+
+use super::{Simd, operators};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+#[derive(Clone, Copy)]
+pub(crate) struct Words([__m512i; 2]);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Floats([__m512; 2]);
+
+impl Avx512 {
+    pub(super) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+/// Calls intrinsics that touch no memory, for each register of a pair.
+macro_rules! both {
+    ($i:pat => $call:expr) => {
+        // SAFETY: there is an `Avx512`, or a vector that one has made, so the processor has the instructions.
+        unsafe {
+            [
+                {
+                    let $i = 0;
+                    $call
+                },
+                {
+                    let $i = 1;
+                    $call
+                },
+            ]
+        }
+    };
+}
+
+operators! { Words:
+    BitAnd<Self>::bitand(a, b) => Self(both!(i => _mm512_and_si512(a.0[i], b.0[i])));
+    BitOr<Self>::bitor(a, b) => Self(both!(i => _mm512_or_si512(a.0[i], b.0[i])));
+    BitXor<Self>::bitxor(a, b) => Self(both!(i => _mm512_xor_si512(a.0[i], b.0[i])));
+    Shl<usize>::shl(a, by) => Self(both!(i => _mm512_sllv_epi32(a.0[i], _mm512_set1_epi32(by as i32))));
+    Shr<usize>::shr(a, by) => Self(both!(i => _mm512_srav_epi32(a.0[i], _mm512_set1_epi32(by as i32))));
+}
+
+operators! { Floats:
+    Add<Self>::add(a, b) => Self(both!(i => _mm512_add_ps(a.0[i], b.0[i])));
+    Mul<Self>::mul(a, b) => Self(both!(i => _mm512_mul_ps(a.0[i], b.0[i])));
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 32;
+    type Words = Words;
+    type Floats = Floats;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `detect` saw these features.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn word(self, value: u32) -> Words {
+        Words(both!(_ => _mm512_set1_epi32(value as i32)))
+    }
+
+    #[inline(always)]
+    fn float(self, value: f32) -> Floats {
+        Floats(both!(_ => _mm512_set1_ps(value)))
+    }
+
+    #[inline(always)]
+    fn load_words(self, bytes: &[u8]) -> Words {
+        let bytes = &bytes[..128];
+        // SAFETY: those are as many bytes as two registers have, and any bits make a vector.
+        Words(unsafe { bytes.as_ptr().cast::<[__m512i; 2]>().read_unaligned() })
+    }
+
+    #[inline(always)]
+    fn load_f32(self, bytes: &[u8]) -> Floats {
+        let words = self.load_words(bytes);
+        Floats(both!(i => _mm512_castsi512_ps(words.0[i])))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bytes: &[u8]) -> Floats {
+        let halves = load_halves(bytes);
+        Floats(both!(i => _mm512_cvtph_ps(halves[i])))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Floats {
+        let halves = load_halves(bytes);
+        Floats(both!(i => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves[i])))))
+    }
+
+    #[inline(always)]
+    fn store(self, values: Floats, out: &mut [f32]) {
+        let out = &mut out[..32];
+        // SAFETY: those are as many floats as two registers have.
+        unsafe { out.as_mut_ptr().cast::<[__m512; 2]>().write_unaligned(values.0) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: every x86-64 has the instruction, and it cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn convert(self, words: Words) -> Floats {
+        Floats(both!(i => _mm512_cvtepi32_ps(words.0[i])))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        Floats(both!(i => _mm512_fmadd_ps(a.0[i], b.0[i], c.0[i])))
+    }
+
+    #[inline(always)]
+    fn dot(self, _bits: u32, codes: &[Words], x: &[[i8; 4]], correction: i32) -> Words {
+        let mut sum = self.word(correction as u32);
+        for word in 0..codes.len() {
+            let (codes, x) = (codes[word], self.word(cast(x[word])));
+            sum = Words(both!(i => _mm512_dpbusd_epi32(sum.0[i], codes.0[i], x.0[i])));
+        }
+        sum
+    }
+}
+
+#[inline(always)]
+fn load_halves(bytes: &[u8]) -> [__m256i; 2] {
+    let (first, second) = bytes[..64].split_at(32);
+    [pod_read_unaligned(first), pod_read_unaligned(second)]
+}

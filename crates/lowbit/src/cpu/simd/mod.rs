@@ -1,0 +1,144 @@
+//! Vector instructions behind one interface, chosen at run time. An instruction set is one file.
+//!
+//! A kernel is generic over [`Simd`] and entered through [`with_simd`]. Every function between the two must be
+//! `#[inline(always)]`, because only inlined code is compiled for the chosen instructions.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr};
+
+/// An instruction set. A value of the type proves that the processor has it.
+pub(crate) trait Simd: Copy {
+    /// Lanes in a vector, each of 32 bits. It divides 32.
+    const LANES: usize;
+
+    /// An i32, or four bytes, in each lane. `>>` keeps the sign.
+    type Words: Copy
+        + BitAnd<Output = Self::Words>
+        + BitOr<Output = Self::Words>
+        + BitXor<Output = Self::Words>
+        + Shl<usize, Output = Self::Words>
+        + Shr<usize, Output = Self::Words>;
+    type Floats: Copy + Add<Output = Self::Floats> + Mul<Output = Self::Floats>;
+
+    /// Runs `work` in a function that is compiled for these instructions.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn word(self, value: u32) -> Self::Words;
+    fn float(self, value: f32) -> Self::Floats;
+
+    // Loads and stores touch the start of the slice, and panic if it is too short.
+    fn load_words(self, bytes: &[u8]) -> Self::Words;
+    fn load_f32(self, bytes: &[u8]) -> Self::Floats;
+    fn load_f16(self, bytes: &[u8]) -> Self::Floats;
+    fn load_bf16(self, bytes: &[u8]) -> Self::Floats;
+    fn store(self, values: Self::Floats, out: &mut [f32]);
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> Self::Floats {
+        self.load_f32(bytemuck::cast_slice(values))
+    }
+
+    /// Asks for the cache line at an address, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// Each i32 as an f32.
+    fn convert(self, words: Self::Words) -> Self::Floats;
+
+    /// `a * b + c`, rounded once where the processor can.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    /// In each lane, the exact Σ (code − zero) · x over up to eight words of four codes.
+    ///
+    /// Codes are unsigned and of `bits` bits, a constant. No x is −128. `correction` is −zero · Σ x, and with codes
+    /// of eight bits zero is 128.
+    fn dot(self, bits: u32, codes: &[Self::Words], x: &[[i8; 4]], correction: i32) -> Self::Words;
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl Isa {
+    /// Those that this processor has, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let all = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable(portable::Portable)),
+        ];
+        all.into_iter().flatten()
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().expect("the portable one is always there")
+    }
+
+    /// Every name, whether or not this processor has the instructions.
+    #[cfg(feature = "diagnostics")]
+    pub const NAMES: [&str; 3] = ["avx512-vnni", "avx2", "portable"];
+
+    #[cfg(feature = "diagnostics")]
+    pub fn named(name: &str) -> Option<Self> {
+        Self::available().find(|isa| isa.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Evaluates the body, compiled once for each instruction set, with `$simd` as the [`Simd`] of an [`Isa`].
+macro_rules! with_simd {
+    ($isa:expr, $simd:pat => $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Isa::Avx512(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Isa::Avx2(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
+            $crate::cpu::simd::Isa::Portable(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
+        }
+    };
+    (@enter $proof:ident, $simd:pat => $body:expr) => {
+        $crate::cpu::simd::Simd::enter($proof, #[inline(always)] || {
+            let $simd = $proof;
+            $body
+        })
+    };
+}
+pub(crate) use with_simd;
+
+/// Implements binary operators for a vector type.
+macro_rules! operators {
+    ($Vector:ty: $($Trait:ident<$Right:ty>::$method:ident($a:ident, $b:ident) => $body:expr;)*) => {$(
+        impl std::ops::$Trait<$Right> for $Vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, $b: $Right) -> Self {
+                let $a = self;
+                $body
+            }
+        }
+    )*};
+}
+use operators;

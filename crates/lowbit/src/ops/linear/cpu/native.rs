@@ -1,0 +1,104 @@
+//! Products in f32. A group is decoded once, and tokens pass it eight at a time with their sums in registers.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::panel::{Arithmetic, Kernel, Sums, Tokens, look_ahead};
+use crate::Format;
+use crate::cpu::simd::{Isa, Simd, with_simd};
+use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
+use crate::weight::cpu::{Fields, PANEL, Packed};
+
+/// Enough independent sums to keep two multipliers busy, and few enough for sixteen registers.
+const TOKENS: usize = 8;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Native([f32; GROUP]);
+
+impl Arithmetic for Native {
+    #[inline(always)]
+    fn encode(values: &[f32; GROUP], _: i32) -> Self {
+        Self(*values)
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: &[Self], row: usize, sums: &mut [Sums]) {
+        let mut columns = [simd.float(0.0); GROUP];
+        for (w, columns) in columns.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            for (byte, column) in columns.iter_mut().enumerate() {
+                let code = simd.convert(group.codes[w] >> (8 * byte) & simd.word(255)) + simd.float(-D::ZERO as f32);
+                *column = simd.mul_add(code, group.factors[w / 4], group.offsets[w / 4]);
+            }
+        }
+        multiply(simd, &columns, tokens, row, sums);
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: &[Native], row: usize, sums: &mut [Sums]) {
+    let ((tiles, rest), (tile_sums, rest_sums)) = (tokens.as_chunks::<TOKENS>(), sums.as_chunks_mut());
+    for (tokens, sums) in tiles.iter().zip(tile_sums) {
+        tile(simd, columns, tokens, row, sums);
+    }
+    for (token, sums) in rest.iter().zip(rest_sums) {
+        tile(simd, columns, std::array::from_ref(token), row, std::array::from_mut(sums));
+    }
+}
+
+/// Each group is summed from zero, which keeps the rounding error of a long row small.
+#[inline(always)]
+fn tile<S: Simd, const T: usize>(
+    simd: S,
+    columns: &[S::Floats],
+    tokens: &[Native; T],
+    row: usize,
+    sums: &mut [Sums; T],
+) {
+    let mut partial = [simd.float(0.0); T];
+    for (k, &column) in columns.iter().enumerate() {
+        for t in 0..T {
+            partial[t] = simd.mul_add(column, simd.float(tokens[t].0[k]), partial[t]);
+        }
+    }
+    for t in 0..T {
+        let sums = &mut sums[t].0[row..];
+        simd.store(simd.load(sums) + partial[t], sums);
+    }
+}
+
+pub(super) fn dense(format: Format) -> Kernel<Native> {
+    let multiply = match format {
+        Format::F16 => walk::<{ Format::F16 as usize }>,
+        Format::Bf16 => walk::<{ Format::Bf16 as usize }>,
+        _ => walk::<{ Format::F32 as usize }>,
+    };
+    Kernel { multiply, zero: 0 }
+}
+
+fn walk<const FORMAT: usize>(isa: Isa, weight: &Packed, panel: usize, tokens: Tokens<Native>, sums: &mut [Sums]) {
+    with_simd!(isa, simd => walk_with(simd, const { Format::ALL[FORMAT] }, weight.panel(panel), tokens, sums));
+}
+
+#[inline(always)]
+fn walk_with<S: Simd>(simd: S, format: Format, panel: &[u8], tokens: Tokens<Native>, sums: &mut [Sums]) {
+    let size = if format == Format::F32 { 4 } else { 2 };
+    let mut columns = [simd.float(0.0); GROUP];
+    for (index, group) in panel.chunks(GROUP * PANEL * size).enumerate() {
+        let (tokens, columns) = (tokens.group(index, sums.len()), &mut columns[..group.len() / (PANEL * size)]);
+        for pass in 0..PANEL / S::LANES {
+            let row = pass * S::LANES;
+            for (column, block) in columns.iter_mut().zip(group.chunks_exact(PANEL * size)) {
+                if pass == 0 {
+                    look_ahead(simd, block);
+                }
+                let fields = Fields { simd, block, row };
+                *column = match format {
+                    Format::F16 => fields.f16(0),
+                    Format::Bf16 => fields.bf16(0),
+                    _ => fields.f32(0),
+                };
+            }
+            multiply(simd, columns, tokens, row, sums);
+        }
+    }
+}

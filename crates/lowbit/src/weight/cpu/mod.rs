@@ -1,0 +1,68 @@
+//! A weight on the CPU: panels of 32 rows, so that each row has a lane of a vector and no sum crosses lanes.
+//!
+//! A format with a [`Decoder`](decoders::Decoder) has its rows interleaved, as [`Interleaving`] says. Any other keeps
+//! them as on disk. Either way a panel is as large as its rows were, and the last is filled up with zeros.
+
+pub(crate) mod decoders;
+mod interleave;
+
+pub(crate) use interleave::{Fields, Interleaving};
+
+use crate::cpu::{Cpu, HostBytes};
+use crate::{Format, Result};
+
+/// Rows in a panel.
+pub(crate) const PANEL: usize = 32;
+/// The most values in a block. Every block's length divides it.
+pub(crate) const MAX_BLOCK: usize = 256;
+
+pub(crate) struct Packed {
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    row_bytes: usize,
+    panels: HostBytes,
+}
+
+impl Packed {
+    pub fn new(cpu: &Cpu, format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Result<Self> {
+        let row_bytes = format.row_bytes(columns)?;
+        let (count, panel_bytes) = (rows.div_ceil(PANEL), PANEL * row_bytes);
+        let mut panels = HostBytes::zeros(count * panel_bytes)?;
+        let share = cpu.share(count, 8) * panel_bytes;
+        cpu.run_chunks(&mut panels, share, |task, panels| {
+            for (panel, rows) in panels.chunks_mut(panel_bytes).zip(bytes[task * share..].chunks(panel_bytes)) {
+                match Interleaving::of(format) {
+                    Some(order) => order.pack(rows, panel),
+                    None => panel[..rows.len()].copy_from_slice(rows),
+                }
+            }
+        });
+        Ok(Self { format, rows, columns, row_bytes, panels })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.panels.len()
+    }
+
+    pub fn panel(&self, index: usize) -> &[u8] {
+        &self.panels[index * PANEL * self.row_bytes..][..PANEL * self.row_bytes]
+    }
+
+    /// The exact values of a row from column `start` on. `start` and the length are whole blocks.
+    pub fn decode_row(&self, row: usize, start: usize, out: &mut [f32]) {
+        let bytes = |values: usize| values / self.format.block_len() * self.format.block_bytes();
+        let (panel, row, mut restored) = (self.panel(row / PANEL), row % PANEL, [0; 4 * MAX_BLOCK]);
+        for (start, out) in (start..).step_by(MAX_BLOCK).zip(out.chunks_mut(MAX_BLOCK)) {
+            let (at, len) = (bytes(start), bytes(out.len()));
+            let blocks = match Interleaving::of(self.format) {
+                Some(order) => {
+                    order.restore(&panel[PANEL * at..], row, &mut restored[..len]);
+                    &restored[..len]
+                }
+                None => &panel[row * self.row_bytes + at..][..len],
+            };
+            self.format.decode(blocks, out).expect("the lengths are whole blocks");
+        }
+    }
+}
