@@ -29,6 +29,8 @@ DEV u32 shuffle_word(u32 value, int lane) { return __builtin_amdgcn_ds_bpermute(
 DEV u32 shuffle_word_xor(u32 value, int mask) { return shuffle_word(value, lane_index() ^ mask); }
 DEV u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 
+DEV u32 atomic_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+
 DEV u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const u32 pairs = (selector & 0xFF) | (selector & 0xFF00) << 8;  // the instruction takes a byte for each nibble
   return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
@@ -85,6 +87,10 @@ struct Matrix {
   static DEV Place b_place(int part) { return a_place(part); }
   static DEV constexpr int sum_part(int) { return 0; }
   static DEV int sum_column(int i) { return lane_index() / 16 * 4 + i; }
+
+  static DEV f32 sum_below(const f32 (&sums)[SUMS], int i) {
+    return bit_cast<f32>(shuffle_word_xor(bit_cast<u32>(sums[i]), 8));
+  }
 
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
     return shuffle_word(values[part], lane_index() % 16 + 16 * quarter);

@@ -21,6 +21,9 @@ DEV u32 shuffle_word(u32 value, int lane) { return ptx::shfl_idx<WAVE>(value, la
 DEV u32 shuffle_word_xor(u32 value, int mask) { return ptx::shfl_bfly(value, mask); }
 DEV u32 uniform(u32 value) { return shuffle_word(value, 0); }
 
+// Gives what the word held before. It orders no other access.
+DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
+
 // Byte i of the result is the byte of {low, high} that nibble i of `selector` names, from 0 to 7.
 DEV u32 permute_bytes(u32 low, u32 high, u32 selector) { return ptx::prmt(low, high, selector); }
 // (a & mask) | bits. The compiler would spend two instructions when both are constants.
@@ -76,6 +79,9 @@ struct Matrix {
   // A lane's sums lie in its own rows of a: sum i is in the row of part `sum_part(i)`.
   static DEV constexpr int sum_part(int i) { return i / 2; }
   static DEV int sum_column(int i) { return lane_index() % 4 * 2 + i % 2; }
+
+  // For a sum in one of the first 8 rows, the one 8 rows below it. The whole wave takes part.
+  static DEV f32 sum_below(const f32 (&sums)[SUMS], int i) { return sums[i | 2]; }
 
   // The value that the holder of `quarter` of the row of `part` has for that quarter.
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {

@@ -30,6 +30,8 @@ DEV void griddepcontrol_wait() {
 #endif
 }
 
+DEV u32 atom_add(u32* word, u32 value) { return atomicAdd(word, value); }
+
 DEV u32 prmt(u32 low, u32 high, u32 selector) {
   u32 r;
   asm("prmt.b32 %0,%1,%2,%3;" : "=r"(r) : "r"(low), "r"(high), "r"(selector));

@@ -19,6 +19,8 @@ DEV u32 shfl_bfly(u32 value, int mask) { return sim::shuffle(value, (tid() ^ mas
 DEV void griddepcontrol_launch_dependents() {}
 DEV void griddepcontrol_wait() {}
 
+DEV u32 atom_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+
 DEV u32 prmt(u32 low, u32 high, u32 selector) {
   const auto pick = [bytes = (u64)high << 32 | low](u32 nibble) -> u32 {
     const i8 byte = bytes >> nibble % 8 * 8;
