@@ -1,5 +1,6 @@
 //! Arguments that several commands share.
 
+use std::env::consts;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -22,6 +23,12 @@ impl DeviceArg {
             false => format!("--device {}", self.device),
         })
     }
+}
+
+/// The first line of a report, with what a reader needs to repeat it.
+pub fn heading(device: &Device) -> String {
+    let (version, system) = (env!("CARGO_PKG_VERSION"), [consts::OS, consts::ARCH].join(" "));
+    format!("lowbit {version}, {system}, {device}: {}", device.description())
 }
 
 #[derive(clap::Args)]

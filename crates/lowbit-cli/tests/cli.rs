@@ -151,3 +151,24 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
     }
     assert!(!dir.path().join("out.gguf").exists() && !dir.path().join("out.safetensors").exists());
 }
+
+#[test]
+fn check_counts_its_cases_and_fails_when_none_runs() {
+    let here = Path::new(".");
+    let (report, _) = succeed(here, "check --device cpu LINEAR/EDGE/identity scratch-under-a-graph");
+    assert!(report.contains("ok      linear/edge/identity") && report.ends_with("1 passed, 0 failed, 1 skipped\n"));
+    assert_eq!(succeed(here, "check --list linear/edge/ident").0, "linear/edge/identity\n");
+    for (args, cause) in [("identity nonesuch", "no case matches `nonesuch`"), ("scratch-under", "none of these")] {
+        let output = lowbit(here, &format!("check --device cpu {args}")).output().unwrap();
+        assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains(cause), "{args}");
+    }
+}
+
+#[test]
+fn bench_prints_a_checked_line_for_each_case() {
+    let line = json(Path::new("."), "bench linear --device cpu --format Q4_K --tokens 3 --shape 64x256 --json");
+    let case = ["op", "format", "activations", "m", "n", "k"].map(|key| line[key].to_string()).join(" ");
+    assert_eq!(case, r#""linear" "q4_k" "int8" 3 64 256"#);
+    assert!((1e-4..1.2e-2).contains(&line["err"].as_f64().unwrap()), "{line}");
+    assert!(["us", "gb_per_s", "share_of_limit"].iter().all(|key| line[key].as_f64().unwrap() > 0.0), "{line}");
+}

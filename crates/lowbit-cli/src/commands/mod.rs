@@ -1,5 +1,7 @@
 //! One file for each command: its `Args`, whose comments are its help, and its `run`.
 
+mod bench;
+mod check;
 mod dequantize;
 mod devices;
 mod inspect;
@@ -14,6 +16,8 @@ pub enum Command {
     Quantize(quantize::Args),
     Dequantize(dequantize::Args),
     Inspect(inspect::Args),
+    Bench(bench::Args),
+    Check(check::Args),
     Devices(devices::Args),
 }
 
@@ -25,6 +29,8 @@ impl Command {
             Self::Quantize(args) => quantize::run(args),
             Self::Dequantize(args) => dequantize::run(args),
             Self::Inspect(args) => inspect::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Check(args) => check::run(args),
             Self::Devices(args) => devices::run(args),
         }
     }

@@ -6,6 +6,7 @@
 
 mod limits;
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 pub use limits::Limits;
@@ -55,14 +56,28 @@ pub struct Measurement {
     pub operations: f64,
 }
 
-/// Runs a suite, and reports each case as it ends.
-pub fn run(stream: &Stream, suite: &str, options: &Options, report: &mut dyn FnMut(Measurement)) -> Result<()> {
+/// Takes each case as it ends, and says whether to go on.
+pub(crate) type Report<'a> = &'a mut dyn FnMut(Measurement) -> ControlFlow<()>;
+
+/// Runs a suite, and reports each case as it ends. An error from `report` ends the suite.
+pub fn run<E: From<Error>>(
+    stream: &Stream,
+    suite: &str,
+    options: &Options,
+    mut report: impl FnMut(Measurement) -> Result<(), E>,
+) -> Result<(), E> {
     require_hardware(stream)?;
-    match suite.to_ascii_lowercase().as_str() {
-        "linear" => ops::linear::bench::linear(stream, options, report),
-        "formats" => ops::linear::bench::formats(stream, options, report),
-        _ => Err(Error::UnknownName { what: "suite", name: suite.to_owned(), expected: "linear or formats" }),
-    }
+    let suite = match suite.to_ascii_lowercase().as_str() {
+        "linear" => ops::linear::bench::linear,
+        "formats" => ops::linear::bench::formats,
+        _ => Err(Error::UnknownName { what: "suite", name: suite.to_owned(), expected: "linear or formats" })?,
+    };
+    let mut outcome = Ok(());
+    suite(stream, options, &mut |case| {
+        outcome = report(case);
+        if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    outcome
 }
 
 fn require_hardware(stream: &Stream) -> Result<()> {

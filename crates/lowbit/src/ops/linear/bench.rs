@@ -2,7 +2,7 @@ use rayon::prelude::*;
 
 use super::cases::reference;
 use super::gpu::{Operand, Problem, Tiling};
-use crate::bench::{COLD_BYTES, Measurement, Options, time};
+use crate::bench::{COLD_BYTES, Measurement, Options, Report, time};
 use crate::check::{Random, relative_error};
 use crate::weight::Placed;
 use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, View, Weight};
@@ -12,7 +12,7 @@ const COMMON: [Format; 7] =
     [Format::Q4_0, Format::Q8_0, Format::Q4K, Format::Q6K, Format::Iq4Xs, Format::Iq2Xxs, Format::Mxfp4];
 
 /// The common formats, in the shapes of Llama-3-8B.
-pub(crate) fn linear(stream: &Stream, options: &Options, report: &mut dyn FnMut(Measurement)) -> Result<()> {
+pub(crate) fn linear(stream: &Stream, options: &Options, report: Report) -> Result<()> {
     let (tokens, shapes): (&[_], &[_]) = match stream.device().kind() {
         DeviceKind::Cpu => (&[1, 8, 128], &[[4096, 4096]]),
         _ => (&[1, 8, 16, 64, 256, 512, 4096], &[[4096, 4096], [14336, 4096], [4096, 14336]]),
@@ -21,7 +21,7 @@ pub(crate) fn linear(stream: &Stream, options: &Options, report: &mut dyn FnMut(
 }
 
 /// All other formats, in one shape.
-pub(crate) fn formats(stream: &Stream, options: &Options, report: &mut dyn FnMut(Measurement)) -> Result<()> {
+pub(crate) fn formats(stream: &Stream, options: &Options, report: Report) -> Result<()> {
     let formats: Vec<Format> = Format::ALL.iter().copied().filter(|format| !COMMON.contains(format)).collect();
     let (tokens, shape): (&[_], _) = match stream.device().kind() {
         DeviceKind::Cpu => (&[1, 128], [4096, 4096]),
@@ -34,7 +34,7 @@ fn suite(
     stream: &Stream,
     options: &Options,
     (formats, tokens, shapes): (&[Format], &[usize], &[[usize; 2]]),
-    report: &mut dyn FnMut(Measurement),
+    report: Report,
 ) -> Result<()> {
     fn or<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
         if chosen.is_empty() { default } else { chosen }
@@ -72,7 +72,7 @@ fn suite(
                 for token in spread(m, 16) {
                     y.view_mut().select(0, token)?.copy_from_f32(stream, &vec![f32::NAN; n])?;
                 }
-                report(Measurement {
+                let flow = report(Measurement {
                     op: "linear",
                     format,
                     activations,
@@ -83,6 +83,9 @@ fn suite(
                     bytes: (blocks.len() + 2 * m * (n + k)) as f64,
                     operations: 2.0 * (m * n * k) as f64,
                 });
+                if flow.is_break() {
+                    return Ok(());
+                }
             }
         }
     }

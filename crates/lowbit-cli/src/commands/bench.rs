@@ -1,0 +1,106 @@
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::PossibleValuesParser;
+use lowbit::bench::{self, Limits, Measurement, Options, SUITES};
+use lowbit::{Activations, Format};
+use serde_json::json;
+
+use crate::args::{DeviceArg, heading};
+
+/// Time the kernels, and hold each time against the device's measured limits
+#[derive(clap::Args)]
+pub struct Args {
+    /// The suites to run [default: all]
+    #[arg(value_name = "SUITE", ignore_case = true, value_parser = PossibleValuesParser::new(SUITES))]
+    suites: Vec<String>,
+    /// Weight formats, in place of a suite's own
+    #[arg(long, value_name = "TYPE", value_delimiter = ',')]
+    format: Vec<Format>,
+    /// Numbers of tokens, in place of a suite's own
+    #[arg(long, value_name = "M", value_delimiter = ',', value_parser = size)]
+    tokens: Vec<usize>,
+    /// Weight shapes, in place of a suite's own
+    #[arg(long, value_name = "NxK", value_delimiter = ',', value_parser = shape)]
+    shape: Vec<[usize; 2]>,
+    /// What a product rounds its activations to: auto, native or int8
+    #[arg(long, value_name = "KIND", default_value = "auto")]
+    activations: Activations,
+    /// Also time the tilings that were not chosen
+    #[arg(long)]
+    tilings: bool,
+    /// Print a JSON object for each case
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+fn size(text: &str) -> Result<usize> {
+    let size = text.trim().parse()?;
+    ensure!((1..=1 << 20).contains(&size), "a size is from 1 to {}", 1 << 20);
+    Ok(size)
+}
+
+fn shape(text: &str) -> Result<[usize; 2]> {
+    let (n, k) = text.split_once(['x', 'X', '×']).context("a shape is written as 14336x4096")?;
+    Ok([size(n)?, size(k)?])
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let device = args.device.open()?;
+    let stream = device.stream()?;
+    let limits = Limits::measure(&stream)?;
+    let (bandwidth, rate) = (limits.bandwidth / 1e9, limits.rate / 1e9);
+    let preamble = format!("{}\nlimits: {bandwidth:.0} GB/s, {rate:.0} Gop/s", heading(&device));
+    if args.json {
+        writeln!(io::stderr(), "{preamble}")?;
+    } else {
+        let titles = ["op", "format", "activations", "M", "N", "K", "µs", "GB/s", "Gop/s", "limit", "error", "tiling"];
+        writeln!(io::stdout(), "{preamble}\n{}", row(titles.map(String::from)))?;
+    }
+
+    let mut options = Options::default();
+    (options.formats, options.tokens, options.shapes) = (args.format, args.tokens, args.shape);
+    (options.activations, options.tilings) = (args.activations, args.tilings);
+    let print = |case: Measurement| -> Result<()> {
+        let line = if args.json { as_json(&case, &limits) } else { as_text(&case, &limits) };
+        Ok(writeln!(io::stdout(), "{line}")?)
+    };
+    let suites = if args.suites.is_empty() { SUITES.iter().map(ToString::to_string).collect() } else { args.suites };
+    suites.iter().try_for_each(|suite| bench::run(&stream, suite, &options, print))
+}
+
+fn as_json(case: &Measurement, limits: &Limits) -> String {
+    let ([m, n, k], seconds) = (case.shape, case.seconds);
+    let line = json!({
+        "op": case.op, "format": case.format.to_string(), "activations": case.activations.to_string(),
+        "m": m, "n": n, "k": k, "us": seconds * 1e6, "err": case.error,
+        "gb_per_s": case.bytes / seconds / 1e9, "gop_per_s": case.operations / seconds / 1e9,
+        "share_of_limit": limits.share(case), "tiling": case.tiling,
+    });
+    line.to_string()
+}
+
+fn as_text(case: &Measurement, limits: &Limits) -> String {
+    let [m, n, k] = case.shape.map(|size| size.to_string());
+    row([
+        case.op.into(),
+        case.format.to_string(),
+        case.activations.to_string(),
+        m,
+        n,
+        k,
+        format!("{:.1}", case.seconds * 1e6),
+        format!("{:.0}", case.bytes / case.seconds / 1e9),
+        format!("{:.0}", case.operations / case.seconds / 1e9),
+        format!("{:.0} %", 100.0 * limits.share(case)),
+        format!("{:.1e}", case.error),
+        case.tiling.clone().unwrap_or_default(),
+    ])
+}
+
+fn row([op, format, kind, m, n, k, time, bandwidth, rate, share, error, tiling]: [String; 12]) -> String {
+    let figures = format!("{m:>5} {n:>6} {k:>6} {time:>9} {bandwidth:>6} {rate:>7} {share:>6} {error:>7}");
+    format!("{op:<11} {format:<8} {kind:<11} {figures}  {tiling}").trim_end().into()
+}

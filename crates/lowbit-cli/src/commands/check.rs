@@ -1,0 +1,105 @@
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::sync::Mutex;
+use std::thread;
+
+use anyhow::{Result, ensure};
+use lowbit::DeviceKind;
+use lowbit::check::{Case, Outcome, cases};
+
+use crate::args::{DeviceArg, heading};
+
+/// More cases at once would only fill a small card's memory.
+const MOST_JOBS: usize = 8;
+
+/// Hold every op on a device against a plain f64 reference
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the cases whose names contain one of these
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+    /// Leave out the cases whose names contain this
+    #[arg(long, value_name = "FILTER", value_delimiter = ',')]
+    skip: Vec<String>,
+    /// Print the cases' names without running them
+    #[arg(long)]
+    list: bool,
+    /// How many cases to run at once [default: 1 on the CPU, and otherwise the cores, up to 8]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+#[derive(Default)]
+struct Tally {
+    passed: usize,
+    skipped: usize,
+    failed: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let cases = select(&args)?;
+    if args.list {
+        return Ok(cases.iter().try_for_each(|case| writeln!(io::stdout(), "{}", case.name()))?);
+    }
+    let device = args.device.open()?;
+    writeln!(io::stdout(), "{}", heading(&device))?;
+
+    // The CPU's ops use every core already; for any other device the cores compile kernels.
+    let cores = if device.kind() == DeviceKind::Cpu { 1 } else { thread::available_parallelism()?.get() };
+    let jobs = args.jobs.map_or(cores.min(MOST_JOBS), NonZeroUsize::get).min(cases.len());
+    let (queue, tally) = (Mutex::new(cases.iter()), Mutex::new(Tally::default()));
+    let next = || queue.lock().expect("no holder panics").next();
+    let work = || -> io::Result<()> {
+        while let Some(case) = next() {
+            let outcome = case.run(&device);
+            let line = tally.lock().expect("no holder panics").add(case.name(), outcome);
+            writeln!(io::stdout(), "{line}")?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().expect("a case catches its own panic"))
+    })?;
+
+    let Tally { passed, skipped, failed } = tally.into_inner()?;
+    writeln!(io::stdout(), "{passed} passed, {} failed, {skipped} skipped", failed.len())?;
+    ensure!(failed.is_empty(), "failed on {device}: {}", failed.join(", "));
+    ensure!(passed > 0, "none of these cases can run on {device}");
+    Ok(())
+}
+
+fn select(Args { filters, skip, .. }: &Args) -> Result<Vec<Case>> {
+    let matches = |case: &Case, filter: &String| case.name().contains(&filter.to_ascii_lowercase());
+    let mut cases = cases();
+    for filter in filters {
+        ensure!(cases.iter().any(|case| matches(case, filter)), "no case matches `{filter}`; --list names them");
+    }
+    cases.retain(|case| filters.is_empty() || filters.iter().any(|filter| matches(case, filter)));
+    cases.retain(|case| !skip.iter().any(|filter| matches(case, filter)));
+    ensure!(!cases.is_empty(), "--skip leaves no case");
+    Ok(cases)
+}
+
+impl Tally {
+    /// Counts a case, and gives its line of the report.
+    fn add(&mut self, name: &str, outcome: Outcome) -> String {
+        match outcome {
+            Outcome::Passed { error } => {
+                self.passed += 1;
+                format!("ok      {name:<48} error {error:.1e}")
+            }
+            Outcome::Skipped(reason) => {
+                self.skipped += 1;
+                format!("skipped {name:<48} {reason}")
+            }
+            failure => {
+                self.failed.push(name.to_owned());
+                let reason = if let Outcome::Failed(reason) = failure { reason } else { format!("{failure:?}") };
+                format!("FAILED  {name:<48} {reason}")
+            }
+        }
+    }
+}
