@@ -102,6 +102,10 @@ struct Matrix {
     b[0][0] = {words[0], words[4]};
     b[1][0] = {words[8], words[12]};
   }
+  static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
+    const auto at = [&](int i) -> u32 { return ((const u16*)(rows + sum_column(i) * stride))[b_place(0).line]; };
+    b[0][0] = {at(0) | at(1) << 16, at(2) | at(3) << 16};
+  }
 
   template <class T>
   static DEV void multiply(f32 (&sums)[SUMS], const A& a, const B& b) {

@@ -96,6 +96,15 @@ struct Matrix {
     b[1][0] = {words[2], words[3]};
   }
 
+  // One step of b for 16 columns, from 16-bit values in shared memory that lie with their columns side by side: 16
+  // rows of depth, `stride` bytes apart and aligned to 16. The quad of a that goes with it is, in order, that part's
+  // four sums in 16 columns: so one product's sums are the next one's a.
+  static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
+    const Vec<u32, 4> words = ptx::ldmatrix_x4_trans(rows + lane_index() % 16 * stride + lane_index() / 16 * 16);
+    b[0][0] = {words[0], words[1]};
+    b[1][0] = {words[2], words[3]};
+  }
+
   // T is f16 or bf16.
   template <class T>
   static DEV void multiply(f32 (&sums)[SUMS], const A& a, const B& b) {

@@ -109,6 +109,14 @@ DEV Vec<u32, 4> ldmatrix_x4(const void* shared) {
                : "memory");
   return r;
 }
+DEV Vec<u32, 4> ldmatrix_x4_trans(const void* shared) {
+  Vec<u32, 4> r;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3},[%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(shared))
+               : "memory");
+  return r;
+}
 
 #define LOWBIT_MMA(shape_and_types, sum)                                                        \
   asm("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};" \

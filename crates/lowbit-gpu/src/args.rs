@@ -7,7 +7,8 @@ use crate::TensorMap;
 
 /// Defines a kernel's arguments: a `#[repr(C)]` struct, and the same struct for the kernel's C++ source.
 ///
-/// A field is an [`In`], an [`Out`], a `u32`, `i32`, `u64`, `i64` or `f32`, a [`TensorMap`], or an array of these.
+/// A field is an [`In`], an [`Out`], a `u32`, `i32`, `u64`, `i64` or `f32`, a [`TensorMap`], another such struct,
+/// or an array of these.
 ///
 /// ```
 /// use lowbit_gpu::{In, Out, kernel_args};
@@ -44,6 +45,10 @@ macro_rules! kernel_args {
         impl $crate::KernelArgs for $name {
             const DECL: &'static $crate::ArgsDecl = $name::DECL;
         }
+
+        impl $crate::Field for $name {
+            const TYPE: $crate::FieldType = $crate::FieldType::Struct($name::DECL);
+        }
     )+};
 }
 
@@ -67,11 +72,15 @@ impl ArgsDecl {
     pub const fn of<A: 'static>(name: &'static str, fields: &'static [FieldDecl]) -> Self {
         Self { name, rust_type: TypeId::of::<A>(), size: size_of::<A>(), fields }
     }
-}
 
-impl fmt::Display for ArgsDecl {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, size, fields, .. } = *self;
+    /// Writes the structs among the fields and then this one, leaving out those that are `written`.
+    fn define(&self, f: &mut fmt::Formatter<'_>, written: &mut Vec<TypeId>) -> fmt::Result {
+        let Self { name, size, fields, rust_type } = *self;
+        if written.contains(&rust_type) {
+            return Ok(());
+        }
+        written.push(rust_type);
+        fields.iter().filter_map(|field| field.of.nested()).try_for_each(|nested| nested.define(f, written))?;
         writeln!(f, "struct {name} {{")?;
         for field in fields {
             writeln!(f, "  {};", field.of.declare(field.name))?;
@@ -81,6 +90,12 @@ impl fmt::Display for ArgsDecl {
             writeln!(f, "static_assert(OFFSET_OF({name}, {field}) == {offset});")?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for ArgsDecl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.define(f, &mut Vec::new())
     }
 }
 
@@ -99,12 +114,21 @@ pub struct FieldDecl {
 pub enum FieldType {
     Named(&'static str),
     Array(&'static FieldType, usize),
+    Struct(&'static ArgsDecl),
 }
 
 impl FieldType {
+    fn nested(&self) -> Option<&'static ArgsDecl> {
+        match self {
+            Self::Named(_) => None,
+            Self::Array(element, _) => element.nested(),
+            Self::Struct(decl) => Some(decl),
+        }
+    }
+
     fn declare(&self, declarator: &str) -> String {
         match self {
-            Self::Named(name) => format!("{name} {declarator}"),
+            Self::Named(name) | Self::Struct(ArgsDecl { name, .. }) => format!("{name} {declarator}"),
             Self::Array(element, len) => element.declare(&format!("{declarator}[{len}]")),
         }
     }

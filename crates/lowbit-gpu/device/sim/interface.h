@@ -30,7 +30,7 @@ void sync_block();
 // Every lane of the wave must make the same one of these calls.
 void sync_wave();
 u32 shuffle(u32 value, int lane);
-void load_matrices(u32 words[4], const void* row);
+void load_matrices(u32 words[4], const void* row, bool transposed);
 void mma_m16n8(Element element, void* sums, const u32 a[4], const u32 b[2]);
 void mfma_16x16(Element element, void* sums, u64 a, u64 b);
 

@@ -87,17 +87,26 @@ void mfma_16x16(Element element, void* sums, u64 a, u64 b) {
 }
 
 // PTX's ldmatrix.x4: lane 8m + r names row r of matrix m, and lane 4r + w receives word w of row r of each.
-void load_matrices(u32 words[4], const void* row) {
+// Transposed, it receives value r of rows 2w and 2w + 1.
+void load_matrices(u32 words[4], const void* row, bool transposed) {
   static constexpr auto deal = [](Lane* lanes) {
     for (int lane = 0; lane < 32; lane++) {
       for (int matrix = 0; matrix < 4; matrix++) lanes[lane].result[matrix] = lanes[8 * matrix + lane / 4].a[lane % 4];
     }
   };
-  static constexpr WaveOp OP = {"ldmatrix", deal};
+  static constexpr auto deal_transposed = [](Lane* lanes) {
+    for (int lane = 0; lane < 32; lane++) {
+      for (int matrix = 0; matrix < 4; matrix++) {
+        const auto value = [&](int i) -> u32 { return ((u16*)lanes[8 * matrix + lane % 4 * 2 + i].a)[lane / 4]; };
+        lanes[lane].result[matrix] = value(0) | value(1) << 16;
+      }
+    }
+  };
+  static constexpr WaveOp OPS[] = {{"ldmatrix", deal}, {"a transposing ldmatrix", deal_transposed}};
   Lane& lane = *block->running;
   check_shared_line("ldmatrix", Access::Read, row);
   __builtin_memcpy(lane.a, row, sizeof lane.a);
-  join(OP);
+  join(OPS[transposed]);
   __builtin_memcpy(words, lane.result, sizeof lane.result);
 }
 

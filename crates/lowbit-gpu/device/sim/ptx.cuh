@@ -61,7 +61,12 @@ DEV void cp_async_wait_group() {
 
 DEV Vec<u32, 4> ldmatrix_x4(const void* shared) {
   Vec<u32, 4> words;
-  sim::load_matrices(words.items, shared);
+  sim::load_matrices(words.items, shared, false);
+  return words;
+}
+DEV Vec<u32, 4> ldmatrix_x4_trans(const void* shared) {
+  Vec<u32, 4> words;
+  sim::load_matrices(words.items, shared, true);
   return words;
 }
 

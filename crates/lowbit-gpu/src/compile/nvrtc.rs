@@ -63,6 +63,8 @@ impl Nvrtc {
 
     pub fn flags(&self, arch: &Arch) -> Vec<String> {
         let mut flags = vec![format!("-arch={}", arch.name), "-std=c++20".into(), "--ptxas-options=-v".into()];
+        // Without this, a generic lambda counts as host code.
+        flags.push("-default-device".into());
         // A hit in NVRTC's own cache would skip the assembler, and its report with it.
         flags.extend((self.release >= (12, 9)).then(|| "--no-cache".into()));
         flags

@@ -19,10 +19,11 @@ pub const TESTS: Tests<Gpu> = tests![
     fma2_rounds_once,
     asynchronous_copies_land_batch_by_batch,
     matrix_tiles_are_exact,
+    sums_feed_a_product_with_a_transposed_operand,
 ];
 
 templates!("primitives.cu": APPLY = "Apply");
-templates!("tiles.cu": PIPELINE = "Pipeline", TILE = "Tile");
+templates!("tiles.cu": PIPELINE = "Pipeline", TILE = "Tile", CHAINED = "Chained");
 
 type Case = [u32; 3];
 
@@ -194,4 +195,13 @@ fn matrix_tiles_are_exact(gpu: &Gpu) {
         assert!(tile_is_right(gpu, half, false));
     }
     assert!(!tile_is_right(gpu, Some(BF16), true), "a wrong layout went unnoticed");
+}
+
+fn sums_feed_a_product_with_a_transposed_operand(gpu: &Gpu) {
+    let values: Vec<f32> = random(512).iter().map(|case| f32::from(case[0] as i8)).collect();
+    let run = Run { template: &CHAINED, params: &[], blocks: 1, outputs: 256 };
+    // SAFETY: the kernel reads 512 floats and writes 256.
+    let sums = unsafe { run.on(gpu, bytemuck::cast_slice(&values)) }.unwrap();
+    let dot = |i: usize| (0..16).map(|k| values[i / 16 * 16 + k] * values[256 + k * 16 + i % 16]).sum::<f32>();
+    assert_eq!(Vec::from_iter(sums.into_iter().map(f32::from_bits)), Vec::from_iter((0..256).map(dot)));
 }

@@ -62,3 +62,36 @@ struct Tile {
     }
   }
 };
+
+// y = a * b for 16 by 16 floats, with a taken in the layout of sums and b read with its columns side by side.
+struct Chained {
+  static constexpr int THREADS = WAVE, TILES = 16 / Matrix::COLUMNS;
+  struct Shared {
+    alignas(16) f16 b[16][24];
+  };
+
+  static DEV void run(const Words& args, Shared& shared) {
+    const f32* x = (const f32*)args.x;
+    for (int i = lane_index(); i < 256; i += WAVE) shared.b[i / 16][i % 16] = from_f32<f16>(x[256 + i]);
+    sync_wave();
+
+    const auto index = [](int tile, int i) {
+      return Matrix::a_place(Matrix::sum_part(i)).line * 16 + tile * Matrix::COLUMNS + Matrix::sum_column(i);
+    };
+    Vec<f16, 4> quads[Matrix::A_PARTS];
+    int filled[Matrix::A_PARTS] = {};
+    UNROLL for (int i = 0; i < TILES * Matrix::SUMS; i++) {
+      const int part = Matrix::sum_part(i % Matrix::SUMS);
+      quads[part][filled[part]++] = from_f32<f16>(x[index(i / Matrix::SUMS, i % Matrix::SUMS)]);
+    }
+    Matrix::A a;
+    UNROLL for (int part = 0; part < Matrix::A_PARTS; part++) a[part] = bit_cast<Quad>(quads[part]);
+    Matrix::B b[TILES];
+    Matrix::load_b_transposed(b, (const u8*)shared.b, sizeof shared.b[0]);
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+      f32 sums[Matrix::SUMS] = {};
+      Matrix::multiply<f16>(sums, a, b[tile]);
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++) ((f32*)args.y)[index(tile, i)] = sums[i];
+    }
+  }
+};

@@ -3,15 +3,17 @@
 //! Outputs start as NaN between guard zones, and inputs lie among NaNs, so an element that is missed, overrun or read
 //! from outside shows in the result.
 
+mod far;
 mod fenced;
 mod random;
 mod trial;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub(crate) use far::Far;
 pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_to};
-pub(crate) use trial::{Trial, relative_error};
+pub(crate) use trial::{Trial, bound, relative_error};
 
 use crate::cpu::simd::Isa;
 use crate::{Device, Error, Result, ops};
@@ -55,7 +57,15 @@ pub(crate) enum Needs {
 
 /// All cases.
 pub fn cases() -> Vec<Case> {
-    let families = [ops::embedding::cases::cases, ops::linear::cases::cases];
+    let families = [
+        ops::embedding::cases::cases,
+        ops::linear::cases::cases,
+        ops::norm::cases::cases,
+        ops::heads::cases::cases,
+        ops::attention::cases::cases,
+        ops::elementwise::cases::cases,
+        ops::argmax::cases::cases,
+    ];
     families.iter().flat_map(|cases| cases()).collect()
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::{Fenced, Outcome, Placement, Random};
-use crate::{DType, Result, Stream};
+use crate::{DType, Device, Result, Stream, Tensor, ViewMut};
 
 /// A case's stream, random numbers and findings. A case that compares nothing fails.
 pub(crate) struct Trial<'a> {
@@ -20,6 +20,16 @@ pub(crate) fn relative_error(got: &[f32], want: &[f64]) -> f64 {
     let distance: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
     let error = if distance == 0.0 { 0.0 } else { (distance / want.iter().map(|w| w * w).sum::<f64>()).sqrt() };
     if error.is_nan() || got.len() != want.len() { f64::INFINITY } else { error }
+}
+
+/// The numerical contract of the ops other than the product, when values are rounded to each of these types.
+pub(crate) fn bound(dtypes: &[DType]) -> f64 {
+    let of = |dtype: &DType| match dtype {
+        DType::Bf16 => 5e-3,
+        DType::F16 => 1e-3,
+        _ => 1e-5,
+    };
+    dtypes.iter().map(of).fold(0.0, f64::max)
 }
 
 impl<'a> Trial<'a> {
@@ -53,11 +63,31 @@ impl<'a> Trial<'a> {
         self.ensure(error <= bound, || format!("the error is {error:.2e}, over {bound:.1e}"));
     }
 
+    /// Of rows of `len`, those that are `spoiled` hold a NaN or an infinity, and the others are close.
+    pub fn confined(&mut self, got: &[f32], want: &[f64], len: usize, spoiled: impl Fn(usize) -> bool, bound: f64) {
+        let (mut clean, mut wanted) = (Vec::new(), Vec::new());
+        for (row, (got, want)) in got.chunks(len).zip(want.chunks(len)).enumerate() {
+            if spoiled(row) {
+                self.ensure(got.iter().any(|value| !value.is_finite()), || format!("row {row} lost its NaN"));
+            } else {
+                clean.extend(got);
+                wanted.extend(want);
+            }
+        }
+        self.close(&clean, &wanted, bound);
+    }
+
     /// The same bits, and no NaN.
     pub fn identical(&mut self, got: &[f32], want: &[f32]) {
         self.ensure(got.len() == want.len(), || format!("{} values for {}", got.len(), want.len()));
         let wrong = got.iter().zip(want).enumerate().find(|(_, (a, b))| a.to_bits() != b.to_bits() || a.is_nan());
         self.ensure(wrong.is_none(), || format!("(index, (got, wanted)) is {wrong:?}"));
+    }
+
+    /// The same indices.
+    pub fn equal(&mut self, got: &[u32], want: &[u32]) {
+        let wrong = || got.iter().zip(want).enumerate().find(|(_, (a, b))| a != b);
+        self.ensure(got == want, || format!("of {} indices, (place, (got, wanted)) is {:?}", got.len(), wrong()));
     }
 
     /// An error whose message holds `cause`.
@@ -66,6 +96,14 @@ impl<'a> Trial<'a> {
         self.ensure(message.as_ref().is_some_and(|m| m.contains(cause)), || {
             format!("wanted `{cause}`, got {message:?}")
         });
+    }
+
+    /// On a GPU, `call` refuses an f32 operand of this shape that is on the host.
+    pub fn refuses_the_host(&mut self, shape: &[usize], call: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+        if *self.stream.device() != Device::cpu() {
+            self.refused(call(&Tensor::zeros(&Device::cpu().stream()?, DType::F32, shape)?), "is on cpu");
+        }
+        Ok(())
     }
 
     /// Gaussian values that `dtype` holds exactly, and an input of them.
@@ -88,6 +126,21 @@ impl<'a> Trial<'a> {
     /// These values between guard zones.
     pub fn in_place(&self, dtype: DType, shape: &[usize], placement: Placement, values: &[f32]) -> Result<Fenced> {
         Fenced::new(self.stream, dtype, shape, placement, values, -1984.0)
+    }
+
+    /// What `call` writes to an output. It is called twice, and must write the same bits.
+    pub fn twice(
+        &mut self,
+        (dtype, shape, placement): (DType, &[usize], Placement),
+        mut call: impl FnMut(ViewMut) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        let (mut first, mut second) = (self.output(dtype, shape, placement)?, self.output(dtype, shape, placement)?);
+        call(first.view_mut())?;
+        call(second.view_mut())?;
+        let (first, second) = (self.read(&first)?, self.read(&second)?);
+        let same = first.iter().zip(&second).all(|(a, b)| a.to_bits() == b.to_bits());
+        self.ensure(same, || "two calls gave different bits".to_owned());
+        Ok(first)
     }
 
     /// The elements of an output, once its guard zones have been checked.
@@ -119,6 +172,8 @@ mod tests {
         assert!(fails(|trial| trial.close(&[1.0], &[f64::NAN], 1e-3)));
         assert!(fails(|trial| trial.close(&[], &[1.0], 1e-3)));
         assert!(fails(|trial| trial.identical(&[f32::NAN], &[f32::NAN])));
+        assert!(fails(|trial| trial.confined(&[f32::NAN; 2], &[1.0; 2], 1, |row| row == 0, 1e-3)));
+        assert!(fails(|trial| trial.confined(&[1.0; 2], &[1.0; 2], 1, |row| row == 0, 1e-3)));
         assert!(fails(|_| ()));
     }
 

@@ -10,6 +10,7 @@ pub(crate) mod heads;
 pub(crate) mod linear;
 pub(crate) mod norm;
 pub(crate) mod position;
+mod strided;
 
 use crate::error::require;
 use crate::{Result, Stream, View};

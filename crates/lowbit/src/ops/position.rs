@@ -1,5 +1,8 @@
 //! Places in a sequence, given on the host or read on the device.
 
+use lowbit_gpu::{In, Out, Source, kernel_args, source};
+
+use crate::error::Fault;
 use crate::error::require;
 use crate::{DType, Result, Stream, Tensor, View};
 
@@ -12,6 +15,13 @@ pub struct Position<'a> {
     /// What is added to the tensor's value.
     pub(super) host: usize,
     pub(super) tensor: Option<View<'a>>,
+}
+
+pub(super) const POSITION: Source = source!("position.cuh");
+
+kernel_args! {
+    /// A position for a kernel, with its range and where to report it.
+    pub(super) struct Bounded { tensor: In, stride: u64, host: u64, limit: u64, fault_word: Out, fault: u32 }
 }
 
 impl<'a> Position<'a> {
@@ -33,6 +43,18 @@ impl<'a> Position<'a> {
     /// The value for one item, on the CPU.
     pub(super) fn of(&self, item: usize) -> usize {
         self.host + self.tensor.map_or(0, |tensor| tensor.host::<u32>()[item * self.stride()] as usize)
+    }
+
+    /// For a kernel on `stream`, to which a value of `limit` or more is `fault`.
+    pub(super) fn bounded(&self, stream: &lowbit_gpu::Stream, limit: usize, fault: Fault) -> Bounded {
+        Bounded {
+            tensor: self.tensor.map_or(In::NULL, |tensor| tensor.input(stream)),
+            stride: self.stride() as u64,
+            host: self.host as u64,
+            limit: limit as u64,
+            fault_word: stream.fault_word(),
+            fault: fault as u32,
+        }
     }
 }
 

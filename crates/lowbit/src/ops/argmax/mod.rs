@@ -1,6 +1,9 @@
 //! The place of each row's largest value.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
 mod cpu;
+mod gpu;
 
 use crate::error::require;
 use crate::stream::Queue;
@@ -25,6 +28,6 @@ pub fn argmax<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMu
     match &stream.queue {
         _ if rows == 0 => Ok(()),
         Queue::Cpu(_) => cpu::run(x, out),
-        Queue::Gpu(_) => Err(stream.device().unsupported(OP)),
+        Queue::Gpu(queue) => gpu::run(queue, x, out),
     }
 }

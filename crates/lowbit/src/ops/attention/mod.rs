@@ -1,6 +1,9 @@
 //! Attention without a score matrix.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
 mod cpu;
+mod gpu;
 
 use crate::error::require;
 use crate::stream::Queue;
@@ -120,7 +123,7 @@ impl<'a> Attention<'a> {
         let problem = Problem { q, k, v, batch, kv_heads, group, queries, capacity, d, key_len, causal, scale };
         match &stream.queue {
             Queue::Cpu(cpu) => cpu::run(cpu, &problem, out),
-            Queue::Gpu(_) => Err(stream.device().unsupported(OP)),
+            Queue::Gpu(queue) => gpu::run(queue, &problem, out),
         }
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! The operands of a call have one shape, and each is f32, f16 or bf16.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
 mod cpu;
+mod gpu;
 
 use super::fold::{Last, fold};
 use crate::stream::Queue;
@@ -114,7 +117,7 @@ impl Function {
         match &stream.queue {
             _ if shape.contains(&0) => Ok(()),
             Queue::Cpu(_) => cpu::run(self, operands),
-            Queue::Gpu(_) => Err(stream.device().unsupported(op)),
+            Queue::Gpu(queue) => gpu::run(queue, self, operands),
         }
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! [`Rope`] and [`CacheWrite`] are one pass with different parts switched on.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
 mod cpu;
+mod gpu;
 mod rope;
 mod write;
 
@@ -51,7 +54,7 @@ impl Pass<'_, '_> {
         match &stream.queue {
             _ if tokens == 0 || heads == 0 || d == 0 => Ok(()),
             Queue::Cpu(cpu) => cpu::run(cpu, self),
-            Queue::Gpu(_) => Err(stream.device().unsupported(op)),
+            Queue::Gpu(queue) => gpu::run(queue, self),
         }
     }
 

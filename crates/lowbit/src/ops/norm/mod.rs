@@ -1,10 +1,14 @@
 //! Normalising rows, with or without a residual add before it.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
 pub(super) mod cpu;
+mod gpu;
 
 use super::fold::{Last, fold};
 use crate::error::require;
 use crate::stream::Queue;
+use crate::weight::MAX_EXTENT;
 use crate::{Result, Stream, View, ViewMut};
 
 /// `y = x / √(mean(x²) + ε) · weight`, over the last dimension.
@@ -80,6 +84,7 @@ impl<'a> LayerNorm<'a> {
 impl Norm<'_> {
     /// Refuses settings that do not fit rows of `d`.
     pub fn check(&self, op: &'static str, stream: &Stream, d: usize) -> Result<()> {
+        require!(d <= MAX_EXTENT, Shape, op, "rows are {d} long; the limit is {MAX_EXTENT}");
         let epsilon = self.epsilon;
         require!(epsilon.is_finite() && epsilon >= 0.0, Argument, op, "epsilon is {epsilon}, not a number from 0 up");
         for (name, vector) in [("the norm's weight", self.weight), ("the norm's bias", self.bias)] {
@@ -103,7 +108,7 @@ impl Norm<'_> {
         match &stream.queue {
             _ if shape.contains(&0) => Ok(()),
             Queue::Cpu(_) => cpu::run(self, operands),
-            Queue::Gpu(_) => Err(stream.device().unsupported(op)),
+            Queue::Gpu(queue) => gpu::run(queue, self, operands),
         }
     }
 }

@@ -1,0 +1,318 @@
+use rayon::prelude::*;
+
+use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, bound};
+use crate::{Attention, DType, Device, Result, Tensor};
+
+/// Each of these is a kernel or two, so the cases that are simulated keep to them.
+const KERNELS: [(DType, usize); 3] = [(DType::Bf16, 64), (DType::F16, 128), (DType::F32, 64)];
+
+pub(crate) fn cases() -> Vec<Case> {
+    let mut cases = vec![
+        Case::new("attention/head-sizes", head_sizes),
+        Case::new("attention/views", views),
+        Case::new("attention/empty", empty),
+        Case::new("attention/refusals", refusals),
+        Case::new("attention/edge/hidden-rows", hidden_rows),
+        Case::new("attention/edge/large-scores", large_scores),
+        Case::new("attention/edge/nan-stays-in-its-rows", nan_stays_in_its_rows),
+        Case::new("attention/edge/bad-length", bad_length),
+        Case::new("attention/edge/position-under-a-graph", position_under_a_graph).needs(Needs::Gpu),
+        Case::new("attention/edge/many-sequences", many_sequences).needs(Needs::Hardware),
+        Case::new("attention/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+    ];
+    for (dtype, d) in KERNELS {
+        cases.push(Case::new(format!("attention/prefill/{dtype}"), move |trial| prefill(trial, dtype, d)));
+        cases.push(Case::new(format!("attention/decode/{dtype}"), move |trial| decode(trial, dtype, d)));
+        cases.push(Case::new(format!("attention/large/{dtype}"), move |t| large(t, dtype)).needs(Needs::Hardware));
+    }
+    cases
+}
+
+/// One call, but for its key lengths.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Call {
+    pub batch: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub capacity: usize,
+    pub d: usize,
+    pub causal: bool,
+    pub scale: Option<f32>,
+    /// Of q, k, v and the output.
+    pub operands: [(DType, Placement); 4],
+}
+
+/// A call's inputs, on the host and on the device.
+struct Inputs {
+    values: [Vec<f32>; 3],
+    tensors: Vec<Fenced>,
+}
+
+impl Call {
+    pub fn new(dtype: DType, [heads, kv_heads]: [usize; 2], [queries, capacity]: [usize; 2], d: usize) -> Self {
+        let operands = [(dtype, Placement::Plain); 4];
+        Self { batch: 1, heads, kv_heads, queries, capacity, d, causal: true, scale: None, operands }
+    }
+
+    pub fn shapes(&self) -> [[usize; 4]; 3] {
+        let cache = [self.batch, self.kv_heads, self.capacity, self.d];
+        [[self.batch, self.heads, self.queries, self.d], cache, cache]
+    }
+
+    /// The output's row with this number.
+    pub fn reference_row(&self, [q, k, v]: &[Vec<f32>; 3], lens: &[u32], row: usize) -> Vec<f64> {
+        let Self { heads, kv_heads, queries, capacity, d, .. } = *self;
+        let (sequence, head, query) = (row / queries / heads, row / queries % heads, row % queries);
+        let first = (sequence * kv_heads + head * kv_heads / heads) * capacity;
+        let (len, scale) = (lens[sequence] as usize, self.scale.map_or((d as f64).powf(-0.5), f64::from));
+        let visible = (0..len).filter(|key| !self.causal || key + queries <= query + len);
+        let dot = |key| (0..d).map(|i| f64::from(q[row * d + i]) * f64::from(k[(first + key) * d + i])).sum::<f64>();
+        let scores = Vec::from_iter(visible.map(|key| scale * dot(key)));
+        let peak = scores.iter().copied().fold(f64::MIN, f64::max);
+        let (total, mut out) = (scores.iter().map(|score| (score - peak).exp()).sum::<f64>(), vec![0.0; d]);
+        for (score, value) in scores.iter().zip(v[first * d..].chunks(d)) {
+            let weight = (score - peak).exp() / total;
+            out.iter_mut().zip(value).for_each(|(out, &value)| *out += weight * f64::from(value));
+        }
+        out
+    }
+
+    fn reference(&self, values: &[Vec<f32>; 3], lens: &[u32]) -> Vec<f64> {
+        let rows = (0..self.batch * self.heads * self.queries).into_par_iter();
+        rows.flat_map_iter(|row| self.reference_row(values, lens, row)).collect()
+    }
+
+    /// Matrix cores round the queries and the weights to the type of the keys and values.
+    fn bound(&self) -> f64 {
+        let [_, (k, _), (v, _), (out, _)] = self.operands;
+        bound(&[if k == v { k } else { out }, out])
+    }
+
+    fn op(&self) -> Attention<'static> {
+        let op = self.scale.into_iter().fold(Attention::new(), Attention::scale);
+        if self.causal { op.causal() } else { op }
+    }
+
+    /// Gaussian inputs as `change` leaves them, with NaN past each sequence's length.
+    fn inputs(&self, trial: &mut Trial, lens: &[u32], change: impl FnOnce(&mut [Vec<f32>; 3])) -> Result<Inputs> {
+        trial.context(format!("{self:?}, lengths {:?}", &lens[..lens.len().min(4)]));
+        let shapes = self.shapes();
+        let mut values = [0, 1, 2].map(|i| trial.random.gaussian(shapes[i].iter().product(), self.operands[i].0));
+        for cache in &mut values[1..] {
+            for (head, keys) in cache.chunks_mut((self.capacity * self.d).max(1)).enumerate() {
+                keys[lens[head / self.kv_heads] as usize * self.d..].fill(f32::NAN);
+            }
+        }
+        change(&mut values);
+        let tensors = (0..3).map(|i| trial.input(self.operands[i].0, &shapes[i], self.operands[i].1, &values[i]));
+        Ok(Inputs { tensors: tensors.collect::<Result<_>>()?, values })
+    }
+
+    fn run(&self, trial: &mut Trial, op: Attention, inputs: &Inputs) -> Result<Vec<f32>> {
+        let (stream, [q, k, v]) = (trial.stream, [0, 1, 2].map(|i| inputs.tensors[i].view()));
+        trial.twice((self.operands[3].0, &self.shapes()[0], self.operands[3].1), |mut out| {
+            op.run(stream, q, k, v, &mut out)
+        })
+    }
+
+    /// Holds the call against the reference, and lengths on the device against one on the host.
+    fn check(self, trial: &mut Trial, lens: &[u32]) -> Result<Vec<f32>> {
+        let call = Self { batch: lens.len(), ..self };
+        let (inputs, tensor) =
+            (call.inputs(trial, lens, |_| ())?, Tensor::from_slice(trial.stream, lens, [lens.len()])?);
+        let got = call.run(trial, call.op().key_len(&tensor), &inputs)?;
+        trial.close(&got, &call.reference(&inputs.values, lens), call.bound());
+        if let &[len] = lens {
+            let op = if len as usize == call.capacity { call.op() } else { call.op().key_len(len as usize) };
+            let from_the_host = call.run(trial, op, &inputs)?;
+            trial.identical(&from_the_host, &got);
+        }
+        Ok(got)
+    }
+}
+
+fn prefill(trial: &mut Trial, dtype: DType, d: usize) -> Result<()> {
+    Call::new(dtype, [1, 1], [131, 131], d).check(trial, &[131])?;
+    Call::new(dtype, [6, 2], [23, 100], d).check(trial, &[23, 97])?;
+    Call { causal: false, scale: Some(-0.2), ..Call::new(dtype, [2, 2], [17, 70], d) }.check(trial, &[65])?;
+    // So few rows that the keys are split.
+    Call::new(dtype, [2, 1], [20, 1100], d).check(trial, &[520]).map(drop)
+}
+
+/// The short lengths leave parts of a split cache empty.
+fn decode(trial: &mut Trial, dtype: DType, d: usize) -> Result<()> {
+    for len in [1, 64, 65, 1500] {
+        Call::new(dtype, [3, 1], [1, 1500], d).check(trial, &[len])?;
+    }
+    Call::new(dtype, [8, 2], [4, 1100], d).check(trial, &[4, 130, 1099])?;
+    Call::new(dtype, [5, 5], [1, 40], d).check(trial, &[33]).map(drop)
+}
+
+/// Every kernel, on shapes that fill a real card.
+fn large(trial: &mut Trial, dtype: DType) -> Result<()> {
+    let sizes: &[_] = if *trial.stream.device() == Device::cpu() { &[128] } else { &[64, 128, 256] };
+    for &d in sizes {
+        Call::new(dtype, [8, 2], [333, 400], d).check(trial, &[333, 400])?;
+        Call::new(dtype, [8, 2], [1, 9000], d).check(trial, &[8191])?;
+    }
+    Ok(())
+}
+
+fn head_sizes(trial: &mut Trial) -> Result<()> {
+    let (bf16, f16, f32) = (DType::Bf16, DType::F16, DType::F32);
+    let many = [(bf16, 8), (bf16, 40), (f16, 80), (bf16, 256), (f32, 8), (f32, 136)].map(|kind| (kind, 19));
+    let few = [(bf16, 24), (f16, 96), (f16, 200), (f32, 256)].map(|kind| (kind, 1));
+    for ((dtype, d), queries) in many.into_iter().chain(few) {
+        Call::new(dtype, [2, 1], [queries, 1100], d).check(trial, &[70, 141])?;
+    }
+    Ok(())
+}
+
+fn views(trial: &mut Trial) -> Result<()> {
+    for round in 0..16 {
+        let mut operands = [(); 4].map(|()| (trial.random.pick(&DType::FLOATS), trial.random.pick(&Placement::ALL)));
+        // Half the calls suit the matrix cores, and the others' keys and values differ in type.
+        let [k, v] = if round % 2 == 0 {
+            [(DType::Bf16, Placement::Padded); 2]
+        } else {
+            [(DType::F32, operands[1].1), operands[2]]
+        };
+        (operands[1], operands[2]) = (k, v);
+        Call { operands, ..Call::new(DType::F32, [4, 2], [[2, 11][round / 2 % 2], 30], 40) }.check(trial, &[30, 12])?;
+    }
+    let unaligned = Call { operands: [(DType::F16, Placement::Odd); 4], ..Call::new(DType::F16, [2, 1], [3, 9], 16) };
+    unaligned.check(trial, &[9]).map(drop)
+}
+
+fn empty(trial: &mut Trial) -> Result<()> {
+    Call::new(DType::Bf16, [2, 1], [3, 5], 64).check(trial, &[])?;
+    Call::new(DType::Bf16, [2, 1], [0, 5], 64).check(trial, &[5])?;
+    Call::new(DType::Bf16, [0, 1], [3, 5], 64).check(trial, &[5])?;
+    Call::new(DType::Bf16, [2, 1], [3, 0], 64).check(trial, &[0]).map(drop)
+}
+
+/// A query that sees no key gives zeros, whether or not the cache is split.
+fn hidden_rows(trial: &mut Trial) -> Result<()> {
+    for (dtype, d) in KERNELS {
+        for (queries, capacity, len) in [(1, 1, 0), (1, 1100, 0), (5, 1100, 2), (70, 9, 3)] {
+            let got = Call::new(dtype, [1, 1], [queries, capacity], d).check(trial, &[len as u32])?;
+            trial.identical(&got[..(queries - len) * d], &vec![0.0; (queries - len) * d]);
+        }
+    }
+    Ok(())
+}
+
+/// Scores whose exponentials overflow, and scores that are all far below zero.
+fn large_scores(trial: &mut Trial) -> Result<()> {
+    for (queries, sign) in [(1, 1.0), (1, -1.0), (20, 1.0), (20, -1.0)] {
+        for (dtype, d) in KERNELS {
+            let call = Call { scale: Some(0.125), ..Call::new(dtype, [1, 1], [queries, 1100], d) };
+            let inputs = call.inputs(trial, &[300], |[q, k, _]| {
+                // Whole numbers keep the products exact, however large their sum.
+                q.iter_mut().chain(k.iter_mut()).for_each(|value| *value = value.round());
+                q.iter_mut().step_by(d).for_each(|q| *q = 25.0 * sign);
+                k.iter_mut().step_by(d).take(300).for_each(|k| *k = 32.0);
+            })?;
+            let got = call.run(trial, call.op().key_len(300), &inputs)?;
+            trial.close(&got, &call.reference(&inputs.values, &[300]), call.bound());
+        }
+    }
+    Ok(())
+}
+
+/// A bad query spoils its own row, and a bad key or value only the rows of its head that see it.
+fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
+    for ((dtype, d), queries) in KERNELS.into_iter().flat_map(|kernel| [(kernel, 6), (kernel, 40)]) {
+        for (operand, bad) in [(0, f32::NAN), (1, f32::NAN), (2, f32::NAN), (2, f32::INFINITY)] {
+            let (call, len) = (Call::new(dtype, [2, 2], [queries, 70], d), 70);
+            let line = if operand == 0 { 3 } else { len - queries + 3 };
+            let inputs = call.inputs(trial, &[len as u32], |values| values[operand][line * d + 9] = bad)?;
+            let (got, want) = (call.run(trial, call.op(), &inputs)?, call.reference(&inputs.values, &[len as u32]));
+            let spoiled = if operand == 0 { 3..4 } else { 3..queries };
+            trial.confined(&got, &want, d, |row| spoiled.contains(&row), call.bound());
+        }
+    }
+    Ok(())
+}
+
+/// The sequence with the bad length is left alone, and the other is done.
+fn bad_length(trial: &mut Trial) -> Result<()> {
+    for ((dtype, d), (capacity, bad)) in KERNELS.into_iter().zip([(1100, 1101), (20, u32::MAX), (1100, 1 << 31)]) {
+        let (stream, call) = (trial.stream, Call { batch: 2, ..Call::new(dtype, [1, 1], [1, capacity], d) });
+        let (inputs, lens) = (call.inputs(trial, &[9, 9], |_| ())?, Tensor::from_slice(stream, &[bad, 9], [2])?);
+        let [q, k, v] = [0, 1, 2].map(|i| inputs.tensors[i].view());
+        let mut out = trial.in_place(dtype, &call.shapes()[0], Placement::Plain, &vec![7.0; 2 * d])?;
+        call.op().key_len(&lens).run(stream, q, k, v, out.view_mut())?;
+        trial.refused(stream.synchronize(), "key length of an attention was out of range");
+        let got = trial.read(&out)?;
+        trial.identical(&got[..d], &vec![7.0; d]);
+        trial.close(&got[d..], &call.reference_row(&inputs.values, &[9, 9], 1), call.bound());
+    }
+    Ok(())
+}
+
+/// A call between the replays outgrows the scratch memory that the graph was captured with.
+fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
+    let (stream, call) = (trial.stream, Call::new(DType::Bf16, [2, 1], [1, 1100], 64));
+    let (inputs, mut position) = (call.inputs(trial, &[1100], |_| ())?, Tensor::zeros(stream, DType::U32, [1])?);
+    let [q, k, v] = [0, 1, 2].map(|i| inputs.tensors[i].view());
+    let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
+    let graph = stream.capture(|| call.op().position(&position).run(stream, q, k, v, out.view_mut()))?;
+    Call { heads: 16, ..call }.check(trial, &[200])?;
+    for at in [1099, 0, 200] {
+        trial.context(format!("position {at}"));
+        position.view_mut().copy_from_slice(stream, &[at])?;
+        stream.replay(&graph)?;
+        let (got, direct) = (trial.read(&out)?, call.run(trial, call.op().position(at as usize), &inputs)?);
+        trial.close(&got, &call.reference(&inputs.values, &[at + 1]), call.bound());
+        trial.identical(&got, &direct);
+    }
+    position.view_mut().copy_from_slice(stream, &[1100u32])?;
+    stream.replay(&graph)?;
+    trial.refused(stream.synchronize(), "out of range");
+    Ok(())
+}
+
+fn refusals(trial: &mut Trial) -> Result<()> {
+    let (stream, op) = (trial.stream, Attention::new());
+    let zeros = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
+    let run =
+        |op: Attention, q: &[usize], k: &[usize]| op.run(stream, &zeros(q)?, &zeros(k)?, &zeros(k)?, &mut zeros(q)?);
+    let (q, k) = ([1, 4, 2, 8], [1, 2, 5, 8]);
+    trial.refused(run(op, &q[1..], &k), "[batch, heads, len, d]");
+    trial.refused(run(op, &q, &[2, 2, 5, 8]), "agree in batch and d");
+    trial.refused(run(op, &q, &[1, 3, 5, 8]), "must divide");
+    trial.refused(run(op, &q, &[1, 0, 5, 8]), "must divide");
+    trial.refused(run(op, &[1, 4, 2, 12], &[1, 2, 5, 12]), "head size is 12");
+    trial.refused(run(op, &[1, 4, 2, 264], &[1, 2, 5, 264]), "head size is 264");
+    trial.refused(run(op.scale(f32::NAN), &q, &k), "scale");
+    trial.refused(run(op.key_len(6), &q, &k), "past the 5 keys");
+    trial.refused(run(op.position(4), &q, &k), "key length 6");
+    trial.refused(run(op.key_len(&Tensor::zeros(stream, DType::U32, [2])?), &q, &k), "not one value or [1]");
+    let (queries, keys, mut out) = (zeros(&q)?, zeros(&k)?, zeros(&q)?);
+    trial.refused(op.run(stream, &queries, &keys, &queries, &mut out), "v is [1, 4, 2, 8]");
+    trial.refused(op.run(stream, &Tensor::zeros(stream, DType::U32, q)?, &keys, &keys, &mut out), "q is u32");
+    trial.refuses_the_host(&k, |v| op.run(stream, &queries, &keys, v, &mut out))
+}
+
+fn many_sequences(trial: &mut Trial) -> Result<()> {
+    let lens = Vec::from_iter((0..65_536 + 17).map(|sequence| 1 + sequence % 3));
+    Call::new(DType::Bf16, [1, 1], [1, 3], 8).check(trial, &lens)?;
+    Call::new(DType::F32, [1, 1], [1, 3], 8).check(trial, &lens).map(drop)
+}
+
+/// One far tensor is the queries, keys and values: first as many sequences, and then as one long one.
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, last) = (trial.stream, trial.random.gaussian(64, DType::Bf16));
+    let (far, mut out) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 64])?);
+    let x = far.view()?.reshape([Far::ROWS, 1, 1, 64])?;
+    Attention::new().run(stream, x, x, x, out.view_mut()?.reshape(x.shape())?)?;
+    trial.identical(&out.last(stream)?, &last);
+
+    // At this scale the last key, which is the query, takes all the weight.
+    let (x, mut out) = (x.transpose(0, 2)?, Tensor::zeros(stream, DType::Bf16, [1, 1, 1, 64])?);
+    Attention::new().scale(1.0).run(stream, x.narrow(2, Far::ROWS - 1..Far::ROWS)?, x, x, &mut out)?;
+    trial.identical(&out.view().to_f32_vec(stream)?, &last);
+    Ok(())
+}

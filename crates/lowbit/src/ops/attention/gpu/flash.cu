@@ -1,0 +1,242 @@
+// Attention on matrix cores, for keys and values of the 16-bit type T and heads of up to D channels.
+//
+// A block passes tiles of 16 * WAVES keys through shared memory. The next tile of K loads while this tile of V is
+// used, and the other way round. A wave holds 16 rows, whose scores become the next product's operand without leaving
+// its registers. With many rows, each wave has its own and takes the whole tile. With FEW_ROWS, as in decoding, the
+// waves have the same rows and take 16 keys each.
+
+template <class T, int D, int WAVES, bool FEW_ROWS>
+struct FlashAttention {
+  static constexpr int THREADS = WAVES * WAVE, KEYS = 16 * WAVES;
+  static constexpr int ROWS = FEW_ROWS ? 16 : 16 * WAVES, WAVE_KEYS = FEW_ROWS ? 16 : KEYS;
+  static constexpr int COLUMNS = Matrix::COLUMNS, PARTS = Matrix::A_PARTS, SUMS = Matrix::SUMS;
+  // The padding of a line spreads eight of them over all banks.
+  static constexpr int LINE = 2 * D + 16, LINE_CHUNKS = D / CHUNK, LINES_A_PASS = THREADS / LINE_CHUNKS;
+  // The channels of the results that pass through shared memory at a time.
+  static constexpr int SLAB = 64;
+  // Beside the sums of a larger head, the queries do not fit in registers.
+  static constexpr bool HOLDS_QUERIES = D <= 128;
+
+  using Words = Vec<u32, CHUNK / 2>;
+  using Tile = u8[KEYS][LINE];
+  using Scores = f32[WAVE_KEYS / COLUMNS][SUMS];
+
+  struct Shared {
+    alignas(16) u8 q[ROWS][LINE];
+    union {
+      struct {
+        alignas(16) Tile k;
+        Tile v;
+      } tiles;
+      struct {
+        alignas(16) f32 sums[16 * WAVES][SLAB + 4];
+        f32 peaks[16 * WAVES], totals[16 * WAVES];
+      } results;
+    };
+    bool spoiled[KEYS];
+  };
+
+  // A lane's share of its wave's rows. A total covers only this lane's columns of the scores.
+  struct Rows {
+    f32 sums[D / COLUMNS][SUMS], peaks[PARTS], totals[PARTS];
+    i32 queries[PARTS];
+  };
+
+  // The chunk of a line that this thread moves, and the first such line.
+  static DEV int own_channel() { return thread_index() % LINE_CHUNKS * CHUNK; }
+  static DEV int own_line() { return thread_index() / LINE_CHUNKS; }
+
+  // Combines what the holders of the four quarters of a part's row have.
+  template <class Combine>
+  static DEV f32 across_row(const f32 (&values)[PARTS], int part, Combine combine) {
+    u32 words[PARTS];
+    UNROLL for (int p = 0; p < PARTS; p++) words[p] = bit_cast<u32>(values[p]);
+    const auto of = [&](int quarter) { return bit_cast<f32>(Matrix::from_quarter(words, part, quarter)); };
+    const f32 quarters[] = {of(0), of(1), of(2), of(3)};
+    return combine(combine(quarters[0], quarters[1]), combine(quarters[2], quarters[3]));
+  }
+
+  // Starts one batch of copies. Keys past the block's last, and channels past the head's, become zeros.
+  static DEV void fetch(Tile& tile, const Job& job, const Strided& from, i32 first) {
+    if (first < job.end) {
+      const T* head = (const T*)Row(from, job.sequence, job.kv_head).start;
+      const T* source = head + (first + own_line()) * from.strides[2] + own_channel();
+      const i32 lines = own_channel() < job.args.d ? job.end - first - own_line() : 0;
+      UNROLL for (int line = 0; line < KEYS; line += LINES_A_PASS, source += LINES_A_PASS * from.strides[2]) {
+        copy_async(&tile[own_line() + line][2 * own_channel()], line < lines ? source : head, line < lines);
+      }
+    }
+    commit_copies();
+  }
+
+  static DEV void load_query(Matrix::A& a, const u8* lines, int step) {
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      const Place place = Matrix::a_place(p);
+      const u32* words = (const u32*)(lines + place.line * LINE) + 8 * step + place.quarter;
+      a[p] = {words[0], words[4]};
+    }
+  }
+
+  // Turns scores into weights relative to the rows' new peaks, and brings what came before to those peaks.
+  static DEV void soften(Scores& scores, Rows& rows) {
+    f32 peaks[PARTS], shrink[PARTS];
+    UNROLL for (int p = 0; p < PARTS; p++) peaks[p] = rows.peaks[p];
+    UNROLL for (auto& tile : scores) {
+      UNROLL for (int i = 0; i < SUMS; i++) peaks[Matrix::sum_part(i)] = max(peaks[Matrix::sum_part(i)], tile[i]);
+    }
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      const f32 peak = across_row(peaks, p, [](f32 a, f32 b) { return max(a, b); });
+      shrink[p] = exp2(rows.peaks[p] - peak);
+      rows.peaks[p] = peak;
+      rows.totals[p] *= shrink[p];
+    }
+    UNROLL for (auto& tile : scores) {
+      UNROLL for (int i = 0; i < SUMS; i++) {
+        tile[i] = exp2(tile[i] - rows.peaks[Matrix::sum_part(i)]);
+        rows.totals[Matrix::sum_part(i)] += tile[i];
+      }
+    }
+    UNROLL for (auto& tile : rows.sums) {
+      UNROLL for (int i = 0; i < SUMS; i++) tile[i] *= shrink[Matrix::sum_part(i)];
+    }
+  }
+
+  // A weight of zero would not keep a NaN or an infinity in V from the rows that its key is hidden from. So where a
+  // tile is partly hidden, such values are cleared and their keys marked, by the threads that copied them.
+  static DEV void clear_spoiled(Shared& shared) {
+    constexpr u32 EXPONENT = SAME<T, f16> ? 0x7C00 : 0x7F80, EXPONENTS = EXPONENT * 0x10001;
+    constexpr u32 ONES = (0x8000 - EXPONENT) * 0x10001;
+    for (int line = own_line(); line < KEYS; line += LINES_A_PASS) {
+      Words& chunk = *(Words*)&shared.tiles.v[line][2 * own_channel()];
+      const Words words = chunk;
+      u32 carries = 0;  // only the largest exponent carries into the sign
+      UNROLL for (int i = 0; i < CHUNK / 2; i++) carries |= ((words[i] & EXPONENTS) + ONES) & 0x80008000;
+      if (carries) chunk = Words{};
+      carries = wave_max<LINE_CHUNKS>(carries);
+      if (own_channel() == 0) shared.spoiled[line] = carries != 0;
+    }
+  }
+
+  static DEV void add_values(Rows& rows, const Scores& weights, const u8* values) {
+    constexpr int TILES = 16 / COLUMNS;
+    UNROLL for (int step = 0; step < WAVE_KEYS / 16; step++) {
+      f32 quads[PARTS][4];
+      int filled[PARTS] = {};
+      UNROLL for (int i = 0; i < TILES * SUMS; i++) {
+        const int p = Matrix::sum_part(i % SUMS);
+        quads[p][filled[p]++] = weights[step * TILES + i / SUMS][i % SUMS];
+      }
+      Matrix::A a;
+      UNROLL for (int p = 0; p < PARTS; p++) {
+        a[p] = {pack2<T>(quads[p][0], quads[p][1]), pack2<T>(quads[p][2], quads[p][3])};
+      }
+      UNROLL for (int slice = 0; slice < D / 16; slice++) {
+        Matrix::B b[TILES];
+        Matrix::load_b_transposed(b, values + 16 * step * LINE + 32 * slice, LINE);
+        UNROLL for (int t = 0; t < TILES; t++) Matrix::multiply<T>(rows.sums[slice * TILES + t], a, b[t]);
+      }
+    }
+  }
+
+  // The results pass through shared memory, to join waves that have the same rows and to leave in whole chunks.
+  static DEV void finish(const Job& job, const Rows& rows, int wave, Shared& shared) {
+    auto& results = shared.results;
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      const Place place = Matrix::a_place(p);
+      const f32 total = across_row(rows.totals, p, [](f32 a, f32 b) { return a + b; });
+      if (place.quarter != 0) continue;
+      results.peaks[16 * wave + place.line] = rows.peaks[p];
+      results.totals[16 * wave + place.line] = total;
+    }
+    UNROLL for (int slab = 0; slab < D; slab += SLAB) {
+      UNROLL for (int column = 0; column < SLAB; column += COLUMNS) {
+        UNROLL for (int i = 0; i < SUMS; i++) {
+          const int line = 16 * wave + Matrix::a_place(Matrix::sum_part(i)).line;
+          results.sums[line][column + Matrix::sum_column(i)] = rows.sums[(slab + column) / COLUMNS][i];
+        }
+      }
+      sync_block();
+      _Pragma("unroll 1") for (int index = thread_index(); index < ROWS * SLAB / CHUNK; index += THREADS) {
+        const int row = index / (SLAB / CHUNK), column = index % (SLAB / CHUNK) * CHUNK;
+        const auto partial_of = [&](int line) {
+          return Partial{*(const Chunk*)&results.sums[line][column], results.peaks[line], results.totals[line]};
+        };
+        Partial partial = partial_of(row);
+        UNROLL for (int other = ROWS; other < 16 * WAVES; other += ROWS) partial.absorb(partial_of(other + row));
+        job.finish(row, slab + column, partial, job.args.splits == 1);
+      }
+      sync_block();
+    }
+  }
+
+  static DEV void run(const AttentionArgs& args, Shared& shared) {
+    Job job{args};
+    if (!job.take(ROWS, args.splits, KEYS)) return;
+    fetch(shared.tiles.k, job, args.k, job.begin);
+    fetch(shared.tiles.v, job, args.v, job.begin);
+    for (int row = own_line(); row < ROWS; row += LINES_A_PASS) {
+      *(Words*)&shared.q[row][2 * own_channel()] = pack_chunk<T>(job.row_of(args.q, row).load(own_channel(), args.d));
+    }
+    sync_block();
+
+    const int wave = wave_index(), wave_row = FEW_ROWS ? 0 : 16 * wave, wave_key = FEW_ROWS ? 16 * wave : 0;
+    const i32 first_query = job.query(0);
+    Rows rows = {};
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      rows.peaks[p] = NO_PEAK;
+      rows.queries[p] = job.query(wave_row + Matrix::a_place(p).line);
+    }
+    Matrix::A q[D / 16];
+    if constexpr (HOLDS_QUERIES) {
+      UNROLL for (int step = 0; step < D / 16; step++) load_query(q[step], shared.q[wave_row], step);
+    }
+
+    for (i32 first = job.begin; first < job.end; first += KEYS) {
+      Scores scores = {};
+      // Visits each of this lane's scores, with its row's part, its key in the tile, and whether the row sees it.
+      const auto for_scores = [&](auto visit) {
+        UNROLL for (int t = 0; t < WAVE_KEYS / COLUMNS; t++) {
+          UNROLL for (int i = 0; i < SUMS; i++) {
+            const int p = Matrix::sum_part(i), key = wave_key + t * COLUMNS + Matrix::sum_column(i);
+            visit(scores[t][i], p, key, job.mask.sees(rows.queries[p], first + key));
+          }
+        }
+      };
+
+      await_copies<1>();
+      sync_block();
+      UNROLL for (int step = 0; step < D / 16; step += 2) {
+        if constexpr (!HOLDS_QUERIES) {
+          UNROLL for (int s = step; s < step + 2; s++) load_query(q[s], shared.q[wave_row], s);
+        }
+        UNROLL for (int t = 0; t < WAVE_KEYS / COLUMNS; t++) {
+          Matrix::B b[2];
+          Matrix::load_b(b, &shared.tiles.k[wave_key + t * COLUMNS + Matrix::load_column()][32 * step]);
+          UNROLL for (int s = 0; s < 2; s++) Matrix::multiply<T>(scores[t], q[step + s], b[s]);
+        }
+      }
+      sync_block();
+      fetch(shared.tiles.k, job, args.k, first + KEYS);
+
+      for_scores([&](f32& score, int, int, bool) { score *= args.scale; });
+      if (!job.mask.sees_all(first_query, first + KEYS)) {
+        for_scores([](f32& score, int, int, bool seen) { score = seen ? score : -INFINITE; });
+      }
+      soften(scores, rows);
+
+      await_copies<1>();
+      const bool partly_hidden = !job.mask.sees_all(first_query, min(first + KEYS, job.end));
+      if (partly_hidden) clear_spoiled(shared);
+      sync_block();
+      if (partly_hidden) {
+        for_scores([&](f32&, int p, int key, bool seen) {
+          if (seen & shared.spoiled[key]) rows.totals[p] = NOT_A_NUMBER;
+        });
+      }
+      add_values(rows, scores, shared.tiles.v[wave_key]);
+      sync_block();
+      fetch(shared.tiles.v, job, args.v, first + KEYS);
+    }
+    finish(job, rows, wave, shared);
+  }
+};

@@ -1,0 +1,69 @@
+// The kernels that use no matrix instruction. A team of lanes spans a row, one chunk to a lane; a block's teams take
+// keys or splits in turn, and join their results at the end.
+
+struct Teams {
+  static constexpr int THREADS = 256;
+  struct Shared {
+    Partial partials[THREADS];
+  };
+
+  // Leaves the block's result with its first team.
+  static DEV void join(Partial& partial, u32 lanes, Shared& shared) {
+    for (u32 half = THREADS / 2; half >= lanes; half /= 2) {
+      if (thread_index() >= half && thread_index() < 2 * half) shared.partials[thread_index()] = partial;
+      sync_block();
+      if (thread_index() < half) partial.absorb(shared.partials[thread_index() + half]);
+    }
+    sync_block();
+  }
+};
+
+// Attention in f32 arithmetic, on any types and strides. A key that has been loaded serves ROWS rows.
+template <int ROWS>
+struct ScalarAttention : Teams {
+  static DEV void run(const AttentionArgs& args, Shared& shared) {
+    const u32 lanes = args.team_lanes, team = thread_index() / lanes, column = thread_index() % lanes * CHUNK;
+    Job job{args};
+    if (!job.take(ROWS, args.splits, THREADS / lanes)) return;
+
+    Chunk q[ROWS];
+    i32 queries[ROWS];
+    Partial partials[ROWS];
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      q[row] = job.row_of(args.q, row).load(column, args.d);
+      queries[row] = job.query(row);
+    }
+    for (i32 first = job.begin; first < job.end; first += THREADS / lanes) {
+      // A team past the last key reads nothing, but takes part in its wave's shuffles.
+      const i32 key = first + team, len = key < job.end ? args.d : 0;
+      const Row k_row(args.k, job.sequence, job.kv_head, key), v_row(args.v, job.sequence, job.kv_head, key);
+      const Fetched from_k = k_row.fetch(column, len), from_v = v_row.fetch(column, len);
+      const Chunk k = k_row.widen(from_k), v = v_row.widen(from_v);
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        f32 score = 0;
+        UNROLL for (int e = 0; e < CHUNK; e++) score = fma(q[row][e], k[e], score);
+        for (u32 mask = lanes / 2; mask > 0; mask /= 2) score += shuffle_xor(score, mask);
+        if (job.mask.sees(queries[row], key)) partials[row].absorb({v, score * args.scale, 1});
+      }
+    }
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      join(partials[row], lanes, shared);
+      if (team == 0) job.finish(row, column, partials[row], args.splits == 1);
+    }
+  }
+};
+
+// Joins the splits of one row.
+struct Merge : Teams {
+  static DEV void run(const AttentionArgs& args, Shared& shared) {
+    const u32 lanes = args.team_lanes, team = thread_index() / lanes, column = thread_index() % lanes * CHUNK;
+    Job job{args};
+    if (!job.take(1, 1, 1)) return;
+    Partial partial;
+    for (u32 split = team; split < args.splits && column < args.d; split += THREADS / lanes) {
+      partial.absorb(job.slot(0, column, split));
+    }
+    join(partial, lanes, shared);
+    if (team == 0) job.finish(0, column, partial, true);
+  }
+};

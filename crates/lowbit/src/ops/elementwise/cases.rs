@@ -1,0 +1,154 @@
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
+
+use super::Function;
+use crate::check::{Case, Far, Needs, Placement, Trial, bound, round_to};
+use crate::{DType, Gelu, Result, Stream, SwiGlu, Tensor, View, ViewMut, add, add_in_place, copy};
+
+const FUNCTIONS: [(&str, Function); 5] = [
+    ("copy", Function::Copy),
+    ("add", Function::Add),
+    ("swiglu", Function::SwiGlu),
+    ("gelu-tanh", Function::Gelu(Gelu::Tanh)),
+    ("gelu-erf", Function::Gelu(Gelu::Erf)),
+];
+
+pub(crate) fn cases() -> Vec<Case> {
+    let mut cases = vec![
+        Case::new("elementwise/in-place", in_place),
+        Case::new("elementwise/refusals", refusals),
+        Case::new("elementwise/edge/rounding", rounding),
+        Case::new("elementwise/edge/many-blocks", many_blocks).needs(Needs::Hardware),
+        Case::new("elementwise/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+    ];
+    for (name, function) in FUNCTIONS {
+        cases.push(Case::new(format!("elementwise/{name}"), move |trial| views(trial, function)));
+        cases.push(Case::new(format!("elementwise/{name}/extremes"), move |trial| extremes(trial, function)));
+    }
+    cases
+}
+
+fn reference(function: Function, a: &[f32], b: &[f32]) -> Vec<f64> {
+    let apply = |a: f64, b: f64| match function {
+        Function::Copy => a,
+        Function::Add => a + b,
+        Function::SwiGlu => a / (1.0 + (-a).exp()) * b,
+        Function::Gelu(Gelu::Tanh) => a / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (a + 0.044715 * a.powi(3))).tanh()),
+        Function::Gelu(Gelu::Erf) => a / 2.0 * (1.0 + libm::erf(a / SQRT_2)),
+    };
+    a.iter().zip(b).map(|(&a, &b)| apply(a.into(), b.into())).collect()
+}
+
+fn call(stream: &Stream, function: Function, a: View, b: View, mut out: ViewMut) -> Result<()> {
+    match function {
+        Function::Copy => copy(stream, a, &mut out),
+        Function::Add => add(stream, a, b, &mut out),
+        Function::SwiGlu => SwiGlu::new().run(stream, a, b, &mut out),
+        Function::Gelu(gelu) => gelu.run(stream, a, &mut out),
+    }
+}
+
+/// The types and placements are those of the two inputs and the output.
+fn check(trial: &mut Trial, function: Function, shape: &[usize], operands: [(DType, Placement); 3]) -> Result<()> {
+    trial.context(format!("{shape:?}, {operands:?}"));
+    let (stream, [a, b, (dtype, placement)]) = (trial.stream, operands);
+    let ((a_values, a), (b_values, b)) = (trial.gaussian(a.0, shape, a.1)?, trial.gaussian(b.0, shape, b.1)?);
+    let got = trial.twice((dtype, shape, placement), |out| call(stream, function, a.view(), b.view(), out))?;
+    let want = reference(function, &a_values, &b_values);
+    if matches!(function, Function::Copy | Function::Add) {
+        trial.identical(&got, &Vec::from_iter(want.iter().map(|&value| round_to(dtype, value as f32))));
+    } else {
+        trial.close(&got, &want, bound(&[dtype]));
+    }
+    Ok(())
+}
+
+fn views(trial: &mut Trial, function: Function) -> Result<()> {
+    for shape in [&[0, 7][..], &[3, 0], &[1], &[4099], &[5, 77], &[3, 4, 40]] {
+        for alike in DType::FLOATS.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement))) {
+            check(trial, function, shape, [alike; 3])?;
+            let [a, b] = [(); 2].map(|()| (trial.random.pick(&DType::FLOATS), trial.random.pick(&Placement::ALL)));
+            check(trial, function, shape, [a, b, alike])?;
+        }
+    }
+    Ok(())
+}
+
+/// No exponential overflows into a NaN, and a NaN stays in its element.
+fn extremes(trial: &mut Trial, function: Function) -> Result<()> {
+    let (stream, values) = (trial.stream, [0.0, 1e-30, 6.0, 20.0, 100.0, 1e4, 1e30, f32::NAN]);
+    let values = [values, values.map(|value| -value)].concat();
+    let (a, b) = (Tensor::from_slice(stream, &values, [16])?, Tensor::from_slice(stream, &[0.5f32; 16], [16])?);
+    let out = (DType::F32, &[16][..], Placement::Plain);
+    let got = trial.twice(out, |out| call(stream, function, a.view(), b.view(), out))?;
+    for ((x, got), want) in values.iter().zip(got).zip(reference(function, &values, &[0.5; 16])) {
+        let near = (f64::from(got) - want).abs() <= 1e-5 * want.abs().max(1.0);
+        trial.ensure(near || (x.is_nan() && got.is_nan()), || format!("{x:e} gave {got:e}, not {want:e}"));
+    }
+    Ok(())
+}
+
+fn in_place(trial: &mut Trial) -> Result<()> {
+    let (stream, shape) = (trial.stream, [7, 301]);
+    for (dtype, placement) in DType::FLOATS.into_iter().cycle().zip(Placement::ALL) {
+        trial.context(format!("{dtype}, {placement:?}"));
+        let (start, (more, x)) = (trial.random.gaussian(7 * 301, dtype), trial.gaussian(dtype, &shape, placement)?);
+        let mut sum = trial.in_place(dtype, &shape, placement, &start)?;
+        add_in_place(stream, x.view(), sum.view_mut())?;
+        let added = trial.read(&sum)?;
+        trial.close(&added, &reference(Function::Add, &start, &more), bound(&[dtype]));
+        Gelu::Tanh.run_in_place(stream, sum.view_mut())?;
+        let got = trial.read(&sum)?;
+        trial.close(&got, &reference(Function::Gelu(Gelu::Tanh), &added, &added), bound(&[dtype]));
+    }
+    Ok(())
+}
+
+/// Ties, overflow and subnormals, and the NaNs that rounding by addition would turn into zeros or infinities.
+fn rounding(trial: &mut Trial) -> Result<()> {
+    let numbers = [0x3F80_8000, 0x3F81_8000, 0x3F80_1000, 0x3F80_3000, 0x7F7F_FFFF, 0x477F_F000, 0x3380_0000, 1 << 31];
+    let nans = [0x7FFF_FFFF, 0xFFFF_FFFF, 0x7F80_0001, 0xFF80_0001];
+    let values = Vec::from_iter(nans.into_iter().chain(numbers).chain([0x0001_8000, 1]).map(f32::from_bits));
+    let (stream, shape) = (trial.stream, [values.len()]);
+    let x = Tensor::from_slice(stream, &values, shape)?;
+    for (dtype, placement) in DType::FLOATS.into_iter().flat_map(|to| [(to, Placement::Plain), (to, Placement::Odd)]) {
+        trial.context(format!("to {dtype}, {placement:?}"));
+        let mut out = trial.in_place(dtype, &shape, placement, &vec![7.0; values.len()])?;
+        copy(stream, &x, out.view_mut())?;
+        let got = trial.read(&out)?;
+        trial.ensure(got[..nans.len()].iter().all(|value| value.is_nan()), || format!("a NaN was lost in {got:?}"));
+        trial.identical(&got[nans.len()..], &Vec::from_iter(values[nans.len()..].iter().map(|&x| round_to(dtype, x))));
+    }
+    Ok(())
+}
+
+fn refusals(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
+    let (x, mut out) = (zeros(DType::F32, &[2, 5])?, zeros(DType::F16, &[2, 5])?);
+    trial.refused(add(stream, &x, &zeros(DType::F32, &[5])?, &mut out), "b is [5], but a is [2, 5]");
+    trial.refused(SwiGlu::new().run(stream, &x, &zeros(DType::U32, &[2, 5])?, &mut out), "up is u32");
+    trial.refused(Gelu::Erf.run(stream, &x, &mut zeros(DType::F32, &[5, 2])?), "out is [5, 2]");
+    let (deep, mut deep_out) = (zeros(DType::F32, &[2; 4])?, zeros(DType::F32, &[2; 4])?);
+    trial.refused(copy(stream, deep.view().transpose(0, 3)?.transpose(1, 2)?, &mut deep_out), "do not fold");
+    trial.refuses_the_host(&[2, 5], |x| copy(stream, x, &mut out))
+}
+
+/// More blocks than a grid's second dimension could count.
+fn many_blocks(trial: &mut Trial) -> Result<()> {
+    let (stream, rows, len) = (trial.stream, 65_536 + 17, 2048);
+    let last = trial.random.gaussian(len, DType::Bf16);
+    let mut x = Tensor::zeros(stream, DType::Bf16, [rows, len])?;
+    let mut out = Tensor::zeros(stream, DType::Bf16, [rows, len])?;
+    x.view_mut().select(0, rows - 1)?.copy_from_f32(stream, &last)?;
+    copy(stream, &x, &mut out)?;
+    trial.identical(&out.view().select(0, rows - 1)?.to_f32_vec(stream)?, &last);
+    Ok(())
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, last) = (trial.stream, trial.random.gaussian(100, DType::Bf16));
+    let (x, mut out) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 100])?);
+    SwiGlu::new().run(stream, x.view()?, x.view()?, out.view_mut()?)?;
+    trial.close(&out.last(stream)?, &reference(Function::SwiGlu, &last, &last), bound(&[DType::Bf16]));
+    Ok(())
+}

@@ -1,0 +1,95 @@
+// Rows of floats whose type and strides are known only at run time.
+//
+// These kernels wait for memory, so a branch that all threads take alike costs nothing, and one compiled kernel serves
+// every mix of types. Fetching is apart from widening so that a thread can have several loads in flight.
+
+constexpr int CHUNK = 8;
+using Chunk = Vec<f32, CHUNK>;
+// A chunk as it lies in memory. 16-bit values fill the first half.
+using Fetched = Vec<u32, CHUNK>;
+
+template <class T>
+DEV Vec<u32, CHUNK / 2> pack_chunk(const Chunk& values) {
+  Vec<u32, CHUNK / 2> words;
+  UNROLL for (int i = 0; i < CHUNK / 2; i++) words[i] = pack2<T>(values[2 * i], values[2 * i + 1]);
+  return words;
+}
+
+struct Row {
+  enum Type { F32, F16, BF16 };
+
+  u8* start;
+  u64 step;
+  Type type;
+  bool aligned;
+
+  DEV Row(const Strided& of, u64 i = 0, u64 j = 0, u64 k = 0)
+      : start((u8*)of.data), step(of.step), type((Type)of.element), aligned(of.aligned) {
+    start += (i * of.strides[0] + j * of.strides[1] + k * of.strides[2]) * (type == F32 ? 4 : 2);
+  }
+
+  DEV f32 get(u64 column) const {
+    const u32 bits = type == F32 ? ((const u32*)start)[column * step] : ((const u16*)start)[column * step];
+    return type == F16 ? to_f32(f16{(u16)bits}) : bit_cast<f32>(type == F32 ? bits : bits << 16);
+  }
+
+  DEV void set(u64 column, f32 value) const {
+    if (type == F32) {
+      ((f32*)start)[column * step] = value;
+    } else {
+      ((u16*)start)[column * step] = type == F16 ? from_f32<f16>(value).bits : from_f32<bf16>(value).bits;
+    }
+  }
+
+  // The chunk at `column`, a multiple of CHUNK, of a row of `len`. Past the row's end it is zeros.
+  DEV Fetched fetch(u64 column, u64 len) const {
+    Fetched words = {};
+    if (aligned && column + CHUNK <= len) {
+      const auto* lines = (const Vec<u32, 4>*)(start + column * (type == F32 ? 4 : 2));
+      const Vec<u32, 4> low = lines[0], high = type == F32 ? lines[1] : Vec<u32, 4>{};
+      UNROLL for (int i = 0; i < 4; i++) words[i] = low[i], words[4 + i] = high[i];
+    } else if (column < len) {
+      const int count = min<u64>(len - column, CHUNK);
+      UNROLL for (int i = 0; i < CHUNK; i++) {
+        if (i < count && type == F32) words[i] = ((const u32*)start)[(column + i) * step];
+        if (i < count && type != F32) words[i / 2] |= (u32)((const u16*)start)[(column + i) * step] << i % 2 * 16;
+      }
+    }
+    return words;
+  }
+
+  DEV Chunk widen(const Fetched& words) const {
+    Chunk values;
+    if (type == F32) {
+      UNROLL for (int i = 0; i < CHUNK; i++) values[i] = bit_cast<f32>(words[i]);
+    } else if (type == F16) {
+      UNROLL for (int i = 0; i < CHUNK; i++) values[i] = unpack2<f16>(words[i / 2])[i % 2];
+    } else {
+      UNROLL for (int i = 0; i < CHUNK; i++) values[i] = unpack2<bf16>(words[i / 2])[i % 2];
+    }
+    return values;
+  }
+
+  DEV Chunk load(u64 column, u64 len) const { return widen(fetch(column, len)); }
+
+  // Writes what of a chunk is inside the row, and gives it as rounded.
+  DEV Fetched store(u64 column, u64 len, const Chunk& values) const {
+    Fetched words = bit_cast<Fetched>(values);
+    if (type != F32) {
+      const auto pairs = type == F16 ? pack_chunk<f16>(values) : pack_chunk<bf16>(values);
+      UNROLL for (int i = 0; i < 4; i++) words[i] = pairs[i];
+    }
+    if (aligned && column + CHUNK <= len) {
+      auto* lines = (Vec<u32, 4>*)(start + column * (type == F32 ? 4 : 2));
+      lines[0] = {words[0], words[1], words[2], words[3]};
+      if (type == F32) lines[1] = {words[4], words[5], words[6], words[7]};
+    } else if (column < len) {
+      const int count = min<u64>(len - column, CHUNK);
+      UNROLL for (int i = 0; i < CHUNK; i++) {
+        if (i < count && type == F32) ((u32*)start)[(column + i) * step] = words[i];
+        if (i < count && type != F32) ((u16*)start)[(column + i) * step] = words[i / 2] >> i % 2 * 16;
+      }
+    }
+    return words;
+  }
+};

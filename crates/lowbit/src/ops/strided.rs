@@ -1,0 +1,56 @@
+//! A view of floats as a kernel's argument. strided.cuh reads and writes through it.
+
+use lowbit_gpu::{In, Source, Stream, kernel_args, source};
+
+use crate::{DType, View, ViewMut};
+
+pub(super) const STRIDED: Source = source!("strided.cuh");
+
+/// The values that a thread moves at once.
+pub(super) const CHUNK: usize = 8;
+
+kernel_args! {
+    pub(super) struct Strided {
+        data: In,
+        /// Of the dimensions before the last.
+        strides: [u64; 3],
+        step: u64,
+        /// `Row::Type`.
+        element: u32,
+        /// Whether rows are contiguous and start on multiples of 16 bytes.
+        aligned: u32,
+    }
+}
+
+impl Strided {
+    pub const ABSENT: Self = Self { data: In::NULL, strides: [0; 3], step: 0, element: 0, aligned: 0 };
+
+    pub fn input(stream: &Stream, view: View) -> Self {
+        Self::new(view.input(stream), view)
+    }
+
+    pub fn optional(stream: &Stream, view: Option<View>) -> Self {
+        view.map_or(Self::ABSENT, |view| Self::input(stream, view))
+    }
+
+    pub fn output(stream: &Stream, view: &ViewMut) -> Self {
+        Self::new(view.output(stream).into(), view.view())
+    }
+
+    /// The view has one to four dimensions.
+    fn new(data: In, view: View) -> Self {
+        let (&step, leading) = view.strides().split_last().expect("the view has rows");
+        let mut strides = [0; 3];
+        for (dim, &stride) in leading.iter().enumerate().filter(|&(dim, _)| view.shape()[dim] > 1) {
+            strides[dim] = stride as u64;
+        }
+        let starts = strides.iter().fold(data.address(), |bits, stride| bits | (stride * view.dtype().size() as u64));
+        let element = match view.dtype() {
+            DType::F32 => 0,
+            DType::F16 => 1,
+            DType::Bf16 => 2,
+            other => unreachable!("{other} is no float"),
+        };
+        Self { data, strides, step: step as u64, element, aligned: (step == 1 && starts.is_multiple_of(16)).into() }
+    }
+}
