@@ -39,6 +39,7 @@ pub use ops::heads::{CacheWrite, Pairing, Rope};
 pub use ops::linear::{Activations, Linear};
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::position::Position;
+pub use ops::router::{Router, combine};
 pub use stream::{Event, Graph, Stream};
 pub use tensor::{DType, Element, Tensor, View, ViewMut};
 pub use weight::Weight;

@@ -65,6 +65,7 @@ pub fn cases() -> Vec<Case> {
         ops::attention::cases::cases,
         ops::elementwise::cases::cases,
         ops::argmax::cases::cases,
+        ops::router::cases::cases,
     ];
     families.iter().flat_map(|cases| cases()).collect()
 }

@@ -10,6 +10,8 @@ pub(crate) mod heads;
 pub(crate) mod linear;
 pub(crate) mod norm;
 pub(crate) mod position;
+mod rank;
+pub(crate) mod router;
 mod strided;
 
 use crate::error::require;

@@ -1,13 +1,6 @@
 // A block finds the best of one piece of a row, so that a single long row still spreads over the chip. If a row has
 // several pieces, a second launch picks among their winners.
 
-// Of two candidates, the larger integer wins: the value's rank is above the complement of its index.
-DEV u64 candidate(f32 value, u32 index) {
-  const u32 magnitude = bit_cast<u32>(abs(value)), zero = 1u << 31;
-  const u32 rank = value != value ? ~0u : value < 0 ? zero - magnitude : zero + magnitude;
-  return (u64)rank << 32 | ~index;
-}
-
 struct Argmax {
   static constexpr int THREADS = 256;
   struct Shared {

@@ -1,15 +1,6 @@
 use crate::cpu::rows::load;
+use crate::ops::rank::rank;
 use crate::{Result, View, ViewMut};
-
-/// An integer that orders values as the op does.
-fn rank(value: f32) -> i32 {
-    let magnitude = value.abs().to_bits() as i32;
-    match value {
-        _ if value.is_nan() => i32::MAX,
-        ..0.0 => -magnitude,
-        _ => magnitude,
-    }
-}
 
 pub(super) fn run(x: View, mut out: ViewMut) -> Result<()> {
     let (mut row, stride) = (vec![0.0; x.shape()[1]], out.strides()[0]);

@@ -1,5 +1,6 @@
 use lowbit_gpu::{Out, Stream, Template, kernel_args, source};
 
+use crate::ops::rank::RANK;
 use crate::ops::strided::{CHUNK, STRIDED, Strided};
 use crate::{Result, View, ViewMut};
 
@@ -8,7 +9,7 @@ kernel_args! {
 }
 
 static ARGMAX: Template =
-    Template { name: "Argmax", sources: &[STRIDED, source!("argmax.cu")], args: ArgmaxArgs::DECL };
+    Template { name: "Argmax", sources: &[STRIDED, RANK, source!("argmax.cu")], args: ArgmaxArgs::DECL };
 
 /// Blocks that keep a unit's memory pipeline full.
 const BLOCKS_A_UNIT: usize = 8;

@@ -1,7 +1,5 @@
 // Applies a function to the same element of one or two operands. A thread takes one chunk of a row.
 
-constexpr f32 LOG2_E = 1.44269504f;
-
 DEV f32 times_sigmoid(f32 x, f32 of) { return x / (1 + exp2(-LOG2_E * of)); }
 
 struct Copy {
