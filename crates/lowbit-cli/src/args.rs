@@ -1,11 +1,11 @@
 //! Arguments that several commands share.
 
 use std::env::consts;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lowbit::{Activations, DType, Device, Stream};
-use lowbit_model::{Checkpoint, Hub, LoadOptions, Model, Recipe};
+use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Recipe, read_text};
 
 use crate::progress::Bar;
 
@@ -54,14 +54,47 @@ impl LoadArgs {
     }
 }
 
+#[derive(clap::Args)]
+pub struct TextArgs {
+    /// The text to run the model on
+    #[arg(long = "text", value_name = "FILE")]
+    pub path: PathBuf,
+    /// Tokens in a chunk of the text; each chunk runs alone
+    #[arg(long, value_name = "TOKENS", default_value_t = 512)]
+    ctx: usize,
+    /// Use only the first N chunks
+    #[arg(long, value_name = "N")]
+    chunks: Option<usize>,
+}
+
+impl TextArgs {
+    /// A step of its own, so that a bad file is refused before a model is downloaded.
+    pub fn read(&self) -> Result<String> {
+        Ok(read_text(&self.path)?)
+    }
+
+    pub fn cut(&self, text: &str, checkpoint: &Checkpoint) -> Result<Chunks> {
+        checkpoint.config().require_room(self.ctx)?;
+        Ok(Chunks::new(&checkpoint.tokenizer()?, text, self.ctx, self.chunks)?)
+    }
+}
+
 /// Opens a GGUF file, a Hugging Face folder or a model on the hub.
 pub fn open_model(model: &Path) -> Result<Checkpoint> {
     Ok(Checkpoint::open(Hub::from_env().resolve(model, &Bar::default())?)?)
 }
 
-/// A conversion loses precision or metadata, so it never replaces its own input.
-pub fn refuse_overwriting(input: &Path, output: &Path) -> Result<()> {
-    let same = matches!((input.canonicalize(), output.canonicalize()), (Ok(a), Ok(b)) if a == b);
-    ensure!(!same, "{} is both the input and the output", output.display());
+/// Refuses, before any long work, an output that cannot be written or would replace one of the command's inputs.
+pub fn require_output(output: &Path, inputs: &[&Path]) -> Result<()> {
+    let (name, folder) = (output.display(), output.parent().filter(|folder| !folder.as_os_str().is_empty()));
+    ensure!(folder.is_none_or(Path::is_dir), "{name}: there is no such folder to write it in");
+    let Ok(existing) = output.canonicalize() else { return Ok(()) };
+    ensure!(existing.is_file(), "{name} is not a regular file");
+    for input in inputs.iter().filter_map(|input| input.canonicalize().ok()) {
+        ensure!(input != existing, "{name} is both the input and the output");
+        let beside = folder.unwrap_or(Path::new(".")).canonicalize().is_ok_and(|folder| folder == input);
+        let is_gguf = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+        ensure!(!beside || is_gguf, "{name} is one of the model's own files");
+    }
     Ok(())
 }

@@ -89,6 +89,16 @@ fn perplexity_is_the_same_however_the_text_was_saved() {
 }
 
 #[test]
+fn quantize_uses_the_matrix_that_imatrix_measures() {
+    let dir = workspace();
+    let (report, _) = succeed(dir.path(), "imatrix . --device cpu --text text.txt --ctx 16");
+    assert_eq!(report, "imatrix.gguf: 14 tensors, measured on 3 chunks of 16 tokens\n");
+    succeed(dir.path(), "quantize . weighed.gguf --type q4_k_m --imatrix imatrix.gguf");
+    let [plain, weighed] = ["q.gguf", "weighed.gguf"].map(|name| fs::read(dir.path().join(name)).unwrap());
+    assert!(plain.len() == weighed.len() && plain != weighed);
+}
+
+#[test]
 fn inspect_and_dequantize_show_what_the_file_holds() {
     let dir = workspace();
     let listing = json(dir.path(), "inspect q.gguf --json");
@@ -139,6 +149,8 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("quantize q.gguf out.gguf --type q4_k_m --pure", 1, "not a recipe"),
         ("quantize q.gguf out.gguf --type q4_0 --imatrix text.txt", 1, "importance matrix"),
         ("quantize q.gguf out.gguf --type q4_0 --layers 3", 1, "2 layers"),
+        ("quantize . model.safetensors --type q4_0", 1, "one of the model's own files"),
+        ("imatrix q.gguf text.txt --text text.txt", 1, "both the input and the output"),
         ("dequantize cut.gguf out.safetensors", 1, "cut.gguf"),
         ("inspect missing.gguf", 1, "missing.gguf"),
     ] {

@@ -2,18 +2,131 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use crate::error::{Error, Result, ensure, in_file};
+use crate::error::{Error, Result, ensure, expect_len, in_file};
 use crate::input::{self, Cursor};
-use crate::{Format, TensorData, gguf};
+use crate::{Format, TensorData, TensorInfo, gguf};
+
+const SUMS: &str = ".in_sum2";
+const COUNTS: &str = ".counts";
 
 /// For each weight tensor, the mean square of the activations that each column multiplied.
+#[derive(Clone, Debug, Default)]
+pub struct Imatrix(BTreeMap<String, Entry>);
+
+/// A row of means for each matrix of a stack, and the number of activations behind each row. Neither is empty.
 #[derive(Clone, Debug)]
-pub struct Imatrix(BTreeMap<String, Vec<f32>>);
+struct Entry {
+    means: Vec<f32>,
+    counts: Vec<f32>,
+}
+
+/// The text that a matrix was measured on, which llama.cpp expects a file to state.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    name: String,
+    chunks: u32,
+    chunk_len: u32,
+}
+
+impl Sample {
+    /// A text that was run as `chunks` sequences of `chunk_len` tokens.
+    pub fn new(name: impl Into<String>, chunks: u32, chunk_len: u32) -> Self {
+        Self { name: name.into(), chunks, chunk_len }
+    }
+}
 
 impl Imatrix {
+    /// A matrix that has met no activations yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// What [`TensorData::encode_with_importance`] takes for the tensor of this name, if the sample reached it.
     pub fn get(&self, tensor: &str) -> Option<&[f32]> {
-        self.0.get(tensor).map(Vec::as_slice)
+        self.0.get(tensor).map(|entry| entry.means.as_slice())
+    }
+
+    /// The names of the tensors that it has, in order.
+    pub fn tensors(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// How many matrices, over all stacks of experts, met no activations.
+    pub fn unreached(&self) -> usize {
+        self.0.values().flat_map(|entry| &entry.counts).filter(|&&count| count == 0.0).count()
+    }
+
+    /// Adds rows of activations that multiplied a tensor of shape `[N, K]` or `[experts, N, K]`. Each comes with the
+    /// index of its expert, which is 0 for a plain matrix. After an error nothing has been added.
+    pub fn record<'a>(
+        &mut self,
+        tensor: &str,
+        shape: &[usize],
+        rows: impl IntoIterator<Item = (usize, &'a [f32])>,
+    ) -> Result<()> {
+        let add = || {
+            let len = crate::tensor::value_count(shape)?;
+            ensure!(len > 0 && (2..=3).contains(&shape.len()), "the shape {shape:?} is no matrix or stack of them");
+            let (experts, columns) = (shape[..shape.len() - 2].iter().product(), shape[shape.len() - 1]);
+            let (mut sums, mut counts) = (vec![0.0; experts * columns], vec![0.0; experts]);
+            if let Some(old) = self.0.get(tensor) {
+                ensure!((old.means.len(), old.counts.len()) == (sums.len(), experts), "it had another shape before");
+                (sums, counts) = (old.sums().collect(), old.counts.iter().copied().map(f64::from).collect());
+            }
+            for (expert, row) in rows {
+                ensure!(expert < experts, "there is no expert {expert} among {experts}");
+                expect_len("activations in a row", columns, row.len())?;
+                sums[expert * columns..].iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x).powi(2));
+                counts[expert] += 1.0;
+            }
+            Entry::new(sums, counts.into_iter().map(|count| count as f32).collect())
+        };
+        let entry = add().map_err(|error: Error| error.in_tensor(tensor))?;
+        self.0.insert(tensor.into(), entry);
+        Ok(())
+    }
+
+    /// Writes the GGUF layout. If this fails, a file already at `path` is left whole.
+    pub fn save(&self, path: impl AsRef<Path>, sample: &Sample) -> Result<()> {
+        let mut metadata = gguf::Metadata::new();
+        metadata.insert("general.type", "imatrix");
+        metadata.insert("imatrix.datasets", vec![sample.name.clone()]);
+        metadata.insert("imatrix.chunk_count", sample.chunks);
+        metadata.insert("imatrix.chunk_size", sample.chunk_len);
+
+        let tensors = Vec::from_iter(self.0.iter().flat_map(|(name, entry)| {
+            let sums = entry.sums().map(|sum| sum as f32).collect();
+            [(SUMS, sums), (COUNTS, entry.counts.clone())].map(|(suffix, values)| {
+                let shape = [entry.counts.len(), values.len() / entry.counts.len()];
+                (TensorInfo::new(format!("{name}{suffix}"), Format::F32, &shape), values)
+            })
+        }));
+        let mut writer = gguf::Writer::create(path, &metadata, tensors.iter().map(|(info, _)| info.clone()))?;
+        for (TensorInfo { name, format, shape }, values) in &tensors {
+            let bytes = Vec::from_iter(values.iter().copied().flat_map(f32::to_le_bytes));
+            writer.write(TensorData::new(name, *format, shape, &bytes)?)?;
+        }
+        writer.finish()
+    }
+}
+
+impl Entry {
+    fn new(sums: Vec<f64>, counts: Vec<f32>) -> Result<Self> {
+        let whole_rows = !sums.is_empty() && sums.len().is_multiple_of(counts.len());
+        ensure!(whole_rows, "it has {} sums for {} counts", sums.len(), counts.len());
+        let columns = sums.len() / counts.len();
+        let mean = |(at, sum): (usize, f64)| (sum / f64::from(counts[at / columns].max(1.0))) as f32;
+        Ok(Self { means: sums.into_iter().enumerate().map(mean).collect(), counts })
+    }
+
+    fn sums(&self) -> impl Iterator<Item = f64> {
+        let rows = self.means.chunks(self.means.len() / self.counts.len()).zip(&self.counts);
+        rows.flat_map(|(means, &count)| means.iter().map(move |&mean| f64::from(mean) * f64::from(count)))
+    }
+
+    fn read(name: &str, sums: TensorData, counts: Vec<f32>) -> Result<(String, Self)> {
+        let entry = Self::new(sums.to_f32().into_iter().map(f64::from).collect(), counts);
+        Ok((name.into(), entry.map_err(|error| error.in_tensor(name))?))
     }
 }
 
@@ -33,35 +146,20 @@ pub fn open(path: impl AsRef<Path>) -> Result<Imatrix> {
 }
 
 /// `NAME.in_sum2` has a row of sums for each expert, and `NAME.counts` the number of tokens in each.
-fn from_gguf(file: &gguf::File) -> Result<BTreeMap<String, Vec<f32>>> {
-    let mut entries = BTreeMap::new();
-    for sums in file.tensors() {
-        let Some(name) = sums.name().strip_suffix(".in_sum2") else { continue };
-        let (mut means, counts) = (sums.to_f32(), file.tensor(&format!("{name}.counts"))?.to_f32());
-        let whole_rows = !means.is_empty() && means.len().is_multiple_of(counts.len());
-        ensure!(whole_rows, "tensor {name:?} has {} sums for {} counts", means.len(), counts.len());
-        let columns = means.len() / counts.len();
-        means.chunks_mut(columns).zip(counts).for_each(|(sums, count)| divide(sums, count));
-        entries.insert(name.into(), means);
-    }
-    Ok(entries)
+fn from_gguf(file: &gguf::File) -> Result<BTreeMap<String, Entry>> {
+    let named = file.tensors().filter_map(|sums| Some((sums.name().strip_suffix(SUMS)?, sums)));
+    named.map(|(name, sums)| Entry::read(name, sums, file.tensor(&format!("{name}{COUNTS}"))?.to_f32())).collect()
 }
 
 /// A count of entries; then for each its name, its number of calls, and a mean times that number for each column.
-fn from_dat(bytes: &[u8]) -> Result<BTreeMap<String, Vec<f32>>> {
-    let (mut input, mut entries) = (Cursor::new(bytes), BTreeMap::new());
+fn from_dat(bytes: &[u8]) -> Result<BTreeMap<String, Entry>> {
+    let mut input = Cursor::new(bytes);
     let count = input.u32()?;
-    for _ in 0..input.expect("the entries", count.into(), 12)? {
+    let entries = (0..input.expect("the entries", count.into(), 12)?).map(|_| {
         let name_len = input.u32()?;
         let (name, calls, len) = (input.text(name_len.into())?, input.u32()?, input.u32()?);
-        let sums = input.take("an entry", 4 * u64::from(len))?;
-        let mut means = TensorData::new(name, Format::F32, &[len as usize], sums)?.to_f32();
-        divide(&mut means, calls as f32);
-        entries.insert(name.into(), means);
-    }
-    Ok(entries)
-}
-
-fn divide(sums: &mut [f32], count: f32) {
-    sums.iter_mut().for_each(|sum| *sum /= count.max(1.0));
+        let sums = TensorData::new(name, Format::F32, &[len as usize], input.take("an entry", 4 * u64::from(len))?)?;
+        Entry::read(name, sums, vec![calls as f32])
+    });
+    entries.collect()
 }

@@ -46,7 +46,7 @@ pub enum Error {
         context: usize,
     },
     /// The model's output is not a number.
-    #[error("the logits hold a NaN or an infinity: a weight is damaged, or activations overflow their type")]
+    #[error("the model computes a NaN or an infinity: a weight is damaged, or activations overflow their type")]
     NotFinite,
     /// A GGUF or safetensors file is bad.
     #[error(transparent)]

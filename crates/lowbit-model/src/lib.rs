@@ -37,7 +37,7 @@ mod text;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Architecture, Config};
+pub use config::{Architecture, Config, Mixture, Multipliers};
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use model::{LoadOptions, Model, Session};

@@ -2,7 +2,7 @@
 
 use crate::{Error, Progress, Result, Session, Tokenizer, Unit};
 
-/// A text as the runs of tokens on which a model is scored.
+/// A text as the runs of tokens on which a model is scored or measured.
 #[derive(Clone, Debug)]
 pub struct Chunks {
     tokens: Vec<u32>,
@@ -13,12 +13,12 @@ impl Chunks {
     /// Cuts `text` into whole chunks of `len` tokens, and keeps the first `limit` of them.
     pub fn new(tokenizer: &Tokenizer, text: &str, len: usize, limit: Option<usize>) -> Result<Self> {
         if len < 3 || limit == Some(0) {
-            return Err(Error::Argument("perplexity needs at least one chunk of at least 3 tokens".into()));
+            return Err(Error::Argument("there must be at least one chunk of at least 3 tokens".into()));
         }
         let mut tokens = tokenizer.encode(text.strip_suffix('\n').unwrap_or(text))?;
         let count = tokens.len() / len;
         if count < 2 {
-            let short = format!("the text has {} tokens, but perplexity needs two chunks of {len}", tokens.len());
+            let short = format!("the text has {} tokens, but must fill two chunks of {len}", tokens.len());
             return Err(Error::Argument(short));
         }
         tokens.truncate(count.min(limit.unwrap_or(count)) * len);
@@ -26,6 +26,11 @@ impl Chunks {
             tokens.chunks_mut(len).for_each(|chunk| chunk[0] = bos);
         }
         Ok(Self { tokens, len })
+    }
+
+    /// The tokens in each chunk.
+    pub fn chunk_len(&self) -> usize {
+        self.len
     }
 
     /// The chunks, each of which is run alone.

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use lowbit_formats::{gguf, safetensors};
 use lowbit_model::{Progress, Unit};
 
-use crate::args::refuse_overwriting;
+use crate::args::require_output;
 use crate::progress::Bar;
 
 /// Decode a GGUF file's tensors to f32, under the same names
@@ -18,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    refuse_overwriting(&args.input, &args.out)?;
+    require_output(&args.out, &[&args.input])?;
     let file = gguf::open(&args.input)?;
     if let Some((name, kind)) = file.other_tensors().next() {
         bail!("tensor {name:?} is of type {kind}, which is no format of weights");

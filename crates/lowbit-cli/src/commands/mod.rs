@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod dequantize;
 mod devices;
+mod imatrix;
 mod inspect;
 mod perplexity;
 mod quantize;
@@ -14,6 +15,7 @@ pub enum Command {
     Run(run::Args),
     Perplexity(perplexity::Args),
     Quantize(quantize::Args),
+    Imatrix(imatrix::Args),
     Dequantize(dequantize::Args),
     Inspect(inspect::Args),
     Bench(bench::Args),
@@ -27,6 +29,7 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Quantize(args) => quantize::run(args),
+            Self::Imatrix(args) => imatrix::run(args),
             Self::Dequantize(args) => dequantize::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Bench(args) => bench::run(args),

@@ -2,10 +2,10 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use lowbit_model::{Chunks, perplexity, read_text};
+use lowbit_model::perplexity;
 use serde_json::json;
 
-use crate::args::{DeviceArg, LoadArgs, open_model};
+use crate::args::{DeviceArg, LoadArgs, TextArgs, open_model};
 use crate::progress::Bar;
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
@@ -13,15 +13,8 @@ use crate::progress::Bar;
 pub struct Args {
     /// A GGUF file, a Hugging Face folder or a hub name
     model: PathBuf,
-    /// The text to score
-    #[arg(long, value_name = "FILE")]
-    text: PathBuf,
-    /// Tokens in a chunk, of which the second half is scored
-    #[arg(long, value_name = "TOKENS", default_value_t = 512)]
-    ctx: usize,
-    /// Score only the first N chunks
-    #[arg(long, value_name = "N")]
-    chunks: Option<usize>,
+    #[command(flatten)]
+    text: TextArgs,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -32,11 +25,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let text = read_text(&args.text)?;
+    let text = args.text.read()?;
     let stream = args.device.open()?.stream()?;
     let checkpoint = open_model(&args.model)?;
-    checkpoint.config().require_room(args.ctx)?;
-    let chunks = Chunks::new(&checkpoint.tokenizer()?, &text, args.ctx, args.chunks)?;
+    let chunks = args.text.cut(&text, &checkpoint)?;
     let model = args.load.load(&stream, checkpoint)?;
     let result = perplexity(&mut model.session(&stream)?, &chunks, &Bar::default())?;
 

@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use lowbit_formats::imatrix;
 use lowbit_model::{Recipe, quantize};
 
-use crate::args::{open_model, refuse_overwriting};
+use crate::args::{open_model, require_output};
 use crate::progress::Bar;
 
 /// Write a model as a GGUF file in another format
@@ -23,7 +23,7 @@ pub struct Args {
     /// Give every matrix the format TYPE, even where a recipe of that name would keep some finer
     #[arg(long)]
     pure: bool,
-    /// An importance matrix from llama-imatrix
+    /// An importance matrix from `lowbit imatrix` or llama-imatrix
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
     /// Keep only the first N layers, for a small test model
@@ -32,7 +32,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    refuse_overwriting(&args.model, &args.out)?;
+    require_output(&args.out, &Vec::from_iter([&*args.model].into_iter().chain(args.imatrix.as_deref())))?;
     let recipe = match args.pure {
         true => Recipe::uniform(args.recipe.to_string().parse().context("--pure takes a format, not a recipe")?),
         false => args.recipe,

@@ -102,6 +102,22 @@ fn an_importance_matrix_of_either_layout_gives_means() {
     }
 }
 
+#[test]
+fn recorded_activations_give_each_expert_its_own_means_and_survive_a_file() {
+    let (mut matrix, shape) = (imatrix::Imatrix::new(), [3, 5, 2]);
+    matrix.record("up", &shape, [(0, &[1.0, -2.0][..]), (2, &[3.0, 0.0])]).unwrap();
+    matrix.record("up", &shape, [(0, &[3.0, 4.0][..])]).unwrap();
+    assert_refused(matrix.record("up", &shape, [(0, &[9.0, 9.0][..]), (3, &[0.0, 0.0])]), &["up", "no expert 3"]);
+    assert_refused(matrix.record("up", &shape, [(0, &[9.0][..])]), &["activations in a row"]);
+    assert_refused(matrix.record("up", &[5, 6], []), &["another shape"]);
+
+    let (_folder, path) = scratch(&[]);
+    matrix.save(&path, &imatrix::Sample::new("text", 1, 3)).unwrap();
+    for matrix in [matrix, imatrix::open(&path).unwrap()] {
+        assert_eq!((matrix.get("up").unwrap(), matrix.unreached()), (&[5.0, 10.0, 0.0, 0.0, 9.0, 0.0][..], 1));
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(600))]
 

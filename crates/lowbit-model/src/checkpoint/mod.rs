@@ -1,6 +1,7 @@
 //! A model's files, seen the same way whether they are GGUF or a Hugging Face folder.
 
 pub(crate) mod folder;
+mod layout;
 pub(crate) mod schema;
 
 use std::borrow::Cow;
@@ -10,7 +11,8 @@ use std::path::{Path, PathBuf};
 use lowbit_formats::gguf::{self, Metadata};
 use lowbit_formats::{Format, TensorData, safetensors};
 
-use self::schema::{EMBEDDING, Layout, OUTPUT, ROPE_DIVISORS, Role, Slot};
+use self::layout::Layout;
+use self::schema::{EMBEDDING, OUTPUT, ROPE_DIVISORS, Role, Slot};
 use crate::config::FolderSettings;
 use crate::tokenizer::Vocabulary;
 use crate::{Config, Error, Result, Tokenizer};
@@ -38,7 +40,7 @@ enum Source {
 pub(crate) struct Entry {
     pub slot: Slot,
     pub format: Format,
-    stored_name: String,
+    stored_names: Vec<String>,
 }
 
 /// A tensor's bytes in GGUF's layout: mapped from the file if they could be, and else made for the occasion.
@@ -108,7 +110,11 @@ impl Checkpoint {
         if let Some((scaling, base)) = rope_scaling.zip(config.rope_base) {
             rope_divisors.extend(scaling.divisors(base, config.head_size).into_iter().flat_map(f32::to_le_bytes));
             let slot = schema::slots(&config).find(|slot| slot.name == ROPE_DIVISORS);
-            entries.extend(slot.map(|slot| Entry { slot, format: Format::F32, stored_name: ROPE_DIVISORS.into() }));
+            entries.extend(slot.map(|slot| Entry {
+                slot,
+                format: Format::F32,
+                stored_names: vec![ROPE_DIVISORS.into()],
+            }));
             entries.sort_by_key(|entry| entry.slot.layer);
         }
         Ok(Self { config, source: Source::Folder { dir: dir.into(), weights, rope_divisors }, entries })
@@ -146,13 +152,15 @@ impl Checkpoint {
     }
 
     pub(crate) fn read<'a>(&'a self, entry: &'a Entry) -> Result<Bytes<'a>> {
-        let Entry { slot, format, stored_name } = entry;
-        let stored = match &self.source {
-            Source::Gguf(file) => file.tensor(stored_name)?.bytes(),
-            Source::Folder { rope_divisors, .. } if stored_name == ROPE_DIVISORS => rope_divisors,
-            Source::Folder { weights, .. } => weights.tensor(stored_name)?.bytes(),
-        };
-        let bytes = slot.layout.undo(stored, &slot.shape, format.block_bytes()).map_or(stored.into(), Cow::Owned);
+        let Entry { slot, format, stored_names } = entry;
+        let stored = stored_names.iter().map(|name| {
+            Ok(match &self.source {
+                Source::Gguf(file) => file.tensor(name)?.bytes(),
+                Source::Folder { rope_divisors, .. } if name == ROPE_DIVISORS => rope_divisors,
+                Source::Folder { weights, .. } => weights.tensor(name)?.bytes(),
+            })
+        });
+        let bytes = slot.layout.undo(&stored.collect::<Result<Vec<_>>>()?, &slot.shape, format.block_bytes());
         Ok(Bytes { slot, format: *format, bytes })
     }
 
@@ -170,32 +178,33 @@ impl Checkpoint {
     }
 }
 
-/// Gives each slot the stored tensor that `names` has under the slot's key. None may be missing or left over.
+/// Gives each slot the stored tensors that `names` has under the slot's key. None may be missing or left over.
 fn fill<'a>(
     slots: impl Iterator<Item = (String, Slot)>,
-    mut names: BTreeMap<&str, &str>,
+    names: BTreeMap<&str, &str>,
     tensor: impl Fn(&str) -> lowbit_formats::Result<TensorData<'a>>,
 ) -> Result<Vec<Entry>> {
-    let mut entries = Vec::new();
-    for (key, slot) in slots {
-        let name = match names.remove(key.as_str()) {
-            Some(name) => name,
-            None if slot.required => return Err(Error::Invalid(format!("the tensor {key} is missing"))),
-            None => continue,
-        };
-        let (stored, mut expected) = (tensor(name)?, slot.shape.clone());
-        if slot.layout == Layout::Transposed {
-            expected.reverse();
+    let (mut entries, mut unused) = (Vec::new(), names.clone());
+    for (key, slot) in slots.filter(|(key, slot)| slot.required || names.contains_key(key.as_str())) {
+        let (expected, mut parts) = (slot.layout.stored_shape(&slot.shape), Vec::<TensorData>::new());
+        for key in slot.layout.stored_names(&key, &slot.shape) {
+            let name = names.get(&*key).ok_or_else(|| Error::Invalid(format!("the tensor {key} is missing")))?;
+            let stored = tensor(name)?;
+            let (found, format) = (stored.shape(), stored.format());
+            if found != expected {
+                let reason = format!("{name} has shape {found:?}, but the configuration implies {expected:?}");
+                return Err(Error::Invalid(reason));
+            }
+            if let Some(first) = parts.first().filter(|first| first.format() != format) {
+                return Err(Error::Invalid(format!("{name} is {format}, but {} is {}", first.name(), first.format())));
+            }
+            unused.remove(&*key);
+            parts.push(stored);
         }
-        if stored.shape() != expected {
-            let found = stored.shape();
-            return Err(Error::Invalid(format!(
-                "{name} has shape {found:?}, but the configuration implies {expected:?}"
-            )));
-        }
-        entries.push(Entry { slot, format: stored.format(), stored_name: name.into() });
+        let stored_names = parts.iter().map(|part| part.name().into()).collect();
+        entries.push(Entry { slot, format: parts[0].format(), stored_names });
     }
-    match names.pop_first() {
+    match unused.pop_first() {
         Some((_, name)) => Err(Error::Unsupported(format!("tensor {name}, which this configuration has no use for"))),
         None => Ok(entries),
     }

@@ -1,8 +1,7 @@
 //! The tensors that an architecture has: their GGUF names and shapes, and how a Hugging Face folder stores them.
 
-use rayon::prelude::*;
-
-use crate::{Architecture, Config};
+use super::layout::Layout;
+use crate::{Architecture, Config, Mixture};
 
 /// What a tensor is for. Recipes choose formats by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,20 +14,12 @@ pub(crate) enum Role {
     /// The values, or GPT-2's one matrix of queries, keys and values.
     Value,
     AttentionOutput,
+    /// The matrix that scores the experts.
+    Router,
     GateOrUp,
     Down,
     /// A norm's weight, a bias or RoPE's divisors.
     Vector,
-}
-
-/// How a folder's tensor differs from GGUF's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Layout {
-    Same,
-    /// GPT-2's projections are `[K, N]`.
-    Transposed,
-    /// In each head of this many rows, RoPE's pairs are half a head apart instead of neighbours.
-    SplitPairs(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +32,13 @@ pub(crate) struct Slot {
     pub layer: Option<usize>,
     pub layout: Layout,
     pub required: bool,
+}
+
+impl Slot {
+    /// Whether it holds a matrix for each expert.
+    pub fn is_stack(&self) -> bool {
+        self.shape.len() == 3
+    }
 }
 
 pub(crate) const EMBEDDING: &str = "token_embd.weight";
@@ -58,7 +56,7 @@ enum Bias {
 
 /// Every slot, a layer at a time, so that an absurd count of layers fails at the first missing one.
 pub(super) fn slots(config: &Config) -> impl Iterator<Item = Slot> {
-    outer(config).into_iter().chain((0..config.layers).flat_map(|layer| inner(config, layer)))
+    outer(config).into_iter().chain((0..config.layers).flat_map(|layer| layer_slots(config, layer)))
 }
 
 fn outer(config: &Config) -> Vec<Slot> {
@@ -80,9 +78,9 @@ fn outer(config: &Config) -> Vec<Slot> {
     slots.list
 }
 
-fn inner(config: &Config, layer: usize) -> Vec<Slot> {
+pub(crate) fn layer_slots(config: &Config, layer: usize) -> Vec<Slot> {
     use Bias::{Always, Maybe, Never};
-    use Layout::{Same, Transposed};
+    use Layout::{HalfOfRows, PerExpert, Same, Transposed};
 
     let Config { architecture, width, ffn_width, head_size, .. } = *config;
     let folder_prefix = format!("{}.{layer}.", if architecture == Architecture::Gpt2 { "h" } else { "layers" });
@@ -98,21 +96,37 @@ fn inner(config: &Config, layer: usize) -> Vec<Slot> {
     }
 
     let (queries, keys) = (config.heads * head_size, config.kv_heads * head_size);
-    let rotated = if architecture == Architecture::Llama { Layout::SplitPairs(head_size) } else { Same };
+    let rotated = if architecture.interleaves_pairs() { Layout::SplitPairs(head_size) } else { Same };
     let qkv_bias = if architecture == Architecture::Qwen2 { Always } else { Maybe };
     slots.vector("attn_norm", "input_layernorm", width, Never);
     slots.add("attn_q", "self_attn.q_proj", &[queries, width], Role::QueryOrKey, rotated, qkv_bias);
     slots.add("attn_k", "self_attn.k_proj", &[keys, width], Role::QueryOrKey, rotated, qkv_bias);
     slots.add("attn_v", "self_attn.v_proj", &[keys, width], Role::Value, Same, qkv_bias);
-    if architecture == Architecture::Qwen3 {
+    if matches!(architecture, Architecture::Qwen3 | Architecture::Qwen3Moe) {
         slots.vector("attn_q_norm", "self_attn.q_norm", head_size, Never);
         slots.vector("attn_k_norm", "self_attn.k_norm", head_size, Never);
     }
     slots.add("attn_output", "self_attn.o_proj", &[width, queries], Role::AttentionOutput, Same, Maybe);
     slots.vector("ffn_norm", "post_attention_layernorm", width, Never);
-    slots.add("ffn_gate", "mlp.gate_proj", &[ffn_width, width], Role::GateOrUp, Same, Maybe);
-    slots.add("ffn_up", "mlp.up_proj", &[ffn_width, width], Role::GateOrUp, Same, Maybe);
-    slots.add("ffn_down", "mlp.down_proj", &[width, ffn_width], Role::Down, Same, Maybe);
+    let Some(Mixture { experts, .. }) = config.mixture else {
+        slots.add("ffn_gate", "mlp.gate_proj", &[ffn_width, width], Role::GateOrUp, Same, Maybe);
+        slots.add("ffn_up", "mlp.up_proj", &[ffn_width, width], Role::GateOrUp, Same, Maybe);
+        slots.add("ffn_down", "mlp.down_proj", &[width, ffn_width], Role::Down, Same, Maybe);
+        return slots.list;
+    };
+
+    let (up, down) = ([experts, ffn_width, width], [experts, width, ffn_width]);
+    if architecture == Architecture::GraniteMoe {
+        slots.add("ffn_gate_inp", "block_sparse_moe.router.layer", &[experts, width], Role::Router, Same, Never);
+        slots.add("ffn_gate_exps", "block_sparse_moe.input_linear", &up, Role::GateOrUp, HalfOfRows(0), Never);
+        slots.add("ffn_up_exps", "block_sparse_moe.input_linear", &up, Role::GateOrUp, HalfOfRows(1), Never);
+        slots.add("ffn_down_exps", "block_sparse_moe.output_linear", &down, Role::Down, Same, Never);
+    } else {
+        slots.add("ffn_gate_inp", "mlp.gate", &[experts, width], Role::Router, Same, Never);
+        slots.add("ffn_gate_exps", "mlp.experts.*.gate_proj", &up, Role::GateOrUp, PerExpert, Never);
+        slots.add("ffn_up_exps", "mlp.experts.*.up_proj", &up, Role::GateOrUp, PerExpert, Never);
+        slots.add("ffn_down_exps", "mlp.experts.*.down_proj", &down, Role::Down, PerExpert, Never);
+    }
     slots.list
 }
 
@@ -142,30 +156,6 @@ impl Slots {
         if bias != Bias::Never {
             let layout = if layout == Layout::Transposed { Layout::Same } else { layout };
             self.list.push(slot("bias", &shape[..1], Role::Vector, layout, bias == Bias::Always));
-        }
-    }
-}
-
-impl Layout {
-    /// The bytes in GGUF's order, for a tensor of GGUF's `shape` whose values take `size` bytes each.
-    pub(super) fn undo(self, bytes: &[u8], shape: &[usize], size: usize) -> Option<Vec<u8>> {
-        let row_len = bytes.len() / shape[0];
-        let rows = |fill: &(dyn Fn(usize, &mut [u8]) + Sync)| {
-            let mut out = vec![0; bytes.len()];
-            out.par_chunks_mut(row_len).enumerate().with_min_len(32).for_each(|(row, out)| fill(row, out));
-            Some(out)
-        };
-        match self {
-            Self::Same => None,
-            Self::Transposed => rows(&|row, out| {
-                let column = bytes.chunks(size).skip(row).step_by(shape[0]);
-                out.chunks_mut(size).zip(column).for_each(|(out, value)| out.copy_from_slice(value));
-            }),
-            Self::SplitPairs(head) => rows(&|row, out| {
-                let within = row % head;
-                let source = row - within + within / 2 + within % 2 * (head / 2);
-                out.copy_from_slice(&bytes[source * row_len..][..row_len]);
-            }),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Architecture, Config, DEFAULT_ROPE_BASE, even_share, positive, size};
+use super::{Architecture, Config, DEFAULT_ROPE_BASE, Mixture, Multipliers, even_share, positive, size};
 use crate::text::read_json;
 use crate::{Error, Result};
 
@@ -22,6 +22,8 @@ const IMPLEMENTED: &[(&str, &[&str])] = &[
     ("use_sliding_window", &["false"]),
     ("use_mrope", &["false"]),
     ("is_causal", &["true"]),
+    ("decoder_sparse_step", &["1"]),
+    ("mlp_only_layers", &["[]"]),
     ("dual_chunk_attention_config", &[]),
     ("quantization_config", &[]),
 ];
@@ -108,15 +110,36 @@ impl Config {
                 context: required("n_positions")?,
                 norm_epsilon: number("layer_norm_epsilon", &json["layer_norm_epsilon"], 1e-5)?,
                 rope_base: None,
+                mixture: None,
+                multipliers: Multipliers::default(),
             }
         } else {
             let (width, heads) = (required("hidden_size")?, required("num_attention_heads")?);
             let base = if rope["rope_theta"].is_null() { &json["rope_theta"] } else { &rope["rope_theta"] };
+            let granite = architecture == Architecture::GraniteMoe;
+            let mixture = || -> Result<_> {
+                Ok(Mixture {
+                    experts: optional("num_experts")?.map_or_else(|| required("num_local_experts"), Ok)?,
+                    used: required("num_experts_per_tok")?,
+                    renormalize: granite || json["norm_topk_prob"] == true,
+                })
+            };
+            let multipliers = || -> Result<_> {
+                let factor = |key: &str| number(key, &json[key], 1.0);
+                Ok(Multipliers {
+                    embedding: factor("embedding_multiplier")?,
+                    attention: Some(factor("attention_multiplier")?),
+                    residual: factor("residual_multiplier")?,
+                    logit_divisor: factor("logits_scaling")?,
+                })
+            };
+            let ffn_key =
+                if architecture == Architecture::Qwen3Moe { "moe_intermediate_size" } else { "intermediate_size" };
             Self {
                 architecture,
                 layers: required("num_hidden_layers")?,
                 width,
-                ffn_width: required("intermediate_size")?,
+                ffn_width: required(ffn_key)?,
                 heads,
                 kv_heads: optional("num_key_value_heads")?.unwrap_or(heads),
                 head_size: optional("head_dim")?.map_or_else(|| even_share(width, heads), Ok)?,
@@ -124,6 +147,8 @@ impl Config {
                 context: required("max_position_embeddings")?,
                 norm_epsilon: number("rms_norm_eps", &json["rms_norm_eps"], 1e-6)?,
                 rope_base: Some(number("rope_theta", base, DEFAULT_ROPE_BASE)?),
+                mixture: architecture.has_experts().then(mixture).transpose()?,
+                multipliers: granite.then(multipliers).transpose()?.unwrap_or_default(),
             }
         };
         let tied = json["tie_word_embeddings"].as_bool().unwrap_or(architecture == Architecture::Gpt2);

@@ -19,23 +19,39 @@ pub enum Architecture {
     Qwen2,
     /// Llama with an RMSNorm on each head of the queries and keys.
     Qwen3,
+    /// Qwen 3 with a mixture of experts for each feed-forward block.
+    Qwen3Moe,
+    /// Llama with a mixture of experts for each feed-forward block, and [`Multipliers`].
+    GraniteMoe,
 }
 
 impl Architecture {
-    const ALL: [Self; 4] = [Self::Llama, Self::Gpt2, Self::Qwen2, Self::Qwen3];
+    const ALL: [Self; 6] = [Self::Llama, Self::Gpt2, Self::Qwen2, Self::Qwen3, Self::Qwen3Moe, Self::GraniteMoe];
 
-    /// Its name, which is the same in `config.json` and in GGUF.
+    /// Its name in GGUF. The one in `config.json` differs only by underscores.
     pub fn name(self) -> &'static str {
         match self {
             Self::Llama => "llama",
             Self::Gpt2 => "gpt2",
             Self::Qwen2 => "qwen2",
             Self::Qwen3 => "qwen3",
+            Self::Qwen3Moe => "qwen3moe",
+            Self::GraniteMoe => "granitemoe",
         }
     }
 
+    /// Whether GGUF reorders the rows of the queries and keys, to make neighbours of the channels that RoPE pairs.
+    pub(crate) fn interleaves_pairs(self) -> bool {
+        matches!(self, Self::Llama | Self::GraniteMoe)
+    }
+
+    fn has_experts(self) -> bool {
+        matches!(self, Self::Qwen3Moe | Self::GraniteMoe)
+    }
+
     fn named(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+        let plain = name.replace('_', "");
+        Self::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(&plain)).ok_or_else(|| {
             let known = Self::ALL.map(Self::name).join(", ");
             Error::Unsupported(format!("architecture {name:?}; the known ones are {known}"))
         })
@@ -52,7 +68,7 @@ pub struct Config {
     pub layers: usize,
     /// Channels between layers.
     pub width: usize,
-    /// Channels inside a feed-forward block.
+    /// Channels inside a feed-forward block, or inside each of its experts.
     pub ffn_width: usize,
     /// Query heads.
     pub heads: usize,
@@ -68,6 +84,42 @@ pub struct Config {
     pub norm_epsilon: f32,
     /// The base of RoPE's wavelengths. A model with learned positions has none.
     pub rope_base: Option<f32>,
+    /// The experts of each feed-forward block, if it has any.
+    pub mixture: Option<Mixture>,
+    /// Constant factors on the way through the model.
+    pub multipliers: Multipliers,
+}
+
+/// How tokens are routed to experts: by the largest probabilities of a softmax over all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mixture {
+    /// Experts in a layer.
+    pub experts: usize,
+    /// Those that each token goes to.
+    pub used: usize,
+    /// Whether their probabilities are scaled to add up to one.
+    pub renormalize: bool,
+}
+
+/// Granite's constant factors. The default, which other architectures have, changes nothing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Multipliers {
+    /// Multiplies a token's embedding.
+    pub embedding: f32,
+    /// Multiplies attention's scores, in place of one over the root of the head size.
+    pub attention: Option<f32>,
+    /// Multiplies what each block adds to the residual sum.
+    pub residual: f32,
+    /// Divides the logits.
+    pub logit_divisor: f32,
+}
+
+impl Default for Multipliers {
+    fn default() -> Self {
+        Self { embedding: 1.0, attention: None, residual: 1.0, logit_divisor: 1.0 }
+    }
 }
 
 /// Far above any model's sizes, and small enough that no product of two overflows.
@@ -105,6 +157,9 @@ impl Config {
         }
         if self.rope_base.is_some() && !head_size.is_multiple_of(2) {
             return Err(Error::Invalid(format!("RoPE turns pairs of channels, but a head has {head_size}")));
+        }
+        if let Some(Mixture { experts, used, .. }) = self.mixture.filter(|mixture| mixture.used > mixture.experts) {
+            return Err(Error::Invalid(format!("a token cannot go to {used} of {experts} experts")));
         }
         Ok(self)
     }

@@ -1,11 +1,12 @@
 //! One layer, and the buffers that every layer works in.
 
 use lowbit::{
-    Activations, Attention, CacheWrite, DType, Gelu, LayerNorm, Linear, Position, RmsNorm, Rope, Stream, SwiGlu,
-    Tensor, View, ViewMut, Weight,
+    Activations, Attention, CacheWrite, DType, LayerNorm, Linear, Position, RmsNorm, Rope, Stream, Tensor, View,
+    ViewMut, Weight,
 };
 
 use super::Model;
+use super::ffn::{FeedForward, Scratch};
 use crate::{Config, Result};
 
 /// The memory for a pass over a fixed number of tokens.
@@ -24,17 +25,14 @@ pub(super) struct Buffers {
     pub normed: Tensor,
     qkv: Tensor,
     queries: Tensor,
-    attended: Tensor,
-    expanded: Tensor,
-    /// Only a gated block needs it.
-    gated: Option<Tensor>,
+    pub attended: Tensor,
+    pub ffn: Scratch,
 }
 
 impl Workspace {
     pub fn new(stream: &Stream, model: &Model, rows: usize) -> Result<Self> {
-        let Config { width, ffn_width, heads, kv_heads, head_size, .. } = model.config;
+        let Config { width, heads, kv_heads, head_size, .. } = model.config;
         let narrow = |columns| Tensor::zeros(stream, model.dtype, [rows, columns]);
-        let expanded = model.layers[0].expand.rows();
         let buffers = Buffers {
             residual: Tensor::zeros(stream, DType::F32, [rows, width])?,
             update: Tensor::zeros(stream, DType::F32, [rows, width])?,
@@ -42,8 +40,7 @@ impl Workspace {
             qkv: narrow((heads + 2 * kv_heads) * head_size)?,
             queries: narrow(heads * head_size)?,
             attended: narrow(heads * head_size)?,
-            expanded: narrow(expanded)?,
-            gated: (expanded > ffn_width).then(|| narrow(ffn_width)).transpose()?,
+            ffn: Scratch::new(stream, model, rows)?,
         };
         Ok(Self { inputs: Tensor::zeros(stream, DType::U32, [2, rows])?, buffers })
     }
@@ -66,9 +63,7 @@ pub(super) struct Layer {
     pub head_norms: Option<(Tensor, Tensor)>,
     pub attention_output: Projection,
     pub ffn_norm: Norm,
-    /// The gate, if there is one, and the up projection, side by side.
-    pub expand: Projection,
-    pub contract: Projection,
+    pub ffn: FeedForward,
 }
 
 impl Layer {
@@ -103,7 +98,8 @@ impl Layer {
         )?;
 
         let (by_token, cache) = ([1, rows, heads, head_size], [1, kv_heads, capacity, head_size]);
-        Attention::new().causal().position(position).run(
+        let attention = config.multipliers.attention.into_iter().fold(Attention::new(), Attention::scale);
+        attention.causal().position(position).run(
             stream,
             queries.view().reshape(by_token)?.transpose(1, 2)?,
             keys.view().reshape(cache)?,
@@ -111,24 +107,6 @@ impl Layer {
             attended.view_mut().reshape(by_token)?.transpose(1, 2)?,
         )?;
         self.attention_output.run(stream, attended.view(), update.view_mut())
-    }
-
-    /// From `normed` to `update`.
-    pub fn feed_forward(&self, stream: &Stream, buffers: &mut Buffers) -> Result<()> {
-        let Buffers { normed, expanded, gated, update, .. } = buffers;
-        self.expand.run(stream, normed.view(), expanded.view_mut())?;
-        let activated = match gated {
-            Some(gated) => {
-                let (both, width) = (expanded.view(), gated.shape()[1]);
-                SwiGlu::new().run(stream, both.narrow(1, 0..width)?, both.narrow(1, width..2 * width)?, &mut *gated)?;
-                gated
-            }
-            None => {
-                Gelu::Tanh.run_in_place(stream, &mut *expanded)?;
-                expanded
-            }
-        };
-        self.contract.run(stream, activated.view(), update.view_mut())
     }
 }
 
@@ -179,7 +157,7 @@ impl Projection {
         &self.0[0].weight
     }
 
-    fn rows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         self.0.iter().map(|product| product.weight.rows()).sum()
     }
 

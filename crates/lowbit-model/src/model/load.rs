@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use lowbit::{Activations, DType, DeviceKind, Format, Stream, Tensor, TensorData, Weight};
 
 use super::Model;
+use super::ffn::{Dense, FeedForward};
 use super::layer::{Layer, Norm, Product, Projection};
 use crate::checkpoint::schema::{EMBEDDING, OUTPUT, POSITIONS, ROPE_DIVISORS};
 use crate::checkpoint::{Bytes, Entry};
@@ -64,7 +65,7 @@ impl Model {
             positions: loader.table(POSITIONS)?,
             rope_divisors: loader.vector(&[ROPE_DIVISORS.into()])?,
             layers: (0..config.layers).map(|index| loader.layer(index)).collect::<Result<_>>()?,
-            norm: loader.norm("output_norm")?,
+            norm: loader.norm("output_norm", config.multipliers.logit_divisor)?,
             config,
         };
         progress.end();
@@ -85,22 +86,31 @@ impl<'a> Loader<'a> {
         let weight = |part: &str| format!("blk.{index}.{part}.weight");
         let projection = |parts: &[&str]| self.projection(&Vec::from_iter(parts.iter().copied().map(weight)));
         Ok(Layer {
-            attention_norm: self.norm(&format!("blk.{index}.attn_norm"))?,
+            attention_norm: self.norm(&format!("blk.{index}.attn_norm"), 1.0)?,
             qkv: projection(&["attn_qkv", "attn_q", "attn_k", "attn_v"])?,
             head_norms: self.vector(&[weight("attn_q_norm")])?.zip(self.vector(&[weight("attn_k_norm")])?),
             attention_output: projection(&["attn_output"])?,
-            ffn_norm: self.norm(&format!("blk.{index}.ffn_norm"))?,
-            expand: projection(&["ffn_gate", "ffn_up"])?,
-            contract: projection(&["ffn_down"])?,
+            ffn_norm: self.norm(&format!("blk.{index}.ffn_norm"), 1.0)?,
+            ffn: match self.checkpoint.config().mixture {
+                Some(_) => {
+                    return Err(Error::Unsupported("architecture: a mixture of experts can only be quantized".into()));
+                }
+                None => FeedForward::Dense(Dense {
+                    expand: projection(&["ffn_gate", "ffn_up"])?,
+                    contract: projection(&["ffn_down"])?,
+                }),
+            },
         })
     }
 
-    fn norm(&self, stem: &str) -> Result<Norm> {
-        let weight = self.vector(&[format!("{stem}.weight")])?;
-        let weight = weight.ok_or_else(|| Error::Invalid(format!("the tensor {stem}.weight is missing")))?;
+    /// A norm of the residual sum, which is kept as [`Model::forward`] says. Its result is divided by `divisor`.
+    fn norm(&self, stem: &str, divisor: f32) -> Result<Norm> {
+        let config = self.checkpoint.config();
+        let mut weight = self.read(self.required(&format!("{stem}.weight"))?)?.data()?.to_f32();
+        weight.iter_mut().for_each(|weight| *weight /= divisor);
         Ok(Norm {
-            epsilon: self.checkpoint.config().norm_epsilon,
-            weight,
+            epsilon: config.norm_epsilon / config.multipliers.residual.powi(2),
+            weight: Tensor::from_slice(self.stream, &weight, [weight.len()])?,
             bias: self.vector(&[format!("{stem}.bias")])?,
         })
     }
@@ -111,8 +121,7 @@ impl<'a> Loader<'a> {
         let product = |entries: &[&'a Entry]| {
             let weight = self.stack(entries)?;
             let bias = self.vector(&Vec::from_iter(entries.iter().copied().map(bias_of)))?;
-            let activations = if weight.format().is_dense() { Activations::Native } else { self.options.activations };
-            Ok(Product { weight, bias, activations })
+            Ok(Product { activations: self.activations(weight.format()), weight, bias })
         };
         self.present(names).chunk_by(|a, b| kind(a) == kind(b)).map(product).collect::<Result<_>>().map(Projection)
     }
@@ -140,6 +149,14 @@ impl<'a> Loader<'a> {
             values.extend(self.read(entry)?.data()?.to_f32());
         }
         Ok((!values.is_empty()).then(|| Tensor::from_slice(self.stream, &values, [values.len()])).transpose()?)
+    }
+
+    fn activations(&self, format: Format) -> Activations {
+        if format.is_dense() { Activations::Native } else { self.options.activations }
+    }
+
+    fn required(&self, name: &str) -> Result<&'a Entry> {
+        self.checkpoint.entry(name).ok_or_else(|| Error::Invalid(format!("the tensor {name} is missing")))
     }
 
     fn present(&self, names: &[String]) -> Vec<&'a Entry> {

@@ -1,6 +1,8 @@
 //! A transformer's weights on a device, and its forward pass.
 
 mod cache;
+mod ffn;
+mod importance;
 mod layer;
 mod load;
 mod session;
@@ -10,8 +12,8 @@ use lowbit::{DType, Embedding, Pairing, Position, Rope, Stream, Tensor, ViewMut,
 pub use session::Session;
 
 use self::cache::Cache;
-use self::layer::{Layer, Norm, Projection, Workspace};
-use crate::{Architecture, Config, Result};
+use self::layer::{Buffers, Layer, Norm, Projection, Workspace};
+use crate::{Config, Result};
 
 /// A model's weights, packed for one device. Any number of [`Session`]s can share it.
 pub struct Model {
@@ -26,14 +28,32 @@ pub struct Model {
     output: Projection,
 }
 
+/// The two halves of a layer.
+#[derive(Clone, Copy)]
+enum Block {
+    Attention,
+    FeedForward,
+}
+
 impl Model {
     /// The architecture and sizes.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
-    /// Runs the workspace's tokens through the layers, and adds their keys and values to the cache.
-    fn forward(&self, stream: &Stream, position: Option<usize>, work: &mut Workspace, cache: &mut Cache) -> Result<()> {
+    /// Runs the workspace's tokens through the layers, and adds their keys and values to the cache. `observe` is
+    /// called after each block of each layer, while the buffers still hold the inputs of its products.
+    ///
+    /// The residual sum is kept divided by the multiplier of the blocks' updates, which then need no scaling. Only
+    /// norms read it, and their epsilon makes up for the difference.
+    fn forward(
+        &self,
+        stream: &Stream,
+        position: Option<usize>,
+        work: &mut Workspace,
+        cache: &mut Cache,
+        mut observe: impl FnMut(usize, Block, &Buffers) -> Result<()>,
+    ) -> Result<()> {
         let Workspace { inputs, buffers } = work;
         let (tokens, positions) = (inputs.view().select(0, 0)?, inputs.view().select(0, 1)?);
         let position = position.map_or(Position::from(positions.narrow(0, 0..1)?), Position::from);
@@ -50,8 +70,10 @@ impl Model {
         norms.by_ref().take(1).try_for_each(|norm| norm.run(stream, buffers))?;
         for (index, (layer, next_norm)) in self.layers.iter().zip(norms).enumerate() {
             layer.attend(stream, &self.config, self.rope(), position, &mut cache.layers[index], buffers)?;
+            observe(index, Block::Attention, buffers)?;
             layer.ffn_norm.add_and_run(stream, buffers)?;
-            layer.feed_forward(stream, buffers)?;
+            layer.ffn.run(stream, buffers.normed.view(), &mut buffers.ffn, buffers.update.view_mut())?;
+            observe(index, Block::FeedForward, buffers)?;
             next_norm.add_and_run(stream, buffers)?;
         }
         Ok(())
@@ -64,9 +86,8 @@ impl Model {
     }
 
     fn rope(&self) -> Option<Rope<'_>> {
-        // Only for Llama does GGUF reorder the rows of the queries and keys.
         let pairing =
-            if self.config.architecture == Architecture::Llama { Pairing::Interleaved } else { Pairing::HalfSplit };
+            if self.config.architecture.interleaves_pairs() { Pairing::Interleaved } else { Pairing::HalfSplit };
         let rope = Rope::new(self.config.rope_base?).pairing(pairing);
         Some(self.rope_divisors.as_ref().map_or(rope, |divisors| rope.factors(divisors)))
     }

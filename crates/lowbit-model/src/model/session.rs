@@ -168,7 +168,7 @@ impl Session<'_> {
                 work = Workspace::new(stream, model, chunk.len())?;
             }
             work.set_inputs(stream, chunk, self.tokens.len())?;
-            model.forward(stream, Some(self.tokens.len()), &mut work, &mut self.cache)?;
+            model.forward(stream, Some(self.tokens.len()), &mut work, &mut self.cache, |_, _, _| Ok(()))?;
             self.tokens.extend(chunk);
             each(&work)?;
         }
@@ -182,7 +182,7 @@ impl Session<'_> {
         let Self { model, stream, cache, step, prediction, .. } = self;
         step.set_inputs(stream, &[token], self.tokens.len())?;
         let mut run = || {
-            model.forward(stream, None, step, cache)?;
+            model.forward(stream, None, step, cache, |_, _, _| Ok(()))?;
             prediction.update(stream, model, step)
         };
         match &self.graph {

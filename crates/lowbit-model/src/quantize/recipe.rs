@@ -10,28 +10,37 @@ use crate::checkpoint::schema::Role::{self, *};
 use crate::checkpoint::schema::Slot;
 use crate::{Config, Error};
 
-/// The layers, or the models, in which a rule holds.
+/// The tensors, layers or models in which a rule holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum When {
     Always,
     FirstLayers(usize),
     /// The first `1 / n` of the layers.
     FirstPart(usize),
+    /// All but the first and last eighth of the layers.
+    Middle,
     /// The first and last eighth of the layers, and every third between them.
     Sensitive,
     /// Four or more query heads share a value head, so the values are a small part of the model.
     SharedValues,
+    /// The model has four or more experts, which also makes its values a small part.
+    ManyExperts,
+    /// The tensor is a stack of experts.
+    Stacked,
 }
 
 impl When {
-    fn holds(self, layer: usize, config: &Config) -> bool {
-        let eighth = config.layers / 8;
+    fn holds(self, slot: &Slot, config: &Config) -> bool {
+        let (layer, eighth) = (slot.layer.unwrap_or(0), config.layers / 8);
         match self {
             Always => true,
             FirstLayers(count) => layer < count,
             FirstPart(n) => layer < config.layers / n,
-            Sensitive => layer < eighth || layer >= 7 * config.layers / 8 || (layer - eighth) % 3 == 2,
+            Middle => (eighth..7 * config.layers / 8).contains(&layer),
+            Sensitive => !Middle.holds(slot, config) || (layer - eighth) % 3 == 2,
             SharedValues => config.heads >= 4 * config.kv_heads,
+            ManyExperts => config.mixture.is_some_and(|mixture| mixture.experts >= 4),
+            Stacked => slot.is_stack(),
         }
     }
 }
@@ -80,9 +89,10 @@ const MIXES: &[Mix] = &[
     mix("iq3_m",   27, Iq3S,   Q6K,  &[(Value, Always, Q4K), (Down, FirstPart(8), Q4K),
                                        (AttentionOutput, Always, Q4K)]),
     mix("iq3_s",   26, Iq3S,   Q6K,  &[(Value, SharedValues, Q4K)]),
-    mix("iq3_xxs", 23, Iq3Xxs, Q5K,  &[(Value, SharedValues, Q4K), (Down, FirstPart(8), Q4K),
-                                       (QueryOrKey, Always, Iq2S), (AttentionOutput, Always, Iq3S),
-                                       (Embedding, Always, Iq3S)]),
+    mix("iq3_xs",  22, Iq3S,   Q6K,  &[(Value, SharedValues, Q4K), (QueryOrKey, Always, Iq3Xxs),
+                                       (GateOrUp, Middle, Iq3Xxs)]),
+    mix("iq3_xxs", 23, Iq3Xxs, Q5K,  &[(Value, SharedValues, Q4K), (QueryOrKey, Always, Iq2S),
+                                       (AttentionOutput, Always, Iq3S), (Embedding, Always, Iq3S)]),
     mix("iq2_m",   29, Iq2S,   Q5K,  ABOVE_TWO_BITS),
     mix("iq2_s",   28, Iq2Xs,  Q5K,  ABOVE_TWO_BITS),
     mix("iq2_xs",  20, Iq2Xs,  Q5K,  TWO_BITS),
@@ -91,25 +101,28 @@ const MIXES: &[Mix] = &[
     mix("iq1_s",   24, Iq1S,   Q5K,  BELOW_TWO_BITS),
     mix("tq1_0",   36, Tq1_0,  Q6K,  &[(Embedding, Always, Q4K)]),
     mix("tq2_0",   37, Tq2_0,  Q6K,  &[(Embedding, Always, Q4K)]),
+    mix("mxfp4_moe", 38, Q8_0, Q8_0, &[(GateOrUp, Stacked, Mxfp4), (Down, Stacked, Mxfp4)]),
 ];
 
 const ABOVE_TWO_BITS: &[Rule] = &[
     (Value, SharedValues, Q4K),
+    (Value, ManyExperts, Q4K),
     (Value, Always, Iq3S),
     (Down, FirstPart(8), Iq3S),
     (AttentionOutput, Always, Iq3S),
     (Embedding, Always, Iq3S),
 ];
-const TWO_BITS: &[Rule] = BELOW_TWO_BITS.split_at(4).0;
+const TWO_BITS: &[Rule] = BELOW_TWO_BITS.split_at(5).0;
 const BELOW_TWO_BITS: &[Rule] = &[
     (Value, SharedValues, Q4K),
+    (Value, ManyExperts, Q4K),
     (Value, Always, Q2K),
     (Down, FirstPart(8), Q2K),
     (Embedding, Always, Q2K),
     (AttentionOutput, Always, Iq2Xxs),
 ];
 
-/// A choice of format for every tensor of a model. Norms and biases always stay f32.
+/// A choice of format for every tensor of a model. Norms, biases and routers always stay f32.
 ///
 /// It is parsed from the name of a mix, such as `q4_k_m`, or else from that of a format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,11 +153,11 @@ impl Recipe {
     /// The format that the recipe asks for, whether or not the tensor's rows can take it.
     pub(crate) fn wanted(self, slot: &Slot, config: &Config) -> Format {
         match (self.0, slot.role) {
-            (_, Vector) | (Kind::Mixed(_), Positions) => F32,
+            (_, Vector | Router) | (Kind::Mixed(_), Positions) => F32,
             (Kind::Uniform(format), _) => format,
             (Kind::Mixed(mix), Output) => mix.output,
             (Kind::Mixed(mix), role) => {
-                let applies = |&&(of, when, _): &&Rule| of == role && when.holds(slot.layer.unwrap_or(0), config);
+                let applies = |&&(of, when, _): &&Rule| of == role && when.holds(slot, config);
                 mix.rules.iter().find(applies).map_or(mix.base, |&(.., format)| format)
             }
         }

@@ -1,13 +1,12 @@
-//! BPE by a list of merges, on the `tokenizers` crate's normalizers, splitters and model.
+//! BPE by a list of merges, on the `tokenizers` crate's normalizers and splitters.
 
-use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::normalizer::Range;
 use tokenizers::{
-    Model, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString,
-    PreTokenizer, PreTokenizerWrapper,
+    NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    PreTokenizerWrapper,
 };
 
-use super::vocabulary::Token;
+use super::pieces::Pieces;
 use crate::{Error, Result};
 
 /// How a vocabulary spells its tokens.
@@ -61,38 +60,42 @@ impl Pipeline {
 
 pub(super) struct Bpe {
     pipeline: Pipeline,
-    model: BPE,
+    pieces: Pieces,
+    /// In order: the piece that a merge makes, the length of its left part, and its place in the list.
+    merges: Vec<[u32; 3]>,
 }
 
 impl Bpe {
-    pub fn new(
-        tokens: Vec<Token>,
-        merges: Vec<(String, String)>,
-        pipeline: Pipeline,
-        unknown: Option<u32>,
-    ) -> Result<Self> {
-        let fallback = pipeline.alphabet == Alphabet::Characters;
-        let mut builder = BPE::builder().ignore_merges(pipeline.whole_words).byte_fallback(fallback).fuse_unk(true);
-        let unknown = unknown.filter(|_| fallback);
-        if let Some(id) = unknown {
-            builder = builder.unk_token(tokens[id as usize].text.clone());
-        }
-        // Control tokens stay out, so that neither a merge nor a whole word can make one from text.
-        let mut vocab = Vocab::with_capacity(tokens.len());
-        let usable = tokens.into_iter().zip(0..).filter(|(token, id)| token.kind.is_text() || Some(*id) == unknown);
-        vocab.extend(usable.map(|(token, id)| (token.text, id)));
-        let mut merges = merges;
-        merges
-            .retain(|(a, b)| vocab.contains_key(a) && vocab.contains_key(b) && vocab.contains_key(&format!("{a}{b}")));
-        Ok(Self { pipeline, model: builder.vocab_and_merges(vocab, merges).build().map_err(failed)? })
+    pub fn new(pieces: Pieces, merges: &[(String, String)], pipeline: Pipeline) -> Self {
+        let mut merges = Vec::from_iter((0..).zip(merges).filter_map(|(rank, (left, right))| {
+            pieces.id(left).and(pieces.id(right))?;
+            Some([pieces.id(&format!("{left}{right}"))?, left.len().try_into().ok()?, rank])
+        }));
+        merges.sort_unstable();
+        Self { pipeline, pieces, merges }
     }
 
     pub fn encode(&self, text: &str, at_start: bool, tokens: &mut Vec<u32>) -> Result<()> {
+        // A byte that a byte-level vocabulary lacks is dropped before anything is joined.
+        let kept = |c: &char| {
+            self.pipeline.alphabet == Alphabet::Characters || self.pieces.id(c.encode_utf8(&mut [0; 4])).is_some()
+        };
         let words = self.pipeline.words(text, at_start).map_err(failed)?;
         for (word, ..) in words.get_splits(OffsetReferential::Original, OffsetType::None) {
-            tokens.extend(self.model.tokenize(word).map_err(failed)?.iter().map(|token| token.id));
+            if let Some(whole) = self.pieces.id(word).filter(|_| self.pipeline.whole_words) {
+                tokens.push(whole);
+            } else {
+                let word = String::from_iter(word.chars().filter(kept));
+                self.pieces.encode(&word, |piece, left| self.rank(piece, left), tokens);
+            }
         }
         Ok(())
+    }
+
+    fn rank(&self, piece: u32, left: usize) -> Option<u32> {
+        let wanted = [piece, left.try_into().ok()?];
+        let &[piece, left, rank] = self.merges.get(self.merges.partition_point(|merge| merge[..2] < wanted[..]))?;
+        ([piece, left] == wanted).then_some(rank)
     }
 }
 

@@ -1,5 +1,6 @@
 //! A conversation as the tokens that the model's Jinja template makes of it.
 
+use chrono::Local;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, ErrorKind, Value, context};
 
@@ -66,6 +67,11 @@ impl Template {
         jinja.set_fuel(Some(STEPS));
         jinja.add_function("raise_exception", |message: String| -> Result<(), minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        });
+        jinja.add_function("strftime_now", |format: String| {
+            let mut text = String::new();
+            let written = Local::now().format(&format).write_to(&mut text);
+            written.map(|()| text).map_err(|_| minijinja::Error::new(ErrorKind::InvalidOperation, "bad date format"))
         });
         let (bos_token, eos_token) = (self.bos.as_str(), self.eos.as_str());
         jinja.render_str(&self.source, context! { messages, bos_token, eos_token, add_generation_prompt => true })

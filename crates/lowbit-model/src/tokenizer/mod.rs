@@ -1,7 +1,7 @@
 //! Text to tokens and back.
 //!
 //! Text is first cut at the tokens that are matched by their spelling, such as `<|im_end|>`. What lies between goes to
-//! the model's algorithm: BPE from the `tokenizers` crate, or SentencePiece's merging by score.
+//! the model's algorithm: BPE by a list of merges, or SentencePiece's merging by score.
 
 mod bpe;
 mod chat;
@@ -9,6 +9,7 @@ mod decode;
 mod gguf;
 mod json;
 mod literals;
+mod pieces;
 mod sentencepiece;
 mod splits;
 mod vocabulary;
@@ -19,6 +20,7 @@ pub(crate) use vocabulary::Vocabulary;
 
 use self::bpe::Bpe;
 use self::literals::{Literals, Piece};
+use self::pieces::Pieces;
 use self::sentencepiece::SentencePiece;
 use self::vocabulary::{Algorithm, Kind, Markers};
 use crate::Result;
@@ -47,12 +49,11 @@ impl Tokenizer {
         let spellings = decode::Spellings::new(&vocabulary);
         let template = chat::Template::new(&vocabulary);
         let Vocabulary { tokens, algorithm, markers, .. } = vocabulary;
+        let pieces = Pieces::new(&tokens, markers.unknown);
         let encoder = match algorithm {
-            Algorithm::Merges { merges, pipeline } => {
-                Encoder::Bpe(Bpe::new(tokens, merges, *pipeline, markers.unknown)?.into())
-            }
+            Algorithm::Merges { merges, pipeline } => Encoder::Bpe(Bpe::new(pieces, &merges, *pipeline).into()),
             Algorithm::Scores { scores, space_prefix } => {
-                Encoder::SentencePiece(SentencePiece::new(tokens, scores, space_prefix, markers.unknown))
+                Encoder::SentencePiece(SentencePiece::new(pieces, &scores, space_prefix))
             }
         };
         Ok(Self { encoder, controls, words, spellings, markers, template })

@@ -8,7 +8,7 @@ use lowbit_model::{Checkpoint, Quantized, quantize};
 use serde_json::json;
 
 use crate::assert_refused;
-use crate::tiny::Tiny;
+use crate::tiny::{ARCHITECTURES, EXPERTS, Tiny};
 
 /// Writes the folder's model into it as a GGUF file.
 pub fn convert(dir: &Path, recipe: &str) -> (PathBuf, Quantized) {
@@ -30,7 +30,7 @@ pub fn edited(path: &Path, edit: impl FnOnce(&mut gguf::Metadata)) -> lowbit_mod
 
 #[test]
 fn shards_and_a_second_conversion_change_nothing() {
-    for architecture in ["llama", "gpt2", "qwen2", "qwen3"] {
+    for architecture in ARCHITECTURES {
         let tiny = Tiny::new(architecture, 128);
         let (whole, sharded) = (tiny.save(1), tiny.save(3));
         let (first, again) = (convert(whole.path(), "q8_0").0, whole.path().join("again.gguf"));
@@ -77,6 +77,32 @@ fn recipes_choose_formats_as_llama_cpp_does() {
         assert_eq!(report.fallbacks.len(), fallbacks, "{recipe}");
         assert_eq!(report.bytes, file.tensors().map(|tensor| tensor.bytes().len() as u64).sum::<u64>());
     }
+}
+
+#[test]
+fn experts_are_stacked_and_their_router_stays_f32() {
+    for (architecture, inner) in [("qwen3_moe", 128), ("granitemoe", 64)] {
+        let dir = Tiny::new(architecture, 128).save(1);
+        let file = gguf::open(convert(dir.path(), "mxfp4_moe").0).unwrap();
+        for (part, format, shape) in [
+            ("ffn_gate_inp", Format::F32, &[EXPERTS, 128][..]),
+            ("ffn_gate_exps", Format::Mxfp4, &[EXPERTS, inner, 128]),
+            ("ffn_down_exps", Format::Mxfp4, &[EXPERTS, 128, inner]),
+            ("attn_v", Format::Q8_0, &[inner, 128]),
+        ] {
+            let tensor = file.tensor(&format!("blk.1.{part}.weight")).unwrap();
+            assert_eq!((tensor.format(), tensor.shape()), (format, shape), "{architecture}");
+        }
+    }
+}
+
+#[test]
+fn a_missing_expert_or_too_few_of_them_is_refused() {
+    let mut tiny = Tiny::new("qwen3_moe", 128);
+    tiny.tensors.remove("model.layers.1.mlp.experts.3.up_proj.weight");
+    assert_refused(Checkpoint::open(tiny.save(1).path()), "layers.1.mlp.experts.3.up_proj.weight is missing");
+    tiny.config["num_experts_per_tok"] = 6.into();
+    assert_refused(Checkpoint::open(tiny.save(1).path()), "6 of 5 experts");
 }
 
 #[test]

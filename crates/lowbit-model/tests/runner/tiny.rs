@@ -14,6 +14,8 @@ use tempfile::TempDir;
 pub const VOCAB: usize = 275;
 pub const CONTEXT: usize = 700;
 pub const LAYERS: usize = 2;
+pub const EXPERTS: usize = 5;
+pub const ARCHITECTURES: [&str; 6] = ["llama", "gpt2", "qwen2", "qwen3", "qwen3_moe", "granitemoe"];
 
 /// Token `b` is the byte `b`. These follow, then `<|im_start|>`, `<|im_end|>` and the plain word `<think>`.
 pub const MERGES: [(&str, &str); 8] =
@@ -69,7 +71,8 @@ impl Tiny {
 
     fn llama(&mut self, architecture: &str, width: usize) {
         let heads = width / 64;
-        let (head_size, tied) = if architecture == "qwen3" { (128, false) } else { (64, true) };
+        let qwen3 = architecture.starts_with("qwen3");
+        let (head_size, tied) = if qwen3 { (128, false) } else { (64, true) };
         self.set(json!({
             "hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": LAYERS, "head_dim": head_size,
             "num_attention_heads": heads, "num_key_value_heads": heads / 2, "max_position_embeddings": CONTEXT,
@@ -94,15 +97,42 @@ impl Tiny {
             }
             for (part, rows) in [("q", queries), ("k", keys), ("v", keys)] {
                 self.projection(&name(&format!("self_attn.{part}_proj")), [rows, width], architecture == "qwen2");
-                if architecture == "qwen3" && part != "v" {
+                if qwen3 && part != "v" {
                     self.norm(&name(&format!("self_attn.{part}_norm")), head_size, false);
                 }
             }
             self.projection(&name("self_attn.o_proj"), [width, queries], false);
-            self.projection(&name("mlp.gate_proj"), [2 * width, width], false);
-            self.projection(&name("mlp.up_proj"), [2 * width, width], false);
-            self.projection(&name("mlp.down_proj"), [width, 2 * width], false);
+            match architecture {
+                "qwen3_moe" => self.separate_experts(&name("mlp"), width),
+                "granitemoe" => self.stacked_experts(&name("block_sparse_moe"), width),
+                _ => self.gated_network(&name("mlp"), width, 2 * width),
+            }
         }
+    }
+
+    fn gated_network(&mut self, name: &str, width: usize, inner: usize) {
+        for (part, shape) in [("gate", [inner, width]), ("up", [inner, width]), ("down", [width, inner])] {
+            self.projection(&format!("{name}.{part}_proj"), shape, false);
+        }
+    }
+
+    fn separate_experts(&mut self, name: &str, width: usize) {
+        self.set(json!({
+            "num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": width, "norm_topk_prob": false,
+        }));
+        self.projection(&format!("{name}.gate"), [EXPERTS, width], false);
+        (0..EXPERTS).for_each(|expert| self.gated_network(&format!("{name}.experts.{expert}"), width, width));
+    }
+
+    fn stacked_experts(&mut self, name: &str, width: usize) {
+        self.set(json!({
+            "num_local_experts": EXPERTS, "num_experts_per_tok": 3, "intermediate_size": width / 2,
+            "embedding_multiplier": 3.0, "attention_multiplier": 0.0625, "residual_multiplier": 0.25, "logits_scaling": 6.0,
+        }));
+        self.projection(&format!("{name}.router.layer"), [EXPERTS, width], false);
+        let spread = 3.0 / (width as f32).sqrt();
+        self.random(&format!("{name}.input_linear.weight"), &[EXPERTS, width, width], 0.0, spread);
+        self.random(&format!("{name}.output_linear.weight"), &[EXPERTS, width, width / 2], 0.0, spread);
     }
 
     /// Sets keys of `config.json`.

@@ -111,6 +111,15 @@ fn a_message_stays_text() {
 }
 
 #[test]
+fn a_template_can_ask_for_the_date() {
+    let mut tiny = Tiny::new("llama", 128);
+    tiny.tokenizer_config["chat_template"] = "{{ strftime_now('%Y') }}".into();
+    let [tokenizer, _] = from_both_files(&tiny);
+    let year = decode(&tokenizer, &tokenizer.encode_chat(&[]).unwrap());
+    assert!(year.parse::<u32>().is_ok_and(|year| year >= 1970), "{year}");
+}
+
+#[test]
 fn a_bad_template_is_an_error_and_not_a_hang() {
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
     for (template, cause) in [("{{ raise_exception('no users') }}", "no users"), ("{% if", "syntax"), (endless, "fuel")]

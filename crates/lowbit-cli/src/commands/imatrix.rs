@@ -1,0 +1,42 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use lowbit_formats::imatrix::Sample;
+
+use crate::args::{DeviceArg, LoadArgs, TextArgs, open_model, require_output};
+use crate::progress::Bar;
+
+/// Measure an importance matrix on a text, as llama-imatrix does
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a Hugging Face folder or a hub name
+    model: PathBuf,
+    /// The GGUF file to write, for `quantize --imatrix`
+    #[arg(default_value = "imatrix.gguf")]
+    out: PathBuf,
+    #[command(flatten)]
+    text: TextArgs,
+    #[command(flatten)]
+    load: LoadArgs,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    require_output(&args.out, &[&args.model, &args.text.path])?;
+    let text = args.text.read()?;
+    let stream = args.device.open()?.stream()?;
+    let checkpoint = open_model(&args.model)?;
+    let chunks = args.text.cut(&text, &checkpoint)?;
+    let imatrix = args.load.load(&stream, checkpoint)?.importance(&stream, &chunks, &Bar::default())?;
+
+    let (name, count, len) = (args.text.path.file_name().unwrap_or_default(), chunks.iter().len(), chunks.chunk_len());
+    imatrix.save(&args.out, &Sample::new(name.to_string_lossy(), count as u32, len as u32))?;
+    let (mut out, tensors) = (io::stdout().lock(), imatrix.tensors().count());
+    writeln!(out, "{}: {tensors} tensors, measured on {count} chunks of {len} tokens", args.out.display())?;
+    if let unreached @ 1.. = imatrix.unreached() {
+        writeln!(out, "{unreached} experts' matrices met no token, and are encoded as without importance.")?;
+    }
+    Ok(())
+}

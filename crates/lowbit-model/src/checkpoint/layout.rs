@@ -1,0 +1,60 @@
+//! How a Hugging Face folder's tensors differ from GGUF's. Every `shape` here is GGUF's.
+
+use std::borrow::Cow;
+
+use rayon::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
+    Same,
+    /// GPT-2's projections are `[K, N]`.
+    Transposed,
+    /// In each head of this many rows, RoPE's pairs are half a head apart instead of neighbours.
+    SplitPairs(usize),
+    /// The first or the second half of each expert's rows in a stack that is twice as tall.
+    HalfOfRows(usize),
+    /// Each expert is a tensor of its own, with its number where the name has a `*`.
+    PerExpert,
+}
+
+impl Layout {
+    /// The names of the stored tensors that make up the one of this name.
+    pub fn stored_names(self, name: &str, shape: &[usize]) -> impl Iterator<Item = String> {
+        let count = if self == Self::PerExpert { shape[0] } else { 1 };
+        (0..count).map(move |expert| name.replace('*', &expert.to_string()))
+    }
+
+    /// The shape of each of them.
+    pub fn stored_shape(self, shape: &[usize]) -> Vec<usize> {
+        match self {
+            Self::Same | Self::SplitPairs(_) => shape.into(),
+            Self::Transposed => vec![shape[1], shape[0]],
+            Self::HalfOfRows(_) => vec![shape[0], 2 * shape[1], shape[2]],
+            Self::PerExpert => shape[1..].into(),
+        }
+    }
+
+    /// Their bytes in GGUF's order, for values that take `size` bytes each.
+    pub fn undo<'a>(self, stored: &[&'a [u8]], shape: &[usize], size: usize) -> Cow<'a, [u8]> {
+        let (bytes, row_len) = (stored[0], stored[0].len() / shape[0]);
+        let rows = |fill: &(dyn Fn(usize, &mut [u8]) + Sync)| {
+            let mut out = vec![0; bytes.len()];
+            out.par_chunks_mut(row_len).enumerate().with_min_len(32).for_each(|(row, out)| fill(row, out));
+            out.into()
+        };
+        match self {
+            Self::Same => bytes.into(),
+            Self::Transposed => rows(&|row, out| {
+                let column = bytes.chunks(size).skip(row).step_by(shape[0]);
+                out.chunks_mut(size).zip(column).for_each(|(out, value)| out.copy_from_slice(value));
+            }),
+            Self::SplitPairs(head) => rows(&|row, out| {
+                let within = row % head;
+                let source = row - within + within / 2 + within % 2 * (head / 2);
+                out.copy_from_slice(&bytes[source * row_len..][..row_len]);
+            }),
+            Self::HalfOfRows(half) => Vec::from_iter(bytes.chunks(row_len / 2).skip(half).step_by(2)).concat().into(),
+            Self::PerExpert => stored.concat().into(),
+        }
+    }
+}
