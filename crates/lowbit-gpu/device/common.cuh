@@ -11,6 +11,9 @@ DEV int wave_index() { return uniform(thread_index() / WAVE); }
 
 DEV f32 abs(f32 x) { return bit_cast<f32>(bit_cast<u32>(x) & 0x7FFFFFFF); }
 
+[[maybe_unused]] constexpr f32 LOG2_E = 1.44269504f;
+DEV f32 times_sigmoid(f32 x, f32 of) { return x / (1 + exp2(-LOG2_E * of)); }
+
 DEV f32 to_f32(f32 x) { return x; }
 DEV f32 to_f32(bf16 x) { return bit_cast<f32>((u32)x.bits << 16); }
 

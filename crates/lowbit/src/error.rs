@@ -63,6 +63,7 @@ pub(crate) enum Fault {
     Row = 1,
     Position,
     KeyLength,
+    Expert,
 }
 
 impl Fault {
@@ -71,6 +72,7 @@ impl Fault {
             _ if code == Self::Row as u32 => "a row index of an embedding lookup",
             _ if code == Self::Position as u32 => "a token's position",
             _ if code == Self::KeyLength as u32 => "the key length of an attention",
+            _ if code == Self::Expert as u32 => "an expert's id",
             _ => "an index",
         };
         Error::IndexOutOfRange { what }

@@ -4,17 +4,20 @@
 //! of the weight that none is found in a cache, each waits for the one before it, and the data is random. Every result
 //! is checked against f64.
 
+mod accuracy;
 mod limits;
 
 use std::ops::ControlFlow;
 use std::time::Duration;
 
+pub(crate) use accuracy::{poison, sampled_error};
 pub use limits::Limits;
+use rayon::prelude::*;
 
 use crate::{Activations, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] = &["linear", "formats"];
+pub const SUITES: &[&str] = &["linear", "formats", "experts"];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -70,7 +73,8 @@ pub fn run<E: From<Error>>(
     let suite = match suite.to_ascii_lowercase().as_str() {
         "linear" => ops::linear::bench::linear,
         "formats" => ops::linear::bench::formats,
-        _ => Err(Error::UnknownName { what: "suite", name: suite.to_owned(), expected: "linear or formats" })?,
+        "experts" => ops::experts::bench::experts,
+        _ => Err(Error::UnknownName { what: "suite", name: suite.to_owned(), expected: "linear, formats or experts" })?,
     };
     let mut outcome = Ok(());
     suite(stream, options, &mut |case| {
@@ -85,6 +89,26 @@ fn require_hardware(stream: &Stream) -> Result<()> {
         DeviceKind::Simulator => Err(stream.device().unsupported("benchmarks: its speed means nothing")),
         _ => Ok(()),
     }
+}
+
+/// The caller's choice, or else the suite's own.
+pub(crate) fn or<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
+    if chosen.is_empty() { default } else { chosen }
+}
+
+/// Makes each case's call once on a GPU, on all the host's cores, so that their kernels compile side by side.
+pub(crate) fn on_all_cores<T: Sync>(
+    stream: &Stream,
+    cases: &[T],
+    call: impl Fn(&Stream, &T) -> Result<()> + Sync,
+) -> Result<()> {
+    let device = stream.device();
+    stream.synchronize()?;
+    cases.par_iter().filter(|_| device.kind() != DeviceKind::Cpu).try_for_each(|case| {
+        let stream = device.stream()?;
+        call(&stream, case)?;
+        stream.synchronize()
+    })
 }
 
 /// The bytes that calls must go round so that no cache holds them.

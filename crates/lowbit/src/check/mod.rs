@@ -60,6 +60,7 @@ pub fn cases() -> Vec<Case> {
     let families = [
         ops::embedding::cases::cases,
         ops::linear::cases::cases,
+        ops::experts::cases::cases,
         ops::norm::cases::cases,
         ops::heads::cases::cases,
         ops::attention::cases::cases,

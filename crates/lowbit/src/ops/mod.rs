@@ -5,6 +5,7 @@ pub(crate) mod argmax;
 pub(crate) mod attention;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
+pub(crate) mod experts;
 mod fold;
 pub(crate) mod heads;
 pub(crate) mod linear;

@@ -3,8 +3,6 @@
 // These kernels wait for memory, so a branch that all threads take alike costs nothing, and one compiled kernel serves
 // every mix of types. Fetching is apart from widening so that a thread can have several loads in flight.
 
-[[maybe_unused]] constexpr f32 LOG2_E = 1.44269504f;
-
 constexpr int CHUNK = 8;
 using Chunk = Vec<f32, CHUNK>;
 // A chunk as it lies in memory. 16-bit values fill the first half.

@@ -1,9 +1,13 @@
 //! Matrices that are packed once, for one device.
 
 pub(crate) mod cpu;
+mod experts;
 pub(crate) mod gpu;
 
 use std::fmt;
+
+pub use experts::Experts;
+pub(crate) use experts::{GATE_RUN, MAX_EXPERTS};
 
 use crate::error::require;
 use crate::stream::Queue;
@@ -11,6 +15,9 @@ use crate::{Device, Format, Result, Stream, TensorData, ViewMut};
 
 /// Kernels count rows and columns in 32 bits, with room to round them up. Offsets are 64 bits.
 pub(crate) const MAX_EXTENT: usize = 1 << 30;
+
+/// Gives the blocks of a row, or nothing for a row of zeros.
+type Rows<'a> = &'a (dyn Fn(usize) -> &'a [u8] + Sync + 'a);
 
 /// A matrix of N rows (outputs) by K columns (inputs) in any [`Format`].
 ///
@@ -33,14 +40,19 @@ impl Weight {
     pub fn load(stream: &Stream, data: TensorData) -> Result<Self> {
         let (name, shape, format) = (data.name(), data.shape(), data.format());
         require!(shape.len() == 2, Shape, "load", "`{name}` has the shape {shape:?}, not [N, K]");
-        let (rows, columns) = (shape[0], shape[1]);
+        let (blocks, row_bytes) = (data.bytes(), format.row_bytes(shape[1])?);
+        Self::pack(stream, name, format, [shape[0], shape[1]], &|row| &blocks[row * row_bytes..][..row_bytes])
+    }
+
+    fn pack(stream: &Stream, name: &str, format: Format, shape: [usize; 2], source: Rows) -> Result<Self> {
+        let [rows, columns] = shape;
         require!(rows.max(columns) <= MAX_EXTENT, Shape, "load", "`{name}` is {shape:?}; a side may be {MAX_EXTENT}");
         let packed = match &stream.queue {
-            Queue::Cpu(cpu) => Packed::Cpu(cpu::Packed::new(cpu, format, rows, columns, data.bytes())?),
+            Queue::Cpu(cpu) => Packed::Cpu(cpu::Packed::new(cpu, format, rows, columns, source)?),
             Queue::Gpu(queue) => {
                 let unsupported = || stream.device().unsupported(format!("the format {format} of `{name}`"));
                 let layout = gpu::TileLayout::of(format).ok_or_else(unsupported)?;
-                Packed::Gpu(gpu::Packed::new(queue, layout, rows, columns, data.bytes())?)
+                Packed::Gpu(gpu::Packed::new(queue, layout, rows, columns, source)?)
             }
         };
         Ok(Self { format, rows, columns, packed })

@@ -1,7 +1,5 @@
 // Applies a function to the same element of one or two operands. A thread takes one chunk of a row.
 
-DEV f32 times_sigmoid(f32 x, f32 of) { return x / (1 + exp2(-LOG2_E * of)); }
-
 struct Copy {
   static DEV f32 apply(f32 x, f32) { return x; }
 };

@@ -1,11 +1,8 @@
-use rayon::prelude::*;
-
-use super::cases::reference;
 use super::gpu::{Operand, Problem, Tiling};
-use crate::bench::{COLD_BYTES, Measurement, Options, Report, time};
-use crate::check::{Random, relative_error};
+use crate::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
+use crate::check::Random;
 use crate::weight::Placed;
-use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, View, Weight};
+use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, Weight};
 
 /// The formats that most files use.
 const COMMON: [Format; 7] =
@@ -36,9 +33,6 @@ fn suite(
     (formats, tokens, shapes): (&[Format], &[usize], &[[usize; 2]]),
     report: Report,
 ) -> Result<()> {
-    fn or<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
-        if chosen.is_empty() { default } else { chosen }
-    }
     let (tokens, mut random) = (or(&options.tokens, tokens), Random::named("linear"));
     let most = tokens.iter().copied().max().unwrap_or(0);
     for &[n, k] in or(&options.shapes, shapes) {
@@ -53,25 +47,26 @@ fn suite(
             let activations = options.activations.resolve(stream, format);
             let linear = |copy: usize, tiling| Linear { tiling, ..Linear::new(&copies[copy]).activations(activations) };
 
+            let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8);
             let mut cases = Vec::new();
             for &m in tokens {
-                let tilings = tilings(stream, &copies[0], m, activations, options.tilings)?;
-                cases.extend(tilings.into_iter().map(|tiling| (m, tiling)));
+                let problem = match copies[0].on(stream, "bench")? {
+                    Placed::Cpu(..) => None,
+                    Placed::Gpu(queue, packed) => Some(Problem::new(queue.gpu(), packed, m, operand)),
+                };
+                cases.extend(tilings(problem, options).into_iter().map(|tiling| (m, tiling)));
             }
-            // Compiles the kernels on all cores.
-            let device = stream.device();
-            cases.par_iter().filter(|(_, tiling)| tiling.is_some()).try_for_each(|&(m, tiling)| {
-                let stream = device.stream()?;
-                let mut y = Tensor::zeros(&stream, DType::Bf16, [m, n])?;
-                linear(0, tiling).run(&stream, x.view().narrow(0, 0..m)?, &mut y)?;
-                stream.synchronize()
+            on_all_cores(stream, &cases, |stream, &(m, tiling)| {
+                linear(0, tiling).run(
+                    stream,
+                    x.view().narrow(0, 0..m)?,
+                    &mut Tensor::zeros(stream, DType::Bf16, [m, n])?,
+                )
             })?;
 
             for (m, tiling) in cases {
                 let (x, mut y) = (x.view().narrow(0, 0..m)?, y.view_mut().narrow(0, 0..m)?);
-                for token in spread(m, 16) {
-                    y.view_mut().select(0, token)?.copy_from_f32(stream, &vec![f32::NAN; n])?;
-                }
+                poison(stream, y.view_mut())?;
                 let flow = report(Measurement {
                     op: "linear",
                     format,
@@ -79,7 +74,7 @@ fn suite(
                     shape: [m, n, k],
                     tiling: tiling.map(|tiling| tiling.to_string()),
                     seconds: time(stream, copies.len(), |copy| linear(copy, tiling).run(stream, x, &mut y))?,
-                    error: sampled_error(stream, &data, x, y.view())?,
+                    error: sampled_error(stream, format, y.view(), |token| Ok((x.select(0, token)?, &blocks)))?,
                     bytes: (blocks.len() + 2 * m * (n + k)) as f64,
                     operations: 2.0 * (m * n * k) as f64,
                 });
@@ -92,39 +87,9 @@ fn suite(
     Ok(())
 }
 
-/// The chosen tiling, and with `all` the others after it. The CPU has none.
-fn tilings(
-    stream: &Stream,
-    weight: &Weight,
-    m: usize,
-    activations: Activations,
-    all: bool,
-) -> Result<Vec<Option<Tiling>>> {
-    let Placed::Gpu(queue, packed) = weight.on(stream, "bench")? else { return Ok(vec![None]) };
-    let operand = Operand::choose(weight.format(), DType::Bf16, activations == Activations::Int8);
-    let problem = Problem::new(queue.gpu(), packed, m, operand);
-    let (chosen, others) = (problem.choose(), if all { problem.candidates() } else { Vec::new() });
-    Ok([chosen].into_iter().chain(others.into_iter().filter(|&other| other != chosen)).map(Some).collect())
-}
-
-/// At most `count` indices below `len`, the first and the last among them.
-fn spread(len: usize, count: usize) -> impl Iterator<Item = usize> + Clone {
-    let count = count.min(len);
-    (0..count).map(move |i| i * (len - 1) / (count - 1).max(1))
-}
-
-/// The error over a sample of the tokens and of the rows.
-fn sampled_error(stream: &Stream, weight: &TensorData, x: View, y: View) -> Result<f64> {
-    let ([m, n], k) = ([y.shape()[0], y.shape()[1]], x.shape()[1]);
-    let (tokens, rows, row_bytes) = (spread(m, 16), spread(n, 256), weight.format().row_bytes(k)?);
-    let (mut x_values, mut got, mut w_values) = (Vec::new(), Vec::new(), vec![0.0; rows.clone().count() * k]);
-    for token in tokens.clone() {
-        x_values.extend(x.select(0, token)?.to_f32_vec(stream)?);
-        let outputs = y.select(0, token)?.to_f32_vec(stream)?;
-        got.extend(rows.clone().map(|row| outputs[row]));
-    }
-    for (i, row) in rows.clone().enumerate() {
-        weight.format().decode(&weight.bytes()[row * row_bytes..][..row_bytes], &mut w_values[i * k..][..k])?;
-    }
-    Ok(relative_error(&got, &reference(&x_values, &w_values, [tokens.count(), rows.count(), k])))
+/// The chosen tiling, and if they are asked for the others after it. The CPU has neither a problem nor a tiling.
+pub(crate) fn tilings(problem: Option<Problem>, options: &Options) -> Vec<Option<Tiling>> {
+    let Some(problem) = problem else { return vec![None] };
+    let (chosen, others) = (problem.choose(), if options.tilings { problem.candidates() } else { Vec::new() });
+    [chosen].into_iter().chain(others.into_iter().filter(|&other| other != chosen)).map(Some).collect()
 }

@@ -4,14 +4,14 @@ use rayon::prelude::*;
 
 use super::gpu::Tiling;
 use crate::check::{Case, Needs, Placement, Trial};
-use crate::{Activations, DType, Device, Format, Linear, Result, Tensor, TensorData, Weight};
+use crate::{Activations, DType, Device, Encoded, Format, Linear, Result, Tensor, TensorData, Weight};
 
 /// What the activations are, and what they are rounded to.
-type Kind = (DType, Activations);
-const BF16: Kind = (DType::Bf16, Activations::Native);
-const F16: Kind = (DType::F16, Activations::Native);
-const F32: Kind = (DType::F32, Activations::Native);
-const INT8: Kind = (DType::F32, Activations::Int8);
+pub(crate) type Kind = (DType, Activations);
+pub(crate) const BF16: Kind = (DType::Bf16, Activations::Native);
+pub(crate) const F16: Kind = (DType::F16, Activations::Native);
+pub(crate) const F32: Kind = (DType::F32, Activations::Native);
+pub(crate) const INT8: Kind = (DType::F32, Activations::Int8);
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -32,6 +32,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/views", views),
         Case::new("linear/empty", empty),
         Case::new("linear/refusals", refusals),
+        Case::new("linear/encoded", encoded),
         Case::new("linear/weight-range", weight_range),
         Case::new("linear/edge/identity", identity),
         Case::new("linear/edge/ragged-k", ragged_k),
@@ -53,7 +54,7 @@ pub(crate) fn reference(x: &[f32], weight: &[f32], [m, n, k]: [usize; 3]) -> Vec
 }
 
 /// The numerical contract.
-fn bound(format: Format, (x, activations): Kind, y: DType) -> f64 {
+pub(crate) fn bound(format: Format, (x, activations): Kind, y: DType) -> f64 {
     match (format, x, y, activations) {
         (_, _, _, Activations::Int8) => 1.2e-2,
         (Format::F32, DType::F32, DType::F32, _) => 1e-5,
@@ -162,7 +163,7 @@ fn large(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
 /// One kernel at one tiling, on shapes that leave each of its loops a remainder.
 fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     let format = trial.random.pick(&[Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4K, Format::Q6K]);
-    let (tokens, limit) = tiling.tokens();
+    let (tokens, limit) = (tiling.tokens(), tiling.limit());
     for (m, n, k) in [(tokens, 16, 32), (limit.min(tokens + 3), 296, 2336), (tokens.div_ceil(2), 777, 800)] {
         let call = Call { bias: Some(DType::F16), tiling: Some(tiling), ..Call::new(m, BF16) };
         Known::gaussian(trial, format, n, k, 0.03)?.check(trial, call)?;
@@ -210,6 +211,27 @@ fn refusals(trial: &mut Trial) -> Result<()> {
         let host = Device::cpu().stream()?;
         trial.refused(linear.run(stream, &Tensor::zeros(&host, DType::F32, [2, 32])?, &mut y), "x is on cpu");
         trial.refused(linear.run(&host, &x, &mut y), "the weight is on");
+    }
+    Ok(())
+}
+
+/// Activations that are encoded once give each product the bits that it would get by itself.
+fn encoded(trial: &mut Trial) -> Result<()> {
+    let (stream, n, k) = (trial.stream, 40, 256);
+    let weights = [Known::gaussian(trial, Format::Q4K, n, k, 0.05)?, Known::gaussian(trial, Format::Q8_0, n, k, 0.05)?];
+    for (m, placement) in [(3, Placement::Plain), (70, Placement::Odd)] {
+        let (values, x) = trial.gaussian(DType::F32, &[m, k], placement)?;
+        let mut shared = Encoded::zeros(stream, Activations::Int8, [m, k])?;
+        shared.encode(stream, x.view())?;
+        for known in &weights {
+            let (alone, linear) = (known.times(trial, INT8, &values)?, Linear::new(&known.weight));
+            let mut y = trial.output(DType::F32, &[m, n], Placement::Plain)?;
+            linear.run(stream, &shared, y.view_mut())?;
+            let got = trial.read(&y)?;
+            trial.identical(&got, &alone);
+            trial.refused(linear.activations(Activations::Native).run(stream, &shared, y.view_mut()), "not native");
+        }
+        trial.refused(shared.encode(stream, x.view().narrow(0, 0..1)?), "but the encoding is");
     }
     Ok(())
 }

@@ -4,11 +4,14 @@
 pub(crate) mod bench;
 #[cfg(feature = "diagnostics")]
 pub(crate) mod cases;
-mod cpu;
+pub(crate) mod cpu;
 pub(crate) mod gpu;
+mod input;
 
 use std::fmt;
 use std::str::FromStr;
+
+pub use input::{Encoded, Input};
 
 use crate::error::require;
 use crate::weight::{MAX_EXTENT, Placed};
@@ -41,7 +44,7 @@ pub struct Linear<'a> {
 
 /// The checked operands of a product: `x` is `[M, K]`, `y` is `[M, N]` and not empty, and `bias` is `[N]`.
 pub(crate) struct Operands<'a> {
-    pub x: View<'a>,
+    pub x: Input<'a>,
     pub y: ViewMut<'a>,
     pub bias: Option<View<'a>>,
     /// Whether the activations are encoded to int8.
@@ -65,26 +68,24 @@ impl<'a> Linear<'a> {
     }
 
     /// `x` is `[…, K]` and `y` is `[…, N]`, each f32, f16 or bf16, with any strides that make them matrices.
-    pub fn run<'b>(&self, stream: &Stream, x: impl Into<View<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
+    /// `x` may also be [`Encoded`].
+    pub fn run<'b>(&self, stream: &Stream, x: impl Into<Input<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
         const OP: &str = "linear";
         let (x, y, weight) = (x.into(), y.into(), self.weight);
         let placed = weight.on(stream, OP)?;
-        x.require_floats(stream, OP, "x")?;
+        let n = weight.rows();
+        x.require_columns(stream, OP, weight.columns())?;
         y.require_floats(stream, OP, "y")?;
-        let (n, k) = (weight.rows(), weight.columns());
-        require!(x.shape().last() == Some(&k), Shape, OP, "x is {:?}, but the weight has {k} columns", x.shape());
-        let fits = y.shape().split_last() == Some((&n, &x.shape()[..x.shape().len() - 1]));
-        require!(fits, Shape, OP, "y is {:?}, but x is {:?} and the weight has {n} rows", y.shape(), x.shape());
+        let fits = y.shape().split_last() == Some((&n, x.leading()));
+        require!(fits, Shape, OP, "y is {:?}, but x is {x} and the weight has {n} rows", y.shape());
         if let Some(bias) = &self.bias {
             bias.require_floats(stream, OP, "bias")?;
             require!(bias.shape() == [n], Shape, OP, "bias is {:?}, but the weight has {n} rows", bias.shape());
         }
-        let format = weight.format();
-        let int8 = self.activations.resolve(stream, format) == Activations::Int8;
-        require!(!(int8 && format.is_dense()), Argument, OP, "int8 activations need a block format, not {format}");
+        let int8 = x.is_int8(stream, OP, self.activations, weight.format())?;
 
         let operands = Operands { x: x.rows(OP)?, y: y.rows(OP)?, bias: self.bias, int8 };
-        let m = operands.x.shape()[0];
+        let m = operands.y.shape()[0];
         require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");
         match placed {
             _ if m == 0 || n == 0 => Ok(()),
@@ -96,7 +97,7 @@ impl<'a> Linear<'a> {
 
 impl Activations {
     /// What `Auto` stands for.
-    fn resolve(self, stream: &Stream, format: Format) -> Self {
+    pub(crate) fn resolve(self, stream: &Stream, format: Format) -> Self {
         match self {
             Self::Auto if stream.device().kind() == DeviceKind::Cpu && !format.is_dense() => Self::Int8,
             Self::Auto => Self::Native,

@@ -8,6 +8,7 @@ mod interleave;
 
 pub(crate) use interleave::{Fields, Interleaving};
 
+use super::Rows;
 use crate::cpu::{Cpu, HostBytes};
 use crate::{Format, Result};
 
@@ -25,16 +26,22 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
-    pub fn new(cpu: &Cpu, format: Format, rows: usize, columns: usize, bytes: &[u8]) -> Result<Self> {
+    pub fn new(cpu: &Cpu, format: Format, rows: usize, columns: usize, source: Rows) -> Result<Self> {
         let row_bytes = format.row_bytes(columns)?;
         let (count, panel_bytes) = (rows.div_ceil(PANEL), PANEL * row_bytes);
         let mut panels = HostBytes::zeros(count * panel_bytes)?;
-        let share = cpu.share(count, 8) * panel_bytes;
-        cpu.run_chunks(&mut panels, share, |task, panels| {
-            for (panel, rows) in panels.chunks_mut(panel_bytes).zip(bytes[task * share..].chunks(panel_bytes)) {
+        let share = cpu.share(count, 8);
+        cpu.run_chunks(&mut panels, share * panel_bytes, |task, panels| {
+            let mut gathered = Vec::with_capacity(panel_bytes);
+            for (index, panel) in (task * share..).zip(panels.chunks_mut(panel_bytes)) {
+                gathered.clear();
+                for (line, row) in (index * PANEL..rows).take(PANEL).enumerate() {
+                    gathered.extend_from_slice(source(row));
+                    gathered.resize((line + 1) * row_bytes, 0);
+                }
                 match Interleaving::of(format) {
-                    Some(order) => order.pack(rows, panel),
-                    None => panel[..rows.len()].copy_from_slice(rows),
+                    Some(order) => order.pack(&gathered, panel),
+                    None => panel[..gathered.len()].copy_from_slice(&gathered),
                 }
             }
         });

@@ -12,6 +12,7 @@ use lowbit_gpu::{Buffer, In, Source};
 use rayon::prelude::*;
 pub(crate) use tile::{TILE_ROWS, TileLayout};
 
+use super::Rows;
 use crate::{DType, Format, Result};
 
 /// The text of several files, each under its own name in the compiler's messages.
@@ -52,12 +53,11 @@ impl Packed {
         layout: &'static TileLayout,
         rows: usize,
         columns: usize,
-        blocks: &[u8],
+        source: Rows,
     ) -> Result<Self> {
         let row_tiles = rows.div_ceil(TILE_ROWS);
         let tiles = row_tiles * columns.div_ceil(layout.depth);
         let buffer = stream.alloc(tiles * layout.bytes())?;
-        let row_bytes = layout.format.row_bytes(columns)?;
         let batch = UPLOAD_BYTES / layout.bytes();
         let (mut staging, mut bound) = (Vec::new(), 0.0);
         for first in (0..tiles).step_by(batch) {
@@ -66,8 +66,8 @@ impl Packed {
             let bounds = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
                 let (step, top) = ((first + index) / row_tiles, (first + index) % row_tiles * TILE_ROWS);
                 let mut bound = 0f64;
-                for (line, row) in blocks[top * row_bytes..].chunks(row_bytes).take(TILE_ROWS).enumerate() {
-                    let piece = row.chunks(layout.row_bytes).nth(step).expect("the step is inside the row");
+                for (line, row) in (top..rows).take(TILE_ROWS).map(source).enumerate() {
+                    let Some(piece) = row.chunks(layout.row_bytes).nth(step) else { continue };
                     layout.pack_row(piece, line, tile);
                     bound = bound.max(magnitude_bound(layout.format, piece));
                 }

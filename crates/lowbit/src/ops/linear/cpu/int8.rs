@@ -39,10 +39,8 @@ impl Arithmetic for Int8 {
         let (first, second) = (total(&codes[..16]), total(&codes[16..]));
         let mut out = Self { scale, ..Self::zeroed() };
         out.codes.as_flattened_mut().iter_mut().zip(&codes).for_each(|(byte, &code)| *byte = code as i8);
-        for (i, total) in [first, second, first + second].into_iter().enumerate() {
-            (out.totals[i], out.corrections[i]) = (total as f32, -zero * total);
-        }
-        out
+        out.totals = [first, second, first + second].map(|total| total as f32);
+        out.against(zero)
     }
 
     #[inline(always)]
@@ -64,6 +62,12 @@ impl Arithmetic for Int8 {
 }
 
 impl Int8 {
+    /// The same values, for a weight with this zero.
+    #[inline(always)]
+    pub fn against(self, zero: i32) -> Self {
+        Self { corrections: self.totals.map(|total| -zero * total as i32), ..self }
+    }
+
     /// The integer product over one half of a group, or over all of it if its halves share a scale.
     #[inline(always)]
     fn dot<S: Simd, D: Decoder>(&self, simd: S, group: &Group<S>, half: usize) -> S::Floats {

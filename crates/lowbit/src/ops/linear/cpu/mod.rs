@@ -10,34 +10,31 @@ pub(super) mod cases;
 mod int8;
 mod native;
 mod panel;
+mod source;
 
 use std::ops::Range;
 
-use int8::Int8;
-use native::Native;
-use panel::{Arithmetic, Kernel, Sums, Tokens};
+pub(crate) use panel::Sums;
+use panel::{Arithmetic, Kernel, Tokens};
+use source::{Batch, Form, adopt};
+pub(crate) use source::{Source, encode, encoded_bytes};
 
 use super::Operands;
-use crate::cpu::simd::with_simd;
+use crate::Result;
 use crate::cpu::{Cpu, Reader, Writer};
 use crate::weight::cpu::decoders::GROUP;
 use crate::weight::cpu::{PANEL, Packed};
-use crate::{Format, Result};
 
 /// Tokens that are encoded at a time, which bounds the scratch memory.
-const BATCH: usize = 256;
+pub(crate) const BATCH: usize = 256;
 /// Tokens that pass a decoded group.
 const TILE: usize = 64;
-/// Groups of a token that are read at a time.
-const RUN: usize = 4;
-/// The least work that is worth a task: activations to encode, and products to sum.
-const LEAST_VALUES: usize = 1 << 13;
+/// The fewest products that are worth a task.
 const LEAST_PRODUCTS: usize = 1 << 15;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8 }: Operands) -> Result<()> {
-    let (tokens, from, to) = (x.shape()[0], [x.strides()[0], x.strides()[1]], [y.strides()[0], y.strides()[1]]);
-    let (x, y, bias) = (Reader::new(&x), Writer::new(&mut y), bias.map(|bias| (Reader::new(&bias), bias.strides()[0])));
-    let read = |token: usize, column: usize, out: &mut [f32]| x.read(token * from[0] + column * from[1], from[1], out);
+    let (tokens, to) = (y.shape()[0], [y.strides()[0], y.strides()[1]]);
+    let (x, y, bias) = (Source::new(&x), Writer::new(&mut y), bias.map(|bias| (Reader::new(&bias), bias.strides()[0])));
     let write = |first_token: usize, row: usize, sums: &mut [Sums]| {
         let len = PANEL.min(weight.rows - row);
         if let Some((bias, stride)) = bias {
@@ -50,38 +47,42 @@ pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8 }:
             unsafe { y.write(token * to[0] + row * to[1], to[1], &sums.0[..len]) };
         }
     };
-    Product { weight, tokens, read: &read, write: &write }.run(cpu, int8)
+    Product { weight, rows: 0..weight.rows, x, tokens, row_of: &|token| token, write: &write }.run(cpu, int8)
 }
 
-/// A weight times tokens that may lie anywhere.
-#[derive(Clone, Copy)]
-struct Product<'a> {
-    weight: &'a Packed,
-    tokens: usize,
-    /// Fetches a token's activations from a column on.
-    read: &'a (dyn Fn(usize, usize, &mut [f32]) + Sync),
-    /// Takes the sums of the tokens from the given one on, for the panel that starts at the given row.
-    write: &'a (dyn Fn(usize, usize, &mut [Sums]) + Sync),
+/// Some rows of a weight times tokens that may lie anywhere.
+pub(crate) struct Product<'a> {
+    pub weight: &'a Packed,
+    /// They start with a panel.
+    pub rows: Range<usize>,
+    pub x: Source<'a>,
+    pub tokens: usize,
+    /// A token's row of `x`.
+    pub row_of: &'a (dyn Fn(usize) -> usize + Sync),
+    /// Takes the sums of the tokens from the given one on, for the panel that starts at the given one of `rows`.
+    pub write: &'a (dyn Fn(usize, usize, &mut [Sums]) + Sync),
 }
 
 impl Product<'_> {
-    fn run(self, cpu: &Cpu, int8: bool) -> Result<()> {
-        match self.weight.format {
-            Format::F32 | Format::F16 | Format::Bf16 => self.with::<Native>(cpu, native::dense(self.weight.format)),
-            format if int8 => self.with::<Int8>(cpu, Kernel::of(format)),
-            format => self.with::<Native>(cpu, Kernel::of(format)),
+    pub fn run(&self, cpu: &Cpu, int8: bool) -> Result<()> {
+        let format = self.weight.format;
+        match self.x.0 {
+            Form::Encoded(rows) => self.with(cpu, Kernel::of(format), |batch| adopt(cpu, rows, batch)),
+            Form::Floats(x) if format.is_dense() => self.with(cpu, native::dense(format), |batch| x.fill(cpu, batch)),
+            Form::Floats(x) if int8 => self.with::<int8::Int8>(cpu, Kernel::of(format), |batch| x.fill(cpu, batch)),
+            Form::Floats(x) => self.with::<native::Native>(cpu, Kernel::of(format), |batch| x.fill(cpu, batch)),
         }
     }
 
-    fn with<A: Arithmetic>(self, cpu: &Cpu, kernel: Kernel<A>) -> Result<()> {
-        let Self { weight, write, .. } = self;
-        let (isa, panels) = (cpu.isa, weight.rows.div_ceil(PANEL));
+    fn with<A: Arithmetic>(&self, cpu: &Cpu, kernel: Kernel<A>, fill: impl Fn(Batch<A>)) -> Result<()> {
+        let Self { weight, write, row_of, .. } = *self;
+        let (isa, base, panels) = (cpu.isa, self.rows.start / PANEL, self.rows.len().div_ceil(PANEL));
         for first in (0..self.tokens).step_by(BATCH) {
             let count = BATCH.min(self.tokens - first);
             // An odd stride spreads a tile's groups over the sets of the cache.
             let stride = count | 1;
             let mut encoded = cpu.scratch::<A>(weight.columns.div_ceil(GROUP) * stride)?;
-            self.encode(cpu, first..first + count, kernel.zero, &mut encoded, stride);
+            fill(Batch { groups: &mut encoded, stride, tokens: first..first + count, row_of, zero: kernel.zero });
 
             let (encoded, tiles) = (&*encoded, count.div_ceil(TILE));
             let least = LEAST_PRODUCTS / (PANEL * weight.columns * count.min(TILE)).max(1);
@@ -93,30 +94,11 @@ impl Product<'_> {
                 let sums = &mut [Sums::ZERO; TILE][..TILE.min(count - token)];
                 for panel in first_panel..panels.min(first_panel + share) {
                     sums.fill(Sums::ZERO);
-                    (kernel.multiply)(isa, weight, panel, tokens, sums);
+                    (kernel.multiply)(isa, weight, base + panel, tokens, sums);
                     write(first + token, panel * PANEL, sums);
                 }
             });
         }
         Ok(())
-    }
-
-    /// Lays the tokens out group by group, `stride` apart. Columns past the last are zero.
-    fn encode<A: Arithmetic>(self, cpu: &Cpu, tokens: Range<usize>, zero: i32, out: &mut [A], stride: usize) {
-        let (isa, columns) = (cpu.isa, self.weight.columns);
-        let share = cpu.share(columns.div_ceil(RUN * GROUP), LEAST_VALUES / (RUN * GROUP * tokens.len())) * RUN;
-        cpu.run_chunks(out, share * stride, |task, out| {
-            let mut values = [[0.0; GROUP]; RUN];
-            for (start, out) in (task * share * GROUP..).step_by(RUN * GROUP).zip(out.chunks_mut(RUN * stride)) {
-                let len = (RUN * GROUP).min(columns - start);
-                values.as_flattened_mut()[len..].fill(0.0);
-                with_simd!(isa, _ => for (place, token) in tokens.clone().enumerate() {
-                    (self.read)(token, start, &mut values.as_flattened_mut()[..len]);
-                    for (group, values) in values[..len.div_ceil(GROUP)].iter().enumerate() {
-                        out[group * stride + place] = A::encode(values, zero);
-                    }
-                });
-            }
-        });
     }
 }

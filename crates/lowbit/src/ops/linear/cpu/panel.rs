@@ -13,7 +13,7 @@ const LOOKAHEAD: usize = 4096;
 /// One token's sums for the rows of a panel.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub(super) struct Sums(pub [f32; PANEL]);
+pub(crate) struct Sums(pub [f32; PANEL]);
 
 impl Sums {
     pub const ZERO: Self = Self([0.0; PANEL]);

@@ -123,13 +123,15 @@ struct Arithmetic<F, f32> {
   }
 };
 
-// Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`.
-template <class Math, int TILES, int GROUPS>
+// Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`. Groups of
+// tokens past the last are left out if it pays to be SPARING.
+template <bool SPARING = false, class Math, int TILES, int GROUPS>
 DEV void accumulate(Sums (&sums)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
   UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
     typename Math::Weights weights[TILES];
     UNROLL for (int t = 0; t < TILES; t++) tiles[t].prepare(weights[t], chunk);
     UNROLL for (int g = 0; g < GROUPS; g++) {
+      if (SPARING && g > 0 && g * Matrix::COLUMNS > lines.last) break;
       typename Math::Tokens tokens;
       Math::load(tokens, lines, g * Matrix::COLUMNS);
       UNROLL for (int t = 0; t < TILES; t++) Math::multiply(sums[t][g], weights[t], tokens);

@@ -1,6 +1,6 @@
 //! Choosing a tiling from the shape and the device's capabilities.
 
-use super::{Operand, Problem, Tiling};
+use super::{Operand, Problem, Routing, Tiling};
 use crate::DType;
 
 pub(super) const PORTABLE: [Tiling; 3] = [
@@ -9,21 +9,43 @@ pub(super) const PORTABLE: [Tiling; 3] = [
     Tiling::Portable { tokens: 64, tiles: 2, row_waves: 4, k_split: 1 },
 ];
 
+/// A job for each route.
+pub(super) fn indexed(waves: usize, k_split: usize) -> Tiling {
+    Tiling::Portable { tokens: 1, tiles: 1, row_waves: waves / k_split, k_split }
+}
+
 impl Problem {
     pub fn choose(&self) -> Tiling {
-        let sixteen_bits = matches!(self.operand, Operand::Float(DType::F16 | DType::Bf16));
-        let hopper = match self.m {
-            _ if !self.arch.hopper || self.steps == 0 || self.operand == Operand::Float(DType::F32) => None,
-            ..=16 => self.choose_decode(),
-            _ => None,
-        };
-        let prefill = || (self.arch.hopper && self.steps > 0 && sixteen_bits).then(|| self.choose_prefill());
-        hopper.or_else(prefill).unwrap_or_else(|| self.choose_portable())
+        if let Some(routing) = self.routing {
+            return self.choose_routed(routing);
+        }
+        let is_decode =
+            self.arch.hopper && self.steps > 0 && self.m <= 16 && self.operand != Operand::Float(DType::F32);
+        let decode = is_decode.then(|| self.choose_decode()).flatten();
+        let prefill = || self.has_wgmma().then(|| self.choose_prefill());
+        decode.or_else(prefill).unwrap_or_else(|| self.choose_portable(self.m))
+    }
+
+    fn has_wgmma(&self) -> bool {
+        self.arch.hopper && self.steps > 0 && matches!(self.operand, Operand::Float(DType::F16 | DType::Bf16))
+    }
+
+    fn choose_routed(&self, Routing { experts, top }: Routing) -> Tiling {
+        // While few routes share an expert, grouping them costs more than it saves.
+        if self.m <= top || 2 * self.m <= experts {
+            return indexed(8, self.steps.clamp(1, 8).next_power_of_two());
+        }
+        match self.m.div_ceil(experts.max(1)) {
+            mean if !self.has_wgmma() => self.choose_portable(mean),
+            ..=48 => Tiling::Prefill { tokens: 64, warpgroups: 3, cluster: 1 },
+            49..=112 => Tiling::Prefill { tokens: 128, warpgroups: 2, cluster: 1 },
+            _ => Tiling::Prefill { tokens: 256, warpgroups: 2, cluster: 1 },
+        }
     }
 
     /// The widest tiling that the tokens fill and that still gives every unit a job.
-    fn choose_portable(&self) -> Tiling {
-        match self.m {
+    fn choose_portable(&self, tokens: usize) -> Tiling {
+        match tokens {
             _ if self.operand == Operand::Float(DType::F32) => PORTABLE[0],
             // Its scales leave int8 no registers for the widest.
             33.. if self.operand != Operand::Int8 && self.blocks(PORTABLE[2]) >= self.units => PORTABLE[2],
@@ -56,7 +78,15 @@ impl Problem {
 impl Problem {
     /// Every tiling that could be the best, for benchmarks to try.
     pub fn candidates(&self) -> Vec<Tiling> {
-        let mut all = vec![self.choose_portable()];
+        if let Some(routing) = self.routing {
+            let waves =
+                [(4, 2), (4, 4), (8, 2), (8, 4), (8, 8), (16, 8)].into_iter().filter(|_| self.m <= 2 * routing.experts);
+            let grouped = Tiling::routed_samples()
+                .into_iter()
+                .filter(|tiling| tiling.tokens() > 1 && (!tiling.is_hopper() || self.has_wgmma()));
+            return waves.map(|(waves, k_split)| indexed(waves, k_split)).chain(grouped).collect();
+        }
+        let mut all = vec![self.choose_portable(self.m)];
         if !self.arch.hopper {
             return PORTABLE.to_vec();
         }

@@ -4,11 +4,14 @@
 // rows while its previous products run. The activations are the second, TOKENS wide, and come by tensor copies, which
 // also fill the edges with zeros. A block has WARPGROUPS that multiply, and one more whose two busy threads feed the
 // rings. With CLUSTER = 1 the grid is persistent; otherwise each cluster splits the K of one job.
+//
+// Routed tokens lie anywhere, so three warps gather them, and a job with few of them takes products of half the width.
 
 // How the sums leave. STAGED needs an aligned output of 16 bits.
 enum class Exit { DIRECT, STAGED };
 
-template <class F, class T, class Y, int TOKENS, int WARPGROUPS, int CLUSTER_, Exit EXIT, int W_SLOTS, int X_SLOTS>
+template <class F, class T, class Y, template <int, int> class Jobs, int TOKENS, int WARPGROUPS, int CLUSTER_,
+          Exit EXIT, int W_SLOTS, int X_SLOTS>
 struct HopperPrefill {
   static constexpr int TILES = 4 * WARPGROUPS, THREADS = (TILES + 4) * WAVE, MIN_BLOCKS = 1, CLUSTER = CLUSTER_;
   static constexpr bool AWAITS_ITSELF = true;
@@ -18,7 +21,8 @@ struct HopperPrefill {
   static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
   // The output is staged in boxes of a warpgroup's 64 rows by up to 64 tokens.
   static constexpr int BOX_TOKENS = TOKENS < 64 ? TOKENS : 64, BOXES = TOKENS > 64 ? 2 : 1;
-  using Work = Job<TOKENS, TILES>;
+  static constexpr int GATHERERS = 3 * WAVE;
+  using Job = Jobs<TOKENS, TILES>;
   using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
 
   struct Shared {
@@ -43,7 +47,7 @@ struct HopperPrefill {
 
   template <class Body>
   static DEV void for_each_job(const LinearArgs& args, Body body) {
-    for (u32 i = block_index() / CLUSTER; i < Work::count(args); i += block_count() / CLUSTER) body(Work::at(args, i));
+    for (u32 i = block_index() / CLUSTER; i < Job::count(args); i += block_count() / CLUSTER) body(Job::at(args, i));
   }
 
   static DEV void run(const LinearArgs& args, Shared& shared) {
@@ -52,45 +56,54 @@ struct HopperPrefill {
 
     start_next_kernel();
     if (thread_index() == 0) shared.weight_ring.init(TILES);
-    if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS);
+    if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS, Job::ROUTED ? GATHERERS : 1);
     if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
+    if (Job::ROUTED) await_previous_kernel();
 
     if (wave >= TILES) {
       ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
       if (wave == TILES && lane_index() == 0) feed_weights(args, shared, share);
-      if (wave == TILES + 1 && lane_index() == 0) feed_activations(args, shared, share);
+      if (wave > TILES && Job::ROUTED) gather_activations(args, shared);
+      if (wave == TILES + 1 && lane_index() == 0 && !Job::ROUTED) feed_activations(args, shared, share);
       sync_wave();
       if (CLUSTER > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
     } else {
       ptx::setmaxnreg_inc<REGISTERS>();
       Cursors cursors;
-      for_each_job(args, [&](Work job) {
-        Sums sums[GROUPS] = {};
-        multiply(sums, args, shared, min<u32>(wave, args.row_tiles - 1 - job.tile), cursors, share.steps);
-        await_previous_kernel();
-        const Writer<Y> writer(args, job.tile + wave);
-        if constexpr (CLUSTER > 1) {
-          ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
-    UNROLL for (int g = 0; g < GROUPS; g++) shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
-          shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer, job.token);
-        } else if constexpr (EXIT == Exit::STAGED) {
-          store_staged(sums, writer.bias, args, shared, job, wave);
-        } else {
-          UNROLL for (int g = 0; g < GROUPS; g++) writer.store(args, sums[g], job.token + 8 * g);
-        }
-      });
+      for_each_job(args, [&](Job job) { work(args, shared, share, cursors, job, wave); });
       if (EXIT == Exit::STAGED) ptx::cp_async_bulk_wait_group_read<0>();
+    }
+  }
+
+  // One warp's part of a job.
+  static DEV void work(const LinearArgs& args, Shared& shared, Share<CLUSTER> share, Cursors& at, Job job, int wave) {
+    Sums sums[GROUPS] = {};
+    const u32 tile = min<u32>(wave, job.tiles - 1);
+    if (Job::ROUTED && uniform(job.tokens) <= TOKENS / 2) {
+      multiply((Sums(&)[Job::ROUTED ? GROUPS / 2 : GROUPS]) sums, args, shared, tile, at, share.steps);
+    } else {
+      multiply(sums, args, shared, tile, at, share.steps);
+    }
+    await_previous_kernel();
+    const auto writer = job.template writer<Y>(args, wave);
+    if constexpr (CLUSTER > 1) {
+      ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
+    UNROLL for (int g = 0; g < GROUPS; g++) shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
+      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer, job.token);
+    } else if constexpr (EXIT == Exit::STAGED) {
+      store_staged(sums, writer.bias, args, shared, job, wave);
+    } else {
+      UNROLL for (int g = 0; g < GROUPS; g++) if (!Job::ROUTED || 8 * g < job.tokens) writer.store(args, sums[g], job.token + 8 * g);
     }
   }
 
   static DEV void feed_weights(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
     typename Ring<W_SLOTS>::Cursor w;
-    for_each_job(args, [&](Work job) {
-      const u32 tiles = min<u32>(TILES, args.row_tiles - job.tile);
-      stream_tiles<F, TOKENS <= 64>(args, shared.weight_ring, w, shared.tiles.weights, share, job.tile, tiles);
+    for_each_job(args, [&](Job job) {
+      stream_tiles<F, TOKENS <= 64>(args, shared.weight_ring, w, shared.tiles.weights, share, job.tile, job.tiles);
     });
   }
 
@@ -98,7 +111,7 @@ struct HopperPrefill {
     typename Ring<X_SLOTS>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
     await_previous_kernel();
-    for_each_job(args, [&](Work job) {
+    for_each_job(args, [&](Job job) {
       for (u32 chunk = share.first * CHUNKS; chunk < (share.first + share.steps) * CHUNKS; chunk++, x.advance()) {
         u64* barrier = shared.x_ring.claim(x, TOKENS * 128);
         ptx::cp_async_bulk_tensor_load(shared.tiles.x[x.slot], args.x_map, 64 * chunk, job.token, barrier);
@@ -106,13 +119,34 @@ struct HopperPrefill {
     });
   }
 
+  // Eight threads copy each token's 128 bytes, swizzled as a tensor copy would. The rest of a slot keeps what it held,
+  // and its sums are never stored.
+  static DEV void gather_activations(const LinearArgs& args, Shared& shared) {
+    typename Ring<X_SLOTS>::Cursor x;
+    const u32 thread = thread_index() - (THREADS - GATHERERS), piece = thread % 8;
+    for_each_job(args, [&](Job job) {
+      for (u32 chunk = 0; chunk < args.steps * CHUNKS; chunk++, x.advance()) {
+        const bool inside = 128 * chunk + 16 * piece < args.x_row_bytes;
+        const u8* column = (const u8*)args.x + (inside ? 128 * chunk + 16 * piece : 0);
+        u64* barrier = shared.x_ring.claim(x);
+        for (u32 i = thread / 8; i < job.tokens; i += GATHERERS / 8) {
+          copy_async(&shared.tiles.x[x.slot][i][16 * (piece ^ i % 8)], column + job.input(args, i) * args.x_stride, inside);
+        }
+        ptx::cp_async_mbarrier_arrive_noinc(barrier);
+      }
+    });
+    commit_copies();
+    await_copies<0>();
+  }
+
   // The main loop, for one warp's tile of each slot.
-  static DEV void multiply(Sums (&sums)[GROUPS], const LinearArgs& args, Shared& shared, int tile, Cursors& at, u32 steps) {
+  template <int WIDTH>
+  static DEV void multiply(Sums (&sums)[WIDTH], const LinearArgs& args, Shared& shared, int tile, Cursors& at, u32 steps) {
     // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
     constexpr bool OVERLAP = CHUNKS > 1;
     const bool leader = thread_index() % 128 == 0;
     u32 busy_slot = 0;
-    UNROLL for (int i = 0; i < 4 * GROUPS; i++) ptx::pin(sums[i / 4][i % 4]);
+    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
     for (u32 step = 0; step < steps; step++, at.w.advance()) {
       Tile<F> loaded;
       shared.weight_ring.await(at.w);
@@ -127,6 +161,7 @@ struct HopperPrefill {
         UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
         UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
         shared.x_ring.await(at.x);
+        if (Job::ROUTED) ptx::fence_proxy_async();
         ptx::wgmma_fence();
         UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], ptx::swizzled_tile(shared.tiles.x[at.x.slot], s));
         ptx::wgmma_commit_group();
@@ -136,12 +171,12 @@ struct HopperPrefill {
       }
     }
     ptx::wgmma_wait_group<0>();
-    UNROLL for (int i = 0; i < 4 * GROUPS; i++) ptx::pin(sums[i / 4][i % 4]);
+    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
     if (OVERLAP && leader && steps) shared.x_ring.release(busy_slot);
   }
 
   // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
-  static DEV void store_staged(Sums (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared, Work job, int wave) {
+  static DEV void store_staged(Sums (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared, Job job, int wave) {
     const int lane = lane_index(), warpgroup = wave / 4;
     const bool leader = thread_index() % 128 == 0;
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {

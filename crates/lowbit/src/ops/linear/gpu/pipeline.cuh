@@ -14,13 +14,17 @@ struct Ring {
   };
   u64 filled[SLOTS], emptied[SLOTS];
 
-  DEV void init(u32 readers) {
-    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, 1), ptx::mbarrier_init(emptied + i, readers);
+  DEV void init(u32 readers, u32 writers = 1) {
+    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, writers), ptx::mbarrier_init(emptied + i, readers);
   }
-  // Waits for a slot to be free, and gives the barrier that must count the bytes of the copy into it.
-  DEV u64* claim(Cursor at, u32 bytes) {
+  // Waits for a slot to be free, and gives the barrier at which its writers arrive.
+  DEV u64* claim(Cursor at) {
     ptx::mbarrier_wait_parity(emptied + at.slot, at.lap ^ 1);
-    ptx::mbarrier_arrive_expect_tx(filled + at.slot, bytes);
+    return filled + at.slot;
+  }
+  // The same for a bulk copy, whose bytes the barrier must count.
+  DEV u64* claim(Cursor at, u32 bytes) {
+    ptx::mbarrier_arrive_expect_tx(claim(at), bytes);
     return filled + at.slot;
   }
   DEV void await(Cursor at) { ptx::mbarrier_wait_parity(filled + at.slot, at.lap); }

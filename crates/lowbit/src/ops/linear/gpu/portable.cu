@@ -4,12 +4,13 @@
 // straight to registers, one tile ahead. Activations are shared, and pass through two buffers in shared memory.
 // With few tokens there are too few rows to fill the chip, so K_SPLIT sets of waves take turns along K.
 
-template <class F, class X, class Y, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
+template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
 struct Portable {
   using Math = Arithmetic<F, X>;
+  using Job = Jobs<TOKENS, ROW_WAVES * TILES>;
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = WAVES * WAVE;
   static constexpr bool AWAITS_ITSELF = true;
-  static constexpr int GROUPS = TOKENS / Matrix::COLUMNS;
+  static constexpr int GROUPS = (TOKENS + Matrix::COLUMNS - 1) / Matrix::COLUMNS;
 
   // A buffer holds a slice of a tile's depth: as many chunks as keep the pair within 40 KiB.
   static constexpr int FIT = 18 * 1024 / (K_SPLIT * TOKENS * Math::CHUNK_BYTES), TILE_CHUNKS = F::DEPTH / 64;
@@ -27,16 +28,20 @@ struct Portable {
   };
 
   static DEV void run(const LinearArgs& args, Shared& shared) {
-    const auto job = Job<TOKENS, ROW_WAVES * TILES>::at(args, block_index());
-    const int wave = wave_index(), row_wave = wave % ROW_WAVES, turn = wave / ROW_WAVES;
-    const int tokens = min<u32>(TOKENS, args.m - job.token);
-    const u32 first_tile = job.tile + row_wave * TILES, rounds = ceil_div<u32>(args.steps, K_SPLIT);
+    start_next_kernel();
+    shared.codebook.template fill<THREADS>(args.codebook);
+    if (Job::ROUTED) await_previous_kernel();
+    if (Job::ROUTED && block_index() >= Job::count(args)) return;
+    const Job job = Job::at(args, block_index());
+    if (job.tokens == 0) return;
+    const int wave = wave_index(), row_wave = wave % ROW_WAVES, turn = wave / ROW_WAVES, tokens = job.tokens;
+    const u32 first_tile = row_wave * TILES, rounds = ceil_div<u32>(args.steps, K_SPLIT);
 
     Tile<F> next[TILES];
     const auto fetch_weights = [&](u32 round) {
       const u32 step = min(round * K_SPLIT + turn, args.steps - 1);
     UNROLL for (int t = 0; t < TILES; t++) {
-        next[t].load(tile_address<F>(args, step, min(first_tile + t, args.row_tiles - 1)), &shared.codebook);
+        next[t].load(tile_address<F>(args, step, job.tile + min(first_tile + t, job.tiles - 1)), &shared.codebook);
       }
     };
     const auto fetch_activations = [&](u32 slice) {
@@ -45,16 +50,14 @@ struct Portable {
         const int token = i / (K_SPLIT * PIECES), whose = i / PIECES % K_SPLIT, byte = i % PIECES * 16;
         const u64 offset = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES + byte;
         const bool inside = offset < args.x_row_bytes;
-        const u8* row = (const u8*)args.x + (job.token + token) * args.x_stride;
+        const u8* row = (const u8*)args.x + job.input(args, token) * args.x_stride;
         copy_async(&shared.x[slice % 2][whose][token][byte], row + (inside ? offset : 0), inside);
       }
       commit_copies();
     };
 
-    start_next_kernel();
     if (rounds) fetch_weights(0);
-    shared.codebook.template fill<THREADS>(args.codebook);
-    await_previous_kernel();
+    if (!Job::ROUTED) await_previous_kernel();
     if (rounds) fetch_activations(0);
 
     Sums sums[TILES][GROUPS] = {};
@@ -68,7 +71,7 @@ struct Portable {
         sync_block();
         if (slice + 1 < rounds * SLICES) fetch_activations(slice + 1);
         if (round * K_SPLIT + turn < args.steps) {
-          accumulate(sums, tiles, s * CHUNKS, CHUNKS, {shared.x[slice % 2][turn][0], LINE, tokens - 1});
+          accumulate<Job::ROUTED>(sums, tiles, s * CHUNKS, CHUNKS, {shared.x[slice % 2][turn][0], LINE, tokens - 1});
         }
       }
     }
@@ -80,7 +83,7 @@ struct Portable {
       sync_block();
     }
     UNROLL for (int t = 0; t < TILES; t++) {
-      const Writer<Y> writer(args, first_tile + t);
+      const auto writer = job.template writer<Y>(args, first_tile + t);
       UNROLL for (int g = 0; g < GROUPS; g++) {
         const u32 token = job.token + g * Matrix::COLUMNS, i = t * GROUPS + g;
         if constexpr (K_SPLIT == 1) {

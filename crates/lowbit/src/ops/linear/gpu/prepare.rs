@@ -1,12 +1,14 @@
 //! Activations in the form that the main loops copy.
 
-use lowbit_gpu::{Gpu, In, Out, Param, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
+use lowbit_gpu::{
+    Gpu, In, Out, Param, Scratch, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
+};
 
 use super::INT8;
-use crate::{DType, Result, View};
+use crate::{DType, Format, Input, Result, View};
 
 kernel_args! {
-    struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u32, k: u32, quads: u32 }
+    struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, quads: u32 }
 }
 
 static PREPARE: Template =
@@ -20,6 +22,21 @@ pub(crate) enum Operand {
 }
 
 impl Operand {
+    pub fn choose(format: Format, x: DType, int8: bool) -> Self {
+        match (x, format) {
+            _ if int8 => Self::Int8,
+            (DType::F32, Format::F32) => Self::Float(DType::F32),
+            // Only bf16 has f32's range.
+            (DType::F32, _) => Self::Float(DType::Bf16),
+            _ => Self::Float(x),
+        }
+    }
+
+    /// The bytes of a prepared row.
+    pub fn row_bytes(self, columns: usize) -> usize {
+        columns.div_ceil(64) * self.chunk_bytes()
+    }
+
     /// The bytes of 64 columns.
     pub fn chunk_bytes(self) -> usize {
         match self {
@@ -39,7 +56,7 @@ impl From<Operand> for Param {
 }
 
 /// Rows of bytes whose address, stride and length are all multiples of 16.
-pub(super) struct Rows {
+pub(crate) struct Rows {
     pub start: In,
     pub count: usize,
     pub stride: usize,
@@ -55,6 +72,20 @@ impl Rows {
         aligned.then_some(Self { start, count: m, stride, bytes })
     }
 
+    /// Gives `x` as it is if the main loop can take it so, and otherwise a copy in the stream's scratch memory. The
+    /// first `reserved` bytes of that memory are the caller's.
+    pub fn prepared(stream: &Stream, x: Input, operand: Operand, reserved: usize) -> Result<(Self, Option<Scratch>)> {
+        let (view, reserved) = (x.view, reserved.next_multiple_of(256));
+        let is_ready = x.is_encoded() || operand == Operand::Float(view.dtype());
+        if let Some(rows) = Self::of(&view, view.input(stream)).filter(|_| is_ready) {
+            return Ok((rows, (reserved > 0).then(|| stream.scratch(reserved)).transpose()?));
+        }
+        let scratch = stream.scratch(reserved + view.shape()[0] * operand.row_bytes(view.shape()[1]))?;
+        // SAFETY: the scratch was sized for it.
+        let rows = unsafe { prepare(stream, view, operand, stream.output(&scratch, reserved)) }?;
+        Ok((rows, Some(scratch)))
+    }
+
     /// For copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.
     pub fn tensor_map(&self, gpu: &Gpu, element_bytes: usize, tile: [usize; 2], swizzle: Swizzle) -> Result<TensorMap> {
         Ok(gpu.tensor_map(&TensorMapSpec {
@@ -68,24 +99,16 @@ impl Rows {
     }
 }
 
-/// Gives `x` as it is if the main loop can take it so, and otherwise a copy in the stream's scratch memory.
-pub(super) fn prepare(stream: &Stream, x: View, operand: Operand) -> Result<Rows> {
-    if let Some(rows) = Rows::of(&x, x.input(stream)).filter(|_| operand == Operand::Float(x.dtype())) {
-        return Ok(rows);
-    }
+/// Writes the matrix `x` to `out`, as rows of `operand.row_bytes`.
+///
+/// # Safety
+/// `out` is this stream's address of that many bytes, aligned to 16.
+pub(crate) unsafe fn prepare(stream: &Stream, x: View, operand: Operand, out: Out) -> Result<Rows> {
     let (m, k) = (x.shape()[0], x.shape()[1]);
-    let (chunks, kernel) = (k.div_ceil(64), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.into()])?);
-    let bytes = chunks * operand.chunk_bytes();
-    let scratch = stream.scratch(m * bytes)?;
-    let args = PrepareArgs {
-        x: x.input(stream),
-        out: stream.output(&scratch, 0),
-        strides: [x.strides()[0] as u64, x.strides()[1] as u64],
-        m: m as u32,
-        k: k as u32,
-        quads: 16 * chunks as u32,
-    };
-    // SAFETY: the kernel reads `x` within its shape, and writes `m` rows of `chunks` chunks.
-    unsafe { stream.launch(&kernel, (m as u64 * u64::from(args.quads)).div_ceil(kernel.threads().into()), &args) }?;
-    Ok(Rows { start: args.out.into(), count: m, stride: bytes, bytes })
+    let (bytes, kernel) = (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.into()])?);
+    let (strides, quads) = ([x.strides()[0] as u64, x.strides()[1] as u64], 16 * k.div_ceil(64) as u32);
+    let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, quads };
+    // SAFETY: the kernel reads `x` within its shape, and writes the rows that the caller has room for.
+    unsafe { stream.launch(&kernel, (args.m * u64::from(quads)).div_ceil(kernel.threads().into()), &args) }?;
+    Ok(Rows { start: out.into(), count: m, stride: bytes, bytes })
 }

@@ -1,4 +1,4 @@
-// What the main loops share: the order of their jobs, and the way out for their sums.
+// What the main loops share: the way out for their sums, and the way to their weights.
 
 // The bias is read once, so its type can be an argument.
 enum class BiasType : u32 { F32, F16, BF16 };
@@ -56,23 +56,7 @@ struct Partials {
   }
 };
 
-// A block of the output: TOKENS tokens by TILES tiles of rows.
-template <int TOKENS, int TILES>
-struct Job {
-  u32 token, tile;
-
-  static DEV u32 count(const LinearArgs& args) { return ceil_div<u32>(args.m, TOKENS) * ceil_div<u32>(args.row_tiles, TILES); }
-
-  // Jobs go through all rows for a band of tokens at a time, which keeps that band's activations in the L2 cache.
-  static DEV Job at(const LinearArgs& args, u32 index) {
-    constexpr u32 BAND = 2048 / TOKENS;
-    const u32 band_jobs = BAND * ceil_div<u32>(args.row_tiles, TILES), first = index / band_jobs * BAND;
-    const u32 height = min(BAND, ceil_div<u32>(args.m, TOKENS) - first), i = index % band_jobs;
-    return {(first + i % height) * TOKENS, i / height * TILES};
-  }
-};
-
 template <class F>
 DEV const u8* tile_address(const LinearArgs& args, u32 step, u32 tile) {
-  return (const u8*)args.weight + ((u64)step * args.row_tiles + tile) * F::BYTES;
+  return (const u8*)args.weight + ((u64)step * args.all_row_tiles + tile) * F::BYTES;
 }

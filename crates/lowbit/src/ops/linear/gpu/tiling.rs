@@ -35,7 +35,10 @@ pub(crate) enum Tiling {
 /// All that the choice of a tiling depends on.
 #[derive(Clone, Copy)]
 pub(crate) struct Problem {
+    /// The tokens, or with experts the routes.
     pub m: usize,
+    pub routing: Option<Routing>,
+    /// The tiles along N, with experts of one of them.
     pub row_tiles: usize,
     pub steps: usize,
     pub operand: Operand,
@@ -47,10 +50,18 @@ pub(crate) struct Problem {
     pub arch: lowbit_gpu::Arch,
 }
 
+/// Each token goes to `top` of the experts.
+#[derive(Clone, Copy)]
+pub(crate) struct Routing {
+    pub experts: usize,
+    pub top: usize,
+}
+
 impl Problem {
     pub fn new(gpu: &Gpu, weight: &Packed, m: usize, operand: Operand) -> Self {
         Self {
             m,
+            routing: None,
             row_tiles: weight.row_tiles(),
             steps: weight.steps(),
             operand,
@@ -62,8 +73,13 @@ impl Problem {
         }
     }
 
+    /// The most runs of up to `tokens` that the tokens can fall into. Each expert may end with a short one.
+    pub fn segments(&self, tokens: usize) -> usize {
+        self.routing.map_or(self.m.div_ceil(tokens), |routing| (self.m / tokens + routing.experts).min(self.m))
+    }
+
     pub fn jobs(&self, tokens: usize, tiles: usize) -> usize {
-        self.m.div_ceil(tokens) * self.row_tiles.div_ceil(tiles)
+        self.segments(tokens) * self.row_tiles.div_ceil(tiles)
     }
 
     pub fn blocks(&self, tiling: Tiling) -> usize {
@@ -99,12 +115,21 @@ impl Problem {
     }
 
     /// The depths of the prefill loop's rings, which share all the room that there is about equally along K.
-    pub fn prefill_slots(&self, tokens: usize, warpgroups: usize, cluster: usize) -> [usize; 2] {
-        let boxes = if cluster == 1 { warpgroups * tokens.min(128) * 128 } else { 0 };
-        let room = self.arch.shared_per_block - 2048 - self.codebook_bytes - boxes;
+    pub fn prefill_slots(&self, tokens: usize, warpgroups: usize, staged: bool) -> [usize; 2] {
+        let boxes = if staged { warpgroups * tokens.min(128) * 128 } else { 0 };
+        let room = self.arch.shared_per_block - 4096 - self.codebook_bytes - boxes;
         let (w_slot, x_slot) = (4 * warpgroups * self.tile_bytes, 128 * tokens);
         let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).clamp(2, 8);
         [w_slots, (room.saturating_sub(w_slots * w_slot) / x_slot).min(12)]
+    }
+}
+
+impl Tiling {
+    /// The tokens of a job.
+    pub fn tokens(self) -> usize {
+        match self {
+            Self::Portable { tokens, .. } | Self::Decode { tokens, .. } | Self::Prefill { tokens, .. } => tokens,
+        }
     }
 }
 
@@ -141,15 +166,20 @@ impl Tiling {
         [&super::choice::PORTABLE[..], &decodes, &prefills].concat()
     }
 
+    /// The same for experts.
+    pub fn routed_samples() -> Vec<Self> {
+        let prefill = |(tokens, warpgroups)| Self::Prefill { tokens, warpgroups, cluster: 1 };
+        let prefills = [(64, 4), (64, 3), (64, 2), (128, 3), (128, 2), (256, 2)].map(prefill);
+        [&[super::choice::indexed(8, 2), super::choice::indexed(8, 8)][..], &super::choice::PORTABLE, &prefills]
+            .concat()
+    }
+
     pub fn is_hopper(self) -> bool {
         !matches!(self, Self::Portable { .. })
     }
 
-    /// The tokens of a job, and the most that a call may have.
-    pub fn tokens(self) -> (usize, usize) {
-        match self {
-            Self::Decode { tokens, .. } => (tokens, tokens),
-            Self::Portable { tokens, .. } | Self::Prefill { tokens, .. } => (tokens, usize::MAX),
-        }
+    /// The most tokens that a call may have.
+    pub fn limit(self) -> usize {
+        if let Self::Decode { tokens, .. } = self { tokens } else { usize::MAX }
     }
 }

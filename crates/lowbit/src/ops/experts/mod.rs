@@ -1,0 +1,84 @@
+//! The products of tokens with the experts that they are routed to.
+//!
+//! A *route* is a token with one of its experts. Routes are numbered as the elements of `ids` are, and each has a row of
+//! the output.
+
+#[cfg(feature = "diagnostics")]
+pub(crate) mod bench;
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
+mod cpu;
+mod gpu;
+
+use super::linear::gpu::Tiling;
+use crate::error::require;
+use crate::weight::{MAX_EXTENT, Placed};
+use crate::{Activations, DType, Experts, Input, Result, Stream, View, ViewMut};
+
+/// `y[t, j] = x[t] Wᵀ`, where W is expert `ids[t, j]`. With [gated](Experts::load_gated) experts it is
+/// `silu(x[t] Gᵀ) * (x[t] Uᵀ)`, in one pass.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertLinear<'a> {
+    experts: &'a Experts,
+    activations: Activations,
+    /// Tests and benchmarks set this to reach a kernel that would not be chosen.
+    tiling: Option<Tiling>,
+}
+
+/// The checked operands: `x` and `y` are matrices, `y` is not empty, and `ids` is `[T, top]`.
+struct Operands<'a> {
+    experts: &'a Experts,
+    x: Input<'a>,
+    ids: View<'a>,
+    y: ViewMut<'a>,
+    /// The routes that share each row of `x`.
+    fan_out: usize,
+    int8: bool,
+}
+
+impl<'a> ExpertLinear<'a> {
+    /// A product with [`Activations::Auto`].
+    pub fn new(experts: &'a Experts) -> Self {
+        Self { experts, activations: Activations::Auto, tiling: None }
+    }
+
+    /// Chooses the precision of the activations.
+    pub fn activations(self, activations: Activations) -> Self {
+        Self { activations, ..self }
+    }
+
+    /// `ids` is u32 `[T, top]` and `y` is `[T, top, N]`. `x` is `[T, K]`, or `[T, top, K]` to give each of a token's
+    /// experts a row of its own.
+    ///
+    /// An id of E or more leaves its row of `y` as it was, and the stream's next synchronization reports it.
+    pub fn run<'b>(
+        &self,
+        stream: &Stream,
+        x: impl Into<Input<'b>>,
+        ids: impl Into<View<'b>>,
+        y: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
+        const OP: &str = "experts";
+        let (x, ids, y, experts) = (x.into(), ids.into(), y.into(), self.experts);
+        let placed = experts.stack.on(stream, OP)?;
+        x.require_columns(stream, OP, experts.columns())?;
+        y.require_floats(stream, OP, "y")?;
+        ids.require_on(stream, OP, "ids")?;
+        require!(ids.dtype() == DType::U32, DType, OP, "ids is {}, not u32", ids.dtype());
+        require!(ids.shape().len() == 2, Shape, OP, "ids is {:?}, not [T, top]", ids.shape());
+        let shape @ [tokens, top, n] = [ids.shape()[0], ids.shape()[1], experts.rows()];
+        let is_shared = x.leading() == [tokens];
+        require!(is_shared || x.leading() == [tokens, top], Shape, OP, "x is {x}, but ids is {:?}", ids.shape());
+        require!(y.shape() == shape, Shape, OP, "y is {:?}, but ids and the experts make {shape:?}", y.shape());
+        require!(tokens * top <= MAX_EXTENT, Shape, OP, "ids is {:?}; it may hold {MAX_EXTENT}", ids.shape());
+        let int8 = x.is_int8(stream, OP, self.activations, experts.format())?;
+
+        let fan_out = if is_shared { top } else { 1 };
+        let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out, int8 };
+        match placed {
+            _ if tokens * top == 0 || n == 0 => Ok(()),
+            Placed::Cpu(cpu, packed) => cpu::run(cpu, packed, operands),
+            Placed::Gpu(queue, packed) => gpu::run(queue, packed, operands, self.tiling),
+        }
+    }
+}

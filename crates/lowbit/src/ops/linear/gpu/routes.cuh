@@ -1,0 +1,30 @@
+// The tables that say which tokens each expert multiplies. A route is a token with one of its experts.
+
+// A route's rows of x and of y.
+struct alignas(8) Route {
+  u32 input, output;
+};
+
+// A run of the sorted routes, all to one expert.
+struct alignas(16) Segment {
+  u32 expert, first, tokens;
+};
+
+// The segments follow their count.
+struct alignas(16) Segments {
+  u32 count;
+
+  DEV Segment& at(u32 index) const { return ((Segment*)(this + 1))[index]; }
+};
+
+template <class Args>
+DEV u32 expert_of(const Args& args, u32 route) {
+  return ((const u32*)args.ids)[route / args.top * args.id_strides[0] + route % args.top * args.id_strides[1]];
+}
+
+// Reports an expert that does not exist.
+template <class Args>
+DEV bool is_known(const Args& args, u32 expert) {
+  if (expert >= args.experts) *(u32*)args.fault_word = args.fault;
+  return expert < args.experts;
+}

@@ -1,0 +1,137 @@
+//! A product's activations: floats, or a copy that is encoded already.
+
+use std::fmt;
+
+use super::{Activations, cpu, gpu};
+use crate::error::require;
+use crate::stream::Queue;
+use crate::weight::MAX_EXTENT;
+use crate::{DType, Format, Result, Stream, Tensor, View};
+
+/// Activations that are encoded once for several products. Each gives the same bits as if it had encoded them itself.
+///
+/// ```
+/// # use lowbit::{Activations, DType, Device, Encoded, Format, Linear, Tensor, Weight};
+/// # let stream = Device::cpu().stream()?;
+/// # let [gate, up] = [Format::Q4_0, Format::Q8_0].map(|f| Weight::quantize(&stream, &[0.5; 96], [3, 32], f).unwrap());
+/// # let [x, mut a, mut b] = [32, 3, 3].map(|n| Tensor::zeros(&stream, DType::F32, [2, n]).unwrap());
+/// let mut encoded = Encoded::zeros(&stream, Activations::Int8, x.shape())?;
+/// encoded.encode(&stream, &x)?;
+/// Linear::new(&gate).run(&stream, &encoded, &mut a)?;
+/// Linear::new(&up).run(&stream, &encoded, &mut b)?;
+/// # Ok::<(), lowbit::Error>(())
+/// ```
+pub struct Encoded {
+    /// Each row in the form that its device's products read.
+    words: Tensor,
+    shape: Vec<usize>,
+}
+
+/// What a product multiplies. `&Tensor`, [`View`] and [`&Encoded`](Encoded) convert into it.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    /// The floats, or the words of an [`Encoded`].
+    pub(crate) view: View<'a>,
+    /// The columns that the words stand for.
+    encoded: Option<usize>,
+}
+
+impl Encoded {
+    /// Zeros of shape `[…, K]`. The kind of `activations` must be an encoding: [`Activations::Int8`].
+    pub fn zeros(stream: &Stream, activations: Activations, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let (shape, op) = (shape.as_ref(), "zeros");
+        require!(activations == Activations::Int8, Argument, op, "{activations} activations are not encoded");
+        let columns = shape.last().copied().unwrap_or(usize::MAX);
+        require!(columns <= MAX_EXTENT, Shape, op, "the shape is {shape:?}, not […, K] with K up to {MAX_EXTENT}");
+        let row_bytes = match stream.queue {
+            Queue::Cpu(_) => cpu::encoded_bytes(columns),
+            Queue::Gpu(_) => gpu::Operand::Int8.row_bytes(columns),
+        };
+        let words = [&shape[..shape.len() - 1], &[row_bytes / size_of::<u32>()]].concat();
+        Ok(Self { words: Tensor::zeros(stream, DType::U32, words)?, shape: shape.to_vec() })
+    }
+
+    /// Replaces the values with those of `x`, which is f32, f16 or bf16 and of the same shape.
+    pub fn encode<'a>(&mut self, stream: &Stream, x: impl Into<View<'a>>) -> Result<()> {
+        const OP: &str = "encode";
+        let (x, words, shape) = (x.into(), self.words.view_mut(), &self.shape);
+        x.require_floats(stream, OP, "x")?;
+        words.require_on(stream, OP, "the encoding")?;
+        require!(x.shape() == shape, Shape, OP, "x is {:?}, but the encoding is {shape:?}", x.shape());
+        let (x, words) = (x.rows(OP)?, words.rows(OP)?);
+        match &stream.queue {
+            _ if x.layout.count() == 0 => Ok(()),
+            Queue::Cpu(cpu) => cpu::encode(cpu, x, words),
+            // SAFETY: `zeros` gave the words a row for each of this shape's.
+            Queue::Gpu(queue) => unsafe { gpu::prepare(queue, x, gpu::Operand::Int8, words.output(queue)) }.map(drop),
+        }
+    }
+
+    /// The shape of the values.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+}
+
+impl<'a> Input<'a> {
+    pub(crate) fn is_encoded(&self) -> bool {
+        self.encoded.is_some()
+    }
+
+    /// The dimensions before the last.
+    pub(crate) fn leading(&self) -> &[usize] {
+        self.view.shape().split_last().map_or(&[], |(_, leading)| leading)
+    }
+
+    /// Refuses anything but rows of `k` columns on the stream's device.
+    pub(crate) fn require_columns(&self, stream: &Stream, op: &'static str, k: usize) -> Result<()> {
+        match self.encoded {
+            Some(_) => self.view.require_on(stream, op, "x")?,
+            None => self.view.require_floats(stream, op, "x")?,
+        }
+        require!(self.columns() == Some(k), Shape, op, "x is {self}, but the weight has {k} columns");
+        Ok(())
+    }
+
+    /// Whether these activations meet a weight of this format as int8.
+    pub(crate) fn is_int8(&self, stream: &Stream, op: &'static str, kind: Activations, format: Format) -> Result<bool> {
+        require!(!(self.is_encoded() && kind == Activations::Native), Argument, op, "x is int8, not native");
+        let int8 = self.is_encoded() || kind.resolve(stream, format) == Activations::Int8;
+        require!(!(int8 && format.is_dense()), Argument, op, "int8 activations need a block format, not {format}");
+        Ok(int8)
+    }
+
+    /// As a matrix.
+    pub(crate) fn rows(self, op: &'static str) -> Result<Self> {
+        Ok(Self { view: self.view.rows(op)?, ..self })
+    }
+
+    fn columns(&self) -> Option<usize> {
+        self.encoded.or(self.view.shape().last().copied())
+    }
+}
+
+impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
+    fn from(floats: T) -> Self {
+        Self { view: floats.into(), encoded: None }
+    }
+}
+
+impl<'a> From<&'a Encoded> for Input<'a> {
+    fn from(encoded: &'a Encoded) -> Self {
+        Self { view: encoded.words.view(), encoded: encoded.shape.last().copied() }
+    }
+}
+
+/// The shape of the values.
+impl fmt::Display for Input<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_list().entries(self.leading()).entries(self.columns()).finish()
+    }
+}
+
+impl fmt::Debug for Encoded {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "int8 {:?} on {}", self.shape, self.words.device())
+    }
+}

@@ -1,0 +1,91 @@
+//! The matrices of a mixture of experts, as one weight.
+
+use std::fmt;
+
+use super::{MAX_EXTENT, Weight, cpu};
+use crate::error::require;
+use crate::{Device, Format, Result, Stream, TensorData};
+
+/// Grouping keeps a count for each expert in shared memory.
+pub(crate) const MAX_EXPERTS: usize = 1024;
+
+/// A gated expert's rows alternate between gate and up in runs of this many, so that a tile holds both of each pair.
+pub(crate) const GATE_RUN: usize = 8;
+
+/// E matrices of N rows by K columns in one [`Format`], for [`ExpertLinear`](crate::ExpertLinear).
+pub struct Experts {
+    /// The experts one below the other, each filled up with zeros to `stride` rows.
+    pub(crate) stack: Weight,
+    pub(crate) stride: usize,
+    pub(crate) gated: bool,
+    count: usize,
+    rows: usize,
+}
+
+impl Experts {
+    /// Packs a tensor of shape `[E, N, K]` with at most 1,024 experts. When this returns, any stream may use it.
+    pub fn load(stream: &Stream, data: TensorData) -> Result<Self> {
+        Self::stack(stream, &[data])
+    }
+
+    /// Packs two tensors of one shape and format, so that one pass computes `silu(gate x) * (up x)`.
+    pub fn load_gated(stream: &Stream, gate: TensorData, up: TensorData) -> Result<Self> {
+        let describe = |data: &TensorData| format!("`{}` is {} {:?}", data.name(), data.format(), data.shape());
+        require!(gate.format() == up.format(), DType, "load", "{}, but {}", describe(&gate), describe(&up));
+        require!(gate.shape() == up.shape(), Shape, "load", "{}, but {}", describe(&gate), describe(&up));
+        Self::stack(stream, &[gate, up])
+    }
+
+    fn stack(stream: &Stream, parts: &[TensorData]) -> Result<Self> {
+        let (name, shape, format) = (parts[0].name(), parts[0].shape(), parts[0].format());
+        require!(shape.len() == 3, Shape, "load", "`{name}` has the shape {shape:?}, not [E, N, K]");
+        let (count, rows, columns) = (shape[0], shape[1], shape[2]);
+        require!(count <= MAX_EXPERTS, Shape, "load", "`{name}` has {count} experts; the limit is {MAX_EXPERTS}");
+        require!(rows <= MAX_EXTENT, Shape, "load", "`{name}` is {shape:?}; a side may be {MAX_EXTENT}");
+        let stride = (parts.len() * rows.next_multiple_of(GATE_RUN)).next_multiple_of(cpu::PANEL);
+        let row_bytes = format.row_bytes(columns)?;
+        let stack = Weight::pack(stream, name, format, [count * stride, columns], &|index| {
+            let (expert, run) = (index / stride, index % stride / GATE_RUN);
+            let (part, row) = (&parts[run % parts.len()], run / parts.len() * GATE_RUN + index % GATE_RUN);
+            if row < rows { &part.bytes()[(expert * rows + row) * row_bytes..][..row_bytes] } else { &[] }
+        })?;
+        Ok(Self { stack, stride, gated: parts.len() == 2, count, rows })
+    }
+
+    /// The format that they were loaded in.
+    pub fn format(&self) -> Format {
+        self.stack.format()
+    }
+
+    /// E, the number of experts.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// N, the number of an expert's outputs.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// K, the number of inputs.
+    pub fn columns(&self) -> usize {
+        self.stack.columns()
+    }
+
+    /// The memory that they take on their device.
+    pub fn packed_bytes(&self) -> usize {
+        self.stack.packed_bytes()
+    }
+
+    /// The device that they are packed for.
+    pub fn device(&self) -> Device {
+        self.stack.device()
+    }
+}
+
+impl fmt::Debug for Experts {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (shape, gated) = ([self.count, self.rows, self.columns()], if self.gated { "gated " } else { "" });
+        write!(f, "{gated}{} {shape:?} on {}", self.format(), self.device())
+    }
+}
