@@ -1,6 +1,7 @@
 //! How a Hugging Face folder's tensors differ from GGUF's. Every `shape` here is GGUF's.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use rayon::prelude::*;
 
@@ -34,16 +35,18 @@ impl Layout {
         }
     }
 
-    /// Their bytes in GGUF's order, for values that take `size` bytes each.
-    pub fn undo<'a>(self, stored: &[&'a [u8]], shape: &[usize], size: usize) -> Cow<'a, [u8]> {
+    /// The bytes of `part` of the slowest dimension in GGUF's order, for values that take `size` bytes each.
+    pub fn undo<'a>(self, stored: &[&'a [u8]], shape: &[usize], size: usize, part: Range<usize>) -> Cow<'a, [u8]> {
         let (bytes, row_len) = (stored[0], stored[0].len() / shape[0]);
+        let stretch = &bytes[part.start * row_len..part.end * row_len];
         let rows = |fill: &(dyn Fn(usize, &mut [u8]) + Sync)| {
-            let mut out = vec![0; bytes.len()];
-            out.par_chunks_mut(row_len).enumerate().with_min_len(32).for_each(|(row, out)| fill(row, out));
+            let mut out = vec![0; stretch.len()];
+            out.par_chunks_mut(row_len).zip(part.clone()).with_min_len(32).for_each(|(out, row)| fill(row, out));
             out.into()
         };
         match self {
-            Self::Same => bytes.into(),
+            Self::Same if part.len() == shape[0] => bytes.into(),
+            Self::Same => stretch.into(),
             Self::Transposed => rows(&|row, out| {
                 let column = bytes.chunks(size).skip(row).step_by(shape[0]);
                 out.chunks_mut(size).zip(column).for_each(|(out, value)| out.copy_from_slice(value));
@@ -53,8 +56,8 @@ impl Layout {
                 let source = row - within + within / 2 + within % 2 * (head / 2);
                 out.copy_from_slice(&bytes[source * row_len..][..row_len]);
             }),
-            Self::HalfOfRows(half) => Vec::from_iter(bytes.chunks(row_len / 2).skip(half).step_by(2)).concat().into(),
-            Self::PerExpert => stored.concat().into(),
+            Self::HalfOfRows(half) => Vec::from_iter(stretch.chunks(row_len / 2).skip(half).step_by(2)).concat().into(),
+            Self::PerExpert => stored[part].concat().into(),
         }
     }
 }

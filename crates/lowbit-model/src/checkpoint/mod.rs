@@ -6,6 +6,7 @@ pub(crate) mod schema;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use lowbit_formats::gguf::{self, Metadata};
@@ -152,7 +153,28 @@ impl Checkpoint {
     }
 
     pub(crate) fn read<'a>(&'a self, entry: &'a Entry) -> Result<Bytes<'a>> {
-        let Entry { slot, format, stored_names } = entry;
+        Ok(Bytes { slot: &entry.slot, format: entry.format, bytes: self.part(entry, 0..entry.slot.shape[0])? })
+    }
+
+    /// A tensor that must be both rearranged and encoded goes in strips, as the whole can dwarf its encoding.
+    pub(crate) fn read_as<'a>(&'a self, entry: &'a Entry, format: Format) -> Result<Bytes<'a>> {
+        const STRIPS: usize = 16;
+        let slot @ Slot { name, shape, layout, .. } = &entry.slot;
+        if format == entry.format {
+            return self.read(entry);
+        } else if *layout == Layout::Same {
+            return self.read(entry)?.encode(format, None);
+        }
+        let (mut bytes, step) =
+            (Vec::with_capacity(format.row_bytes(shape.iter().product())?), shape[0].div_ceil(STRIPS));
+        for part in (0..shape[0]).step_by(step).map(|first| first..shape[0].min(first + step)) {
+            let (name, shape) = (format!("{name}[{part:?}]"), [&[part.len()], &shape[1..]].concat());
+            bytes.extend(TensorData::new(&name, entry.format, &shape, &self.part(entry, part)?)?.encode(format)?);
+        }
+        Ok(Bytes { slot, format, bytes: bytes.into() })
+    }
+
+    fn part(&self, Entry { slot, format, stored_names }: &Entry, part: Range<usize>) -> Result<Cow<'_, [u8]>> {
         let stored = stored_names.iter().map(|name| {
             Ok(match &self.source {
                 Source::Gguf(file) => file.tensor(name)?.bytes(),
@@ -160,8 +182,7 @@ impl Checkpoint {
                 Source::Folder { weights, .. } => weights.tensor(name)?.bytes(),
             })
         });
-        let bytes = slot.layout.undo(&stored.collect::<Result<Vec<_>>>()?, &slot.shape, format.block_bytes());
-        Ok(Bytes { slot, format: *format, bytes })
+        Ok(slot.layout.undo(&stored.collect::<Result<Vec<_>>>()?, &slot.shape, format.block_bytes(), part))
     }
 
     /// The keys of a GGUF file of this model.

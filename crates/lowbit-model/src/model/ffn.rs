@@ -1,6 +1,6 @@
 //! The feed-forward block of a layer: one network, or a mixture of experts.
 
-use lowbit::{DType, Gelu, Stream, SwiGlu, Tensor, View, ViewMut};
+use lowbit::{Activations, DType, ExpertLinear, Experts, Gelu, Router, Stream, SwiGlu, Tensor, View, ViewMut};
 
 use super::Model;
 use super::layer::Projection;
@@ -8,12 +8,32 @@ use crate::Result;
 
 pub(super) enum FeedForward {
     Dense(Dense),
+    Mixed(Box<Mixed>),
 }
 
 pub(super) struct Dense {
     /// The gate, if there is one, and the up projection, side by side.
     pub expand: Projection,
     pub contract: Projection,
+}
+
+pub(super) struct Mixed {
+    /// Gives a logit for each expert.
+    pub scorer: Projection,
+    pub router: Router,
+    pub expand: Expansion,
+    pub contract: ExpertProduct,
+}
+
+/// The experts' gates and up projections, which take one pass if they have one format.
+pub(super) enum Expansion {
+    Fused(ExpertProduct),
+    Apart([ExpertProduct; 2]),
+}
+
+pub(super) struct ExpertProduct {
+    pub experts: Experts,
+    pub activations: Activations,
 }
 
 /// What the block works in. A buffer that the model has no use for is empty.
@@ -24,12 +44,15 @@ pub(super) struct Scratch {
     pub activated: Tensor,
     /// The experts that each token goes to.
     pub chosen: Tensor,
+    logits: Tensor,
+    shares: Tensor,
+    outputs: Tensor,
 }
 
 impl Scratch {
     pub fn new(stream: &Stream, model: &Model, rows: usize) -> Result<Self> {
         let config = &model.config;
-        let used = config.mixture.map_or(0, |mixture| mixture.used);
+        let (experts, used) = config.mixture.map_or((0, 0), |mixture| (mixture.experts, mixture.used));
         let stored = model.layers.iter().map(|layer| layer.ffn.stored_expansions()).max().unwrap_or(0);
         let (expanded, activated) = match config.mixture {
             None => (vec![rows, stored * config.ffn_width], vec![rows, config.ffn_width]),
@@ -39,6 +62,9 @@ impl Scratch {
             expanded: Tensor::zeros(stream, model.dtype, expanded)?,
             activated: Tensor::zeros(stream, model.dtype, activated)?,
             chosen: Tensor::zeros(stream, DType::U32, [rows, used])?,
+            logits: Tensor::zeros(stream, DType::F32, [rows, experts])?,
+            shares: Tensor::zeros(stream, DType::F32, [rows, used])?,
+            outputs: Tensor::zeros(stream, DType::F32, [rows, used, config.width])?,
         })
     }
 }
@@ -47,6 +73,7 @@ impl FeedForward {
     pub fn run(&self, stream: &Stream, x: View, scratch: &mut Scratch, y: ViewMut) -> Result<()> {
         match self {
             Self::Dense(dense) => dense.run(stream, x, scratch, y),
+            Self::Mixed(mixed) => mixed.run(stream, x, scratch, y),
         }
     }
 
@@ -54,6 +81,8 @@ impl FeedForward {
     fn stored_expansions(&self) -> usize {
         match self {
             Self::Dense(dense) => dense.expand.rows() / dense.contract.first_weight().columns(),
+            Self::Mixed(mixed) if matches!(mixed.expand, Expansion::Apart(_)) => 2,
+            Self::Mixed(_) => 0,
         }
     }
 }
@@ -70,5 +99,31 @@ impl Dense {
             SwiGlu::new().run(stream, gate, up, &mut *activated)?;
         }
         self.contract.run(stream, activated.view(), y)
+    }
+}
+
+impl Mixed {
+    fn run(&self, stream: &Stream, x: View, scratch: &mut Scratch, y: ViewMut) -> Result<()> {
+        let Scratch { expanded, activated, chosen, logits, shares, outputs } = scratch;
+        self.scorer.run(stream, x, logits.view_mut())?;
+        self.router.run(stream, &*logits, &mut *chosen, &mut *shares)?;
+        match &self.expand {
+            Expansion::Fused(both) => both.run(stream, x, chosen, activated.view_mut())?,
+            Expansion::Apart(parts) => {
+                for (index, part) in parts.iter().enumerate() {
+                    part.run(stream, x, chosen, expanded.view_mut().select(0, index)?)?;
+                }
+                let (gate, up) = (expanded.view().select(0, 0)?, expanded.view().select(0, 1)?);
+                SwiGlu::new().run(stream, gate, up, &mut *activated)?;
+            }
+        }
+        self.contract.run(stream, activated.view(), chosen, outputs.view_mut())?;
+        Ok(lowbit::combine(stream, &*outputs, &*shares, y)?)
+    }
+}
+
+impl ExpertProduct {
+    fn run(&self, stream: &Stream, x: View, chosen: &Tensor, y: ViewMut) -> Result<()> {
+        Ok(ExpertLinear::new(&self.experts).activations(self.activations).run(stream, x, chosen, y)?)
     }
 }

@@ -22,6 +22,8 @@ pub(super) struct Buffers {
     pub residual: Tensor,
     /// What the latest block adds to the sum.
     pub update: Tensor,
+    /// What takes an embedding to the scale of `residual`, unless that is one.
+    pub embedding_factors: Option<Tensor>,
     pub normed: Tensor,
     qkv: Tensor,
     queries: Tensor,
@@ -31,11 +33,13 @@ pub(super) struct Buffers {
 
 impl Workspace {
     pub fn new(stream: &Stream, model: &Model, rows: usize) -> Result<Self> {
-        let Config { width, heads, kv_heads, head_size, .. } = model.config;
+        let Config { width, heads, kv_heads, head_size, multipliers, .. } = model.config;
+        let factor = Some(multipliers.embedding / multipliers.residual).filter(|&factor| factor != 1.0);
         let narrow = |columns| Tensor::zeros(stream, model.dtype, [rows, columns]);
         let buffers = Buffers {
             residual: Tensor::zeros(stream, DType::F32, [rows, width])?,
             update: Tensor::zeros(stream, DType::F32, [rows, width])?,
+            embedding_factors: factor.map(|f| Tensor::from_slice(stream, &vec![f; rows], [rows, 1])).transpose()?,
             normed: narrow(width)?,
             qkv: narrow((heads + 2 * kv_heads) * head_size)?,
             queries: narrow(heads * head_size)?,

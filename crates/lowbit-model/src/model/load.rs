@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use lowbit::{Activations, DType, DeviceKind, Format, Stream, Tensor, TensorData, Weight};
+use lowbit::{Activations, DType, DeviceKind, Experts, Format, Router, Stream, Tensor, TensorData, Weight};
 
 use super::Model;
-use super::ffn::{Dense, FeedForward};
+use super::ffn::{Dense, Expansion, ExpertProduct, FeedForward, Mixed};
 use super::layer::{Layer, Norm, Product, Projection};
 use crate::checkpoint::schema::{EMBEDDING, OUTPUT, POSITIONS, ROPE_DIVISORS};
 use crate::checkpoint::{Bytes, Entry};
-use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit};
+use crate::{Checkpoint, Error, Mixture, Progress, Recipe, Result, Unit};
 
 /// How a model is loaded. By default its weights keep their formats.
 #[derive(Clone, Copy, Debug, Default)]
@@ -92,15 +92,29 @@ impl<'a> Loader<'a> {
             attention_output: projection(&["attn_output"])?,
             ffn_norm: self.norm(&format!("blk.{index}.ffn_norm"), 1.0)?,
             ffn: match self.checkpoint.config().mixture {
-                Some(_) => {
-                    return Err(Error::Unsupported("architecture: a mixture of experts can only be quantized".into()));
-                }
+                Some(mixture) => FeedForward::Mixed(self.mixed(index, mixture)?.into()),
                 None => FeedForward::Dense(Dense {
                     expand: projection(&["ffn_gate", "ffn_up"])?,
                     contract: projection(&["ffn_down"])?,
                 }),
             },
         })
+    }
+
+    fn mixed(&self, index: usize, mixture: Mixture) -> Result<Mixed> {
+        let name = |part: &str| format!("blk.{index}.ffn_{part}.weight");
+        let [gate, up, down] = ["gate_exps", "up_exps", "down_exps"].map(|part| self.required(&name(part)));
+        let (gate, up, down) = (gate?, up?, down?);
+        let product = |entry, experts| ExpertProduct { experts, activations: self.activations(self.format(entry)) };
+        let alone = |entry| Ok::<_, Error>(product(entry, Experts::load(self.stream, self.read(entry)?.data()?)?));
+        let expand = if self.format(gate) == self.format(up) {
+            let both = Experts::load_gated(self.stream, self.read(gate)?.data()?, self.read(up)?.data()?)?;
+            Expansion::Fused(product(gate, both))
+        } else {
+            Expansion::Apart([alone(gate)?, alone(up)?])
+        };
+        let router = if mixture.renormalize { Router::new().renormalize() } else { Router::new() };
+        Ok(Mixed { scorer: self.projection(&[name("gate_inp")])?, router, expand, contract: alone(down)? })
     }
 
     /// A norm of the residual sum, which is kept as [`Model::forward`] says. Its result is divided by `divisor`.
@@ -164,8 +178,7 @@ impl<'a> Loader<'a> {
     }
 
     fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
-        let (stored, format) = (self.checkpoint.read(entry)?, self.format(entry));
-        let bytes = if format == entry.format { stored } else { stored.encode(format, None)? };
+        let bytes = self.checkpoint.read_as(entry, self.format(entry))?;
         self.progress.advance(self.size(entry));
         Ok(bytes)
     }

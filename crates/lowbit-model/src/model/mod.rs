@@ -59,7 +59,14 @@ impl Model {
         let position = position.map_or(Position::from(positions.narrow(0, 0..1)?), Position::from);
 
         let embedding = self.embedding.as_ref().unwrap_or_else(|| self.output.first_weight());
-        Embedding::new(embedding).run(stream, tokens, &mut buffers.residual)?;
+        if let Some(factors) = &buffers.embedding_factors {
+            // A weighted sum of one term is a scaling.
+            Embedding::new(embedding).run(stream, tokens, &mut buffers.update)?;
+            let terms = buffers.update.view().reshape([tokens.shape()[0], 1, self.config.width])?;
+            lowbit::combine(stream, terms, factors, &mut buffers.residual)?;
+        } else {
+            Embedding::new(embedding).run(stream, tokens, &mut buffers.residual)?;
+        }
         if let Some(table) = &self.positions {
             Embedding::new(table).run(stream, positions, &mut buffers.update)?;
             lowbit::add_in_place(stream, &buffers.update, &mut buffers.residual)?;

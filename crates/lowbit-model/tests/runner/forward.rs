@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use lowbit::{Activations, DType, Device};
+use lowbit_formats::{Format, TensorData, TensorInfo, gguf};
 use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Sampler, Session, perplexity};
 
 use crate::checkpoint::convert;
-use crate::tiny::{CONTEXT, Tiny, VOCAB};
+use crate::reference::Route;
+use crate::tiny::{ARCHITECTURES, CONTEXT, EXPERTS, Tiny, VOCAB};
 use crate::{assert_refused, reference};
 
 fn tokens(count: usize) -> Vec<u32> {
@@ -43,7 +45,7 @@ fn assert_close(got: &[f64], expected: &[f64], bound: f64, what: &str) {
 #[test]
 fn every_architecture_matches_the_reference_from_a_folder_and_from_gguf() {
     let tokens = tokens(40);
-    for architecture in ["llama", "gpt2", "qwen2", "qwen3"] {
+    for architecture in ARCHITECTURES {
         let tiny = Tiny::new(architecture, 256);
         let (dir, expected) = (tiny.save(2), reference::logits(&tiny, &tokens).concat());
         for path in [dir.path(), &convert(dir.path(), "f32").0] {
@@ -83,12 +85,80 @@ fn a_new_prompt_reuses_what_it_shares_with_the_old() {
 
 #[test]
 fn encoding_at_load_is_the_same_as_loading_the_encoded_file() {
-    let (tiny, tokens) = (Tiny::new("llama", 256), tokens(12));
+    let tokens = tokens(12);
+    for architecture in ARCHITECTURES {
+        let tiny = Tiny::new(architecture, 256);
+        let dir = tiny.save(1);
+        let run = |path: &Path, options| with_session(path, "cpu", options, |session| logits(session, &tokens, 9));
+        let at_load = run(dir.path(), LoadOptions::default().recipe("q4_k_m".parse().unwrap()));
+        assert_eq!(at_load, run(&convert(dir.path(), "q4_k_m").0, LoadOptions::default()), "{architecture}");
+        assert_close(&at_load, &reference::logits(&tiny, &tokens).concat(), 0.25, architecture);
+    }
+}
+
+/// In f32, as coarser rounding would send a token with a near tie to another expert.
+#[test]
+fn experts_match_the_reference_in_a_graph_on_a_simulated_card() {
+    let (tiny, tokens) = (Tiny::new("granitemoe", 128), tokens(12));
+    let options = LoadOptions::default().dtype(DType::F32);
+    let got = with_session(tiny.save(1).path(), "sim:sm_80", options, |session| logits(session, &tokens, 9));
+    assert_close(&got, &reference::logits(&tiny, &tokens).concat(), 1e-5, "granitemoe");
+}
+
+#[test]
+fn experts_whose_gate_and_up_differ_in_format_run_apart() {
+    let (tiny, tokens) = (Tiny::new("granitemoe", 128), tokens(12));
     let dir = tiny.save(1);
-    let run = |path: &Path, options| with_session(path, "cpu", options, |session| logits(session, &tokens, 9));
-    let at_load = run(dir.path(), LoadOptions::default().recipe("q4_k_m".parse().unwrap()));
-    assert_eq!(at_load, run(&convert(dir.path(), "q4_k_m").0, LoadOptions::default()));
-    assert_close(&at_load, &reference::logits(&tiny, &tokens).concat(), 0.25, "q4_k_m");
+    let (file, mixed) = (gguf::open(convert(dir.path(), "f32").0).unwrap(), dir.path().join("mixed.gguf"));
+    let plan = Vec::from_iter(file.tensors().map(|tensor| {
+        let format = if tensor.name() == "blk.1.ffn_up_exps.weight" { Format::F16 } else { Format::F32 };
+        TensorInfo::new(tensor.name(), format, tensor.shape())
+    }));
+    let mut writer = gguf::Writer::create(&mixed, file.metadata(), plan.clone()).unwrap();
+    for (tensor, TensorInfo { name, format, shape, .. }) in file.tensors().zip(plan) {
+        writer.write(TensorData::new(&name, format, &shape, &tensor.encode(format).unwrap()).unwrap()).unwrap();
+    }
+    writer.finish().unwrap();
+    let got = with_session(&mixed, "cpu", LoadOptions::default(), |session| logits(session, &tokens, 9));
+    assert_close(&got, &reference::logits(&tiny, &tokens).concat(), 1e-4, "one stack in f16");
+}
+
+#[test]
+fn importance_is_the_mean_square_of_what_each_matrix_meets() {
+    let (tiny, text) = (Tiny::new("granitemoe", 128), "A quick brown fox jumps");
+    let (dir, stream) = (tiny.save(1), Device::cpu().stream().unwrap());
+    let checkpoint = Checkpoint::open(dir.path()).unwrap();
+    let chunks = Chunks::new(&checkpoint.tokenizer().unwrap(), text, 11, None).unwrap();
+    let model = Model::load(&stream, &checkpoint, LoadOptions::default(), &()).unwrap();
+    let measured = model.importance(&stream, &chunks, &()).unwrap();
+
+    let routes = Vec::from_iter(chunks.iter().flat_map(|chunk| reference::last_routes(&tiny, chunk)));
+    let mean_squares = |rows: Vec<&Vec<f64>>| {
+        Vec::from_iter(
+            (0..rows[0].len()).map(|i| rows.iter().map(|row| row[i] * row[i]).sum::<f64>() / rows.len() as f64),
+        )
+    };
+    let routed = |expert, input: fn(&Route) -> &Vec<f64>| {
+        mean_squares(routes.iter().filter(|route| route.expert == expert).map(input).collect())
+    };
+    for (name, expected) in [
+        ("ffn_gate_inp", mean_squares(routes.iter().map(|route| &route.input).collect())),
+        ("ffn_up_exps", (0..EXPERTS).flat_map(|expert| routed(expert, |route| &route.input)).collect()),
+        ("ffn_down_exps", (0..EXPERTS).flat_map(|expert| routed(expert, |route| &route.activated)).collect()),
+    ] {
+        let got = measured.get(&format!("blk.1.{name}.weight")).unwrap();
+        assert_close(&Vec::from_iter(got.iter().copied().map(f64::from)), &expected, 1e-5, name);
+    }
+}
+
+#[test]
+fn a_full_device_is_an_error_and_the_session_goes_on() {
+    let mut tiny = Tiny::new("llama", 128);
+    tiny.config["max_position_embeddings"] = (1 << 30).into();
+    with_session(tiny.save(1).path(), "sim:sm_80", LoadOptions::default(), |session| {
+        assert_refused(session.reserve(1 << 30), "out of GPU memory");
+        session.reserve(1).unwrap();
+    });
 }
 
 #[test]
