@@ -209,6 +209,16 @@ fn agrees_with_the_cpu(device: &str) {
 }
 
 #[test]
+fn a_simulated_nvidia_card_agrees_with_the_cpu() {
+    agrees_with_the_cpu("sim:sm_80");
+}
+
+#[test]
+fn a_simulated_amd_card_agrees_with_the_cpu() {
+    agrees_with_the_cpu("sim:gfx942");
+}
+
+#[test]
 #[ignore = "needs an NVIDIA card"]
 fn cuda_agrees_with_the_cpu() {
     agrees_with_the_cpu("cuda:0");
