@@ -1,4 +1,4 @@
-//! Holding a timed product against f64, on a sample of its outputs.
+//! Holding a timed op against f64, on a sample of its outputs.
 
 use rayon::prelude::*;
 
@@ -43,4 +43,16 @@ pub(crate) fn sampled_error<'a>(
         want.extend(reference(&x, &weight, [1, rows.len(), x.len()]));
     }
     Ok(relative_error(&got, &want))
+}
+
+/// The error of the matrix `y`, of which `reference` works out whole rows.
+pub(crate) fn sampled_rows_error(
+    stream: &Stream,
+    y: View,
+    reference: impl Fn(usize) -> Vec<f64> + Sync,
+) -> Result<f64> {
+    let rows = spread(y.shape()[0], TOKENS);
+    let got = rows.iter().map(|&row| y.select(0, row)?.to_f32_vec(stream)).collect::<Result<Vec<_>>>()?;
+    let want: Vec<_> = rows.par_iter().flat_map_iter(|&row| reference(row)).collect();
+    Ok(relative_error(&got.concat(), &want))
 }

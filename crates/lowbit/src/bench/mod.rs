@@ -10,14 +10,14 @@ mod limits;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-pub(crate) use accuracy::{poison, sampled_error};
+pub(crate) use accuracy::{poison, sampled_error, sampled_rows_error};
 pub use limits::Limits;
 use rayon::prelude::*;
 
 use crate::{Activations, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] = &["linear", "formats", "experts"];
+pub const SUITES: &[&str] = &["linear", "formats", "experts", "rows"];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -74,7 +74,12 @@ pub fn run<E: From<Error>>(
         "linear" => ops::linear::bench::linear,
         "formats" => ops::linear::bench::formats,
         "experts" => ops::experts::bench::experts,
-        _ => Err(Error::UnknownName { what: "suite", name: suite.to_owned(), expected: "linear, formats or experts" })?,
+        "rows" => ops::softmax::bench::rows,
+        _ => Err(Error::UnknownName {
+            what: "suite",
+            name: suite.to_owned(),
+            expected: "linear, formats, experts or rows",
+        })?,
     };
     let mut outcome = Ok(());
     suite(stream, options, &mut |case| {

@@ -65,6 +65,8 @@ pub fn cases() -> Vec<Case> {
         ops::heads::cases::cases,
         ops::attention::cases::cases,
         ops::elementwise::cases::cases,
+        ops::softmax::cases::cases,
+        ops::absmax::cases::cases,
         ops::argmax::cases::cases,
         ops::router::cases::cases,
     ];

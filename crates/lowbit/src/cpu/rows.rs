@@ -23,6 +23,7 @@ pub(crate) fn load(view: &View, at: &[usize], values: &mut [f32]) {
     with_float!(view.dtype(), T => {
         let (source, widen) = (view.host::<T>()[start..].iter(), |(to, &from): (&mut f32, &T)| *to = Float::to_f32(from));
         match step {
+            0 => values.iter_mut().zip(source.take(1).cycle()).for_each(widen),
             1 => values.iter_mut().zip(source).for_each(widen),
             _ => values.iter_mut().zip(source.step_by(step)).for_each(widen),
         }

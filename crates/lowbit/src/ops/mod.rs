@@ -1,6 +1,7 @@
 //! One op family a folder: its contract and checks in mod.rs, its code for the CPU and for GPUs, and in cases.rs its
 //! conformance cases with their plain reference.
 
+pub(crate) mod absmax;
 pub(crate) mod argmax;
 pub(crate) mod attention;
 pub(crate) mod elementwise;
@@ -13,7 +14,9 @@ pub(crate) mod norm;
 pub(crate) mod position;
 mod rank;
 pub(crate) mod router;
+pub(crate) mod softmax;
 mod strided;
+mod team;
 
 use crate::error::require;
 use crate::{Result, Stream, View};

@@ -1,7 +1,13 @@
 // Rows of floats whose type and strides are known only at run time.
 //
 // These kernels wait for memory, so a branch that all threads take alike costs nothing, and one compiled kernel serves
-// every mix of types. Fetching is apart from widening so that a thread can have several loads in flight.
+// every mix of types. A kernel that cannot spare the registers names the types with `Row::of`. Fetching is apart from
+// widening so that a thread can have several loads in flight.
+
+#define ROLLED _Pragma("unroll 1")
+
+// Stands for the peak of no scores. It is finite, so that a difference of peaks is never NaN.
+[[maybe_unused]] constexpr f32 LOWEST = -3.40282347e38f;
 
 constexpr int CHUNK = 8;
 using Chunk = Vec<f32, CHUNK>;
@@ -15,6 +21,9 @@ DEV Vec<u32, CHUNK / 2> pack_chunk(const Chunk& values) {
   return words;
 }
 
+// The type of a row that may have any.
+struct Any;
+
 struct Row {
   enum Type { F32, F16, BF16 };
 
@@ -22,11 +31,25 @@ struct Row {
   u64 step;
   Type type;
   bool aligned;
+  // Whether every chunk is aligned, and lies inside the row or outside it.
+  bool whole = false;
 
   DEV Row(const Strided& of, u64 i = 0, u64 j = 0, u64 k = 0)
       : start((u8*)of.data), step(of.step), type((Type)of.element), aligned(of.aligned) {
-    start += (i * of.strides[0] + j * of.strides[1] + k * of.strides[2]) * (type == F32 ? 4 : 2);
+    start += i * of.strides[0] + j * of.strides[1] + k * of.strides[2];
   }
+
+  // This row, with the promise that it is whole and of the type T.
+  template <class T>
+  DEV Row of() const {
+    Row row = *this;
+    if constexpr (!SAME<T, Any>) row.type = SAME<T, f32> ? F32 : SAME<T, f16> ? F16 : BF16, row.whole = true;
+    return row;
+  }
+
+  // Whether element `e` of the chunk at `column` is inside a row of `len`.
+  DEV bool holds(u32 column, int e, u32 len) const { return (whole ? column : column + e) < len; }
+  DEV bool moves_at_once(u64 column, u64 len) const { return whole ? column < len : aligned && column + CHUNK <= len; }
 
   DEV f32 get(u64 column) const {
     const u32 bits = type == F32 ? ((const u32*)start)[column * step] : ((const u16*)start)[column * step];
@@ -44,11 +67,11 @@ struct Row {
   // The chunk at `column`, a multiple of CHUNK, of a row of `len`. Past the row's end it is zeros.
   DEV Fetched fetch(u64 column, u64 len) const {
     Fetched words = {};
-    if (aligned && column + CHUNK <= len) {
+    if (moves_at_once(column, len)) {
       const auto* lines = (const Vec<u32, 4>*)(start + column * (type == F32 ? 4 : 2));
       const Vec<u32, 4> low = lines[0], high = type == F32 ? lines[1] : Vec<u32, 4>{};
       UNROLL for (int i = 0; i < 4; i++) words[i] = low[i], words[4 + i] = high[i];
-    } else if (column < len) {
+    } else if (!whole && column < len) {
       const int count = min<u64>(len - column, CHUNK);
       UNROLL for (int i = 0; i < CHUNK; i++) {
         if (i < count && type == F32) words[i] = ((const u32*)start)[(column + i) * step];
@@ -79,11 +102,11 @@ struct Row {
       const auto pairs = type == F16 ? pack_chunk<f16>(values) : pack_chunk<bf16>(values);
       UNROLL for (int i = 0; i < 4; i++) words[i] = pairs[i];
     }
-    if (aligned && column + CHUNK <= len) {
+    if (moves_at_once(column, len)) {
       auto* lines = (Vec<u32, 4>*)(start + column * (type == F32 ? 4 : 2));
       lines[0] = {words[0], words[1], words[2], words[3]};
       if (type == F32) lines[1] = {words[4], words[5], words[6], words[7]};
-    } else if (column < len) {
+    } else if (!whole && column < len) {
       const int count = min<u64>(len - column, CHUNK);
       UNROLL for (int i = 0; i < CHUNK; i++) {
         if (i < count && type == F32) ((u32*)start)[(column + i) * step] = words[i];

@@ -1,6 +1,6 @@
 //! A view of floats as a kernel's argument. strided.cuh reads and writes through it.
 
-use lowbit_gpu::{In, Source, Stream, kernel_args, source};
+use lowbit_gpu::{In, Param, Source, Stream, kernel_args, source};
 
 use crate::{DType, View, ViewMut};
 
@@ -9,13 +9,15 @@ pub(super) const STRIDED: Source = source!("strided.cuh");
 /// The values that a thread moves at once.
 pub(super) const CHUNK: usize = 8;
 
+/// In the order of `Row::Type`.
+const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
+
 kernel_args! {
     pub(super) struct Strided {
         data: In,
-        /// Of the dimensions before the last.
+        /// Of the dimensions before the last, in bytes.
         strides: [u64; 3],
         step: u64,
-        /// `Row::Type`.
         element: u32,
         /// Whether rows are contiguous and start on multiples of 16 bytes.
         aligned: u32,
@@ -37,20 +39,23 @@ impl Strided {
         Self::new(view.output(stream).into(), view.view())
     }
 
+    /// The type of the operands that are present, if they have one and are all aligned.
+    pub fn common_type(operands: &[Self]) -> Option<Param> {
+        let mut present = operands.iter().filter(|operand| operand.data != In::NULL).peekable();
+        let element = present.peek().map_or(0, |operand| operand.element);
+        let alike = present.all(|operand| operand.element == element && operand.aligned != 0);
+        alike.then(|| TYPES[element as usize].into())
+    }
+
     /// The view has one to four dimensions.
     fn new(data: In, view: View) -> Self {
         let (&step, leading) = view.strides().split_last().expect("the view has rows");
         let mut strides = [0; 3];
         for (dim, &stride) in leading.iter().enumerate().filter(|&(dim, _)| view.shape()[dim] > 1) {
-            strides[dim] = stride as u64;
+            strides[dim] = (stride * view.dtype().size()) as u64;
         }
-        let starts = strides.iter().fold(data.address(), |bits, stride| bits | (stride * view.dtype().size() as u64));
-        let element = match view.dtype() {
-            DType::F32 => 0,
-            DType::F16 => 1,
-            DType::Bf16 => 2,
-            other => unreachable!("{other} is no float"),
-        };
+        let starts = strides.iter().fold(data.address(), |bits, stride| bits | stride);
+        let element = TYPES.iter().position(|&dtype| dtype == view.dtype()).expect("the type has been checked") as u32;
         Self { data, strides, step: step as u64, element, aligned: (step == 1 && starts.is_multiple_of(16)).into() }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A layout starts contiguous and changes only by the methods here. None of them leaves the memory that it began
 //! with or lets two indices meet, which is what makes every op's accesses in bounds and its parallel writes disjoint.
+//! The exception is `broadcast`, whose result is only ever read.
 
 use std::ops::Range;
 
@@ -136,6 +137,16 @@ impl Layout {
             left /= new.shape[dim];
         }
         Ok(new)
+    }
+
+    /// Repeats each dimension of size one to its size in `shape`, or gives nothing if another dimension differs.
+    pub fn broadcast(mut self, shape: &[usize]) -> Option<Self> {
+        for (dim, &size) in shape.iter().enumerate().take(self.rank) {
+            if self.shape[dim] == 1 && size != 1 {
+                (self.shape[dim], self.strides[dim]) = (size, 0);
+            }
+        }
+        (self.shape() == shape).then_some(self)
     }
 
     /// As a matrix whose rows are the last dimension.

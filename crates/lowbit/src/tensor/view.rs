@@ -126,6 +126,11 @@ impl<'a> View<'a> {
         Ok(Self { memory: Memory::Host(bytemuck::cast_slice(values)), dtype: T::DTYPE, layout })
     }
 
+    /// Repeats each dimension of size one to its size in `shape`, or gives nothing if another dimension differs.
+    pub(crate) fn broadcast(self, shape: &[usize]) -> Option<Self> {
+        Some(Self { layout: self.layout.broadcast(shape)?, ..self })
+    }
+
     /// The memory from the first element to the last; index it by the strides. The caller has checked device and type.
     pub(crate) fn host<T: Element>(&self) -> &'a [T] {
         let (Memory::Host(bytes), true) = (self.memory, self.dtype == T::DTYPE) else { unreachable!("{self:?}") };

@@ -1,20 +1,41 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use super::Function;
 use crate::check::{Case, Far, Needs, Placement, Trial, bound, round_to};
-use crate::{DType, Gelu, Result, Stream, SwiGlu, Tensor, View, ViewMut, add, add_in_place, copy};
+use crate::{
+    DType, FatRelu, Gelu, Result, Stream, SwiGlu, Tensor, View, ViewMut, add, add_in_place, copy, repeat_heads,
+};
 
-const FUNCTIONS: [(&str, Function); 5] = [
+/// Every float type holds it exactly, so some inputs equal it.
+const THRESHOLD: f32 = 0.5;
+
+#[derive(Clone, Copy)]
+enum Function {
+    Copy,
+    Add,
+    SwiGlu,
+    Gelu(Gelu),
+    GeGlu(Gelu),
+    FatRelu,
+    GatedFatRelu,
+}
+
+const FUNCTIONS: [(&str, Function); 9] = [
     ("copy", Function::Copy),
     ("add", Function::Add),
     ("swiglu", Function::SwiGlu),
     ("gelu-tanh", Function::Gelu(Gelu::Tanh)),
     ("gelu-erf", Function::Gelu(Gelu::Erf)),
+    ("geglu-tanh", Function::GeGlu(Gelu::Tanh)),
+    ("geglu-erf", Function::GeGlu(Gelu::Erf)),
+    ("fatrelu", Function::FatRelu),
+    ("fatrelu-gated", Function::GatedFatRelu),
 ];
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("elementwise/in-place", in_place),
+        Case::new("elementwise/head-major", head_major),
+        Case::new("elementwise/repeat-heads", repeated_heads),
         Case::new("elementwise/refusals", refusals),
         Case::new("elementwise/edge/rounding", rounding),
         Case::new("elementwise/edge/many-blocks", many_blocks).needs(Needs::Hardware),
@@ -27,15 +48,21 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
-fn reference(function: Function, a: &[f32], b: &[f32]) -> Vec<f64> {
-    let apply = |a: f64, b: f64| match function {
+fn apply(function: Function, a: f64, b: f64) -> f64 {
+    match function {
         Function::Copy => a,
         Function::Add => a + b,
         Function::SwiGlu => a / (1.0 + (-a).exp()) * b,
         Function::Gelu(Gelu::Tanh) => a / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (a + 0.044715 * a.powi(3))).tanh()),
         Function::Gelu(Gelu::Erf) => a / 2.0 * (1.0 + libm::erf(a / SQRT_2)),
-    };
-    a.iter().zip(b).map(|(&a, &b)| apply(a.into(), b.into())).collect()
+        Function::GeGlu(gelu) => apply(Function::Gelu(gelu), a, b) * b,
+        Function::FatRelu => a * f64::from(a > THRESHOLD.into()),
+        Function::GatedFatRelu => apply(Function::FatRelu, a, b) * b,
+    }
+}
+
+fn reference(function: Function, a: &[f32], b: &[f32]) -> Vec<f64> {
+    a.iter().zip(b).map(|(&a, &b)| apply(function, a.into(), b.into())).collect()
 }
 
 fn call(stream: &Stream, function: Function, a: View, b: View, mut out: ViewMut) -> Result<()> {
@@ -44,6 +71,9 @@ fn call(stream: &Stream, function: Function, a: View, b: View, mut out: ViewMut)
         Function::Add => add(stream, a, b, &mut out),
         Function::SwiGlu => SwiGlu::new().run(stream, a, b, &mut out),
         Function::Gelu(gelu) => gelu.run(stream, a, &mut out),
+        Function::GeGlu(gelu) => gelu.run_gated(stream, a, b, &mut out),
+        Function::FatRelu => FatRelu::new(THRESHOLD).run(stream, a, &mut out),
+        Function::GatedFatRelu => FatRelu::new(THRESHOLD).run_gated(stream, a, b, &mut out),
     }
 }
 
@@ -63,7 +93,7 @@ fn check(trial: &mut Trial, function: Function, shape: &[usize], operands: [(DTy
 }
 
 fn views(trial: &mut Trial, function: Function) -> Result<()> {
-    for shape in [&[0, 7][..], &[3, 0], &[1], &[4099], &[5, 77], &[3, 4, 40]] {
+    for shape in [&[0, 7][..], &[3, 0], &[1], &[4099], &[5, 77], &[3, 4, 40], &[2, 3, 4, 9]] {
         for alike in DType::FLOATS.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement))) {
             check(trial, function, shape, [alike; 3])?;
             let [a, b] = [(); 2].map(|()| (trial.random.pick(&DType::FLOATS), trial.random.pick(&Placement::ALL)));
@@ -75,7 +105,7 @@ fn views(trial: &mut Trial, function: Function) -> Result<()> {
 
 /// No exponential overflows into a NaN, and a NaN stays in its element.
 fn extremes(trial: &mut Trial, function: Function) -> Result<()> {
-    let (stream, values) = (trial.stream, [0.0, 1e-30, 6.0, 20.0, 100.0, 1e4, 1e30, f32::NAN]);
+    let (stream, values) = (trial.stream, [0.0, 1e-30, THRESHOLD, 6.0, 100.0, 1e4, 1e30, f32::NAN]);
     let values = [values, values.map(|value| -value)].concat();
     let (a, b) = (Tensor::from_slice(stream, &values, [16])?, Tensor::from_slice(stream, &[0.5f32; 16], [16])?);
     let out = (DType::F32, &[16][..], Placement::Plain);
@@ -99,6 +129,29 @@ fn in_place(trial: &mut Trial) -> Result<()> {
         Gelu::Tanh.run_in_place(stream, sum.view_mut())?;
         let got = trial.read(&sum)?;
         trial.close(&got, &reference(Function::Gelu(Gelu::Tanh), &added, &added), bound(&[dtype]));
+    }
+    Ok(())
+}
+
+fn head_major(trial: &mut Trial) -> Result<()> {
+    let (stream, [batch, len, heads, d]) = (trial.stream, [2, 5, 3, 16]);
+    let (values, x) = trial.gaussian(DType::F16, &[batch, len, heads, d], Placement::Plain)?;
+    let out = (DType::F16, &[batch, heads, len, d][..], Placement::Plain);
+    let got = trial.twice(out, |mut out| copy(stream, x.view().transpose(1, 2)?, &mut out))?;
+    let source = |row: usize| (row / len / heads * len + row % len) * heads + row / len % heads;
+    trial.identical(&got, &Vec::from_iter((0..values.len()).map(|at| values[source(at / d) * d + at % d])));
+    Ok(())
+}
+
+fn repeated_heads(trial: &mut Trial) -> Result<()> {
+    for shape @ [batch, kv_heads, len, d] in [[2, 3, 5, 16], [1, 1, 7, 9], [2, 2, 1, 1], [2, 0, 3, 8]] {
+        for (group, placement) in [4, 1, 3, 2].into_iter().zip(Placement::ALL) {
+            trial.context(format!("{shape:?} {group} times, {placement:?}"));
+            let (stream, (values, x)) = (trial.stream, trial.gaussian(DType::Bf16, &shape, placement)?);
+            let out = (DType::F32, &[batch, kv_heads * group, len, d][..], placement);
+            let got = trial.twice(out, |mut out| repeat_heads(stream, x.view(), &mut out))?;
+            trial.identical(&got, &Vec::from_iter(values.chunks(len * d).flat_map(|head| head.repeat(group))));
+        }
     }
     Ok(())
 }
@@ -128,8 +181,12 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(add(stream, &x, &zeros(DType::F32, &[5])?, &mut out), "b is [5], but a is [2, 5]");
     trial.refused(SwiGlu::new().run(stream, &x, &zeros(DType::U32, &[2, 5])?, &mut out), "up is u32");
     trial.refused(Gelu::Erf.run(stream, &x, &mut zeros(DType::F32, &[5, 2])?), "out is [5, 2]");
-    let (deep, mut deep_out) = (zeros(DType::F32, &[2; 4])?, zeros(DType::F32, &[2; 4])?);
-    trial.refused(copy(stream, deep.view().transpose(0, 3)?.transpose(1, 2)?, &mut deep_out), "do not fold");
+    let (deep, mut deep_out) = (zeros(DType::F32, &[2; 5])?, zeros(DType::F32, &[2; 5])?);
+    trial.refused(copy(stream, deep.view().transpose(0, 4)?.transpose(1, 3)?, &mut deep_out), "do not fold");
+    trial.refused(FatRelu::new(f32::NAN).run(stream, &x, &mut out), "the threshold is NaN");
+    let (two, mut three) = (zeros(DType::F32, &[1, 2, 4, 8])?, zeros(DType::F32, &[1, 3, 4, 8])?);
+    trial.refused(repeat_heads(stream, &two, &mut three), "a multiple of its heads");
+    trial.refused(repeat_heads(stream, &x, &mut out), "out is [2, 5]");
     trial.refuses_the_host(&[2, 5], |x| copy(stream, x, &mut out))
 }
 

@@ -16,18 +16,19 @@ pub(super) fn run(function: Function, operands: Operands) -> Result<()> {
         Function::SwiGlu => map(operands, |gate, up| gated(gate, gate) * up),
         // (1 + tanh u) / 2 is the sigmoid of 2u.
         Function::Gelu(Gelu::Tanh) => {
-            map(operands, |x, _| gated(x, SQRT_2 * FRAC_2_SQRT_PI * x * (1.0 + 0.044715 * x * x)));
+            map(operands, |x, up| gated(x, SQRT_2 * FRAC_2_SQRT_PI * x * (1.0 + 0.044715 * x * x)) * up);
         }
-        Function::Gelu(Gelu::Erf) => map(operands, |x, _| 0.5 * x * libm::erfcf(-x * FRAC_1_SQRT_2)),
+        Function::Gelu(Gelu::Erf) => map(operands, |x, up| 0.5 * x * libm::erfcf(-x * FRAC_1_SQRT_2) * up),
+        Function::FatRelu(op) => map(operands, |x, up| if x <= op.threshold { 0.0 * up } else { x * up }),
     }
     Ok(())
 }
 
 fn map(Operands { a, b, mut out }: Operands, function: impl Fn(f32, f32) -> f32) {
-    let (mut first, mut second, len) = ([0.0; PIECE], [0.0; PIECE], out.shape()[2]);
-    for [i, j, _] in rows(out.shape()) {
+    let (mut first, mut second, len) = ([0.0; PIECE], [1.0; PIECE], out.shape()[3]);
+    for [i, j, k, _] in rows(out.shape()) {
         for start in (0..len).step_by(PIECE) {
-            let (at, values) = ([i, j, start], &mut first[..PIECE.min(len - start)]);
+            let (at, values) = ([i, j, k, start], &mut first[..PIECE.min(len - start)]);
             load(&a.unwrap_or(out.view()), &at, values);
             if let Some(b) = &b {
                 load(b, &at, &mut second[..values.len()]);

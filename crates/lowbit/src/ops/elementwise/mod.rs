@@ -8,6 +8,7 @@ mod cpu;
 mod gpu;
 
 use super::fold::{Last, fold};
+use crate::error::require;
 use crate::stream::Queue;
 use crate::{Result, Stream, View, ViewMut};
 
@@ -26,6 +27,12 @@ pub enum Gelu {
     Erf,
 }
 
+/// `out = x` where `x` is above a threshold, and zero elsewhere. A NaN stays a NaN.
+#[derive(Clone, Copy, Debug)]
+pub struct FatRelu {
+    threshold: f32,
+}
+
 impl SwiGlu {
     /// The plain form.
     pub fn new() -> Self {
@@ -40,21 +47,45 @@ impl SwiGlu {
         up: impl Into<View<'a>>,
         out: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        Function::SwiGlu.run(stream, ["gate", "up", "out"], Some(gate.into()), Some(up.into()), out.into())
+        Function::SwiGlu.gate(stream, gate.into(), up.into(), out.into())
     }
 }
 
-impl Gelu {
-    /// `x` and `out` have one shape, and each is f32, f16 or bf16.
-    pub fn run<'a>(&self, stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMut<'a>>) -> Result<()> {
-        Function::Gelu(*self).run(stream, ["x", "", "out"], Some(x.into()), None, out.into())
-    }
-
-    /// Replaces each element of `x` with its GELU.
-    pub fn run_in_place<'a>(&self, stream: &Stream, x: impl Into<ViewMut<'a>>) -> Result<()> {
-        Function::Gelu(*self).run(stream, ["", "", "x"], None, None, x.into())
+impl FatRelu {
+    /// With a threshold of zero it is ReLU.
+    pub fn new(threshold: f32) -> Self {
+        Self { threshold }
     }
 }
+
+macro_rules! activation {
+    ($Type:ident, $gated:literal) => {
+        impl $Type {
+            /// `x` and `out` have one shape, and each is f32, f16 or bf16.
+            pub fn run<'a>(&self, stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMut<'a>>) -> Result<()> {
+                Function::$Type(*self).run(stream, ["x", "", "out"], Some(x.into()), None, out.into())
+            }
+
+            /// Replaces each element of `x` with its result.
+            pub fn run_in_place<'a>(&self, stream: &Stream, x: impl Into<ViewMut<'a>>) -> Result<()> {
+                Function::$Type(*self).run(stream, ["", "", "x"], None, None, x.into())
+            }
+
+            #[doc = $gated]
+            pub fn run_gated<'a>(
+                &self,
+                stream: &Stream,
+                gate: impl Into<View<'a>>,
+                up: impl Into<View<'a>>,
+                out: impl Into<ViewMut<'a>>,
+            ) -> Result<()> {
+                Function::$Type(*self).gate(stream, gate.into(), up.into(), out.into())
+            }
+        }
+    };
+}
+activation!(Gelu, "GeGLU: `out = gelu(gate) · up`, with operands as for [`SwiGlu`].");
+activation!(FatRelu, "`out = fatrelu(gate) · up`, with operands as for [`SwiGlu`].");
 
 /// `out = a + b`. They have one shape, and each is f32, f16 or bf16.
 pub fn add<'a>(
@@ -76,15 +107,37 @@ pub fn copy<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMut<
     Function::Copy.run(stream, ["x", "", "out"], Some(x.into()), None, out.into())
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Copies each head of `x`, which is `[batch, kv_heads, len, d]`, to a run of the heads of `out`, which is
+/// `[batch, heads, len, d]`. [`Attention`](crate::Attention) does not need this.
+pub fn repeat_heads<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMut<'a>>) -> Result<()> {
+    const OP: &str = "repeat_heads";
+    let (x, out) = (x.into(), out.into());
+    x.require_floats(stream, OP, "x")?;
+    out.require_floats(stream, OP, "out")?;
+    let (few, all) = (x.shape(), out.shape());
+    let fits = few.len() == 4 && all.len() == 4 && all[0] == few[0] && all[2..] == few[2..];
+    let fits = fits && all[1].is_multiple_of(few[1]);
+    require!(fits, Shape, OP, "out is {all:?}, not x's {few:?} with a multiple of its heads");
+    let shape @ [batch, kv_heads, _, len, d] = [few[0], few[1], all[1] / few[1].max(1), few[2], few[3]];
+    let repeated = x.reshape([batch, kv_heads, 1, len, d])?.broadcast(&shape).expect("only the ones differ");
+    let mut out = out.reshape(shape)?;
+    if fold::<4>(OP, &[Some(repeated), Some(out.view())], Last::Merge).is_ok() {
+        return copy(stream, repeated, &mut out);
+    }
+    (0..batch).try_for_each(|i| copy(stream, repeated.select(0, i)?, out.view_mut().select(0, i)?))
+}
+
+/// All but `Add` are a function of the first input, times the second if there is one.
+#[derive(Clone, Copy, Debug)]
 enum Function {
     Copy,
     Add,
     SwiGlu,
     Gelu(Gelu),
+    FatRelu(FatRelu),
 }
 
-/// Views of one shape, which has three dimensions and is not empty. Without `a`, the first input is `out`.
+/// Views of one shape, which has four dimensions and is not empty. Without `a`, the first input is `out`.
 struct Operands<'a> {
     a: Option<View<'a>>,
     b: Option<View<'a>>,
@@ -98,7 +151,16 @@ impl Function {
             Self::Add => "add",
             Self::SwiGlu => "swiglu",
             Self::Gelu(_) => "gelu",
+            Self::FatRelu(_) => "fatrelu",
         }
+    }
+
+    fn threshold(self) -> f32 {
+        if let Self::FatRelu(FatRelu { threshold }) = self { threshold } else { 0.0 }
+    }
+
+    fn gate<'a>(self, stream: &Stream, gate: View<'a>, up: View<'a>, out: ViewMut<'a>) -> Result<()> {
+        self.run(stream, ["gate", "up", "out"], Some(gate), Some(up), out)
     }
 
     fn run<'a>(
@@ -111,7 +173,8 @@ impl Function {
     ) -> Result<()> {
         let (op, views) = (self.name(), [a, b, Some(out.view())]);
         super::require_alike(op, stream, names, &views)?;
-        let shape = fold(op, &views, Last::Merge)?;
+        require!(!self.threshold().is_nan(), Argument, op, "the threshold is NaN");
+        let shape = fold::<4>(op, &views, Last::Merge)?;
         let folded = |view: Option<View<'a>>| view.map(|view| view.reshape(shape)).transpose();
         let operands = Operands { a: folded(a)?, b: folded(b)?, out: out.reshape(shape)? };
         match &stream.queue {

@@ -72,7 +72,7 @@ fn check(trial: &mut Trial, centred: bool, shape: &[usize], operands: &[(DType, 
 
 /// Rows on each side of the lengths at which a GPU changes its team, and at which they no longer fit in registers.
 fn sizes(trial: &mut Trial, centred: bool, dtype: DType) -> Result<()> {
-    for shape in [[0, 8], [3, 0], [5, 1], [19, 64], [18, 255], [3, 257], [2, 576], [2, 4096], [2, 8203]] {
+    for shape in [[0, 8], [3, 0], [5, 1], [19, 64], [18, 255], [3, 257], [2, 576], [2, 4096], [2, 8200], [2, 8203]] {
         check(trial, centred, &shape, &[(dtype, Placement::Padded); 5])?;
     }
     Ok(())

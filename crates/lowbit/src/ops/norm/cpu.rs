@@ -36,7 +36,7 @@ impl RowNorm {
 pub(super) fn run(norm: &Norm, Operands { x, mut residual, mut y }: Operands) -> Result<()> {
     let (norm, d) = (RowNorm::new(norm), y.shape()[2]);
     let (mut row, mut sum) = (vec![0.0; d], vec![0.0; d]);
-    for at in rows(y.shape()) {
+    for at in rows::<3>(y.shape()) {
         load(&x.unwrap_or(y.view()), &at, &mut row);
         if let Some(residual) = &mut residual {
             load(&residual.view(), &at, &mut sum);

@@ -98,7 +98,7 @@ impl Norm<'_> {
     fn run(&self, op: &'static str, stream: &Stream, Operands { x, residual, y }: Operands) -> Result<()> {
         let views = [x, residual.as_ref().map(ViewMut::view), Some(y.view())];
         super::require_alike(op, stream, ["x", "residual", if x.is_some() { "y" } else { "x" }], &views)?;
-        let shape = fold(op, &views, Last::Keep)?;
+        let shape = fold::<3>(op, &views, Last::Keep)?;
         self.check(op, stream, shape[2])?;
         let operands = Operands {
             x: x.map(|x| x.reshape(shape)).transpose()?,

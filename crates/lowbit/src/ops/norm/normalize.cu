@@ -1,39 +1,26 @@
-// RMSNorm and LayerNorm. A team of threads takes a row: part of a wave for a head, or a whole block.
-//
-// A thread keeps its first HELD chunks in registers, so a row of up to TEAM * HELD chunks is read once. It reads the
-// rest of a longer row again in each pass. No other thread touches its chunks, so the output may be the input.
+// RMSNorm and LayerNorm. X is the type of x and the residual, Y of y, and W of the weight and the bias.
 
-template <int TEAM>
+template <int SIZE, class X, class Y, class W>
 struct Normalize {
-  static constexpr int THREADS = 256, HELD = 2, STRIDE = TEAM * CHUNK;
+  using Own = Team<SIZE>;
+  static constexpr int THREADS = Own::THREADS, HELD = Own::HELD;
   struct Shared {
-    f32 sums[2][THREADS / WAVE];
+    typename Own::OfWaves means, variances;
   };
 
-  static DEV f32 team_sum(f32 value, f32 (&of_waves)[THREADS / WAVE]) {
-    if constexpr (TEAM <= WAVE) {
-      return wave_sum<TEAM>(value);
-    } else {
-      static_assert(TEAM == THREADS);
-      value = wave_sum(value);
-      if (lane_index() == 0) of_waves[thread_index() / WAVE] = value;
-      sync_block();
-      return wave_sum<THREADS / WAVE>(of_waves[lane_index() % (THREADS / WAVE)]);
-    }
-  }
-
   static DEV void run(const NormalizeArgs& args, Shared& shared) {
-    const u64 row = (u64)block_index() * (THREADS / TEAM) + thread_index() / TEAM;
-    const u64 i = row / args.inner, j = row - i * args.inner;
-    // A team past the last row has nothing to touch, but takes part in its wave's shuffles.
-    const u32 len = row < args.rows ? args.d : 0, first = thread_index() % TEAM * CHUNK, rest = first + HELD * STRIDE;
+    const Own team(args.rows);
+    const u32 len = team.len, rest = team.column(HELD);
     const bool adds = args.residual.data;
-    const Row x(args.x, i, j), residual(args.residual, i, j), y(args.y, i, j), weight(args.weight), bias(args.bias);
+    const Row x = Row(args.x, team.i, team.j).of<X>(), residual = Row(args.residual, team.i, team.j).of<X>();
+    const Row y = Row(args.y, team.i, team.j).of<Y>(), weight = Row(args.weight).of<W>(), bias = Row(args.bias).of<W>();
+    const auto fetch_weights = [&](u32 column) { return weight.fetch(column, args.weight.data ? len : 0); };
 
-    Fetched from_x[HELD], from_residual[HELD];
+    Fetched from_x[HELD], from_residual[HELD], weights[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {
-      from_x[h] = x.fetch(first + h * STRIDE, len);
-      from_residual[h] = residual.fetch(first + h * STRIDE, adds ? len : 0);
+      from_x[h] = x.fetch(team.column(h), len);
+      from_residual[h] = residual.fetch(team.column(h), adds ? len : 0);
+      weights[h] = fetch_weights(team.column(h));
     }
     const auto add = [&](u32 column, Chunk sums, const Chunk& more) {
       UNROLL for (int e = 0; e < CHUNK; e++) sums[e] += more[e];
@@ -42,28 +29,29 @@ struct Normalize {
     Chunk held[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {
       held[h] = x.widen(from_x[h]);
-      if (adds) held[h] = add(first + h * STRIDE, held[h], residual.widen(from_residual[h]));
+      if (adds) held[h] = add(team.column(h), held[h], residual.widen(from_residual[h]));
     }
-    for (u32 at = rest; adds && at < len; at += STRIDE) add(at, x.load(at, len), residual.load(at, len));
+    ROLLED for (u32 at = rest; adds && at < len; at += Own::STRIDE) add(at, x.load(at, len), residual.load(at, len));
 
-    const Row source(adds ? args.residual : args.x, i, j);
-    const auto mean_of = [&](auto term, f32 (&of_waves)[THREADS / WAVE]) {
+    const Row source = adds ? residual : x;
+    const auto mean_of = [&](auto term, typename Own::OfWaves& of_waves) {
       f32 sum = 0;
       const auto take = [&](u32 column, const Chunk& values) {
-        UNROLL for (int e = 0; e < CHUNK; e++) sum += column + e < len ? term(values[e]) : 0;
+        UNROLL for (int e = 0; e < CHUNK; e++) sum += x.holds(column, e, len) ? term(values[e]) : 0;
       };
-      UNROLL for (int h = 0; h < HELD; h++) take(first + h * STRIDE, held[h]);
-      for (u32 at = rest; at < len; at += STRIDE) take(at, source.load(at, len));
-      return team_sum(sum, of_waves) / args.d;
+      UNROLL for (int h = 0; h < HELD; h++) take(team.column(h), held[h]);
+      ROLLED for (u32 at = rest; at < len; at += Own::STRIDE) take(at, source.load(at, len));
+      return team.sum(sum, of_waves) / args.rows.len;
     };
-    const f32 mean = args.centred ? mean_of([](f32 x) { return x; }, shared.sums[0]) : 0;
-    const f32 scale = 1 / sqrt(mean_of([&](f32 x) { return (x - mean) * (x - mean); }, shared.sums[1]) + args.epsilon);
+    const f32 mean = args.centred ? mean_of([](f32 x) { return x; }, shared.means) : 0;
+    const f32 variance = mean_of([&](f32 x) { return (x - mean) * (x - mean); }, shared.variances);
+    const f32 scale = 1 / sqrt(variance + args.epsilon);
 
-    const auto finish = [&](u32 column, Chunk values) {
+    const auto finish = [&](u32 column, Chunk values, const Fetched& weights) {
       UNROLL for (int e = 0; e < CHUNK; e++) values[e] = (values[e] - mean) * scale;
       if (args.weight.data) {
-        const Chunk weights = weight.load(column, len);
-        UNROLL for (int e = 0; e < CHUNK; e++) values[e] *= weights[e];
+        const Chunk factors = weight.widen(weights);
+        UNROLL for (int e = 0; e < CHUNK; e++) values[e] *= factors[e];
       }
       if (args.bias.data) {
         const Chunk biases = bias.load(column, len);
@@ -71,7 +59,7 @@ struct Normalize {
       }
       y.store(column, len, values);
     };
-    UNROLL for (int h = 0; h < HELD; h++) finish(first + h * STRIDE, held[h]);
-    for (u32 at = rest; at < len; at += STRIDE) finish(at, source.load(at, len));
+    UNROLL for (int h = 0; h < HELD; h++) finish(team.column(h), held[h], weights[h]);
+    ROLLED for (u32 at = rest; at < len; at += Own::STRIDE) finish(at, source.load(at, len), fetch_weights(at));
   }
 };

@@ -59,8 +59,8 @@ struct FlashAttention {
   // Starts one batch of copies. Keys past the block's last, and channels past the head's, become zeros.
   static DEV void fetch(Tile& tile, const Job& job, const Strided& from, i32 first) {
     if (first < job.end) {
-      const T* head = (const T*)Row(from, job.sequence, job.kv_head).start;
-      const T* source = head + (first + own_line()) * from.strides[2] + own_channel();
+      const u8* head = Row(from, job.sequence, job.kv_head).start;
+      const u8* source = head + (first + own_line()) * from.strides[2] + 2 * own_channel();
       const i32 lines = own_channel() < job.args.d ? job.end - first - own_line() : 0;
       UNROLL for (int line = 0; line < KEYS; line += LINES_A_PASS, source += LINES_A_PASS * from.strides[2]) {
         copy_async(&tile[own_line() + line][2 * own_channel()], line < lines ? source : head, line < lines);
@@ -156,7 +156,7 @@ struct FlashAttention {
         }
       }
       sync_block();
-      _Pragma("unroll 1") for (int index = thread_index(); index < ROWS * SLAB / CHUNK; index += THREADS) {
+      ROLLED for (int index = thread_index(); index < ROWS * SLAB / CHUNK; index += THREADS) {
         const int row = index / (SLAB / CHUNK), column = index % (SLAB / CHUNK) * CHUNK;
         const auto partial_of = [&](int line) {
           return Partial{*(const Chunk*)&results.sums[line][column], results.peaks[line], results.totals[line]};
@@ -183,7 +183,7 @@ struct FlashAttention {
     const i32 first_query = job.query(0);
     Rows rows = {};
     UNROLL for (int p = 0; p < PARTS; p++) {
-      rows.peaks[p] = NO_PEAK;
+      rows.peaks[p] = LOWEST;
       rows.queries[p] = job.query(wave_row + Matrix::a_place(p).line);
     }
     Matrix::A q[D / 16];

@@ -16,13 +16,10 @@ struct Mask {
   DEV bool sees(i32 query, i32 key) const { return key < end(query); }
 };
 
-// Stands for the peak of no scores. It is finite, so that a difference of peaks is never NaN.
-constexpr f32 NO_PEAK = -3.40282347e38f;
-
 // One chunk of a row's result over some of the keys. The total and the sums are relative to the peak score.
 struct Partial {
   Chunk sums = {};
-  f32 peak = NO_PEAK, total = 0;
+  f32 peak = LOWEST, total = 0;
   u32 padding[2] = {};  // so that a copy moves no undefined bytes
 
   DEV void absorb(const Partial& other) {

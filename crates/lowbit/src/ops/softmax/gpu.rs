@@ -1,0 +1,27 @@
+use lowbit_gpu::{Source, Stream, Template, kernel_args, source};
+
+use super::Scores;
+use crate::Result;
+use crate::ops::strided::{STRIDED, Strided};
+use crate::ops::team::{TEAM, TeamRows};
+
+kernel_args! {
+    struct SoftmaxArgs { x: Strided, y: Strided, rows: TeamRows, queries: u64, scale: f32 }
+}
+
+const SOURCES: &[Source] = &[STRIDED, TEAM, source!("softmax.cu")];
+static SOFTMAX: Template = Template { name: "Softmax", sources: SOURCES, args: SoftmaxArgs::DECL };
+static CAUSAL_MASK: Template = Template { name: "CausalMask", sources: SOURCES, args: SoftmaxArgs::DECL };
+
+/// The softmax, whose `scale` makes scores in base 2, or without one only the mask.
+pub(super) fn run(stream: &Stream, Scores { x, y, queries }: Scores, scale: Option<f32>) -> Result<()> {
+    let rows = TeamRows::of(y.shape());
+    let (x, y) = (Strided::input(stream, x.unwrap_or(y.view())), Strided::output(stream, &y));
+    let (kernel, blocks) = match scale {
+        Some(_) => rows.kernel(stream.gpu(), &SOFTMAX, &[&[x], &[y]])?,
+        None => rows.kernel(stream.gpu(), &CAUSAL_MASK, &[])?,
+    };
+    let args = SoftmaxArgs { x, y, rows, queries: queries as u64, scale: scale.unwrap_or_default() };
+    // SAFETY: the kernels touch the views within `rows`, which is their shape.
+    Ok(unsafe { stream.launch(&kernel, blocks, &args) }?)
+}
