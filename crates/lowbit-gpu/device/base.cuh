@@ -30,6 +30,7 @@ struct bf16 {
 #define SIMULATED
 #endif
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 #if defined(__CUDACC_RTC__)
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)

@@ -17,22 +17,44 @@ struct Tile {
     if constexpr (F::CODEBOOK_BYTES == 0) {
       UNROLL for (int p = 0; p < PARTS; p++) out[p] = {strands[p].codes(2 * span), strands[p].codes(2 * span + 1)};
     } else {
-      // Each strand has a run of four pairs and needs a pair of each run: a transposition of bytes, in two rounds.
-      u32 runs[PARTS];
+      decltype(strands[0].run(span, codebook)) runs[PARTS];
       UNROLL for (int p = 0; p < PARTS; p++) runs[p] = strands[p].run(span, codebook);
-      swap_bytes(runs, 2, 0x5410, 0x3276);
-      swap_bytes(runs, 1, 0x6240, 0x3715);
-      UNROLL for (int p = 0; p < PARTS; p++) out[p] = {F::Table::select(runs[p], 0), F::Table::select(runs[p], 1)};
+      deal(runs, out);
     }
   }
 
-  static DEV void swap_bytes(u32 (&words)[PARTS], int distance, u32 lower_keeps, u32 upper_keeps) {
-    u32 others[PARTS];
-    UNROLL for (int p = 0; p < PARTS; p++) others[p] = Matrix::from_quarter(words, p, Matrix::a_place(p).quarter ^ distance);
+  // Each strand has a run of four pairs and needs a pair of each run: a transposition, in two rounds. Here a pair is
+  // two nibbles.
+  static DEV void deal(u32 (&runs)[PARTS], Matrix::A& out) {
+    UNROLL for (int p = 0; p < PARTS; p++) out[p][0] = permute_bytes(runs[p], across(runs, p, 2), upper(p, 2) ? 0x3276 : 0x5410);
+    UNROLL for (int p = 0; p < PARTS; p++) runs[p] = out[p][0];
     UNROLL for (int p = 0; p < PARTS; p++) {
-      words[p] = permute_bytes(words[p], others[p], Matrix::a_place(p).quarter & distance ? upper_keeps : lower_keeps);
+      const u32 nibbles = permute_bytes(runs[p], across(runs, p, 1), upper(p, 1) ? 0x3715 : 0x6240);
+      out[p] = {F::Table::select(nibbles, 0), F::Table::select(nibbles, 1)};
     }
   }
+  // Here it is two codes, and the second word of a run is the half that the first round sends away.
+  static DEV void deal(Quad (&runs)[PARTS], Matrix::A& out) {
+    const auto pairs = [](u32 own, u32 other, bool own_is_second, int index) {
+      return permute_bytes(own, other, (own_is_second ? 0x1054 : 0x5410) + index * 0x2222);
+    };
+    u32 halves[PARTS], kept[PARTS], sent[PARTS];
+    UNROLL for (int p = 0; p < PARTS; p++) halves[p] = runs[p][1];
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      const u32 other = across(halves, p, 2);
+      kept[p] = pairs(runs[p][0], other, upper(p, 2), upper(p, 1));
+      sent[p] = pairs(runs[p][0], other, upper(p, 2), !upper(p, 1));
+    }
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      const u32 other = across(sent, p, 1);
+      out[p] = {pairs(kept[p], other, upper(p, 1), 0), pairs(kept[p], other, upper(p, 1), 1)};
+    }
+  }
+  // The word of the strand whose quarter differs from this one's in `bit`, and whether this one's has it.
+  static DEV u32 across(const u32 (&words)[PARTS], int part, int bit) {
+    return Matrix::from_quarter(words, part, Matrix::a_place(part).quarter ^ bit);
+  }
+  static DEV bool upper(int part, int bit) { return Matrix::a_place(part).quarter & bit; }
 
   // The first (h = 0) or second pair of the codes of step s, as the low bytes of two halves whose high bytes are HIGH.
   template <u32 HIGH>

@@ -58,19 +58,37 @@ impl Problem {
         // With few rows a block would read more activations than weights, so pairs of blocks halve K.
         let cluster = if self.m > 1 && self.row_tiles <= 2 * self.units && self.steps >= 8 { 2 } else { 1 };
         let row_waves = (self.row_tiles * cluster).div_ceil(self.units).min(7);
-        let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= 16);
+        // Each turn along K needs slots of its own, which are large with many tokens.
+        let most_waves = if self.m <= 8 { 16 } else { 14 };
+        let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= most_waves);
         k_splits.filter_map(|k_split| self.decode([1, row_waves, k_split, cluster], [72 << 10, 36 << 10])).next()
     }
 
     fn choose_prefill(&self) -> Tiling {
-        let tokens = match self.m {
-            ..=32 => 32,
-            33..=64 => 64,
-            m if m <= 128 || self.jobs(128, 8) <= self.units => 128,
-            _ => 256,
-        };
-        let cluster = if self.jobs(tokens, 8) * 2 <= self.units && self.steps >= 2 { 2 } else { 1 };
-        Tiling::Prefill { tokens, warpgroups: 2, cluster }
+        let tilings = self.prefills(&[(32, 2), (64, 2), (64, 3), (128, 2), (256, 2)]);
+        tilings.min_by(|&a, &b| self.prefill_time(a).total_cmp(&self.prefill_time(b))).expect("some have no cluster")
+    }
+
+    /// These tokens and warpgroups, with each size of cluster at which all blocks run at once.
+    fn prefills(&self, shapes: &[(usize, usize)]) -> impl Iterator<Item = Tiling> {
+        let all =
+            shapes.iter().flat_map(|&(tokens, warpgroups)| (1..=4).map(move |cluster| (tokens, warpgroups, cluster)));
+        all.filter_map(|(tokens, warpgroups, cluster)| {
+            // A cluster lies within one of the chip's parts, whose units come in pairs but are otherwise uneven.
+            let room = if cluster <= 2 { self.units } else { self.units * 7 / 8 };
+            let fits = cluster == 1 || cluster <= self.steps && self.jobs(tokens, 4 * warpgroups) * cluster <= room;
+            fits.then_some(Tiling::Prefill { tokens, warpgroups, cluster })
+        })
+    }
+
+    /// Microseconds after the launch, fitted to q4_k on an H100. Only the order of two estimates matters.
+    fn prefill_time(&self, tiling: Tiling) -> f64 {
+        let Tiling::Prefill { tokens, warpgroups, cluster } = tiling else { return f64::INFINITY };
+        let rounds = self.jobs(tokens, 4 * warpgroups).div_ceil(self.units) as f64;
+        let depth = (self.steps.div_ceil(cluster) * self.chunks) as f64 / 4.0;
+        let area = (tokens * warpgroups) as f64;
+        let (decoding, multiplying) = (0.3 + 0.24 * warpgroups as f64 + 0.0015 * area, 0.1 + 0.005 * area);
+        rounds * (depth * decoding.max(multiplying) + area * if cluster > 1 { 0.015 } else { 0.003 })
     }
 }
 
@@ -79,8 +97,9 @@ impl Problem {
     /// Every tiling that could be the best, for benchmarks to try.
     pub fn candidates(&self) -> Vec<Tiling> {
         if let Some(routing) = self.routing {
-            let waves =
-                [(4, 2), (4, 4), (8, 2), (8, 4), (8, 8), (16, 8)].into_iter().filter(|_| self.m <= 2 * routing.experts);
+            let waves = [(4, 2), (4, 4), (8, 4), (8, 8), (12, 4), (16, 8), (24, 8)]
+                .into_iter()
+                .filter(|_| self.m <= 2 * routing.experts);
             let grouped = Tiling::routed_samples()
                 .into_iter()
                 .filter(|tiling| tiling.tokens() > 1 && (!tiling.is_hopper() || self.has_wgmma()));
@@ -101,18 +120,10 @@ impl Problem {
                 all.extend(tiling.filter(|tiling| !all.contains(tiling)));
             }
         }
-        for (tokens, most_warpgroups) in [(32, 4), (48, 4), (64, 4), (128, 3), (256, 2)] {
-            let suits = self.m > 8
-                && self.operand != Operand::Int8
-                && tokens < 2 * self.m.max(17)
-                && 4 * tokens >= self.m.min(512);
-            for (warpgroups, cluster) in (2..=most_warpgroups).flat_map(|g| [1, 2, 3, 4, 6, 8].map(|c| (g, c))) {
-                let blocks = self.jobs(tokens, 4 * warpgroups) * cluster;
-                if suits && 3 * blocks > self.units && (cluster == 1 || blocks <= self.units && cluster <= self.steps) {
-                    all.push(Tiling::Prefill { tokens, warpgroups, cluster });
-                }
-            }
-        }
+        let shapes = [(32, 2), (32, 3), (48, 2), (64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2)];
+        let limit = 1.5 * self.prefill_time(self.choose_prefill());
+        let prefills = self.prefills(&shapes).filter(|_| self.m > 8 && self.has_wgmma());
+        all.extend(prefills.filter(|&tiling| self.prefill_time(tiling) < limit));
         all
     }
 }

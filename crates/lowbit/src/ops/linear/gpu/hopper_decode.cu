@@ -87,8 +87,8 @@ struct HopperDecode {
     }
     await_previous_kernel();
     UNROLL for (int t = 0; t < TILES; t++) {
-      const Writer<Y> writer(args, own_tile + t < tiles ? first_tile + own_tile + t : args.row_tiles);
-      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, (turn + t) % K_SPLIT, (own_tile + t) * GROUPS, writer, 0);
+      const Writer<Y> writer(args, own_tile + t < tiles ? first_tile + own_tile + t : args.row_tiles, 0);
+      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, (turn + t) % K_SPLIT, (own_tile + t) * GROUPS, writer);
     }
   }
 };

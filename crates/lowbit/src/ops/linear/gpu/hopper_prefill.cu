@@ -92,11 +92,11 @@ struct HopperPrefill {
     if constexpr (CLUSTER > 1) {
       ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
     UNROLL for (int g = 0; g < GROUPS; g++) shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
-      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer, job.token);
+      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer);
     } else if constexpr (EXIT == Exit::STAGED) {
       store_staged(sums, writer.bias, args, shared, job, wave);
     } else {
-      UNROLL for (int g = 0; g < GROUPS; g++) if (!Job::ROUTED || 8 * g < job.tokens) writer.store(args, sums[g], job.token + 8 * g);
+      UNROLL for (int g = 0; g < GROUPS; g++) writer.store(args, sums[g], 8 * g);
     }
   }
 
@@ -119,18 +119,26 @@ struct HopperPrefill {
     });
   }
 
-  // Eight threads copy each token's 128 bytes, swizzled as a tensor copy would. The rest of a slot keeps what it held,
-  // and its sums are never stored.
+  // A team of eight threads copies each token's 128 bytes, swizzled as a tensor copy would. The rest of a slot keeps
+  // what it held, and its sums are never stored.
   static DEV void gather_activations(const LinearArgs& args, Shared& shared) {
+    constexpr int TEAMS = GATHERERS / 8, TURNS = (TOKENS + TEAMS - 1) / TEAMS;
     typename Ring<X_SLOTS>::Cursor x;
-    const u32 thread = thread_index() - (THREADS - GATHERERS), piece = thread % 8;
+    const u32 team = (thread_index() - (THREADS - GATHERERS)) / 8, piece = thread_index() % 8;
     for_each_job(args, [&](Job job) {
+      u32 inputs[(TURNS + 7) / 8];  // each thread holds its team's row for one turn in eight
+      UNROLL for (int turn = 0; turn < TURNS; turn += 8) {
+        inputs[turn / 8] = job.input(args, min(team + (turn + piece) * TEAMS, job.tokens - 1));
+      }
       for (u32 chunk = 0; chunk < args.steps * CHUNKS; chunk++, x.advance()) {
         const bool inside = 128 * chunk + 16 * piece < args.x_row_bytes;
         const u8* column = (const u8*)args.x + (inside ? 128 * chunk + 16 * piece : 0);
         u64* barrier = shared.x_ring.claim(x);
-        for (u32 i = thread / 8; i < job.tokens; i += GATHERERS / 8) {
-          copy_async(&shared.tiles.x[x.slot][i][16 * (piece ^ i % 8)], column + job.input(args, i) * args.x_stride, inside);
+        UNROLL for (int first = 0; first < TURNS; first += 8) {
+          ROLLED for (u32 turn = first; turn < first + 8 && turn * TEAMS < job.tokens; turn++) {
+            const u32 i = team + turn * TEAMS, input = ptx::shfl_idx<8>(inputs[first / 8], turn);
+            if (i < job.tokens) copy_async(&shared.tiles.x[x.slot][i][16 * (piece ^ i % 8)], column + input * args.x_stride, inside);
+          }
         }
         ptx::cp_async_mbarrier_arrive_noinc(barrier);
       }

@@ -24,7 +24,7 @@ struct Unrouted {
   // The way out for the job's t-th tile.
   template <class Y>
   DEV Writer<Y> writer(const LinearArgs& args, int t) const {
-    return {args, tile + t};
+    return {args, tile + t, token};
   }
 };
 
@@ -57,25 +57,37 @@ struct Routed {
   // Stores a lane's sums for one tile in their routes' rows. A gated tile is 8 rows of gate over the same 8 of up.
   template <class Y>
   struct Scatter {
-    u32 tile, end;
+    u32 tile, tokens;
+    u32 outputs[(TOKENS + WAVE - 1) / WAVE];  // a wave shares the routes, so that no store waits for a load
 
+    DEV Scatter(const LinearArgs& args, const Routed& job, int t) : tile(job.own_tile + t), tokens(job.tokens) {
+      UNROLL for (int i = 0; i < TOKENS; i += WAVE) {
+        outputs[i / WAVE] = route(args, job.token + min<u32>(i + lane_index(), tokens - 1)).output;
+      }
+    }
     template <class Values>
     DEV void store(const LinearArgs& args, const Values& values, u32 first) const {
+      if (first >= tokens) return;
       Sums sums;
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = values[i] * args.inverse_gain;
+      if (args.gated) {
+        Sums ups;
+        UNROLL for (int i = 0; i < Matrix::SUMS; i++) ups[i] = Matrix::sum_below(sums, i);
+        UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = times_sigmoid(sums[i], sums[i]) * ups[i];
+      }
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, place = first + Matrix::sum_column(i);
+        const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, token = first + Matrix::sum_column(i);
         const u32 height = args.gated ? 8 : 16, row = height * tile + line;
-        const f32 value = args.gated ? times_sigmoid(sums[i], sums[i]) * Matrix::sum_below(sums, i) : sums[i];
-        if (place >= end || line >= height || row >= args.n) continue;
-        ((Y*)args.y)[route(args, place).output * args.y_strides[0] + row * args.y_strides[1]] = from_f32<Y>(value);
+        const u32 output = shuffle(outputs[first / WAVE], token % WAVE);
+        Y* place = (Y*)args.y + output * args.y_strides[0] + row * args.y_strides[1];
+        if (token < tokens && line < height && row < args.n) *place = from_f32<Y>(sums[i]);
       }
     }
   };
 
   DEV u32 input(const LinearArgs& args, int i) const { return route(args, token + i).input; }
   template <class Y>
-  DEV Scatter<Y> writer(const LinearArgs&, int t) const {
-    return {own_tile + t, token + tokens};
+  DEV Scatter<Y> writer(const LinearArgs& args, int t) const {
+    return {args, *this, t};
   }
 };

@@ -80,11 +80,11 @@ struct Exchange {
   }
   // Totals and stores this block's part of a tile, whose units begin at `first`. The tile's waves take turns.
   template <int GROUPS, class Y>
-  DEV void finish(const LinearArgs& args, Parts& parts, u32 rank, int turn, u32 first, const Writer<Y>& writer, u32 token) {
+  DEV void finish(const LinearArgs& args, Parts& parts, u32 rank, int turn, u32 first, const Writer<Y>& writer) {
     ptx::mbarrier_wait_parity(&arrived, 0);
     const u32 own = (rank + CLUSTER - first % CLUSTER) % CLUSTER + turn * CLUSTER;
     UNROLL for (int i = 0; i < GROUPS; i += CLUSTER * TURNS) {
-      if (own + i < GROUPS) writer.store(args, parts.total((first + own + i) / CLUSTER), token + 8 * (own + i));
+      if (own + i < GROUPS) writer.store(args, parts.total((first + own + i) / CLUSTER), 8 * (own + i));
     }
   }
 };

@@ -46,7 +46,7 @@ struct Portable {
     };
     const auto fetch_activations = [&](u32 slice) {
       constexpr int PIECES = SLICE_BYTES / 16;
-      for (int i = thread_index(); i < tokens * K_SPLIT * PIECES; i += THREADS) {
+      ROLLED for (int i = thread_index(); i < tokens * K_SPLIT * PIECES; i += THREADS) {
         const int token = i / (K_SPLIT * PIECES), whose = i / PIECES % K_SPLIT, byte = i % PIECES * 16;
         const u64 offset = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES + byte;
         const bool inside = offset < args.x_row_bytes;
@@ -85,7 +85,7 @@ struct Portable {
     UNROLL for (int t = 0; t < TILES; t++) {
       const auto writer = job.template writer<Y>(args, first_tile + t);
       UNROLL for (int g = 0; g < GROUPS; g++) {
-        const u32 token = job.token + g * Matrix::COLUMNS, i = t * GROUPS + g;
+        const u32 token = g * Matrix::COLUMNS, i = t * GROUPS + g;
         if constexpr (K_SPLIT == 1) {
           writer.store(args, sums[t][g], token);
         } else if (i % K_SPLIT == turn) {

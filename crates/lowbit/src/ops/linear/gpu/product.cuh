@@ -10,13 +10,14 @@ DEV f32 bias_of(const LinearArgs& args, u32 row) {
   return BiasType(args.bias_type) == BiasType::F16 ? to_f32(f16{bits}) : to_f32(bf16{bits});
 }
 
-// Stores a lane's sums for one tile of rows, as Y.
+// Stores a lane's sums for one tile of rows, as Y. It counts tokens from `base` on.
 template <class Y>
 struct Writer {
   Y* outputs[Matrix::A_PARTS];  // of the first token; null for a row past the end
   f32 bias[Matrix::A_PARTS];
+  u32 base;
 
-  DEV Writer(const LinearArgs& args, u32 tile) {
+  DEV Writer(const LinearArgs& args, u32 tile, u32 token) : base(token) {
     UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
       const u32 row = 16 * tile + Matrix::a_place(p).line;
       outputs[p] = row < args.n ? (Y*)args.y + row * args.y_strides[1] : nullptr;
@@ -27,7 +28,7 @@ struct Writer {
   template <class Values>
   DEV void store(const LinearArgs& args, const Values& sums, u32 first) const {
     UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-      const u32 token = first + Matrix::sum_column(i), p = Matrix::sum_part(i);
+      const u32 token = base + first + Matrix::sum_column(i), p = Matrix::sum_part(i);
       const Y value = from_f32<Y>(fma(sums[i], args.inverse_gain, bias[p]));
       if (token < args.m && outputs[p]) outputs[p][token * args.y_strides[0]] = value;
     }

@@ -53,8 +53,8 @@ struct Tq1_0 : Strand<96, 48> {
 
   // Digit n of the low byte of each half, in the high byte.
   static DEV u32 digits(u32 bytes, int n) {
-    UNROLL for (int i = 0; i <= n; i++) bytes = (bytes & 0x00FF00FF) * 3;
-    return bytes;
+    const u32 power = (n & 1 ? 3 : 1) * (n & 2 ? 9 : 1) * (n & 4 ? 81 : 1);
+    return ((bytes & 0x00FF00FF) * power & 0x00FF00FF) * 3;
   }
   DEV u32 codes(int step) const {
     if (step == 15) {  // four bytes serve the whole row
