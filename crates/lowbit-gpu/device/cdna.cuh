@@ -42,6 +42,7 @@ DEV f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 DEV f32 sqrt(f32 x) { return __builtin_sqrtf(x); }
 DEV f32 round_even(f32 x) { return __builtin_rintf(x); }
 DEV f32 exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+DEV f32 log2(f32 x) { return __builtin_amdgcn_logf(x); }
 
 DEV f32 to_f32(f16 x) { return bit_cast<_Float16>(x); }
 

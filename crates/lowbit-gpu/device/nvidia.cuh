@@ -36,6 +36,8 @@ DEV f32 sqrt(f32 x) { return ptx::sqrt_rn(x); }
 DEV f32 round_even(f32 x) { return ptx::cvt_rni(x); }
 // Within 2 units in the last place; a subnormal result is zero.
 DEV f32 exp2(f32 x) { return ptx::ex2_approx(x); }
+// Within 2^-22 times the larger of the result and 1; a subnormal counts as zero.
+DEV f32 log2(f32 x) { return ptx::lg2_approx(x); }
 
 DEV f32 to_f32(f16 x) { return ptx::cvt_f32_f16(x.bits); }
 

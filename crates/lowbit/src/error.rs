@@ -64,6 +64,9 @@ pub(crate) enum Fault {
     Position,
     KeyLength,
     Expert,
+    Slot,
+    Page,
+    QueryStart,
 }
 
 impl Fault {
@@ -73,6 +76,9 @@ impl Fault {
             _ if code == Self::Position as u32 => "a token's position",
             _ if code == Self::KeyLength as u32 => "the key length of an attention",
             _ if code == Self::Expert as u32 => "an expert's id",
+            _ if code == Self::Slot as u32 => "a token's slot in a cache",
+            _ if code == Self::Page as u32 => "a page of a cache",
+            _ if code == Self::QueryStart as u32 => "the start of a sequence's queries",
             _ => "an index",
         };
         Error::IndexOutOfRange { what }

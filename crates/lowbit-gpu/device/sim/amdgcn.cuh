@@ -42,6 +42,7 @@ DEV Sums mfma(Operand a, Operand b, Sums sums, int cbsz, int abid, int blgp) {
 
 #define __builtin_amdgcn_perm amdgcn::perm
 #define __builtin_amdgcn_exp2f sim::exp2_flushed
+#define __builtin_amdgcn_logf sim::log2_flushed
 #define __builtin_elementwise_fma amdgcn::pk_fma
 
 #define __builtin_amdgcn_mfma_f32_16x16x16f16 amdgcn::mfma<sim::Element::F16>

@@ -43,6 +43,7 @@ void await_copies(int pending);
 [[gnu::const]] u32 fma_pair(Element element, u32 a, u32 b, u32 c);
 // Subnormal results are zero.
 [[gnu::const]] f32 exp2_flushed(f32 x);
+[[gnu::const]] f32 log2_flushed(f32 x);
 
 #pragma GCC visibility pop
 

@@ -15,6 +15,7 @@ enum class Op {
   Sqrt,
   RoundEven,
   Exp2,
+  Log2,
   Unpack2,
   Pack2,
   Fma2,
@@ -51,6 +52,7 @@ struct Apply {
       case Op::Sqrt: return bit_cast<u32>(sqrt(abs(x)));
       case Op::RoundEven: return bit_cast<u32>(round_even(x));
       case Op::Exp2: return bit_cast<u32>(exp2(x));
+      case Op::Log2: return bit_cast<u32>(log2(x));
       case Op::Unpack2: return bit_cast<u32>(b % 2 ? unpack2<T>(a)[1] : unpack2<T>(a)[0]);
       case Op::Pack2: return pack2<T>(x, y);
       case Op::Fma2:

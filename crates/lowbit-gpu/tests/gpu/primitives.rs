@@ -14,6 +14,7 @@ pub const TESTS: Tests<Gpu> = tests![
     bit_operations_pick_the_right_bits,
     float_operations_round_once,
     exp2_is_within_two_ulps,
+    log2_keeps_22_bits,
     every_16_bit_float_widens_exactly,
     pack2_rounds_to_nearest_even,
     fma2_rounds_once,
@@ -109,6 +110,16 @@ fn exp2_is_within_two_ulps(gpu: &Gpu) {
     for (result, x) in apply(gpu, "Op::Exp2", &F16, &cases).into_iter().zip(xs) {
         let expected = if x < -126.0 { 0.0 } else { f64::from(x).exp2() as f32 };
         assert!(result.abs_diff(expected.to_bits()) <= if expected.is_normal() { 2 } else { 0 }, "exp2({x})");
+    }
+}
+
+fn log2_keeps_22_bits(gpu: &Gpu) {
+    let xs: Vec<f32> = (0..1023).map(|i| 1.031f32.powi(i - 100)).chain([0.0]).collect();
+    let cases: Vec<_> = xs.iter().map(|x| [x.to_bits(), 0, 0]).collect();
+    for (result, x) in apply(gpu, "Op::Log2", &F16, &cases).into_iter().zip(xs) {
+        let (result, expected) = (f64::from(f32::from_bits(result)), f64::from(x).log2());
+        let near = x > 0.0 && (result - expected).abs() <= expected.abs().max(1.0) / f64::from(1 << 22);
+        assert!(near || result == expected, "log2({x}) is {result}");
     }
 }
 

@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use crate::{Activations, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] = &["linear", "formats", "experts", "rows"];
+pub const SUITES: &[&str] = &["linear", "formats", "experts", "attention", "rows"];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -41,11 +41,11 @@ pub struct Options {
 pub struct Measurement {
     /// The op's name.
     pub op: &'static str,
-    /// The weight's format.
+    /// The format of the weight, or of the keys and values.
     pub format: Format,
     /// What the activations were rounded to.
     pub activations: Activations,
-    /// M, N and K.
+    /// M, N and K. For attention they are the queries, the keys and the head size.
     pub shape: [usize; 3],
     /// The GPU kernel and its tiling.
     pub tiling: Option<String>,
@@ -74,11 +74,12 @@ pub fn run<E: From<Error>>(
         "linear" => ops::linear::bench::linear,
         "formats" => ops::linear::bench::formats,
         "experts" => ops::experts::bench::experts,
+        "attention" => ops::attention::bench::attention,
         "rows" => ops::softmax::bench::rows,
         _ => Err(Error::UnknownName {
             what: "suite",
             name: suite.to_owned(),
-            expected: "linear, formats, experts or rows",
+            expected: "linear, formats, experts, attention or rows",
         })?,
     };
     let mut outcome = Ok(());

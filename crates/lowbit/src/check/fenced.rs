@@ -1,5 +1,6 @@
 //! Operands that lie inside a larger tensor, so that an access outside them shows.
 
+use super::round_all;
 use crate::{DType, Result, Stream, Tensor, View, ViewMut};
 
 const GUARD: usize = 256;
@@ -57,6 +58,8 @@ impl Fenced {
         fence: f32,
     ) -> Result<Self> {
         let (mut outer, last, transposed) = (shape.to_vec(), shape.len() - 1, placement == Placement::Transposed);
+        let block = dtype.block_len();
+        outer[last] /= block;
         if transposed {
             outer.swap(0, last);
         }
@@ -69,10 +72,12 @@ impl Fenced {
         let start = GUARD + usize::from(placement == Placement::Odd);
         let len = start + outer.iter().product::<usize>() + GUARD;
         let window = Window { start, outer, row, transposed };
-        let mut flat = vec![fence; len];
-        let layout = through!(&window, View::from_slice(&flat, [len])?).layout;
-        assert_eq!(values.len(), layout.count());
-        layout.runs().flatten().zip(values).for_each(|(at, &value)| flat[at] = value);
+        let mut flat = vec![fence; len * block];
+        let layout = through!(&window, View::from_slice(&flat[..len], [len])?).layout;
+        assert_eq!(values.len(), layout.count() * block);
+        let places = layout.runs().flat_map(|run| run.start * block..run.end * block);
+        places.zip(values).for_each(|(at, &value)| flat[at] = value);
+        let fence = round_all(dtype, &vec![fence; block])[0];
         Ok(Self { tensor: Tensor::from_f32(stream, dtype, &flat, [len])?, window, fence })
     }
 
@@ -87,8 +92,9 @@ impl Fenced {
     /// The elements, and whether everything around them is as it was.
     pub(super) fn read(&self, stream: &Stream) -> Result<(Vec<f32>, bool)> {
         let mut flat = self.tensor.view().to_f32_vec(stream)?;
-        let values: Vec<f32> =
-            self.view().layout.runs().flatten().map(|at| std::mem::replace(&mut flat[at], self.fence)).collect();
+        let (layout, block) = (self.view().layout, self.tensor.dtype().block_len());
+        let places = layout.runs().flat_map(|run| run.start * block..run.end * block);
+        let values = Vec::from_iter(places.map(|at| std::mem::replace(&mut flat[at], self.fence)));
         Ok((values, flat.iter().all(|&value| value == self.fence)))
     }
 }

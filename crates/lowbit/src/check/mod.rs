@@ -12,7 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub(crate) use far::Far;
 pub(crate) use fenced::{Fenced, Placement};
-pub(crate) use random::{Random, round_to};
+pub(crate) use random::{Random, round_all, round_to};
 pub(crate) use trial::{Trial, bound, relative_error};
 
 use crate::cpu::simd::Isa;

@@ -4,7 +4,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
-use crate::tensor::{Float, with_float};
+use crate::tensor::{Float, codec, with_float};
 use crate::{DType, Format, Result};
 
 pub(crate) struct Random(SmallRng);
@@ -61,4 +61,17 @@ impl Random {
 /// The nearest value of a float type.
 pub(crate) fn round_to(dtype: DType, value: f32) -> f32 {
     with_float!(dtype, T => Float::to_f32(<T as Float>::from_f32(value)))
+}
+
+/// What a tensor of any type but u32 keeps of these values.
+pub(crate) fn round_all(dtype: DType, values: &[f32]) -> Vec<f32> {
+    if dtype.is_float() {
+        return values.iter().map(|&value| round_to(dtype, value)).collect();
+    }
+    let (mut values, mut element) = (values.to_vec(), vec![0; dtype.size()]);
+    for block in values.chunks_mut(dtype.block_len()) {
+        codec::encode(dtype, block, &mut element);
+        codec::decode(dtype, &element, block);
+    }
+    values
 }

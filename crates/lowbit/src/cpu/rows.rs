@@ -3,14 +3,14 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use crate::tensor::{Float, with_float};
+use crate::tensor::{Float, codec, with_float};
 use crate::{DType, View, ViewMut};
 
 /// Independent sums, so that the compiler can keep them in vectors.
 const LANES: usize = 16;
 
 /// The offset of the element `at`, and the step to the next one in its row.
-fn locate(strides: &[usize], at: &[usize]) -> (usize, usize) {
+pub(crate) fn locate(strides: &[usize], at: &[usize]) -> (usize, usize) {
     (at.iter().zip(strides).map(|(index, stride)| index * stride).sum(), strides[at.len() - 1])
 }
 
@@ -19,6 +19,13 @@ pub(crate) fn load(view: &View, at: &[usize], values: &mut [f32]) {
     let (start, step) = locate(view.strides(), at);
     if (view.dtype(), step) == (DType::F16, 1) {
         return view.host::<f16>()[start..][..values.len()].convert_to_f32_slice(values);
+    }
+    if !view.dtype().is_float() {
+        let (dtype, bytes) = (view.dtype(), view.host_bytes());
+        for (i, values) in values.chunks_mut(dtype.block_len()).enumerate() {
+            codec::decode(dtype, &bytes[(start + i * step) * dtype.size()..][..dtype.size()], values);
+        }
+        return;
     }
     with_float!(view.dtype(), T => {
         let (source, widen) = (view.host::<T>()[start..].iter(), |(to, &from): (&mut f32, &T)| *to = Float::to_f32(from));
@@ -35,6 +42,13 @@ pub(crate) fn store(view: &mut ViewMut, at: &[usize], values: &[f32]) {
     let (start, step) = locate(view.strides(), at);
     if (view.dtype(), step) == (DType::F16, 1) {
         return view.host::<f16>()[start..][..values.len()].convert_from_f32_slice(values);
+    }
+    if !view.dtype().is_float() {
+        let (dtype, bytes) = (view.dtype(), view.host_bytes());
+        for (i, values) in values.chunks(dtype.block_len()).enumerate() {
+            codec::encode(dtype, values, &mut bytes[(start + i * step) * dtype.size()..][..dtype.size()]);
+        }
+        return;
     }
     with_float!(view.dtype(), T => {
         let round = |(to, &from): (&mut T, &f32)| *to = Float::from_f32(from);

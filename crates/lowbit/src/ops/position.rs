@@ -4,7 +4,7 @@ use lowbit_gpu::{In, Out, Source, kernel_args, source};
 
 use crate::error::Fault;
 use crate::error::require;
-use crate::{DType, Result, Stream, Tensor, View};
+use crate::{Result, Stream, Tensor, View};
 
 /// A place in a sequence. A `usize`, a `&Tensor` and a [`View`] convert into it.
 ///
@@ -29,7 +29,7 @@ impl<'a> Position<'a> {
     pub(super) fn checked(self, stream: &Stream, op: &'static str, count: usize) -> Result<Self> {
         let Some(tensor) = self.tensor else { return Ok(self) };
         tensor.require_on(stream, op, "the position")?;
-        require!(tensor.dtype() == DType::U32, DType, op, "the position is {}, not u32", tensor.dtype());
+        tensor.require_indices(stream, op, "the position")?;
         let (shape, len) = (tensor.shape(), tensor.layout.count());
         require!(len == 1 || shape == [count], Shape, op, "the position is {shape:?}, not one value or [{count}]");
         Ok(Self { tensor: Some(tensor.reshape([len])?), ..self })

@@ -25,7 +25,8 @@ DEV Vec<u32, CHUNK / 2> pack_chunk(const Chunk& values) {
 struct Any;
 
 struct Row {
-  enum Type { F32, F16, BF16 };
+  // The methods here serve the first three.
+  enum Type { F32, F16, BF16, U32, U8, FP8, Q8_0, Q4_0 };
 
   u8* start;
   u64 step;

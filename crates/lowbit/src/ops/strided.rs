@@ -1,16 +1,14 @@
-//! A view of floats as a kernel's argument. strided.cuh reads and writes through it.
+//! A view as a kernel's argument. strided.cuh reads and writes through it.
 
 use lowbit_gpu::{In, Param, Source, Stream, kernel_args, source};
 
 use crate::{DType, View, ViewMut};
 
 pub(super) const STRIDED: Source = source!("strided.cuh");
+pub(super) const CACHE: Source = source!("cache.cuh");
 
 /// The values that a thread moves at once.
 pub(super) const CHUNK: usize = 8;
-
-/// In the order of `Row::Type`.
-const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
 
 kernel_args! {
     pub(super) struct Strided {
@@ -44,7 +42,7 @@ impl Strided {
         let mut present = operands.iter().filter(|operand| operand.data != In::NULL).peekable();
         let element = present.peek().map_or(0, |operand| operand.element);
         let alike = present.all(|operand| operand.element == element && operand.aligned != 0);
-        alike.then(|| TYPES[element as usize].into())
+        alike.then(|| DType::ALL[element as usize].into())
     }
 
     /// The view has one to four dimensions.
@@ -55,7 +53,7 @@ impl Strided {
             strides[dim] = (stride * view.dtype().size()) as u64;
         }
         let starts = strides.iter().fold(data.address(), |bits, stride| bits | stride);
-        let element = TYPES.iter().position(|&dtype| dtype == view.dtype()).expect("the type has been checked") as u32;
+        let element = DType::ALL.iter().position(|&dtype| dtype == view.dtype()).expect("all types are listed") as u32;
         Self { data, strides, step: step as u64, element, aligned: (step == 1 && starts.is_multiple_of(16)).into() }
     }
 }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use half::{bf16, f16};
 
+use super::codec::BLOCK;
 use crate::{Error, Result};
 
 /// The type of a tensor's elements. It displays in lower case and parses in any.
@@ -19,17 +20,37 @@ pub enum DType {
     Bf16,
     /// Token ids, positions and other indices.
     U32,
+    /// Boolean masks.
+    U8,
+    /// For caches: OCP's E4M3, which is rounded to nearest even and stops at ±448. An infinity becomes NaN.
+    Fp8,
+    /// For caches: an element is one block of [`Format::Q8_0`](crate::Format::Q8_0), so heads of `d` values have a
+    /// last dimension of `d / 32`.
+    Q8_0,
+    /// For caches: like `Q8_0`, with blocks of [`Format::Q4_0`](crate::Format::Q4_0).
+    Q4_0,
 }
 
 impl DType {
     pub(crate) const FLOATS: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+    /// In the order of `Row::Type` in device code.
+    pub(crate) const ALL: [Self; 8] =
+        [Self::F32, Self::F16, Self::Bf16, Self::U32, Self::U8, Self::Fp8, Self::Q8_0, Self::Q4_0];
 
     /// The bytes of one element.
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
             Self::F16 | Self::Bf16 => 2,
+            Self::U8 | Self::Fp8 => 1,
+            Self::Q8_0 => 2 + BLOCK,
+            Self::Q4_0 => 2 + BLOCK / 2,
         }
+    }
+
+    /// The values in one element.
+    pub const fn block_len(self) -> usize {
+        if matches!(self, Self::Q8_0 | Self::Q4_0) { BLOCK } else { 1 }
     }
 
     /// The name in lower case. Device code calls the type the same.
@@ -39,11 +60,20 @@ impl DType {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::U32 => "u32",
+            Self::U8 => "u8",
+            Self::Fp8 => "fp8",
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
         }
     }
 
     pub(crate) fn is_float(self) -> bool {
         Self::FLOATS.contains(&self)
+    }
+
+    /// Whether it is one of the types that only caches have.
+    pub(crate) fn is_encoded(self) -> bool {
+        matches!(self, Self::Fp8 | Self::Q8_0 | Self::Q4_0)
     }
 }
 
@@ -57,8 +87,12 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let known = Self::FLOATS.into_iter().chain([Self::U32]).find(|d| d.name().eq_ignore_ascii_case(name.trim()));
-        known.ok_or_else(|| Error::UnknownName { what: "type", name: name.into(), expected: "f32, f16, bf16 or u32" })
+        let known = Self::ALL.into_iter().find(|d| d.name().eq_ignore_ascii_case(name.trim()));
+        known.ok_or_else(|| Error::UnknownName {
+            what: "type",
+            name: name.into(),
+            expected: "f32, f16, bf16, u32, u8, fp8, q8_0 or q4_0",
+        })
     }
 }
 
@@ -86,7 +120,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => Bf16, u32 => U32);
+elements!(f32 => F32, f16 => F16, bf16 => Bf16, u32 => U32, u8 => U8);
 
 /// The element types that arithmetic takes through f32.
 pub(crate) trait Float: Element {

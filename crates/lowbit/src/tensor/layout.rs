@@ -23,8 +23,8 @@ pub(crate) struct Layout {
 impl Layout {
     pub fn contiguous(op: &'static str, shape: &[usize]) -> Result<Self> {
         require!(shape.len() <= MAX_RANK, Shape, op, "rank {} is over the limit of {MAX_RANK}", shape.len());
-        // With room for elements of eight bytes, so that no count of bytes can overflow either.
-        let bytes = shape.iter().try_fold(8isize, |bytes, &size| bytes.checked_mul(size.max(1).try_into().ok()?));
+        // With room for elements of 64 bytes, so that no count of bytes can overflow either.
+        let bytes = shape.iter().try_fold(64isize, |bytes, &size| bytes.checked_mul(size.max(1).try_into().ok()?));
         require!(bytes.is_some(), Shape, op, "the shape {shape:?} has too many elements");
         let mut layout = Self { rank: shape.len(), shape: [1; MAX_RANK], strides: [1; MAX_RANK], offset: 0 };
         let mut stride = 1;

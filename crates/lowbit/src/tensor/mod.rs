@@ -1,5 +1,6 @@
 //! Tensors and views of them.
 
+pub(crate) mod codec;
 mod dtype;
 mod layout;
 mod transfer;
@@ -54,9 +55,9 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Like [`from_slice`](Self::from_slice), rounding to a float type.
+    /// Like [`from_slice`](Self::from_slice), rounding or encoding to any type but u32.
     pub fn from_f32(stream: &Stream, dtype: DType, values: &[f32], shape: impl AsRef<[usize]>) -> Result<Self> {
-        layout_of("from_f32", values.len(), shape.as_ref())?;
+        layout_of("from_f32", values.len() / dtype.block_len(), shape.as_ref())?;
         let mut tensor = Self::zeros(stream, dtype, shape)?;
         tensor.view_mut().copy_from_f32(stream, values)?;
         Ok(tensor)

@@ -1,7 +1,11 @@
 //! Moving elements between a view and the caller's slices.
 
+use std::ops::Range;
+
+use bytemuck::Pod;
+
 use super::view::Memory;
-use super::{Element, Float, View, ViewMut, with_float};
+use super::{DType, Element, Float, View, ViewMut, codec, with_float};
 use crate::error::require;
 use crate::stream::Queue;
 use crate::{Result, Stream};
@@ -9,67 +13,106 @@ use crate::{Result, Stream};
 /// A download costs about as much as this many more bytes in it.
 const DOWNLOAD_OVERHEAD: usize = 64 << 10;
 
+/// From a range of elements to the range of the `T`s that they are made of.
+fn in_units<T>(dtype: DType) -> impl Fn(Range<usize>) -> Range<usize> + Copy {
+    let units = dtype.size() / size_of::<T>();
+    move |range| range.start * units..range.end * units
+}
+
 impl View<'_> {
     /// Waits for the stream and gives the elements in row-major order.
     pub fn to_vec<T: Element>(&self, stream: &Stream) -> Result<Vec<T>> {
         self.require_on(stream, "to_vec", "the tensor")?;
         require!(self.dtype == T::DTYPE, DType, "to_vec", "the tensor is {}, not {}", self.dtype, T::DTYPE);
-        let (size, span) = (size_of::<T>(), self.layout.span());
+        self.download(stream)
+    }
+
+    /// Like [`to_vec`](Self::to_vec), widening or decoding any type but u32 to f32.
+    pub fn to_f32_vec(&self, stream: &Stream) -> Result<Vec<f32>> {
+        let dtype = self.dtype;
+        self.require_on(stream, "to_f32_vec", "the tensor")?;
+        require!(dtype != DType::U32, DType, "to_f32_vec", "the tensor is u32, which f32 cannot hold");
+        if dtype.is_float() {
+            return with_float!(dtype, T => Ok(self.download::<T>(stream)?.into_iter().map(Float::to_f32).collect()));
+        }
+        let (bytes, mut values) = (self.download(stream)?, vec![0.0; self.layout.count() * dtype.block_len()]);
+        for (element, values) in bytes.chunks(dtype.size()).zip(values.chunks_mut(dtype.block_len())) {
+            codec::decode(dtype, element, values);
+        }
+        Ok(values)
+    }
+
+    /// The elements, each as one or more `T`s. The caller has checked the device.
+    pub(crate) fn download<T: Pod>(&self, stream: &Stream) -> Result<Vec<T>> {
+        let (size, units) = (size_of::<T>(), in_units::<T>(self.dtype));
+        let (span, len) = (units(self.layout.span()), units(0..self.layout.count()).end);
+        let runs = || self.layout.runs().map(units);
         let gather = |memory: &[T]| {
-            let mut values = Vec::with_capacity(self.layout.count());
-            self.layout.runs().for_each(|run| values.extend(&memory[run.start - span.start..run.end - span.start]));
+            let mut values = Vec::with_capacity(len);
+            runs().for_each(|run| values.extend(&memory[run.start - span.start..run.end - span.start]));
             values
         };
         let (Memory::Gpu(buffer), Queue::Gpu(queue), false) = (self.memory, &stream.queue, span.is_empty()) else {
             stream.synchronize()?;
-            return Ok(if span.is_empty() { Vec::new() } else { gather(self.host()) });
+            return Ok(if span.is_empty() { Vec::new() } else { gather(bytemuck::cast_slice(self.host_bytes())) });
         };
-        let download = |range: std::ops::Range<usize>| -> Result<Vec<T>> {
+        let download = |range: Range<usize>| -> Result<Vec<T>> {
             let mut values = vec![T::zeroed(); range.len()];
             queue.download(buffer, range.start * size, bytemuck::cast_slice_mut(&mut values))?;
             Ok(values)
         };
-        match self.layout.runs().count() {
+        match runs().count() {
             1 => download(span),
-            runs if (span.len() - self.layout.count()) * size <= runs * DOWNLOAD_OVERHEAD => {
-                Ok(gather(&download(span.clone())?))
-            }
-            _ => Ok(self.layout.runs().map(download).collect::<Result<Vec<_>>>()?.concat()),
+            count if (span.len() - len) * size <= count * DOWNLOAD_OVERHEAD => Ok(gather(&download(span.clone())?)),
+            _ => Ok(runs().map(download).collect::<Result<Vec<_>>>()?.concat()),
         }
-    }
-
-    /// Like [`to_vec`](Self::to_vec), widening any float type to f32.
-    pub fn to_f32_vec(&self, stream: &Stream) -> Result<Vec<f32>> {
-        self.require_floats(stream, "to_f32_vec", "the tensor")?;
-        with_float!(self.dtype, T => Ok(self.to_vec::<T>(stream)?.into_iter().map(Float::to_f32).collect()))
     }
 }
 
 impl ViewMut<'_> {
     /// Sets the elements, given in row-major order, after the stream's work so far.
-    pub fn copy_from_slice<T: Element>(&mut self, stream: &Stream, mut values: &[T]) -> Result<()> {
+    pub fn copy_from_slice<T: Element>(&mut self, stream: &Stream, values: &[T]) -> Result<()> {
         const OP: &str = "copy_from_slice";
-        self.require_on(stream, OP, "the tensor")?;
         require!(self.dtype == T::DTYPE, DType, OP, "the tensor is {}, not {}", self.dtype, T::DTYPE);
-        let (layout, len) = (self.layout, values.len());
-        require!(len == layout.count(), Shape, OP, "{len} values do not make the shape {:?}", self.shape());
-        for run in layout.runs() {
+        self.require_room(stream, OP, values.len())?;
+        self.upload(stream, bytemuck::cast_slice(values))
+    }
+
+    /// Like [`copy_from_slice`](Self::copy_from_slice), rounding or encoding to any type but u32.
+    pub fn copy_from_f32(&mut self, stream: &Stream, values: &[f32]) -> Result<()> {
+        let dtype = self.dtype;
+        require!(dtype != DType::U32, DType, "copy_from_f32", "the tensor is u32, which f32 cannot hold");
+        self.require_room(stream, "copy_from_f32", values.len())?;
+        if dtype.is_float() {
+            return with_float!(dtype, T => {
+                self.copy_from_slice(stream, &values.iter().map(|&value| Float::from_f32(value)).collect::<Vec<T>>())
+            });
+        }
+        let mut bytes = vec![0; self.layout.count() * dtype.size()];
+        for (values, element) in values.chunks(dtype.block_len()).zip(bytes.chunks_mut(dtype.size())) {
+            codec::encode(dtype, values, element);
+        }
+        self.upload(stream, &bytes)
+    }
+
+    fn require_room(&self, stream: &Stream, op: &'static str, len: usize) -> Result<()> {
+        let fits = len == self.layout.count() * self.dtype.block_len();
+        require!(fits, Shape, op, "{len} values do not make the shape {:?} of {}", self.shape(), self.dtype);
+        self.require_on(stream, op, "the tensor")
+    }
+
+    /// The caller has checked the device and the number of bytes.
+    pub(crate) fn upload(&mut self, stream: &Stream, mut bytes: &[u8]) -> Result<()> {
+        let (layout, start) = (self.layout, self.layout.offset() * self.dtype.size());
+        for run in layout.runs().map(in_units::<u8>(self.dtype)) {
             let piece;
-            (piece, values) = values.split_at(run.len());
+            (piece, bytes) = bytes.split_at(run.len());
             if let (Memory::Gpu(buffer), Queue::Gpu(queue)) = (&self.memory, &stream.queue) {
-                queue.upload(buffer, run.start * size_of::<T>(), bytemuck::cast_slice(piece))?;
+                queue.upload(buffer, run.start, piece)?;
             } else {
-                self.host()[run.start - layout.offset()..][..piece.len()].copy_from_slice(piece);
+                self.host_bytes()[run.start - start..][..piece.len()].copy_from_slice(piece);
             }
         }
         Ok(())
-    }
-
-    /// Like [`copy_from_slice`](Self::copy_from_slice), rounding to the view's float type.
-    pub fn copy_from_f32(&mut self, stream: &Stream, values: &[f32]) -> Result<()> {
-        self.require_floats(stream, "copy_from_f32", "the tensor")?;
-        with_float!(self.dtype, T => {
-            self.copy_from_slice(stream, &values.iter().map(|&value| Float::from_f32(value)).collect::<Vec<T>>())
-        })
     }
 }

@@ -88,6 +88,32 @@ macro_rules! common_to_views {
                 self.require_on(stream, op, name)
             }
 
+            /// Refuses anything but u32 on the stream's device.
+            pub(crate) fn require_indices(&self, stream: &Stream, op: &'static str, name: &'static str) -> Result<()> {
+                require!(self.dtype == DType::U32, DType, op, "{name} is {}, not u32", self.dtype);
+                self.require_on(stream, op, name)
+            }
+
+            /// The shape in values. Refuses anything but a type that a cache can have, on the stream's device.
+            pub(crate) fn cache_shape(
+                &self,
+                stream: &Stream,
+                op: &'static str,
+                name: &'static str,
+            ) -> Result<Vec<usize>> {
+                let (dtype, mut shape) = (self.dtype, self.shape().to_vec());
+                let fits = dtype.is_float() || dtype.is_encoded();
+                require!(fits, DType, op, "{name} is {dtype}, not a float type, fp8, q8_0 or q4_0");
+                self.require_on(stream, op, name)?;
+                shape.last_mut().into_iter().for_each(|len| *len *= dtype.block_len());
+                Ok(shape)
+            }
+
+            fn byte_span(&self) -> Range<usize> {
+                let (span, size) = (self.layout.span(), self.dtype.size());
+                span.start * size..span.end * size
+            }
+
             fn gpu(&self) -> Option<&'a Gpu> {
                 match self.memory {
                     Memory::Host(_) => None,
@@ -133,8 +159,13 @@ impl<'a> View<'a> {
 
     /// The memory from the first element to the last; index it by the strides. The caller has checked device and type.
     pub(crate) fn host<T: Element>(&self) -> &'a [T] {
-        let (Memory::Host(bytes), true) = (self.memory, self.dtype == T::DTYPE) else { unreachable!("{self:?}") };
-        &bytemuck::cast_slice(bytes)[self.layout.span()]
+        assert_eq!(self.dtype, T::DTYPE);
+        bytemuck::cast_slice(self.host_bytes())
+    }
+
+    pub(crate) fn host_bytes(&self) -> &'a [u8] {
+        let Memory::Host(bytes) = self.memory else { unreachable!("{self:?}") };
+        &bytes[self.byte_span()]
     }
 
     /// The first element's address, for a kernel on `stream`.
@@ -171,10 +202,14 @@ impl<'a> ViewMut<'a> {
 
     /// The memory from the first element to the last; index it by the strides. The caller has checked device and type.
     pub(crate) fn host<T: Element>(&mut self) -> &mut [T] {
-        let (Memory::Host(bytes), true) = (&mut self.memory, self.dtype == T::DTYPE) else {
-            unreachable!("the view is not {} on the host", T::DTYPE)
-        };
-        &mut bytemuck::cast_slice_mut(bytes)[self.layout.span()]
+        assert_eq!(self.dtype, T::DTYPE);
+        bytemuck::cast_slice_mut(self.host_bytes())
+    }
+
+    pub(crate) fn host_bytes(&mut self) -> &mut [u8] {
+        let span = self.byte_span();
+        let Memory::Host(bytes) = &mut self.memory else { unreachable!("the view is not on the host") };
+        &mut bytes[span]
     }
 
     /// The first element's address, for a kernel on `stream`.

@@ -8,7 +8,7 @@ mod gpu;
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
-use crate::{DType, Result, Stream, View, ViewMut};
+use crate::{Result, Stream, View, ViewMut};
 
 /// Writes the index of the largest value of each row. `x` is `[…, N]` of any float type, and `out` is `[…]` of u32.
 ///
@@ -17,8 +17,7 @@ pub fn argmax<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMu
     const OP: &str = "argmax";
     let (x, out) = (x.into(), out.into());
     x.require_floats(stream, OP, "x")?;
-    out.require_on(stream, OP, "out")?;
-    require!(out.dtype() == DType::U32, DType, OP, "out is {}, not u32", out.dtype());
+    out.require_indices(stream, OP, "out")?;
     let fits = x.shape().split_last().is_some_and(|(_, leading)| leading == out.shape());
     require!(fits, Shape, OP, "out is {:?}, but x is {:?}", out.shape(), x.shape());
     let x = x.rows(OP)?;

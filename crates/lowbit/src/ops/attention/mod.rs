@@ -1,26 +1,33 @@
 //! Attention without a score matrix.
 
 #[cfg(feature = "diagnostics")]
+pub(crate) mod bench;
+#[cfg(feature = "diagnostics")]
 pub(crate) mod cases;
 mod cpu;
 mod gpu;
+mod problem;
 
-use crate::error::require;
+use problem::{Outputs, Problem};
+
 use crate::stream::Queue;
-use crate::weight::MAX_EXTENT;
 use crate::{Position, Result, Stream, View, ViewMut};
-
-const OP: &str = "attention";
-const MAX_HEAD_SIZE: usize = 256;
 
 /// `out = softmax(scale · q kᵀ) v`, where each run of query heads shares one head of keys and values.
 ///
-/// A query that sees no key gives zeros. What a hidden key or value holds, even NaN, never reaches the result.
+/// A sequence's last query is aligned with its last valid key. A query that sees no key gives zeros. What a hidden key
+/// or value holds, even NaN, never reaches the result. All the settings can be used together.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Attention<'a> {
     causal: bool,
+    window: Option<usize>,
     scale: Option<f32>,
+    soft_cap: Option<f32>,
+    mask: Option<View<'a>>,
+    sinks: Option<View<'a>>,
     keys: Keys<'a>,
+    ragged: Option<(View<'a>, usize)>,
+    table: Option<View<'a>>,
 }
 
 /// How many of the keys are valid.
@@ -32,39 +39,44 @@ enum Keys<'a> {
     ThroughQueriesAt(Position<'a>),
 }
 
-/// A checked call with something to write.
-///
-/// The queries of the heads that share keys are counted together as *rows*: row `r` is query `r / group` of the
-/// group's head `r % group`. Neighbouring rows then read the same keys, even when there is one query.
-struct Problem<'a> {
-    q: View<'a>,
-    k: View<'a>,
-    v: View<'a>,
-    batch: usize,
-    kv_heads: usize,
-    group: usize,
-    queries: usize,
-    capacity: usize,
-    d: usize,
-    key_len: Position<'a>,
-    causal: bool,
-    scale: f32,
-}
-
 impl<'a> Attention<'a> {
     /// Every query sees every key, and the scale is `1 / √d`.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Hides from each query the keys after it. The last query is aligned with the last valid key.
+    /// Hides from each query the keys after it.
     pub fn causal(self) -> Self {
         Self { causal: true, ..self }
+    }
+
+    /// Hides from each query the keys that are `size` or more places from its own. With [`causal`](Self::causal), it
+    /// sees the latest `size`. Keys and pages that are outside every window are not read.
+    pub fn window(self, size: usize) -> Self {
+        Self { window: Some(size), ..self }
     }
 
     /// Replaces the scale.
     pub fn scale(self, scale: f32) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    /// Replaces each scaled score `s` with `cap · tanh(s / cap)`, before any mask is added.
+    pub fn soft_cap(self, cap: f32) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// A mask of shape `[batch, heads, queries, keys]`, in which any dimension may be 1.
+    ///
+    /// One of u8 hides a key where it is zero. One of floats is added to the scores, and hides a key where it is −∞ or
+    /// below −10³⁸.
+    pub fn mask(self, mask: impl Into<View<'a>>) -> Self {
+        Self { mask: Some(mask.into()), ..self }
+    }
+
+    /// Gives each head one more score, whose value is zeros. `sinks` is `[heads]` of any float type, and is not scaled.
+    pub fn sinks(self, sinks: impl Into<View<'a>>) -> Self {
+        Self { sinks: Some(sinks.into()), ..self }
     }
 
     /// Uses only the first `len` keys: one length, or a tensor of shape `[batch]` with each sequence's.
@@ -81,11 +93,29 @@ impl<'a> Attention<'a> {
         Self { keys: Keys::ThroughQueriesAt(position.into()), ..self }
     }
 
-    /// `q` and `out` are `[batch, heads, queries, d]`; `k` and `v` are `[batch, kv_heads, keys, d]`. Each has any float
-    /// type and any strides. `kv_heads` divides `heads`, and `d` is a multiple of 8 up to 256.
+    /// Lets sequences differ in their number of queries, up to `longest`. They lie one after another in a `q` of shape
+    /// `[1, heads, all queries, d]`, and `starts` is `[batch + 1]` of u32: sequence `i` has `starts[i]..starts[i + 1]`.
     ///
-    /// A GPU uses its matrix cores when `k` and `v` have one 16-bit type and contiguous rows aligned to 16 bytes; it
-    /// then rounds `q` to that type. Anything else is computed in f32.
+    /// A sequence whose range is reversed, too long or outside `q` is left out, and reported like a bad length.
+    pub fn ragged(self, starts: impl Into<View<'a>>, longest: usize) -> Self {
+        Self { ragged: Some((starts.into(), longest)), ..self }
+    }
+
+    /// Takes `k` and `v` as pages, `[pages, kv_heads, page length, d]`, whose length is a power of two. `table` is
+    /// `[batch, entries]` of u32 and lists each sequence's pages in order; only the entries of visible keys are read.
+    ///
+    /// A page that is out of range counts as zeros, and the stream's next synchronization reports it.
+    pub fn paged(self, table: impl Into<View<'a>>) -> Self {
+        Self { table: Some(table.into()), ..self }
+    }
+
+    /// `q` and `out` are `[batch, heads, queries, d]`, in any float type. `k` and `v` are `[batch, kv_heads, keys, d]`,
+    /// each in any float type or [type for caches](crate::DType::Fp8). All have any strides. `kv_heads` divides
+    /// `heads`, and `d` is a multiple of 8 up to 256.
+    ///
+    /// A GPU uses its matrix cores, and rounds every operand to one 16-bit type, when those of `k` and `v` that are
+    /// floats have that type and contiguous rows aligned to 16 bytes. If neither is a float, the type is `q`'s.
+    /// Anything else is computed in f32.
     pub fn run<'b>(
         &self,
         stream: &Stream,
@@ -94,43 +124,31 @@ impl<'a> Attention<'a> {
         v: impl Into<View<'b>>,
         out: impl Into<ViewMut<'b>>,
     ) -> Result<()> {
-        let (q, k, v, out) = (q.into(), k.into(), v.into(), out.into());
-        super::require_alike(OP, stream, ["q", "out"], &[Some(q), Some(out.view())])?;
-        super::require_alike(OP, stream, ["k", "v"], &[Some(k), Some(v)])?;
-        let shapes = |rule| format!("q is {:?} and k is {:?}, but {rule}", q.shape(), k.shape());
-        let (&[batch, heads, queries, d], &[k_batch, kv_heads, capacity, k_d]) = (q.shape(), k.shape()) else {
-            return Err(crate::Error::Shape { op: OP, reason: shapes("both must be [batch, heads, len, d]") });
-        };
-        require!([batch, d] == [k_batch, k_d], Shape, OP, "{}", shapes("they must agree in batch and d"));
-        require!(heads.is_multiple_of(kv_heads), Shape, OP, "{}", shapes("k's heads must divide q's"));
-        let fits = d.is_multiple_of(8) && d <= MAX_HEAD_SIZE;
-        require!(fits, Shape, OP, "the head size is {d}, not a multiple of 8 up to {MAX_HEAD_SIZE}");
-        let most = capacity.max(heads * queries);
-        require!(most <= MAX_EXTENT, Shape, OP, "{most} keys or queries are over the limit of {MAX_EXTENT}");
-        require!(self.scale.is_none_or(f32::is_finite), Argument, OP, "the scale is not finite");
-
-        let key_len = match self.keys {
-            Keys::All => capacity.into(),
-            Keys::Before(len) => len,
-            Keys::ThroughQueriesAt(first) => Position { host: first.host.saturating_add(queries), ..first },
-        };
-        let (key_len, least) = (key_len.checked(stream, OP, batch)?, key_len.host);
-        require!(least <= capacity, Argument, OP, "the key length {least} is past the {capacity} keys given");
-        if out.layout.count() == 0 {
-            return Ok(());
-        }
-        let (group, causal, scale) = (heads / kv_heads, self.causal, self.scale.unwrap_or(1.0 / (d as f32).sqrt()));
-        let problem = Problem { q, k, v, batch, kv_heads, group, queries, capacity, d, key_len, causal, scale };
-        match &stream.queue {
-            Queue::Cpu(cpu) => cpu::run(cpu, &problem, out),
-            Queue::Gpu(queue) => gpu::run(queue, &problem, out),
-        }
+        self.attend(stream, [q.into(), k.into(), v.into()], Outputs { out: out.into(), log_sum_exp: None })
     }
-}
 
-impl Problem<'_> {
-    /// How many rows share a head of keys.
-    fn rows(&self) -> usize {
-        self.queries * self.group
+    /// Like [`run`](Self::run), and also writes `ln Σ exp(score)` of each query, over its visible keys and its sink.
+    ///
+    /// `log_sum_exp` is `[batch, heads, queries]`, in any float type. Results over separate keys can be joined by it.
+    pub fn run_with_log_sum_exp<'b>(
+        &self,
+        stream: &Stream,
+        q: impl Into<View<'b>>,
+        k: impl Into<View<'b>>,
+        v: impl Into<View<'b>>,
+        (out, log_sum_exp): (impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>),
+    ) -> Result<()> {
+        let outputs = Outputs { out: out.into(), log_sum_exp: Some(log_sum_exp.into()) };
+        self.attend(stream, [q.into(), k.into(), v.into()], outputs)
+    }
+
+    fn attend(&self, stream: &Stream, inputs: [View; 3], outputs: Outputs) -> Result<()> {
+        let problem = Problem::new(self, stream, inputs)?;
+        let outputs = outputs.checked(stream, problem.q)?;
+        match &stream.queue {
+            _ if problem.batch == 0 || outputs.out.layout.count() == 0 => Ok(()),
+            Queue::Cpu(cpu) => cpu::run(cpu, &problem, outputs),
+            Queue::Gpu(queue) => gpu::run(queue, &problem, outputs),
+        }
     }
 }

@@ -5,6 +5,9 @@ struct Copy {
   static DEV f32 apply(f32 x, f32, f32) { return x; }
 };
 
+// Moves elements that are not floats.
+struct CopyBits;
+
 struct Add {
   static DEV f32 apply(f32 a, f32 b, f32) { return a + b; }
 };
@@ -48,13 +51,21 @@ struct Map {
     const u64 k = peel(args.shape[2]), j = peel(args.shape[1]);
     if (i >= args.shape[0]) return;
 
-    const Row a(args.a, i, j, k), b(args.b, i, j, k);
-    const Fetched from_a = a.fetch(column, len), from_b = b.fetch(column, args.b.data ? len : 0);
-    Chunk values = a.widen(from_a);
-    const Chunk others = b.widen(from_b);
+    const Row a(args.a, i, j, k), b(args.b, i, j, k), out(args.out, i, j, k);
+    if constexpr (SAME<Function, CopyBits>) {
+      const u32 size = args.element_bytes;
+      for (u64 at = column; at < min(column + CHUNK, len); at++) {
+        for (u32 byte = 0; byte < size; byte++)
+          out.start[at * out.step * size + byte] = a.start[at * a.step * size + byte];
+      }
+    } else {
+      const Fetched from_a = a.fetch(column, len), from_b = b.fetch(column, args.b.data ? len : 0);
+      Chunk values = a.widen(from_a);
+      const Chunk others = b.widen(from_b);
     UNROLL for (int e = 0; e < CHUNK; e++) {
-      values[e] = Function::apply(values[e], args.b.data ? others[e] : 1, args.threshold);
+        values[e] = Function::apply(values[e], args.b.data ? others[e] : 1, args.threshold);
+      }
+      out.store(column, len, values);
     }
-    Row(args.out, i, j, k).store(column, len, values);
   }
 };

@@ -103,8 +103,17 @@ pub fn add_in_place<'a>(stream: &Stream, x: impl Into<View<'a>>, sum: impl Into<
 }
 
 /// `out = x`, from any float type and strides to any other, rounded to nearest even. A NaN stays a NaN.
+///
+/// Views of any other type are copied bit for bit, and must have the same one.
 pub fn copy<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMut<'a>>) -> Result<()> {
-    Function::Copy.run(stream, ["x", "", "out"], Some(x.into()), None, out.into())
+    let (x, out) = (x.into(), out.into());
+    if x.dtype().is_float() || x.dtype() != out.dtype() {
+        return Function::Copy.run(stream, ["x", "", "out"], Some(x), None, out);
+    }
+    x.require_on(stream, "copy", "x")?;
+    out.require_on(stream, "copy", "out")?;
+    require!(x.shape() == out.shape(), Shape, "copy", "out is {:?}, but x is {:?}", out.shape(), x.shape());
+    Function::CopyBits.run_checked(stream, Some(x), None, out)
 }
 
 /// Copies each head of `x`, which is `[batch, kv_heads, len, d]`, to a run of the heads of `out`, which is
@@ -131,6 +140,7 @@ pub fn repeat_heads<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<
 #[derive(Clone, Copy, Debug)]
 enum Function {
     Copy,
+    CopyBits,
     Add,
     SwiGlu,
     Gelu(Gelu),
@@ -147,7 +157,7 @@ struct Operands<'a> {
 impl Function {
     fn name(self) -> &'static str {
         match self {
-            Self::Copy => "copy",
+            Self::Copy | Self::CopyBits => "copy",
             Self::Add => "add",
             Self::SwiGlu => "swiglu",
             Self::Gelu(_) => "gelu",
@@ -171,10 +181,19 @@ impl Function {
         b: Option<View<'a>>,
         out: ViewMut<'a>,
     ) -> Result<()> {
-        let (op, views) = (self.name(), [a, b, Some(out.view())]);
-        super::require_alike(op, stream, names, &views)?;
-        require!(!self.threshold().is_nan(), Argument, op, "the threshold is NaN");
-        let shape = fold::<4>(op, &views, Last::Merge)?;
+        super::require_alike(self.name(), stream, names, &[a, b, Some(out.view())])?;
+        require!(!self.threshold().is_nan(), Argument, self.name(), "the threshold is NaN");
+        self.run_checked(stream, a, b, out)
+    }
+
+    fn run_checked<'a>(
+        self,
+        stream: &Stream,
+        a: Option<View<'a>>,
+        b: Option<View<'a>>,
+        out: ViewMut<'a>,
+    ) -> Result<()> {
+        let shape = fold::<4>(self.name(), &[a, b, Some(out.view())], Last::Merge)?;
         let folded = |view: Option<View<'a>>| view.map(|view| view.reshape(shape)).transpose();
         let operands = Operands { a: folded(a)?, b: folded(b)?, out: out.reshape(shape)? };
         match &stream.queue {

@@ -12,6 +12,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("rope/refusals", rope_refusals),
         Case::new("rope/edge/far-positions", far_positions),
         Case::new("rope/edge/many-tokens", many_tokens).needs(Needs::Hardware),
+        Case::new("cache-write/slots", slots),
         Case::new("cache-write/refusals", write_refusals),
         Case::new("cache-write/edge/bad-position", bad_position),
         Case::new("cache-write/edge/nan-stays-in-its-head", nan_stays_in_its_head),
@@ -23,6 +24,7 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("cache-write/plain/{dtype}"), move |trial| plain(trial, dtype)));
         cases.push(Case::new(format!("cache-write/fused/{dtype}"), move |trial| fused(trial, dtype)));
     }
+    cases.extend(super::encoded_cases::cases());
     cases
 }
 
@@ -252,6 +254,31 @@ fn bad_position(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+/// Tokens of several sequences go to pages whose heads come first. The last one's slot is out of range.
+fn slots(trial: &mut Trial) -> Result<()> {
+    let (stream, [pages, heads, len, d]) = (trial.stream, [3, 2, 5, 16]);
+    let (positions, slots) = ([900, 901, 3, 3, 7], [4, 5, 14, 0, 15]);
+    let (values, x) = trial.gaussian(DType::F32, &[5, heads, d], Placement::Plain)?;
+    let old = vec![OLD; pages * heads * len * d];
+    let [keys, cached] = [(); 2].map(|()| trial.in_place(DType::F32, &[pages, heads, len, d], Placement::Padded, &old));
+    let (mut keys, mut cached) = (keys?, cached?);
+    let given = Tensor::from_slice(stream, &[positions, slots].concat(), [2, 5])?;
+    let write = CacheWrite::new(given.view().select(0, 0)?).slots(given.view().select(0, 1)?).rope(Rope::new(BASE));
+    write.run(stream, (x.view(), x.view()), (keys.view_mut().transpose(1, 2)?, cached.view_mut().transpose(1, 2)?))?;
+    trial.refused(stream.synchronize(), "slot in a cache was out of range");
+
+    let new_keys = turned(&widened(&values), d, &positions, Pairing::HalfSplit, &[1.0; 8]);
+    for (cache, new) in [(keys, new_keys), (cached, widened(&values))] {
+        let (got, mut want) = (trial.read(&cache)?, widened(&old));
+        for (index, new) in new.chunks(d).take(4 * heads).enumerate() {
+            let (slot, head) = (slots[index / heads] as usize, index % heads);
+            want[((slot / len * heads + head) * len + slot % len) * d..][..d].copy_from_slice(new);
+        }
+        trial.close(&got, &want, bound(&[DType::F32]));
+    }
+    Ok(())
+}
+
 fn nan_stays_in_its_head(trial: &mut Trial) -> Result<()> {
     let (shape, d) = ([2, 3, 16], 16);
     let mut values = trial.random.gaussian(6 * d, DType::F32);
@@ -288,6 +315,7 @@ fn write_refusals(trial: &mut Trial) -> Result<()> {
     let (mut keys, mut values, mut q_out) = (zeros(&[4, 1, 8])?, zeros(&[4, 1, 8])?, zeros(&[2, 1, 8])?);
     let mut run = |write: CacheWrite, k: &Tensor, v: &Tensor| write.run(stream, (k, v), (&mut keys, &mut values));
     trial.refused(run(CacheWrite::new(3), &x, &x), "2 tokens from position 3 do not fit in 4");
+    trial.refused(run(write.slots(3), &x, &x), "2 tokens from slot 3 do not fit in 4");
     trial.refused(run(write, &other, &other), "k_cache is [4, 1, 8], but k is [2, 3, 8]");
     trial.refused(run(write, &x, &other), "v is [2, 3, 8]");
     trial.refused(run(write, &x, &Tensor::zeros(stream, DType::U32, [2, 1, 8])?), "v is u32");

@@ -1,11 +1,12 @@
 use lowbit_gpu::{Stream, Template, kernel_args, source};
 
 use super::rope::MAX_PAIRS;
-use super::{Part, Pass};
+use super::write::MAX_ENCODED;
+use super::{Part, Pass, step};
 use crate::Result;
 use crate::error::Fault;
 use crate::ops::position::{Bounded, POSITION};
-use crate::ops::strided::{STRIDED, Strided};
+use crate::ops::strided::{CACHE, STRIDED, Strided};
 
 kernel_args! {
     struct PartArgs {
@@ -22,11 +23,14 @@ kernel_args! {
     struct HeadsArgs {
         parts: [PartArgs; 3],
         position: Bounded,
+        slot: Bounded,
+        page_len: u64,
         factors: Strided,
         /// The first pair's frequency and the ratio of each to the one before, as the bits of f64s.
         frequency: u64,
         ratio: u64,
         position_step: u32,
+        slot_step: u32,
         heads: u32,
         heads_a_block: u32,
         d: u32,
@@ -36,7 +40,7 @@ kernel_args! {
 }
 
 static HEADS: Template =
-    Template { name: "Heads", sources: &[STRIDED, POSITION, source!("heads.cu")], args: HeadsArgs::DECL };
+    Template { name: "Heads", sources: &[STRIDED, CACHE, POSITION, source!("heads.cu")], args: HeadsArgs::DECL };
 
 /// Blocks that keep a unit's memory pipeline full.
 const BLOCKS_A_UNIT: usize = 8;
@@ -46,7 +50,7 @@ fn part_args(stream: &Stream, part: &Part) -> PartArgs {
         x: Strided::input(stream, part.x.unwrap_or(part.out.view())),
         out: Strided::output(stream, &part.out),
         weight: Strided::optional(stream, part.norm.and_then(|norm| norm.weight)),
-        heads: part.out.shape()[1] as u32,
+        heads: part.out.shape()[2] as u32,
         normalised: part.norm.is_some().into(),
         rotated: part.rotated.into(),
         cached: part.cached.into(),
@@ -56,28 +60,33 @@ fn part_args(stream: &Stream, part: &Part) -> PartArgs {
 
 pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
     let (gpu, heads, d) = (stream.gpu(), pass.heads(), pass.d);
-    let kernel = gpu.kernel(&HEADS, &[MAX_PAIRS.into()])?;
+    let kernel = gpu.kernel(&HEADS, &[MAX_PAIRS.into(), MAX_ENCODED.into()])?;
     // Few tokens get a wave for each head. Many get one block each, and work out their angles once.
     let wanted = (BLOCKS_A_UNIT * gpu.units() as usize).div_ceil(pass.tokens);
     let heads_a_block = heads.div_ceil(wanted).next_multiple_of((kernel.threads() / gpu.arch().wave) as usize);
 
     let rope = pass.rope.filter(|rope| rope.pairs(d) > 0);
     let [first, second] = [0, 1].map(|pair| rope.map_or(1.0, |rope| rope.frequency(d, pair)));
+    let slots = pass.slots.unwrap_or(pass.position);
     let args = HeadsArgs {
         // The kernel never counts past the last part, so any will do for those that are missing.
         parts: std::array::from_fn(|i| part_args(stream, pass.parts.get(i).unwrap_or(&pass.parts[0]))),
-        position: pass.position.bounded(stream, pass.limit, Fault::Position),
+        position: pass.position.bounded(stream, pass.position_limit(), Fault::Position),
+        slot: slots.bounded(stream, pass.limit, Fault::Slot),
+        page_len: pass.parts[0].out.shape()[1] as u64,
         factors: Strided::optional(stream, rope.and_then(|rope| rope.factors)),
         frequency: first.to_bits(),
         ratio: (second / first).to_bits(),
-        position_step: pass.step() as u32,
+        position_step: step(pass.position) as u32,
+        slot_step: step(slots) as u32,
         heads: heads as u32,
         heads_a_block: heads_a_block as u32,
         d: d as u32,
         pairs: rope.map_or(0, |rope| rope.pairs(d) as u32),
         pair_steps: rope.map_or([0; 2], |rope| rope.pairing.steps(rope.pairs(d)).map(|step| step as u32)),
     };
-    // SAFETY: the kernel touches `d` of each part's heads, in the rows of its tokens or of positions below the limit,
-    // which is the caches' capacity. The pairs are within `d` and `MAX_PAIRS`.
+    // SAFETY: the kernel touches `d` of each part's heads, in the rows of its tokens or of slots below the limit,
+    // which is the caches' capacity. The pairs are within `d` and `MAX_PAIRS`, and an encoded head within
+    // `MAX_ENCODED`.
     Ok(unsafe { stream.launch(&kernel, (pass.tokens * heads.div_ceil(heads_a_block)) as u64, &args) }?)
 }

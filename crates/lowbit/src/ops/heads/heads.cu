@@ -2,7 +2,7 @@
 //
 // A block takes some of one token's heads, and a wave one head at a time. The block first works out the token's sines
 // and cosines, which all its heads share. A lane reads both channels of a pair before it writes them, so the output
-// may be the input.
+// may be the input. A head for an encoded cache waits in shared memory until its blocks are whole.
 
 struct Angle {
   f32 sin, cos;
@@ -26,16 +26,17 @@ DEV double power(double base, u32 exponent) {
   return result;
 }
 
-template <int MAX_PAIRS>
+template <int MAX_PAIRS, int MAX_ENCODED>
 struct Heads {
-  static constexpr int THREADS = 256;
+  static constexpr int THREADS = 256, MIN_BLOCKS = 4;
   struct Shared {
     Angle angles[MAX_PAIRS];
+    f32 staged[THREADS / WAVE][MAX_ENCODED];
   };
 
-  static DEV void move_head(const HeadsArgs& args, const Shared& shared, const PartArgs& part, u64 token, u64 position,
-                            u32 head) {
-    const Row x(part.x, token, head), out(part.out, part.cached ? position : token, head), weight(part.weight);
+  static DEV void move_head(const HeadsArgs& args, const Shared& shared, const PartArgs& part, const Row& x,
+                            const Row& out) {
+    const Row weight(part.weight);
     f32 scale = 1;
     if (part.normalised) {
       f32 squares = 0;
@@ -57,8 +58,10 @@ struct Heads {
 
   static DEV void run(const HeadsArgs& args, Shared& shared) {
     const u32 blocks_a_token = ceil_div(args.heads, args.heads_a_block), token = block_index() / blocks_a_token;
-    u64 position;
+    u64 position, slot;
     if (!read_position(args.position, token, token * args.position_step, position)) return;
+    if (!read_position(args.slot, token, token * args.slot_step, slot)) return;
+    const u64 page = slot < args.page_len ? 0 : slot / args.page_len, line = slot - page * args.page_len;
 
     for (u32 pair = thread_index(); pair < args.pairs; pair += THREADS) {
       double turns = position * bit_cast<double>(args.frequency) * power(bit_cast<double>(args.ratio), pair);
@@ -70,9 +73,19 @@ struct Heads {
     const u32 first = block_index() % blocks_a_token * args.heads_a_block;
     for (u32 index = first + wave_index(); index < min(first + args.heads_a_block, args.heads);
          index += THREADS / WAVE) {
-      u32 part = 0, head = index;
-      while (head >= args.parts[part].heads) head -= args.parts[part++].heads;
-      move_head(args, shared, args.parts[part], token, position, head);
+      u32 number = 0, head = index;
+      while (head >= args.parts[number].heads) head -= args.parts[number++].heads;
+      const PartArgs& part = args.parts[number];
+      const CacheRow out(part.out, part.cached ? page : 0, part.cached ? line : token, head);
+      f32* staged = shared.staged[thread_index() / WAVE];
+      Row target = out;
+      if (out.encoded()) target.start = (u8*)staged, target.step = 1, target.type = Row::F32;
+      move_head(args, shared, part, Row(part.x, 0, token, head), target);
+      if (out.encoded()) {
+        sync_wave();
+        out.encode(staged, args.d);
+        sync_wave();
+      }
     }
   }
 };

@@ -5,6 +5,8 @@
 #[cfg(feature = "diagnostics")]
 pub(crate) mod cases;
 mod cpu;
+#[cfg(feature = "diagnostics")]
+mod encoded_cases;
 mod gpu;
 mod rope;
 mod write;
@@ -18,14 +20,18 @@ use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
 use crate::{Position, Result, Stream, View, ViewMut};
 
-/// The queries, the keys or the values. Views are `[tokens, heads, d]`, or `[capacity, heads, d]` for a cache.
+/// The first position that is out of range.
+const POSITIONS: usize = 1 << 32;
+
+/// The queries, the keys or the values. Views are `[pages, lines, heads, d]`, and all but a cache have one page, whose
+/// lines are the tokens.
 struct Part<'a> {
     /// Without it, the input is `out`.
     x: Option<View<'a>>,
     out: ViewMut<'a>,
     norm: Option<Norm<'a>>,
     rotated: bool,
-    /// Whether a token's row of `out` is its position.
+    /// Whether a token's row of `out` is its slot.
     cached: bool,
 }
 
@@ -36,17 +42,23 @@ struct Pass<'a, 'b> {
     d: usize,
     rope: Option<Rope<'a>>,
     position: Position<'a>,
-    /// The first position that is out of range.
+    /// Without them, a token's slot is its position.
+    slots: Option<Position<'a>>,
+    /// The first slot that is out of range.
     limit: usize,
 }
 
-impl Pass<'_, '_> {
+impl<'a> Pass<'a, '_> {
     fn run(mut self, op: &'static str, stream: &Stream) -> Result<()> {
         let Self { tokens, d, limit, .. } = self;
-        self.position = self.position.checked(stream, op, tokens)?;
-        let first = self.position.host;
-        let fits = self.position.tensor.is_some() || first.saturating_add(tokens) <= limit;
-        require!(fits, Argument, op, "{tokens} tokens from position {first} do not fit in {limit} positions");
+        let checked = |position: Position<'a>, what, limit| {
+            let first = position.host;
+            let fits = position.tensor.is_some() || first.saturating_add(tokens) <= limit;
+            require!(fits, Argument, op, "{tokens} tokens from {what} {first} do not fit in {limit} {what}s");
+            position.checked(stream, op, tokens)
+        };
+        self.position = checked(self.position, "position", self.position_limit())?;
+        self.slots = self.slots.map(|slots| checked(slots, "slot", limit)).transpose()?;
         self.rope.map_or(Ok(()), |rope| rope.check(op, stream, d))?;
         self.parts.iter().filter_map(|part| part.norm).try_for_each(|norm| norm.check(op, stream, d))?;
         let heads = self.heads();
@@ -59,13 +71,24 @@ impl Pass<'_, '_> {
     }
 
     fn heads(&self) -> usize {
-        self.parts.iter().map(|part| part.out.shape()[1]).sum()
+        self.parts.iter().map(|part| part.out.shape()[2]).sum()
     }
 
-    /// What each token adds to the position that it reads: 1 if all share the first token's, and otherwise 0.
-    fn step(&self) -> usize {
-        usize::from(self.position.stride() == 0)
+    fn position_limit(&self) -> usize {
+        if self.slots.is_some() { POSITIONS } else { self.limit }
     }
+}
+
+/// What each token adds to the value that it reads: 1 if all share the first token's, and otherwise 0.
+fn step(position: Position) -> usize {
+    usize::from(position.stride() == 0)
+}
+
+/// The shape of `[lines, heads, d]` as one page, or that of pages as it is.
+fn as_pages(shape: &[usize]) -> [usize; 4] {
+    let mut pages = [1; 4];
+    pages[4 - shape.len()..].copy_from_slice(shape);
+    pages
 }
 
 /// Refuses anything but floats of three dimensions, and gives those.

@@ -1,6 +1,6 @@
 use std::f64::consts::TAU;
 
-use super::{Part, Pass, dimensions};
+use super::{POSITIONS, Part, Pass, dimensions};
 use crate::error::require;
 use crate::{Position, Result, Stream, View, ViewMut};
 
@@ -56,9 +56,10 @@ impl<'a> Rope<'a> {
     pub fn run<'b>(&self, stream: &Stream, position: impl Into<Position<'b>>, x: impl Into<ViewMut<'b>>) -> Result<()> {
         const OP: &str = "rope";
         let (out, position) = (x.into(), position.into());
-        let [tokens, _, d] = dimensions(OP, stream, "x", out.view())?;
+        let [tokens, heads, d] = dimensions(OP, stream, "x", out.view())?;
+        let out = out.reshape([1, tokens, heads, d])?;
         let parts = &mut [Part { x: None, out, norm: None, rotated: true, cached: false }];
-        Pass { parts, tokens, d, rope: Some(*self), position, limit: 1 << 32 }.run(OP, stream)
+        Pass { parts, tokens, d, rope: Some(*self), position, slots: None, limit: POSITIONS }.run(OP, stream)
     }
 
     pub(super) fn check(&self, op: &'static str, stream: &Stream, d: usize) -> Result<()> {

@@ -1,13 +1,16 @@
-use super::{Part, Pass, dimensions};
+use super::{Part, Pass, as_pages, dimensions};
 use crate::error::require;
 use crate::{Position, Result, RmsNorm, Rope, Stream, View, ViewMut};
 
 const OP: &str = "cache_write";
+/// A GPU encodes a head from shared memory.
+pub(super) const MAX_ENCODED: usize = 256;
 
 /// Writes new tokens' keys and values into a cache, in one launch with the norm and RoPE that come before.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheWrite<'a> {
     position: Position<'a>,
+    slots: Option<Position<'a>>,
     rope: Option<Rope<'a>>,
     query_norm: Option<RmsNorm<'a>>,
     key_norm: Option<RmsNorm<'a>>,
@@ -18,7 +21,13 @@ impl<'a> CacheWrite<'a> {
     ///
     /// A token whose position on the device is past the cache is left out, and the next synchronization reports it.
     pub fn new(position: impl Into<Position<'a>>) -> Self {
-        Self { position: position.into(), rope: None, query_norm: None, key_norm: None }
+        Self { position: position.into(), slots: None, rope: None, query_norm: None, key_norm: None }
+    }
+
+    /// Says where in the caches the tokens go, so that their positions serve only RoPE. This is how one call writes
+    /// the tokens of many sequences. `slots` is the first token's, or a tensor of shape `[tokens]` of distinct slots.
+    pub fn slots(self, slots: impl Into<Position<'a>>) -> Self {
+        Self { slots: Some(slots.into()), ..self }
     }
 
     /// Turns keys and queries by their positions, after any norm.
@@ -36,7 +45,9 @@ impl<'a> CacheWrite<'a> {
         Self { key_norm: Some(norm), ..self }
     }
 
-    /// `k` and `v` are `[tokens, heads, d]` and their caches `[capacity, heads, d]`, in any float types and strides.
+    /// `k` and `v` are `[tokens, heads, d]`, in any float types. Their caches are `[capacity, heads, d]`, or
+    /// `[pages, page length, heads, d]` with slots counted through the pages. Each has any float type or, for heads of
+    /// up to 256, a [type for caches](crate::DType::Fp8). All have any strides.
     pub fn run<'b>(
         &self,
         stream: &Stream,
@@ -68,6 +79,7 @@ impl<'a> CacheWrite<'a> {
             k.shape()
         );
         crate::ops::require_alike(OP, stream, ["q", "q_out"], &[Some(q), Some(out.view())])?;
+        let (q, out) = (q.reshape(as_pages(q.shape()))?, out.reshape(as_pages(q.shape()))?);
         let queries = Part { x: Some(q), out, norm: self.query_norm.map(|norm| norm.0), rotated: true, cached: false };
         self.write(stream, &mut [keys, values, queries])
     }
@@ -77,10 +89,18 @@ impl<'a> CacheWrite<'a> {
         'a: 'b,
     {
         let [k_cache, v_cache] = caches;
-        let (new, cache) = (dimensions(OP, stream, "k", k)?, dimensions(OP, stream, "k_cache", k_cache.view())?);
-        require!(new[1..] == cache[1..], Shape, OP, "k_cache is {cache:?}, but k is {new:?}");
+        let new = dimensions(OP, stream, "k", k)?;
         crate::ops::require_alike(OP, stream, ["k", "v"], &[Some(k), Some(v)])?;
-        crate::ops::require_alike(OP, stream, ["k_cache", "v_cache"], &[Some(k_cache.view()), Some(v_cache.view())])?;
+        let (keys, values) = (k_cache.cache_shape(stream, OP, "k_cache")?, v_cache.cache_shape(stream, OP, "v_cache")?);
+        let fits = matches!(keys.len(), 3 | 4) && keys.ends_with(&new[1..]);
+        require!(fits, Shape, OP, "k_cache is {keys:?}, but k is {new:?}");
+        require!(values == keys, Shape, OP, "v_cache is {values:?}, but k_cache is {keys:?}");
+        let (d, encoded) = (new[2], k_cache.dtype().is_encoded() || v_cache.dtype().is_encoded());
+        require!(!encoded || d <= MAX_ENCODED, Shape, OP, "heads of {d} are over an encoded cache's {MAX_ENCODED}");
+
+        let (k, v) = (k.reshape(as_pages(&new))?, v.reshape(as_pages(&new))?);
+        let (keys, values) = (as_pages(k_cache.shape()), as_pages(v_cache.shape()));
+        let (k_cache, v_cache) = (k_cache.reshape(keys)?, v_cache.reshape(values)?);
         Ok([
             Part { x: Some(k), out: k_cache, norm: self.key_norm.map(|norm| norm.0), rotated: true, cached: true },
             Part { x: Some(v), out: v_cache, norm: None, rotated: false, cached: true },
@@ -93,7 +113,7 @@ impl<'a> CacheWrite<'a> {
         'a: 'b,
     {
         let (k, cache) = (parts[0].x.expect("keys are not written in place"), parts[0].out.shape());
-        let (tokens, limit, d) = (k.shape()[0], cache[0], cache[2]);
-        Pass { parts, tokens, d, rope: self.rope, position: self.position, limit }.run(OP, stream)
+        let (tokens, limit, d) = (k.shape()[1], cache[0] * cache[1], k.shape()[3]);
+        Pass { parts, tokens, d, rope: self.rope, position: self.position, slots: self.slots, limit }.run(OP, stream)
     }
 }

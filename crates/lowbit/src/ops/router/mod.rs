@@ -7,7 +7,7 @@ mod gpu;
 
 use crate::error::require;
 use crate::stream::Queue;
-use crate::{DType, Result, Stream, View, ViewMut};
+use crate::{Result, Stream, View, ViewMut};
 
 const MAX_EXPERTS: usize = 1024;
 
@@ -44,8 +44,7 @@ impl Router {
         let (logits, ids, weights) = (logits.into(), ids.into(), weights.into());
         logits.require_floats(stream, OP, "logits")?;
         weights.require_floats(stream, OP, "weights")?;
-        ids.require_on(stream, OP, "ids")?;
-        require!(ids.dtype() == DType::U32, DType, OP, "ids is {}, not u32", ids.dtype());
+        ids.require_indices(stream, OP, "ids")?;
         let (all, chosen) = (logits.shape(), ids.shape());
         require!(all.len() == 2, Shape, OP, "logits is {all:?}, not [tokens, experts]");
         let (tokens, experts) = (all[0], all[1]);

@@ -1,11 +1,12 @@
-// Attention on matrix cores, for keys and values of the 16-bit type T and heads of up to D channels.
+// Attention on matrix cores, in the 16-bit type T, for heads of up to D channels. The keys are of the type K and the
+// values of V; each is T, or an encoded type that becomes T on its way to shared memory.
 //
 // A block passes tiles of 16 * WAVES keys through shared memory. The next tile of K loads while this tile of V is
 // used, and the other way round. A wave holds 16 rows, whose scores become the next product's operand without leaving
 // its registers. With many rows, each wave has its own and takes the whole tile. With FEW_ROWS, as in decoding, the
-// waves have the same rows and take 16 keys each.
+// waves have the same rows and take 16 keys each. ADJUSTED adds the code for a soft cap and a mask.
 
-template <class T, int D, int WAVES, bool FEW_ROWS>
+template <class T, class K, class V, int D, int WAVES, bool FEW_ROWS, bool ADJUSTED>
 struct FlashAttention {
   static constexpr int THREADS = WAVES * WAVE, KEYS = 16 * WAVES;
   static constexpr int ROWS = FEW_ROWS ? 16 : 16 * WAVES, WAVE_KEYS = FEW_ROWS ? 16 : KEYS;
@@ -39,7 +40,7 @@ struct FlashAttention {
   // A lane's share of its wave's rows. A total covers only this lane's columns of the scores.
   struct Rows {
     f32 sums[D / COLUMNS][SUMS], peaks[PARTS], totals[PARTS];
-    i32 queries[PARTS];
+    Span spans[PARTS];
   };
 
   // The chunk of a line that this thread moves, and the first such line.
@@ -56,17 +57,51 @@ struct FlashAttention {
     return combine(combine(quarters[0], quarters[1]), combine(quarters[2], quarters[3]));
   }
 
-  // Starts one batch of copies. Keys past the block's last, and channels past the head's, become zeros.
+  // Starts one batch of copies. Keys that do not exist, and channels past the head's, become zeros.
+  template <class Stored>
   static DEV void fetch(Tile& tile, const Job& job, const Strided& from, i32 first) {
     if (first < job.end) {
-      const u8* head = Row(from, job.sequence, job.kv_head).start;
-      const u8* source = head + (first + own_line()) * from.strides[2] + 2 * own_channel();
-      const i32 lines = own_channel() < job.args.d ? job.end - first - own_line() : 0;
-      UNROLL for (int line = 0; line < KEYS; line += LINES_A_PASS, source += LINES_A_PASS * from.strides[2]) {
-        copy_async(&tile[own_line() + line][2 * own_channel()], line < lines ? source : head, line < lines);
+      if (SAME<Stored, T> && !job.args.table) {
+        fetch_run(tile, job, from, first);
+      } else {
+        gather<Stored>(tile, job, from, first);
       }
     }
     commit_copies();
+  }
+
+  static DEV void fetch_run(Tile& tile, const Job& job, const Strided& from, i32 first) {
+    const u8* head = Row(from, job.sequence, job.kv_head).start;
+    const u8* source = head + (first + own_line()) * from.strides[2] + 2 * own_channel();
+    const i32 lines = own_channel() < job.args.d ? job.end - first - own_line() : 0;
+    UNROLL for (int line = 0; line < KEYS; line += LINES_A_PASS, source += LINES_A_PASS * from.strides[2]) {
+      copy_async(&tile[own_line() + line][2 * own_channel()], line < lines ? source : head, line < lines);
+    }
+  }
+
+  // Finds each key's page. The loads of BATCH lines are in flight together.
+  template <class Stored>
+  static DEV void gather(Tile& tile, const Job& job, const Strided& from, i32 first) {
+    constexpr int BATCH = min(KEYS / LINES_A_PASS, FEW_ROWS && D <= 128 ? 8 : 2);
+    const bool inside = own_channel() < job.args.d;
+    const u32 column = inside ? own_channel() : 0;
+    ROLLED for (int line = own_line(); line < KEYS; line += BATCH * LINES_A_PASS) {
+      const auto key = [&](int i) { return first + line + i * LINES_A_PASS; };
+      const auto place = [&](int i) { return &tile[line + i * LINES_A_PASS][2 * own_channel()]; };
+      u32 pages[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) pages[i] = job.page_of(key(i));
+      const auto row = [&](int i) { return job.cache_row(from, pages[i], key(i)).template of<Stored>(); };
+      const auto valid = [&](int i) { return inside && job.exists(pages[i], key(i)); };
+      if constexpr (SAME<Stored, T>) {
+        UNROLL for (int i = 0; i < BATCH; i++) copy_async(place(i), row(i).start + 2 * column, valid(i));
+      } else {
+        Fetched fetched[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) fetched[i] = row(i).fetch(column);
+        UNROLL for (int i = 0; i < BATCH; i++) {
+          *(Words*)place(i) = valid(i) ? pack_chunk<T>(row(i).widen(fetched[i])) : Words{};
+        }
+      }
+    }
   }
 
   static DEV void load_query(Matrix::A& a, const u8* lines, int step) {
@@ -172,19 +207,21 @@ struct FlashAttention {
   static DEV void run(const AttentionArgs& args, Shared& shared) {
     Job job{args};
     if (!job.take(ROWS, args.splits, KEYS)) return;
-    fetch(shared.tiles.k, job, args.k, job.begin);
-    fetch(shared.tiles.v, job, args.v, job.begin);
+    fetch<K>(shared.tiles.k, job, args.k, job.begin);
+    fetch<V>(shared.tiles.v, job, args.v, job.begin);
+    job.report_bad_pages(THREADS);
     for (int row = own_line(); row < ROWS; row += LINES_A_PASS) {
       *(Words*)&shared.q[row][2 * own_channel()] = pack_chunk<T>(job.row_of(args.q, row).load(own_channel(), args.d));
     }
     sync_block();
 
     const int wave = wave_index(), wave_row = FEW_ROWS ? 0 : 16 * wave, wave_key = FEW_ROWS ? 16 * wave : 0;
-    const i32 first_query = job.query(0);
+    const Span common = {job.span(ROWS - 1).begin, job.span(0).end};
+    const auto row_of_part = [&](int p) { return wave_row + Matrix::a_place(p).line; };
     Rows rows = {};
     UNROLL for (int p = 0; p < PARTS; p++) {
       rows.peaks[p] = LOWEST;
-      rows.queries[p] = job.query(wave_row + Matrix::a_place(p).line);
+      rows.spans[p] = job.span(row_of_part(p));
     }
     Matrix::A q[D / 16];
     if constexpr (HOLDS_QUERIES) {
@@ -193,12 +230,12 @@ struct FlashAttention {
 
     for (i32 first = job.begin; first < job.end; first += KEYS) {
       Scores scores = {};
-      // Visits each of this lane's scores, with its row's part, its key in the tile, and whether the row sees it.
+      // Visits each of this lane's scores, with its row's part, its key in the tile, and its bit in a word.
       const auto for_scores = [&](auto visit) {
         UNROLL for (int t = 0; t < WAVE_KEYS / COLUMNS; t++) {
           UNROLL for (int i = 0; i < SUMS; i++) {
             const int p = Matrix::sum_part(i), key = wave_key + t * COLUMNS + Matrix::sum_column(i);
-            visit(scores[t][i], p, key, job.mask.sees(rows.queries[p], first + key));
+            visit(scores[t][i], p, key, 1u << (t * SUMS + i));
           }
         }
       };
@@ -216,26 +253,35 @@ struct FlashAttention {
         }
       }
       sync_block();
-      fetch(shared.tiles.k, job, args.k, first + KEYS);
+      fetch<K>(shared.tiles.k, job, args.k, first + KEYS);
 
-      for_scores([&](f32& score, int, int, bool) { score *= args.scale; });
-      if (!job.mask.sees_all(first_query, first + KEYS)) {
-        for_scores([](f32& score, int, int, bool seen) { score = seen ? score : -INFINITE; });
+      u32 hidden = 0;
+      if (ADJUSTED || !common.covers(first, first + KEYS)) {
+        for_scores([&](f32& score, int p, int key, u32 bit) {
+          if (!rows.spans[p].holds(first + key)) {
+            score = -INFINITE;
+          } else {
+            score = ADJUSTED ? job.adjusted(score, job.row_of(args.mask, row_of_part(p)), first + key) : score * args.scale;
+          }
+          hidden |= score == -INFINITE ? bit : 0;
+        });
+      } else {
+        for_scores([&](f32& score, int, int, u32) { score *= args.scale; });
       }
       soften(scores, rows);
 
       await_copies<1>();
-      const bool partly_hidden = !job.mask.sees_all(first_query, min(first + KEYS, job.end));
+      const bool partly_hidden = (ADJUSTED && args.mask.data) || !common.covers(first, min(first + KEYS, job.end));
       if (partly_hidden) clear_spoiled(shared);
       sync_block();
       if (partly_hidden) {
-        for_scores([&](f32&, int p, int key, bool seen) {
-          if (seen & shared.spoiled[key]) rows.totals[p] = NOT_A_NUMBER;
+        for_scores([&](f32&, int p, int key, u32 bit) {
+          if (!(hidden & bit) & shared.spoiled[key]) rows.totals[p] = NOT_A_NUMBER;
         });
       }
       add_values(rows, scores, shared.tiles.v[wave_key]);
       sync_block();
-      fetch(shared.tiles.v, job, args.v, first + KEYS);
+      fetch<V>(shared.tiles.v, job, args.v, first + KEYS);
     }
     finish(job, rows, wave, shared);
   }

@@ -4,17 +4,19 @@
 // in base 2. A launch with too few rows to fill the chip splits the keys, and `Merge` joins the splits in a fixed
 // order.
 
-// Which keys a query sees. A kernel knows masks only through these questions.
-struct Mask {
-  i32 key_len, queries;
-  bool causal;
+// A run of keys.
+struct Span {
+  i32 begin, end;
 
-  // Neither this query nor an earlier one sees a key from here on.
-  DEV i32 end(i32 query) const { return causal ? max(0, key_len - (queries - 1 - query)) : key_len; }
-  // Whether this query and all later ones see every key before `key_end`.
-  DEV bool sees_all(i32 query, i32 key_end) const { return key_end <= end(query); }
-  DEV bool sees(i32 query, i32 key) const { return key < end(query); }
+  DEV bool holds(i32 key) const { return key >= begin && key < end; }
+  DEV bool covers(i32 first, i32 last) const { return first >= begin && last <= end; }
 };
+
+// Near zero the exponential's form would lose its leading digits, so there it is the series.
+DEV f32 tanh(f32 x) {
+  const f32 xx = x * x, series = x + x * xx * (-1.f / 3 + xx * (2.f / 15 + xx * (-17.f / 315 + xx * (62.f / 2835))));
+  return xx < 0.09f ? series : 1 - 2 / (1 + exp2(2 * LOG2_E * x));
+}
 
 // One chunk of a row's result over some of the keys. The total and the sums are relative to the peak score.
 struct Partial {
@@ -35,45 +37,99 @@ static_assert(sizeof(Partial) == 48);
 struct Job {
   const AttentionArgs& args;
   u32 sequence, kv_head, split, first_row;
-  Mask mask;
+  // The sequence's queries, where they start in a ragged batch, and its keys.
+  u32 queries, start;
+  i32 key_len;
   i32 begin, end;
 
-  // Whether the key length is in range. The keys are divided in multiples of `grain`, from their length on the device.
+  // Whether the block has rows, and its sequence's figures are in range. The keys are divided in multiples of `grain`,
+  // from their length on the device.
   DEV bool take(u32 rows_a_block, u32 splits, i32 grain) {
-    const u32 tiles = ceil_div(args.rows, rows_a_block), head = block_index() / splits, tile = head / args.kv_heads;
+    const u32 tiles = ceil_div(args.queries * args.group, rows_a_block);
+    const u32 head = block_index() / splits, tile = head / args.kv_heads;
     split = block_index() % splits, kv_head = head % args.kv_heads, sequence = tile / tiles;
     // Later rows see more keys, so they start first.
     first_row = (tiles - 1 - tile % tiles) * rows_a_block;
-    u64 key_len;
-    if (!read_position(args.key_len, sequence, 0, key_len)) return false;
-    mask = {(i32)key_len, (i32)(args.rows / args.group), args.causal != 0};
-    const i32 seen = mask.end(query(rows_a_block - 1)), share = ceil_div<i32>(seen, splits * grain) * grain;
-    begin = split * share, end = min(begin + share, seen);
+
+    u64 first = 0, last = args.queries, len;
+    if (args.starts.tensor) {
+      if (!read_position(args.starts, sequence, 0, first) || !read_position(args.starts, sequence + 1, 0, last)) {
+        return false;
+      }
+      if (last - first > args.queries) return report(args.starts), false;
+    }
+    start = first, queries = last - first;
+    if (!read_position(args.key_len, sequence, args.adds_queries ? queries : 0, len) || !has(0)) return false;
+    key_len = len;
+
+    const Span all = {span(0).begin, span(rows_a_block - 1).end};
+    const i32 share = ceil_div<i32>(max(0, all.end - all.begin), splits * grain) * grain;
+    begin = all.begin + split * share, end = min(begin + share, all.end);
     return true;
   }
 
   // Rows count from the block's first. Those past the last repeat it, and are never written.
-  DEV u32 clamped(u32 row) const { return min(first_row + row, args.rows - 1); }
-  DEV i32 query(u32 row) const { return clamped(row) / args.group; }
+  DEV bool has(u32 row) const { return first_row + row < queries * args.group; }
+  DEV u32 clamped(u32 row) const { return min(first_row + row, queries * args.group - 1); }
+  DEV u32 query(u32 row) const { return clamped(row) / args.group; }
+  DEV u32 head(u32 row) const { return kv_head * args.group + clamped(row) % args.group; }
   DEV Row row_of(const Strided& operand, u32 row) const {
-    return Row(operand, sequence, kv_head * args.group + clamped(row) % args.group, query(row));
+    return Row(operand, args.starts.tensor ? 0 : sequence, head(row), start + query(row));
+  }
+
+  // The keys that the window and causality leave to a row. Neither end moves back from one row to the next.
+  DEV Span span(u32 row) const {
+    const i32 later = queries - 1 - query(row);
+    return {max(0, key_len - 1 - later - args.before), max(0, key_len - max(0, later - args.after))};
+  }
+
+  // The score for the product of a query and a key in its span, after the soft cap and the mask: -INFINITE if hidden.
+  DEV f32 adjusted(f32 product, const Row& mask, i32 key) const {
+    const f32 score = args.cap != 0 ? args.cap * tanh(product * args.scale_over_cap) : product * args.scale;
+    if (!args.mask.data) return score;
+    if (mask.type == Row::U8) return mask.start[key * mask.step] ? score : -INFINITE;
+    const f32 bias = mask.get(key);
+    return bias < args.hiding_bias ? -INFINITE : fma(bias, LOG2_E, score);
+  }
+
+  // Without a table, a sequence's keys are one page. Keys past the block's last have that one's page.
+  DEV u32 page_of(i32 key) const {
+    const u64 entry = min(key, end - 1) >> args.page_bits;
+    return args.table ? ((const u32*)args.table)[sequence * args.table_strides[0] + entry * args.table_strides[1]]
+                      : sequence;
+  }
+  // A key that does not exist counts as zeros. Its row is some other, so that it can be fetched without a branch.
+  DEV bool exists(u32 page, i32 key) const { return key < end && page < args.pages; }
+  DEV CacheRow cache_row(const Strided& cache, u32 page, i32 key) const {
+    const bool real = exists(page, key);
+    return CacheRow(cache, real ? page : 0, kv_head, real ? key & ((1u << args.page_bits) - 1) : 0);
+  }
+  DEV void report_bad_pages(u32 threads) const {
+    if (!args.table || begin >= end) return;
+    for (i32 entry = (begin >> args.page_bits) + thread_index(); entry <= (end - 1) >> args.page_bits; entry += threads) {
+      if (page_of(entry << args.page_bits) >= args.pages) *(u32*)args.key_len.fault_word = args.page_fault;
+    }
   }
 
   // Where a split's partial result lies in the scratch memory.
   DEV Partial& slot(u32 row, u32 column, u32 split) const {
-    const u64 index = ((u64)sequence * args.kv_heads + kv_head) * args.rows + first_row + row;
+    const u64 index = ((u64)sequence * args.kv_heads + kv_head) * args.queries * args.group + first_row + row;
     return ((Partial*)args.partials)[((index * args.splits + split) * args.d + column) / CHUNK];
   }
 
   // Writes the result over the block's keys: to the output if they are all, and otherwise for `Merge`.
   DEV void finish(u32 row, u32 column, Partial partial, bool whole) const {
-    if (first_row + row >= args.rows || column >= args.d) return;
-    if (whole) {
-      const f32 scale = partial.total == 0 ? 0 : 1 / partial.total;
-      UNROLL for (int e = 0; e < CHUNK; e++) partial.sums[e] *= scale;
-      row_of(args.out, row).store(column, args.d, partial.sums);
-    } else {
+    if (!has(row) || column >= args.d) return;
+    if (!whole) {
       slot(row, column, split) = partial;
+      return;
     }
+    if (args.sinks.data) partial.absorb({{}, Row(args.sinks).get(head(row)) * LOG2_E, 1});
+    if (args.log_sum_exp.data && column == 0) {
+      row_of(args.log_sum_exp, row).set(0, (partial.peak + log2(partial.total)) * (1 / LOG2_E));
+    }
+    const f32 scale = partial.total == 0 ? 0 : 1 / partial.total;
+    UNROLL for (int e = 0; e < CHUNK; e++) partial.sums[e] *= scale;
+    row_of(args.out, row).store(column, args.d, partial.sums);
   }
 };

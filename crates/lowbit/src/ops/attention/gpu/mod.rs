@@ -1,39 +1,55 @@
 //! Chooses a kernel, and how far to split the keys.
 
-use lowbit_gpu::{Gpu, Kernel, Out, Source, Stream, Template, kernel_args, source};
+use std::f32::consts::LOG2_E;
 
-use super::Problem;
+use lowbit_gpu::{In, Kernel, Out, Source, Stream, Template, kernel_args, source};
+
+use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::error::Fault;
 use crate::ops::position::{Bounded, POSITION};
-use crate::ops::strided::{CHUNK, STRIDED, Strided};
-use crate::{DType, Result, ViewMut};
+use crate::ops::strided::{CACHE, CHUNK, STRIDED, Strided};
+use crate::{DType, Position, Result, View};
 
 kernel_args! {
     struct AttentionArgs {
         q: Strided,
         k: Strided,
         v: Strided,
+        mask: Strided,
+        sinks: Strided,
         out: Strided,
+        log_sum_exp: Strided,
         key_len: Bounded,
+        starts: Bounded,
         partials: Out,
+        table: In,
+        table_strides: [u64; 2],
+        pages: u32,
+        page_bits: u32,
+        page_fault: u32,
+        adds_queries: u32,
         kv_heads: u32,
         group: u32,
-        rows: u32,
+        queries: u32,
         d: u32,
         splits: u32,
         team_lanes: u32,
-        causal: u32,
-        /// Makes scores in base 2.
+        before: i32,
+        after: i32,
+        /// These two make scores in base 2. A cap of zero is none.
         scale: f32,
+        cap: f32,
+        scale_over_cap: f32,
+        hiding_bias: f32,
     }
 }
 
 const JOB: Source = source!("job.cuh");
-const TEAMS: &[Source] = &[STRIDED, POSITION, JOB, source!("teams.cu")];
+const TEAMS: &[Source] = &[STRIDED, CACHE, POSITION, JOB, source!("teams.cu")];
 
 static FLASH: Template = Template {
     name: "FlashAttention",
-    sources: &[STRIDED, POSITION, JOB, source!("flash.cu")],
+    sources: &[STRIDED, CACHE, POSITION, JOB, source!("flash.cu")],
     args: AttentionArgs::DECL,
 };
 static SCALAR: Template = Template { name: "ScalarAttention", sources: TEAMS, args: AttentionArgs::DECL };
@@ -49,48 +65,74 @@ const BLOCKS_A_UNIT: usize = 3;
 /// With fewer keys than this, a split costs more to merge than it saves.
 const SPLIT_KEYS: usize = 128;
 
+/// The type of the matrix instructions' operands, if the keys and values suit them.
+fn operand_type(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Option<DType> {
+    let dtype = [k, v, q].into_iter().map(View::dtype).find(|dtype| dtype.is_float())?;
+    let suits =
+        |view: View| !view.dtype().is_float() || view.dtype() == dtype && Strided::input(stream, view).aligned != 0;
+    (dtype != DType::F32 && suits(*k) && suits(*v)).then_some(dtype)
+}
+
 /// The kernel for the problem, and the rows of one of its blocks.
-fn choose(gpu: &Gpu, problem: &Problem, aligned: bool) -> Result<(Kernel, usize)> {
-    let dtype = problem.k.dtype();
-    if !aligned || dtype != problem.v.dtype() || !matches!(dtype, DType::F16 | DType::Bf16) {
-        return Ok((gpu.kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS));
-    }
-    let (d, few_rows) = (problem.d.next_power_of_two().max(64), problem.rows() <= WAVE_ROWS);
+fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize)> {
+    let Some(dtype) = operand_type(stream, problem) else {
+        return Ok((stream.gpu().kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS));
+    };
+    let (d, few_rows) = (problem.d.next_power_of_two().max(64), problem.queries * problem.group <= WAVE_ROWS);
     // The tiles of the largest heads would not fit every card's shared memory with four waves.
     let waves: usize = if d > 128 { 2 } else { 4 };
-    let kernel = gpu.kernel(&FLASH, &[dtype.into(), d.into(), waves.into(), few_rows.into()])?;
+    let ([t, k, v], adjusted) = (
+        [dtype, problem.k.dtype(), problem.v.dtype()].map(Into::into),
+        problem.mask.is_some() || problem.cap.is_some(),
+    );
+    let kernel = stream.gpu().kernel(&FLASH, &[t, k, v, d.into(), waves.into(), few_rows.into(), adjusted.into()])?;
     Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }))
 }
 
-pub(super) fn run(stream: &Stream, problem: &Problem, out: ViewMut) -> Result<()> {
-    let (gpu, rows, chunks) = (stream.gpu(), problem.rows(), problem.d / CHUNK);
-    let aligned = [problem.k, problem.v].into_iter().all(|view| Strided::input(stream, view).aligned != 0);
-    let (kernel, rows_a_block) = choose(gpu, problem, aligned)?;
+pub(super) fn run(stream: &Stream, problem: &Problem, Outputs { out, log_sum_exp }: Outputs) -> Result<()> {
+    let (gpu, rows, chunks) = (stream.gpu(), problem.queries * problem.group, problem.d / CHUNK);
+    let (kernel, rows_a_block) = choose(stream, problem)?;
     let heads = problem.batch * problem.kv_heads;
     let blocks = heads * rows.div_ceil(rows_a_block);
     // The key length plays no part, so a length on the host and one on the device give the same bits.
-    let splits = (BLOCKS_A_UNIT * gpu.units() as usize / blocks).min(problem.capacity / SPLIT_KEYS).max(1);
+    let keys = problem.capacity.min(problem.before + problem.queries);
+    let splits = (BLOCKS_A_UNIT * gpu.units() as usize / blocks).min(keys / SPLIT_KEYS).max(1);
     let partials = (splits > 1).then(|| stream.scratch(heads * rows * splits * chunks * PARTIAL_BYTES)).transpose()?;
 
     let launch = |kernel: &Kernel, blocks: usize| {
+        let starts = problem.starts.map_or(0.into(), Position::from);
         let args = AttentionArgs {
             q: Strided::input(stream, problem.q),
             k: Strided::input(stream, problem.k),
             v: Strided::input(stream, problem.v),
+            mask: Strided::optional(stream, problem.mask),
+            sinks: Strided::optional(stream, problem.sinks),
             out: Strided::output(stream, &out),
+            log_sum_exp: log_sum_exp.as_ref().map_or(Strided::ABSENT, |view| Strided::output(stream, view)),
             key_len: problem.key_len.bounded(stream, problem.capacity + 1, Fault::KeyLength),
+            starts: starts.bounded(stream, problem.q.shape()[2] + 1, Fault::QueryStart),
             partials: partials.as_ref().map_or(Out::NULL, |partials| stream.output(partials, 0)),
+            table: problem.table.map_or(In::NULL, |table| table.input(stream)),
+            table_strides: [0, 1].map(|dim| problem.table.map_or(0, |table| table.strides()[dim] as u64)),
+            pages: problem.k.shape()[0] as u32,
+            page_bits: problem.page_bits,
+            page_fault: Fault::Page as u32,
+            adds_queries: problem.adds_queries.into(),
             kv_heads: problem.kv_heads as u32,
             group: problem.group as u32,
-            rows: rows as u32,
+            queries: problem.queries as u32,
             d: problem.d as u32,
             splits: splits as u32,
             team_lanes: chunks.next_power_of_two() as u32,
-            causal: problem.causal.into(),
-            scale: problem.scale * std::f32::consts::LOG2_E,
+            before: problem.before as i32,
+            after: problem.after as i32,
+            scale: problem.scale * LOG2_E,
+            cap: problem.cap.map_or(0.0, |cap| cap * LOG2_E),
+            scale_over_cap: problem.cap.map_or(0.0, |cap| problem.scale / cap),
+            hiding_bias: HIDING_BIAS,
         };
-        // SAFETY: the kernels touch the views within their shapes, keys only below a length that they hold against
-        // the capacity, and one partial for each chunk of each split of each row.
+        // SAFETY: the kernels touch the views within their shapes, having held each key length, start of queries and
+        // page against them, and one partial for each chunk of each split of each row.
         unsafe { stream.launch(kernel, blocks as u64, &args) }
     };
     launch(&kernel, blocks * splits)?;

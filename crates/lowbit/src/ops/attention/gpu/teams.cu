@@ -25,25 +25,31 @@ struct ScalarAttention : Teams {
     const u32 lanes = args.team_lanes, team = thread_index() / lanes, column = thread_index() % lanes * CHUNK;
     Job job{args};
     if (!job.take(ROWS, args.splits, THREADS / lanes)) return;
+    job.report_bad_pages(THREADS);
 
     Chunk q[ROWS];
-    i32 queries[ROWS];
+    Span spans[ROWS];
     Partial partials[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) {
       q[row] = job.row_of(args.q, row).load(column, args.d);
-      queries[row] = job.query(row);
+      spans[row] = job.span(row);
     }
     for (i32 first = job.begin; first < job.end; first += THREADS / lanes) {
-      // A team past the last key reads nothing, but takes part in its wave's shuffles.
-      const i32 key = first + team, len = key < job.end ? args.d : 0;
-      const Row k_row(args.k, job.sequence, job.kv_head, key), v_row(args.v, job.sequence, job.kv_head, key);
-      const Fetched from_k = k_row.fetch(column, len), from_v = v_row.fetch(column, len);
-      const Chunk k = k_row.widen(from_k), v = v_row.widen(from_v);
+      // A team past the last key, or a lane past the last channel, takes part in its wave's shuffles with zeros.
+      const i32 key = first + team;
+      const u32 page = job.page_of(key);
+      Chunk k = {}, v = {};
+      if (job.exists(page, key) && column < args.d) {
+        const CacheRow k_row = job.cache_row(args.k, page, key), v_row = job.cache_row(args.v, page, key);
+        const Fetched from_k = k_row.fetch(column), from_v = v_row.fetch(column);
+        k = k_row.widen(from_k), v = v_row.widen(from_v);
+      }
       UNROLL for (int row = 0; row < ROWS; row++) {
         f32 score = 0;
         UNROLL for (int e = 0; e < CHUNK; e++) score = fma(q[row][e], k[e], score);
         for (u32 mask = lanes / 2; mask > 0; mask /= 2) score += shuffle_xor(score, mask);
-        if (job.mask.sees(queries[row], key)) partials[row].absorb({v, score * args.scale, 1});
+        score = spans[row].holds(key) ? job.adjusted(score, job.row_of(args.mask, row), key) : -INFINITE;
+        if (score != -INFINITE) partials[row].absorb({v, score, 1});
       }
     }
     UNROLL for (int row = 0; row < ROWS; row++) {

@@ -1,6 +1,9 @@
-use rayon::prelude::*;
+mod call;
+mod serving;
 
-use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, bound};
+pub(super) use call::{Call, Values};
+
+use crate::check::{Case, Far, Fenced, Needs, Placement, Trial};
 use crate::{Attention, DType, Device, Result, Tensor};
 
 /// Each of these is a kernel or two, so the cases that are simulated keep to them.
@@ -18,6 +21,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("attention/edge/bad-length", bad_length),
         Case::new("attention/edge/position-under-a-graph", position_under_a_graph).needs(Needs::Gpu),
         Case::new("attention/edge/many-sequences", many_sequences).needs(Needs::Hardware),
+        Case::new("attention/edge/long-context", long_context).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
     ];
     for (dtype, d) in KERNELS {
@@ -25,111 +29,8 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("attention/decode/{dtype}"), move |trial| decode(trial, dtype, d)));
         cases.push(Case::new(format!("attention/large/{dtype}"), move |t| large(t, dtype)).needs(Needs::Hardware));
     }
+    cases.extend(serving::cases());
     cases
-}
-
-/// One call, but for its key lengths.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Call {
-    pub batch: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub queries: usize,
-    pub capacity: usize,
-    pub d: usize,
-    pub causal: bool,
-    pub scale: Option<f32>,
-    /// Of q, k, v and the output.
-    pub operands: [(DType, Placement); 4],
-}
-
-/// A call's inputs, on the host and on the device.
-struct Inputs {
-    values: [Vec<f32>; 3],
-    tensors: Vec<Fenced>,
-}
-
-impl Call {
-    pub fn new(dtype: DType, [heads, kv_heads]: [usize; 2], [queries, capacity]: [usize; 2], d: usize) -> Self {
-        let operands = [(dtype, Placement::Plain); 4];
-        Self { batch: 1, heads, kv_heads, queries, capacity, d, causal: true, scale: None, operands }
-    }
-
-    pub fn shapes(&self) -> [[usize; 4]; 3] {
-        let cache = [self.batch, self.kv_heads, self.capacity, self.d];
-        [[self.batch, self.heads, self.queries, self.d], cache, cache]
-    }
-
-    /// The output's row with this number.
-    pub fn reference_row(&self, [q, k, v]: &[Vec<f32>; 3], lens: &[u32], row: usize) -> Vec<f64> {
-        let Self { heads, kv_heads, queries, capacity, d, .. } = *self;
-        let (sequence, head, query) = (row / queries / heads, row / queries % heads, row % queries);
-        let first = (sequence * kv_heads + head * kv_heads / heads) * capacity;
-        let (len, scale) = (lens[sequence] as usize, self.scale.map_or((d as f64).powf(-0.5), f64::from));
-        let visible = (0..len).filter(|key| !self.causal || key + queries <= query + len);
-        let dot = |key| (0..d).map(|i| f64::from(q[row * d + i]) * f64::from(k[(first + key) * d + i])).sum::<f64>();
-        let scores = Vec::from_iter(visible.map(|key| scale * dot(key)));
-        let peak = scores.iter().copied().fold(f64::MIN, f64::max);
-        let (total, mut out) = (scores.iter().map(|score| (score - peak).exp()).sum::<f64>(), vec![0.0; d]);
-        for (score, value) in scores.iter().zip(v[first * d..].chunks(d)) {
-            let weight = (score - peak).exp() / total;
-            out.iter_mut().zip(value).for_each(|(out, &value)| *out += weight * f64::from(value));
-        }
-        out
-    }
-
-    fn reference(&self, values: &[Vec<f32>; 3], lens: &[u32]) -> Vec<f64> {
-        let rows = (0..self.batch * self.heads * self.queries).into_par_iter();
-        rows.flat_map_iter(|row| self.reference_row(values, lens, row)).collect()
-    }
-
-    /// Matrix cores round the queries and the weights to the type of the keys and values.
-    fn bound(&self) -> f64 {
-        let [_, (k, _), (v, _), (out, _)] = self.operands;
-        bound(&[if k == v { k } else { out }, out])
-    }
-
-    fn op(&self) -> Attention<'static> {
-        let op = self.scale.into_iter().fold(Attention::new(), Attention::scale);
-        if self.causal { op.causal() } else { op }
-    }
-
-    /// Gaussian inputs as `change` leaves them, with NaN past each sequence's length.
-    fn inputs(&self, trial: &mut Trial, lens: &[u32], change: impl FnOnce(&mut [Vec<f32>; 3])) -> Result<Inputs> {
-        trial.context(format!("{self:?}, lengths {:?}", &lens[..lens.len().min(4)]));
-        let shapes = self.shapes();
-        let mut values = [0, 1, 2].map(|i| trial.random.gaussian(shapes[i].iter().product(), self.operands[i].0));
-        for cache in &mut values[1..] {
-            for (head, keys) in cache.chunks_mut((self.capacity * self.d).max(1)).enumerate() {
-                keys[lens[head / self.kv_heads] as usize * self.d..].fill(f32::NAN);
-            }
-        }
-        change(&mut values);
-        let tensors = (0..3).map(|i| trial.input(self.operands[i].0, &shapes[i], self.operands[i].1, &values[i]));
-        Ok(Inputs { tensors: tensors.collect::<Result<_>>()?, values })
-    }
-
-    fn run(&self, trial: &mut Trial, op: Attention, inputs: &Inputs) -> Result<Vec<f32>> {
-        let (stream, [q, k, v]) = (trial.stream, [0, 1, 2].map(|i| inputs.tensors[i].view()));
-        trial.twice((self.operands[3].0, &self.shapes()[0], self.operands[3].1), |mut out| {
-            op.run(stream, q, k, v, &mut out)
-        })
-    }
-
-    /// Holds the call against the reference, and lengths on the device against one on the host.
-    fn check(self, trial: &mut Trial, lens: &[u32]) -> Result<Vec<f32>> {
-        let call = Self { batch: lens.len(), ..self };
-        let (inputs, tensor) =
-            (call.inputs(trial, lens, |_| ())?, Tensor::from_slice(trial.stream, lens, [lens.len()])?);
-        let got = call.run(trial, call.op().key_len(&tensor), &inputs)?;
-        trial.close(&got, &call.reference(&inputs.values, lens), call.bound());
-        if let &[len] = lens {
-            let op = if len as usize == call.capacity { call.op() } else { call.op().key_len(len as usize) };
-            let from_the_host = call.run(trial, op, &inputs)?;
-            trial.identical(&from_the_host, &got);
-        }
-        Ok(got)
-    }
 }
 
 fn prefill(trial: &mut Trial, dtype: DType, d: usize) -> Result<()> {
@@ -214,8 +115,8 @@ fn large_scores(trial: &mut Trial) -> Result<()> {
                 q.iter_mut().step_by(d).for_each(|q| *q = 25.0 * sign);
                 k.iter_mut().step_by(d).take(300).for_each(|k| *k = 32.0);
             })?;
-            let got = call.run(trial, call.op().key_len(300), &inputs)?;
-            trial.close(&got, &call.reference(&inputs.values, &[300]), call.bound());
+            let got = call.run(trial, call.op(&inputs).key_len(300), &inputs)?;
+            trial.close(&got, &call.reference(&inputs.values, &[300]).0, call.bound());
         }
     }
     Ok(())
@@ -228,7 +129,8 @@ fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
             let (call, len) = (Call::new(dtype, [2, 2], [queries, 70], d), 70);
             let line = if operand == 0 { 3 } else { len - queries + 3 };
             let inputs = call.inputs(trial, &[len as u32], |values| values[operand][line * d + 9] = bad)?;
-            let (got, want) = (call.run(trial, call.op(), &inputs)?, call.reference(&inputs.values, &[len as u32]));
+            let (got, want) =
+                (call.run(trial, call.op(&inputs), &inputs)?, call.reference(&inputs.values, &[len as u32]).0);
             let spoiled = if operand == 0 { 3..4 } else { 3..queries };
             trial.confined(&got, &want, d, |row| spoiled.contains(&row), call.bound());
         }
@@ -241,13 +143,13 @@ fn bad_length(trial: &mut Trial) -> Result<()> {
     for ((dtype, d), (capacity, bad)) in KERNELS.into_iter().zip([(1100, 1101), (20, u32::MAX), (1100, 1 << 31)]) {
         let (stream, call) = (trial.stream, Call { batch: 2, ..Call::new(dtype, [1, 1], [1, capacity], d) });
         let (inputs, lens) = (call.inputs(trial, &[9, 9], |_| ())?, Tensor::from_slice(stream, &[bad, 9], [2])?);
-        let [q, k, v] = [0, 1, 2].map(|i| inputs.tensors[i].view());
+        let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
         let mut out = trial.in_place(dtype, &call.shapes()[0], Placement::Plain, &vec![7.0; 2 * d])?;
-        call.op().key_len(&lens).run(stream, q, k, v, out.view_mut())?;
+        call.op(&inputs).key_len(&lens).run(stream, q, k, v, out.view_mut())?;
         trial.refused(stream.synchronize(), "key length of an attention was out of range");
         let got = trial.read(&out)?;
         trial.identical(&got[..d], &vec![7.0; d]);
-        trial.close(&got[d..], &call.reference_row(&inputs.values, &[9, 9], 1), call.bound());
+        trial.close(&got[d..], &call.reference_row(&inputs.values, &[9, 9], 1).0, call.bound());
     }
     Ok(())
 }
@@ -256,16 +158,16 @@ fn bad_length(trial: &mut Trial) -> Result<()> {
 fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
     let (stream, call) = (trial.stream, Call::new(DType::Bf16, [2, 1], [1, 1100], 64));
     let (inputs, mut position) = (call.inputs(trial, &[1100], |_| ())?, Tensor::zeros(stream, DType::U32, [1])?);
-    let [q, k, v] = [0, 1, 2].map(|i| inputs.tensors[i].view());
+    let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
-    let graph = stream.capture(|| call.op().position(&position).run(stream, q, k, v, out.view_mut()))?;
+    let graph = stream.capture(|| call.op(&inputs).position(&position).run(stream, q, k, v, out.view_mut()))?;
     Call { heads: 16, ..call }.check(trial, &[200])?;
     for at in [1099, 0, 200] {
         trial.context(format!("position {at}"));
         position.view_mut().copy_from_slice(stream, &[at])?;
         stream.replay(&graph)?;
-        let (got, direct) = (trial.read(&out)?, call.run(trial, call.op().position(at as usize), &inputs)?);
-        trial.close(&got, &call.reference(&inputs.values, &[at + 1]), call.bound());
+        let (got, direct) = (trial.read(&out)?, call.run(trial, call.op(&inputs).position(at as usize), &inputs)?);
+        trial.close(&got, &call.reference(&inputs.values, &[at + 1]).0, call.bound());
         trial.identical(&got, &direct);
     }
     position.view_mut().copy_from_slice(stream, &[1100u32])?;
@@ -300,6 +202,21 @@ fn many_sequences(trial: &mut Trial) -> Result<()> {
     let lens = Vec::from_iter((0..65_536 + 17).map(|sequence| 1 + sequence % 3));
     Call::new(DType::Bf16, [1, 1], [1, 3], 8).check(trial, &lens)?;
     Call::new(DType::F32, [1, 1], [1, 3], 8).check(trial, &lens).map(drop)
+}
+
+/// The scores of these four heads would take 128 GiB in bf16.
+fn long_context(trial: &mut Trial) -> Result<()> {
+    let (stream, len) = (trial.stream, 131_072);
+    let call = Call::new(DType::Bf16, [4, 1], [len, len], 64);
+    let (inputs, mut out) =
+        (call.inputs(trial, &[len as u32], |_| ())?, Tensor::zeros(stream, DType::Bf16, call.shapes()[0])?);
+    let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+    call.op(&inputs).run(stream, q, k, v, &mut out)?;
+    for row in [0, len - 1, len + 70_000, 4 * len - 1] {
+        let got = out.view().rows("check")?.select(0, row)?.to_f32_vec(stream)?;
+        trial.close(&got, &call.reference_row(&inputs.values, &[len as u32], row).0, call.bound());
+    }
+    Ok(())
 }
 
 /// One far tensor is the queries, keys and values: first as many sequences, and then as one long one.
