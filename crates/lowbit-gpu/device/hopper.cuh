@@ -14,10 +14,6 @@ DEV void mbarrier_arrive(u64* barrier) {
 DEV void mbarrier_arrive_expect_tx(u64* barrier, u32 bytes) {
   LOWBIT_PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _,[%0],%1;", "r"(shared_address(barrier)), "r"(bytes));
 }
-// Arrives, as one of the barrier's count, once this thread's `cp.async` copies so far have landed.
-DEV void cp_async_mbarrier_arrive_noinc(u64* barrier) {
-  LOWBIT_PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", "r"(shared_address(barrier)));
-}
 // Returns once the phase of this parity is complete.
 DEV void mbarrier_wait_parity(u64* barrier, u32 parity) {
   LOWBIT_PTX("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra L;}",

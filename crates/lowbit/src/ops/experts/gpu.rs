@@ -12,24 +12,29 @@ use crate::{Experts, Result, View};
 kernel_args! {
     struct GroupArgs {
         ids: In,
+        x: In,
         segments: Out,
         routes: Out,
+        sorted: Out,
         fault_word: Out,
+        x_stride: u64,
+        row_bytes: u64,
         id_strides: [u64; 2],
         m: u32,
         top: u32,
         fan_out: u32,
         experts: u32,
         segment_tokens: u32,
+        /// The routes that a block places.
+        share: u32,
         fault: u32,
     }
 }
 
 static GROUP: Template = Template { name: "Group", sources: &[ROUTES, source!("group.cu")], args: GroupArgs::DECL };
 
-/// The sizes of `Segment` and `Route` in routes.cuh.
+/// The size of `Segment` in routes.cuh.
 const SEGMENT_BYTES: usize = 16;
-const ROUTE_BYTES: usize = 8;
 
 pub(super) fn problem(stream: &Stream, weight: &Packed, experts: &Experts, ids: View, operand: Operand) -> Problem {
     let routing = Some(Routing { experts: experts.count(), top: ids.shape()[1] });
@@ -42,44 +47,47 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
     let problem = problem(stream, weight, experts, ids, Operand::choose(experts.format(), x.view.dtype(), int8));
     let tiling = tiling.unwrap_or_else(|| problem.choose());
 
-    // The scratch holds the segments after their count, then the routes, then any copy of x.
-    let is_grouped = tiling.tokens() > 1;
+    // To group them, the scratch holds the segments after their count, the sorted routes, and their rows of x.
     let routes_at = (1 + problem.segments(tiling.tokens())) * SEGMENT_BYTES;
-    let tables = if is_grouped { routes_at + problem.m * ROUTE_BYTES } else { 0 };
-    let (x, scratch) = Rows::prepared(stream, x, problem.operand, tables)?;
-    let mut args = LinearArgs {
-        n: experts.rows() as u32,
-        ids: ids.input(stream),
-        fault_word: stream.fault_word(),
-        id_strides: [ids.strides()[0] as u64, ids.strides()[1] as u64],
-        top: ids.shape()[1] as u32,
-        fan_out: fan_out as u32,
-        experts: experts.count() as u32,
-        gated: experts.gated.into(),
-        fault: Fault::Expert as u32,
-        ..LinearArgs::new(stream, weight, &problem, &x, &y)
-    };
-    if let Some(scratch) = scratch.filter(|_| is_grouped) {
-        let LinearArgs { ids, fault_word, id_strides, m, top, fan_out, experts, fault, .. } = args;
-        let [segments, routes] = [0, routes_at].map(|at| stream.output(&scratch, at));
-        let segment_tokens = tiling.tokens() as u32;
-        let group = GroupArgs {
+    let sorted_at = (routes_at + problem.m * size_of::<u32>()).next_multiple_of(256);
+    let is_grouped = tiling.tokens() > 1;
+    let reserved = if is_grouped { sorted_at + problem.m * problem.operand.row_bytes(experts.columns()) } else { 0 };
+    let (mut x, scratch) = Rows::prepared(stream, x, problem.operand, reserved)?;
+
+    let (id_strides, top) = ([ids.strides()[0] as u64, ids.strides()[1] as u64], ids.shape()[1] as u32);
+    let (ids, fault_word, fault) = (ids.input(stream), stream.fault_word(), Fault::Expert as u32);
+    let (n, gated, experts, fan_out) = (experts.rows() as u32, experts.gated.into(), experts.count() as u32, fan_out as u32);
+    let (mut segments, mut routes) = (Out::NULL, Out::NULL);
+    if let Some(scratch) = scratch.as_ref().filter(|_| is_grouped) {
+        let sorted;
+        [segments, routes, sorted] = [0, routes_at, sorted_at].map(|at| stream.output(scratch, at));
+        let share = problem.m.div_ceil(problem.units);
+        let args = GroupArgs {
             ids,
+            x: x.start,
             segments,
             routes,
+            sorted,
             fault_word,
+            x_stride: x.stride as u64,
+            row_bytes: x.bytes as u64,
             id_strides,
-            m,
+            m: problem.m as u32,
             top,
             fan_out,
             experts,
-            segment_tokens,
+            segment_tokens: tiling.tokens() as u32,
+            share: share as u32,
             fault,
         };
-        // SAFETY: the kernel reads `ids` within its shape, and writes at most `m` routes and `problem.segments` segments.
-        unsafe { stream.launch(&stream.gpu().kernel(&GROUP, &[MAX_EXPERTS.into()])?, 1, &group) }?;
-        (args.segments, args.routes) = (segments.into(), routes.into());
+        let (kernel, blocks) = (stream.gpu().kernel(&GROUP, &[MAX_EXPERTS.into()])?, problem.m.div_ceil(share));
+        // SAFETY: the kernel reads `ids` and `x` within their shapes, and writes at most `problem.segments` segments
+        // and `m` routes and rows.
+        unsafe { stream.launch(&kernel, blocks as u64, &args) }?;
+        x = Rows { start: sorted.into(), count: problem.m, stride: x.bytes, bytes: x.bytes };
     }
+    let (segments, routes, plain) = (segments.into(), routes.into(), LinearArgs::new(stream, weight, &problem, &x, &y));
+    let args = LinearArgs { n, ids, segments, routes, fault_word, id_strides, top, fan_out, experts, gated, fault, ..plain };
     // SAFETY: the arguments describe the checked operands, and the tables that `Group` makes for this tiling.
     unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
 }

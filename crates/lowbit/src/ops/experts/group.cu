@@ -1,47 +1,66 @@
-// Sorts the routes by expert, and cuts each expert's run into segments of at most `segment_tokens`.
+// Sorts the routes by expert, copies their rows of x into that order, and cuts each expert's run into segments of at
+// most `segment_tokens`.
 //
-// It is a counting sort in one block, with a thread for each expert. The order within a run may differ from call to
-// call; the products do not, because a token's sums never depend on its neighbours.
+// It is a counting sort with a thread for each expert. Every block counts all the routes, which is cheaper than a
+// second launch, and then places its own share of them. The order within a share may differ from call to call; the
+// products do not, because a token's sums never depend on its neighbours.
 
 template <int MAX_EXPERTS>
 struct Group {
-  static constexpr int THREADS = MAX_EXPERTS, WAVES = THREADS / WAVE;
+  static constexpr int THREADS = MAX_EXPERTS, WAVES = THREADS / WAVE, AHEAD = 4;
   struct Shared {
-    u32 cursors[MAX_EXPERTS];
+    u32 earlier[MAX_EXPERTS], later[MAX_EXPERTS];  // the routes before this block's share, and the rest
     u32 wave_totals[2][WAVES];
   };
 
   static DEV void run(const GroupArgs& args, Shared& shared) {
-    const u32 expert = thread_index();
-    shared.cursors[expert] = 0;
+    const u32 expert = thread_index(), start = block_index() * args.share;
+    shared.earlier[expert] = shared.later[expert] = 0;
     sync_block();
-    for_each_route(args, [&](u32, u32 id) { atomic_add(shared.cursors + id, 1); });
-    sync_block();
-
-    const u32 count = shared.cursors[expert], pieces = ceil_div(count, args.segment_tokens);
-    const u32 first = sum_before(count, shared.wave_totals[0]), first_piece = sum_before(pieces, shared.wave_totals[1]);
-    shared.cursors[expert] = first;
-    Segments& segments = *(Segments*)args.segments;
-    if (expert == THREADS - 1) segments.count = first_piece + pieces;
-    for (u32 i = 0, done = 0; i < pieces; i++, done += args.segment_tokens) {
-      segments.at(first_piece + i) = {expert, first + done, min(args.segment_tokens, count - done)};
+    for (u32 first = thread_index(); first < args.m; first += AHEAD * THREADS) {
+      u32 ids[AHEAD];
+      UNROLL for (int i = 0; i < AHEAD; i++) ids[i] = *id_of(args, min<u32>(first + i * THREADS, args.m - 1));
+      UNROLL for (int i = 0; i < AHEAD; i++) {
+        const u32 route = first + i * THREADS;
+        if (route < args.m && is_known(args, ids[i])) atomic_add((route < start ? shared.earlier : shared.later) + ids[i], 1);
+      }
     }
     sync_block();
 
-    for_each_route(args, [&](u32 route, u32 id) {
-      ((Route*)args.routes)[atomic_add(shared.cursors + id, 1)] = {route / args.fan_out, route};
-    });
+    const u32 count = shared.earlier[expert] + shared.later[expert], first = sum_before(count, shared.wave_totals[0]);
+    u32* const places = shared.earlier;
+    places[expert] += first;
+    if (block_index() == 0) cut(args, shared, {expert, first, count});
+    sync_block();
+
+    for (u32 route = start + wave_index(); route < min(start + args.share, args.m); route += WAVES) {
+      const u32 id = *id_of(args, route);
+      if (id >= args.experts) continue;
+      const u32 place = uniform(lane_index() == 0 ? atomic_add(places + id, 1) : 0);
+      if (lane_index() == 0) ((u32*)args.routes)[place] = route;
+      copy_row(args, route / args.fan_out, place);
+    }
   }
 
-  // Visits the routes whose expert exists. A thread loads several ids before it uses one.
-  template <class Visit>
-  static DEV void for_each_route(const GroupArgs& args, Visit visit) {
-    constexpr int AHEAD = 4;
-    for (u32 first = thread_index(); first < args.m; first += AHEAD * THREADS) {
-      u32 ids[AHEAD];
-    UNROLL for (int i = 0; i < AHEAD; i++) ids[i] = expert_of(args, min<u32>(first + i * THREADS, args.m - 1));
+  static DEV void cut(const GroupArgs& args, Shared& shared, Segment run) {
+    const u32 pieces = ceil_div(run.tokens, args.segment_tokens), before = sum_before(pieces, shared.wave_totals[1]);
+    Segments& segments = *(Segments*)args.segments;
+    if (run.expert == THREADS - 1) segments.count = before + pieces;
+    ROLLED for (u32 i = 0, done = 0; i < pieces; i++, done += args.segment_tokens) {
+      segments.at(before + i) = {run.expert, run.first + done, min(args.segment_tokens, run.tokens - done)};
+    }
+  }
+
+  // By one wave, with several loads in flight.
+  static DEV void copy_row(const GroupArgs& args, u32 from, u32 to) {
+    using Piece = Vec<u32, 4>;
+    const u64 pieces = args.row_bytes / sizeof(Piece);
+    const Piece* source = (const Piece*)((const u8*)args.x + from * args.x_stride);
+    ROLLED for (u64 first = lane_index(); first < pieces; first += AHEAD * WAVE) {
+      Piece loaded[AHEAD];
+      UNROLL for (int i = 0; i < AHEAD; i++) loaded[i] = source[min(first + i * WAVE, pieces - 1)];
       UNROLL for (int i = 0; i < AHEAD; i++) {
-        if (first + i * THREADS < args.m && is_known(args, ids[i])) visit(first + i * THREADS, ids[i]);
+        if (first + i * WAVE < pieces) ((Piece*)args.sorted)[to * pieces + first + i * WAVE] = loaded[i];
       }
     }
   }

@@ -114,6 +114,8 @@ struct Codebook {
 
   template <int THREADS>
   DEV void fill(const void* codebook) {
-    for (int i = thread_index(); i < F::CODEBOOK_BYTES / 16; i += THREADS) pieces[i] = ((const Vec<u32, 4>*)codebook)[i];
+    if constexpr (F::CODEBOOK_BYTES > 0) {
+      ROLLED for (int i = thread_index(); i < F::CODEBOOK_BYTES / 16; i += THREADS) pieces[i] = ((const Vec<u32, 4>*)codebook)[i];
+    }
   }
 };

@@ -19,9 +19,7 @@ impl Problem {
         if let Some(routing) = self.routing {
             return self.choose_routed(routing);
         }
-        let is_decode =
-            self.arch.hopper && self.steps > 0 && self.m <= 16 && self.operand != Operand::Float(DType::F32);
-        let decode = is_decode.then(|| self.choose_decode()).flatten();
+        let decode = (self.m <= 16).then(|| self.choose_decode()).flatten();
         let prefill = || self.has_wgmma().then(|| self.choose_prefill());
         decode.or_else(prefill).unwrap_or_else(|| self.choose_portable(self.m))
     }
@@ -33,7 +31,8 @@ impl Problem {
     fn choose_routed(&self, Routing { experts, top }: Routing) -> Tiling {
         // While few routes share an expert, grouping them costs more than it saves.
         if self.m <= top || 2 * self.m <= experts {
-            return indexed(8, self.steps.clamp(1, 8).next_power_of_two());
+            let k_split = if self.jobs(1, 1) <= 4 * self.units { 8 } else { 2 };
+            return self.choose_decode().unwrap_or(indexed(k_split.max(4), k_split));
         }
         match self.m.div_ceil(experts.max(1)) {
             mean if !self.has_wgmma() => self.choose_portable(mean),
@@ -55,11 +54,16 @@ impl Problem {
     }
 
     fn choose_decode(&self) -> Option<Tiling> {
+        if !self.arch.hopper || self.steps == 0 || self.operand == Operand::Float(DType::F32) {
+            return None;
+        }
         // With few rows a block would read more activations than weights, so pairs of blocks halve K.
-        let cluster = if self.m > 1 && self.row_tiles <= 2 * self.units && self.steps >= 8 { 2 } else { 1 };
-        let row_waves = (self.row_tiles * cluster).div_ceil(self.units).min(7);
+        let halves = self.routing.is_none() && self.m > 1 && self.row_tiles <= 2 * self.units && self.steps >= 8;
+        let cluster = if halves { 2 } else { 1 };
+        let matrices = if self.routing.is_some() { self.m } else { 1 };
+        let row_waves = self.row_tiles.div_ceil((self.units / cluster / matrices).max(1)).min(7);
         // Each turn along K needs slots of its own, which are large with many tokens.
-        let most_waves = if self.m <= 8 { 16 } else { 14 };
+        let most_waves = if self.m <= 8 * matrices { 16 } else { 14 };
         let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= most_waves);
         k_splits.filter_map(|k_split| self.decode([1, row_waves, k_split, cluster], [72 << 10, 36 << 10])).next()
     }
@@ -97,13 +101,15 @@ impl Problem {
     /// Every tiling that could be the best, for benchmarks to try.
     pub fn candidates(&self) -> Vec<Tiling> {
         if let Some(routing) = self.routing {
-            let waves = [(4, 2), (4, 4), (8, 4), (8, 8), (12, 4), (16, 8), (24, 8)]
-                .into_iter()
-                .filter(|_| self.m <= 2 * routing.experts);
-            let grouped = Tiling::routed_samples()
-                .into_iter()
-                .filter(|tiling| tiling.tokens() > 1 && (!tiling.is_hopper() || self.has_wgmma()));
-            return waves.map(|(waves, k_split)| indexed(waves, k_split)).chain(grouped).collect();
+            let few = self.m <= 2 * routing.experts;
+            let mut all = Vec::from_iter([(4, 2), (8, 4), (8, 8)].map(|(waves, k_split)| indexed(waves, k_split)));
+            let decodes = [(2, 8), (3, 2), (3, 4), (4, 2), (4, 4), (6, 2), (8, 1), (8, 2)].into_iter().filter(|_| self.arch.hopper);
+            all.extend(decodes.filter_map(|(waves, k_split)| self.decode([1, waves, k_split, 1], [72 << 10, 36 << 10])));
+            all.retain(|_| few);
+            all.extend(PORTABLE.into_iter().filter(|_| self.m > routing.top));
+            let shapes = [(64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2)].into_iter().filter(|_| self.m > routing.top && self.has_wgmma());
+            all.extend(shapes.map(|(tokens, warpgroups)| Tiling::Prefill { tokens, warpgroups, cluster: 1 }));
+            return all;
         }
         let mut all = vec![self.choose_portable(self.m)];
         if !self.arch.hopper {

@@ -5,7 +5,7 @@
 // ring fills while the previous product still runs. Another warp feeds the activations. The rest multiply with
 // mma.sync, in K_SPLIT sets that take turns along K. CLUSTER blocks split K further, so that each reads less of x.
 
-template <class F, class X, class Y, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT, int CLUSTER_, int W_SLOTS,
+template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT, int CLUSTER_, int W_SLOTS,
           int X_SLOTS>
 struct HopperDecode {
   using Math = Arithmetic<F, X>;
@@ -15,6 +15,7 @@ struct HopperDecode {
   // The tensor copy fetches 16 bytes too many of each token, which puts neighbouring tokens in different banks.
   static constexpr int STEP_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = STEP_BYTES + 16;
   static_assert(W_SLOTS % K_SPLIT == 0 && X_SLOTS % K_SPLIT == 0, "a wait on a parity needs one set of waves a slot");
+  using Job = Jobs<TOKENS, ROW_WAVES * TILES>;
   using Gather = Exchange<CLUSTER, K_SPLIT, ROW_WAVES * TILES * GROUPS>;
 
   struct alignas(128) Activations {
@@ -37,17 +38,17 @@ struct HopperDecode {
   static DEV void run(const LinearArgs& args, Shared& shared) {
     const int wave = wave_index();
     const Share<CLUSTER> share(args);
-    const u32 cluster = block_index() / CLUSTER, clusters = block_count() / CLUSTER;
-    const u32 each = args.row_tiles / clusters, extra = args.row_tiles % clusters;
-    const u32 first_tile = cluster * each + min(cluster, extra), tiles = each + (cluster < extra);
 
     start_next_kernel();
     if (thread_index() == 0) shared.weight_ring.init(ROW_WAVES);
     if (thread_index() == WAVE) shared.x_ring.init(ROW_WAVES);
     if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
+    if (thread_index() == WAVE) ptx::prefetch_tensormap(args.x_map);
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
+    const Job job = Job::dealt(args, block_index() / CLUSTER, block_count() / CLUSTER);
+    if (Job::ROUTED && job.tokens == 0) return;
     if (CLUSTER > 1) ptx::barrier_cluster_arrive();
 
     Sums sums[TILES][GROUPS] = {};
@@ -60,7 +61,7 @@ struct HopperDecode {
         Tile<F> loaded[TILES];
         shared.weight_ring.await(w);
     // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
-    UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, tiles - 1)], &shared.codebook);
+    UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)], &shared.codebook);
         shared.weight_ring.release_from_wave(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
@@ -69,13 +70,12 @@ struct HopperDecode {
         shared.x_ring.release_from_wave(x.slot);
       }
     } else if (wave == WAVES && lane_index() == 0) {
-      stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, first_tile, tiles);
+      stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, job.tile, job.tiles);
     } else if (lane_index() == 0) {
-      ptx::prefetch_tensormap(args.x_map);
       await_previous_kernel();
       for (u32 step = share.first; step < share.first + share.steps; step++, x.advance()) {
         u64* barrier = shared.x_ring.claim(x, TOKENS * LINE);
-        ptx::cp_async_bulk_tensor_load(shared.x + x.slot, args.x_map, step * (STEP_BYTES / 8), 0, barrier);
+        ptx::cp_async_bulk_tensor_load(shared.x + x.slot, args.x_map, step * (STEP_BYTES / 8), job.token, barrier);
       }
     }
     sync_wave();
@@ -87,7 +87,8 @@ struct HopperDecode {
     }
     await_previous_kernel();
     UNROLL for (int t = 0; t < TILES; t++) {
-      const Writer<Y> writer(args, own_tile + t < tiles ? first_tile + own_tile + t : args.row_tiles, 0);
+      if (own_tile + t >= job.tiles) break;
+      const auto writer = job.template writer<Y>(args, own_tile + t);
       shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, (turn + t) % K_SPLIT, (own_tile + t) * GROUPS, writer);
     }
   }

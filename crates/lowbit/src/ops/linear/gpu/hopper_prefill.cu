@@ -5,7 +5,7 @@
 // also fill the edges with zeros. A block has WARPGROUPS that multiply, and one more whose two busy threads feed the
 // rings. With CLUSTER = 1 the grid is persistent; otherwise each cluster splits the K of one job.
 //
-// Routed tokens lie anywhere, so three warps gather them, and a job with few of them takes products of half the width.
+// An expert's tokens vary in number, so a routed job with few of them takes products of half the width.
 
 // How the sums leave. STAGED needs an aligned output of 16 bits.
 enum class Exit { DIRECT, STAGED };
@@ -21,7 +21,6 @@ struct HopperPrefill {
   static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
   // The output is staged in boxes of a warpgroup's 64 rows by up to 64 tokens.
   static constexpr int BOX_TOKENS = TOKENS < 64 ? TOKENS : 64, BOXES = TOKENS > 64 ? 2 : 1;
-  static constexpr int GATHERERS = 3 * WAVE;
   using Job = Jobs<TOKENS, TILES>;
   using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
 
@@ -56,18 +55,16 @@ struct HopperPrefill {
 
     start_next_kernel();
     if (thread_index() == 0) shared.weight_ring.init(TILES);
-    if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS, Job::ROUTED ? GATHERERS : 1);
+    if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS);
     if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
-    if (Job::ROUTED) await_previous_kernel();
 
     if (wave >= TILES) {
       ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
       if (wave == TILES && lane_index() == 0) feed_weights(args, shared, share);
-      if (wave > TILES && Job::ROUTED) gather_activations(args, shared);
-      if (wave == TILES + 1 && lane_index() == 0 && !Job::ROUTED) feed_activations(args, shared, share);
+      if (wave == TILES + 1 && lane_index() == 0) feed_activations(args, shared, share);
       sync_wave();
       if (CLUSTER > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
     } else {
@@ -119,34 +116,6 @@ struct HopperPrefill {
     });
   }
 
-  // A team of eight threads copies each token's 128 bytes, swizzled as a tensor copy would. The rest of a slot keeps
-  // what it held, and its sums are never stored.
-  static DEV void gather_activations(const LinearArgs& args, Shared& shared) {
-    constexpr int TEAMS = GATHERERS / 8, TURNS = (TOKENS + TEAMS - 1) / TEAMS;
-    typename Ring<X_SLOTS>::Cursor x;
-    const u32 team = (thread_index() - (THREADS - GATHERERS)) / 8, piece = thread_index() % 8;
-    for_each_job(args, [&](Job job) {
-      u32 inputs[(TURNS + 7) / 8];  // each thread holds its team's row for one turn in eight
-      UNROLL for (int turn = 0; turn < TURNS; turn += 8) {
-        inputs[turn / 8] = job.input(args, min(team + (turn + piece) * TEAMS, job.tokens - 1));
-      }
-      for (u32 chunk = 0; chunk < args.steps * CHUNKS; chunk++, x.advance()) {
-        const bool inside = 128 * chunk + 16 * piece < args.x_row_bytes;
-        const u8* column = (const u8*)args.x + (inside ? 128 * chunk + 16 * piece : 0);
-        u64* barrier = shared.x_ring.claim(x);
-        UNROLL for (int first = 0; first < TURNS; first += 8) {
-          ROLLED for (u32 turn = first; turn < first + 8 && turn * TEAMS < job.tokens; turn++) {
-            const u32 i = team + turn * TEAMS, input = ptx::shfl_idx<8>(inputs[first / 8], turn);
-            if (i < job.tokens) copy_async(&shared.tiles.x[x.slot][i][16 * (piece ^ i % 8)], column + input * args.x_stride, inside);
-          }
-        }
-        ptx::cp_async_mbarrier_arrive_noinc(barrier);
-      }
-    });
-    commit_copies();
-    await_copies<0>();
-  }
-
   // The main loop, for one warp's tile of each slot.
   template <int WIDTH>
   static DEV void multiply(Sums (&sums)[WIDTH], const LinearArgs& args, Shared& shared, int tile, Cursors& at, u32 steps) {
@@ -169,7 +138,6 @@ struct HopperPrefill {
         UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
         UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
         shared.x_ring.await(at.x);
-        if (Job::ROUTED) ptx::fence_proxy_async();
         ptx::wgmma_fence();
         UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], ptx::swizzled_tile(shared.tiles.x[at.x.slot], s));
         ptx::wgmma_commit_group();

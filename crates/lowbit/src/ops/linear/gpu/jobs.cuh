@@ -1,5 +1,15 @@
-// The two kinds of job that a main loop can be given. A job is a block of the output: `tokens` tokens from `token` on,
-// by `tiles` of the weight's tiles from `tile` on. They are at most TOKENS and TILES.
+// The two kinds of job that a main loop can be given. A job is a block of the output: `tokens` rows of x from `token`
+// on, by `tiles` of the weight's tiles from `tile` on. They are at most TOKENS and TILES.
+
+struct Run {
+  u32 first, length;
+};
+
+// One of `parts` even shares of a matrix's tiles.
+DEV Run even_share(const LinearArgs& args, u32 part, u32 parts) {
+  const u32 each = args.row_tiles / parts, extra = args.row_tiles % parts;
+  return {part * each + min(part, extra), each + (part < extra)};
+}
 
 // Every token meets the one weight.
 template <int TOKENS, int TILES>
@@ -18,9 +28,12 @@ struct Unrouted {
     const u32 token = (first + i % height) * TOKENS, tile = i / height * TILES;
     return {token, min<u32>(TOKENS, args.m - token), tile, min<u32>(TILES, args.row_tiles - tile)};
   }
+  // The same when the tiles are dealt evenly to `jobs`, each with all the tokens.
+  static DEV Unrouted dealt(const LinearArgs& args, u32 index, u32 jobs) {
+    const Run tiles = even_share(args, index, jobs);
+    return {0, args.m, tiles.first, tiles.length};
+  }
 
-  // The row of x of the job's i-th token.
-  DEV u32 input(const LinearArgs&, int i) const { return token + i; }
   // The way out for the job's t-th tile.
   template <class Y>
   DEV Writer<Y> writer(const LinearArgs& args, int t) const {
@@ -28,30 +41,42 @@ struct Unrouted {
   }
 };
 
-// Each token meets its experts. With TOKENS = 1 a job is one route; otherwise it is a segment that `Group` made, and
-// `token` counts the sorted routes. The previous kernel writes the ids, so it must be awaited before a job is asked
-// for.
+// Each token meets its experts. With TOKENS = 1 a job is one route, and has no tokens if its expert does not exist.
+// Otherwise it is a segment, and x is the copy that `Group` sorted.
+//
+// The previous kernel decides the jobs, so asking for one awaits it, after any arithmetic that can be done before.
 template <int TOKENS, int TILES>
 struct Routed {
   static constexpr bool ROUTED = true;
   u32 token, tokens, tile, tiles;
   u32 own_tile;  // `tile`, counted within its expert
+  u32 route;     // with TOKENS = 1
 
   static DEV u32 count(const LinearArgs& args) {
-    return (TOKENS == 1 ? args.m : ((const Segments*)args.segments)->count) * ceil_div<u32>(args.row_tiles, TILES);
+    return (TOKENS == 1 ? args.m : segments(args).count) * ceil_div<u32>(args.row_tiles, TILES);
   }
   static DEV Routed at(const LinearArgs& args, u32 index) {
-    const u32 across = ceil_div<u32>(args.row_tiles, TILES), own_tile = index % across * TILES;
-    const auto [expert, first, tokens] = segment(args, index / across);
-    return {first, tokens, expert * args.row_tiles + own_tile, min<u32>(TILES, args.row_tiles - own_tile), own_tile};
+    const u32 across = ceil_div<u32>(args.row_tiles, TILES), first = index % across * TILES;
+    return of(args, index / across, {first, min<u32>(TILES, args.row_tiles - first)});
   }
-  static DEV Segment segment(const LinearArgs& args, u32 index) {
-    if (TOKENS > 1) return ((const Segments*)args.segments)->at(index);
-    const u32 expert = expert_of(args, index);
-    return {expert, index, is_known(args, expert)};
+  static DEV Routed dealt(const LinearArgs& args, u32 index, u32 jobs) {
+    const u32 across = jobs / args.m;
+    return of(args, index / across, even_share(args, index % across, across));
   }
-  static DEV Route route(const LinearArgs& args, u32 place) {
-    return TOKENS == 1 ? Route{place / args.fan_out, place} : ((const Route*)args.routes)[place];
+  static DEV Routed of(const LinearArgs& args, u32 index, Run tiles) {
+    Segment segment;
+    if constexpr (TOKENS == 1) {
+      const u32 *id = id_of(args, index), row = index / args.fan_out;
+      await_previous_kernel();
+      segment = {*id, row, is_known(args, *id)};
+    } else {
+      segment = segments(args).at(index);
+    }
+    return {segment.first, segment.tokens, segment.expert * args.row_tiles + tiles.first, tiles.length, tiles.first, index};
+  }
+  static DEV const Segments& segments(const LinearArgs& args) {
+    await_previous_kernel();
+    return *(const Segments*)args.segments;
   }
 
   // Stores a lane's sums for one tile in their routes' rows. A gated tile is 8 rows of gate over the same 8 of up.
@@ -62,7 +87,7 @@ struct Routed {
 
     DEV Scatter(const LinearArgs& args, const Routed& job, int t) : tile(job.own_tile + t), tokens(job.tokens) {
       UNROLL for (int i = 0; i < TOKENS; i += WAVE) {
-        outputs[i / WAVE] = route(args, job.token + min<u32>(i + lane_index(), tokens - 1)).output;
+        outputs[i / WAVE] = TOKENS == 1 ? job.route : ((const u32*)args.routes)[job.token + min<u32>(i + lane_index(), tokens - 1)];
       }
     }
     template <class Values>
@@ -78,14 +103,13 @@ struct Routed {
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
         const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, token = first + Matrix::sum_column(i);
         const u32 height = args.gated ? 8 : 16, row = height * tile + line;
-        const u32 output = shuffle(outputs[first / WAVE], token % WAVE);
+        const u32 output = TOKENS == 1 ? outputs[0] : shuffle(outputs[first / WAVE], token % WAVE);
         Y* place = (Y*)args.y + output * args.y_strides[0] + row * args.y_strides[1];
         if (token < tokens && line < height && row < args.n) *place = from_f32<Y>(sums[i]);
       }
     }
   };
 
-  DEV u32 input(const LinearArgs& args, int i) const { return route(args, token + i).input; }
   template <class Y>
   DEV Scatter<Y> writer(const LinearArgs& args, int t) const {
     return {args, *this, t};

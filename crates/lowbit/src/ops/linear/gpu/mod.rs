@@ -160,12 +160,10 @@ pub(crate) unsafe fn launch(
         Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
             args.x_map = x.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)?;
             let [a, b, c, d, e, f, g] = [tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots].map(Into::into);
-            gpu.kernel(&HOPPER_DECODE, &[format, x_type, y_type, a, b, c, d, e, f, g])?
+            gpu.kernel(&HOPPER_DECODE, &[format, x_type, y_type, jobs, a, b, c, d, e, f, g])?
         }
         Tiling::Prefill { tokens, warpgroups, cluster } => {
-            if is_dense {
-                args.x_map = x.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128)?;
-            }
+            args.x_map = x.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128)?;
             let can_stage = is_dense && cluster == 1 && y.dtype().size() == 2;
             let staged = Rows::of(&y.view(), args.y.into()).filter(|_| can_stage);
             if let Some(y) = &staged {

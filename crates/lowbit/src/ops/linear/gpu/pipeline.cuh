@@ -14,17 +14,13 @@ struct Ring {
   };
   u64 filled[SLOTS], emptied[SLOTS];
 
-  DEV void init(u32 readers, u32 writers = 1) {
-    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, writers), ptx::mbarrier_init(emptied + i, readers);
+  DEV void init(u32 readers) {
+    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, 1), ptx::mbarrier_init(emptied + i, readers);
   }
-  // Waits for a slot to be free, and gives the barrier at which its writers arrive.
-  DEV u64* claim(Cursor at) {
-    ptx::mbarrier_wait_parity(emptied + at.slot, at.lap ^ 1);
-    return filled + at.slot;
-  }
-  // The same for a bulk copy, whose bytes the barrier must count.
+  // Waits for a slot to be free, and gives the barrier that counts the bytes of its copy.
   DEV u64* claim(Cursor at, u32 bytes) {
-    ptx::mbarrier_arrive_expect_tx(claim(at), bytes);
+    ptx::mbarrier_wait_parity(emptied + at.slot, at.lap ^ 1);
+    ptx::mbarrier_arrive_expect_tx(filled + at.slot, bytes);
     return filled + at.slot;
   }
   DEV void await(Cursor at) { ptx::mbarrier_wait_parity(filled + at.slot, at.lap); }
@@ -79,8 +75,8 @@ struct Exchange {
     }
   }
   // Totals and stores this block's part of a tile, whose units begin at `first`. The tile's waves take turns.
-  template <int GROUPS, class Y>
-  DEV void finish(const LinearArgs& args, Parts& parts, u32 rank, int turn, u32 first, const Writer<Y>& writer) {
+  template <int GROUPS, class Output>
+  DEV void finish(const LinearArgs& args, Parts& parts, u32 rank, int turn, u32 first, const Output& writer) {
     ptx::mbarrier_wait_parity(&arrived, 0);
     const u32 own = (rank + CLUSTER - first % CLUSTER) % CLUSTER + turn * CLUSTER;
     UNROLL for (int i = 0; i < GROUPS; i += CLUSTER * TURNS) {

@@ -30,7 +30,6 @@ struct Portable {
   static DEV void run(const LinearArgs& args, Shared& shared) {
     start_next_kernel();
     shared.codebook.template fill<THREADS>(args.codebook);
-    if (Job::ROUTED) await_previous_kernel();
     if (Job::ROUTED && block_index() >= Job::count(args)) return;
     const Job job = Job::at(args, block_index());
     if (job.tokens == 0) return;
@@ -50,7 +49,7 @@ struct Portable {
         const int token = i / (K_SPLIT * PIECES), whose = i / PIECES % K_SPLIT, byte = i % PIECES * 16;
         const u64 offset = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES + byte;
         const bool inside = offset < args.x_row_bytes;
-        const u8* row = (const u8*)args.x + job.input(args, token) * args.x_stride;
+        const u8* row = (const u8*)args.x + (job.token + token) * args.x_stride;
         copy_async(&shared.x[slice % 2][whose][token][byte], row + (inside ? offset : 0), inside);
       }
       commit_copies();
@@ -63,13 +62,15 @@ struct Portable {
     Sums sums[TILES][GROUPS] = {};
     for (u32 round = 0; round < rounds; round++) {
       Math tiles[TILES];
-      UNROLL for (int t = 0; t < TILES; t++) tiles[t].set(next[t], args.gain);
-      if (round + 1 < rounds) fetch_weights(round + 1);
       UNROLL for (int s = 0; s < SLICES; s++) {
         const u32 slice = round * SLICES + s;
         await_copies<0>();
         sync_block();
         if (slice + 1 < rounds * SLICES) fetch_activations(slice + 1);
+        if (s == 0) {  // after the barrier, so that no wave waits for another's weights
+          UNROLL for (int t = 0; t < TILES; t++) tiles[t].set(next[t], args.gain);
+          if (round + 1 < rounds) fetch_weights(round + 1);
+        }
         if (round * K_SPLIT + turn < args.steps) {
           accumulate<Job::ROUTED>(sums, tiles, s * CHUNKS, CHUNKS, {shared.x[slice % 2][turn][0], LINE, tokens - 1});
         }

@@ -1,10 +1,5 @@
 // The tables that say which tokens each expert multiplies. A route is a token with one of its experts.
 
-// A route's rows of x and of y.
-struct alignas(8) Route {
-  u32 input, output;
-};
-
 // A run of the sorted routes, all to one expert.
 struct alignas(16) Segment {
   u32 expert, first, tokens;
@@ -18,8 +13,8 @@ struct alignas(16) Segments {
 };
 
 template <class Args>
-DEV u32 expert_of(const Args& args, u32 route) {
-  return ((const u32*)args.ids)[route / args.top * args.id_strides[0] + route % args.top * args.id_strides[1]];
+DEV const u32* id_of(const Args& args, u32 route) {
+  return (const u32*)args.ids + route / args.top * args.id_strides[0] + route % args.top * args.id_strides[1];
 }
 
 // Reports an expert that does not exist.

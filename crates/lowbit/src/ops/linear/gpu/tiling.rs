@@ -88,7 +88,11 @@ impl Problem {
             // A whole number of blocks for each multiprocessor, or one would get two while another has none.
             Tiling::Decode { tiles, row_waves, cluster, .. } => {
                 let fewest = self.row_tiles.div_ceil(tiles * row_waves);
-                fewest.next_multiple_of((self.units / cluster).max(1)).min(self.row_tiles) * cluster
+                let dealt = match self.routing {
+                    None => fewest.next_multiple_of((self.units / cluster).max(1)).min(self.row_tiles),
+                    Some(_) => fewest.max(self.units / cluster / self.m).min(self.row_tiles) * self.m,
+                };
+                dealt * cluster
             }
             Tiling::Prefill { tokens, warpgroups, cluster: 1 } => self.jobs(tokens, 4 * warpgroups).min(self.units),
             Tiling::Prefill { tokens, warpgroups, cluster } => self.jobs(tokens, 4 * warpgroups) * cluster,
@@ -102,7 +106,7 @@ impl Problem {
 
     /// A decode tiling whose rings hold about these many bytes, if it can fit in half a multiprocessor.
     pub fn decode(&self, [tiles, row_waves, k_split, cluster]: [usize; 4], ring_bytes: [usize; 2]) -> Option<Tiling> {
-        let tokens = if self.m == 1 { 1 } else { self.m.next_multiple_of(8) };
+        let tokens = if self.m == 1 || self.routing.is_some() { 1 } else { self.m.next_multiple_of(8) };
         let slot_bytes = [tiles * row_waves * self.tile_bytes, (tokens * self.decode_line()).next_multiple_of(128)];
         let parts = cluster * k_split * (tiles * row_waves * tokens.div_ceil(8)).div_ceil(cluster) * 512;
         let room = (self.arch.shared_per_unit / 2).checked_sub(2048 + self.codebook_bytes + parts)?;
@@ -168,10 +172,11 @@ impl Tiling {
 
     /// The same for experts.
     pub fn routed_samples() -> Vec<Self> {
+        let indexed = [2, 8].map(|k_split| super::choice::indexed(8, k_split));
+        let decode = Self::Decode { tokens: 1, tiles: 1, row_waves: 3, k_split: 2, cluster: 1, slots: [2, 4] };
         let prefill = |(tokens, warpgroups)| Self::Prefill { tokens, warpgroups, cluster: 1 };
-        let prefills = [(64, 4), (64, 3), (64, 2), (128, 3), (128, 2), (256, 2)].map(prefill);
-        [&[super::choice::indexed(8, 2), super::choice::indexed(8, 8)][..], &super::choice::PORTABLE, &prefills]
-            .concat()
+        let prefills = [(64, 3), (128, 2), (256, 2)].map(prefill);
+        [&indexed[..], &super::choice::PORTABLE, &[decode], &prefills].concat()
     }
 
     pub fn is_hopper(self) -> bool {
