@@ -72,7 +72,8 @@ DEV u32 both_high(u32 pair) { return permute_bytes(pair, pair, 0x3232); }
 
 // The bytes pass through registers; the compiler keeps the loads in flight.
 DEV void copy_async(void* shared, const void* global, bool valid = true) {
-  *(Vec<u32, 4>*)shared = valid ? *(const Vec<u32, 4>*)global : Vec<u32, 4>{};
+  using Line = Native<u32, 4>;  // a choice between structs would go through the stack
+  *(Line*)shared = valid ? *(const Line*)global : Line{};
 }
 DEV void commit_copies() {}
 template <int PENDING>

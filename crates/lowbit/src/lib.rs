@@ -39,6 +39,7 @@ pub use ops::embedding::Embedding;
 pub use ops::experts::ExpertLinear;
 pub use ops::heads::{CacheWrite, Pairing, Rope};
 pub use ops::linear::{Activations, Encoded, Input, Linear};
+pub use ops::linear_attention::LinearAttention;
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::position::Position;
 pub use ops::router::{Router, combine};

@@ -64,6 +64,7 @@ pub fn cases() -> Vec<Case> {
         ops::norm::cases::cases,
         ops::heads::cases::cases,
         ops::attention::cases::cases,
+        ops::linear_attention::cases::cases,
         ops::elementwise::cases::cases,
         ops::softmax::cases::cases,
         ops::absmax::cases::cases,

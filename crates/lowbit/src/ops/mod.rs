@@ -10,6 +10,7 @@ pub(crate) mod experts;
 mod fold;
 pub(crate) mod heads;
 pub(crate) mod linear;
+pub(crate) mod linear_attention;
 pub(crate) mod norm;
 pub(crate) mod position;
 mod rank;

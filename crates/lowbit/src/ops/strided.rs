@@ -1,11 +1,12 @@
 //! A view as a kernel's argument. strided.cuh reads and writes through it.
 
-use lowbit_gpu::{In, Param, Source, Stream, kernel_args, source};
+use lowbit_gpu::{In, Out, Param, Source, Stream, kernel_args, source};
 
 use crate::{DType, View, ViewMut};
 
 pub(super) const STRIDED: Source = source!("strided.cuh");
 pub(super) const CACHE: Source = source!("cache.cuh");
+pub(super) const OPERANDS: Source = source!("operands.cuh");
 
 /// The values that a thread moves at once.
 pub(super) const CHUNK: usize = 8;
@@ -35,6 +36,12 @@ impl Strided {
 
     pub fn output(stream: &Stream, view: &ViewMut) -> Self {
         Self::new(view.output(stream).into(), view.view())
+    }
+
+    /// Scratch memory as contiguous f32 of four dimensions, of which these are the last three.
+    pub fn packed_f32(data: Out, [j, k, len]: [usize; 3]) -> Self {
+        let strides = [j * k * len, k * len, len].map(|stride| (stride * size_of::<f32>()) as u64);
+        Self { data: data.into(), strides, step: 1, ..Self::ABSENT }
     }
 
     /// The type of the operands that are present, if they have one and are all aligned.

@@ -1,6 +1,7 @@
 use super::cases::{Call, Values};
 use crate::bench::{COLD_BYTES, Measurement, Options, Report, or, poison, sampled_rows_error, time};
 use crate::check::{Random, round_all};
+use crate::ops::linear_attention;
 use crate::{Activations, Attention, DType, DeviceKind, Format, Result, Stream, Tensor};
 
 /// As in Llama-3-8B.
@@ -8,6 +9,8 @@ const HEADS: [usize; 2] = [32, 8];
 const D: usize = 128;
 
 /// Causal attention of M queries in bf16 over N keys. The format is that of the keys and values.
+///
+/// A prefill in bf16 is followed by linear attention on as many tokens and heads.
 pub(crate) fn attention(stream: &Stream, options: &Options, report: Report) -> Result<()> {
     let (tokens, caches): (&[_], &[_]) = match stream.device().kind() {
         DeviceKind::Cpu => (&[1, 256], &[4096]),
@@ -21,6 +24,11 @@ pub(crate) fn attention(stream: &Stream, options: &Options, report: Report) -> R
                 if report(measure(stream, (format, dtype), [m, n])?).is_break() {
                     return Ok(());
                 }
+            }
+            let linear =
+                (m > 16 && dtype == DType::Bf16).then(|| linear_attention::bench::measure(stream, HEADS[0], m, D));
+            if linear.transpose()?.is_some_and(|case| report(case).is_break()) {
+                return Ok(());
             }
         }
     }

@@ -47,16 +47,6 @@ struct FlashAttention {
   static DEV int own_channel() { return thread_index() % LINE_CHUNKS * CHUNK; }
   static DEV int own_line() { return thread_index() / LINE_CHUNKS; }
 
-  // Combines what the holders of the four quarters of a part's row have.
-  template <class Combine>
-  static DEV f32 across_row(const f32 (&values)[PARTS], int part, Combine combine) {
-    u32 words[PARTS];
-    UNROLL for (int p = 0; p < PARTS; p++) words[p] = bit_cast<u32>(values[p]);
-    const auto of = [&](int quarter) { return bit_cast<f32>(Matrix::from_quarter(words, part, quarter)); };
-    const f32 quarters[] = {of(0), of(1), of(2), of(3)};
-    return combine(combine(quarters[0], quarters[1]), combine(quarters[2], quarters[3]));
-  }
-
   // Starts one batch of copies. Keys that do not exist, and channels past the head's, become zeros.
   template <class Stored>
   static DEV void fetch(Tile& tile, const Job& job, const Strided& from, i32 first) {
@@ -104,14 +94,6 @@ struct FlashAttention {
     }
   }
 
-  static DEV void load_query(Matrix::A& a, const u8* lines, int step) {
-    UNROLL for (int p = 0; p < PARTS; p++) {
-      const Place place = Matrix::a_place(p);
-      const u32* words = (const u32*)(lines + place.line * LINE) + 8 * step + place.quarter;
-      a[p] = {words[0], words[4]};
-    }
-  }
-
   // Turns scores into weights relative to the rows' new peaks, and brings what came before to those peaks.
   static DEV void soften(Scores& scores, Rows& rows) {
     f32 peaks[PARTS], shrink[PARTS];
@@ -139,36 +121,20 @@ struct FlashAttention {
   // A weight of zero would not keep a NaN or an infinity in V from the rows that its key is hidden from. So where a
   // tile is partly hidden, such values are cleared and their keys marked, by the threads that copied them.
   static DEV void clear_spoiled(Shared& shared) {
-    constexpr u32 EXPONENT = SAME<T, f16> ? 0x7C00 : 0x7F80, EXPONENTS = EXPONENT * 0x10001;
-    constexpr u32 ONES = (0x8000 - EXPONENT) * 0x10001;
     for (int line = own_line(); line < KEYS; line += LINES_A_PASS) {
       Words& chunk = *(Words*)&shared.tiles.v[line][2 * own_channel()];
-      const Words words = chunk;
-      u32 carries = 0;  // only the largest exponent carries into the sign
-      UNROLL for (int i = 0; i < CHUNK / 2; i++) carries |= ((words[i] & EXPONENTS) + ONES) & 0x80008000;
-      if (carries) chunk = Words{};
-      carries = wave_max<LINE_CHUNKS>(carries);
-      if (own_channel() == 0) shared.spoiled[line] = carries != 0;
+      const bool own = is_spoiled<T>(Words(chunk)), any = wave_max<LINE_CHUNKS, u32>(own);
+      if (own) chunk = Words{};
+      if (own_channel() == 0) shared.spoiled[line] = any;
     }
   }
 
   static DEV void add_values(Rows& rows, const Scores& weights, const u8* values) {
-    constexpr int TILES = 16 / COLUMNS;
     UNROLL for (int step = 0; step < WAVE_KEYS / 16; step++) {
-      f32 quads[PARTS][4];
-      int filled[PARTS] = {};
-      UNROLL for (int i = 0; i < TILES * SUMS; i++) {
-        const int p = Matrix::sum_part(i % SUMS);
-        quads[p][filled[p]++] = weights[step * TILES + i / SUMS][i % SUMS];
-      }
       Matrix::A a;
-      UNROLL for (int p = 0; p < PARTS; p++) {
-        a[p] = {pack2<T>(quads[p][0], quads[p][1]), pack2<T>(quads[p][2], quads[p][3])};
-      }
+      pack_a<T>(a, [&](int t, int i) { return weights[step * STEP_TILES + t][i]; });
       UNROLL for (int slice = 0; slice < D / 16; slice++) {
-        Matrix::B b[TILES];
-        Matrix::load_b_transposed(b, values + 16 * step * LINE + 32 * slice, LINE);
-        UNROLL for (int t = 0; t < TILES; t++) Matrix::multiply<T>(rows.sums[slice * TILES + t], a, b[t]);
+        multiply_transposed<T>(rows.sums + slice * STEP_TILES, a, values + 16 * step * LINE + 32 * slice, LINE);
       }
     }
   }
@@ -186,8 +152,7 @@ struct FlashAttention {
     UNROLL for (int slab = 0; slab < D; slab += SLAB) {
       UNROLL for (int column = 0; column < SLAB; column += COLUMNS) {
         UNROLL for (int i = 0; i < SUMS; i++) {
-          const int line = 16 * wave + Matrix::a_place(Matrix::sum_part(i)).line;
-          results.sums[line][column + Matrix::sum_column(i)] = rows.sums[(slab + column) / COLUMNS][i];
+          results.sums[16 * wave + sum_row(i)][column + Matrix::sum_column(i)] = rows.sums[(slab + column) / COLUMNS][i];
         }
       }
       sync_block();
@@ -225,7 +190,7 @@ struct FlashAttention {
     }
     Matrix::A q[D / 16];
     if constexpr (HOLDS_QUERIES) {
-      UNROLL for (int step = 0; step < D / 16; step++) load_query(q[step], shared.q[wave_row], step);
+      UNROLL for (int step = 0; step < D / 16; step++) load_a(q[step], shared.q[wave_row], LINE, step);
     }
 
     for (i32 first = job.begin; first < job.end; first += KEYS) {
@@ -244,7 +209,7 @@ struct FlashAttention {
       sync_block();
       UNROLL for (int step = 0; step < D / 16; step += 2) {
         if constexpr (!HOLDS_QUERIES) {
-          UNROLL for (int s = step; s < step + 2; s++) load_query(q[s], shared.q[wave_row], s);
+          UNROLL for (int s = step; s < step + 2; s++) load_a(q[s], shared.q[wave_row], LINE, s);
         }
         UNROLL for (int t = 0; t < WAVE_KEYS / COLUMNS; t++) {
           Matrix::B b[2];

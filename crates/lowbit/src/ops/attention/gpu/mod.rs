@@ -7,7 +7,7 @@ use lowbit_gpu::{In, Kernel, Out, Source, Stream, Template, kernel_args, source}
 use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::error::Fault;
 use crate::ops::position::{Bounded, POSITION};
-use crate::ops::strided::{CACHE, CHUNK, STRIDED, Strided};
+use crate::ops::strided::{CACHE, CHUNK, OPERANDS, STRIDED, Strided};
 use crate::{DType, Position, Result, View};
 
 kernel_args! {
@@ -49,7 +49,7 @@ const TEAMS: &[Source] = &[STRIDED, CACHE, POSITION, JOB, source!("teams.cu")];
 
 static FLASH: Template = Template {
     name: "FlashAttention",
-    sources: &[STRIDED, CACHE, POSITION, JOB, source!("flash.cu")],
+    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, source!("flash.cu")],
     args: AttentionArgs::DECL,
 };
 static SCALAR: Template = Template { name: "ScalarAttention", sources: TEAMS, args: AttentionArgs::DECL };
