@@ -47,3 +47,7 @@ pub use ops::softmax::{Softmax, causal_mask};
 pub use stream::{Event, Graph, Stream};
 pub use tensor::{DType, Element, Tensor, View, ViewMut};
 pub use weight::{Experts, Weight};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/ops.md")]
+struct Manual;
