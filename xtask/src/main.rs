@@ -1,21 +1,31 @@
-//! `cargo xtask test` installs what the tests need, then runs every lint and every test.
+//! The project's checks. Each command first installs the tools that it needs.
 
+mod lint;
+mod rocm;
 mod shell;
 mod tools;
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
-use std::{env, fs};
+use std::env;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Instant;
 
-use self::shell::{Result, run};
-use self::tools::Venv;
+use self::shell::{Result, cargo, children_cpu_seconds, run};
+use self::tools::Tools;
 
-const USAGE: &str = "usage: cargo xtask test [ARGUMENTS FOR CARGO TEST]";
+const USAGE: &str = "usage: cargo xtask COMMAND
+
+  test [--seed N]        every lint and test, with a seeded sample of the simulating and compiling
+  test --all             the same with nothing left out, which takes hours
+  kernels [ARCH [NAME]]  compile the kernels, print their registers and shared memory, and fail on a spill";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args().skip(1).collect();
-    let result = match args.split_first() {
-        Some((command, rest)) if command == "test" => test(rest),
+    let result = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["test"] => test(Some("1")),
+        ["test", "--seed", seed] => test(Some(seed)),
+        ["test", "--all"] => test(None),
+        ["kernels", ref filters @ ..] if filters.len() <= 2 => kernels(filters),
         _ => Err(USAGE.into()),
     };
     if let Err(error) = &result {
@@ -24,61 +34,69 @@ fn main() -> ExitCode {
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn test(args: &[String]) -> Result<()> {
+const KERNELS: &[&str] = &["test", "--workspace", "--test", "kernels", "--"];
+
+fn kernels(filters: &[&str]) -> Result<()> {
+    let tools = install()?;
+    run(cargo(KERNELS).args(filters).envs(tools.variables))
+}
+
+/// What is run through the HIP driver: the runtime's own tests, and from the suite products, graphs and a fault.
+const THROUGH_HIP: [(&str, &str); 4] = [
+    ("gpu", "card::"),
+    ("conformance", "linear/edge/identity"),
+    ("conformance", "under-a-graph"),
+    ("conformance", "embedding/bad-id"),
+];
+
+fn test(seed: Option<&str>) -> Result<()> {
+    let mut stages = Stages::default();
+    let tools = stages.time("tools", install)?;
+    let stand_in = stages.time("stand-in", || tools.stand_in())?;
+    let cargo = |args: &[&str]| {
+        let mut command = cargo(args);
+        command.envs(tools.variables.clone()).env("LOWBIT_TEST_STAND_IN", &stand_in).env_remove("LOWBIT_TEST_SAMPLE");
+        command.envs(seed.map(|seed| ("LOWBIT_TEST_SAMPLE", seed)));
+        command.env("LOWBIT_TEST_DEVICE", env::var_os("LOWBIT_TEST_DEVICE").unwrap_or("cpu,sim".into()));
+        command
+    };
+    let through_hip = |(test, filter)| {
+        let folders = [("LOWBIT_ROCM", stand_in.clone()), ("LOWBIT_CACHE", stand_in.join("kernels"))];
+        run(cargo(&["test", "--workspace", "--test", test, "--", filter])
+            .envs(folders)
+            .env("LOWBIT_TEST_DEVICE", "hip:2"))
+    };
+    stages.time("lints", || lint::run_all(&tools.venv))?;
+    stages.time("build", || run(&mut cargo(&["test", "--workspace", "--no-run"])))?;
+    let results = [
+        stages.time("tests", || run(&mut cargo(&["test", "--workspace", "--no-fail-fast"]))),
+        stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
+        stages.time("kernels", || run(&mut cargo(KERNELS))),
+    ];
+    results.into_iter().collect()
+}
+
+fn install() -> Result<Tools> {
     env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
-    let target = std::path::absolute(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))?;
-    let venv = Venv::at(target.join("venv"));
-
-    // Naming the compilers makes their tests fail, rather than be skipped, if one does not work.
-    let mut tests = cargo(&["test", "--workspace", "--no-fail-fast"]);
-    tools::install_llvm()?;
-    if env::var_os("LOWBIT_CLANG").is_none() {
-        tests.env("LOWBIT_CLANG", tools::CLANG);
-    }
-    if env::var_os("LOWBIT_NVRTC").is_none() {
-        tests.env("LOWBIT_NVRTC", venv.nvrtc()?);
-    }
-    if env::var_os("LOWBIT_CACHE").is_none() {
-        tests.env("LOWBIT_CACHE", target.join("kernels"));
-    }
-
-    lint(&venv)?;
-    run(tests.args(args))
+    Tools::install(&std::path::absolute(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))?)
 }
 
-/// The quickest first.
-fn lint(venv: &Venv) -> Result<()> {
-    run(&mut cargo(&["fmt", "--all", "--check"]))?;
-    let device_code = sources(Path::new("."), &["cu", "cuh", "cpp", "h"])?;
-    run(Command::new(tools::CLANG_FORMAT).args(["--dry-run", "--Werror"]).args(device_code))?;
-    let python = sources(Path::new("."), &["py"])?;
-    if !python.is_empty() {
-        run(venv.tool("ruff")?.arg("check").args(&python))?;
-        run(venv.tool("mypy")?.arg("--ignore-missing-imports").args(&python))?;
+/// Prints how each stage went when it is dropped.
+#[derive(Default)]
+struct Stages(Vec<String>);
+
+impl Stages {
+    fn time<T>(&mut self, name: &str, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (start, cpu_before, result) = (Instant::now(), children_cpu_seconds(), stage());
+        let (wall, cpu) = (start.elapsed().as_secs(), children_cpu_seconds() - cpu_before);
+        let verdict = if result.is_ok() { "ok" } else { "FAILED" };
+        self.0.push(format!("{name:8} {wall:5} s, {cpu:5} s of CPU  {verdict}"));
+        result
     }
-    run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"]))
 }
 
-fn cargo(args: &[&str]) -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.args(args);
-    command
-}
-
-/// The files with these extensions, outside hidden folders, build outputs and Python environments.
-fn sources(directory: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    for entry in fs::read_dir(directory)? {
-        let entry = entry?;
-        let (path, name) = (entry.path(), entry.file_name());
-        let is_foreign =
-            name.as_encoded_bytes().starts_with(b".") || name == "target" || path.join("pyvenv.cfg").exists();
-        if entry.file_type()?.is_dir() && !is_foreign {
-            found.extend(sources(&path, extensions)?);
-        } else if extensions.iter().any(|wanted| path.extension().is_some_and(|extension| extension == *wanted)) {
-            found.push(path);
-        }
+impl Drop for Stages {
+    fn drop(&mut self) {
+        eprintln!("\n{}", self.0.join("\n"));
     }
-    found.sort();
-    Ok(found)
 }

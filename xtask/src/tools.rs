@@ -1,16 +1,64 @@
-//! Installs the tools that are missing: LLVM from Debian, and the rest from PyPI into a private environment.
+//! Installs the tools that are missing: LLVM from Debian, and the rest into the build folder.
 
-use std::path::PathBuf;
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::rocm;
 use crate::shell::{Result, answer, run};
 
 pub const CLANG: &str = "clang++-22";
 pub const CLANG_FORMAT: &str = "clang-format-22";
-const NVRTC_WHEEL: &str = "nvidia-cuda-nvrtc==13.0.88";
+const HEADERS: &str = "LOWBIT_TEST_ROCM_HEADERS";
+/// Each wheel and its library. The older one is for the cards before Turing.
+const NVRTC: [(&str, &str); 2] = [
+    ("nvidia-cuda-nvrtc==13.0.88", "nvidia/cu13/lib/libnvrtc.so.13"),
+    ("nvidia-cuda-nvrtc-cu12==12.9.86", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+];
 
-pub fn install_llvm() -> Result<()> {
-    let programs = [(CLANG, "clang-22"), ("ld.lld-22", "lld-22"), (CLANG_FORMAT, "clang-format-22")];
+pub struct Tools {
+    pub venv: Venv,
+    /// Where the tests find the tools. Naming one makes its tests fail, rather than be skipped, if it does not work.
+    pub variables: Vec<(&'static str, OsString)>,
+    target: PathBuf,
+}
+
+impl Tools {
+    /// Installs into `target` whatever the user's own variables do not name.
+    pub fn install(target: &Path) -> Result<Self> {
+        install_llvm()?;
+        let venv = Venv(target.join("venv"));
+        let mut variables = Vec::new();
+        // A variable that would name nothing is left unset, and the tests that need it are skipped.
+        let mut provide = |name, default: &dyn Fn() -> Result<Vec<PathBuf>>| -> Result<()> {
+            let value = env::var_os(name).map_or_else(|| -> Result<_> { Ok(env::join_paths(default()?)?) }, Ok)?;
+            variables.extend((!value.is_empty()).then_some((name, value)));
+            Ok(())
+        };
+        provide("LOWBIT_CLANG", &|| Ok(vec![CLANG.into()]))?;
+        provide("LOWBIT_CACHE", &|| Ok(vec![target.join("kernels")]))?;
+        provide("LOWBIT_NVRTC", &|| NVRTC.iter().map(|(wheel, file)| venv.library(wheel, file)).collect())?;
+        provide("LOWBIT_ROCM", &|| Ok(Vec::from_iter(rocm::runtime(target)?)))?;
+        provide(HEADERS, &|| rocm::headers(&venv, target))?;
+        Ok(Self { venv, variables, target: target.into() })
+    }
+
+    /// Builds the stand-in for ROCm, with the first of the headers that have hiprtc's, and gives its folder.
+    pub fn stand_in(&self) -> Result<PathBuf> {
+        let lists = self.variables.iter().filter(|(name, _)| *name == HEADERS);
+        let found = lists.flat_map(|(_, list)| env::split_paths(list)).find(|path| path.join("hip/hiprtc.h").exists());
+        rocm::stand_in(&found.ok_or(format!("no folder in {HEADERS} has hip/hiprtc.h"))?, &self.target)
+    }
+}
+
+fn install_llvm() -> Result<()> {
+    let programs = [
+        (CLANG, "clang-22"),
+        ("ld.lld-22", "lld-22"),
+        ("llvm-objdump-22", "llvm-22"),
+        (CLANG_FORMAT, "clang-format-22"),
+    ];
     let missing = programs.iter().filter(|(program, _)| answer(Command::new(program).arg("--version")).is_none());
     apt_install(&missing.map(|&(_, package)| package).collect::<Vec<_>>())
 }
@@ -38,43 +86,39 @@ fn apt_install(packages: &[&str]) -> Result<()> {
 pub struct Venv(PathBuf);
 
 impl Venv {
-    pub fn at(root: PathBuf) -> Self {
-        Self(root)
-    }
-
-    /// The folder that holds NVRTC.
-    pub fn nvrtc(&self) -> Result<PathBuf> {
+    /// The path of a file that a wheel holds.
+    fn library(&self, wheel: &str, file: &str) -> Result<PathBuf> {
         let find = || {
             let ask = ["-c", "import sysconfig; print(sysconfig.get_path('platlib'))"];
-            let folder = PathBuf::from(answer(self.program("python").args(ask))?).join("nvidia/cu13/lib");
-            folder.join("libnvrtc.so.13").exists().then_some(folder)
+            Some(PathBuf::from(answer(self.program("python").args(ask))?).join(file)).filter(|path| path.exists())
         };
         if find().is_none() {
-            let advice = "Set LOWBIT_NVRTC to an NVRTC library, and try again.";
-            self.install(NVRTC_WHEEL).map_err(|error| format!("{error}\n{advice}"))?;
+            run(self.pip("install")?.arg(wheel))?;
         }
-        find().ok_or_else(|| format!("{NVRTC_WHEEL} has no libnvrtc.so.13 for this system").into())
+        find().ok_or_else(|| format!("{wheel} has no {file} for this system").into())
     }
 
     /// A program that has its package's name.
     pub fn tool(&self, name: &str) -> Result<Command> {
         if answer(self.program(name).arg("--version")).is_none() {
-            self.install(name)?;
+            run(self.pip("install")?.arg(name))?;
         }
         Ok(self.program(name))
     }
 
-    fn install(&self, requirement: &str) -> Result<()> {
+    pub fn pip(&self, subcommand: &str) -> Result<Command> {
         if answer(self.program("pip").arg("--version")).is_none() {
             if answer(Command::new("python3").args(["-c", "import ensurepip, venv"])).is_none() {
                 apt_install(&["python3-venv"])?;
             }
             run(Command::new("python3").args(["-m", "venv", "--clear"]).arg(&self.0))?;
         }
-        run(self.program("pip").args(["install", "--quiet", "--disable-pip-version-check", requirement]))
+        let mut pip = self.program("pip");
+        pip.args([subcommand, "--quiet", "--disable-pip-version-check"]);
+        Ok(pip)
     }
 
-    fn program(&self, name: &str) -> Command {
+    pub fn program(&self, name: &str) -> Command {
         Command::new(self.0.join("bin").join(name))
     }
 }

@@ -11,7 +11,7 @@ use crate::progress::Bar;
 
 #[derive(clap::Args)]
 pub struct DeviceArg {
-    /// auto, cpu, cuda:N or sim:ARCH
+    /// auto, cpu, cuda:N, hip:N or sim:ARCH
     #[arg(long, default_value = "auto")]
     device: String,
 }

@@ -1,6 +1,8 @@
-// Types that every kernel uses. Device code includes no header: a kernel's source is this file, its family's
-// primitives, common.cuh and the kernel's own files, concatenated inside `namespace lowbit`. The namespace lets our
-// `min`, `fma` and `exp2` hide those that NVRTC declares.
+// Types that every kernel uses. Device code includes no header: a kernel's source is this file, its vendor's
+// primitives, common.cuh, its card's `Matrix` and the kernel's own files, concatenated inside `namespace lowbit`. The
+// namespace lets our `min`, `fma` and `exp2` hide those that NVRTC declares.
+//
+// Two constants come from the table of architectures: WAVE, the lanes in a wave, and ISA, which only primitives read.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -67,6 +69,9 @@ struct Place {
   int line, quarter;
 };
 
+// The E4M3 of a matrix instruction. FNUZ has a bias of 8 rather than 7, and its only NaN in place of -0.
+enum class Fp8 { NONE, OCP, FNUZ };
+
 // A descriptor for Hopper's tensor copies, made on the host.
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -96,4 +101,10 @@ DEV constexpr T max(T a, T b) {
 template <class T>
 DEV constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
+}
+
+// For cards with no instruction for it: the top half of the result is x as a bf16, rounded to nearest even.
+DEV u32 round_to_bf16(f32 x) {
+  const u32 bits = bit_cast<u32>(x);
+  return x != x ? 0x7FFF0000 : bits + 0x7FFF + (bits >> 16 & 1);
 }

@@ -46,8 +46,11 @@ DEV T shuffle_xor(T value, int mask) {
 // Combines the values of each run of WIDTH lanes, in a fixed order. If `combine` commutes, all get the same bits.
 template <int WIDTH = WAVE, class T, class Combine>
 DEV T wave_reduce(T value, Combine combine) {
-  UNROLL for (int mask = WIDTH / 2; mask > 0; mask /= 2) value = combine(value, shuffle_xor(value, mask));
-  return value;
+  if constexpr (WIDTH == 1) {
+    return value;
+  } else {
+    return wave_reduce<WIDTH / 2>(combine(value, shuffle_xor(value, WIDTH / 2)), combine);
+  }
 }
 template <int WIDTH = WAVE, class T>
 DEV T wave_sum(T value) {
@@ -56,4 +59,30 @@ DEV T wave_sum(T value) {
 template <int WIDTH = WAVE, class T>
 DEV T wave_max(T value) {
   return wave_reduce<WIDTH>(value, [](T a, T b) { return max(a, b); });
+}
+
+// sum + the products of two quads of T, without matrix cores.
+template <class T, class Sum>
+DEV Sum dot_quads(Quad a, Quad b, Sum sum) {
+  UNROLL for (int w = 0; w < 2; w++) {
+    if constexpr (SAME<T, i8>) {
+      sum = dot4(a[w], b[w], sum);
+    } else if constexpr (HAS_DOT2<T>) {
+      sum = dot2<T>(a[w], b[w], sum);
+    } else {
+      const Vec<f32, 2> x = unpack2<T>(a[w]), y = unpack2<T>(b[w]);
+      sum = fma(x[1], y[1], fma(x[0], y[0], sum));
+    }
+  }
+  return sum;
+}
+
+// For a `Matrix` with no instruction to load b: a quarter of the step that begins at `line`.
+DEV Quad load_quarter(const u8* line, int quarter) {
+  return {((const u32*)line)[quarter], ((const u32*)line)[quarter + 4]};
+}
+// The same for b transposed: a column's 16-bit values in four rows, `stride` bytes apart.
+DEV Quad load_down(const u8* first_row, int stride, int column) {
+  const auto at = [&](int row) -> u32 { return ((const u16*)(first_row + row * stride))[column]; };
+  return {at(0) | at(1) << 16, at(2) | at(3) << 16};
 }

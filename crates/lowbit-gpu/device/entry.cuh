@@ -45,8 +45,13 @@ extern "C" {
 
 __device__ Shape lowbit_shape{};
 
-__global__ void __launch_bounds__(Kernel::THREADS, min_blocks<Kernel>())
-    LOWBIT_ENTRY(const __grid_constant__ Args args) {
+#if __CUDA_ARCH__ >= 700
+#define GRID_CONSTANT __grid_constant__
+#else
+#define GRID_CONSTANT
+#endif
+
+__global__ void __launch_bounds__(Kernel::THREADS, min_blocks<Kernel>()) LOWBIT_ENTRY(const GRID_CONSTANT Args args) {
   extern __shared__ __align__(1024) u8 shared[];
   run<Kernel>(args, shared);
 }

@@ -32,6 +32,20 @@ DEV void griddepcontrol_wait() {
 
 DEV u32 atom_add(u32* word, u32 value) { return atomicAdd(word, value); }
 
+DEV Vec<u32, 4> ld_global_cs(const void* global) {
+  Vec<u32, 4> r;
+  asm volatile("ld.global.cs.v4.b32 {%0,%1,%2,%3},[%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "l"(global)
+               : "memory");
+  return r;
+}
+
+DEV i32 dp4a(u32 a, u32 b, i32 c) {
+  i32 r;
+  asm("dp4a.s32.s32 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  return r;
+}
 DEV u32 prmt(u32 low, u32 high, u32 selector) {
   u32 r;
   asm("prmt.b32 %0,%1,%2,%3;" : "=r"(r) : "r"(low), "r"(high), "r"(selector));
@@ -61,6 +75,11 @@ DEV f32 ex2_approx(f32 x) {
 DEV f32 cvt_f32_f16(u16 bits) {
   f32 r;
   asm("cvt.f32.f16 %0,%1;" : "=f"(r) : "h"(bits));
+  return r;
+}
+DEV u16 cvt_f16_f32(f32 x) {
+  u16 r;
+  asm("cvt.rn.f16.f32 %0,%1;" : "=h"(r) : "f"(x));
   return r;
 }
 DEV u32 cvt_f16x2(f32 high, f32 low) {
@@ -137,5 +156,16 @@ DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
   LOWBIT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
 #undef LOWBIT_MMA
+
+DEV void mma_m16n8k8_f16(f32 (&d)[4], Vec<u32, 2> a, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+DEV void mma_m8n8k16_s8(i32 d[2], u32 a, u32 b) {
+  asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1},{%2},{%3},{%0,%1};"
+      : "+r"(d[0]), "+r"(d[1])
+      : "r"(a), "r"(b));
+}
 
 }  // namespace ptx

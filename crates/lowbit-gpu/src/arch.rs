@@ -12,34 +12,53 @@ pub struct Arch {
     pub wave: u32,
     /// The most shared memory that one block may have, in bytes.
     pub shared_per_block: usize,
-    /// The shared memory of one multiprocessor or compute unit, in bytes.
+    /// The shared memory of one multiprocessor or compute unit, in bytes. On RDNA a unit is a workgroup processor.
     pub shared_per_unit: usize,
+    /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
+    pub matrix_cores: bool,
     /// Whether a kernel can start before the previous one has ended.
     pub dependent_launch: bool,
     /// Whether it has Hopper's bulk copies, clusters and `wgmma`.
     pub hopper: bool,
+    /// The units of its best-known card.
+    pub(crate) typical_units: u32,
     pub(crate) family: Family,
+    /// `ISA` in device code: the first target of the family that has the same primitives.
+    pub(crate) isa: u32,
 }
 
-/// Architectures that share a compiler and a file of primitives.
+/// Architectures that share their files of primitives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Nvidia,
     Cdna,
+    Rdna,
 }
 
 const KIB: usize = 1024;
+const OLDEST_NVIDIA: u32 = 60;
 
 impl Arch {
     /// Every architecture that can be named.
     pub const ALL: &'static [Arch] = &[
-        Self::nvidia("sm_80", 80, 164 * KIB),
-        Self::nvidia("sm_86", 86, 100 * KIB),
-        Self::nvidia("sm_89", 89, 100 * KIB),
-        Self::nvidia("sm_90a", 90, 228 * KIB),
-        Self::nvidia("sm_100", 100, 228 * KIB),
-        Self::nvidia("sm_120", 120, 100 * KIB),
-        Self::cdna("gfx942", 64 * KIB),
+        Self::nvidia("sm_60", 60, 64 * KIB, 56),
+        Self::nvidia("sm_61", 61, 96 * KIB, 28),
+        Self::nvidia("sm_70", 70, 96 * KIB, 80),
+        Self::nvidia("sm_75", 75, 64 * KIB, 40),
+        Self::nvidia("sm_80", 80, 164 * KIB, 108),
+        Self::nvidia("sm_86", 86, 100 * KIB, 82),
+        Self::nvidia("sm_89", 89, 100 * KIB, 128),
+        Self::nvidia("sm_90a", 90, 228 * KIB, 132),
+        Self::nvidia("sm_100", 100, 228 * KIB, 148),
+        Self::nvidia("sm_120", 120, 100 * KIB, 170),
+        Self::cdna("gfx908", 0x908, 64 * KIB, 120),
+        Self::cdna("gfx90a", 0x90a, 64 * KIB, 104),
+        Self::cdna("gfx942", 0x942, 64 * KIB, 304),
+        Self::cdna("gfx950", 0x950, 160 * KIB, 256),
+        Self::rdna("gfx1030", 0x1030, 40),
+        Self::rdna("gfx1100", 0x1100, 48),
+        Self::rdna("gfx1151", 0x1100, 20),
+        Self::rdna("gfx1201", 0x1200, 32),
     ];
 
     /// The architecture of that name, in any letter case.
@@ -56,33 +75,64 @@ impl Arch {
     pub(crate) fn of_nvidia_card(capability: u32, shared_per_unit: usize) -> Option<&'static Arch> {
         let name = format!("sm_{capability}");
         let listed = Self::ALL.iter().find(|arch| arch.name.trim_end_matches('a') == name);
-        let unlisted = || &*Box::leak(Box::new(Self::nvidia(name.leak(), capability, shared_per_unit)));
-        (capability >= 80).then(|| listed.unwrap_or_else(unlisted))
+        let unlisted = || &*Box::leak(Box::new(Self::nvidia(name.leak(), capability, shared_per_unit, 0)));
+        (capability >= OLDEST_NVIDIA).then(|| listed.unwrap_or_else(unlisted))
     }
 
-    const fn nvidia(name: &'static str, capability: u32, shared_per_unit: usize) -> Self {
+    /// The listed architecture that an AMD target is, or is a smaller sibling of: only their last digits may differ.
+    pub(crate) fn like_amd_target(target: &str) -> Option<&'static Arch> {
+        let series = |name: &'_ str| name.len() == target.len() && target.starts_with(&name[..name.len() - 1]);
+        Self::ALL.iter().find(|arch| arch.name == target || arch.family == Family::Rdna && series(arch.name))
+    }
+
+    /// The row for an AMD card, which has the card's own target for a name.
+    pub(crate) fn of_amd_card(target: &str) -> Option<&'static Arch> {
+        let like = Self::like_amd_target(target)?;
+        Some(if like.name == target {
+            like
+        } else {
+            Box::leak(Box::new(Self { name: target.to_owned().leak(), ..*like }))
+        })
+    }
+
+    const fn nvidia(name: &'static str, capability: u32, shared_per_unit: usize, typical_units: u32) -> Self {
         Self {
             name,
             wave: 32,
-            // The driver keeps 1 KiB of each block's shared memory.
-            shared_per_block: shared_per_unit.saturating_sub(KIB),
+            shared_per_block: match capability {
+                ..70 => 48 * KIB,
+                70..80 => shared_per_unit,
+                // The driver keeps 1 KiB of each block's shared memory.
+                80.. => shared_per_unit.saturating_sub(KIB),
+            },
             shared_per_unit,
+            matrix_cores: capability >= 75,
             dependent_launch: capability >= 90,
             hopper: capability == 90,
+            typical_units,
             family: Family::Nvidia,
+            isa: if capability < 80 { capability } else { 80 },
         }
     }
 
-    const fn cdna(name: &'static str, shared: usize) -> Self {
+    const fn cdna(name: &'static str, isa: u32, shared: usize, typical_units: u32) -> Self {
         Self {
             name,
             wave: 64,
             shared_per_block: shared,
             shared_per_unit: shared,
+            matrix_cores: true,
             dependent_launch: false,
             hopper: false,
+            typical_units,
             family: Family::Cdna,
+            isa,
         }
+    }
+
+    const fn rdna(name: &'static str, isa: u32, typical_units: u32) -> Self {
+        let cdna = Self::cdna(name, isa, 64 * KIB, typical_units);
+        Self { wave: 32, shared_per_unit: 128 * KIB, matrix_cores: isa >= 0x1100, family: Family::Rdna, ..cdna }
     }
 }
 
@@ -91,10 +141,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cards_map_to_rows() {
+    fn nvidia_cards_map_to_rows() {
         assert_eq!(Arch::of_nvidia_card(90, 0), Arch::named("SM_90A").ok());
-        assert_eq!(Arch::of_nvidia_card(75, 64 * KIB), None);
+        assert_eq!(Arch::of_nvidia_card(52, 96 * KIB), None);
         let newer = Arch::of_nvidia_card(121, 100 * KIB).unwrap();
         assert_eq!((newer.name, newer.shared_per_block, newer.hopper), ("sm_121", 99 * KIB, false));
+    }
+
+    #[test]
+    fn amd_cards_map_to_rows() {
+        assert_eq!(Arch::of_amd_card("gfx90a"), Arch::named("gfx90a").ok());
+        for (target, isa) in [("gfx1036", 0x1030), ("gfx1103", 0x1100), ("gfx1150", 0x1100), ("gfx1200", 0x1200)] {
+            assert_eq!(Arch::of_amd_card(target).map(|arch| (arch.name, arch.isa)), Some((target, isa)));
+        }
+        for target in ["gfx906", "gfx90c", "gfx1010", "gfx1250", "gfx11", "", "gfx110é"] {
+            assert_eq!(Arch::of_amd_card(target), None);
+        }
     }
 }

@@ -4,11 +4,11 @@ use std::{env, fmt, ptr};
 
 use parking_lot::Mutex;
 
-use crate::driver::{Backend, Description, cuda, sim};
+use crate::driver::{Backend, Description, cuda, hip, sim, survey};
 use crate::fault::FaultWords;
 use crate::kernel::Kernels;
 use crate::memory::Pool;
-use crate::{Arch, Error, Kernel, Param, Result, Stream, Template, TensorMap, TensorMapSpec};
+use crate::{Arch, Error, Instance, Kernel, Param, Result, Stream, Template, TensorMap, TensorMapSpec};
 
 /// What runs a [`Gpu`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,8 +16,12 @@ use crate::{Arch, Error, Kernel, Param, Result, Stream, Template, TensorMap, Ten
 pub enum Driver {
     /// NVIDIA's driver.
     Cuda,
+    /// AMD's HIP runtime.
+    Hip,
     /// The simulator, on the host.
     Sim,
+    /// Nothing: see [`Gpu::survey`].
+    Survey,
 }
 
 /// The order in which the simulator runs a block's waves between barriers. A correct kernel cannot tell.
@@ -54,7 +58,9 @@ pub(crate) struct Device {
 #[derive(Clone, Copy, PartialEq)]
 enum DeviceId {
     Cuda(usize),
+    Hip(usize),
     Sim(&'static Arch),
+    Survey(&'static Arch),
 }
 
 impl Gpu {
@@ -68,9 +74,28 @@ impl Gpu {
         Self::open(DeviceId::Cuda(ordinal))
     }
 
+    /// The numbers of the AMD cards, discrete ones first. A missing runtime is [`Error::NoDriver`].
+    ///
+    /// It leaves out a processor's own graphics if they are too old for the kernels.
+    pub fn hip_ordinals() -> Result<Vec<usize>> {
+        hip::ordinals()
+    }
+
+    /// Opens an AMD card.
+    pub fn hip(ordinal: usize) -> Result<Self> {
+        Self::open(DeviceId::Hip(ordinal))
+    }
+
     /// Opens a simulated card of the named architecture. Its kernels need clang.
     pub fn sim(arch: &str) -> Result<Self> {
         Self::open(DeviceId::Sim(Arch::named(arch)?))
+    }
+
+    /// Opens a stand-in for a typical card of the named architecture, to gather its [`instances`](Self::instances).
+    ///
+    /// It compiles nothing, its work does nothing, and its memory reads as zeros.
+    pub fn survey(arch: &str) -> Result<Self> {
+        Self::open(DeviceId::Survey(Arch::named(arch)?))
     }
 
     fn open(id: DeviceId) -> Result<Self> {
@@ -82,7 +107,9 @@ impl Gpu {
         }
         let (backend, description) = match id {
             DeviceId::Cuda(ordinal) => cuda::open(ordinal)?,
+            DeviceId::Hip(ordinal) => hip::open(ordinal)?,
             DeviceId::Sim(arch) => sim::open(arch)?,
+            DeviceId::Survey(arch) => survey::open(arch),
         };
         let backend = &*Box::leak(backend);
         let pool = match env::var("LOWBIT_POOL") {
@@ -104,15 +131,17 @@ impl Gpu {
     pub fn driver(&self) -> Driver {
         match self.device.id {
             DeviceId::Cuda(_) => Driver::Cuda,
+            DeviceId::Hip(_) => Driver::Hip,
             DeviceId::Sim(_) => Driver::Sim,
+            DeviceId::Survey(_) => Driver::Survey,
         }
     }
 
     /// The driver's number for this device; 0 for a simulated one.
     pub fn ordinal(&self) -> usize {
         match self.device.id {
-            DeviceId::Cuda(ordinal) => ordinal,
-            DeviceId::Sim(_) => 0,
+            DeviceId::Cuda(ordinal) | DeviceId::Hip(ordinal) => ordinal,
+            DeviceId::Sim(_) | DeviceId::Survey(_) => 0,
         }
     }
 
@@ -124,6 +153,11 @@ impl Gpu {
     /// The product's name.
     pub fn name(&self) -> &str {
         &self.device.description.name
+    }
+
+    /// The release of the vendor's driver, such as `CUDA 13.0`. A simulated card has none.
+    pub fn release(&self) -> Option<&str> {
+        self.device.description.release.as_deref()
     }
 
     /// The number of multiprocessors or compute units.
@@ -153,6 +187,11 @@ impl Gpu {
         self.device.kernels.get(self.device, template, params)
     }
 
+    /// The kernels that this process has got from [`kernel`](Self::kernel), in the order of their names.
+    pub fn instances(&self) -> Vec<Instance> {
+        self.device.kernels.instances()
+    }
+
     /// How many kernels this process has compiled for the device because no cache had them.
     pub fn compilations(&self) -> usize {
         self.device.kernels.compilations()
@@ -180,7 +219,9 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.id {
             DeviceId::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            DeviceId::Hip(ordinal) => write!(f, "hip:{ordinal}"),
             DeviceId::Sim(arch) => write!(f, "sim:{}", arch.name),
+            DeviceId::Survey(arch) => write!(f, "survey:{}", arch.name),
         }
     }
 }
@@ -193,7 +234,7 @@ impl PartialEq for Gpu {
 
 impl Eq for Gpu {}
 
-/// Spells the device as `cuda:0` or `sim:gfx942`.
+/// Spells the device as `cuda:0`, `hip:0` or `sim:gfx942`.
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.device.fmt(f)

@@ -7,10 +7,10 @@ use std::{fmt, ptr};
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 
-use crate::compile::{Origin, Shape};
+use crate::compile::{Compiled, Origin, Shape};
 use crate::driver::Opaque;
 use crate::gpu::Device;
-use crate::{Param, Result, Template};
+use crate::{Instance, Param, Result, Template};
 
 /// A kernel that is ready to launch on one device, from [`Gpu::kernel`](crate::Gpu::kernel).
 #[derive(Clone)]
@@ -72,12 +72,26 @@ impl Kernels {
         if let Some(loaded) = slot.loaded.get() {
             return Ok(Kernel(loaded));
         }
-        let (compiled, origin) = device.description.toolchain.kernel(device.description.arch, template, params)?;
-        if origin == Origin::Compiler {
-            self.compilations.fetch_add(1, Ordering::Relaxed);
-        }
+        let compiled = match device.description.toolchain {
+            Some(toolchain) => {
+                let (compiled, origin) = toolchain.kernel(device.description.arch, template, params)?;
+                self.compilations.fetch_add((origin == Origin::Compiler).into(), Ordering::Relaxed);
+                compiled
+            }
+            None => Compiled::PLACEHOLDER,
+        };
         let function = device.backend.load(template.name, &compiled)?;
         Ok(Kernel(slot.loaded.get_or_init(|| Loaded { device, template, function, shape: compiled.shape })))
+    }
+
+    pub fn instances(&self) -> Vec<Instance> {
+        let slots = self.slots.read();
+        let instances = slots.values().flatten().filter_map(|(params, slot)| {
+            Some(Instance { template: slot.loaded.get()?.template, params: params.to_vec() })
+        });
+        let mut instances: Vec<_> = instances.collect();
+        instances.sort_by_cached_key(Instance::to_string);
+        instances
     }
 
     pub fn compilations(&self) -> usize {

@@ -55,6 +55,21 @@ impl Template {
     }
 }
 
+/// A template with its parameters. It displays as the C++ type.
+#[derive(Clone, Debug)]
+pub struct Instance {
+    /// The kernel's source.
+    pub template: &'static Template,
+    /// Its template arguments.
+    pub params: Vec<Param>,
+}
+
+impl fmt::Display for Instance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.template.instance(&self.params))
+    }
+}
+
 /// One template argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

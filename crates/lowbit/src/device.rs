@@ -9,7 +9,7 @@ use crate::{Error, Result, Stream};
 
 /// The CPU, a GPU or a simulated GPU. Cheap to clone; two values that name the same device are equal.
 ///
-/// It parses from `auto`, `cpu`, `cuda:N` and `sim:ARCH`, in any letter case, and displays the same way.
+/// It parses from `auto`, `cpu`, `cuda:N`, `hip:N` and `sim:ARCH`, in any letter case, and displays the same way.
 #[derive(Clone, PartialEq)]
 pub struct Device(pub(crate) Option<Gpu>);
 
@@ -21,6 +21,8 @@ pub enum DeviceKind {
     Cpu,
     /// An NVIDIA card.
     Cuda,
+    /// An AMD card.
+    Hip,
     /// A GPU's kernels, run on the host. It is for testing, and slow.
     Simulator,
 }
@@ -36,19 +38,29 @@ impl Device {
         Ok(Self(Some(Gpu::cuda(ordinal)?)))
     }
 
+    /// The AMD card with this number.
+    pub fn hip(ordinal: usize) -> Result<Self> {
+        Ok(Self(Some(Gpu::hip(ordinal)?)))
+    }
+
     /// A simulated GPU of an architecture such as `sm_80` or `gfx942`.
     pub fn simulator(arch: &str) -> Result<Self> {
         Ok(Self(Some(Gpu::sim(arch)?)))
     }
 
-    /// The first GPU if there is one, else the CPU. A GPU that is present but broken is an error.
+    /// The first of [`all`](Self::all): a GPU if there is one. A GPU that is present but broken is an error.
     pub fn auto() -> Result<Self> {
-        if cuda_count()? > 0 { Self::cuda(0) } else { Ok(Self::cpu()) }
+        if unless_absent(Gpu::cuda_count())? > 0 {
+            return Self::cuda(0);
+        }
+        unless_absent(Gpu::hip_ordinals())?.first().map_or(Ok(Self::cpu()), |&ordinal| Self::hip(ordinal))
     }
 
-    /// Every GPU, then the CPU.
+    /// NVIDIA's cards, then AMD's with discrete ones before integrated ones, then the CPU.
     pub fn all() -> Result<Vec<Self>> {
-        (0..cuda_count()?).map(Self::cuda).chain([Ok(Self::cpu())]).collect()
+        let nvidia = (0..unless_absent(Gpu::cuda_count())?).map(Self::cuda);
+        let amd = unless_absent(Gpu::hip_ordinals())?.into_iter().map(Self::hip);
+        nvidia.chain(amd).chain([Ok(Self::cpu())]).collect()
     }
 
     /// What stands behind this device.
@@ -56,6 +68,7 @@ impl Device {
         match self.0.as_ref().map(Gpu::driver) {
             None => DeviceKind::Cpu,
             Some(Driver::Cuda) => DeviceKind::Cuda,
+            Some(Driver::Hip) => DeviceKind::Hip,
             Some(_) => DeviceKind::Simulator,
         }
     }
@@ -64,7 +77,10 @@ impl Device {
     pub fn description(&self) -> String {
         match &self.0 {
             None => crate::cpu::description(),
-            Some(gpu) => format!("{}, {}, {} compute units", gpu.name(), gpu.arch().name, gpu.units()),
+            Some(gpu) => {
+                let release = gpu.release().map(|release| format!(", {release}")).unwrap_or_default();
+                format!("{}, {}, {} compute units{release}", gpu.name(), gpu.arch().name, gpu.units())
+            }
         }
     }
 
@@ -84,11 +100,11 @@ impl Device {
     }
 }
 
-/// A machine without NVIDIA's driver has no cards; any other failure is worth hearing about.
-fn cuda_count() -> Result<usize> {
-    match Gpu::cuda_count() {
-        Err(lowbit_gpu::Error::NoDriver { .. }) => Ok(0),
-        count => Ok(count?),
+/// A machine without a vendor's driver has none of its cards; any other failure is worth hearing about.
+fn unless_absent<T: Default>(cards: lowbit_gpu::Result<T>) -> Result<T> {
+    match cards {
+        Err(lowbit_gpu::Error::NoDriver { .. }) => Ok(T::default()),
+        cards => Ok(cards?),
     }
 }
 
@@ -96,14 +112,19 @@ impl FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let unknown =
-            || Error::UnknownName { what: "device", name: name.to_owned(), expected: "auto, cpu, cuda:N or sim:ARCH" };
+        let unknown = || Error::UnknownName {
+            what: "device",
+            name: name.to_owned(),
+            expected: "auto, cpu, cuda:N, hip:N or sim:ARCH",
+        };
         let lower = name.trim().to_ascii_lowercase();
         match lower.split_once(':') {
             None if lower == "auto" => Self::auto(),
             None if lower == "cpu" => Ok(Self::cpu()),
             None if lower == "cuda" => Self::cuda(0),
             Some(("cuda", ordinal)) => Self::cuda(ordinal.parse().map_err(|_| unknown())?),
+            None if lower == "hip" => Self::hip(0),
+            Some(("hip", ordinal)) => Self::hip(ordinal.parse().map_err(|_| unknown())?),
             Some(("sim", arch)) => Self::simulator(arch),
             _ => Err(unknown()),
         }
@@ -114,8 +135,7 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match &self.0 {
             None => f.pad("cpu"),
-            Some(gpu) if self.kind() == DeviceKind::Cuda => f.pad(&format!("cuda:{}", gpu.ordinal())),
-            Some(gpu) => f.pad(&format!("sim:{}", gpu.arch().name)),
+            Some(gpu) => f.pad(&gpu.to_string()),
         }
     }
 }

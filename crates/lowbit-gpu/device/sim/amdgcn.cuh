@@ -18,11 +18,48 @@ DEV HalfPair pk_fma(HalfPair a, HalfPair b, HalfPair c) {
   return bit_cast<HalfPair>(sim::fma_pair(sim::Element::F16, bit_cast<u32>(a), bit_cast<u32>(b), bit_cast<u32>(c)));
 }
 
-template <sim::Element ELEMENT, class Operand, class Sums>
+// The clamp is to the range from 0 to 1.
+DEV f32 fdot2(HalfPair a, HalfPair b, f32 c, bool clamp) {
+  const f32 sum = (f32)a[0] * (f32)b[0] + (f32)a[1] * (f32)b[1] + c;
+  return !clamp ? sum : sum > 0 ? min(sum, 1.f) : 0;
+}
+
+DEV sim::Element byte(bool is_signed) { return is_signed ? sim::Element::I8 : sim::Element::U8; }
+DEV i32 sudot4(bool a_signed, u32 a, bool b_signed, u32 b, i32 c, bool clamp) {
+  return sim::dot4(byte(a_signed), a, byte(b_signed), b, c, clamp);
+}
+
+// Controls below 0x100 name, in two bits for each lane of a run of four, the lane of that run to read.
+DEV u32 mov_dpp(u32 value, int control, int row_mask, int bank_mask, bool) {
+  if (control > 0xFF || row_mask != 0xF || bank_mask != 0xF) sim::fail("of DPP, only quad_perm is simulated");
+  const int lane = sim::thread_index() % WAVE;
+  return sim::shuffle(value, lane / 4 * 4 + (control >> lane % 4 * 2 & 3));
+}
+// A nibble for each lane of a row of 16 names the lane to read in the other row of its pair.
+DEV u32 permlanex16(u32, u32 value, u32 low_selectors, u32 high_selectors, bool, bool) {
+  const int lane = sim::thread_index() % WAVE;
+  return sim::shuffle(value,
+                      (lane / 16 ^ 1) * 16 + (((u64)high_selectors << 32 | low_selectors) >> lane % 16 * 4 & 15));
+}
+
+using enum sim::Layout;
+using enum sim::Element;
+constexpr sim::Element FP8 = ISA == 0x942 ? E4m3Fnuz : E4m3;
+
+template <sim::Layout LAYOUT, sim::Element ELEMENT, class Operand, class Sums>
+DEV Sums wmma(Operand a, Operand b, Sums sums) {
+  sim::multiply({LAYOUT, ELEMENT}, &sums, &a, &b);
+  return sums;
+}
+template <sim::Layout LAYOUT, class Operand, class Sums>
+DEV Sums wmma_iu8(bool a_signed, Operand a, bool b_signed, Operand b, Sums sums, bool clamp) {
+  sim::multiply({LAYOUT, byte(a_signed), byte(b_signed), clamp}, &sums, &a, &b);
+  return sums;
+}
+template <sim::Layout LAYOUT, sim::Element ELEMENT, class Operand, class Sums>
 DEV Sums mfma(Operand a, Operand b, Sums sums, int cbsz, int abid, int blgp) {
   if (cbsz || abid || blgp) sim::fail("MFMA's broadcast controls are not simulated");
-  sim::mfma_16x16(ELEMENT, &sums, bit_cast<u64>(a), bit_cast<u64>(b));
-  return sums;
+  return wmma<LAYOUT, ELEMENT>(a, b, sums);
 }
 
 }  // namespace amdgcn
@@ -38,6 +75,8 @@ DEV Sums mfma(Operand a, Operand b, Sums sums, int cbsz, int abid, int blgp) {
 #define __builtin_amdgcn_wave_barrier sim::sync_wave
 
 #define __builtin_amdgcn_ds_bpermute(address, value) sim::shuffle(value, (u32)(address) / 4 % WAVE)
+#define __builtin_amdgcn_mov_dpp amdgcn::mov_dpp
+#define __builtin_amdgcn_permlanex16 amdgcn::permlanex16
 #define __builtin_amdgcn_readfirstlane(value) sim::shuffle(value, 0)
 
 #define __builtin_amdgcn_perm amdgcn::perm
@@ -45,6 +84,24 @@ DEV Sums mfma(Operand a, Operand b, Sums sums, int cbsz, int abid, int blgp) {
 #define __builtin_amdgcn_logf sim::log2_flushed
 #define __builtin_elementwise_fma amdgcn::pk_fma
 
-#define __builtin_amdgcn_mfma_f32_16x16x16f16 amdgcn::mfma<sim::Element::F16>
-#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k amdgcn::mfma<sim::Element::Bf16>
-#define __builtin_amdgcn_mfma_i32_16x16x32_i8 amdgcn::mfma<sim::Element::I8>
+#define __builtin_amdgcn_fdot2 amdgcn::fdot2
+#define __builtin_amdgcn_sdot4(a, b, c, clamp) amdgcn::sudot4(true, a, true, b, c, clamp)
+#define __builtin_amdgcn_sudot4 amdgcn::sudot4
+// Its one use is for gfx950's conversion to bf16.
+#define __builtin_convertvector(pair, Bf16Pair) sim::round_pair(sim::Element::Bf16, pair[0], pair[1])
+
+#define SIM_MATRIX(kind, layout, element) amdgcn::kind<amdgcn::layout, amdgcn::element>
+#define __builtin_amdgcn_mfma_f32_16x16x16f16 SIM_MATRIX(mfma, Mfma32, F16)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k SIM_MATRIX(mfma, Mfma32, Bf16)
+#define __builtin_amdgcn_mfma_f32_16x16x8bf16 SIM_MATRIX(mfma, Mfma16, Bf16)
+#define __builtin_amdgcn_mfma_i32_16x16x32_i8 SIM_MATRIX(mfma, Mfma32, I8)
+#define __builtin_amdgcn_mfma_i32_16x16x16i8 SIM_MATRIX(mfma, Mfma16, I8)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8 SIM_MATRIX(mfma, Mfma32, FP8)
+
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 SIM_MATRIX(wmma, Rdna3x32, F16)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 SIM_MATRIX(wmma, Rdna3x32, Bf16)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 amdgcn::wmma_iu8<amdgcn::Rdna3x16>
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 SIM_MATRIX(wmma, Rdna4x32, F16)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 SIM_MATRIX(wmma, Rdna4x32, Bf16)
+#define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12 SIM_MATRIX(wmma, Rdna4x16, FP8)
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 amdgcn::wmma_iu8<amdgcn::Rdna4x16>

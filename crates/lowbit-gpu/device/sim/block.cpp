@@ -42,7 +42,8 @@ struct Lane {
   u32 thread;
   void* stack_pointer;
   const WaveOp* op;
-  u32 a[4], b[2], result[4];
+  Instruction instruction;
+  u32 a[8], b[8], result[8];
   u32 copies_started, copies_landed, batches;
 };
 

@@ -14,7 +14,17 @@ struct Program {
   const u8 *image_start, *image_end;
 };
 
-enum class Element { F16, Bf16, I8 };
+enum class Element { F16, Bf16, I8, U8, E4m3, E4m3Fnuz };
+
+// How a matrix instruction's operands lie in the lanes, with the bytes of its depth. matrix.cpp describes each.
+enum class Layout { Mma16x8x32, Mma16x8x16, Mma8x8x16, Mfma32, Mfma16, Rdna3x32, Rdna3x16, Rdna4x32, Rdna4x16 };
+
+// Only integer operands may differ from each other, or have their sums clamped.
+struct Instruction {
+  Layout layout;
+  Element a, b = a;
+  bool clamp = false;
+};
 
 #pragma GCC visibility push(default)
 
@@ -31,8 +41,7 @@ void sync_block();
 void sync_wave();
 u32 shuffle(u32 value, int lane);
 void load_matrices(u32 words[4], const void* row, bool transposed);
-void mma_m16n8(Element element, void* sums, const u32 a[4], const u32 b[2]);
-void mfma_16x16(Element element, void* sums, u64 a, u64 b);
+void multiply(Instruction instruction, void* sums, const void* a, const void* b);
 
 // A copy's 16 bytes land only in the `await_copies` that covers its batch.
 void copy_async(void* shared, const void* global, u32 bytes);
@@ -41,6 +50,7 @@ void await_copies(int pending);
 
 [[gnu::const]] u32 round_pair(Element element, f32 low, f32 high);
 [[gnu::const]] u32 fma_pair(Element element, u32 a, u32 b, u32 c);
+[[gnu::const]] i32 dot4(Element of_a, u32 a, Element of_b, u32 b, i32 sum, bool clamp);
 // Subnormal results are zero.
 [[gnu::const]] f32 exp2_flushed(f32 x);
 [[gnu::const]] f32 log2_flushed(f32 x);

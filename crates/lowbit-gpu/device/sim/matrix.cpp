@@ -2,88 +2,147 @@
 
 namespace sim {
 
-// Every instruction here takes 32 bytes of depth from each line.
-constexpr int DEPTH_WORDS = 8, ROWS = 16;
+// A word of an operand: its line and its place along the depth. Or a sum: its row and its column.
+struct Entry {
+  int line, index;
+};
 
-template <Element ELEMENT, int COLUMNS>
+// PTX's mma.sync. Four lanes share a line; their registers go down the rows, and then along the depth.
+template <int M, int BYTES>
+struct Mma {
+  static constexpr int LANES = 32, ROWS = M, COLUMNS = 8, WORDS = BYTES / 4, A_WORDS = M * WORDS / 32,
+                       B_WORDS = WORDS / 4;
+  static Entry a(int lane, int i) { return {lane / 4 + i % (M / 8) * 8, lane % 4 + i / (M / 8) * 4}; }
+  static Entry b(int lane, int i) { return {lane / 4, lane % 4 + i * 4}; }
+  static Entry sum(int lane, int i) { return {lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2}; }
+};
+
+// What AMD's instructions of 16 by 16 have in common: every sixteenth lane shares a line, in a and b alike.
+template <int WAVE, int BYTES, int OWN_WORDS>
+struct Amd {
+  static constexpr int LANES = WAVE, ROWS = 16, COLUMNS = 16, WORDS = BYTES / 4, A_WORDS = OWN_WORDS,
+                       B_WORDS = OWN_WORDS;
+};
+
+template <int BYTES>
+struct Mfma : Amd<64, BYTES, BYTES / 16> {
+  static Entry a(int lane, int i) { return {lane % 16, lane / 16 * (BYTES / 16) + i}; }
+  static constexpr auto b = a;
+  static Entry sum(int lane, int i) { return {lane / 16 * 4 + i, lane % 16}; }
+};
+
+// Both halves of the wave hold all of both operands.
+template <int BYTES>
+struct Rdna3 : Amd<32, BYTES, BYTES / 4> {
+  static Entry a(int lane, int i) { return {lane % 16, i}; }
+  static constexpr auto b = a;
+  static Entry sum(int lane, int i) { return {2 * i + lane / 16, lane % 16}; }
+};
+
+template <int BYTES>
+struct Rdna4 : Amd<32, BYTES, BYTES / 8> {
+  static Entry a(int lane, int i) { return {lane % 16, i / 2 * 4 + lane / 16 * 2 + i % 2}; }
+  static constexpr auto b = a;
+  static Entry sum(int lane, int i) { return {lane / 16 * 8 + i, lane % 16}; }
+};
+
+template <int COLUMNS>
 struct Product {
-  using Sum = decltype(unpack<ELEMENT>(0, 0));
-  using Row = Sum __attribute__((ext_vector_type(COLUMNS)));
-  static constexpr int PER_WORD = ELEMENT == Element::I8 ? 4 : 2, DEPTH = DEPTH_WORDS * PER_WORD;
+  static constexpr int MAX_ROWS = 16, MAX_WORDS = 8;
+  int rows, words;
+  u32 a[MAX_WORDS][MAX_ROWS], b[MAX_WORDS][COLUMNS];
+  alignas(4 * COLUMNS) u32 sums[MAX_ROWS][COLUMNS];
 
-  Sum a[ROWS][DEPTH];
-  alignas(Row) Sum b[DEPTH][COLUMNS], sums[ROWS][COLUMNS];
-
-  void set_a(int row, int word, u32 bits) {
-    for (int i = 0; i < PER_WORD; i++) a[row][word * PER_WORD + i] = unpack<ELEMENT>(bits, i);
-  }
-  void set_b(int column, int word, u32 bits) {
-    for (int i = 0; i < PER_WORD; i++) b[word * PER_WORD + i][column] = unpack<ELEMENT>(bits, i);
-  }
-
-  // Adds the product to the lanes' results. `sum_of(lane, i)` is the entry of `sums` that a result stands for.
-  void accumulate(Lane* lanes, auto sum_of) {
-    for (int row = 0; row < ROWS; row++) {
-      Row sum = 0;
-      for (int k = 0; k < DEPTH; k++) sum += a[row][k] * *(const Row*)b[k];
-      *(Row*)sums[row] = sum;
+  // `value(element, word, i)` is one of the PER_WORD values of a word.
+  template <int PER_WORD, class Sum>
+  void multiply(Instruction instruction, auto value) {
+    using Row = Sum __attribute__((ext_vector_type(COLUMNS)));
+    Row dots[MAX_ROWS] = {};
+    for (int word = 0; word < words; word++) {
+      for (int i = 0; i < PER_WORD; i++) {
+        Sum down[MAX_ROWS];
+        alignas(Row) Sum across[COLUMNS];
+        for (int row = 0; row < MAX_ROWS; row++) down[row] = value(instruction.a, a[word][row], i);
+        for (int column = 0; column < COLUMNS; column++) across[column] = value(instruction.b, b[word][column], i);
+        for (int row = 0; row < MAX_ROWS; row++) dots[row] += down[row] * *(const Row*)across;
+      }
     }
-    for (int lane = 0; lane < ROWS * COLUMNS / 4; lane++) {
-      for (int i = 0; i < 4; i++) ((Sum*)lanes[lane].result)[i] += sum_of(lane, i);
+    for (int row = 0; row < rows; row++) {
+      if constexpr (SAME<Sum, f32>) {
+        *(Row*)sums[row] += dots[row];
+      } else {
+        for (int i = 0; i < COLUMNS; i++) sums[row][i] = add_integers(sums[row][i], dots[row][i], instruction.clamp);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void multiply(Instruction instruction) {
+    switch (instruction.a) {
+      case Element::F16:
+        return multiply<2, f32>(instruction, [](Element, u32 word, int i) { return unpack<Element::F16>(word, i); });
+      case Element::Bf16:
+        return multiply<2, f32>(instruction, [](Element, u32 word, int i) { return unpack<Element::Bf16>(word, i); });
+      case Element::I8:
+      case Element::U8:
+        return multiply<4, i32>(instruction, [](Element of, u32 word, int i) { return unpack_byte(of, word, i); });
+      case Element::E4m3:
+      case Element::E4m3Fnuz:
+        return multiply<4, f32>(
+            instruction, [](Element of, u32 word, int i) { return from_e4m3(word >> 8 * i, of == Element::E4m3Fnuz); });
     }
   }
 };
 
-// PTX's mma.m16n8k16 and mma.m16n8k32. Four lanes share a line.
-template <Element ELEMENT>
-static void apply_mma(Lane* lanes) {
-  Product<ELEMENT, 8> product;
-  for (int lane = 0; lane < 32; lane++) {
-    for (int i = 0; i < 4; i++) product.set_a(lane / 4 + i % 2 * 8, lane % 4 + i / 2 * 4, lanes[lane].a[i]);
-    for (int i = 0; i < 2; i++) product.set_b(lane / 4, lane % 4 + i * 4, lanes[lane].b[i]);
-  }
-  product.accumulate(lanes, [&](int lane, int i) { return product.sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2]; });
-}
+template <class L>
+constexpr int SUMS = L::ROWS * L::COLUMNS / L::LANES;
 
-// CDNA's 16x16x16 and 16x16x32 MFMA. Every sixteenth lane shares a line.
-template <Element ELEMENT>
-static void apply_mfma(Lane* lanes) {
-  Product<ELEMENT, 16> product;
-  for (int lane = 0; lane < 64; lane++) {
-    for (int i = 0; i < 2; i++) {
-      product.set_a(lane % 16, lane / 16 * 2 + i, lanes[lane].a[i]);
-      product.set_b(lane % 16, lane / 16 * 2 + i, lanes[lane].b[i]);
+template <class L>
+static void apply(Lane* lanes) {
+  Product<L::COLUMNS> product = {L::ROWS, L::WORDS};
+  const auto for_each = [&](int count, auto place, auto visit) {
+    for (int lane = 0; lane < L::LANES; lane++) {
+      for (int i = 0; i < count; i++) visit(lanes[lane], i, place(lane, i));
     }
+  };
+  for_each(L::A_WORDS, L::a, [&](Lane& lane, int i, Entry at) { product.a[at.index][at.line] = lane.a[i]; });
+  for_each(L::B_WORDS, L::b, [&](Lane& lane, int i, Entry at) { product.b[at.index][at.line] = lane.b[i]; });
+  if constexpr (L::A_WORDS * L::LANES > L::ROWS * L::WORDS) {
+    for_each(L::A_WORDS, L::a, [&](Lane& lane, int i, Entry at) {
+      if (lane.a[i] == product.a[at.index][at.line] && lane.b[i] == product.b[at.index][at.line]) return;
+      snprintf(block->launch->failure, sizeof block->launch->failure,
+               "block %u, thread %u: WMMA needs the same operands in both halves of the wave", block->index,
+               lane.thread);
+    });
   }
-  product.accumulate(lanes, [&](int lane, int i) { return product.sums[lane / 16 * 4 + i][lane % 16]; });
+  for_each(SUMS<L>, L::sum, [&](Lane& lane, int i, Entry at) { product.sums[at.line][at.index] = lane.result[i]; });
+  product.multiply(lanes->instruction);
+  for_each(SUMS<L>, L::sum, [&](Lane& lane, int i, Entry at) { lane.result[i] = product.sums[at.line][at.index]; });
 }
 
-template <int A_WORDS>
-[[gnu::always_inline]] inline void multiply(const WaveOp& op, void* sums, const void* a, const void* b) {
+template <class L>
+static void multiply(void* sums, const void* a, const void* b) {
+  static constexpr WaveOp OP = {"a matrix instruction", apply<L>};
   Lane& lane = *block->running;
-  __builtin_memcpy(lane.a, a, A_WORDS * sizeof(u32));
-  __builtin_memcpy(lane.b, b, sizeof lane.b);
-  __builtin_memcpy(lane.result, sums, sizeof lane.result);
-  join(op);
-  __builtin_memcpy(sums, lane.result, sizeof lane.result);
+  __builtin_memcpy(lane.a, a, L::A_WORDS * sizeof(u32));
+  __builtin_memcpy(lane.b, b, L::B_WORDS * sizeof(u32));
+  __builtin_memcpy(lane.result, sums, SUMS<L> * sizeof(u32));
+  join(OP);
+  __builtin_memcpy(sums, lane.result, SUMS<L> * sizeof(u32));
 }
 
-void mma_m16n8(Element element, void* sums, const u32 a[4], const u32 b[2]) {
-  static constexpr WaveOp OPS[] = {
-      {"an f16 mma", apply_mma<Element::F16>},
-      {"a bf16 mma", apply_mma<Element::Bf16>},
-      {"an int8 mma", apply_mma<Element::I8>},
-  };
-  multiply<4>(OPS[(int)element], sums, a, b);
-}
-
-void mfma_16x16(Element element, void* sums, u64 a, u64 b) {
-  static constexpr WaveOp OPS[] = {
-      {"an f16 MFMA", apply_mfma<Element::F16>},
-      {"a bf16 MFMA", apply_mfma<Element::Bf16>},
-      {"an int8 MFMA", apply_mfma<Element::I8>},
-  };
-  multiply<2>(OPS[(int)element], sums, &a, &b);
+void multiply(Instruction instruction, void* sums, const void* a, const void* b) {
+  block->running->instruction = instruction;
+  switch (instruction.layout) {
+    case Layout::Mma16x8x32: return multiply<Mma<16, 32>>(sums, a, b);
+    case Layout::Mma16x8x16: return multiply<Mma<16, 16>>(sums, a, b);
+    case Layout::Mma8x8x16: return multiply<Mma<8, 16>>(sums, a, b);
+    case Layout::Mfma32: return multiply<Mfma<32>>(sums, a, b);
+    case Layout::Mfma16: return multiply<Mfma<16>>(sums, a, b);
+    case Layout::Rdna3x32: return multiply<Rdna3<32>>(sums, a, b);
+    case Layout::Rdna3x16: return multiply<Rdna3<16>>(sums, a, b);
+    case Layout::Rdna4x32: return multiply<Rdna4<32>>(sums, a, b);
+    case Layout::Rdna4x16: return multiply<Rdna4<16>>(sums, a, b);
+  }
 }
 
 // PTX's ldmatrix.x4: lane 8m + r names row r of matrix m, and lane 4r + w receives word w of row r of each.
@@ -105,9 +164,9 @@ void load_matrices(u32 words[4], const void* row, bool transposed) {
   static constexpr WaveOp OPS[] = {{"ldmatrix", deal}, {"a transposing ldmatrix", deal_transposed}};
   Lane& lane = *block->running;
   check_shared_line("ldmatrix", Access::Read, row);
-  __builtin_memcpy(lane.a, row, sizeof lane.a);
+  __builtin_memcpy(lane.a, row, 16);
   join(OPS[transposed]);
-  __builtin_memcpy(words, lane.result, sizeof lane.result);
+  __builtin_memcpy(words, lane.result, 16);
 }
 
 }  // namespace sim

@@ -4,12 +4,29 @@ namespace sim {
 
 constexpr u16 CANONICAL_NAN = 0x7FFF;
 
-// Value `index` of a word, lowest bits first.
+static f32 from_e4m3(u8 code, bool fnuz) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7, bias = fnuz ? 8 : 7;
+  if (fnuz ? code == 0x80 : (code & 0x7F) == 0x7F) return __builtin_nanf("");
+  const f32 magnitude = (exponent ? (8 + mantissa) << (exponent - 1) : mantissa) / (f32)(4 << bias);
+  return code & 0x80 ? -magnitude : magnitude;
+}
+
+static i32 unpack_byte(Element element, u32 word, int index) {
+  return (i8)(word >> 8 * index) & (element == Element::U8 ? 0xFF : -1);
+}
+
+static i32 add_integers(i32 a, i32 b, bool clamp) { return clamp ? __builtin_elementwise_add_sat(a, b) : (u32)a + b; }
+
+i32 dot4(Element of_a, u32 a, Element of_b, u32 b, i32 sum, bool clamp) {
+  i32 dot = 0;
+  for (int i = 0; i < 4; i++) dot += unpack_byte(of_a, a, i) * unpack_byte(of_b, b, i);
+  return add_integers(sum, dot, clamp);
+}
+
+// Value `index` of a word of 16-bit floats, lowest bits first.
 template <Element ELEMENT>
-static auto unpack(u32 word, int index) {
-  if constexpr (ELEMENT == Element::I8) {
-    return (i32)(i8)(word >> 8 * index);
-  } else if constexpr (ELEMENT == Element::F16) {
+static f32 unpack(u32 word, int index) {
+  if constexpr (ELEMENT == Element::F16) {
     return (f32)bit_cast<_Float16>((u16)(word >> 16 * index));
   } else {
     return bit_cast<f32>(word >> 16 * index << 16);

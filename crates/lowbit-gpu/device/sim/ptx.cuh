@@ -21,6 +21,9 @@ DEV void griddepcontrol_wait() {}
 
 DEV u32 atom_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
 
+DEV Vec<u32, 4> ld_global_cs(const void* global) { return *(const Vec<u32, 4>*)global; }
+
+DEV i32 dp4a(u32 a, u32 b, i32 c) { return sim::dot4(sim::Element::I8, a, sim::Element::I8, b, c, false); }
 DEV u32 prmt(u32 low, u32 high, u32 selector) {
   const auto pick = [bytes = (u64)high << 32 | low](u32 nibble) -> u32 {
     const i8 byte = bytes >> nibble % 8 * 8;
@@ -46,6 +49,7 @@ DEV f32 lg2_approx(f32 x) { return sim::log2_flushed(x); }
 DEV f32 ex2_approx(f32 x) { return sim::exp2_flushed(x); }
 
 DEV f32 cvt_f32_f16(u16 bits) { return bit_cast<_Float16>(bits); }
+DEV u16 cvt_f16_f32(f32 x) { return sim::round_pair(sim::Element::F16, x, 0); }
 DEV u32 cvt_f16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::F16, low, high); }
 DEV u32 cvt_bf16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::Bf16, low, high); }
 DEV u32 fma_f16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::F16, a, b, c); }
@@ -72,13 +76,19 @@ DEV Vec<u32, 4> ldmatrix_x4_trans(const void* shared) {
 }
 
 DEV void mma_m16n8k16_f16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
-  sim::mma_m16n8(sim::Element::F16, d, a.items, b.items);
+  sim::multiply({sim::Layout::Mma16x8x32, sim::Element::F16}, d, &a, &b);
 }
 DEV void mma_m16n8k16_bf16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
-  sim::mma_m16n8(sim::Element::Bf16, d, a.items, b.items);
+  sim::multiply({sim::Layout::Mma16x8x32, sim::Element::Bf16}, d, &a, &b);
 }
 DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
-  sim::mma_m16n8(sim::Element::I8, d, a.items, b.items);
+  sim::multiply({sim::Layout::Mma16x8x32, sim::Element::I8}, d, &a, &b);
+}
+DEV void mma_m16n8k8_f16(f32 (&d)[4], Vec<u32, 2> a, u32 b) {
+  sim::multiply({sim::Layout::Mma16x8x16, sim::Element::F16}, d, &a, &b);
+}
+DEV void mma_m8n8k16_s8(i32 d[2], u32 a, u32 b) {
+  sim::multiply({sim::Layout::Mma8x8x16, sim::Element::I8}, d, &a, &b);
 }
 
 }  // namespace ptx

@@ -70,6 +70,7 @@ static void run_wave(u32 wave) {
     }
     block->waves[wave].last_op = tick();
     waiting->op->apply(lanes);
+    if (failed()) return;
   }
 }
 

@@ -10,10 +10,11 @@ use crate::{Arch, Error, Result};
 
 const ADVICE: &str = "install clang (on Debian: apt install clang-22 lld-22), or set LOWBIT_CLANG to a clang++";
 
-const LANGUAGE: &str = "-std=c++20 -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing -fno-math-errno";
-const HOST: &str = "-x c++ -march=x86-64-v3 -shared -fPIC -fvisibility=hidden -nostdlib++ -lm";
-const AMD: &str = "-x hip --cuda-device-only -nogpuinc -nogpulib --no-gpu-bundle-output -mcode-object-version=5 -O3 \
-    -Rpass-analysis=kernel-resource-usage -fno-caret-diagnostics";
+const LANGUAGE: &str = "-std=c++20 -fno-exceptions -fno-rtti -fno-strict-aliasing -fno-math-errno";
+const HOST: &str = "-x c++ -nostdinc -march=x86-64-v3 -shared -fPIC -fvisibility=hidden -nostdlib++ -lm";
+const AMD: &str = "-O3 -Rpass-analysis=kernel-resource-usage -fno-caret-diagnostics";
+const AMD_WITHOUT_ROCM: &str =
+    "-x hip -nostdinc --cuda-device-only -nogpuinc -nogpulib --no-gpu-bundle-output -mcode-object-version=5";
 /// Sends every access, misalignment and division by zero to device/sim/memory.cpp.
 const CHECKS: &str = "-fsanitize=kernel-address,alignment,integer-divide-by-zero -fno-sanitize-link-runtime \
     -fno-sanitize-recover=all -mllvm -asan-recover=0 -mllvm -asan-stack=0 -mllvm -asan-globals=0 \
@@ -21,6 +22,11 @@ const CHECKS: &str = "-fsanitize=kernel-address,alignment,integer-divide-by-zero
     -mllvm -asan-kernel-mem-intrinsic-prefix -mllvm -asan-opt-same-temp=0 -mllvm -asan-instrument-atomics=0";
 
 pub(super) fn amd_flags(arch: &Arch) -> Vec<String> {
+    [words(&[AMD_WITHOUT_ROCM]), amd_target_flags(arch)].concat()
+}
+
+/// The flags that hiprtc, which is clang inside, takes too.
+pub(super) fn amd_target_flags(arch: &Arch) -> Vec<String> {
     words(&[LANGUAGE, AMD, &format!("--offload-arch={}", arch.name)])
 }
 

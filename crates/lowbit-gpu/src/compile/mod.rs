@@ -2,15 +2,18 @@
 
 mod cache;
 mod clang;
+mod hiprtc;
 mod nvrtc;
 mod nvrtc_search;
 mod report;
+mod rtc;
 mod unit;
 
 use std::time::Instant;
 
 use self::cache::Cache;
 use self::clang::Clang;
+use self::hiprtc::Hiprtc;
 use self::nvrtc::Nvrtc;
 pub(crate) use self::report::Shape;
 use crate::arch::Family;
@@ -20,9 +23,15 @@ use crate::{Arch, Error, Param, Result, Template};
 pub fn compile(arch: &Arch, template: &'static Template, params: &[Param]) -> Result<Compiled> {
     let toolchain = match arch.family {
         Family::Nvidia => Toolchain::Nvrtc,
-        Family::Cdna => Toolchain::ClangAmd,
+        Family::Cdna | Family::Rdna => Toolchain::ClangAmd,
     };
     Ok(toolchain.kernel(arch, template, params)?.0)
+}
+
+/// Compiles a kernel as the HIP driver would, with ROCm's own compiler.
+#[doc(hidden)]
+pub fn compile_with_hiprtc(arch: &Arch, template: &'static Template, params: &[Param]) -> Result<Compiled> {
+    Ok(Toolchain::Hiprtc.kernel(arch, template, params)?.0)
 }
 
 /// A kernel's binary, and what its compiler said of it.
@@ -33,6 +42,12 @@ pub struct Compiled {
 }
 
 impl Compiled {
+    /// What a device that runs nothing has in place of a kernel.
+    pub(crate) const PLACEHOLDER: Self = Self {
+        output: Output { binary: Vec::new(), log: String::new() },
+        shape: Shape { threads: 256, shared_bytes: 0, cluster: 1 },
+    };
+
     /// A cubin, or an AMD code object.
     pub fn binary(&self) -> &[u8] {
         &self.output.binary
@@ -99,6 +114,7 @@ trait Compiler {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Toolchain {
     Nvrtc,
+    Hiprtc,
     ClangAmd,
     Simulator,
 }
@@ -106,7 +122,8 @@ pub(crate) enum Toolchain {
 impl Toolchain {
     pub fn kernel(self, arch: &Arch, template: &Template, params: &[Param]) -> Result<(Compiled, Origin)> {
         let (compiler, flags): (&dyn Compiler, _) = match self {
-            Self::Nvrtc => Nvrtc::get().map(|nvrtc| (nvrtc as _, nvrtc.flags(arch)))?,
+            Self::Nvrtc => Nvrtc::get(arch).map(|nvrtc| (nvrtc as _, nvrtc.flags(arch)))?,
+            Self::Hiprtc => Hiprtc::get(arch).map(|hiprtc| (hiprtc as _, hiprtc.flags(arch)))?,
             Self::ClangAmd => (Clang::get()?, clang::amd_flags(arch)),
             Self::Simulator => (Clang::get()?, clang::simulated_kernel_flags()),
         };
@@ -162,6 +179,6 @@ fn build(
 }
 
 /// An environment variable, unless it is empty.
-fn variable(name: &str) -> Option<std::path::PathBuf> {
+pub(crate) fn variable(name: &str) -> Option<std::path::PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(Into::into)
 }

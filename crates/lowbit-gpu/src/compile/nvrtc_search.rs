@@ -1,5 +1,6 @@
 //! Finds NVRTC wherever people install it.
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -20,10 +21,11 @@ const IN_PREFIX: &[&str] = &["lib64", "lib", "targets/*/lib", "bin", "bin/x64", 
 /// Where NVIDIA's wheels for CUDA 13 and for CUDA 12 put them.
 const IN_PACKAGES: &[&str] = &["nvidia/cu[0-9]*/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
 
-pub(super) fn find() -> Result<Nvrtc> {
+/// The newest usable release whose major number is at most `limit`.
+pub(super) fn find(limit: i32) -> Result<Nvrtc> {
     // A driver runs what its own major release and earlier ones compile.
     let driver = cuda::version().ok().map(|version| version / 1000).filter(|&major| major >= OLDEST_MAJOR);
-    let newest = driver.unwrap_or(DEFAULT_MAJOR);
+    let newest = driver.unwrap_or(DEFAULT_MAJOR).min(limit);
     let mut majors = (OLDEST_MAJOR..=newest).rev();
     let wheel = if newest == 12 { "nvidia-cuda-nvrtc-cu12".into() } else { format!("'nvidia-cuda-nvrtc=={newest}.*'") };
     let missing = |problem: String| {
@@ -33,7 +35,7 @@ pub(super) fn find() -> Result<Nvrtc> {
         ))
     };
     let usable = |path: PathBuf| match Nvrtc::load(&path) {
-        Ok(nvrtc) if (OLDEST_MAJOR..=driver.unwrap_or(i32::MAX)).contains(&nvrtc.release.0) => {
+        Ok(nvrtc) if (OLDEST_MAJOR..=driver.unwrap_or(limit).min(limit)).contains(&nvrtc.release.0) => {
             tracing::debug!("using {}", path.display());
             Some(nvrtc)
         }
@@ -46,8 +48,8 @@ pub(super) fn find() -> Result<Nvrtc> {
 
     let wanted = format!("NVIDIA's compiler NVRTC, for CUDA {newest} or earlier,");
     if let Some(chosen) = variable("LOWBIT_NVRTC") {
-        let file = |major| if chosen.is_dir() { chosen.join(file_name(major)) } else { chosen.clone() };
-        let found = majors.find_map(|major| usable(file(major)));
+        let file = |place: PathBuf, major| if place.is_dir() { place.join(file_name(major)) } else { place };
+        let found = majors.find_map(|major| env::split_paths(&chosen).find_map(|place| usable(file(place, major))));
         return found.ok_or_else(|| missing(format!("{wanted} is not at {} (LOWBIT_NVRTC)", chosen.display())));
     }
     // Asking Python takes a while, so it comes last.

@@ -21,8 +21,14 @@ pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, ins
         (Family::Nvidia, false) if arch.hopper => &[device!("ptx.cuh"), device!("hopper.cuh"), device!("nvidia.cuh")],
         (Family::Nvidia, false) => &[device!("ptx.cuh"), device!("nvidia.cuh")],
         (Family::Nvidia, true) => &[SIM_INTERFACE, device!("sim/ptx.cuh"), device!("nvidia.cuh")],
-        (Family::Cdna, false) => &[device!("cdna.cuh")],
-        (Family::Cdna, true) => &[SIM_INTERFACE, device!("sim/amdgcn.cuh"), device!("cdna.cuh")],
+        (Family::Cdna | Family::Rdna, false) => &[device!("amd.cuh")],
+        (Family::Cdna | Family::Rdna, true) => &[SIM_INTERFACE, device!("sim/amdgcn.cuh"), device!("amd.cuh")],
+    };
+    let matrix = match arch.family {
+        _ if !arch.matrix_cores => device!("matrix/dots.cuh"),
+        Family::Nvidia => device!("matrix/mma.cuh"),
+        Family::Cdna => device!("matrix/mfma.cuh"),
+        Family::Rdna => device!("matrix/wmma.cuh"),
     };
     let Template { name, sources, args } = template;
     let choice = format!(
@@ -31,7 +37,8 @@ pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, ins
     );
 
     let mut unit = Unit::default();
-    unit.files(&[BASE]).files(primitives).files(&[device!("common.cuh")]);
+    unit.file("architecture", &format!("constexpr int WAVE = {}, ISA = {};", arch.wave, arch.isa));
+    unit.files(&[BASE]).files(primitives).files(&[device!("common.cuh"), matrix]);
     unit.file(args.name, &args.to_string()).files(sources);
     unit.file("parameters", &choice).files(&[device!("entry.cuh")]).finish()
 }

@@ -1,7 +1,9 @@
 //! The little that the runtime needs from a driver. Pooling, caching, bounds and lifetimes are all above this line.
 
 pub(crate) mod cuda;
+pub(crate) mod hip;
 pub(crate) mod sim;
+pub(crate) mod survey;
 
 use std::any::Any;
 use std::sync::atomic::AtomicU32;
@@ -17,12 +19,21 @@ fn own<T: Any>(object: &dyn Any) -> &T {
     object.downcast_ref().expect("the runtime gives a driver only its own objects")
 }
 
+/// Zeroed words that are never freed, and the address of the first.
+fn host_words(count: usize) -> (&'static [AtomicU32], u64) {
+    let words = &*Vec::from_iter((0..count).map(|_| AtomicU32::new(0))).leak();
+    (words, words.as_ptr().expose_provenance() as u64)
+}
+
 /// The facts about an open device.
 pub(crate) struct Description {
     pub name: String,
+    /// The release of the vendor's driver, if there is one.
+    pub release: Option<String>,
     pub arch: &'static Arch,
     pub units: u32,
-    pub toolchain: Toolchain,
+    /// `None` if the device runs nothing.
+    pub toolchain: Option<Toolchain>,
     /// Unused bytes to leave after each buffer.
     pub guard_bytes: usize,
 }

@@ -1,7 +1,9 @@
-//! The runtime and the device primitives, on both simulated cards and on the card that `LOWBIT_TEST_DEVICE` names.
+//! The runtime and the device primitives, on the simulated cards and on the card that `LOWBIT_TEST_DEVICE` names.
 
+mod builtins;
 mod compilers;
 mod graphs;
+mod hip;
 mod mistakes;
 mod primitives;
 mod processes;
@@ -18,7 +20,7 @@ fn main() -> ExitCode {
     if let Some(code) = processes::run_as_child() {
         return code;
     }
-    let (no_clang, no_nvrtc) = (lacks_compiler("gfx942", "LOWBIT_CLANG"), lacks_compiler("sm_80", "LOWBIT_NVRTC"));
+    let no_clang = lacks_compiler("gfx942", "LOWBIT_CLANG");
     let mut trials = Vec::new();
     let mut add = |name: String, ignored: bool, test: Box<dyn FnOnce() + Send>| {
         let run = || {
@@ -30,21 +32,36 @@ fn main() -> ExitCode {
 
     let everywhere = [streams::TESTS, graphs::TESTS, primitives::TESTS].concat();
     for &(name, test) in &everywhere {
-        add(format!("card::{name}"), card_ordinal().is_none(), Box::new(move || test(&card())));
+        add(format!("card::{name}"), card_name().is_none(), Box::new(move || test(&card())));
     }
-    for arch in ["sm_80", "gfx942"] {
-        for &(name, test) in everywhere.iter().chain(mistakes::TESTS) {
-            add(format!("sim_{arch}::{name}"), no_clang, Box::new(move || test(&Gpu::sim(arch).unwrap())));
+    for arch in Arch::ALL {
+        // The runtime is the same for all, so one of each family stands for the rest.
+        let tests = match arch.name {
+            "sm_80" | "gfx942" => [&everywhere[..], mistakes::TESTS].concat(),
+            "gfx1100" => [primitives::TESTS, mistakes::TESTS, builtins::TESTS].concat(),
+            // These have sm_80's primitives.
+            "sm_86" | "sm_89" | "sm_90a" | "sm_100" | "sm_120" => Vec::new(),
+            _ => primitives::TESTS.to_vec(),
+        };
+        for (name, test) in tests {
+            add(format!("sim_{}::{name}", arch.name), no_clang, Box::new(move || test(&Gpu::sim(arch.name).unwrap())));
         }
     }
     for arch in Arch::ALL {
-        let ignored = if arch.name.starts_with("gfx") { no_clang } else { no_nvrtc };
-        for &(name, test) in compilers::TESTS {
+        let ignored = if arch.name.starts_with("gfx") { no_clang } else { lacks_compiler(arch.name, "LOWBIT_NVRTC") };
+        let count = if ["sm_80", "sm_90a", "gfx942"].contains(&arch.name) { compilers::TESTS.len() } else { 1 };
+        for &(name, test) in &compilers::TESTS[..count] {
             add(format!("compile_{}::{name}", arch.name), ignored, Box::new(move || test(arch)));
         }
     }
     for &(name, test) in processes::TESTS {
         add(format!("process::{name}"), no_clang, Box::new(move || test(&processes::Home::new())));
+    }
+    for (variable, tests) in hip::TESTS {
+        for &(name, test) in tests {
+            let paths = env::var_os(variable).map(|list| Vec::from_iter(env::split_paths(&list)));
+            add(format!("hip::{name}"), paths.is_none(), Box::new(move || test(&paths.unwrap_or_default())));
+        }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
@@ -56,11 +73,11 @@ fn lacks_compiler(arch: &str, variable: &str) -> bool {
 }
 
 /// The first card in `LOWBIT_TEST_DEVICE`, a list of devices.
-fn card_ordinal() -> Option<usize> {
+fn card_name() -> Option<String> {
     let names = env::var("LOWBIT_TEST_DEVICE").ok()?;
-    Some(names.split(',').find_map(|name| name.strip_prefix("cuda:"))?.parse().expect("a card is spelled cuda:N"))
+    names.split(',').find(|name| name.starts_with("cuda:") || name.starts_with("hip:")).map(Into::into)
 }
 
 fn card() -> Gpu {
-    Gpu::cuda(card_ordinal().expect("LOWBIT_TEST_DEVICE names no card")).unwrap()
+    support::open(&card_name().expect("LOWBIT_TEST_DEVICE names no card")).unwrap()
 }

@@ -21,7 +21,7 @@ fn plant(gpu: &Gpu, mistake: u32) -> Result<Vec<u32>> {
     unsafe { Run { template: &MISTAKES, params: &[], blocks: 2, outputs: 128 }.on(gpu, &inputs) }
 }
 
-fn assert_caught<T: std::fmt::Debug>(result: Result<T>, words: &str) {
+pub fn assert_caught<T: std::fmt::Debug>(result: Result<T>, words: &str) {
     assert!(matches!(&result, Err(Error::Simulation { reason, .. }) if reason.contains(words)), "{words}: {result:?}");
 }
 
@@ -63,7 +63,7 @@ fn the_wave_order_can_be_chosen(gpu: &Gpu) {
 
 fn copies_land_only_when_awaited(gpu: &Gpu) {
     if gpu.arch().name.starts_with("gfx") {
-        // CDNA copies through registers, so there a barrier is enough.
+        // AMD copies through registers, so there a barrier is enough.
         assert_eq!(plant(gpu, 17).unwrap()[..2], [17, 0]);
     } else {
         assert_caught(plant(gpu, 17), "before the copy into it was awaited");
@@ -72,7 +72,12 @@ fn copies_land_only_when_awaited(gpu: &Gpu) {
 
 fn a_dropped_buffer_is_out_of_bounds(gpu: &Gpu) {
     // No other test allocates on this device, so nothing can take the buffer's place.
-    let gpu = Gpu::sim(if gpu.arch().wave == 32 { "sm_89" } else { "sm_120" }).unwrap();
+    let gpu = Gpu::sim(match gpu.arch().name {
+        "sm_80" => "sm_89",
+        "gfx942" => "sm_100",
+        _ => "sm_120",
+    })
+    .unwrap();
     let stream = gpu.stream().unwrap();
     let gone = stream.output(&stream.alloc(4).unwrap(), 0);
     let args = Words { x: gone.into(), y: gone, len: 1 };

@@ -1,4 +1,5 @@
-// Each primitive alone. Thread i reads the words a, b and c at 3i, and writes word i.
+// Each primitive alone. The input opens with the op and its 16-bit type. After those, thread i reads the words a, b
+// and c at 3i, and writes word i.
 
 enum class Op {
   Indices,
@@ -10,6 +11,7 @@ enum class Op {
   FromQuarter,
   PermuteBytes,
   AndOr,
+  SelectBits,
   BothHalves,
   Fma,
   Sqrt,
@@ -19,25 +21,28 @@ enum class Op {
   Unpack2,
   Pack2,
   Fma2,
+  Dot4,
+  DotQuads,
 };
 
-template <Op OP, class T>
 struct Apply {
   static constexpr int THREADS = 128;
   struct Shared {};
 
   static DEV u32 from_quarter(u32 a) {
     u32 places[Matrix::A_PARTS], wrong = 0;
-    UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) places[p] = Matrix::a_place(p).line * 4 + Matrix::a_place(p).quarter;
+    UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) places[p] =
+        Matrix::a_place(p).line * 4 + Matrix::a_place(p).quarter;
     UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
       wrong |= Matrix::from_quarter(places, p, a % 4) ^ (Matrix::a_place(p).line * 4 + a % 4);
     }
     return wrong;
   }
 
-  static DEV u32 apply(u32 a, u32 b, u32 c) {
+  template <class T>
+  static DEV u32 apply(Op op, u32 a, u32 b, u32 c) {
     const f32 x = bit_cast<f32>(a), y = bit_cast<f32>(b), z = bit_cast<f32>(c);
-    switch (OP) {
+    switch (op) {
       case Op::Indices: return block_count() << 16 | wave_index() << 8 | lane_index();
       case Op::Shuffle: return shuffle(a, b % WAVE);
       case Op::ShuffleXor: return shuffle_xor(a, WAVE / 2 + 3);
@@ -47,6 +52,7 @@ struct Apply {
       case Op::FromQuarter: return from_quarter(a);
       case Op::PermuteBytes: return permute_bytes(a, b, c & 0x7777);
       case Op::AndOr: return and_or(a, b, c);
+      case Op::SelectBits: return select_bits(a, b, c);
       case Op::BothHalves: return both_low(a) ^ both_high(b);
       case Op::Fma: return bit_cast<u32>(fma(x, y, z));
       case Op::Sqrt: return bit_cast<u32>(sqrt(abs(x)));
@@ -55,6 +61,8 @@ struct Apply {
       case Op::Log2: return bit_cast<u32>(log2(x));
       case Op::Unpack2: return bit_cast<u32>(b % 2 ? unpack2<T>(a)[1] : unpack2<T>(a)[0]);
       case Op::Pack2: return pack2<T>(x, y);
+      case Op::Dot4: return dot4(a, b, (i32)c >> 1);
+      case Op::DotQuads: return bit_cast<u32>(dot_quads<T>({a, b}, {c, a}, 1.f));
       case Op::Fma2:
         if constexpr (HAS_FMA2<T>) return fma2<T>(a, b, c);
     }
@@ -63,7 +71,8 @@ struct Apply {
 
   static DEV void run(const Words& args, Shared&) {
     const u32 i = block_index() * THREADS + thread_index();
-    const u32* in = (const u32*)args.x + 3 * i;
-    ((u32*)args.y)[i] = apply(in[0], in[1], in[2]);
+    const u32 *head = (const u32*)args.x, *in = head + 2 + 3 * i;
+    const Op op = Op(head[0]);
+    ((u32*)args.y)[i] = head[1] ? apply<bf16>(op, in[0], in[1], in[2]) : apply<f16>(op, in[0], in[1], in[2]);
   }
 };

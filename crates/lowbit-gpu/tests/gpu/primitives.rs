@@ -2,7 +2,7 @@
 //! against the hardware.
 
 use half::{bf16, f16};
-use lowbit_gpu::{Gpu, Param};
+use lowbit_gpu::Gpu;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
@@ -18,8 +18,10 @@ pub const TESTS: Tests<Gpu> = tests![
     every_16_bit_float_widens_exactly,
     pack2_rounds_to_nearest_even,
     fma2_rounds_once,
+    dot_products_are_exact,
     asynchronous_copies_land_batch_by_batch,
     matrix_tiles_are_exact,
+    fp8_is_read_in_the_cards_own_dialect,
     sums_feed_a_product_with_a_transposed_operand,
 ];
 
@@ -27,6 +29,32 @@ templates!("primitives.cu": APPLY = "Apply");
 templates!("tiles.cu": PIPELINE = "Pipeline", TILE = "Tile", CHAINED = "Chained");
 
 type Case = [u32; 3];
+
+/// `Op` in primitives.cu.
+#[derive(Clone, Copy, Debug)]
+enum Op {
+    Indices,
+    Shuffle,
+    ShuffleXor,
+    Uniform,
+    WaveSum,
+    QuadMax,
+    FromQuarter,
+    PermuteBytes,
+    AndOr,
+    SelectBits,
+    BothHalves,
+    Fma,
+    Sqrt,
+    RoundEven,
+    Exp2,
+    Log2,
+    Unpack2,
+    Pack2,
+    Fma2,
+    Dot4,
+    DotQuads,
+}
 
 /// A 16-bit float type, as the `half` crate sees it.
 struct Half {
@@ -44,17 +72,17 @@ fn random(len: usize) -> Vec<Case> {
     (0..len).map(|_| rng.random()).collect()
 }
 
-fn apply(gpu: &Gpu, op: &'static str, half: &Half, cases: &[Case]) -> Vec<u32> {
+fn apply(gpu: &Gpu, op: Op, half: &Half, cases: &[Case]) -> Vec<u32> {
     assert!(cases.len().is_multiple_of(128));
-    let params = [Param::Name(op), half.name.into()];
-    let run = Run { template: &APPLY, params: &params, blocks: cases.len() as u64 / 128, outputs: cases.len() };
+    let inputs = [&[op as u32, (half.name == "bf16").into()], cases.as_flattened()].concat();
+    let run = Run { template: &APPLY, params: &[], blocks: cases.len() as u64 / 128, outputs: cases.len() };
     // SAFETY: each thread has a case and an output.
-    unsafe { run.on(gpu, cases.as_flattened()) }.unwrap()
+    unsafe { run.on(gpu, &inputs) }.unwrap()
 }
 
-fn check(gpu: &Gpu, op: &'static str, cases: &[Case], expected: impl Fn(usize, Case) -> u32) {
+fn check(gpu: &Gpu, op: Op, cases: &[Case], expected: impl Fn(usize, Case) -> u32) {
     for (i, result) in apply(gpu, op, &F16, cases).into_iter().enumerate() {
-        assert_eq!(result, expected(i, cases[i]), "{op} in thread {i}, of {:x?}", cases[i]);
+        assert_eq!(result, expected(i, cases[i]), "{op:?} in thread {i}, of {:x?}", cases[i]);
     }
 }
 
@@ -66,25 +94,26 @@ fn assert_same(result: f32, expected: f32, what: &str, case: Case) {
 
 fn lanes_know_their_places(gpu: &Gpu) {
     let (wave, cases) = (gpu.arch().wave as usize, random(384));
-    check(gpu, "Op::Indices", &cases, |i, _| (3 << 16 | (i % 128 / wave) << 8 | (i % wave)) as u32);
-    check(gpu, "Op::Uniform", &cases, |i, _| (i % 128 / wave + 5) as u32);
-    check(gpu, "Op::FromQuarter", &cases, |_, _| 0);
+    check(gpu, Op::Indices, &cases, |i, _| (3 << 16 | (i % 128 / wave) << 8 | (i % wave)) as u32);
+    check(gpu, Op::Uniform, &cases, |i, _| (i % 128 / wave + 5) as u32);
+    check(gpu, Op::FromQuarter, &cases, |_, _| 0);
 }
 
 fn shuffles_move_words(gpu: &Gpu) {
     let (wave, cases) = (gpu.arch().wave as usize, random(256));
     let run = |i: usize, width: usize| cases[i / width * width..][..width].iter().map(|case| case[0]);
-    check(gpu, "Op::Shuffle", &cases, |i, [_, lane, _]| run(i, wave).nth(lane as usize % wave).unwrap());
-    check(gpu, "Op::ShuffleXor", &cases, |i, _| cases[i ^ (wave / 2 + 3)][0]);
-    check(gpu, "Op::WaveSum", &cases, |i, _| run(i, wave).fold(0, u32::wrapping_add));
-    check(gpu, "Op::QuadMax", &cases, |i, _| run(i, 4).max().unwrap());
+    check(gpu, Op::Shuffle, &cases, |i, [_, lane, _]| run(i, wave).nth(lane as usize % wave).unwrap());
+    check(gpu, Op::ShuffleXor, &cases, |i, _| cases[i ^ (wave / 2 + 3)][0]);
+    check(gpu, Op::WaveSum, &cases, |i, _| run(i, wave).fold(0, u32::wrapping_add));
+    check(gpu, Op::QuadMax, &cases, |i, _| run(i, 4).max().unwrap());
 }
 
 fn bit_operations_pick_the_right_bits(gpu: &Gpu) {
     let cases = random(1024);
-    check(gpu, "Op::AndOr", &cases, |_, [a, mask, bits]| (a & mask) | bits);
-    check(gpu, "Op::BothHalves", &cases, |_, [a, b, _]| ((a & 0xFFFF) ^ (b >> 16)) * 0x10001);
-    check(gpu, "Op::PermuteBytes", &cases, |_, [low, high, selector]| {
+    check(gpu, Op::AndOr, &cases, |_, [a, mask, bits]| (a & mask) | bits);
+    check(gpu, Op::SelectBits, &cases, |_, [mask, a, b]| (a & mask) | (b & !mask));
+    check(gpu, Op::BothHalves, &cases, |_, [a, b, _]| ((a & 0xFFFF) ^ (b >> 16)) * 0x10001);
+    check(gpu, Op::PermuteBytes, &cases, |_, [low, high, selector]| {
         let bytes = [low.to_le_bytes(), high.to_le_bytes()].concat();
         u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift & 7) as usize]))
     });
@@ -95,19 +124,19 @@ fn float_operations_round_once(gpu: &Gpu) {
     cases.extend((-64..64).map(|halves| [halves as f32 / 2.0, 1e-40, 1e-41].map(f32::to_bits)));
     let check = |op, expected: fn([f32; 3]) -> f32| {
         for (result, &case) in apply(gpu, op, &F16, &cases).into_iter().zip(&cases) {
-            assert_same(f32::from_bits(result), expected(case.map(f32::from_bits)), op, case);
+            assert_same(f32::from_bits(result), expected(case.map(f32::from_bits)), &format!("{op:?}"), case);
         }
     };
-    check("Op::Fma", |[x, y, z]| x.mul_add(y, z));
-    check("Op::Sqrt", |[x, ..]| x.abs().sqrt());
-    check("Op::RoundEven", |[x, ..]| x.round_ties_even());
+    check(Op::Fma, |[x, y, z]| x.mul_add(y, z));
+    check(Op::Sqrt, |[x, ..]| x.abs().sqrt());
+    check(Op::RoundEven, |[x, ..]| x.round_ties_even());
 }
 
 fn exp2_is_within_two_ulps(gpu: &Gpu) {
     let mut xs: Vec<f32> = (0..1021).map(|i| i as f32 * 0.2471 - 125.9).collect();
     xs.extend([f32::NEG_INFINITY, -127.0, 128.0]);
     let cases: Vec<_> = xs.iter().map(|x| [x.to_bits(), 0, 0]).collect();
-    for (result, x) in apply(gpu, "Op::Exp2", &F16, &cases).into_iter().zip(xs) {
+    for (result, x) in apply(gpu, Op::Exp2, &F16, &cases).into_iter().zip(xs) {
         let expected = if x < -126.0 { 0.0 } else { f64::from(x).exp2() as f32 };
         assert!(result.abs_diff(expected.to_bits()) <= if expected.is_normal() { 2 } else { 0 }, "exp2({x})");
     }
@@ -116,7 +145,7 @@ fn exp2_is_within_two_ulps(gpu: &Gpu) {
 fn log2_keeps_22_bits(gpu: &Gpu) {
     let xs: Vec<f32> = (0..1023).map(|i| 1.031f32.powi(i - 100)).chain([0.0]).collect();
     let cases: Vec<_> = xs.iter().map(|x| [x.to_bits(), 0, 0]).collect();
-    for (result, x) in apply(gpu, "Op::Log2", &F16, &cases).into_iter().zip(xs) {
+    for (result, x) in apply(gpu, Op::Log2, &F16, &cases).into_iter().zip(xs) {
         let (result, expected) = (f64::from(f32::from_bits(result)), f64::from(x).log2());
         let near = x > 0.0 && (result - expected).abs() <= expected.abs().max(1.0) / f64::from(1 << 22);
         assert!(near || result == expected, "log2({x}) is {result}");
@@ -126,7 +155,7 @@ fn log2_keeps_22_bits(gpu: &Gpu) {
 fn every_16_bit_float_widens_exactly(gpu: &Gpu) {
     let cases: Vec<_> = (0..1 << 17).map(|i| [(i / 2u32).rotate_left(i % 2 * 16), i, 0]).collect();
     for half in [F16, BF16] {
-        for (result, &case) in apply(gpu, "Op::Unpack2", &half, &cases).into_iter().zip(&cases) {
+        for (result, &case) in apply(gpu, Op::Unpack2, &half, &cases).into_iter().zip(&cases) {
             assert_same(f32::from_bits(result), (half.widen)((case[1] / 2) as u16), half.name, case);
         }
     }
@@ -139,7 +168,7 @@ fn pack2_rounds_to_nearest_even(gpu: &Gpu) {
         let near = |mid: u32| [[mid, mid.wrapping_add(1), 0], [mid.wrapping_sub(1), mid, 0]];
         let mut cases: Vec<_> = (0..=u16::MAX).map(midpoint).flat_map(near).chain(random(4096)).collect();
         cases.extend([[0x7FFF_FFFF, 0x7F80_0001, 0], [65520f32.to_bits(), f32::MAX.to_bits(), 0]].repeat(64));
-        for (result, &case) in apply(gpu, "Op::Pack2", &half, &cases).into_iter().zip(&cases) {
+        for (result, &case) in apply(gpu, Op::Pack2, &half, &cases).into_iter().zip(&cases) {
             for i in 0..2 {
                 let expected = (half.narrow)(f32::from_bits(case[i]));
                 assert_same((half.widen)((result >> (16 * i)) as u16), (half.widen)(expected), half.name, case);
@@ -163,13 +192,44 @@ fn exact_fma(half: &Half, [a, b, c]: [u16; 3]) -> f32 {
 
 fn fma2_rounds_once(gpu: &Gpu) {
     let cases = random(1 << 16);
-    let types: &[Half] = if gpu.arch().name.starts_with("sm_") { &[F16, BF16] } else { &[F16] };
+    let types: &[Half] = match gpu.arch().name {
+        "sm_61" => &[],
+        "sm_60" | "sm_70" | "sm_75" => &[F16],
+        name if name.starts_with("gfx") => &[F16],
+        _ => &[F16, BF16],
+    };
+    for half in [F16, BF16].iter().filter(|half| types.iter().all(|has| has.name != half.name)) {
+        assert_eq!(
+            apply(gpu, Op::Fma2, half, &cases[..128]),
+            [0; 128],
+            "fma2<{}> exists, and is not tested",
+            half.name
+        );
+    }
     for half in types {
-        for (result, &case) in apply(gpu, "Op::Fma2", half, &cases).into_iter().zip(&cases) {
+        for (result, &case) in apply(gpu, Op::Fma2, half, &cases).into_iter().zip(&cases) {
             for shift in [0, 16] {
                 let expected = exact_fma(half, case.map(|word| (word >> shift) as u16));
                 assert_same((half.widen)((result >> shift) as u16), expected, half.name, case);
             }
+        }
+    }
+}
+
+fn dot_products_are_exact(gpu: &Gpu) {
+    let bytes = |word: u32| word.to_le_bytes().map(|byte| i32::from(byte as i8));
+    let mut cases = random(256);
+    cases[0] = [0x8080_8080; 3];
+    check(gpu, Op::Dot4, &cases, |_, [a, b, c]| {
+        (0..4).fold(c as i32 >> 1, |sum, i| sum + bytes(a)[i] * bytes(b)[i]) as u32
+    });
+    for half in [F16, BF16] {
+        let value = |word, i: usize| bytes(word)[i] as f32;
+        let pair = |word| u32::from((half.narrow)(value(word, 0))) | u32::from((half.narrow)(value(word, 1))) << 16;
+        let pairs: Vec<_> = cases.iter().map(|case| case.map(pair)).collect();
+        for (result, &case @ [a, b, c]) in apply(gpu, Op::DotQuads, &half, &pairs).into_iter().zip(&cases) {
+            let expected = (0..2).fold(1.0, |sum, i| sum + value(a, i) * (value(b, i) + value(c, i)));
+            assert_same(f32::from_bits(result), expected, half.name, case);
         }
     }
 }
@@ -182,30 +242,57 @@ fn asynchronous_copies_land_batch_by_batch(gpu: &Gpu) {
     assert_eq!(copied, Ok(expected.collect()));
 }
 
-/// Whether the tile kernel multiplies small integers exactly: as `half`, or as bytes.
-fn tile_is_right(gpu: &Gpu, half: Option<Half>, wrong_layout: bool) -> bool {
-    let depth = if half.is_some() { 32 } else { 64 };
-    let values: Vec<i8> = random(32 * depth).iter().map(|case| case[0] as i8).collect();
-    let bytes: Vec<u8> = match &half {
-        Some(half) => values.iter().flat_map(|&value| (half.narrow)(value.into()).to_le_bytes()).collect(),
-        None => bytemuck::cast_slice(&values).to_vec(),
-    };
-    let (element, sum) = half.map_or(("i8", "i32"), |half| (half.name, "f32"));
-    let run =
-        Run { template: &TILE, params: &[element.into(), sum.into(), wrong_layout.into()], blocks: 1, outputs: 256 };
-    // SAFETY: the kernel reads 32 lines of 64 bytes, and writes 256 floats.
-    let sums = unsafe { run.on(gpu, &bytemuck::pod_collect_to_vec(&bytes)) }.unwrap();
+/// `Element` in tiles.cu.
+#[derive(Clone, Copy, Debug)]
+enum Element {
+    F16,
+    Bf16,
+    I8,
+    Fp8,
+}
 
-    let line = |index: usize| values[index * depth..][..depth].iter().map(|&value| i32::from(value));
-    let dot = |i: usize| line(i / 16).zip(line(16 + i % 16)).map(|(a, b)| a * b).sum::<i32>();
-    (0..256).all(|i| f32::from_bits(sums[i]) == (1 + dot(i)) as f32)
+/// 1 + a bᵀ, where `lines` holds 16 lines of 64 bytes for each.
+fn tile(gpu: &Gpu, element: Element, wrong_layout: bool, lines: &[u8]) -> Vec<f32> {
+    assert_eq!(lines.len(), 32 * 64);
+    let inputs = [bytemuck::pod_collect_to_vec(lines), vec![element as u32, wrong_layout.into()]].concat();
+    // SAFETY: the kernel reads those words, and writes 256 floats.
+    let sums = unsafe { Run { template: &TILE, params: &[], blocks: 1, outputs: 256 }.on(gpu, &inputs) };
+    bytemuck::cast_vec(sums.unwrap())
+}
+
+/// The same of the lines' values, which are small enough for every sum to be exact.
+fn exact_tile(values: &[f32]) -> Vec<f32> {
+    let lines: Vec<_> = values.chunks(values.len() / 32).collect();
+    (0..256).map(|i| lines[i / 16].iter().zip(lines[16 + i % 16]).fold(1.0, |sum, (a, b)| sum + a * b)).collect()
 }
 
 fn matrix_tiles_are_exact(gpu: &Gpu) {
-    for half in [Some(F16), Some(BF16), None] {
-        assert!(tile_is_right(gpu, half, false));
+    let bytes: Vec<u8> = random(32 * 64).iter().map(|case| case[0] as u8).collect();
+    let values: Vec<f32> = bytes.iter().map(|&byte| (byte as i8).into()).collect();
+    assert_eq!(tile(gpu, Element::I8, false, &bytes), exact_tile(&values));
+    for (element, half) in [(Element::F16, F16), (Element::Bf16, BF16)] {
+        let values = &values[..32 * 32];
+        let bytes: Vec<u8> = values.iter().flat_map(|&value| (half.narrow)(value).to_le_bytes()).collect();
+        assert_eq!(tile(gpu, element, false, &bytes), exact_tile(values), "{element:?}");
+        assert_ne!(tile(gpu, element, true, &bytes), exact_tile(values), "a wrong layout went unnoticed");
     }
-    assert!(!tile_is_right(gpu, Some(BF16), true), "a wrong layout went unnoticed");
+}
+
+fn fp8_is_read_in_the_cards_own_dialect(gpu: &Gpu) {
+    // What OCP makes of these codes. FNUZ has them at half of that.
+    const CODES: [(u8, f32); 6] = [(0x00, 0.0), (0x38, 1.0), (0xB8, -1.0), (0x3D, 1.625), (0x4B, 5.5), (0xD0, -8.0)];
+    let picks = random(32 * 64).into_iter().map(|case| CODES[case[0] as usize % CODES.len()]);
+    let (mut codes, values): (Vec<_>, Vec<_>) = picks.unzip();
+    let (scale, nan) = match gpu.arch().name {
+        "gfx942" => (0.5, 0x80),
+        "gfx950" | "gfx1200" | "gfx1201" => (1.0, 0x7F),
+        _ => return assert_eq!(tile(gpu, Element::Fp8, false, &codes), [1.0; 256], "fp8 exists, and is not tested"),
+    };
+    let expected = exact_tile(&Vec::from_iter(values.iter().map(|value| value * scale)));
+    assert_eq!(tile(gpu, Element::Fp8, false, &codes), expected);
+    codes[0] = nan;
+    let sums = tile(gpu, Element::Fp8, false, &codes);
+    assert!(sums[..16].iter().all(|sum| sum.is_nan()) && sums[16..] == expected[16..]);
 }
 
 fn sums_feed_a_product_with_a_transposed_operand(gpu: &Gpu) {

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
 
-use lowbit_gpu::{Arch, Gpu, Result, compile};
+use lowbit_gpu::{Arch, Gpu, Result, compile, compile_with_hiprtc};
 use tempfile::TempDir;
 
-use crate::support::{REPORT, Tests, add, download, tests, upload};
+use crate::support::{REPORT, Tests, add, download, open, tests, upload};
 
 pub const TESTS: Tests<Home> = tests![
     two_processes_fill_one_cache,
@@ -22,15 +22,20 @@ const JOB: &str = "LOWBIT_TEST_JOB";
 /// In a process that one of these tests started, does its job and prints the outcome.
 pub fn run_as_child() -> Option<ExitCode> {
     let outcome = match env::var(JOB).ok()?.as_str() {
-        "simulate" => simulate(),
+        "simulate" => run("sim:sm_80"),
+        "list AMD cards" => Gpu::hip_ordinals().map(|ordinals| format!("{ordinals:?}")),
+        "compile for gfx950" => {
+            compile_with_hiprtc(Arch::named("gfx950").unwrap(), &REPORT, &[]).map(|_| "compiled".into())
+        }
+        card if card.starts_with("hip:") => run(card),
         _ => Arch::named("sm_80").and_then(|arch| compile(arch, &REPORT, &[])).map(|_| "compiled".into()),
     };
     print!("{}", outcome.unwrap_or_else(|error| error.to_string()));
     Some(ExitCode::SUCCESS)
 }
 
-fn simulate() -> Result<String> {
-    let gpu = Gpu::sim("sm_80")?;
+fn run(device: &str) -> Result<String> {
+    let gpu = open(device)?;
     let stream = gpu.stream()?;
     let x = upload(&stream, &[1u32]);
     add(&stream, 1, &x, &x)?;
@@ -47,11 +52,11 @@ impl Home {
         Self(TempDir::new().unwrap())
     }
 
-    fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
+    pub fn path(&self, relative: impl AsRef<Path>) -> PathBuf {
         self.0.path().join(relative)
     }
 
-    fn job(&self, job: &str) -> Command {
+    pub fn job(&self, job: &str) -> Command {
         let mut command = Command::new(env::current_exe().unwrap());
         command.env(JOB, job).env("HOME", self.0.path()).stdout(Stdio::piped());
         for inherited in ["LOWBIT_CACHE", "XDG_CACHE_HOME", "LOWBIT_POOL"] {
@@ -66,7 +71,7 @@ impl Home {
 }
 
 #[track_caller]
-fn assert_says(command: &mut Command, words: &str) {
+pub fn assert_says(command: &mut Command, words: &str) {
     let said = String::from_utf8(command.output().unwrap().stdout).unwrap();
     assert!(said.contains(words), "expected {words:?} in {said:?}");
 }

@@ -38,7 +38,7 @@ struct Reverse {
 
 // Holds more values at once than a block of this size has registers for.
 struct Spill {
-  static constexpr int THREADS = 1024, LIVE = 160;
+  static constexpr int THREADS = 1024, LIVE = 264;
   struct Shared {};
   static DEV void run(const Words& args, Shared&) {
     u32 values[LIVE];
@@ -46,6 +46,6 @@ struct Spill {
     for (u32 round = 0; round < args.len; round++) {
       UNROLL for (int i = 0; i < LIVE; i++) values[i] *= values[(i + 1) % LIVE];
     }
-    UNROLL for (int i = 0; i < LIVE; i++) ((u32*)args.y)[thread_index() + i * THREADS] = values[i];
+    UNROLL for (int i = 0; i < LIVE; i++)((u32*)args.y)[thread_index() + i * THREADS] = values[i];
   }
 };

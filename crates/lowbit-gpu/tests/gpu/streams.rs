@@ -4,10 +4,10 @@ use std::thread;
 use std::time::Duration;
 
 use lowbit_gpu::{
-    Buffer, Driver, Error, Gpu, In, Out, Overlap, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
+    Buffer, Error, Gpu, In, Out, Overlap, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
 };
 
-use crate::support::{ADD, REVERSE, Run, Tests, Words, add, download, report, tests, upload};
+use crate::support::{ADD, REVERSE, Run, Tests, Words, add, download, open, report, tests, upload};
 
 pub const TESTS: Tests<Gpu> = tests![
     handles_to_one_device_are_equal,
@@ -39,12 +39,13 @@ kernel_args! {
 pub static ECHO: Template = Template { name: "Echo", sources: &[source!("fields.cu")], args: Fields::DECL };
 
 fn handles_to_one_device_are_equal(gpu: &Gpu) {
-    let again = if gpu.driver() == Driver::Sim { Gpu::sim(gpu.arch().name) } else { Gpu::cuda(gpu.ordinal()) };
-    assert_eq!(again.as_ref(), Ok(gpu));
+    assert_eq!(open(&gpu.to_string()).as_ref(), Ok(gpu));
     assert_ne!(&Gpu::sim("sm_86").unwrap(), gpu);
     assert!(matches!(Gpu::sim("sm_7"), Err(Error::UnknownArch { .. })));
     assert!(matches!(Gpu::sim("sm_90a"), Err(Error::Unsupported { .. })));
-    assert!(matches!(Gpu::cuda(999), Err(Error::NoDriver(_) | Error::NoDevice { ordinal: 999, .. })));
+    for absent in [Gpu::cuda(999), Gpu::hip(999)] {
+        assert!(matches!(absent, Err(Error::NoDriver(_) | Error::NoDevice { ordinal: 999, .. })));
+    }
 }
 
 fn transfers_move_the_bytes_asked_for(gpu: &Gpu) {
@@ -135,6 +136,9 @@ fn bad_launches_are_refused(gpu: &Gpu) {
         assert!(matches!(stream.launch(&kernel, 1, &args(5)), Err(Error::OutOfBounds { offset: 5, .. })));
         let error = stream.launch(&kernel, 1, &fields(Out::NULL)).unwrap_err();
         assert_eq!(error.to_string(), "AddConstant takes Words, and was given Fields");
+        if gpu.driver() == lowbit_gpu::Driver::Hip {
+            assert!(stream.launch(&kernel, 1 << 26, &args(0)).unwrap_err().to_string().contains("2^32 threads"));
+        }
         assert_eq!(stream.launch(&kernel, 1, &args(4)), Ok(()));
     }
 }

@@ -29,6 +29,15 @@ kernel_args! {
 
 templates!("runtime.cu": ADD = "AddConstant", REPORT = "Report", REVERSE = "Reverse", SPILL = "Spill");
 
+/// Opens a device by the name that it displays.
+pub fn open(name: &str) -> Result<Gpu> {
+    match name.split_once(':').expect("a device is spelled DRIVER:WHICH") {
+        ("cuda", ordinal) => Gpu::cuda(ordinal.parse().unwrap()),
+        ("hip", ordinal) => Gpu::hip(ordinal.parse().unwrap()),
+        (_, arch) => Gpu::sim(arch),
+    }
+}
+
 pub fn upload<T: Pod>(stream: &Stream, values: &[T]) -> Buffer {
     let buffer = stream.alloc(size_of_val(values)).unwrap();
     stream.upload(&buffer, 0, bytemuck::cast_slice(values)).unwrap();

@@ -25,22 +25,32 @@ struct Pipeline {
   }
 };
 
-// y[16][16] = 1 + a[16][64 bytes] * b[16][64 bytes], by one wave. x holds a and then b.
-template <class T, class Sum, bool WRONG_LAYOUT>
+// y[16][16] = 1 + a[16][64 bytes] * b[16][64 bytes], by one wave. x holds a, b, their `Element`, and whether to put a
+// in the wrong layout.
 struct Tile {
+  enum Element { F16, BF16, I8, FP8 };
   static constexpr int THREADS = WAVE;
   struct Shared {
     alignas(16) u32 b[16][16];
   };
 
   static DEV void run(const Words& args, Shared& shared) {
-    const u32* x = (const u32*)args.x;
-    for (int i = lane_index(); i < 256; i += WAVE) shared.b[i / 16][i % 16] = x[256 + i];
+    using Line = Vec<u32, 4>;
+    for (int i = lane_index(); i < 64; i += WAVE) ((Line*)shared.b)[i] = load_streaming((const Line*)args.x + 64 + i);
     sync_wave();
+    const u32 element = ((const u32*)args.x)[512];
+    if (element == F16) multiply<Matrix, F16, f32>(args, shared);
+    if (element == BF16) multiply<Matrix, BF16, f32>(args, shared);
+    if (element == I8) multiply<Matrix, I8, i32>(args, shared);
+    if (element == FP8) multiply<Matrix, FP8, f32>(args, shared);
+  }
 
+  template <class M, Element ELEMENT, class Sum>
+  static DEV void multiply(const Words& args, Shared& shared) {
+    const u32* x = (const u32*)args.x;
     for (int first = 0; first < 16; first += Matrix::COLUMNS) {
       Sum sums[Matrix::SUMS];
-    UNROLL for (Sum& sum : sums) sum = 1;
+      UNROLL for (Sum& sum : sums) sum = 1;
       Matrix::B b[2];
       Matrix::load_b(b, (const u8*)shared.b[first + Matrix::load_column()]);
       UNROLL for (int step = 0; step < 2; step++) {
@@ -48,13 +58,12 @@ struct Tile {
         UNROLL for (int part = 0; part < Matrix::A_PARTS; part++) {
           const Place place = Matrix::a_place(part);
           const u32* words = x + place.line * 16 + step * 8 + place.quarter;
-          a[part] = WRONG_LAYOUT ? Quad{words[4], words[0]} : Quad{words[0], words[4]};
+          a[part] = x[513] ? Quad{words[4], words[0]} : Quad{words[0], words[4]};
         }
-        if constexpr (SAME<T, i8>) {
-          Matrix::multiply_i8(sums, a, b[step]);
-        } else {
-          Matrix::multiply<T>(sums, a, b[step]);
-        }
+        if constexpr (ELEMENT == F16) M::template multiply<f16>(sums, a, b[step]);
+        if constexpr (ELEMENT == BF16) M::template multiply<bf16>(sums, a, b[step]);
+        if constexpr (ELEMENT == I8) M::multiply_i8(sums, a, b[step]);
+        if constexpr (ELEMENT == FP8 && M::FP8 != Fp8::NONE) M::multiply_fp8(sums, a, b[step]);
       }
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
         ((f32*)args.y)[Matrix::a_place(Matrix::sum_part(i)).line * 16 + first + Matrix::sum_column(i)] = sums[i];
@@ -91,7 +100,7 @@ struct Chained {
     UNROLL for (int tile = 0; tile < TILES; tile++) {
       f32 sums[Matrix::SUMS] = {};
       Matrix::multiply<f16>(sums, a, b[tile]);
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) ((f32*)args.y)[index(tile, i)] = sums[i];
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++)((f32*)args.y)[index(tile, i)] = sums[i];
     }
   }
 };

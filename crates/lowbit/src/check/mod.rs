@@ -6,6 +6,7 @@
 mod far;
 mod fenced;
 mod random;
+mod survey;
 mod trial;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,6 +14,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub(crate) use far::Far;
 pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_all, round_to};
+pub use survey::kernels;
 pub(crate) use trial::{Trial, bound, relative_error};
 
 use crate::cpu::simd::Isa;
@@ -72,6 +74,12 @@ pub fn cases() -> Vec<Case> {
         ops::router::cases::cases,
     ];
     families.iter().flat_map(|cases| cases()).collect()
+}
+
+/// The same device, which if it is simulated runs its waves in that order.
+#[doc(hidden)]
+pub fn with_wave_order(device: &Device, order: lowbit_gpu::WaveOrder) -> Device {
+    Device(device.0.as_ref().map(|gpu| gpu.with_wave_order(order)))
 }
 
 impl Case {

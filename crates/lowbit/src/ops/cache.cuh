@@ -30,7 +30,7 @@ struct CacheRow : Row {
       const auto codes = *(const Vec<u32, 2>*)(start + column);
       words[0] = codes[0], words[1] = codes[1];
     } else if (type == FP8) {
-    UNROLL for (int e = 0; e < CHUNK; e++) words[e / 4] |= (u32)start[(column + e) * step] << e % 4 * 8;
+      UNROLL for (int e = 0; e < CHUNK; e++) words[e / 4] |= (u32)start[(column + e) * step] << e % 4 * 8;
     } else {
       const u16 *scale = block(column / BLOCK), *codes = scale + 1 + column % (type == Q8_0 ? 32 : 16) / 2;
       UNROLL for (int w = 0; w < 2; w++) {
@@ -86,9 +86,12 @@ struct CacheRow : Row {
     const f16 scale = from_f32<f16>(type == Q8_0 ? abs(peak) / 127 : peak / -8);
     const bool finite = abs(to_f32(scale)) < INFINITE, usable = finite && to_f32(scale) != 0;
     const f32 inverse = 1 / to_f32(scale), most = type == Q8_0 ? 127 : 7;
-    const auto code = [&](int e) { return usable ? (i32)min(max(round_even(values[e] * inverse), -most - 1), most) : 0; };
+    const auto code = [&](int e) {
+      return usable ? (i32)min(max(round_even(values[e] * inverse), -most - 1), most) : 0;
+    };
     const auto byte = [&](int e) -> u8 { return type == Q8_0 ? code(e) : (code(e) + 8) | (code(e + 16) + 8) << 4; };
     to[0] = finite ? scale.bits : 0x7E00;
-    _Pragma("unroll 4") for (int e = 0; e < (type == Q8_0 ? 32 : 16); e += 2) to[1 + e / 2] = byte(e) | byte(e + 1) << 8;
+    _Pragma("unroll 4") for (int e = 0; e < (type == Q8_0 ? 32 : 16); e += 2) to[1 + e / 2] = byte(e) | byte(e + 1)
+                                                                                                            << 8;
   }
 };

@@ -27,6 +27,18 @@ DEV void pack_a(Matrix::A& a, Value value) {
   }
 }
 
+// One step of b, in the order of `pack_a`, from lines of 16-bit values in shared memory that are `stride` bytes apart.
+DEV void load_b_for_sums(Matrix::B& b, const u8* lines, int stride) {
+  UNROLL for (int p = 0; p < Matrix::B_PARTS; p++) {
+    const Place place = Matrix::b_place(p);
+    const auto at = [&](int n) {
+      return (const u16*)(lines + place.line * stride) + Matrix::quarter_column(place.quarter, n);
+    };
+    constexpr bool PAIRED = Matrix::quarter_column(0, 1) == 1;
+    UNROLL for (int w = 0; w < 2; w++) b[p][w] = PAIRED ? *(const u32*)at(2 * w) : *at(2 * w) | *at(2 * w + 1) << 16;
+  }
+}
+
 // Adds to 16 columns of sums one step of the product of a with a b that lies transposed in shared memory.
 template <class T>
 DEV void multiply_transposed(SumTile* sums, const Matrix::A& a, const u8* rows, int stride) {

@@ -64,6 +64,19 @@ impl Weight {
         Self::load(stream, TensorData::new("weight", format, shape.as_ref(), &dense.encode(format)?)?)
     }
 
+    /// A weight on a GPU that has a shape and no values, and so costs nothing to pack.
+    ///
+    /// # Safety
+    /// No kernel that is given it runs.
+    #[cfg(feature = "diagnostics")]
+    pub(crate) unsafe fn hollow(stream: &Stream, format: Format, [rows, columns]: [usize; 2]) -> Result<Self> {
+        let mut weight = Self::load(stream, TensorData::new("weight", format, &[0, columns], &[])?)?;
+        if let Packed::Gpu(packed) = &mut weight.packed {
+            (weight.rows, packed.rows) = (rows, rows);
+        }
+        Ok(weight)
+    }
+
     /// Writes the decoded values to `out`, of shape `[N, K]`. In f32 they are exact.
     pub fn dequantize<'a>(&self, stream: &Stream, out: impl Into<ViewMut<'a>>) -> Result<()> {
         crate::ops::embedding::dequantize(self, stream, out.into())

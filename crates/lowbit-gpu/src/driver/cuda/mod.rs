@@ -23,6 +23,8 @@ const PORTABLE_CLUSTER: u32 = 8;
 struct Cuda {
     context: Context,
     dependent_launch: bool,
+    /// Whether shared memory is cut from the L1 cache, as it is from Volta on.
+    shares_cache: bool,
 }
 
 /// A kernel in a module that is never unloaded.
@@ -57,12 +59,14 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
     let shared_per_unit = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as usize;
     let arch = Arch::of_nvidia_card(capability, shared_per_unit).ok_or_else(|| Error::Unsupported {
         device: format!("{name} (sm_{capability})"),
-        what: "lowbit's kernels, which need sm_80 or newer".into(),
+        what: "lowbit's kernels, which need sm_60 or newer".into(),
     })?;
     let units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let dependent_launch = arch.dependent_launch && version()? >= DEPENDENT_LAUNCH_VERSION;
-    let cuda = Cuda { context: Context::retain(device)?, dependent_launch };
-    Ok((Box::new(cuda), Description { name, arch, units, toolchain: Toolchain::Nvrtc, guard_bytes: 0 }))
+    let version = version()?;
+    let release = Some(format!("CUDA {}.{}", version / 1000, version % 1000 / 10));
+    let dependent_launch = arch.dependent_launch && version >= DEPENDENT_LAUNCH_VERSION;
+    let cuda = Cuda { context: Context::retain(device)?, dependent_launch, shares_cache: capability >= 70 };
+    Ok((Box::new(cuda), Description { name, release, arch, units, toolchain: Some(Toolchain::Nvrtc), guard_bytes: 0 }))
 }
 
 impl Backend for Cuda {
@@ -105,9 +109,11 @@ impl Backend for Cuda {
             let module = get!(cuModuleLoadData(_, compiled.binary().as_ptr().cast()))?;
             let handle = get!(cuModuleGetFunction(_, module, entry.as_ptr()))?;
             let set = |attribute, value: u32| call!(cuFuncSetAttribute(handle, attribute, value as i32));
-            set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shape.shared_bytes)?;
-            // Kernels can share a multiprocessor only if they split its cache and shared memory alike.
-            set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+            if self.shares_cache {
+                set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shape.shared_bytes)?;
+                // Kernels can share a multiprocessor only if they split its cache and shared memory alike.
+                set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+            }
             if shape.cluster > PORTABLE_CLUSTER {
                 set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)?;
             }

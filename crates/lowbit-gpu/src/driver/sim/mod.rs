@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use self::library::Program;
 use self::memory::{CAPACITY, Memory, Range};
-use super::{Backend, Contents, Description, Opaque, Queue};
+use super::{Backend, Contents, Description, Opaque, Queue, host_words};
 use crate::compile::{Compiled, Toolchain};
 use crate::{Arch, Error, Result, WaveOrder};
 
@@ -39,8 +39,14 @@ pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description
         return unsupported("this host: it needs Linux on x86-64 with AVX2");
     }
     let name = format!("simulated {}", arch.name);
-    let description =
-        Description { name, arch, units: UNITS, toolchain: Toolchain::Simulator, guard_bytes: GUARD_BYTES };
+    let description = Description {
+        name,
+        release: None,
+        arch,
+        units: UNITS,
+        toolchain: Some(Toolchain::Simulator),
+        guard_bytes: GUARD_BYTES,
+    };
     Ok((Box::new(Sim { arch, memory: Mutex::default() }), description))
 }
 
@@ -93,8 +99,7 @@ impl Backend for Sim {
     }
 
     fn mapped_words(&self, count: usize) -> Result<(&'static [AtomicU32], u64)> {
-        let words = &*Vec::from_iter((0..count).map(|_| AtomicU32::new(0))).leak();
-        let address = words.as_ptr().expose_provenance() as u64;
+        let (words, address) = host_words(count);
         self.memory.lock().allow(Range::new(address, size_of_val(words)));
         Ok((words, address))
     }

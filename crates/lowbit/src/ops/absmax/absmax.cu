@@ -16,7 +16,7 @@ struct Absmax {
     u32 largest = 0;
     for (u64 column = first + lane * CHUNK; column < end; column += args.lanes * CHUNK) {
       const Chunk values = x.load(column, end);
-    UNROLL for (int e = 0; e < CHUNK; e++) largest = max(largest, bit_cast<u32>(abs(values[e])));
+      UNROLL for (int e = 0; e < CHUNK; e++) largest = max(largest, bit_cast<u32>(abs(values[e])));
     }
     for (u32 mask = args.lanes / 2; mask > 0; mask /= 2) largest = max(largest, shuffle_xor(largest, mask));
     if (lane == 0 && row < args.rows) Row(args.out, row).set(block, bit_cast<f32>(largest));

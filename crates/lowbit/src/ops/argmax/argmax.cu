@@ -14,7 +14,7 @@ struct Argmax {
       const u32 first = block_index() % args.pieces * args.piece_len, end = min(first + args.piece_len, args.n);
       for (u32 column = first + thread_index() * CHUNK; column < end; column += THREADS * CHUNK) {
         const Chunk values = x.load(column, end);
-    UNROLL for (int e = 0; e < CHUNK; e++) {
+        UNROLL for (int e = 0; e < CHUNK; e++) {
           if (column + e < end) best = max(best, candidate(values[e], column + e));
         }
       }

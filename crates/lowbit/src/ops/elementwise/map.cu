@@ -62,7 +62,7 @@ struct Map {
       const Fetched from_a = a.fetch(column, len), from_b = b.fetch(column, args.b.data ? len : 0);
       Chunk values = a.widen(from_a);
       const Chunk others = b.widen(from_b);
-    UNROLL for (int e = 0; e < CHUNK; e++) {
+      UNROLL for (int e = 0; e < CHUNK; e++) {
         values[e] = Function::apply(values[e], args.b.data ? others[e] : 1, args.threshold);
       }
       out.store(column, len, values);

@@ -56,7 +56,8 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
 
     let (id_strides, top) = ([ids.strides()[0] as u64, ids.strides()[1] as u64], ids.shape()[1] as u32);
     let (ids, fault_word, fault) = (ids.input(stream), stream.fault_word(), Fault::Expert as u32);
-    let (n, gated, experts, fan_out) = (experts.rows() as u32, experts.gated.into(), experts.count() as u32, fan_out as u32);
+    let (n, gated, experts, fan_out) =
+        (experts.rows() as u32, experts.gated.into(), experts.count() as u32, fan_out as u32);
     let (mut segments, mut routes) = (Out::NULL, Out::NULL);
     if let Some(scratch) = scratch.as_ref().filter(|_| is_grouped) {
         let sorted;
@@ -87,7 +88,8 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
         x = Rows { start: sorted.into(), count: problem.m, stride: x.bytes, bytes: x.bytes };
     }
     let (segments, routes, plain) = (segments.into(), routes.into(), LinearArgs::new(stream, weight, &problem, &x, &y));
-    let args = LinearArgs { n, ids, segments, routes, fault_word, id_strides, top, fan_out, experts, gated, fault, ..plain };
+    let args =
+        LinearArgs { n, ids, segments, routes, fault_word, id_strides, top, fan_out, experts, gated, fault, ..plain };
     // SAFETY: the arguments describe the checked operands, and the tables that `Group` makes for this tiling.
     unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
 }

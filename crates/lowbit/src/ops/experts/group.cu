@@ -22,7 +22,8 @@ struct Group {
       UNROLL for (int i = 0; i < AHEAD; i++) ids[i] = *id_of(args, min<u32>(first + i * THREADS, args.m - 1));
       UNROLL for (int i = 0; i < AHEAD; i++) {
         const u32 route = first + i * THREADS;
-        if (route < args.m && is_known(args, ids[i])) atomic_add((route < start ? shared.earlier : shared.later) + ids[i], 1);
+        if (route < args.m && is_known(args, ids[i]))
+          atomic_add((route < start ? shared.earlier : shared.later) + ids[i], 1);
       }
     }
     sync_block();

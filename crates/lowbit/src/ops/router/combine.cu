@@ -13,7 +13,7 @@ struct Combine {
     for (u64 first = 0; first < args.k; first += BATCH) {
       Fetched fetched[BATCH];
       f32 weights[BATCH];
-    UNROLL for (int i = 0; i < BATCH; i++) {
+      UNROLL for (int i = 0; i < BATCH; i++) {
         const bool present = first + i < args.k;
         fetched[i] = Row(args.outputs, token, first + i).fetch(column, present ? args.n : 0);
         weights[i] = present ? Row(args.weights, token).get(first + i) : 0;

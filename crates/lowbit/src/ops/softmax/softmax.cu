@@ -19,7 +19,7 @@ struct Softmax {
     const auto scores = [&](u32 column, const Fetched& fetched) {
       Chunk values = x.widen(fetched);
       if (column + CHUNK > seen) {
-    UNROLL for (int e = 0; e < CHUNK; e++) values[e] = column + e < seen ? values[e] : -INFINITE;
+        UNROLL for (int e = 0; e < CHUNK; e++) values[e] = column + e < seen ? values[e] : -INFINITE;
       }
       return values;
     };

@@ -15,7 +15,7 @@ struct BitString {
     const u8* piece = strings + COUNT * DONE + SIZE * index;
     if constexpr (SIZE >= 4) {
       const auto loaded = *(const Vec<u32, SIZE / 4>*)piece;
-    UNROLL for (int i = 0; i < SIZE / 4; i++) words[DONE / 4 + i] = loaded[i];
+      UNROLL for (int i = 0; i < SIZE / 4; i++) words[DONE / 4 + i] = loaded[i];
     } else if constexpr (SIZE > 0) {
       const u32 loaded = SIZE == 2 ? *(const u16*)piece : *piece;
       words[DONE / 4] = DONE % 4 ? words[DONE / 4] | loaded << 16 : loaded;

@@ -26,7 +26,8 @@ struct Tile {
   // Each strand has a run of four pairs and needs a pair of each run: a transposition, in two rounds. Here a pair is
   // two nibbles.
   static DEV void deal(u32 (&runs)[PARTS], Matrix::A& out) {
-    UNROLL for (int p = 0; p < PARTS; p++) out[p][0] = permute_bytes(runs[p], across(runs, p, 2), upper(p, 2) ? 0x3276 : 0x5410);
+    UNROLL for (int p = 0; p < PARTS; p++) out[p][0] =
+        permute_bytes(runs[p], across(runs, p, 2), upper(p, 2) ? 0x3276 : 0x5410);
     UNROLL for (int p = 0; p < PARTS; p++) runs[p] = out[p][0];
     UNROLL for (int p = 0; p < PARTS; p++) {
       const u32 nibbles = permute_bytes(runs[p], across(runs, p, 1), upper(p, 1) ? 0x3715 : 0x6240);
@@ -115,7 +116,8 @@ struct Codebook {
   template <int THREADS>
   DEV void fill(const void* codebook) {
     if constexpr (F::CODEBOOK_BYTES > 0) {
-      ROLLED for (int i = thread_index(); i < F::CODEBOOK_BYTES / 16; i += THREADS) pieces[i] = ((const Vec<u32, 4>*)codebook)[i];
+      ROLLED for (int i = thread_index(); i < F::CODEBOOK_BYTES / 16; i += THREADS) pieces[i] =
+          ((const Vec<u32, 4>*)codebook)[i];
     }
   }
 };

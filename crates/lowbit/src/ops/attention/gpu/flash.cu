@@ -152,7 +152,8 @@ struct FlashAttention {
     UNROLL for (int slab = 0; slab < D; slab += SLAB) {
       UNROLL for (int column = 0; column < SLAB; column += COLUMNS) {
         UNROLL for (int i = 0; i < SUMS; i++) {
-          results.sums[16 * wave + sum_row(i)][column + Matrix::sum_column(i)] = rows.sums[(slab + column) / COLUMNS][i];
+          results.sums[16 * wave + sum_row(i)][column + Matrix::sum_column(i)] =
+              rows.sums[(slab + column) / COLUMNS][i];
         }
       }
       sync_block();
@@ -226,7 +227,8 @@ struct FlashAttention {
           if (!rows.spans[p].holds(first + key)) {
             score = -INFINITE;
           } else {
-            score = ADJUSTED ? job.adjusted(score, job.row_of(args.mask, row_of_part(p)), first + key) : score * args.scale;
+            score =
+                ADJUSTED ? job.adjusted(score, job.row_of(args.mask, row_of_part(p)), first + key) : score * args.scale;
           }
           hidden |= score == -INFINITE ? bit : 0;
         });

@@ -106,7 +106,8 @@ struct Job {
   }
   DEV void report_bad_pages(u32 threads) const {
     if (!args.table || begin >= end) return;
-    for (i32 entry = (begin >> args.page_bits) + thread_index(); entry <= (end - 1) >> args.page_bits; entry += threads) {
+    for (i32 entry = (begin >> args.page_bits) + thread_index(); entry <= (end - 1) >> args.page_bits;
+         entry += threads) {
       if (page_of(entry << args.page_bits) >= args.pages) *(u32*)args.key_len.fault_word = args.page_fault;
     }
   }

@@ -79,8 +79,9 @@ fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize)> {
         return Ok((stream.gpu().kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS));
     };
     let (d, few_rows) = (problem.d.next_power_of_two().max(64), problem.queries * problem.group <= WAVE_ROWS);
-    // The tiles of the largest heads would not fit every card's shared memory with four waves.
-    let waves: usize = if d > 128 { 2 } else { 4 };
+    // Each wave adds 16 lines to the tiles of queries, keys and values. They stay within what most cards have.
+    let room = stream.gpu().arch().shared_per_block.min(64 << 10);
+    let waves = [4, 2].into_iter().find(|waves| 3 * 16 * waves * (2 * d + 16) < room).unwrap_or(1);
     let ([t, k, v], adjusted) = (
         [dtype, problem.k.dtype(), problem.v.dtype()].map(Into::into),
         problem.mask.is_some() || problem.cap.is_some(),

@@ -103,7 +103,9 @@ struct Arithmetic<F, f32> {
   Tile<F> tile;
 
   DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
-  DEV void prepare(Weights& w, int chunk) const { UNROLL for (int j = 0; j < 2; j++) tile.values(2 * chunk + j, w.spans[j]); }
+  DEV void prepare(Weights& w, int chunk) const {
+    UNROLL for (int j = 0; j < 2; j++) tile.values(2 * chunk + j, w.spans[j]);
+  }
   static DEV void load(Tokens& x, Lines lines, int token) {
     UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.pairs[i] = (const Vec<f32, 2>*)lines[token + Matrix::sum_column(i)];
   }

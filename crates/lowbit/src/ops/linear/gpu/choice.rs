@@ -46,8 +46,13 @@ impl Problem {
     fn choose_portable(&self, tokens: usize) -> Tiling {
         match tokens {
             _ if self.operand == Operand::Float(DType::F32) => PORTABLE[0],
-            // Its scales leave int8 no registers for the widest.
-            33.. if self.operand != Operand::Int8 && self.blocks(PORTABLE[2]) >= self.units => PORTABLE[2],
+            // Its scales leave int8 no registers for the widest, and dot products would unroll past the code's cache.
+            33.. if self.operand != Operand::Int8
+                && self.arch.matrix_cores
+                && self.blocks(PORTABLE[2]) >= self.units =>
+            {
+                PORTABLE[2]
+            }
             17.. => PORTABLE[1],
             _ => PORTABLE[0],
         }
@@ -103,11 +108,17 @@ impl Problem {
         if let Some(routing) = self.routing {
             let few = self.m <= 2 * routing.experts;
             let mut all = Vec::from_iter([(4, 2), (8, 4), (8, 8)].map(|(waves, k_split)| indexed(waves, k_split)));
-            let decodes = [(2, 8), (3, 2), (3, 4), (4, 2), (4, 4), (6, 2), (8, 1), (8, 2)].into_iter().filter(|_| self.arch.hopper);
-            all.extend(decodes.filter_map(|(waves, k_split)| self.decode([1, waves, k_split, 1], [72 << 10, 36 << 10])));
+            let decodes = [(2, 8), (3, 2), (3, 4), (4, 2), (4, 4), (6, 2), (8, 1), (8, 2)]
+                .into_iter()
+                .filter(|_| self.arch.hopper);
+            all.extend(
+                decodes.filter_map(|(waves, k_split)| self.decode([1, waves, k_split, 1], [72 << 10, 36 << 10])),
+            );
             all.retain(|_| few);
             all.extend(PORTABLE.into_iter().filter(|_| self.m > routing.top));
-            let shapes = [(64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2)].into_iter().filter(|_| self.m > routing.top && self.has_wgmma());
+            let shapes = [(64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2)]
+                .into_iter()
+                .filter(|_| self.m > routing.top && self.has_wgmma());
             all.extend(shapes.map(|(tokens, warpgroups)| Tiling::Prefill { tokens, warpgroups, cluster: 1 }));
             return all;
         }

@@ -5,8 +5,8 @@
 // ring fills while the previous product still runs. Another warp feeds the activations. The rest multiply with
 // mma.sync, in K_SPLIT sets that take turns along K. CLUSTER blocks split K further, so that each reads less of x.
 
-template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT, int CLUSTER_, int W_SLOTS,
-          int X_SLOTS>
+template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT,
+          int CLUSTER_, int W_SLOTS, int X_SLOTS>
 struct HopperDecode {
   using Math = Arithmetic<F, X>;
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = (WAVES + 2) * WAVE, MIN_BLOCKS = 2, CLUSTER = CLUSTER_;
@@ -60,8 +60,9 @@ struct HopperDecode {
       for (u32 step = turn; step < share.steps; step += K_SPLIT, w.advance(K_SPLIT), x.advance(K_SPLIT)) {
         Tile<F> loaded[TILES];
         shared.weight_ring.await(w);
-    // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
-    UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)], &shared.codebook);
+        // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
+        UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)],
+                                                              &shared.codebook);
         shared.weight_ring.release_from_wave(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
@@ -89,7 +90,8 @@ struct HopperDecode {
     UNROLL for (int t = 0; t < TILES; t++) {
       if (own_tile + t >= job.tiles) break;
       const auto writer = job.template writer<Y>(args, own_tile + t);
-      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, (turn + t) % K_SPLIT, (own_tile + t) * GROUPS, writer);
+      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, (turn + t) % K_SPLIT,
+                                            (own_tile + t) * GROUPS, writer);
     }
   }
 };

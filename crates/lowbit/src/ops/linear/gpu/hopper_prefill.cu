@@ -88,7 +88,8 @@ struct HopperPrefill {
     const auto writer = job.template writer<Y>(args, wave);
     if constexpr (CLUSTER > 1) {
       ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
-    UNROLL for (int g = 0; g < GROUPS; g++) shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
+      UNROLL for (int g = 0; g < GROUPS; g++)
+          shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
       shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer);
     } else if constexpr (EXIT == Exit::STAGED) {
       store_staged(sums, writer.bias, args, shared, job, wave);
@@ -118,7 +119,8 @@ struct HopperPrefill {
 
   // The main loop, for one warp's tile of each slot.
   template <int WIDTH>
-  static DEV void multiply(Sums (&sums)[WIDTH], const LinearArgs& args, Shared& shared, int tile, Cursors& at, u32 steps) {
+  static DEV void multiply(Sums (&sums)[WIDTH], const LinearArgs& args, Shared& shared, int tile, Cursors& at,
+                           u32 steps) {
     // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
     constexpr bool OVERLAP = CHUNKS > 1;
     const bool leader = thread_index() % 128 == 0;
@@ -152,7 +154,8 @@ struct HopperPrefill {
   }
 
   // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
-  static DEV void store_staged(Sums (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared, Job job, int wave) {
+  static DEV void store_staged(Sums (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared,
+                               Job job, int wave) {
     const int lane = lane_index(), warpgroup = wave / 4;
     const bool leader = thread_index() % 128 == 0;
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {

@@ -72,7 +72,8 @@ struct Routed {
     } else {
       segment = segments(args).at(index);
     }
-    return {segment.first, segment.tokens, segment.expert * args.row_tiles + tiles.first, tiles.length, tiles.first, index};
+    return {segment.first, segment.tokens, segment.expert * args.row_tiles + tiles.first,
+            tiles.length,  tiles.first,    index};
   }
   static DEV const Segments& segments(const LinearArgs& args) {
     await_previous_kernel();
@@ -87,7 +88,8 @@ struct Routed {
 
     DEV Scatter(const LinearArgs& args, const Routed& job, int t) : tile(job.own_tile + t), tokens(job.tokens) {
       UNROLL for (int i = 0; i < TOKENS; i += WAVE) {
-        outputs[i / WAVE] = TOKENS == 1 ? job.route : ((const u32*)args.routes)[job.token + min<u32>(i + lane_index(), tokens - 1)];
+        outputs[i / WAVE] =
+            TOKENS == 1 ? job.route : ((const u32*)args.routes)[job.token + min<u32>(i + lane_index(), tokens - 1)];
       }
     }
     template <class Values>

@@ -11,6 +11,9 @@ struct Portable {
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = WAVES * WAVE;
   static constexpr bool AWAITS_ITSELF = true;
   static constexpr int GROUPS = (TOKENS + Matrix::COLUMNS - 1) / Matrix::COLUMNS;
+  // Whether to test for each group of tokens that it exists: with experts few do, and without matrix cores each is
+  // dear.
+  static constexpr bool SPARING = Job::ROUTED || Matrix::COLUMNS < 8;
 
   // A buffer holds a slice of a tile's depth: as many chunks as keep the pair within 40 KiB.
   static constexpr int FIT = 18 * 1024 / (K_SPLIT * TOKENS * Math::CHUNK_BYTES), TILE_CHUNKS = F::DEPTH / 64;
@@ -39,7 +42,7 @@ struct Portable {
     Tile<F> next[TILES];
     const auto fetch_weights = [&](u32 round) {
       const u32 step = min(round * K_SPLIT + turn, args.steps - 1);
-    UNROLL for (int t = 0; t < TILES; t++) {
+      UNROLL for (int t = 0; t < TILES; t++) {
         next[t].load(tile_address<F>(args, step, job.tile + min(first_tile + t, job.tiles - 1)), &shared.codebook);
       }
     };
@@ -72,7 +75,7 @@ struct Portable {
           if (round + 1 < rounds) fetch_weights(round + 1);
         }
         if (round * K_SPLIT + turn < args.steps) {
-          accumulate<Job::ROUTED>(sums, tiles, s * CHUNKS, CHUNKS, {shared.x[slice % 2][turn][0], LINE, tokens - 1});
+          accumulate<SPARING>(sums, tiles, s * CHUNKS, CHUNKS, {shared.x[slice % 2][turn][0], LINE, tokens - 1});
         }
       }
     }
@@ -80,7 +83,8 @@ struct Portable {
     const int first_unit = row_wave * TILES * GROUPS;
     if constexpr (K_SPLIT > 1) {
       sync_block();
-      UNROLL for (int i = 0; i < TILES * GROUPS; i++) shared.partials.put(turn, first_unit + i, sums[i / GROUPS][i % GROUPS]);
+      UNROLL for (int i = 0; i < TILES * GROUPS; i++)
+          shared.partials.put(turn, first_unit + i, sums[i / GROUPS][i % GROUPS]);
       sync_block();
     }
     UNROLL for (int t = 0; t < TILES; t++) {

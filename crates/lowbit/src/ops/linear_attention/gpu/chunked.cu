@@ -41,7 +41,7 @@ struct ChunkedPass {
     };
     const auto features = [&](const Words& words, u32 len) {
       Chunk values;
-    UNROLL for (int e = 0; e < CHUNK; e++) values[e] = column < len ? feature(unpack2<T>(words[e / 2])[e % 2]) : 0;
+      UNROLL for (int e = 0; e < CHUNK; e++) values[e] = column < len ? feature(unpack2<T>(words[e / 2])[e % 2]) : 0;
       return values;
     };
 
@@ -102,14 +102,12 @@ struct ChunkedPass {
       peaks[p] = SAME<T, f16> ? max(1e-30f, across_row(own, p, [](f32 a, f32 b) { return max(a, b); })) : 1;
       scales[p] = 1 / peaks[p];
     }
-    // Where the two words of a lane's quad lie in a step, in the order of `pack_a`.
-    const int low = Matrix::sum_column(0), high = STEP_TILES > 1 ? low + COLUMNS : Matrix::sum_column(2);
     UNROLL for (int step = 0; step < D / 16; step++) {
       Matrix::A a;
       pack_a<T>(a, [&](int t, int i) { return state[step * STEP_TILES + t][i] * scales[Matrix::sum_part(i)]; });
       UNROLL for (int t = 0; t < TOKENS / COLUMNS; t++) {
-        const u8* query = &tiles.q[t * COLUMNS + Matrix::b_place(0).line][32 * step];
-        const Matrix::B b = {{*(const u32*)(query + 2 * low), *(const u32*)(query + 2 * high)}};
+        Matrix::B b;
+        load_b_for_sums(b, &tiles.q[t * COLUMNS][32 * step], LINE);
         Matrix::multiply<T>(results[t], a, b);
       }
     }
@@ -141,7 +139,8 @@ struct ChunkedPass {
   template <int TILES, class Visit>
   static DEV void for_sums(SumTile (&sums)[TILES], int wave, Visit visit) {
     UNROLL for (int t = 0; t < TILES; t++) {
-      UNROLL for (int i = 0; i < SUMS; i++) visit(sums[t][i], 16 * wave + sum_row(i), t * COLUMNS + Matrix::sum_column(i));
+      UNROLL for (int i = 0; i < SUMS; i++)
+          visit(sums[t][i], 16 * wave + sum_row(i), t * COLUMNS + Matrix::sum_column(i));
     }
   }
 

@@ -1,0 +1,111 @@
+// The primitives of AMD's cards. nvidia.cuh gives the contracts. ISA is a target's number, in hexadecimal.
+
+template <class T, int N>
+using Native = T __attribute__((ext_vector_type(N)));
+// The types in which the builtins take f16, bf16 and bytes.
+template <int N>
+using Halves = Native<_Float16, N>;
+template <int N>
+using Shorts = Native<i16, N>;
+template <int N>
+using Ints = Native<i32, N>;
+
+DEV u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEV u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEV u32 block_count() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+DEV int lane_index() { return thread_index() % WAVE; }
+
+DEV void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+DEV void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// A stream's kernels never overlap here.
+DEV void start_next_kernel() {}
+DEV void await_previous_kernel() {}
+
+DEV u32 shuffle_word(u32 value, int lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, value); }
+DEV u32 shuffle_word_xor(u32 value, int mask) {
+  // These three need no trip through shared memory's crossbar.
+  if (mask == 1) return __builtin_amdgcn_mov_dpp(value, 0b10'11'00'01, 0xF, 0xF, true);
+  if (mask == 2) return __builtin_amdgcn_mov_dpp(value, 0b01'00'11'10, 0xF, 0xF, true);
+  if constexpr (WAVE == 32) {
+    if (mask == 16) return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xFEDCBA98, false, true);
+  }
+  return shuffle_word(value, lane_index() ^ mask);
+}
+DEV u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+
+DEV u32 atomic_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+
+DEV Vec<u32, 4> load_streaming(const Vec<u32, 4>* global) {
+  return bit_cast<Vec<u32, 4>>(__builtin_nontemporal_load((const Native<u32, 4>*)global));
+}
+
+DEV u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  const u32 pairs = (selector & 0xFF) | (selector & 0xFF00) << 8;  // the instruction takes a byte for each nibble
+  return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
+}
+DEV u32 and_or(u32 a, u32 mask, u32 bits) { return (a & mask) | bits; }
+DEV u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+
+DEV i32 dot4(u32 a, u32 b, i32 sum) {
+  if constexpr (ISA >= 0x1100) {
+    return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+  } else {
+    return __builtin_amdgcn_sdot4(a, b, sum, false);
+  }
+}
+template <class T>
+constexpr bool HAS_DOT2 = SAME<T, f16>;
+template <class T>
+DEV f32 dot2(u32 a, u32 b, f32 sum) {
+  static_assert(HAS_DOT2<T>);
+  return __builtin_amdgcn_fdot2(bit_cast<Halves<2>>(a), bit_cast<Halves<2>>(b), sum, false);
+}
+
+DEV f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+DEV f32 sqrt(f32 x) { return __builtin_sqrtf(x); }
+DEV f32 round_even(f32 x) { return __builtin_rintf(x); }
+DEV f32 exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+DEV f32 log2(f32 x) { return __builtin_amdgcn_logf(x); }
+
+DEV f32 to_f32(f16 x) { return bit_cast<_Float16>(x); }
+
+template <class T>
+DEV u32 pack2(f32 low, f32 high) {
+  if constexpr (SAME<T, f16>) {
+    return bit_cast<u32>(Halves<2>{(_Float16)low, (_Float16)high});
+  } else if constexpr (ISA == 0x950) {
+    using Pair = Native<__bf16, 2>;
+    return bit_cast<u32>(__builtin_convertvector((Native<f32, 2>{low, high}), Pair));
+  } else {
+    return permute_bytes(round_to_bf16(low), round_to_bf16(high), 0x7632);
+  }
+}
+
+template <class T>
+constexpr bool HAS_FMA2 = SAME<T, f16>;
+template <class T>
+DEV u32 fma2(u32 a, u32 b, u32 c) {
+  static_assert(HAS_FMA2<T>);
+  return bit_cast<u32>(
+      __builtin_elementwise_fma(bit_cast<Halves<2>>(a), bit_cast<Halves<2>>(b), bit_cast<Halves<2>>(c)));
+}
+DEV u32 both_low(u32 pair) { return permute_bytes(pair, pair, 0x1010); }
+DEV u32 both_high(u32 pair) { return permute_bytes(pair, pair, 0x3232); }
+
+// The bytes pass through registers; the compiler keeps the loads in flight.
+DEV void copy_async(void* shared, const void* global, bool valid = true) {
+  using Line = Native<u32, 4>;  // a choice between structs would go through the stack
+  *(Line*)shared = valid ? *(const Line*)global : Line{};
+}
+DEV void commit_copies() {}
+template <int PENDING>
+DEV void await_copies() {}

@@ -1,0 +1,52 @@
+// The tile for cards without matrix cores, made of dot products. mma.cuh gives the contract.
+//
+// A run of four lanes shares two rows and all four columns. Each lane multiplies its own quarter of every pair of
+// those, and the run adds the quarters up so that each lane is left with one column. A lane keeps the columns in the
+// order in which it meets their lanes in shuffles, so that it never has to pick a register by its index.
+struct Matrix {
+  static constexpr int COLUMNS = 4, A_PARTS = 2, B_PARTS = 4, SUMS = 2;
+  using A = Quad[A_PARTS];
+  using B = Quad[B_PARTS];
+
+  static DEV int own() { return lane_index() % 4; }
+
+  static DEV Place a_place(int part) { return {lane_index() / 4 + 8 * part, own()}; }
+  static DEV Place b_place(int part) { return {own() ^ part, own()}; }
+  static DEV constexpr int sum_part(int i) { return i; }
+  static DEV constexpr int quarter_column(int quarter, int n) { return COLUMNS * n + quarter; }
+  static DEV int sum_column(int) { return own(); }
+
+  static DEV f32 sum_below(const f32 (&sums)[SUMS], int) { return sums[1]; }
+
+  static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
+    return shuffle(values[part], lane_index() - own() + quarter);
+  }
+
+  static DEV int load_column() { return own(); }
+  static DEV void load_b(B (&b)[2], const u8* line) {
+    const u32 address = (u64)line, next = shuffle_xor(address, 1);
+    const u32 addresses[] = {address, next, shuffle_xor(address, 2), shuffle_xor(next, 2)};
+    UNROLL for (int p = 0; p < B_PARTS; p++) {
+      UNROLL for (int s = 0; s < 2; s++) b[s][p] = load_quarter(line + (i32)(addresses[p] - address) + 32 * s, own());
+    }
+  }
+  static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
+    UNROLL for (int tile = 0; tile < 16 / COLUMNS; tile++) {
+      UNROLL for (int p = 0; p < B_PARTS; p++) {
+        b[tile][p] = load_down(rows + own() * stride, COLUMNS * stride, COLUMNS * tile + b_place(p).line);
+      }
+    }
+  }
+
+  template <class T, class Sum>
+  static DEV void multiply(Sum (&sums)[SUMS], const A& a, const B& b) {
+    UNROLL for (int row = 0; row < SUMS; row++) {
+      const auto add = [&](int part, Sum sum) { return dot_quads<T>(a[row], b[part], sum); };
+      const Sum far = add(2, shuffle_xor(add(3, 0), 1)), near = add(0, shuffle_xor(add(1, 0), 1));
+      sums[row] += near + shuffle_xor(far, 2);
+    }
+  }
+  static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) { multiply<i8>(sums, a, b); }
+
+  static constexpr Fp8 FP8 = Fp8::NONE;
+};

@@ -1,0 +1,79 @@
+// NVIDIA's tensor cores, from Turing on. Every file in this folder declares the same `Matrix`; its contract is here.
+
+// The matrix instruction: sums[16 rows][COLUMNS] += a[16 rows][depth] * b[COLUMNS][depth], over a step of 32 bytes of
+// depth. A line (a row of a, or a column of b) is held as four quarters. Which values of the step a quarter stands
+// for is free as long as a and b agree; `load_b` gives quarter q the words q and q + 4.
+struct Matrix {
+  static constexpr int COLUMNS = 8, A_PARTS = 2, B_PARTS = 1, SUMS = 4;
+  using A = Quad[A_PARTS];
+  using B = Quad[B_PARTS];
+
+  static DEV Place a_place(int part) { return {lane_index() / 4 + 8 * part, lane_index() % 4}; }
+  static DEV Place b_place(int) { return {lane_index() / 4, lane_index() % 4}; }
+  // A lane's sums lie in its own rows of a: sum i is in the row of part `sum_part(i)`.
+  static DEV constexpr int sum_part(int i) { return i / 2; }
+  static DEV int sum_column(int i) { return lane_index() % 4 * 2 + i % 2; }
+  // In 16 columns of sums, the column of the nth of the four that belong to the part that holds `quarter`.
+  static DEV constexpr int quarter_column(int quarter, int n) { return n / 2 * 8 + 2 * quarter + n % 2; }
+
+  // For a sum in one of the first 8 rows, the one 8 rows below it. The whole wave takes part.
+  static DEV f32 sum_below(const f32 (&sums)[SUMS], int i) { return sums[i | 2]; }
+
+  // The value that the holder of `quarter` of the row of `part` has for that quarter.
+  static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
+    return ptx::shfl_idx<4>(values[part], quarter);
+  }
+
+  // Two steps of b from shared memory. `line` points to 64 bytes, aligned to 16, of column `load_column()`.
+  static DEV int load_column() { return lane_index() % 8; }
+  static DEV void load_b(B (&b)[2], const u8* line) {
+    const Vec<u32, 4> words = ptx::ldmatrix_x4(line + lane_index() / 8 * 16);
+    b[0][0] = {words[0], words[1]};
+    b[1][0] = {words[2], words[3]};
+  }
+
+  // One step of b for 16 columns, from 16-bit values in shared memory that lie with their columns side by side: 16
+  // rows of depth, `stride` bytes apart and aligned to 16. The quad of a that goes with it is, in order, that part's
+  // four sums in 16 columns: so one product's sums are the next one's a.
+  static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
+    const Vec<u32, 4> words = ptx::ldmatrix_x4_trans(rows + lane_index() % 16 * stride + lane_index() / 16 * 16);
+    b[0][0] = {words[0], words[1]};
+    b[1][0] = {words[2], words[3]};
+  }
+
+  // T is f16 or bf16.
+  template <class T>
+  static DEV void multiply(f32 (&sums)[SUMS], const A& a, const B& b) {
+    if constexpr (AMPERE && SAME<T, f16>) {
+      ptx::mma_m16n8k16_f16(sums, registers(a), b[0]);
+    } else if constexpr (AMPERE) {
+      ptx::mma_m16n8k16_bf16(sums, registers(a), b[0]);
+    } else if constexpr (SAME<T, f16>) {
+      UNROLL for (int w = 0; w < 2; w++) ptx::mma_m16n8k8_f16(sums, {a[0][w], a[1][w]}, b[0][w]);
+    } else {
+      // Turing's tensor cores lack bf16, and f16 lacks its range, so each lane gathers its own rows and columns.
+      const auto gather = [](Quad quad, int lane) { return Quad{shuffle(quad[0], lane), shuffle(quad[1], lane)}; };
+      ROLLED for (int quarter = 0; quarter < 4; quarter++) {
+        const Quad rows[] = {gather(a[0], lane_index() / 4 * 4 + quarter),
+                             gather(a[1], lane_index() / 4 * 4 + quarter)};
+        const Quad columns[] = {gather(b[0], sum_column(0) * 4 + quarter), gather(b[0], sum_column(1) * 4 + quarter)};
+        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = dot_quads<T>(rows[i / 2], columns[i % 2], sums[i]);
+      }
+    }
+  }
+  static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) {
+    if constexpr (AMPERE) {
+      ptx::mma_m16n8k32_s8(sums, registers(a), b[0]);
+    } else {
+      UNROLL for (int w = 0; w < 2; w++) {
+        UNROLL for (int p = 0; p < A_PARTS; p++) ptx::mma_m8n8k16_s8(sums + 2 * p, a[p][w], b[0][w]);
+      }
+    }
+  }
+
+  // Where this is not NONE, `multiply_fp8` takes bytes of that kind, and has f32 sums.
+  static constexpr Fp8 FP8 = Fp8::NONE;
+
+  // The order in which both mma.sync and wgmma take a.
+  static DEV Vec<u32, 4> registers(const A& a) { return {a[0][0], a[1][0], a[0][1], a[1][1]}; }
+};

@@ -1,0 +1,99 @@
+// The matrix cores of AMD's RDNA 3 and 4 cards. mma.cuh gives the contract.
+//
+// As with MFMA, a goes second. Each half of the wave holds two quarters of all 16 rows, which is what RDNA 4 takes.
+// RDNA 3 wants whole lines in both halves: b is loaded so, and the halves trade their quarters of a.
+struct Matrix {
+  static constexpr bool RDNA4 = ISA >= 0x1200;
+  static constexpr int COLUMNS = 16, A_PARTS = 2, B_PARTS = RDNA4 ? 2 : 4, SUMS = 8;
+  using A = Quad[A_PARTS];
+  using B = Quad[B_PARTS];
+
+  static DEV int half() { return lane_index() / 16; }
+
+  static DEV Place a_place(int part) { return {lane_index() % 16, 2 * half() + part}; }
+  static DEV Place b_place(int part) { return RDNA4 ? a_place(part) : Place{lane_index() % 16, part}; }
+  static DEV constexpr int sum_part(int i) { return i / 4; }
+  static DEV constexpr int quarter_column(int quarter, int n) {
+    return RDNA4 ? 4 * quarter + n : 2 * (quarter % 2 * 4 + n) + quarter / 2;
+  }
+  static DEV int sum_column(int i) { return quarter_column(a_place(sum_part(i)).quarter, i % 4); }
+
+  static DEV f32 sum_below(const f32 (&sums)[SUMS], int i) { return shuffle_xor(sums[i], 8); }
+
+  static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int, int quarter) {
+    const u32 others[] = {shuffle_xor(values[0], 16), shuffle_xor(values[1], 16)};
+    const u32 own = quarter & 1 ? values[1] : values[0], other = quarter & 1 ? others[1] : others[0];
+    return quarter >> 1 == half() ? own : other;
+  }
+
+  static DEV int load_column() { return lane_index() % 16; }
+  static DEV void load_b(B (&b)[2], const u8* line) {
+    using Words = Vec<u32, B_PARTS>;
+    UNROLL for (int s = 0; s < 2; s++) {
+      const u32* words = (const u32*)line + 8 * s + b_place(0).quarter;
+      const Words first = *(const Words*)words, second = *(const Words*)(words + 4);
+      UNROLL for (int p = 0; p < B_PARTS; p++) b[s][p] = {first[p], second[p]};
+    }
+  }
+  static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
+    UNROLL for (int p = 0; p < B_PARTS; p++) {
+      const auto [column, quarter] = b_place(p);
+      b[0][p] = load_down(rows + quarter_column(quarter, 0) * stride, quarter_column(0, 1) * stride, column);
+    }
+  }
+
+  // RDNA 3's operand, from the quarters of both halves.
+  static DEV Vec<Quad, 4> whole_rows(const A& a) {
+    Vec<Quad, 4> rows;
+    UNROLL for (int p = 0; p < A_PARTS; p++) {
+      UNROLL for (int w = 0; w < 2; w++) {
+        const u32 own = a[p][w], other = shuffle_xor(own, 16);
+        rows[p][w] = half() ? other : own;
+        rows[2 + p][w] = half() ? own : other;
+      }
+    }
+    return rows;
+  }
+
+#define LOWBIT_WMMA(type, Operand, a, b) \
+  d = __builtin_amdgcn_wmma_f32_16x16x16_##type(bit_cast<Operand>(b), bit_cast<Operand>(a), d)
+#define LOWBIT_WMMA_I8(type, Operand, a, b) \
+  d = __builtin_amdgcn_wmma_i32_16x16x16_##type(true, bit_cast<Operand>(b), true, bit_cast<Operand>(a), d, false)
+
+  template <class T>
+  static DEV void multiply(f32 (&sums)[SUMS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, SUMS>>(sums);
+    if constexpr (RDNA4 && SAME<T, f16>) {
+      LOWBIT_WMMA(f16_w32_gfx12, Halves<8>, a, b);
+    } else if constexpr (RDNA4) {
+      LOWBIT_WMMA(bf16_w32_gfx12, Shorts<8>, a, b);
+    } else if constexpr (SAME<T, f16>) {
+      LOWBIT_WMMA(f16_w32, Halves<16>, whole_rows(a), b);
+    } else {
+      LOWBIT_WMMA(bf16_w32, Shorts<16>, whole_rows(a), b);
+    }
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+  }
+  // With bytes, an instruction is half a step deep.
+  static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) {
+    auto d = bit_cast<Ints<SUMS>>(sums);
+    if constexpr (RDNA4) {
+      UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<2>, a[p], b[p]);
+    } else {
+      const Vec<Quad, 4> rows = whole_rows(a);
+      const auto two = [](const Quad* quads) { return Vec<Quad, 2>{quads[0], quads[1]}; };
+      UNROLL for (int p = 0; p < 4; p += 2) LOWBIT_WMMA_I8(iu8_w32, Ints<4>, two(rows.items + p), two(b + p));
+    }
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+  }
+
+  static constexpr Fp8 FP8 = RDNA4 ? Fp8::OCP : Fp8::NONE;
+  static DEV void multiply_fp8(f32 (&sums)[SUMS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, SUMS>>(sums);
+    UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA(fp8_fp8_w32_gfx12, Ints<2>, a[p], b[p]);
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+  }
+
+#undef LOWBIT_WMMA
+#undef LOWBIT_WMMA_I8
+};

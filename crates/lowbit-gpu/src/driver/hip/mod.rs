@@ -1,0 +1,122 @@
+//! AMD cards, through ROCm's HIP runtime.
+
+mod api;
+mod queue;
+
+use std::ffi::{CString, c_int, c_void};
+use std::slice;
+use std::sync::atomic::AtomicU32;
+
+use self::api::{Api, Card, call, get, status};
+use super::{Backend, Description, Opaque, Queue};
+use crate::compile::{Compiled, Shape, Toolchain};
+use crate::rocm::Rocm;
+use crate::rocm::sys::{self, hipDeviceProp_tR0600, hipFunction_t};
+use crate::{Arch, Error, Result, WaveOrder};
+
+/// A kernel in a module that is never unloaded.
+struct Function {
+    handle: hipFunction_t,
+    shape: Shape,
+    /// The runtime may read a module's image for as long as the module is loaded.
+    _image: Vec<u8>,
+}
+
+fn device_count(api: Api) -> Result<usize> {
+    let mut count = 0;
+    // SAFETY: the pointer is to a live integer.
+    match unsafe { status!(api, hipGetDeviceCount(&mut count)) } {
+        sys::hipErrorNoDevice => Ok(0),
+        status => api.check("hipGetDeviceCount", status).map(|()| count as usize),
+    }
+    .map_err(|error| Error::NoDriver(error.to_string()))
+}
+
+/// A card's properties, and its target without the features that follow it, as in `gfx90a:sramecc+:xnack-`.
+///
+/// Code that is compiled for the bare target runs with those features on or off.
+fn describe(api: Api, ordinal: usize) -> Result<(hipDeviceProp_tR0600, String)> {
+    // SAFETY: the runtime checks the number.
+    let properties: hipDeviceProp_tR0600 = unsafe { get!(api, hipGetDevicePropertiesR0600(_, ordinal as c_int)) }?;
+    let target = properties.text(sys::TARGET_AT).split(':').next().unwrap_or_default().to_owned();
+    Ok((properties, target))
+}
+
+/// Discrete cards, and then the integrated ones that can run the kernels.
+pub(crate) fn ordinals() -> Result<Vec<usize>> {
+    let api = Api::get()?;
+    let (mut discrete, mut integrated) = (Vec::new(), Vec::new());
+    for ordinal in 0..device_count(api)? {
+        let (properties, target) = describe(api, ordinal)?;
+        if properties.int(sys::INTEGRATED_AT) == 0 {
+            discrete.push(ordinal);
+        } else if Arch::like_amd_target(&target).is_some() {
+            integrated.push(ordinal);
+        }
+    }
+    Ok([discrete, integrated].concat())
+}
+
+pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
+    let api = Api::get()?;
+    let count = device_count(api)?;
+    if ordinal >= count {
+        return Err(Error::NoDevice { ordinal, count });
+    }
+    let (properties, target) = describe(api, ordinal)?;
+    let (name, units) = (properties.text(sys::NAME_AT), properties.int(sys::UNITS_AT) as u32);
+    let arch = Arch::of_amd_card(&target).ok_or_else(|| Error::Unsupported {
+        device: format!("{name} ({target})"),
+        what: "lowbit's kernels, which need CDNA, or RDNA 2, 3 or 4".into(),
+    })?;
+    let (major, minor, build) = Rocm::get()?.release;
+    let release = Some(format!("HIP {major}.{minor}.{build}"));
+    let card = Card { api, ordinal: ordinal as c_int };
+    Ok((Box::new(card), Description { name, release, arch, units, toolchain: Some(Toolchain::Hiprtc), guard_bytes: 0 }))
+}
+
+impl Backend for Card {
+    fn memory(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        self.run(|api| unsafe { call!(api, hipMemGetInfo(&mut free, &mut total)) }).map(|()| (free, total))
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer.
+        self.run(|api| match unsafe { status!(api, hipMalloc(&mut address, bytes)) } {
+            sys::hipErrorOutOfMemory => Ok(None),
+            status => api.check("hipMalloc", status).map(|()| Some(address)),
+        })
+    }
+
+    unsafe fn release(&self, address: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.run(|api| unsafe { call!(api, hipFree(address)) })
+    }
+
+    fn mapped_words(&self, count: usize) -> Result<(&'static [AtomicU32], u64)> {
+        let flags = sys::hipHostMallocMapped | sys::hipHostMallocCoherent;
+        // SAFETY: the memory is page-aligned, large enough, zeroed before it is shared, and never freed.
+        self.run(|api| unsafe {
+            let host: *mut c_void = get!(api, hipHostMalloc(_, count * size_of::<u32>(), flags))?;
+            host.cast::<u32>().write_bytes(0, count);
+            Ok((slice::from_raw_parts(host.cast(), count), get!(api, hipHostGetDevicePointer(_, host, 0))?))
+        })
+    }
+
+    fn load(&self, entry: &str, compiled: &Compiled) -> Result<Box<Opaque>> {
+        let (entry, image) = (CString::new(entry).unwrap_or_default(), compiled.binary().to_vec());
+        // SAFETY: the image is a whole code object, and the name is a C string.
+        let handle = self.run(|api| unsafe {
+            let module = get!(api, hipModuleLoadData(_, image.as_ptr().cast()))?;
+            get!(api, hipModuleGetFunction(_, module, entry.as_ptr()))
+        })?;
+        Ok(Box::new(Function { handle, shape: compiled.shape, _image: image }))
+    }
+
+    fn queue(&'static self, _order: WaveOrder) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(queue::Stream::new(*self)?))
+    }
+}

@@ -1,0 +1,37 @@
+//! Finds the kernels that a card would be asked for, by running the cases and a model's products on a stand-in for it.
+
+use lowbit_gpu::{Gpu, Instance};
+use rayon::prelude::*;
+
+use crate::{Activations, DType, Device, Format, Linear, Result, Tensor, Weight};
+
+/// Llama-3-8B's projections, as `[N, K]`.
+const SHAPES: [[usize; 2]; 3] = [[4096, 4096], [14336, 4096], [4096, 14336]];
+const TOKENS: [usize; 5] = [1, 16, 64, 512, 4096];
+
+/// Every kernel that the conformance suite and a model would launch on a typical card of this architecture.
+#[doc(hidden)]
+pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
+    let gpu = Gpu::survey(arch)?;
+    let device = Device(Some(gpu.clone()));
+    // Nothing is computed here, so the outcomes mean nothing.
+    super::cases().par_iter().for_each(|case| drop(case.run(&device)));
+    Format::ALL.iter().try_for_each(|&format| products(&device, format))?;
+    Ok(gpu.instances())
+}
+
+/// The product's tiling follows from its shape, and the cases' shapes are too small to call for all that a model does.
+fn products(device: &Device, format: Format) -> Result<()> {
+    let stream = device.stream()?;
+    let kinds =
+        [(DType::Bf16, Activations::Native), (DType::F16, Activations::Native), (DType::Bf16, Activations::Int8)];
+    for ([n, k], m) in SHAPES.into_iter().flat_map(|shape| TOKENS.map(|m| (shape, m))) {
+        // SAFETY: a survey runs no kernel.
+        let weight = unsafe { Weight::hollow(&stream, format, [n, k]) }?;
+        for &(dtype, activations) in &kinds[..if format.is_dense() { 2 } else { 3 }] {
+            let (x, mut y) = (Tensor::zeros(&stream, dtype, [m, k])?, Tensor::zeros(&stream, dtype, [m, n])?);
+            Linear::new(&weight).activations(activations).run(&stream, &x, &mut y)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! Compiles the kernels that each card would launch, and prints their figures. It fails if one spills a register, or
+//! if one for AMD lacks its matrix instruction.
+//!
+//! `cargo xtask kernels` runs it. Its first argument is an architecture, and its second part of a kernel's name.
+
+mod common;
+
+use std::io::Write;
+use std::process::{Command, ExitCode};
+
+use lowbit_gpu::{
+    Arch, Compiled, Error, In, Instance, Out, Param, Template, compile, compile_with_hiprtc, kernel_args, source,
+};
+use rayon::prelude::*;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// A sample compiles every template and every format for each of these.
+const MAIN_TARGETS: [&str; 2] = ["sm_80", "sm_90a"];
+/// The templates that multiply, and which of their parameters is the type that they multiply in.
+const MULTIPLYING: [(&str, usize); 3] = [("Portable", 1), ("FlashAttention", 0), ("ChunkedPass", 0)];
+
+#[derive(Clone, Copy)]
+struct Target {
+    arch: &'static Arch,
+    /// Whether ROCm's own compiler takes clang's place.
+    hiprtc: bool,
+}
+
+struct Job {
+    target: Target,
+    instance: Instance,
+}
+
+fn main() -> Result<ExitCode> {
+    let mut args = std::env::args().skip(1);
+    let archs = match args.next() {
+        Some(name) => std::slice::from_ref(Arch::named(&name)?),
+        None => Arch::ALL,
+    };
+    let filter = args.next().unwrap_or_default();
+    let jobs = archs.par_iter().map(|arch| jobs(arch, &filter)).collect::<Result<Vec<_>>>()?;
+    let jobs = common::sample(jobs.into_iter().flatten().collect(), Job::name, Job::tags);
+    if jobs.is_empty() {
+        return Err(format!("no kernel's name holds `{filter}`").into());
+    }
+
+    println!("registers  shared  spilled  kernel");
+    let failure = |job: &Job| job.check().err().map(|error| format!("{}: {error}", job.name()));
+    let failures: Vec<_> = jobs.iter().par_bridge().filter_map(failure).collect();
+    failures.iter().for_each(|failure| println!("FAILED {failure}"));
+    println!("kernels: {} passed, {} failed", jobs.len() - failures.len(), failures.len());
+    Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn jobs(arch: &'static Arch, filter: &str) -> Result<Vec<Job>> {
+    kernel_args! {
+        struct Words { x: In, y: Out, len: u32 }
+    }
+    static SPILL: Template =
+        Template { name: "Spill", sources: &[source!("../../lowbit-gpu/tests/gpu/runtime.cu")], args: Words::DECL };
+
+    let mut instances = lowbit::check::kernels(arch.name)?;
+    instances.retain(|kernel| kernel.to_string().contains(filter));
+    let mut jobs = Vec::new();
+    for target in [false, true].map(|hiprtc| Target { arch, hiprtc }).into_iter().take(1 + usize::from(is_amd(arch))) {
+        match target.compile(&Instance { template: &SPILL, params: Vec::new() }) {
+            Err(why @ Error::NoDriver(_)) if std::env::var_os("LOWBIT_ROCM").is_none() => {
+                println!("skipped {}: {why}", target.name())
+            }
+            Err(why) if target.hiprtc && why.to_string().contains("too old") => {
+                println!("skipped {}: {why}", target.name())
+            }
+            Err(error) => return Err(error.into()),
+            Ok(planted) if planted.spill_bytes() == 0 || stays_in_registers(&planted).is_ok() => {
+                return Err(format!("a planted spill went unnoticed for {}", target.name()).into());
+            }
+            Ok(_) => jobs.extend(instances.iter().map(|instance| Job { target, instance: instance.clone() })),
+        }
+    }
+    Ok(jobs)
+}
+
+fn is_amd(arch: &Arch) -> bool {
+    arch.name.starts_with("gfx")
+}
+
+impl Target {
+    fn name(self) -> String {
+        format!("{}{}", self.arch.name, if self.hiprtc { " by hiprtc" } else { "" })
+    }
+
+    fn compile(self, instance: &Instance) -> lowbit_gpu::Result<Compiled> {
+        let compiler = if self.hiprtc { compile_with_hiprtc } else { compile };
+        compiler(self.arch, instance.template, &instance.params)
+    }
+}
+
+impl Job {
+    fn name(&self) -> String {
+        format!("{} {}", self.target.name(), self.instance)
+    }
+
+    fn multiplies_in(&self) -> Option<Param> {
+        let (_, index) = MULTIPLYING.iter().find(|(name, _)| *name == self.instance.template.name)?;
+        Some(self.instance.params[*index])
+    }
+
+    /// A sample has each template and each named parameter, such as a format, for each main target and for some
+    /// target of each vendor. Each target has every template that multiplies, and each compiler every template.
+    fn tags(&self) -> Vec<String> {
+        let (Target { arch, hiprtc }, template) = (self.target, self.instance.template.name);
+        let vendor = if is_amd(arch) { "AMD" } else { "NVIDIA" };
+        let group = if MAIN_TARGETS.contains(&arch.name) { arch.name } else { vendor };
+        let names = self.instance.params.iter().filter(|param| matches!(param, Param::Name(_)));
+        let mut tags: Vec<_> =
+            names.enumerate().map(|(index, name)| format!("{name} at {index} for {group}")).collect();
+        tags.push(format!("{template} for {group}, hiprtc: {hiprtc}"));
+        tags.extend(self.multiplies_in().map(|_| format!("{template} for {}", self.target.name())));
+        tags.extend(
+            self.instruction().filter(|_| !hiprtc).map(|instruction| format!("{instruction} for {}", arch.name)),
+        );
+        tags
+    }
+
+    /// What an AMD kernel must multiply with, as the disassembler spells it.
+    fn instruction(&self) -> Option<&'static str> {
+        let instructions = match self.target.arch.name {
+            "gfx908" => ["v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16", "v_mfma_i32_16x16x16i8"],
+            "gfx90a" => ["v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k", "v_mfma_i32_16x16x16i8"],
+            "gfx942" | "gfx950" => ["v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16", "v_mfma_i32_16x16x32_i8"],
+            "gfx1030" => ["v_dot2c_f32_f16", "v_fmac_f32", "v_dot4c_i32_i8"],
+            _ => ["v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"],
+        };
+        let index = ["f16", "bf16", "i8"].iter().position(|&name| self.multiplies_in() == Some(name.into()))?;
+        is_amd(self.target.arch).then_some(instructions[index])
+    }
+
+    fn check(&self) -> Result<()> {
+        let compiled = self.target.compile(&self.instance)?;
+        let (registers, shared, spilled) = (compiled.registers(), compiled.shared_bytes(), compiled.spill_bytes());
+        println!("{registers:9} {shared:7} {spilled:8}  {}", self.name());
+        stays_in_registers(&compiled)?;
+        match self.instruction() {
+            Some(instruction) if !disassemble(&compiled)?.contains(instruction) => {
+                Err(format!("it has no {instruction}").into())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn stays_in_registers(compiled: &Compiled) -> Result<()> {
+    match (compiled.registers(), compiled.spill_bytes(), compiled.stack_bytes()) {
+        // A report that could not be read would show no spill either.
+        (0, ..) => Err("the compiler reported no registers".into()),
+        (_, 0, 0) => Ok(()),
+        (_, 0, stack) => Err(format!("it keeps {stack} bytes on a stack in memory").into()),
+        (_, spilled, _) => Err(format!("it spills {spilled} bytes").into()),
+    }
+}
+
+fn disassemble(compiled: &Compiled) -> Result<String> {
+    let mut file = tempfile::NamedTempFile::new()?;
+    file.write_all(compiled.binary())?;
+    let output = Command::new("llvm-objdump-22").arg("-d").arg(file.path()).output();
+    Ok(String::from_utf8(output.map_err(|error| format!("cannot run llvm-objdump-22: {error}"))?.stdout)?)
+}

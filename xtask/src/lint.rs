@@ -1,0 +1,40 @@
+//! Formatting and lints, for every language in the project.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::shell::{Result, cargo, run};
+use crate::tools::{CLANG_FORMAT, Venv};
+
+/// The quickest first.
+pub fn run_all(venv: &Venv) -> Result<()> {
+    run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    let device_code = sources(Path::new("."), &["cu", "cuh", "cpp", "h"])?;
+    run(Command::new(CLANG_FORMAT).args(["--dry-run", "--Werror"]).args(device_code))?;
+    let python = sources(Path::new("."), &["py"])?;
+    if !python.is_empty() {
+        run(venv.tool("ruff")?.args(["format", "--check"]).args(&python))?;
+        run(venv.tool("ruff")?.arg("check").args(&python))?;
+        run(venv.tool("mypy")?.arg("--ignore-missing-imports").args(&python))?;
+    }
+    run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"]))
+}
+
+/// The files with these extensions, outside hidden folders, build outputs and Python environments.
+fn sources(directory: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        let (path, name) = (entry.path(), entry.file_name());
+        let is_foreign =
+            name.as_encoded_bytes().starts_with(b".") || name == "target" || path.join("pyvenv.cfg").exists();
+        if entry.file_type()?.is_dir() && !is_foreign {
+            found.extend(sources(&path, extensions)?);
+        } else if extensions.iter().any(|wanted| path.extension().is_some_and(|extension| extension == *wanted)) {
+            found.push(path);
+        }
+    }
+    found.sort();
+    Ok(found)
+}
