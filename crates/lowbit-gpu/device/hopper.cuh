@@ -120,8 +120,8 @@ DEV u64 swizzled_tile(const void* shared, int step) {
     if constexpr (SAME<T, f16>) LOWBIT_WGMMA_AS("f16", n, __VA_ARGS__);                                             \
     else LOWBIT_WGMMA_AS("bf16", n, __VA_ARGS__);                                                                   \
   }
+LOWBIT_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11},%12", LOWBIT_D2(0))
 LOWBIT_WGMMA(32, LOWBIT_R10 ",%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19},%20", LOWBIT_D4(0))
-LOWBIT_WGMMA(48, LOWBIT_R20 ",%20,%21,%22,%23", "{%24,%25,%26,%27},%28", LOWBIT_D4(0), LOWBIT_D2(4))
 LOWBIT_WGMMA(64, LOWBIT_R30 ",%30,%31", "{%32,%33,%34,%35},%36", LOWBIT_D8(0))
 LOWBIT_WGMMA(128, LOWBIT_R60 ",%60,%61,%62,%63", "{%64,%65,%66,%67},%68", LOWBIT_D16(0))
 LOWBIT_WGMMA(256, LOWBIT_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131},%132",

@@ -28,6 +28,8 @@ DEV Vec<u32, 4> load_streaming(const Vec<u32, 4>* global) { return ptx::ld_globa
 
 // Byte i of the result is the byte of {low, high} that nibble i of `selector` names, from 0 to 7.
 DEV u32 permute_bytes(u32 low, u32 high, u32 selector) { return ptx::prmt(low, high, selector); }
+// Each byte filled with its own top bit.
+DEV u32 spread_signs(u32 bytes) { return ptx::prmt(bytes, 0, 0xBA98); }
 // (a & mask) | bits. The compiler would spend two instructions when both are constants.
 DEV u32 and_or(u32 a, u32 mask, u32 bits) { return ptx::lop3<0xEA>(a, mask, bits); }
 // The bits of a where `mask` is set, and elsewhere those of b.

@@ -24,7 +24,7 @@ pub use arch::Arch;
 pub use args::{ArgsDecl, In, KernelArgs, Out};
 #[doc(hidden)]
 pub use args::{Field, FieldDecl, FieldType};
-pub use compile::{Compiled, compile, compile_with_hiprtc};
+pub use compile::{Compiled, cache_folder, compile, compile_with_hiprtc};
 pub use error::{Error, Result};
 pub use gpu::{Driver, Gpu, WaveOrder};
 pub use graph::Graph;

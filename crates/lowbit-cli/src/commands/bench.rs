@@ -14,6 +14,23 @@ pub struct Args {
     /// The suites to run [default: all]
     #[arg(value_name = "SUITE", ignore_case = true, value_parser = PossibleValuesParser::new(SUITES))]
     suites: Vec<String>,
+    #[command(flatten)]
+    cases: CaseArgs,
+    /// Multiply by the weights' exact values, as a model's output layer does
+    #[arg(long)]
+    exact_weights: bool,
+    /// Also time the tilings that were not chosen
+    #[arg(long)]
+    tilings: bool,
+    /// Print a JSON object for each case
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArg,
+}
+
+#[derive(clap::Args)]
+pub struct CaseArgs {
     /// Weight formats, in place of a suite's own
     #[arg(long, value_name = "TYPE", value_delimiter = ',')]
     format: Vec<Format>,
@@ -26,14 +43,15 @@ pub struct Args {
     /// What a product rounds its activations to: auto, native or int8
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
-    /// Also time the tilings that were not chosen
-    #[arg(long)]
-    tilings: bool,
-    /// Print a JSON object for each case
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    device: DeviceArg,
+}
+
+impl CaseArgs {
+    pub fn options(self) -> Options {
+        let mut options = Options::default();
+        (options.formats, options.tokens, options.shapes) = (self.format, self.tokens, self.shape);
+        options.activations = self.activations;
+        options
+    }
 }
 
 fn size(text: &str) -> Result<usize> {
@@ -60,9 +78,8 @@ pub fn run(args: Args) -> Result<()> {
         writeln!(io::stdout(), "{preamble}\n{}", row(titles.map(String::from)))?;
     }
 
-    let mut options = Options::default();
-    (options.formats, options.tokens, options.shapes) = (args.format, args.tokens, args.shape);
-    (options.activations, options.tilings) = (args.activations, args.tilings);
+    let mut options = args.cases.options();
+    (options.exact_weights, options.tilings) = (args.exact_weights, args.tilings);
     let print = |case: Measurement| -> Result<()> {
         let line = if args.json { as_json(&case, &limits) } else { as_text(&case, &limits) };
         Ok(writeln!(io::stdout(), "{line}")?)

@@ -9,6 +9,7 @@ mod inspect;
 mod perplexity;
 mod quantize;
 mod run;
+mod tune;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -19,6 +20,7 @@ pub enum Command {
     Dequantize(dequantize::Args),
     Inspect(inspect::Args),
     Bench(bench::Args),
+    Tune(tune::Args),
     Check(check::Args),
     Devices(devices::Args),
 }
@@ -33,6 +35,7 @@ impl Command {
             Self::Dequantize(args) => dequantize::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Bench(args) => bench::run(args),
+            Self::Tune(args) => tune::run(args),
             Self::Check(args) => check::run(args),
             Self::Devices(args) => devices::run(args),
         }

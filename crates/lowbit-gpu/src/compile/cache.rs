@@ -24,11 +24,15 @@ pub(super) fn key<'a>(parts: impl IntoIterator<Item = &'a str>) -> u128 {
     hash.digest128()
 }
 
+/// Where compiled kernels are kept, if the user has a home or has named a folder.
+pub fn cache_folder() -> Option<PathBuf> {
+    let standard = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    variable("LOWBIT_CACHE").or_else(|| Some(standard()?.join("lowbit").join("kernels")))
+}
+
 impl Cache {
     pub fn of_user() -> Option<Self> {
-        let standard = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        let directory = variable("LOWBIT_CACHE").or_else(|| Some(standard()?.join("lowbit").join("kernels")))?;
-        Some(Self { directory })
+        Some(Self { directory: cache_folder()? })
     }
 
     pub fn load(&self, key: u128) -> Option<Output> {

@@ -12,6 +12,7 @@ mod unit;
 use std::time::Instant;
 
 use self::cache::Cache;
+pub use self::cache::cache_folder;
 use self::clang::Clang;
 use self::hiprtc::Hiprtc;
 use self::nvrtc::Nvrtc;

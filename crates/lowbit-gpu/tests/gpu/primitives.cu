@@ -10,6 +10,7 @@ enum class Op {
   QuadMax,
   FromQuarter,
   PermuteBytes,
+  SpreadSigns,
   AndOr,
   SelectBits,
   BothHalves,
@@ -51,6 +52,7 @@ struct Apply {
       case Op::QuadMax: return wave_max<4>(a);
       case Op::FromQuarter: return from_quarter(a);
       case Op::PermuteBytes: return permute_bytes(a, b, c & 0x7777);
+      case Op::SpreadSigns: return spread_signs(a);
       case Op::AndOr: return and_or(a, b, c);
       case Op::SelectBits: return select_bits(a, b, c);
       case Op::BothHalves: return both_low(a) ^ both_high(b);

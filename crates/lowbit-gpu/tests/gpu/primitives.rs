@@ -41,6 +41,7 @@ enum Op {
     QuadMax,
     FromQuarter,
     PermuteBytes,
+    SpreadSigns,
     AndOr,
     SelectBits,
     BothHalves,
@@ -113,6 +114,7 @@ fn bit_operations_pick_the_right_bits(gpu: &Gpu) {
     check(gpu, Op::AndOr, &cases, |_, [a, mask, bits]| (a & mask) | bits);
     check(gpu, Op::SelectBits, &cases, |_, [mask, a, b]| (a & mask) | (b & !mask));
     check(gpu, Op::BothHalves, &cases, |_, [a, b, _]| ((a & 0xFFFF) ^ (b >> 16)) * 0x10001);
+    check(gpu, Op::SpreadSigns, &cases, |_, [a, ..]| u32::from_le_bytes(a.to_le_bytes().map(|byte| byte / 128 * 255)));
     check(gpu, Op::PermuteBytes, &cases, |_, [low, high, selector]| {
         let bytes = [low.to_le_bytes(), high.to_le_bytes()].concat();
         u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift & 7) as usize]))

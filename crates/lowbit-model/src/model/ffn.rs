@@ -77,6 +77,13 @@ impl FeedForward {
         }
     }
 
+    pub fn projections(&self) -> Vec<&Projection> {
+        match self {
+            Self::Dense(dense) => vec![&dense.expand, &dense.contract],
+            Self::Mixed(mixed) => vec![&mixed.scorer],
+        }
+    }
+
     /// How many of the gate and the up projection pass through [`Scratch::expanded`].
     fn stored_expansions(&self) -> usize {
         match self {

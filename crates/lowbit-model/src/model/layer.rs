@@ -154,6 +154,8 @@ pub(super) struct Product {
     pub weight: Weight,
     pub bias: Option<Tensor>,
     pub activations: Activations,
+    /// Whether a GPU must not round the weight.
+    pub exact: bool,
 }
 
 impl Projection {
@@ -167,8 +169,9 @@ impl Projection {
 
     pub fn run(&self, stream: &Stream, x: View, mut y: ViewMut) -> Result<()> {
         let mut first = 0;
-        for Product { weight, bias, activations } in &self.0 {
+        for Product { weight, bias, activations, exact } in &self.0 {
             let linear = bias.iter().fold(Linear::new(weight).activations(*activations), Linear::bias);
+            let linear = if *exact { linear.exact_weights() } else { linear };
             linear.run(stream, x, y.view_mut().narrow(1, first..first + weight.rows())?)?;
             first += weight.rows();
         }

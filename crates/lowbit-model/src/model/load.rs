@@ -56,7 +56,9 @@ impl Model {
 
         // A tensor is in memory twice while it is packed, so the largest go first.
         let tied = checkpoint.entry(OUTPUT).is_none();
-        let output = loader.projection(&[if tied { EMBEDDING } else { OUTPUT }.into()])?;
+        let mut output = loader.projection(&[if tied { EMBEDDING } else { OUTPUT }.into()])?;
+        // The rows share a large common part, which cancels among the logits but whose rounding errors would not.
+        output.0.iter_mut().for_each(|product| product.exact = true);
         let embedding = if tied { None } else { loader.table(EMBEDDING)? };
         let model = Self {
             dtype,
@@ -135,7 +137,7 @@ impl<'a> Loader<'a> {
         let product = |entries: &[&'a Entry]| {
             let weight = self.stack(entries)?;
             let bias = self.vector(&Vec::from_iter(entries.iter().copied().map(bias_of)))?;
-            Ok(Product { activations: self.activations(weight.format()), weight, bias })
+            Ok(Product { activations: self.activations(weight.format()), weight, bias, exact: false })
         };
         self.present(names).chunk_by(|a, b| kind(a) == kind(b)).map(product).collect::<Result<_>>().map(Projection)
     }

@@ -41,6 +41,15 @@ impl Model {
         &self.config
     }
 
+    /// The matrices of its layers as they are multiplied, experts apart. Those that share an input may be one.
+    pub fn layer_weights(&self) -> impl Iterator<Item = &Weight> {
+        let projections = self
+            .layers
+            .iter()
+            .flat_map(|layer| [vec![&layer.qkv, &layer.attention_output], layer.ffn.projections()].concat());
+        projections.flat_map(|projection| &projection.0).map(|product| &product.weight)
+    }
+
     /// Runs the workspace's tokens through the layers, and adds their keys and values to the cache. `observe` is
     /// called after each block of each layer, while the buffers still hold the inputs of its products.
     ///

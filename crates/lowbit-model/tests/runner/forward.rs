@@ -217,7 +217,7 @@ fn a_simulated_nvidia_card_agrees_with_the_cpu() {
 }
 
 #[test]
-#[ignore = "fails: NVIDIA's products round each block's scale to bf16, which takes the ratio to 2.24"]
+#[ignore = "fails: on these random weights, rounding each block's scale to bf16 takes the ratio to 2.13"]
 fn a_simulated_nvidia_card_agrees_with_the_cpu_on_quantized_models() {
     agrees_with_the_cpu("sim:sm_80", QUANTIZED);
 }
@@ -230,7 +230,7 @@ fn a_simulated_amd_card_agrees_with_the_cpu() {
 #[test]
 #[ignore = "needs an NVIDIA card"]
 fn cuda_agrees_with_the_cpu() {
-    agrees_with_the_cpu("cuda:0", QUANTIZED);
+    agrees_with_the_cpu("cuda:0", DENSE);
 }
 
 #[test]

@@ -6,6 +6,7 @@
 
 mod accuracy;
 mod limits;
+mod tune;
 
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use std::time::Duration;
 pub(crate) use accuracy::{poison, sampled_error, sampled_rows_error};
 pub use limits::Limits;
 use rayon::prelude::*;
+pub use tune::{tune, tunings_path};
 
 use crate::{Activations, DeviceKind, Error, Format, Result, Stream, ops};
 
@@ -31,7 +33,9 @@ pub struct Options {
     pub shapes: Vec<[usize; 2]>,
     /// The kind of activations.
     pub activations: Activations,
-    /// Whether to time every tiling that could serve a case, after the one that is chosen.
+    /// Whether a `Linear` asks for [exact weights](crate::Linear::exact_weights).
+    pub exact_weights: bool,
+    /// Whether to time every tiling that could serve a case, after the built-in choice.
     pub tilings: bool,
 }
 

@@ -30,7 +30,11 @@ fn products(device: &Device, format: Format) -> Result<()> {
         let weight = unsafe { Weight::hollow(&stream, format, [n, k]) }?;
         for &(dtype, activations) in &kinds[..if format.is_dense() { 2 } else { 3 }] {
             let (x, mut y) = (Tensor::zeros(&stream, dtype, [m, k])?, Tensor::zeros(&stream, dtype, [m, n])?);
-            Linear::new(&weight).activations(activations).run(&stream, &x, &mut y)?;
+            let linear = Linear::new(&weight).activations(activations);
+            linear.run(&stream, &x, &mut y)?;
+            if dtype == DType::F16 {
+                linear.exact_weights().run(&stream, &x, &mut y)?;
+            }
         }
     }
     Ok(())

@@ -33,11 +33,11 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
                 let problem = match copies[0].stack.on(stream, "bench")? {
                     Placed::Cpu(..) => None,
                     Placed::Gpu(queue, packed) => {
-                        let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8);
+                        let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8, false);
                         Some(problem(queue, packed, &copies[0], set(0)?, operand))
                     }
                 };
-                let tilings = tilings(problem, options);
+                let tilings = tilings(problem, None, options);
                 on_all_cores(stream, &tilings, |stream, &tiling| {
                     op(0, tiling).run(stream, &x, set(0)?, &mut new_y(stream)?)
                 })?;

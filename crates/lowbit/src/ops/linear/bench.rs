@@ -1,4 +1,4 @@
-use super::gpu::{Operand, Problem, Tiling};
+use super::gpu::{Operand, Problem, Tiling, Tunings};
 use crate::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
 use crate::check::Random;
 use crate::weight::Placed;
@@ -45,16 +45,23 @@ fn suite(
             let copies = (0..COLD_BYTES.div_ceil(blocks.len().max(1)).min(256)).map(|_| Weight::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let activations = options.activations.resolve(stream, format);
-            let linear = |copy: usize, tiling| Linear { tiling, ..Linear::new(&copies[copy]).activations(activations) };
+            let linear = |copy: usize, tiling| Linear {
+                tiling,
+                exact: options.exact_weights,
+                ..Linear::new(&copies[copy]).activations(activations)
+            };
 
-            let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8);
+            let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8, options.exact_weights);
             let mut cases = Vec::new();
             for &m in tokens {
-                let problem = match copies[0].on(stream, "bench")? {
-                    Placed::Cpu(..) => None,
-                    Placed::Gpu(queue, packed) => Some(Problem::new(queue.gpu(), packed, m, operand)),
+                let (problem, tuned) = match copies[0].on(stream, "bench")? {
+                    Placed::Cpu(..) => (None, None),
+                    Placed::Gpu(queue, packed) => {
+                        let problem = Problem::new(queue.gpu(), packed, m, operand);
+                        (Some(problem), Tunings::of_process().find(queue.gpu(), packed, &problem))
+                    }
                 };
-                cases.extend(tilings(problem, options).into_iter().map(|tiling| (m, tiling)));
+                cases.extend(tilings(problem, tuned, options).into_iter().map(|tiling| (m, tiling)));
             }
             on_all_cores(stream, &cases, |stream, &(m, tiling)| {
                 linear(0, tiling).run(
@@ -87,9 +94,11 @@ fn suite(
     Ok(())
 }
 
-/// The chosen tiling, and if they are asked for the others after it. The CPU has neither a problem nor a tiling.
-pub(crate) fn tilings(problem: Option<Problem>, options: &Options) -> Vec<Option<Tiling>> {
-    let Some(problem) = problem else { return vec![None] };
-    let (chosen, others) = (problem.choose(), if options.tilings { problem.candidates() } else { Vec::new() });
-    [chosen].into_iter().chain(others.into_iter().filter(|&other| other != chosen)).map(Some).collect()
+/// The tiling that a call would take, or if they are asked for all the candidates. The CPU has no problem and no tiling.
+pub(crate) fn tilings(problem: Option<Problem>, tuned: Option<Tiling>, options: &Options) -> Vec<Option<Tiling>> {
+    match problem {
+        None => vec![None],
+        Some(problem) if options.tilings => problem.candidates().into_iter().map(Some).collect(),
+        Some(problem) => vec![tuned.or(Some(problem.choose()))],
+    }
 }

@@ -24,6 +24,9 @@ pub(crate) fn cases() -> Vec<Case> {
             }
         }
     }
+    for &format in Format::ALL {
+        cases.push(Case::new(format!("linear/{format}/exact"), move |trial| exact(trial, format)));
+    }
     for tiling in Tiling::samples() {
         let needs = if tiling.is_hopper() { Needs::Hopper } else { Needs::Gpu };
         cases.push(Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
@@ -76,12 +79,13 @@ struct Call {
     y: DType,
     bias: Option<DType>,
     placements: [Placement; 2],
+    exact: bool,
     tiling: Option<Tiling>,
 }
 
 impl Call {
     fn new(m: usize, kind: Kind) -> Self {
-        Self { m, kind, y: kind.0, bias: None, placements: [Placement::Plain; 2], tiling: None }
+        Self { m, kind, y: kind.0, bias: None, placements: [Placement::Plain; 2], exact: false, tiling: None }
     }
 }
 
@@ -111,7 +115,8 @@ impl Known {
         trial.context(format!("{:?}, {call}", self.weight));
         let (x_values, x) = trial.gaussian(call.kind.0, &[m, k], call.placements[0])?;
         let bias = call.bias.map(|dtype| trial.gaussian(dtype, &[n], call.placements[1])).transpose()?;
-        let mut linear = Linear { tiling: call.tiling, ..Linear::new(&self.weight).activations(call.kind.1) };
+        let mut linear =
+            Linear { tiling: call.tiling, exact: call.exact, ..Linear::new(&self.weight).activations(call.kind.1) };
         let mut want = reference(&x_values, &self.values, [m, n, k]);
         if let Some((values, bias)) = &bias {
             linear = linear.bias(bias.view());
@@ -123,7 +128,7 @@ impl Known {
         }
         let [first, second] = outputs;
         let (first, second) = (trial.read(&first?)?, trial.read(&second?)?);
-        trial.close(&first, &want, bound(self.weight.format(), call.kind, call.y));
+        trial.close(&first, &want, if call.exact { 1e-5 } else { bound(self.weight.format(), call.kind, call.y) });
         trial.identical(&second, &first);
         Ok(())
     }
@@ -145,6 +150,12 @@ fn small(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
     known.check(trial, Call { bias: Some(kind.0), ..Call::new(70, kind) })?;
     let blocks = trial.random.arbitrary(format, 300 * 256)?;
     Known::from_blocks(trial, format, [300, 256], &blocks)?.check(trial, Call { y: DType::F32, ..Call::new(5, kind) })
+}
+
+/// With nothing rounded, only the error of the f32 sums is left.
+fn exact(trial: &mut Trial, format: Format) -> Result<()> {
+    let (known, kind) = (Known::gaussian(trial, format, 75, 605, 0.04)?, trial.random.pick(&[BF16, F16]));
+    [3, 40].into_iter().try_for_each(|m| known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(m, kind) }))
 }
 
 /// Shapes on which a real card takes its other kernels.

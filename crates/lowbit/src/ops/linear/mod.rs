@@ -38,6 +38,7 @@ pub struct Linear<'a> {
     weight: &'a Weight,
     bias: Option<View<'a>>,
     activations: Activations,
+    exact: bool,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
     pub(crate) tiling: Option<gpu::Tiling>,
 }
@@ -49,12 +50,14 @@ pub(crate) struct Operands<'a> {
     pub bias: Option<View<'a>>,
     /// Whether the activations are encoded to int8.
     pub int8: bool,
+    /// Whether the weight must not be rounded.
+    pub exact: bool,
 }
 
 impl<'a> Linear<'a> {
     /// A product with no bias and [`Activations::Auto`].
     pub fn new(weight: &'a Weight) -> Self {
-        Self { weight, bias: None, activations: Activations::Auto, tiling: None }
+        Self { weight, bias: None, activations: Activations::Auto, exact: false, tiling: None }
     }
 
     /// Adds a bias of shape `[N]`, in any float type, before the result is rounded.
@@ -65,6 +68,14 @@ impl<'a> Linear<'a> {
     /// Chooses the precision of the activations.
     pub fn activations(self, activations: Activations) -> Self {
         Self { activations, ..self }
+    }
+
+    /// Multiplies by the weight's exact values, as the CPU and int8 activations always do.
+    ///
+    /// Otherwise a GPU rounds each to the activations' 16 bits, which a model notices most in its output layer. This
+    /// costs little for a few tokens, and several times the time for many.
+    pub fn exact_weights(self) -> Self {
+        Self { exact: true, ..self }
     }
 
     /// `x` is `[…, K]` and `y` is `[…, N]`, each f32, f16 or bf16, with any strides that make them matrices.
@@ -84,7 +95,7 @@ impl<'a> Linear<'a> {
         }
         let int8 = x.is_int8(stream, OP, self.activations, weight.format())?;
 
-        let operands = Operands { x: x.rows(OP)?, y: y.rows(OP)?, bias: self.bias, int8 };
+        let operands = Operands { x: x.rows(OP)?, y: y.rows(OP)?, bias: self.bias, int8, exact: self.exact };
         let m = operands.y.shape()[0];
         require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");
         match placed {

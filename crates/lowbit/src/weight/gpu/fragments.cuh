@@ -17,6 +17,13 @@ struct Fragments {
       }
     }
   }
+
+  // Pair h of the codes of step s, less CENTRE and over UNIT, exactly.
+  static constexpr f32 UNIT = 1;
+  static DEV u32 centred(u32 codes, int s, int h) {
+    const u32 pair = Tile<F>::template pair<0>(codes, s, h) >> s * F::ODD_SHIFT;
+    return pack2<T>((f32)(pair & 0xFF) - F::CENTRE, (f32)(pair >> 16) - F::CENTRE);
+  }
 };
 
 // A dense weight of the operands' type is its own operand, and its gain is 1.
@@ -52,7 +59,7 @@ struct Fragments<F, T> {
   DEV void set(const Tile<F>& new_tile, f32 gain) {
     tile = new_tile;
     // The inverse of what a code of 1 is worth when it meets its multiplier.
-    const f32 unit = ONE_FMA ? gain * 128 * 0x1p126f : BF16 ? gain * 128 : gain;
+    const f32 unit = ONE_FMA ? gain * 128 * 0x1p126f : gain * UNIT;
     const f32 odd_unit = ONE_FMA ? unit / (1 << F::ODD_SHIFT) : unit;
     UNROLL for (int span = 0; span < OWNED; span++) {
       UNROLL for (int i = 0; i < WORDS * PARTS; i++) {
@@ -77,15 +84,18 @@ struct Fragments<F, T> {
         const u32 multiplier = s && !F::HAS_OFFSET ? both_high(word) : both_low(word);
         const u32 addend = F::HAS_OFFSET ? both_high(word) : !ONE_FMA ? 0 : s ? both_high(addends) : both_low(addends);
         UNROLL for (int h = 0; h < 2; h++) {
-          const u32 pair = Tile<F>::template pair<BF16 ? 0 : 0x64>(codes[p][s], s, h);
-          a[s][p][h] = fma2<T>(ONE_FMA ? pair : centred(pair, s * F::ODD_SHIFT), multiplier, addend);
+          const u32 pair = ONE_FMA ? Tile<F>::template pair<0>(codes[p][s], s, h) : centred(codes[p][s], s, h);
+          a[s][p][h] = fma2<T>(pair, multiplier, addend);
         }
       }
     }
   }
 
-  // code - CENTRE, exactly; in bf16, over 128.
-  static DEV u32 centred(u32 pair, int shift) {
+  // Pair h of the codes of step s, less CENTRE and over UNIT, exactly.
+  static constexpr f32 UNIT = BF16 ? 128 : 1;
+  static DEV u32 centred(u32 codes, int s, int h) {
+    const u32 pair = Tile<F>::template pair<BF16 ? 0 : 0x64>(codes, s, h);
+    const int shift = s * F::ODD_SHIFT;
     if constexpr (BF16) {
       return fma2<T>(pair, twice(0x1p126f / (1 << shift)), twice(-F::CENTRE / 128.f));
     } else {

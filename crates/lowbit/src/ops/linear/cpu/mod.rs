@@ -32,7 +32,7 @@ const TILE: usize = 64;
 /// The fewest products that are worth a task.
 const LEAST_PRODUCTS: usize = 1 << 15;
 
-pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8 }: Operands) -> Result<()> {
+pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8, .. }: Operands) -> Result<()> {
     let (tokens, to) = (y.shape()[0], [y.strides()[0], y.strides()[1]]);
     let (x, y, bias) = (Source::new(&x), Writer::new(&mut y), bias.map(|bias| (Reader::new(&bias), bias.strides()[0])));
     let write = |first_token: usize, row: usize, sums: &mut [Sums]| {

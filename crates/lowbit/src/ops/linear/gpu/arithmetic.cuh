@@ -9,6 +9,7 @@ using Sums = f32[Matrix::SUMS];
 struct Lines {
   const u8* first;
   int stride, last;
+  int chunks = 1 << 30;  // those that hold any of the weight's columns
 
   DEV const u8* operator[](int token) const { return first + min(token, last) * stride; }
 };
@@ -37,7 +38,52 @@ struct Arithmetic {
   }
 };
 
-// int8, as `EncodeInt8` writes it: exact integer sums for each group, scaled in f32.
+// f16 or bf16 again, but no weight is rounded: T holds the codes exactly, and each group's sums are scaled in f32.
+template <class T>
+struct Exact;
+template <class F, class T>
+struct Arithmetic<F, Exact<T>> {
+  using Rounded = Arithmetic<F, T>;
+  using Tokens = typename Rounded::Tokens;
+  static constexpr int CHUNK_BYTES = Rounded::CHUNK_BYTES, STEPS = F::GROUP / 16;
+  struct Weights {
+    Matrix::A codes[2][2];
+    Scale scales[2][2][Matrix::A_PARTS];
+  };
+  Tile<F> tile;
+
+  DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
+  DEV void prepare(Weights& w, int chunk) const {
+    UNROLL for (int j = 0; j < 2; j++) {
+      Matrix::A codes;
+      tile.codes(2 * chunk + j, codes);
+      tile.scales(2 * chunk + j, w.scales[j]);
+      UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+        UNROLL for (int i = 0; i < 4; i++) w.codes[j][i / 2][p][i % 2] =
+            Fragments<F, T>::centred(codes[p][i / 2], i / 2, i % 2);
+      }
+    }
+  }
+  static DEV void load(Tokens& x, Lines lines, int token) { Rounded::load(x, lines, token); }
+  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+    Matrix::A ones;
+    UNROLL for (Quad& quad : ones) quad = {pack2<T>(1, 1), pack2<T>(1, 1)};
+    UNROLL for (int first = 0; first < 4; first += STEPS) {
+      Sums dots = {}, totals = {};
+      UNROLL for (int s = first; s < first + STEPS; s++) {
+        Matrix::multiply<T>(dots, w.codes[s / 2][s % 2], x.spans[s / 2][s % 2]);
+        if (F::HAS_OFFSET) Matrix::multiply<T>(totals, ones, x.spans[s / 2][s % 2]);
+      }
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
+        const auto [factor, offset] = w.scales[first / 2][first % 2][Matrix::sum_part(i)];
+        sums[i] = fma(dots[i], factor * Fragments<F, T>::UNIT, sums[i]);
+        if (F::HAS_OFFSET) sums[i] = fma(totals[i], fma(factor, F::CENTRE, -offset), sums[i]);
+      }
+    }
+  }
+};
+
+// int8, as `Prepare` writes it: exact integer sums for each group, scaled in f32.
 template <class F>
 struct Arithmetic<F, i8> {
   static constexpr int CHUNK_BYTES = sizeof(Int8Chunk), GROUPS = 32 / F::GROUP;
@@ -130,6 +176,7 @@ struct Arithmetic<F, f32> {
 template <bool SPARING = false, class Math, int TILES, int GROUPS>
 DEV void accumulate(Sums (&sums)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
   UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
+    if (chunk > first && chunk - first >= lines.chunks) break;
     typename Math::Weights weights[TILES];
     UNROLL for (int t = 0; t < TILES; t++) tiles[t].prepare(weights[t], chunk);
     UNROLL for (int g = 0; g < GROUPS; g++) {

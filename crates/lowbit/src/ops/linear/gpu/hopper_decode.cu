@@ -67,7 +67,11 @@ struct HopperDecode {
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
         shared.x_ring.await(x);
-        accumulate(sums, math, 0, CHUNKS, {shared.x[x.slot].lines[0], LINE, TOKENS - 1});
+        Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS - 1};
+        // The test for the end also keeps the assembler from starting every chunk's sums at once, and spilling them.
+        if (!SAME<X, f16> && !SAME<X, bf16>)
+          lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
+        accumulate(sums, math, 0, CHUNKS, lines);
         shared.x_ring.release_from_wave(x.slot);
       }
     } else if (wave == WAVES && lane_index() == 0) {

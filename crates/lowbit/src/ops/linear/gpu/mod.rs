@@ -1,12 +1,15 @@
 //! Launching the product on a GPU.
 
+mod candidates;
 mod choice;
 mod prepare;
 mod tiling;
+mod tuning;
 
 use lowbit_gpu::{In, Out, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
 pub(crate) use prepare::{Operand, Rows, prepare};
 pub(crate) use tiling::{Problem, Routing, Tiling};
+pub(crate) use tuning::Tunings;
 
 use super::Operands;
 use crate::weight::gpu::{DECODERS, Packed};
@@ -122,8 +125,8 @@ impl LinearArgs {
 }
 
 pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: Option<Tiling>) -> Result<()> {
-    let Operands { x, y, bias, int8 } = operands;
-    let operand = Operand::choose(weight.layout.format, x.view.dtype(), int8);
+    let Operands { x, y, bias, int8, exact } = operands;
+    let operand = Operand::choose(weight.layout.format, x.view.dtype(), int8, exact);
     let problem = Problem::new(stream.gpu(), weight, y.shape()[0], operand);
     let (x, _scratch) = Rows::prepared(stream, x, operand, 0)?;
     let mut args = LinearArgs::new(stream, weight, &problem, &x, &y);
@@ -131,8 +134,10 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
         (args.bias, args.bias_stride) = (bias.input(stream), bias.strides()[0] as u64);
         args.bias_type = type_code(bias.dtype());
     }
+    let tuned = || Tunings::of_process().find(stream.gpu(), weight, &problem);
+    let tiling = tiling.or_else(tuned).unwrap_or_else(|| problem.choose());
     // SAFETY: the arguments describe the checked operands.
-    unsafe { launch(stream, weight, &problem, tiling.unwrap_or_else(|| problem.choose()), &x, &y, args) }
+    unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
 }
 
 /// Runs a main loop.

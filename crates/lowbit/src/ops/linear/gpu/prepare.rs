@@ -17,18 +17,42 @@ static PREPARE: Template =
 /// What the main loop multiplies in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operand {
+    /// The weight is rounded to this type.
     Float(DType),
+    /// The weight's codes meet activations of this type, and its scales meet the sums.
+    Exact(DType),
     Int8,
 }
 
 impl Operand {
-    pub fn choose(format: Format, x: DType, int8: bool) -> Self {
-        match (x, format) {
+    pub fn choose(format: Format, x: DType, int8: bool, exact: bool) -> Self {
+        // Only bf16 has f32's range.
+        let narrow = if x == DType::F32 { DType::Bf16 } else { x };
+        match (format, x) {
             _ if int8 => Self::Int8,
-            (DType::F32, Format::F32) => Self::Float(DType::F32),
-            // Only bf16 has f32's range.
-            (DType::F32, _) => Self::Float(DType::Bf16),
-            _ => Self::Float(x),
+            (Format::F32, DType::F32) => Self::Float(DType::F32),
+            (Format::Bf16, _) | (Format::F16, DType::F16) => Self::Float(narrow),
+            _ if !exact => Self::Float(narrow),
+            _ if format.is_dense() => Self::Float(DType::F32),
+            _ => Self::Exact(narrow),
+        }
+    }
+
+    /// The type of the activations, unless they are encoded.
+    fn float(self) -> Option<DType> {
+        match self {
+            Self::Float(dtype) | Self::Exact(dtype) => Some(dtype),
+            Self::Int8 => None,
+        }
+    }
+
+    /// A name that operands of the same speed share.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Float(DType::F32) => "f32",
+            Self::Float(_) => "native",
+            Self::Exact(_) => "exact",
+            Self::Int8 => "int8",
         }
     }
 
@@ -39,10 +63,7 @@ impl Operand {
 
     /// The bytes of 64 columns.
     pub fn chunk_bytes(self) -> usize {
-        match self {
-            Self::Float(dtype) => 64 * dtype.size(),
-            Self::Int8 => 96,
-        }
+        self.float().map_or(96, |dtype| 64 * dtype.size())
     }
 }
 
@@ -50,6 +71,8 @@ impl From<Operand> for Param {
     fn from(operand: Operand) -> Self {
         match operand {
             Operand::Float(dtype) => dtype.into(),
+            Operand::Exact(DType::F16) => "Exact<f16>".into(),
+            Operand::Exact(_) => "Exact<bf16>".into(),
             Operand::Int8 => "i8".into(),
         }
     }
@@ -76,7 +99,7 @@ impl Rows {
     /// first `reserved` bytes of that memory are the caller's.
     pub fn prepared(stream: &Stream, x: Input, operand: Operand, reserved: usize) -> Result<(Self, Option<Scratch>)> {
         let (view, reserved) = (x.view, reserved.next_multiple_of(256));
-        let is_ready = x.is_encoded() || operand == Operand::Float(view.dtype());
+        let is_ready = x.is_encoded() || operand.float() == Some(view.dtype());
         if let Some(rows) = Self::of(&view, view.input(stream)).filter(|_| is_ready) {
             return Ok((rows, (reserved > 0).then(|| stream.scratch(reserved)).transpose()?));
         }
@@ -105,7 +128,8 @@ impl Rows {
 /// `out` is this stream's address of that many bytes, aligned to 16.
 pub(crate) unsafe fn prepare(stream: &Stream, x: View, operand: Operand, out: Out) -> Result<Rows> {
     let (m, k) = (x.shape()[0], x.shape()[1]);
-    let (bytes, kernel) = (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.into()])?);
+    let to = operand.float().map_or(operand.into(), Param::from);
+    let (bytes, kernel) = (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), to])?);
     let (strides, quads) = ([x.strides()[0] as u64, x.strides()[1] as u64], 16 * k.div_ceil(64) as u32);
     let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, quads };
     // SAFETY: the kernel reads `x` within its shape, and writes the rows that the caller has room for.

@@ -166,7 +166,7 @@ impl Tiling {
         let prefill = |(tokens, warpgroups, cluster)| Self::Prefill { tokens, warpgroups, cluster };
         let decodes =
             [decode(1, [1, 7, 2, 1]), decode(8, [1, 2, 4, 2]), decode(16, [2, 2, 1, 1]), decode(32, [1, 3, 2, 3])];
-        let prefills = [(32, 4, 1), (48, 3, 3), (64, 2, 4), (128, 2, 1), (128, 2, 2), (256, 2, 1)].map(prefill);
+        let prefills = [(32, 4, 1), (64, 3, 3), (64, 2, 4), (128, 2, 1), (128, 2, 2), (256, 2, 1)].map(prefill);
         [&super::choice::PORTABLE[..], &decodes, &prefills].concat()
     }
 
@@ -175,7 +175,7 @@ impl Tiling {
         let indexed = [2, 8].map(|k_split| super::choice::indexed(8, k_split));
         let decode = Self::Decode { tokens: 1, tiles: 1, row_waves: 3, k_split: 2, cluster: 1, slots: [2, 4] };
         let prefill = |(tokens, warpgroups)| Self::Prefill { tokens, warpgroups, cluster: 1 };
-        let prefills = [(64, 3), (128, 2), (256, 2)].map(prefill);
+        let prefills = [(64, 3), (128, 3), (256, 2)].map(prefill);
         [&indexed[..], &super::choice::PORTABLE, &[decode], &prefills].concat()
     }
 

@@ -10,7 +10,10 @@ struct Lattice : Strand<8 * SIGNS + 8 * ENTRIES * INDEX_BITS + 256 / SCALE_GROUP
   static constexpr int INDICES = 8 * SIGNS, SCALES = INDICES + 8 * ENTRIES * INDEX_BITS;
 
   DEV u32 entry(const u8* codebook, int index) const {
-    return ((const u32*)codebook)[this->own.get(INDICES + index * INDEX_BITS, INDEX_BITS)];
+    const int start = INDICES + index * INDEX_BITS;
+    // One dot product takes out a byte and scales it, and spares the busy unit that shifts and masks. It is signed.
+    if (INDEX_BITS == 8) return *(const u32*)(codebook + 512 + dot4(this->own.words[start / 32], 4 << start % 32, 0));
+    return ((const u32*)codebook)[this->own.get(start, INDEX_BITS)];
   }
   // A nibble for each column, whose bit `span % 4` is its sign.
   DEV u32 signs(int span) const {
@@ -36,22 +39,24 @@ using Iq2Xxs = Iq2<8, 7, 32>;
 using Iq2Xs = Iq2<9, 7, 16>;
 using Iq2S = Iq2<10, 8, 16>;
 
-// An entry is the codes of four positive values, in units of 1 / DIVISOR.
-template <int INDEX_BITS, int SIGNS, int DIVISOR>
+// An entry is the codes of four positive values, which are ODD integers or else count quarters.
+template <int INDEX_BITS, int SIGNS, bool ODD>
 struct Iq3 : Lattice<2, INDEX_BITS, SIGNS, 32> {
   // The half that holds this strand's own pair comes first.
   DEV Quad run(int span, const u8* codebook) const {
     Quad halves;
     UNROLL for (int i = 0; i < 2; i++) {
-      const u32 codes = this->entry(codebook, 2 * span + i), signs = this->signs(span) >> 4 * (this->quarter / 2 ^ i);
-      halves[i] = codes - 2 * (codes & (signs >> span % 4 & 0x01010101) * 0x7F);
+      const u32 codes = this->entry(codebook, 2 * span + i), signs = this->signs(span) << 4 * (this->quarter / 2 == i);
+      const u32 minuses = spread_signs(signs << (3 - span % 4));
+      // Negating is taking each byte from 256, which flips all but the lowest bit of an odd one.
+      halves[i] = ODD ? codes ^ (minuses & 0xFEFEFEFE) : select_bits(minuses, 0x01010100 - codes, codes);
     }
     return halves;
   }
-  DEV Scale scale(int group) const { return {this->odd_scale(group) * (1.f / DIVISOR)}; }
+  DEV Scale scale(int group) const { return {this->odd_scale(group) * (ODD ? 1 : 0.25f)}; }
 };
-using Iq3Xxs = Iq3<8, 7, 4>;
-using Iq3S = Iq3<9, 8, 1>;
+using Iq3Xxs = Iq3<8, 7, false>;
+using Iq3S = Iq3<9, 8, true>;
 
 // A value is -1, 0 or 1, plus or minus an eighth. The levels count eighths.
 template <int OWN_BITS, int COMMON_BITS>

@@ -17,7 +17,7 @@ pub(super) fn rule(format: Format) -> Option<Rule> {
     // Of a span's eight half runs, those of strand `l`. It looks up first the one that holds its own pair.
     let halves = |l: usize| [2 * l + l / 2, 2 * l + 1 - l / 2];
     Some(match format {
-        Format::Iq2Xxs => rule("Iq2Xxs", ranks(&IQ2_XXS_GRID))
+        Format::Iq2Xxs => rule("Iq2Xxs", by_signed_byte(ranks(&IQ2_XXS_GRID)))
             .signs(&IN_ORDER[..7], |g, l| bits(6 + 8 * g, 7 * l, 1))
             .runs(|g, l| [bits(2 + 8 * g + l, 0, 8)])
             .per_group(|g| [bits(6 + 8 * g, 28, 4)])
@@ -32,7 +32,7 @@ pub(super) fn rule(format: Format) -> Option<Rule> {
             .runs(|g, l| [bits(2 + 4 * g + l, 0, 8), bits(66 + g, 2 * l, 2)])
             .per_group(nibble(74))
             .common([half(0)]),
-        Format::Iq3Xxs => rule("Iq3Xxs", codes(&IQ3_XXS_GRID))
+        Format::Iq3Xxs => rule("Iq3Xxs", by_signed_byte(codes(&IQ3_XXS_GRID)))
             .signs(&BY_HALVES[..7], |g, l| bits(66 + 4 * g, 7 * l, 1))
             .runs(|g, l| halves(l).map(|u| bits(2 + 8 * g + u, 0, 8)))
             .per_group(|g| [bits(66 + 4 * g, 28, 4)])
@@ -70,6 +70,13 @@ impl Rule {
             (0..8 * count).map(move |at| bits(0, sign(at), 1))
         })
     }
+}
+
+/// Reorders 256 entries so that their indices, read as signed, count from the middle.
+fn by_signed_byte(mut codebook: Vec<u8>) -> Vec<u8> {
+    let half = codebook.len() / 2;
+    codebook.rotate_left(half);
+    codebook
 }
 
 /// A grid with a code for each coordinate.
