@@ -47,6 +47,7 @@ enum Op {
     BothHalves,
     Fma,
     Sqrt,
+    Larger,
     RoundEven,
     Exp2,
     Log2,
@@ -131,6 +132,7 @@ fn float_operations_round_once(gpu: &Gpu) {
     };
     check(Op::Fma, |[x, y, z]| x.mul_add(y, z));
     check(Op::Sqrt, |[x, ..]| x.abs().sqrt());
+    check(Op::Larger, |[x, y, _]| (x * 2.0).max(y * 2.0));
     check(Op::RoundEven, |[x, ..]| x.round_ties_even());
 }
 

@@ -68,7 +68,7 @@ pub(crate) fn vector(view: View) -> Vec<f32> {
 }
 
 /// The sum of `term` over the pairs of two slices of one length, in a fixed order.
-#[inline]
+#[inline(always)]
 pub(crate) fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut sums = [0.0; LANES];

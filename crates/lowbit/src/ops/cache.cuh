@@ -91,7 +91,7 @@ struct CacheRow : Row {
     };
     const auto byte = [&](int e) -> u8 { return type == Q8_0 ? code(e) : (code(e) + 8) | (code(e + 16) + 8) << 4; };
     to[0] = finite ? scale.bits : 0x7E00;
-    _Pragma("unroll 4") for (int e = 0; e < (type == Q8_0 ? 32 : 16); e += 2) to[1 + e / 2] = byte(e) | byte(e + 1)
-                                                                                                            << 8;
+    const int bytes = type == Q8_0 ? BLOCK : BLOCK / 2;
+    _Pragma("unroll 4") for (int e = 0; e < bytes; e += 2) to[1 + e / 2] = byte(e) | byte(e + 1) << 8;
   }
 };

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::cpu::Cpu;
 use crate::cpu::rows::{load, store, sum_pairs};
+use crate::cpu::simd::{Isa, with_simd};
 use crate::error::Fault;
 use crate::{DType, Result, View};
 
@@ -48,7 +49,8 @@ pub(super) fn run(cpu: &Cpu, problem: &Problem, Outputs { mut out, mut log_sum_e
     }
     let work = tasks.iter().map(|task| task.rows.len() * task.sequence.keys(&task.rows).len() * problem.d).max();
     let together = THREAD_WORK.div_ceil(work.unwrap_or(0).max(1));
-    cpu.run_chunks(&mut tasks, together, |_, tasks| tasks.iter_mut().for_each(Task::attend));
+    let isa = cpu.isa;
+    cpu.run_chunks(&mut tasks, together, |_, tasks| tasks.iter_mut().for_each(|task| task.attend(isa)));
     for task in &tasks {
         for (row, result) in task.rows.clone().zip(&task.results) {
             store(&mut out, &task.index(row, 0), &result.sums);
@@ -98,7 +100,7 @@ impl Task<'_> {
         [if starts.is_some() { 0 } else { index }, self.kv_head * group + row % group, start + row / group, column]
     }
 
-    fn attend(&mut self) {
+    fn attend(&mut self, isa: Isa) {
         let (sequence, problem, d) = (self.sequence, self.sequence.problem, self.sequence.problem.d);
         let mut queries = vec![0.0; self.rows.len() * d];
         for (row, query) in self.rows.clone().zip(queries.chunks_mut(d)) {
@@ -123,11 +125,13 @@ impl Task<'_> {
                     continue;
                 }
                 let (scores, skipped) = (&mut scores[..seen.len()], (seen.start - first) * d);
-                for (score, key) in scores.iter_mut().zip(keys[skipped..].chunks(d)) {
-                    *score = problem.scale * sum_pairs(query, key, |q, k| q * k);
-                }
-                self.adjust(row, seen.start, scores);
-                result.absorb(scores, &values[skipped..]);
+                with_simd!(isa, _ => {
+                    for (score, key) in scores.iter_mut().zip(keys[skipped..].chunks_exact(d)) {
+                        *score = problem.scale * sum_pairs(query, key, |q, k| q * k);
+                    }
+                    self.adjust(row, seen.start, scores);
+                    result.absorb(scores, &values[skipped..]);
+                });
             }
         }
         self.rows.clone().zip(&mut results).for_each(|(row, result)| self.finish(row, result));
@@ -173,6 +177,7 @@ struct Softmax {
 }
 
 impl Softmax {
+    #[inline(always)]
     fn absorb(&mut self, scores: &[f32], values: &[f32]) {
         let peak = scores.iter().copied().fold(self.peak, f32::max);
         if peak > self.peak {

@@ -28,10 +28,12 @@ struct Softmax {
     UNROLL for (int h = 0; h < HELD; h++) fetched[h] = fetch(team.column(h));
     Chunk held[HELD];
     f32 peak = LOWEST;
-    const auto climb = [&](const Chunk& values) { UNROLL for (int e = 0; e < CHUNK; e++) peak = max(peak, values[e]); };
+    const auto climb = [&](const Chunk& values) {
+      UNROLL for (int e = 0; e < CHUNK; e++) peak = larger(peak, values[e]);
+    };
     UNROLL for (int h = 0; h < HELD; h++) climb(held[h] = scores(team.column(h), fetched[h]));
     ROLLED for (u32 at = rest; at < seen; at += Own::STRIDE) climb(scores(at, fetch(at)));
-    peak = team.reduce(peak, shared.peaks, [](f32 a, f32 b) { return max(a, b); });
+    peak = team.reduce(peak, shared.peaks, [](f32 a, f32 b) { return larger(a, b); });
 
     f32 sum = 0;
     const auto weigh = [&](Chunk values) {

@@ -37,8 +37,9 @@ fn prefill(trial: &mut Trial, dtype: DType, d: usize) -> Result<()> {
     Call::new(dtype, [1, 1], [131, 131], d).check(trial, &[131])?;
     Call::new(dtype, [6, 2], [23, 100], d).check(trial, &[23, 97])?;
     Call { causal: false, scale: Some(-0.2), ..Call::new(dtype, [2, 2], [17, 70], d) }.check(trial, &[65])?;
+    Call::new(dtype, [4, 1], [40, 700], d).check(trial, &[700, 384, 129, 40, 257])?;
     // So few rows that the keys are split.
-    Call::new(dtype, [2, 1], [20, 1100], d).check(trial, &[520]).map(drop)
+    Call::new(dtype, [2, 1], [40, 1100], d).check(trial, &[520]).map(drop)
 }
 
 /// The short lengths leave parts of a split cache empty.
@@ -124,9 +125,9 @@ fn large_scores(trial: &mut Trial) -> Result<()> {
 
 /// A bad query spoils its own row, and a bad key or value only the rows of its head that see it.
 fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
-    for ((dtype, d), queries) in KERNELS.into_iter().flat_map(|kernel| [(kernel, 6), (kernel, 40)]) {
+    for ((dtype, d), queries) in KERNELS.into_iter().flat_map(|kernel| [(kernel, 6), (kernel, 40), (kernel, 150)]) {
         for (operand, bad) in [(0, f32::NAN), (1, f32::NAN), (2, f32::NAN), (2, f32::INFINITY)] {
-            let (call, len) = (Call::new(dtype, [2, 2], [queries, 70], d), 70);
+            let (call, len) = (Call::new(dtype, [2, 2], [queries, 300], d), 300);
             let line = if operand == 0 { 3 } else { len - queries + 3 };
             let inputs = call.inputs(trial, &[len as u32], |values| values[operand][line * d + 9] = bad)?;
             let (got, want) =

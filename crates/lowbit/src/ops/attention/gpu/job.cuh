@@ -30,6 +30,11 @@ struct Partial {
     total = fma(other.total, others, total * own);
     peak = joint;
   }
+  DEV Chunk scaled(f32 factor) const {
+    Chunk values;
+    UNROLL for (int e = 0; e < CHUNK; e++) values[e] = sums[e] * factor;
+    return values;
+  }
 };
 static_assert(sizeof(Partial) == 48);
 
@@ -83,6 +88,9 @@ struct Job {
     return {max(0, key_len - 1 - later - args.before), max(0, key_len - max(0, later - args.after))};
   }
 
+  // The keys that are in the span of each of the first rows.
+  DEV Span common_span(u32 rows) const { return {span(rows - 1).begin, span(0).end}; }
+
   // The score for the product of a query and a key in its span, after the soft cap and the mask: -INFINITE if hidden.
   DEV f32 adjusted(f32 product, const Row& mask, i32 key) const {
     const f32 score = args.cap != 0 ? args.cap * tanh(product * args.scale_over_cap) : product * args.scale;
@@ -118,19 +126,25 @@ struct Job {
     return ((Partial*)args.partials)[((index * args.splits + split) * args.d + column) / CHUNK];
   }
 
+  // Ends a row's softmax over all its keys, and gives the factor for its sums.
+  DEV f32 close(u32 row, f32 peak, f32 total, bool writes_log_sum_exp) const {
+    f32 shrink = 1;
+    if (args.sinks.data) {
+      const f32 sink = Row(args.sinks).get(head(row)) * LOG2_E, joint = max(peak, sink);
+      shrink = exp2(peak - joint), total = fma(total, shrink, exp2(sink - joint)), peak = joint;
+    }
+    if (args.log_sum_exp.data && writes_log_sum_exp)
+      row_of(args.log_sum_exp, row).set(0, (peak + log2(total)) * (1 / LOG2_E));
+    return total == 0 ? 0 : shrink / total;
+  }
+
   // Writes the result over the block's keys: to the output if they are all, and otherwise for `Merge`.
-  DEV void finish(u32 row, u32 column, Partial partial, bool whole) const {
+  DEV void finish(u32 row, u32 column, const Partial& partial, bool whole) const {
     if (!has(row) || column >= args.d) return;
-    if (!whole) {
+    if (whole) {
+      row_of(args.out, row).store(column, args.d, partial.scaled(close(row, partial.peak, partial.total, column == 0)));
+    } else {
       slot(row, column, split) = partial;
-      return;
     }
-    if (args.sinks.data) partial.absorb({{}, Row(args.sinks).get(head(row)) * LOG2_E, 1});
-    if (args.log_sum_exp.data && column == 0) {
-      row_of(args.log_sum_exp, row).set(0, (partial.peak + log2(partial.total)) * (1 / LOG2_E));
-    }
-    const f32 scale = partial.total == 0 ? 0 : 1 / partial.total;
-    UNROLL for (int e = 0; e < CHUNK; e++) partial.sums[e] *= scale;
-    row_of(args.out, row).store(column, args.d, partial.sums);
   }
 };

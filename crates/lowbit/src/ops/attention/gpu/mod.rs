@@ -49,7 +49,7 @@ const TEAMS: &[Source] = &[STRIDED, CACHE, POSITION, JOB, source!("teams.cu")];
 
 static FLASH: Template = Template {
     name: "FlashAttention",
-    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, source!("flash.cu")],
+    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, source!("mover.cuh"), source!("rows.cuh"), source!("flash.cu")],
     args: AttentionArgs::DECL,
 };
 static SCALAR: Template = Template { name: "ScalarAttention", sources: TEAMS, args: AttentionArgs::DECL };

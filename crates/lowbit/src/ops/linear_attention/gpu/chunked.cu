@@ -55,7 +55,7 @@ struct ChunkedPass {
       Chunk k = features(from_k[pass], channels(args.k, pass, args.d));
       // A query's scale cancels in the end, so it is chosen to keep the query and its weights in f16's range.
       f32 peak = 1e-30f;
-      UNROLL for (int e = 0; e < CHUNK; e++) peak = max(peak, q[e]);
+      UNROLL for (int e = 0; e < CHUNK; e++) peak = larger(peak, q[e]);
       const f32 scale = 0x1p-4f / wave_max<LINE_CHUNKS>(peak);
       // A weight of zero would not keep a NaN or an infinity in v from earlier queries, so it is moved to the key.
       const bool spoiled = wave_max<LINE_CHUNKS, u32>(is_spoiled<T>(from_v[pass]));
@@ -96,7 +96,7 @@ struct ChunkedPass {
   static DEV void recall(Results& results, const State& state, const Tiles& tiles) {
     f32 own[PARTS] = {}, peaks[PARTS], scales[PARTS];
     UNROLL for (const SumTile& tile : state) {
-      UNROLL for (int i = 0; i < SUMS; i++) own[Matrix::sum_part(i)] = max(own[Matrix::sum_part(i)], abs(tile[i]));
+      UNROLL for (int i = 0; i < SUMS; i++) own[Matrix::sum_part(i)] = larger(own[Matrix::sum_part(i)], abs(tile[i]));
     }
     UNROLL for (int p = 0; p < PARTS; p++) {
       peaks[p] = SAME<T, f16> ? max(1e-30f, across_row(own, p, [](f32 a, f32 b) { return max(a, b); })) : 1;
@@ -139,8 +139,9 @@ struct ChunkedPass {
   template <int TILES, class Visit>
   static DEV void for_sums(SumTile (&sums)[TILES], int wave, Visit visit) {
     UNROLL for (int t = 0; t < TILES; t++) {
-      UNROLL for (int i = 0; i < SUMS; i++)
-          visit(sums[t][i], 16 * wave + sum_row(i), t * COLUMNS + Matrix::sum_column(i));
+      UNROLL for (int i = 0; i < SUMS; i++) {
+        visit(sums[t][i], 16 * wave + sum_row(i), t * COLUMNS + Matrix::sum_column(i));
+      }
     }
   }
 

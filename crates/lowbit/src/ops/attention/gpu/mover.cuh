@@ -1,0 +1,74 @@
+// Brings queries, keys and values to shared memory, in the 16-bit type T. A tile has LINES that are PITCH apart, and
+// says where a channel of a line is. Each of THREADS threads always moves the same chunk of every few lines.
+
+template <class T, int D, int THREADS>
+struct Mover {
+  static constexpr int LINE_CHUNKS = D / CHUNK, LINES_A_PASS = THREADS / LINE_CHUNKS;
+  using Words = Vec<u32, CHUNK / 2>;
+
+  static DEV u32 channel() { return thread_index() % LINE_CHUNKS * CHUNK; }
+  static DEV u32 line(int pass) { return thread_index() % THREADS / LINE_CHUNKS + pass * LINES_A_PASS; }
+  template <class Tile>
+  static DEV Words* place(Tile& tile, int pass) {
+    return (Words*)(tile.at(line(0), channel()) + pass * LINES_A_PASS * Tile::PITCH);
+  }
+
+  // Starts copies of queries that are aligned and of the type T, and converts others at once.
+  template <class Tile>
+  static DEV void fetch_queries(Tile& tile, const Job& job) {
+    const bool inside = channel() < job.args.d;
+    ROLLED for (int pass = 0; line(pass) < Tile::LINES; pass++) {
+      const Row q = job.row_of(job.args.q, line(pass));
+      if (q.aligned && q.type == q.of<T>().type) {
+        copy_async(place(tile, pass), q.start + (inside ? 2 * channel() : 0), inside);
+      } else {
+        *place(tile, pass) = pack_chunk<T>(q.load(channel(), job.args.d));
+      }
+    }
+  }
+
+  // Starts copies from a cache of the type T, or decodes one of another, with the loads of BATCH lines in flight.
+  // Keys that do not exist, and channels past the head's, become zeros.
+  template <class Stored, int BATCH, class Tile>
+  static DEV void fetch(Tile& tile, const Job& job, const Strided& from, i32 first) {
+    constexpr int PASSES = Tile::LINES / LINES_A_PASS;
+    const bool inside = channel() < job.args.d;
+    // A whole tile with no pages needs no checks.
+    if (SAME<Stored, T> && !job.args.table && inside && first + Tile::LINES <= job.end) {
+      const u8* source = Row(from, job.sequence, job.kv_head, first + line(0)).start + 2 * channel();
+      UNROLL for (int pass = 0; pass < PASSES; pass++, source += LINES_A_PASS * from.strides[2]) {
+        copy_async(place(tile, pass), source);
+      }
+      return;
+    }
+    constexpr int COUNT = min(BATCH, PASSES);
+    const u32 column = inside ? channel() : 0;
+    ROLLED for (int pass = 0; pass < PASSES; pass += COUNT) {
+      const auto key = [&](int i) -> i32 { return first + line(pass + i); };
+      u32 pages[COUNT];
+      UNROLL for (int i = 0; i < COUNT; i++) pages[i] = job.page_of(key(i));
+      const auto row = [&](int i) { return job.cache_row(from, pages[i], key(i)).template of<Stored>(); };
+      const auto valid = [&](int i) { return inside && job.exists(pages[i], key(i)); };
+      if constexpr (SAME<Stored, T>) {
+        UNROLL for (int i = 0; i < COUNT; i++) copy_async(place(tile, pass + i), row(i).start + 2 * column, valid(i));
+      } else {
+        Fetched fetched[COUNT];
+        UNROLL for (int i = 0; i < COUNT; i++) fetched[i] = row(i).fetch(column);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+          *place(tile, pass + i) = valid(i) ? pack_chunk<T>(row(i).widen(fetched[i])) : Words{};
+        }
+      }
+    }
+  }
+
+  // A weight of zero would not keep a NaN or an infinity in V from the rows that its key is hidden from. So where a
+  // tile is partly hidden, such values are cleared and their keys marked, by the threads that moved them.
+  template <class Tile>
+  static DEV void clear_spoiled(Tile& tile, bool (&spoiled)[Tile::LINES]) {
+    _Pragma("unroll 4") for (int pass = 0; pass < Tile::LINES / LINES_A_PASS; pass++) {
+      const bool own = is_spoiled<T>(Words(*place(tile, pass))), any = wave_max<LINE_CHUNKS, u32>(own);
+      if (own) *place(tile, pass) = Words{};
+      if (channel() == 0) spoiled[line(pass)] = any;
+    }
+  }
+};
