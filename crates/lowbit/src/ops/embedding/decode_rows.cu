@@ -15,7 +15,7 @@ struct DecodeRows {
     if (first >= args.count) return;
 
     Tile<F> tile;
-    tile.codebook = (const u8*)args.codebook;
+    tile.codebook = {(const u8*)args.codebook};
     bool wanted[PARTS], any_fault = false;
     UNROLL for (int p = 0; p < PARTS; p++) {
       const auto [line, quarter] = Matrix::a_place(p);

@@ -1,5 +1,5 @@
 use crate::check::{Case, Needs, Placement, Trial};
-use crate::ops::linear::cases::{BF16, F16, F32, INT8, Kind, bound, reference};
+use crate::ops::linear::cases::{BF16, F16, F32, INT8, Kind, bound, dot};
 use crate::ops::linear::gpu::Tiling;
 use crate::{Activations, DType, Encoded, ExpertLinear, Experts, Format, Result, Tensor, TensorData};
 
@@ -71,15 +71,15 @@ impl Known {
     /// The rows of y, where `fan_out` routes share each row of `x`.
     fn reference(&self, x: &[f32], ids: &[u32], fan_out: usize) -> Vec<f64> {
         let (n, k) = (self.experts.rows(), self.experts.columns());
-        let route = |(route, &id): (usize, &u32)| {
-            let times = |part: &[f32]| reference(&x[route / fan_out * k..], &part[id as usize * n * k..], [1, n, k]);
-            let gated = |(gate, up): (f64, f64)| gate / (1.0 + (-gate).exp()) * up;
+        let output = |at: usize| {
+            let (x, row) = (&x[at / n / fan_out * k..][..k], ids[at / n] as usize * n + at % n);
+            let times = |part: &[f32]| dot(x, &part[row * k..][..k]);
             match &self.parts[..] {
-                [gate, up] => times(gate).into_iter().zip(times(up)).map(gated).collect(),
+                [gate, up] => times(gate) / (1.0 + (-times(gate)).exp()) * times(up),
                 parts => times(&parts[0]),
             }
         };
-        ids.iter().enumerate().flat_map(route).collect()
+        (0..ids.len() * n).map(output).collect()
     }
 
     /// Low ids are the likelier, so that the experts' shares differ widely.

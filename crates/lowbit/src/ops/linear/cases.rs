@@ -50,9 +50,20 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
+/// It keeps several sums, since one would make each addition wait for the last.
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let mut sums = [0.0; 8];
+    let mut add = |a: &[f32], b: &[f32]| {
+        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (&a, &b))| *sum += f64::from(a) * f64::from(b));
+    };
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    a.iter().zip(b).for_each(|(a, b)| add(a, b));
+    add(a_rest, b_rest);
+    sums.iter().sum()
+}
+
 /// `x Wᵀ` for rows of `k`.
 pub(crate) fn reference(x: &[f32], weight: &[f32], [m, n, k]: [usize; 3]) -> Vec<f64> {
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
     (0..m * n).into_par_iter().map(|at| dot(&x[at / n * k..][..k], &weight[at % n * k..][..k])).collect()
 }
 

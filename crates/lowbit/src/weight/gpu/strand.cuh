@@ -3,6 +3,9 @@
 // A decoder holds one strand, a quarter of one row of a tile, as the two strings of bits that its rule makes (rule.rs).
 // It knows nothing of memory, waves or matrix instructions. Columns come in steps of 16, and in spans of two steps.
 
+// Shifts a word so that bit `from` becomes bit `to`.
+DEV u32 shift_bit(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
+
 // Bits in registers. Every position is a constant once the loops are unrolled, except in `at`.
 template <int BITS>
 struct BitString {
@@ -23,17 +26,35 @@ struct BitString {
     if constexpr (SIZE < LEFT) load<COUNT, DONE + SIZE>(strings, index);
   }
 
-  DEV u32 get(int start, int width) const {
+  // A field at bit `to` of a word, among other bits.
+  DEV u32 moved(int start, int width, int to) const {
     const u64 pair = words[start / 32] | (u64)words[(start + width - 1) / 32] << 32;
-    return (start % 32 + width > 32 ? pair >> start % 32 : words[start / 32] >> start % 32) & ~0u >> (32 - width);
+    return start % 32 + width > 32 ? pair >> (start % 32 - to) : shift_bit(words[start / 32], start % 32, to);
   }
+  DEV u32 get(int start, int width) const { return moved(start, width, 0) & ~0u >> (32 - width); }
   DEV f32 half(int start) const { return to_f32(f16{(u16)get(start, 16)}); }
   // The bits from `start` on, in a string of at most 64.
   DEV u32 at(int start) const { return (words[0] | (u64)words[(BITS - 1) / 32] << 32) >> start; }
 };
 
-// Shifts a word so that bit `from` becomes bit `to`.
-DEV u32 shift_bit(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
+// A lane's way to its format's codebook. Entries are words, 1 << `shift` bytes apart, and the lane's copy is `offset`
+// on.
+struct Entries {
+  const u8* first;
+  int shift = 2, offset = 0;
+
+  // The entry that a field of a string names.
+  template <int BITS>
+  DEV u32 find(const BitString<BITS>& string, int start, int width) const {
+    return at(and_or(string.moved(start, width, shift), ((1 << width) - 1) << shift, offset));
+  }
+  // The same for a signed byte. One dot product takes it out and scales it, and spares the unit that shifts and masks.
+  template <int BITS>
+  DEV u32 find_byte(const BitString<BITS>& string, int start) const {
+    return at(dot4(string.words[start / 32], 1 << (shift + start % 32), offset + (128 << shift)));
+  }
+  DEV u32 at(u32 byte) const { return *(const u32*)(first + byte); }
+};
 
 struct Scale {
   f32 factor, offset = 0;

@@ -5,11 +5,11 @@ struct Tile {
   static constexpr int PARTS = Matrix::A_PARTS;
   static constexpr int OWNED_SPANS = F::DEPTH / 128;  // those whose scales one strand decodes
   F strands[PARTS];
-  const u8* codebook;
+  Entries codebook;
 
-  DEV void load(const u8* tile, const void* format_codebook) {
+  DEV void load(const u8* tile, Entries format_codebook) {
     UNROLL for (int p = 0; p < PARTS; p++) strands[p].load(tile, Matrix::a_place(p));
-    codebook = (const u8*)format_codebook;
+    codebook = format_codebook;
   }
 
   // The codes of a span's two steps, as the decoder gives them.
@@ -108,16 +108,24 @@ struct Tile {
   }
 };
 
-// A copy of the format's codebook, if it has one. It is ready after the block's next barrier.
-template <class F>
+// The format's codebook in shared memory, if it has one. It is ready after the block's next barrier.
+//
+// Lanes that look up random words meet in a bank three or four at a time. With 16 COPIES of each word, two at most do.
+template <class F, int COPIES = 1>
 struct Codebook {
-  Vec<u32, 4> pieces[F::CODEBOOK_BYTES ? F::CODEBOOK_BYTES / 16 : 1];
+  static constexpr int WORDS = F::CODEBOOK_BYTES / 4 * COPIES;
+  static_assert(COPIES == 1 || COPIES == 16);
+  alignas(16) u32 words[WORDS ? WORDS : 1];
 
   template <int THREADS>
   DEV void fill(const void* codebook) {
-    if constexpr (F::CODEBOOK_BYTES > 0) {
-      ROLLED for (int i = thread_index(); i < F::CODEBOOK_BYTES / 16; i += THREADS) pieces[i] =
-          ((const Vec<u32, 4>*)codebook)[i];
+    UNROLL for (int first = 0; first < WORDS; first += 4 * THREADS) {
+      const int at = first + 4 * thread_index();
+      if (at >= WORDS) break;
+      Vec<u32, 4> piece;
+      UNROLL for (int i = 0; i < 4; i++) piece[i] = ((const u32*)codebook)[(u32)(at + i) / COPIES];
+      *(Vec<u32, 4>*)(words + at) = piece;
     }
   }
+  DEV Entries entries() const { return {(const u8*)words, COPIES == 1 ? 2 : 6, 4 * (lane_index() % COPIES)}; }
 };

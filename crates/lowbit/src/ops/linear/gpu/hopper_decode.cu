@@ -6,7 +6,7 @@
 // mma.sync, in K_SPLIT sets that take turns along K. CLUSTER blocks split K further, so that each reads less of x.
 
 template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT,
-          int CLUSTER_, int W_SLOTS, int X_SLOTS>
+          int CLUSTER_, int W_SLOTS, int X_SLOTS, int COPIES>
 struct HopperDecode {
   using Math = Arithmetic<F, X>;
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = (WAVES + 2) * WAVE, MIN_BLOCKS = 2, CLUSTER = CLUSTER_;
@@ -26,7 +26,7 @@ struct HopperDecode {
       Activations x[X_SLOTS];
       alignas(16) u8 weights[W_SLOTS][ROW_WAVES * TILES][F::BYTES];
       typename Gather::Parts parts;
-      Codebook<F> codebook;
+      Codebook<F, COPIES> codebook;
       Gather gather;
       Ring<W_SLOTS> weight_ring;
       Ring<X_SLOTS> x_ring;
@@ -62,7 +62,7 @@ struct HopperDecode {
         shared.weight_ring.await(w);
         // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
         UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)],
-                                                              &shared.codebook);
+                                                              shared.codebook.entries());
         shared.weight_ring.release_from_wave(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);

@@ -129,7 +129,7 @@ struct HopperPrefill {
     for (u32 step = 0; step < steps; step++, at.w.advance()) {
       Tile<F> loaded;
       shared.weight_ring.await(at.w);
-      loaded.load(shared.tiles.weights[at.w.slot][tile], &shared.codebook);
+      loaded.load(shared.tiles.weights[at.w.slot][tile], shared.codebook.entries());
       shared.weight_ring.release_from_wave(at.w.slot);
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);

@@ -165,7 +165,8 @@ pub(crate) unsafe fn launch(
         Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
             args.x_map = x.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)?;
             let [a, b, c, d, e, f, g] = [tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots].map(Into::into);
-            gpu.kernel(&HOPPER_DECODE, &[format, x_type, y_type, jobs, a, b, c, d, e, f, g])?
+            let copies = problem.codebook_copies().into();
+            gpu.kernel(&HOPPER_DECODE, &[format, x_type, y_type, jobs, a, b, c, d, e, f, g, copies])?
         }
         Tiling::Prefill { tokens, warpgroups, cluster } => {
             args.x_map = x.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128)?;

@@ -43,7 +43,8 @@ struct Portable {
     const auto fetch_weights = [&](u32 round) {
       const u32 step = min(round * K_SPLIT + turn, args.steps - 1);
       UNROLL for (int t = 0; t < TILES; t++) {
-        next[t].load(tile_address<F>(args, step, job.tile + min(first_tile + t, job.tiles - 1)), &shared.codebook);
+        next[t].load(tile_address<F>(args, step, job.tile + min(first_tile + t, job.tiles - 1)),
+                     shared.codebook.entries());
       }
     };
     const auto fetch_activations = [&](u32 slice) {

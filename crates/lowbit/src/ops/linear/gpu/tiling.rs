@@ -104,12 +104,18 @@ impl Problem {
         self.chunks * self.operand.chunk_bytes() + 16
     }
 
+    /// The decode loop spreads a codebook over the banks where that takes at most 32 KiB.
+    pub fn codebook_copies(&self) -> usize {
+        if (1..=2048).contains(&self.codebook_bytes) { 16 } else { 1 }
+    }
+
     /// A decode tiling whose rings hold about these many bytes, if it can fit in half a multiprocessor.
     pub fn decode(&self, [tiles, row_waves, k_split, cluster]: [usize; 4], ring_bytes: [usize; 2]) -> Option<Tiling> {
         let tokens = if self.m == 1 || self.routing.is_some() { 1 } else { self.m.next_multiple_of(8) };
         let slot_bytes = [tiles * row_waves * self.tile_bytes, (tokens * self.decode_line()).next_multiple_of(128)];
         let parts = cluster * k_split * (tiles * row_waves * tokens.div_ceil(8)).div_ceil(cluster) * 512;
-        let room = (self.arch.shared_per_unit / 2).checked_sub(2048 + self.codebook_bytes + parts)?;
+        let room =
+            (self.arch.shared_per_unit / 2).checked_sub(2048 + self.codebook_copies() * self.codebook_bytes + parts)?;
         let (fewest, most) = (k_split.max(2), 16usize.next_multiple_of(k_split));
         let slots = |bytes: usize, slot: usize| (bytes / slot / k_split * k_split).clamp(fewest, most);
         let x_slots = slots(ring_bytes[1].min(room.checked_sub(fewest * slot_bytes[0])?), slot_bytes[1]);

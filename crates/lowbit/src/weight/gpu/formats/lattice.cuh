@@ -9,11 +9,9 @@ struct Lattice : Strand<8 * SIGNS + 8 * ENTRIES * INDEX_BITS + 256 / SCALE_GROUP
   static constexpr int GROUP = SCALE_GROUP, CODEBOOK_BYTES = 4 << INDEX_BITS;
   static constexpr int INDICES = 8 * SIGNS, SCALES = INDICES + 8 * ENTRIES * INDEX_BITS;
 
-  DEV u32 entry(const u8* codebook, int index) const {
+  DEV u32 entry(Entries codebook, int index) const {
     const int start = INDICES + index * INDEX_BITS;
-    // One dot product takes out a byte and scales it, and spares the busy unit that shifts and masks. It is signed.
-    if (INDEX_BITS == 8) return *(const u32*)(codebook + 512 + dot4(this->own.words[start / 32], 4 << start % 32, 0));
-    return ((const u32*)codebook)[this->own.get(start, INDEX_BITS)];
+    return INDEX_BITS == 8 ? codebook.find_byte(this->own, start) : codebook.find(this->own, start, INDEX_BITS);
   }
   // A nibble for each column, whose bit `span % 4` is its sign.
   DEV u32 signs(int span) const {
@@ -30,7 +28,7 @@ template <int INDEX_BITS, int SIGNS, int SCALE_GROUP>
 struct Iq2 : Lattice<1, INDEX_BITS, SIGNS, SCALE_GROUP> {
   using Table = Levels<8, 25, 43, 0, -8, -25, -43>;
 
-  DEV u32 run(int span, const u8* codebook) const {
+  DEV u32 run(int span, Entries codebook) const {
     return and_or(shift_bit(this->signs(span), span % 4, 2), 0x44444444, this->entry(codebook, span));
   }
   DEV Scale scale(int group) const { return {this->odd_scale(group) * 0.125f}; }
@@ -43,7 +41,7 @@ using Iq2S = Iq2<10, 8, 16>;
 template <int INDEX_BITS, int SIGNS, bool ODD>
 struct Iq3 : Lattice<2, INDEX_BITS, SIGNS, 32> {
   // The half that holds this strand's own pair comes first.
-  DEV Quad run(int span, const u8* codebook) const {
+  DEV Quad run(int span, Entries codebook) const {
     Quad halves;
     UNROLL for (int i = 0; i < 2; i++) {
       const u32 codes = this->entry(codebook, 2 * span + i), signs = this->signs(span) << 4 * (this->quarter / 2 == i);
@@ -64,19 +62,19 @@ struct Iq1 : Strand<OWN_BITS, COMMON_BITS> {
   using Table = Levels<-7, 1, 9, 0, -9, -1, 7>;
   static constexpr int CODEBOOK_BYTES = 2048 * 4;
 
-  DEV u32 entry(const u8* codebook, int span, u32 minus) const {
-    return ((const u32*)codebook)[this->own.get(span * OWN_BITS / 8, 11)] + minus * 0x44444444;
+  DEV u32 entry(Entries codebook, int span, u32 minus) const {
+    return codebook.find(this->own, span * OWN_BITS / 8, 11) + minus * 0x44444444;
   }
   static DEV Scale eighths(f32 d, u32 s) { return {d * (2 * (s & 7) + 1) * 0.125f}; }
 };
 
 struct Iq1S : Iq1<8 * 11, 32 + 16> {
-  DEV u32 run(int span, const u8* codebook) const { return entry(codebook, span, common.get(4 * span + 3, 1)); }
+  DEV u32 run(int span, Entries codebook) const { return entry(codebook, span, common.get(4 * span + 3, 1)); }
   DEV Scale scale(int group) const { return eighths(common.half(32), common.at(8 * quarter) >> 4 * group); }
 };
 
 struct Iq1M : Iq1<8 * 12, 16 + 48> {
   static constexpr int GROUP = 16;
-  DEV u32 run(int span, const u8* codebook) const { return entry(codebook, span, own.get(12 * span + 11, 1)); }
+  DEV u32 run(int span, Entries codebook) const { return entry(codebook, span, own.get(12 * span + 11, 1)); }
   DEV Scale scale(int group) const { return eighths(common.half(0), common.at(16 + 12 * quarter) >> 3 * group); }
 };
