@@ -40,13 +40,14 @@ struct HopperDecode {
     const Share<CLUSTER> share(args);
 
     start_next_kernel();
-    if (thread_index() == 0) shared.weight_ring.init(ROW_WAVES);
-    if (thread_index() == WAVE) shared.x_ring.init(ROW_WAVES);
-    if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
+    if (thread_index() == 0) shared.weight_ring.init(ROW_WAVES * WAVE);
+    if (thread_index() == WAVE) shared.x_ring.init(ROW_WAVES * WAVE);
+    if (thread_index() == 2 * WAVE) shared.gather.init();
     if (thread_index() == WAVE) ptx::prefetch_tensormap(args.x_map);
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
+    if (thread_index() == 0) shared.gather.expect(share.rank);
     const Job job = Job::dealt(args, block_index() / CLUSTER, block_count() / CLUSTER);
     if (Job::ROUTED && job.tokens == 0) return;
     if (CLUSTER > 1) ptx::barrier_cluster_arrive();
@@ -63,7 +64,7 @@ struct HopperDecode {
         // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
         UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)],
                                                               shared.codebook.entries());
-        shared.weight_ring.release_from_wave(w.slot);
+        shared.weight_ring.release(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
         shared.x_ring.await(x);
@@ -72,7 +73,7 @@ struct HopperDecode {
         if (!SAME<X, f16> && !SAME<X, bf16>)
           lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
         accumulate(sums, math, 0, CHUNKS, lines);
-        shared.x_ring.release_from_wave(x.slot);
+        shared.x_ring.release(x.slot);
       }
     } else if (wave == WAVES && lane_index() == 0) {
       stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, job.tile, job.tiles);

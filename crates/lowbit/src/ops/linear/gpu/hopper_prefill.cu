@@ -54,12 +54,13 @@ struct HopperPrefill {
     const Share<CLUSTER> share(args);
 
     start_next_kernel();
-    if (thread_index() == 0) shared.weight_ring.init(TILES);
+    if (thread_index() == 0) shared.weight_ring.init(TILES * WAVE);
     if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS);
-    if (thread_index() == 2 * WAVE) shared.gather.init(share.rank);
+    if (thread_index() == 2 * WAVE) shared.gather.init();
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
+    if (thread_index() == 0) shared.gather.expect(share.rank);
 
     if (wave >= TILES) {
       ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
@@ -130,7 +131,7 @@ struct HopperPrefill {
       Tile<F> loaded;
       shared.weight_ring.await(at.w);
       loaded.load(shared.tiles.weights[at.w.slot][tile], shared.codebook.entries());
-      shared.weight_ring.release_from_wave(at.w.slot);
+      shared.weight_ring.release(at.w.slot);
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++, at.x.advance()) {

@@ -24,11 +24,8 @@ struct Ring {
     return filled + at.slot;
   }
   DEV void await(Cursor at) { ptx::mbarrier_wait_parity(filled + at.slot, at.lap); }
+  // Each reader arrives for itself, which is faster than having one lane wait for its wave.
   DEV void release(u32 slot) { ptx::mbarrier_arrive(emptied + slot); }
-  DEV void release_from_wave(u32 slot) {
-    sync_wave();
-    if (lane_index() == 0) release(slot);
-  }
 };
 
 // The steps along K of one of a cluster's blocks.
@@ -59,9 +56,10 @@ struct Exchange {
   using Parts = Partials<CLUSTER * TURNS, (UNITS + CLUSTER - 1) / CLUSTER>;
   u64 arrived;
 
-  DEV void init(u32 rank) {
+  DEV void init() { ptx::mbarrier_init(&arrived, CLUSTER == 1 ? TURNS * UNITS * WAVE : 1); }
+  // For one thread, after the block's barrier that follows `init`.
+  DEV void expect(u32 rank) {
     const u32 pieces = CLUSTER * TURNS * ceil_div<u32>(UNITS - rank, CLUSTER) * WAVE;
-    ptx::mbarrier_init(&arrived, CLUSTER == 1 ? pieces : 1);
     if (CLUSTER > 1) ptx::mbarrier_arrive_expect_tx(&arrived, pieces * sizeof(Sums));
   }
   DEV void send(Parts& parts, u32 rank, int turn, int unit, const Sums& sums) {
