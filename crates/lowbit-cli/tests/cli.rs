@@ -92,7 +92,7 @@ fn perplexity_is_the_same_however_the_text_was_saved() {
 fn quantize_uses_the_matrix_that_imatrix_measures() {
     let dir = workspace();
     let (report, _) = succeed(dir.path(), "imatrix . --device cpu --text text.txt --ctx 16");
-    assert_eq!(report, "imatrix.gguf: 14 tensors, measured on 3 chunks of 16 tokens\n");
+    assert_eq!(report, "imatrix.gguf: 15 tensors, measured on 3 chunks of 16 tokens\n");
     succeed(dir.path(), "quantize . weighed.gguf --type q4_k_m --imatrix imatrix.gguf");
     let [plain, weighed] = ["q.gguf", "weighed.gguf"].map(|name| fs::read(dir.path().join(name)).unwrap());
     assert!(plain.len() == weighed.len() && plain != weighed);

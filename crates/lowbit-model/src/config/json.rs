@@ -64,7 +64,7 @@ impl RopeScaling {
 
     fn parse(rope: &Value) -> Result<Option<Self>> {
         let number = |key: &str| positive(&format!("RoPE's {key}"), rope[key].as_f64()).map(f64::from);
-        match rope["rope_type"].as_str().or(rope["type"].as_str()) {
+        match rope["rope_type"].as_str().or(rope["type"].as_str()).map(str::to_lowercase).as_deref() {
             Some("default") => Ok(None),
             None if rope["factor"].is_null() => Ok(None),
             Some("linear") => Ok(Some(Self::Linear { factor: number("factor")? })),
@@ -159,13 +159,13 @@ impl Config {
 fn refuse_unimplemented(json: &Value) -> Result<()> {
     let refuse = |key: &str, value: &Value| Err(Error::Unsupported(format!("setting {key} = {value} in config.json")));
     for &(key, accepted) in IMPLEMENTED {
-        if !json[key].is_null() && !accepted.contains(&json[key].to_string().as_str()) {
+        if !json[key].is_null() && !accepted.contains(&json[key].to_string().to_lowercase().as_str()) {
             return refuse(key, &json[key]);
         }
     }
     // Qwen's files give a window's length even when it is switched off.
     let window = &json["sliding_window"];
-    if !window.is_null() && !json["model_type"].as_str().is_some_and(|name| name.starts_with("qwen")) {
+    if !window.is_null() && !json["model_type"].as_str().is_some_and(|name| name.to_lowercase().starts_with("qwen")) {
         return refuse("sliding_window", window);
     }
     let mut kinds = json["layer_types"].as_array().into_iter().flatten();

@@ -3,12 +3,13 @@
 use lowbit::Stream;
 use lowbit_formats::imatrix::Imatrix;
 
+use super::session::finite;
 use super::{Block, Buffers, Cache, Model, Workspace};
-use crate::checkpoint::schema::{self, Role};
-use crate::{Chunks, Error, Progress, Result, Unit};
+use crate::checkpoint::schema::{self, EMBEDDING, OUTPUT, Role};
+use crate::{Chunks, Config, Progress, Result, Unit};
 
 impl Model {
-    /// Runs each chunk alone and measures the input of every matrix in the layers, as `llama-imatrix` does.
+    /// Runs each chunk alone and measures the input of every product, as `llama-imatrix --process-output` does.
     ///
     /// An expert is measured on the tokens that are routed to it.
     pub fn importance(&self, stream: &Stream, chunks: &Chunks, progress: &dyn Progress) -> Result<Imatrix> {
@@ -17,13 +18,16 @@ impl Model {
         let (mut work, mut cache) = (Workspace::new(stream, self, len)?, Cache::new(stream, self)?);
         cache.grow(stream, self, 0, len)?;
 
-        let mut imatrix = Imatrix::new();
+        let (mut imatrix, Config { vocab, width, .. }) = (Imatrix::new(), &self.config);
+        let output = if self.embedding.is_some() { OUTPUT } else { EMBEDDING };
         progress.begin("measuring", chunks.iter().len() as u64, Unit::Chunks);
         for chunk in chunks.iter() {
             work.set_inputs(stream, chunk, 0)?;
             self.forward(stream, Some(0), &mut work, &mut cache, |layer, block, buffers| {
                 self.measure(stream, layer, block, buffers, &mut imatrix)
             })?;
+            let last = finite(work.buffers.normed.view().to_f32_vec(stream)?)?;
+            imatrix.record(output, &[*vocab, *width], last.chunks(*width).map(|row| (0, row)))?;
             progress.advance(1);
         }
         progress.end();
@@ -39,10 +43,7 @@ impl Model {
                 (Block::FeedForward, Role::Down) => &work.ffn.activated,
                 _ => continue,
             };
-            let values = input.view().to_f32_vec(stream)?;
-            if !values.iter().all(|value| value.is_finite()) {
-                return Err(Error::NotFinite);
-            }
+            let values = finite(input.view().to_f32_vec(stream)?)?;
             let rows = values.chunks(slot.shape[slot.shape.len() - 1]);
             if slot.is_stack() {
                 // A token's experts share one row on the way up, and each has its own on the way down.

@@ -200,6 +200,6 @@ impl Session<'_> {
     }
 }
 
-fn finite(logits: Vec<f32>) -> Result<Vec<f32>> {
-    if logits.iter().all(|logit| logit.is_finite()) { Ok(logits) } else { Err(Error::NotFinite) }
+pub(super) fn finite(values: Vec<f32>) -> Result<Vec<f32>> {
+    if values.iter().all(|value| value.is_finite()) { Ok(values) } else { Err(Error::NotFinite) }
 }

@@ -75,7 +75,14 @@ impl Vocabulary {
             Merge::Joined(merge) => split_merge(&merge),
             Merge::Pair(left, right) => Ok((left, right)),
         });
-        let algorithm = Algorithm::Merges { merges: merges.collect::<Result<_>>()?, pipeline: pipeline.into() };
+        let merges: Vec<_> = merges.collect::<Result<_>>()?;
+        let is_known = |(left, right): &&(String, String)| {
+            [left, right, &format!("{left}{right}")].into_iter().all(|token| model.vocab.contains_key(token))
+        };
+        if let Some(merge) = merges.iter().find(|merge| !is_known(merge)) {
+            return Err(Error::file(&path, format!("the merge {merge:?} needs a token that is not in the vocabulary")));
+        }
+        let algorithm = Algorithm::Merges { merges, pipeline: pipeline.into() };
         let mut tokens = list_tokens(model.vocab, added_tokens, size)?;
 
         let settings: Value = read_optional_json(&dir.join(folder::TOKENIZER_CONFIG))?;

@@ -132,6 +132,16 @@ fn a_bad_config_is_refused_by_name() {
 }
 
 #[test]
+fn letter_case_in_a_config_changes_nothing() {
+    let mut tiny = Tiny::new("llama", 128);
+    let converted = |tiny: &Tiny| fs::read(convert(tiny.save(1).path(), "f32").0).unwrap();
+    let clean = converted(&tiny);
+    tiny.set(json!({ "model_type": "LLaMA", "hidden_act": "SiLU" }));
+    tiny.config["rope_scaling"]["rope_type"] = "Llama3".into();
+    assert!(clean == converted(&tiny));
+}
+
+#[test]
 fn bad_gguf_metadata_is_refused_by_name() {
     let dir = Tiny::new("llama", 128).save(1);
     let path = convert(dir.path(), "q8_0").0;

@@ -132,6 +132,13 @@ fn a_bad_template_is_an_error_and_not_a_hang() {
 }
 
 #[test]
+fn a_merge_outside_the_vocabulary_is_refused() {
+    let mut tiny = Tiny::new("llama", 128);
+    tiny.tokenizer["model"]["merges"][1] = json!(["h", "x"]);
+    assert_refused(Checkpoint::open(tiny.save(1).path()).and_then(|model| model.tokenizer()), r#"merge ("h", "x")"#);
+}
+
+#[test]
 fn another_algorithm_is_refused_by_name() {
     let mut tiny = Tiny::new("llama", 128);
     tiny.tokenizer["model"] = json!({ "type": "Unigram", "vocab": [["a", 0.0]] });
