@@ -157,13 +157,16 @@ impl Checkpoint {
     }
 
     /// A tensor that must be both rearranged and encoded goes in strips, as the whole can dwarf its encoding.
-    pub(crate) fn read_as<'a>(&'a self, entry: &'a Entry, format: Format) -> Result<Bytes<'a>> {
+    pub(crate) fn read_as<'a>(
+        &'a self,
+        entry: &'a Entry,
+        format: Format,
+        importance: Option<&[f32]>,
+    ) -> Result<Bytes<'a>> {
         const STRIPS: usize = 16;
         let slot @ Slot { name, shape, layout, .. } = &entry.slot;
-        if format == entry.format {
-            return self.read(entry);
-        } else if *layout == Layout::Same {
-            return self.read(entry)?.encode(format, None);
+        if *layout == Layout::Same || importance.is_some() {
+            return self.read(entry)?.encode(format, importance);
         }
         let (mut bytes, step) =
             (Vec::with_capacity(format.row_bytes(shape.iter().product())?), shape[0].div_ceil(STRIPS));

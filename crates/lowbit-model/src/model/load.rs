@@ -180,7 +180,13 @@ impl<'a> Loader<'a> {
     }
 
     fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
-        let bytes = self.checkpoint.read_as(entry, self.format(entry))?;
+        let (checkpoint, format) = (self.checkpoint, self.format(entry));
+        let bytes = match self.options.recipe {
+            Some(recipe) if format != entry.format => {
+                checkpoint.read_as(entry, format, recipe.importance(&entry.slot, checkpoint)?.as_deref())?
+            }
+            _ => checkpoint.read(entry)?,
+        };
         self.progress.advance(self.size(entry));
         Ok(bytes)
     }

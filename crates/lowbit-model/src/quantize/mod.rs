@@ -81,7 +81,8 @@ pub fn quantize(
     let mut writer = gguf::Writer::create(out, &metadata, plan.clone())?;
     progress.begin(&format!("encoding as {recipe}"), report.bytes, Unit::Bytes);
     for (entry, info) in entries.iter().zip(plan) {
-        writer.write(checkpoint.read(entry)?.encode(info.format, importance(entry))?.data()?)?;
+        let guessed = recipe.importance(&entry.slot, checkpoint)?;
+        writer.write(checkpoint.read(entry)?.encode(info.format, importance(entry).or(guessed.as_deref()))?.data()?)?;
         progress.advance(info.byte_len()? as u64);
     }
     writer.finish()?;

@@ -8,7 +8,7 @@ use lowbit_formats::Format::{self, *};
 use self::When::*;
 use crate::checkpoint::schema::Role::{self, *};
 use crate::checkpoint::schema::Slot;
-use crate::{Config, Error};
+use crate::{Checkpoint, Config, Error};
 
 /// The tensors, layers or models in which a rule holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,6 +161,22 @@ impl Recipe {
                 mix.rules.iter().find(applies).map_or(mix.base, |&(.., format)| format)
             }
         }
+    }
+
+    /// The importance of the tensor's columns where none was measured.
+    ///
+    /// A mix guesses it for the output matrix, whose errors go straight to the logits: the last norm makes a column's
+    /// mean square about that of its weight and bias, and in GPT-2 a few are hundreds of times the rest.
+    pub(crate) fn importance(self, slot: &Slot, checkpoint: &Checkpoint) -> Result<Option<Vec<f32>>, Error> {
+        if slot.role != Output || matches!(self.0, Kind::Uniform(_)) {
+            return Ok(None);
+        }
+        let mut squares = vec![0.0; checkpoint.config().width];
+        for entry in ["output_norm.weight", "output_norm.bias"].into_iter().filter_map(|name| checkpoint.entry(name)) {
+            squares.iter_mut().zip(checkpoint.read(entry)?.data()?.to_f32()).for_each(|(sum, x)| *sum += x * x);
+        }
+        // A damaged norm is reported under its own name, when it is encoded.
+        Ok(squares.iter().all(|square| square.is_finite()).then_some(squares))
     }
 
     /// The format that the tensor gets: the wanted one, or if its block does not divide a row, one at least as fine.

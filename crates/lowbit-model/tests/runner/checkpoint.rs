@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use lowbit_formats::{Format, gguf};
-use lowbit_model::{Checkpoint, Quantized, quantize};
+use lowbit_model::{Checkpoint, Quantized, Recipe, quantize};
 use serde_json::json;
 
 use crate::assert_refused;
@@ -77,6 +77,20 @@ fn recipes_choose_formats_as_llama_cpp_does() {
         assert_eq!(report.fallbacks.len(), fallbacks, "{recipe}");
         assert_eq!(report.bytes, file.tensors().map(|tensor| tensor.bytes().len() as u64).sum::<u64>());
     }
+}
+
+#[test]
+fn a_mix_spares_the_output_column_that_the_last_norm_enlarges() {
+    let mut tiny = Tiny::new("gpt2", 256);
+    tiny.tensors.get_mut("transformer.ln_f.weight").unwrap().1[7] = 20.0;
+    let (dir, exact) = (tiny.save(1), &tiny.tensors["transformer.wte.weight"].1);
+    let error = |got: Vec<f32>| got.iter().zip(exact).skip(7).step_by(256).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
+    let [plain, mixed] = [Recipe::uniform(Format::Q6K), "q6_k".parse().unwrap()].map(|recipe| {
+        let out = dir.path().join("out.gguf");
+        quantize(&Checkpoint::open(dir.path()).unwrap(), recipe, None, &out, &()).unwrap();
+        error(gguf::open(out).unwrap().tensor("token_embd.weight").unwrap().to_f32())
+    });
+    assert!(mixed < plain / 4.0, "{mixed} against {plain}");
 }
 
 #[test]
