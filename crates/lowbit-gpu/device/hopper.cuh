@@ -14,6 +14,10 @@ DEV void mbarrier_arrive(u64* barrier) {
 DEV void mbarrier_arrive_expect_tx(u64* barrier, u32 bytes) {
   LOWBIT_PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _,[%0],%1;", "r"(shared_address(barrier)), "r"(bytes));
 }
+// Arrives, as one of the barrier's count, once this thread's `cp.async` copies so far have landed.
+DEV void cp_async_mbarrier_arrive_noinc(u64* barrier) {
+  LOWBIT_PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", "r"(shared_address(barrier)));
+}
 // Returns once the phase of this parity is complete.
 DEV void mbarrier_wait_parity(u64* barrier, u32 parity) {
   LOWBIT_PTX("{.reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p,[%0],%1; @!p bra L;}",
@@ -24,6 +28,7 @@ DEV void fence_mbarrier_init() { LOWBIT_PTX("fence.mbarrier_init.release.cluster
 DEV void fence_proxy_async() { LOWBIT_PTX("fence.proxy.async.shared::cta;"); }
 // A barrier among `threads` threads. Number 0 is the block's.
 DEV void bar_sync(u32 number, u32 threads) { LOWBIT_PTX("bar.sync %0,%1;", "r"(number), "r"(threads)); }
+DEV void bar_arrive(u32 number, u32 threads) { LOWBIT_PTX("bar.arrive %0,%1;", "r"(number), "r"(threads)); }
 
 DEV void barrier_cluster_arrive() { LOWBIT_PTX("barrier.cluster.arrive.relaxed;"); }
 DEV void barrier_cluster_wait() { LOWBIT_PTX("barrier.cluster.wait;"); }
@@ -98,8 +103,15 @@ DEV u64 swizzled_tile(const void* shared, int step) {
   return ((shared_address(shared) & 0x3FFFF) >> 4 | LEADING | EIGHT_ROWS_APART | SWIZZLE_128) + 2 * step;
 }
 
+// The same for a tile whose rows are its depth: one step is 16 rows, and each 64 columns are a panel of their own.
+DEV u64 transposed_tile(const void* shared, u32 panel_bytes, int step) {
+  constexpr u64 LEADING = 0x3FFFull << 16;
+  return ((swizzled_tile(shared, 0) & ~LEADING) | (u64)panel_bytes / 16 << 16) + 128 * step;
+}
+
 // d[64][N] += a[64][16] * b[N][16], for T f16 or bf16. Each warp holds 16 rows of a and d as for mma.sync, and d[j] is
-// the j-th 8 columns. b is the descriptor of a K-major tile in shared memory.
+// the j-th 8 columns. b is the descriptor of a K-major tile in shared memory, or for `wgmma_transposed` of a
+// `transposed_tile`.
 // clang-format off
 #define LOWBIT_D1(j) "+f"(d[j][0]), "+f"(d[j][1]), "+f"(d[j][2]), "+f"(d[j][3])
 #define LOWBIT_D2(j) LOWBIT_D1(j), LOWBIT_D1(j + 1)
@@ -112,20 +124,30 @@ DEV u64 swizzled_tile(const void* shared, int step) {
 #define LOWBIT_R30 LOWBIT_R20 LOWBIT_TEN(2)
 #define LOWBIT_R60 LOWBIT_R30 LOWBIT_TEN(3) LOWBIT_TEN(4) LOWBIT_TEN(5)
 #define LOWBIT_R120 LOWBIT_R60 LOWBIT_TEN(6) LOWBIT_TEN(7) LOWBIT_TEN(8) LOWBIT_TEN(9) LOWBIT_TEN(10) LOWBIT_TEN(11)
-#define LOWBIT_WGMMA_AS(type, n, sums, operands, ...)                                                               \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}," operands ",1,1,1,0;"  \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define LOWBIT_WGMMA(n, ...)                                                                                        \
-  template <class T> DEV void wgmma(f32 (&d)[n / 8][4], Vec<u32, 4> a, u64 b) {                                     \
-    if constexpr (SAME<T, f16>) LOWBIT_WGMMA_AS("f16", n, __VA_ARGS__);                                             \
-    else LOWBIT_WGMMA_AS("bf16", n, __VA_ARGS__);                                                                   \
+#define LOWBIT_WGMMA_AS(type, transposed, n, sums, operands, ...)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}," operands ",1,1,1,"    \
+               #transposed ";" : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define LOWBIT_WGMMA_NAMED(name, transposed, n, ...)                                                                \
+  template <class T> DEV void name(f32 (&d)[n / 8][4], Vec<u32, 4> a, u64 b) {                                      \
+    if constexpr (SAME<T, f16>) LOWBIT_WGMMA_AS("f16", transposed, n, __VA_ARGS__);                                 \
+    else LOWBIT_WGMMA_AS("bf16", transposed, n, __VA_ARGS__);                                                       \
   }
+#define LOWBIT_WGMMA(...) LOWBIT_WGMMA_NAMED(wgmma, 0, __VA_ARGS__) LOWBIT_WGMMA_NAMED(wgmma_transposed, 1, __VA_ARGS__)
 LOWBIT_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11},%12", LOWBIT_D2(0))
 LOWBIT_WGMMA(32, LOWBIT_R10 ",%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19},%20", LOWBIT_D4(0))
 LOWBIT_WGMMA(64, LOWBIT_R30 ",%30,%31", "{%32,%33,%34,%35},%36", LOWBIT_D8(0))
 LOWBIT_WGMMA(128, LOWBIT_R60 ",%60,%61,%62,%63", "{%64,%65,%66,%67},%68", LOWBIT_D16(0))
 LOWBIT_WGMMA(256, LOWBIT_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131},%132",
              LOWBIT_D16(0), LOWBIT_D16(16))
+
+// The same for N = 128 with a in shared memory too. Unless it ADDS, it replaces d.
+#define LOWBIT_WGMMA_SHARED(type)                                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" LOWBIT_R60 ",%60,%61,%62,%63},"    \
+               "%64,%65,%66,1,1,0,0;" : LOWBIT_D16(0) : "l"(a), "l"(b), "n"((int)ADDS))
+template <class T, bool ADDS> DEV void wgmma_shared(f32 (&d)[16][4], u64 a, u64 b) {
+  if constexpr (SAME<T, f16>) LOWBIT_WGMMA_SHARED("f16");
+  else LOWBIT_WGMMA_SHARED("bf16");
+}
 // clang-format on
 
 }  // namespace ptx

@@ -45,11 +45,18 @@ kernel_args! {
 }
 
 const JOB: Source = source!("job.cuh");
+const MOVER: Source = source!("mover.cuh");
+const ROWS: Source = source!("rows.cuh");
 const TEAMS: &[Source] = &[STRIDED, CACHE, POSITION, JOB, source!("teams.cu")];
 
 static FLASH: Template = Template {
     name: "FlashAttention",
-    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, source!("mover.cuh"), source!("rows.cuh"), source!("flash.cu")],
+    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, MOVER, ROWS, source!("flash.cu")],
+    args: AttentionArgs::DECL,
+};
+static HOPPER: Template = Template {
+    name: "HopperAttention",
+    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, MOVER, ROWS, source!("../../ring.cuh"), source!("hopper.cu")],
     args: AttentionArgs::DECL,
 };
 static SCALAR: Template = Template { name: "ScalarAttention", sources: TEAMS, args: AttentionArgs::DECL };
@@ -57,10 +64,11 @@ static MERGE: Template = Template { name: "Merge", sources: TEAMS, args: Attenti
 
 /// The rows of one matrix instruction.
 const WAVE_ROWS: usize = 16;
+const HOPPER_ROWS: usize = 128;
 const SCALAR_ROWS: usize = 4;
 /// The size of `Partial`.
 const PARTIAL_BYTES: usize = 48;
-/// Blocks that run on a unit at once.
+/// Blocks of the portable kernels that run on a unit at once.
 const BLOCKS_A_UNIT: usize = 3;
 /// With fewer keys than this, a split costs more to merge than it saves.
 const SPLIT_KEYS: usize = 128;
@@ -73,31 +81,34 @@ fn operand_type(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Option<DT
     (dtype != DType::F32 && suits(*k) && suits(*v)).then_some(dtype)
 }
 
-/// The kernel for the problem, and the rows of one of its blocks.
-fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize)> {
+/// The kernel for the problem, the rows of one of its blocks, and the blocks that run on a unit at once.
+fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize, usize)> {
+    let (gpu, &Problem { q, k, v, .. }) = (stream.gpu(), problem);
     let Some(dtype) = operand_type(stream, problem) else {
-        return Ok((stream.gpu().kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS));
+        return Ok((gpu.kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS, BLOCKS_A_UNIT));
     };
-    let (d, few_rows) = (problem.d.next_power_of_two().max(64), problem.queries * problem.group <= WAVE_ROWS);
+    let (d, rows) = (problem.d.next_power_of_two().max(64), problem.queries * problem.group);
+    let (few_rows, adjusted) = (rows <= WAVE_ROWS, problem.mask.is_some() || problem.cap.is_some());
+    let alike = Strided::common_type(&[q, k, v].map(|view| Strided::input(stream, view))).is_some();
+    if gpu.arch().hopper && alike && !adjusted && d <= 128 && rows > HOPPER_ROWS / 2 {
+        return Ok((gpu.kernel(&HOPPER, &[dtype.into(), d.into()])?, HOPPER_ROWS, 1));
+    }
     // Each wave adds 16 lines to the tiles of queries, keys and values. They stay within what most cards have.
-    let room = stream.gpu().arch().shared_per_block.min(64 << 10);
+    let room = gpu.arch().shared_per_block.min(64 << 10);
     let waves = [4, 2].into_iter().find(|waves| 3 * 16 * waves * (2 * d + 16) < room).unwrap_or(1);
-    let ([t, k, v], adjusted) = (
-        [dtype, problem.k.dtype(), problem.v.dtype()].map(Into::into),
-        problem.mask.is_some() || problem.cap.is_some(),
-    );
-    let kernel = stream.gpu().kernel(&FLASH, &[t, k, v, d.into(), waves.into(), few_rows.into(), adjusted.into()])?;
-    Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }))
+    let [t, k, v] = [dtype, k.dtype(), v.dtype()].map(Into::into);
+    let kernel = gpu.kernel(&FLASH, &[t, k, v, d.into(), waves.into(), few_rows.into(), adjusted.into()])?;
+    Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }, BLOCKS_A_UNIT))
 }
 
 pub(super) fn run(stream: &Stream, problem: &Problem, Outputs { out, log_sum_exp }: Outputs) -> Result<()> {
     let (gpu, rows, chunks) = (stream.gpu(), problem.queries * problem.group, problem.d / CHUNK);
-    let (kernel, rows_a_block) = choose(stream, problem)?;
+    let (kernel, rows_a_block, blocks_a_unit) = choose(stream, problem)?;
     let heads = problem.batch * problem.kv_heads;
     let blocks = heads * rows.div_ceil(rows_a_block);
     // The key length plays no part, so a length on the host and one on the device give the same bits.
     let keys = problem.capacity.min(problem.before + problem.queries);
-    let splits = (BLOCKS_A_UNIT * gpu.units() as usize / blocks).min(keys / SPLIT_KEYS).max(1);
+    let splits = (blocks_a_unit * gpu.units() as usize / blocks).min(keys / SPLIT_KEYS).max(1);
     let partials = (splits > 1).then(|| stream.scratch(heads * rows * splits * chunks * PARTIAL_BYTES)).transpose()?;
 
     let launch = |kernel: &Kernel, blocks: usize| {

@@ -77,8 +77,8 @@ macro_rules! main_loop {
     };
 }
 static PORTABLE: Template = main_loop!("Portable", "portable.cu");
-static HOPPER_DECODE: Template = main_loop!("HopperDecode", "pipeline.cuh", "hopper_decode.cu");
-static HOPPER_PREFILL: Template = main_loop!("HopperPrefill", "pipeline.cuh", "hopper_prefill.cu");
+static HOPPER_DECODE: Template = main_loop!("HopperDecode", "../../ring.cuh", "pipeline.cuh", "hopper_decode.cu");
+static HOPPER_PREFILL: Template = main_loop!("HopperPrefill", "../../ring.cuh", "pipeline.cuh", "hopper_prefill.cu");
 
 /// `BiasType` in product.cuh.
 fn type_code(dtype: DType) -> u32 {

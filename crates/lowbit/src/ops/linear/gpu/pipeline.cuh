@@ -1,33 +1,5 @@
 // What Hopper's two main loops share: rings that producer warps fill, and sums that cross a cluster.
 
-// Slots in shared memory that are filled and read in turn.
-template <int SLOTS>
-struct Ring {
-  // A thread's place in the ring.
-  struct Cursor {
-    u32 slot = 0, lap = 0;
-
-    DEV void advance(u32 slots = 1) {
-      slot += slots;
-      if (slot >= SLOTS) slot -= SLOTS, lap ^= 1;
-    }
-  };
-  u64 filled[SLOTS], emptied[SLOTS];
-
-  DEV void init(u32 readers) {
-    UNROLL for (int i = 0; i < SLOTS; i++) ptx::mbarrier_init(filled + i, 1), ptx::mbarrier_init(emptied + i, readers);
-  }
-  // Waits for a slot to be free, and gives the barrier that counts the bytes of its copy.
-  DEV u64* claim(Cursor at, u32 bytes) {
-    ptx::mbarrier_wait_parity(emptied + at.slot, at.lap ^ 1);
-    ptx::mbarrier_arrive_expect_tx(filled + at.slot, bytes);
-    return filled + at.slot;
-  }
-  DEV void await(Cursor at) { ptx::mbarrier_wait_parity(filled + at.slot, at.lap); }
-  // Each reader arrives for itself, which is faster than having one lane wait for its wave.
-  DEV void release(u32 slot) { ptx::mbarrier_arrive(emptied + slot); }
-};
-
 // The steps along K of one of a cluster's blocks.
 template <int CLUSTER>
 struct Share {
