@@ -14,6 +14,7 @@ struct FlashAttention {
   static constexpr int LINE = 2 * D + 16;
   // Beside the sums of a larger head, the queries do not fit in registers.
   static constexpr bool HOLDS_QUERIES = D <= 128;
+  static constexpr bool AWAITS_ITSELF = true;
 
   using Move = Mover<T, D, THREADS>;
   using Rows = WaveRows<D, WAVE_KEYS>;
@@ -73,9 +74,9 @@ struct FlashAttention {
   static DEV void run(const AttentionArgs& args, Shared& shared) {
     Job job{args};
     if (!job.take(ROWS, args.splits, KEYS)) return;
+    fetch<K>(shared.tiles.k, job, args.k, job.begin);
     Move::fetch_queries(shared.q, job);
     commit_copies();
-    fetch<K>(shared.tiles.k, job, args.k, job.begin);
     fetch<V>(shared.tiles.v, job, args.v, job.begin);
     job.report_bad_pages(THREADS);
 
@@ -83,7 +84,7 @@ struct FlashAttention {
     const Span common = job.common_span(ROWS);
     Rows rows(job, wave_row);
     Matrix::A q[D / 16];
-    await_copies<2>();
+    await_copies<1>();
     sync_block();
     if constexpr (HOLDS_QUERIES) {
       UNROLL for (int step = 0; step < D / 16; step++) load_a(q[step], shared.q.at(wave_row), LINE, step);

@@ -9,6 +9,7 @@ template <class T, int D>
 struct HopperAttention {
   static constexpr int WARPGROUP = 4 * WAVE, THREADS = 3 * WARPGROUP, MIN_BLOCKS = 1;
   static constexpr int WAVES = 8, ROWS = 16 * WAVES, KEYS = 128, SLOTS = 2;
+  static constexpr bool AWAITS_ITSELF = true;
   static constexpr int PRODUCER_REGISTERS = 56, REGISTERS = 224;
 
   using Move = Mover<T, D, WARPGROUP>;

@@ -3,6 +3,7 @@
 
 struct Teams {
   static constexpr int THREADS = 256;
+  static constexpr bool AWAITS_ITSELF = true;
   struct Shared {
     Partial partials[THREADS];
   };
@@ -61,13 +62,20 @@ struct ScalarAttention : Teams {
 
 // Joins the splits of one row.
 struct Merge : Teams {
+  static constexpr int AHEAD = 3;  // loads in flight
+
   static DEV void run(const AttentionArgs& args, Shared& shared) {
     const u32 lanes = args.team_lanes, team = thread_index() / lanes, column = thread_index() % lanes * CHUNK;
     Job job{args};
     if (!job.take(1, 1, 1)) return;
     Partial partial;
-    for (u32 split = team; split < args.splits && column < args.d; split += THREADS / lanes) {
-      partial.absorb(job.slot(0, column, split));
+    const u32 teams = THREADS / lanes;
+    ROLLED for (u32 first = team; first < args.splits && column < args.d; first += AHEAD * teams) {
+      Partial loaded[AHEAD];
+      UNROLL for (int i = 0; i < AHEAD; i++) loaded[i] = job.slot(0, column, min(first + i * teams, args.splits - 1));
+      UNROLL for (int i = 0; i < AHEAD; i++) {
+        if (first + i * teams < args.splits) partial.absorb(loaded[i]);
+      }
     }
     join(partial, lanes, shared);
     if (team == 0) job.finish(0, column, partial, true);
