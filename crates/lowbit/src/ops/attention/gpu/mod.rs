@@ -96,9 +96,13 @@ fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize, usize)> 
     // Each wave adds 16 lines to the tiles of queries, keys and values. They stay within what most cards have.
     let room = gpu.arch().shared_per_block.min(64 << 10);
     let waves = [4, 2].into_iter().find(|waves| 3 * 16 * waves * (2 * d + 16) < room).unwrap_or(1);
+    // A few long caches go fastest in one large block a unit, which spreads evenly and leaves half as much to merge.
+    let is_large =
+        gpu.arch().hopper && few_rows && d <= 128 && problem.batch * problem.kv_heads <= gpu.units() as usize;
+    let (waves, blocks_a_unit) = if is_large { (8, 1) } else { (waves, BLOCKS_A_UNIT) };
     let [t, k, v] = [dtype, k.dtype(), v.dtype()].map(Into::into);
     let kernel = gpu.kernel(&FLASH, &[t, k, v, d.into(), waves.into(), few_rows.into(), adjusted.into()])?;
-    Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }, BLOCKS_A_UNIT))
+    Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }, blocks_a_unit))
 }
 
 pub(super) fn run(stream: &Stream, problem: &Problem, Outputs { out, log_sum_exp }: Outputs) -> Result<()> {
