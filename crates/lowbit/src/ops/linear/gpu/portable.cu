@@ -47,14 +47,18 @@ struct Portable {
                      shared.codebook.entries());
       }
     };
+    // A thread keeps to one piece of 16 bytes, and goes down the tokens.
     const auto fetch_activations = [&](u32 slice) {
-      constexpr int PIECES = SLICE_BYTES / 16;
-      ROLLED for (int i = thread_index(); i < tokens * K_SPLIT * PIECES; i += THREADS) {
-        const int token = i / (K_SPLIT * PIECES), whose = i / PIECES % K_SPLIT, byte = i % PIECES * 16;
+      constexpr u32 PIECES = SLICE_BYTES / 16, ACROSS = min<u32>(K_SPLIT * PIECES, THREADS), DOWN = THREADS / ACROSS;
+      const u32 top = thread_index() / ACROSS;
+      ROLLED for (u32 piece = thread_index() % ACROSS; piece < K_SPLIT * PIECES && top < DOWN; piece += ACROSS) {
+        const u32 whose = piece / PIECES, byte = piece % PIECES * 16;
         const u64 offset = (u64)((slice / SLICES * K_SPLIT + whose) * SLICES + slice % SLICES) * SLICE_BYTES + byte;
         const bool inside = offset < args.x_row_bytes;
-        const u8* row = (const u8*)args.x + (job.token + token) * args.x_stride;
-        copy_async(&shared.x[slice % 2][whose][token][byte], row + (inside ? offset : 0), inside);
+        const u8* source = (const u8*)args.x + (job.token + top) * args.x_stride + (inside ? offset : 0);
+        UNROLL for (u32 token = top, i = 0; i < TOKENS; i += DOWN, token += DOWN, source += DOWN * args.x_stride) {
+          if (token < tokens) copy_async(&shared.x[slice % 2][whose][token][byte], source, inside);
+        }
       }
       commit_copies();
     };
