@@ -71,6 +71,12 @@ DEV f32 dot2(u32 a, u32 b, f32 sum) {
   return __builtin_amdgcn_fdot2(bit_cast<Halves<2>>(a), bit_cast<Halves<2>>(b), sum, false);
 }
 
+DEV void settle([[maybe_unused]] f32& value) {
+#if !defined(SIMULATED)
+  if constexpr (WAVE == 32) asm volatile("" : "+v"(value)::"memory");
+#endif
+}
+
 DEV f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 DEV f32 sqrt(f32 x) { return __builtin_sqrtf(x); }
 DEV f32 larger(f32 a, f32 b) { return __builtin_fmaxf(a, b); }

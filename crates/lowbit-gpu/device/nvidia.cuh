@@ -46,6 +46,10 @@ constexpr bool HAS_DOT2 = false;
 template <class T>
 DEV f32 dot2(u32 a, u32 b, f32 sum);
 
+// No instruction: asks that later loads wait until this value is known, where a compiler would start so many that it
+// runs out of registers.
+DEV void settle(f32&) {}
+
 DEV f32 fma(f32 a, f32 b, f32 c) { return ptx::fma_rn(a, b, c); }
 DEV f32 sqrt(f32 x) { return ptx::sqrt_rn(x); }
 // Unlike `max`, one instruction. If one of the two is NaN, it gives the other.

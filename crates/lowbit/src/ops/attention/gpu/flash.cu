@@ -12,8 +12,8 @@ struct FlashAttention {
   static constexpr int ROWS = FEW_ROWS ? 16 : 16 * WAVES, WAVE_KEYS = FEW_ROWS ? 16 : KEYS;
   // The padding of a line spreads eight of them over all banks.
   static constexpr int LINE = 2 * D + 16;
-  // Beside the sums of a larger head, the queries do not fit in registers.
-  static constexpr bool HOLDS_QUERIES = D <= 128;
+  // Beside the sums of a larger head, or the wide operands of dot products, the queries do not fit in registers.
+  static constexpr bool HOLDS_QUERIES = D <= (COLUMNS < 8 ? 64 : 128);
   static constexpr bool AWAITS_ITSELF = true;
 
   using Move = Mover<T, D, THREADS>;
@@ -41,7 +41,8 @@ struct FlashAttention {
   // Starts one batch of copies.
   template <class Stored>
   static DEV void fetch(Tile<KEYS>& tile, const Job& job, const Strided& from, i32 first) {
-    if (first < job.end) Move::template fetch<Stored, (FEW_ROWS && HOLDS_QUERIES ? 8 : 2)>(tile, job, from, first);
+    constexpr int BATCH = !FEW_ROWS || D > 128 ? 2 : SAME<Stored, T> ? 4 : 8;
+    if (first < job.end) Move::template fetch<Stored, BATCH>(tile, job, from, first);
     commit_copies();
   }
 
@@ -102,6 +103,7 @@ struct FlashAttention {
           Matrix::B b[2];
           Matrix::load_b(b, shared.tiles.k.at(wave_key + t * COLUMNS + Matrix::load_column(), 16 * step));
           UNROLL for (int s = 0; s < 2; s++) Matrix::multiply<T>(scores[t], q[step + s], b[s]);
+          settle(scores[t]);
         }
       }
       sync_block();
