@@ -14,6 +14,8 @@ pub struct Arch {
     pub shared_per_block: usize,
     /// The shared memory of one multiprocessor or compute unit, in bytes. On RDNA a unit is a workgroup processor.
     pub shared_per_unit: usize,
+    /// The 32-bit vector registers of one unit.
+    pub registers_per_unit: usize,
     /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
     pub matrix_cores: bool,
     /// Whether a kernel can start before the previous one has ended.
@@ -106,6 +108,7 @@ impl Arch {
                 80.. => shared_per_unit.saturating_sub(KIB),
             },
             shared_per_unit,
+            registers_per_unit: 64 * KIB,
             matrix_cores: capability >= 75,
             dependent_launch: capability >= 90,
             hopper: capability == 90,
@@ -121,6 +124,8 @@ impl Arch {
             wave: 64,
             shared_per_block: shared,
             shared_per_unit: shared,
+            // gfx908 has as many again, but only for the sums of matrix instructions.
+            registers_per_unit: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
             matrix_cores: true,
             dependent_launch: false,
             hopper: false,
@@ -132,7 +137,8 @@ impl Arch {
 
     const fn rdna(name: &'static str, isa: u32, typical_units: u32) -> Self {
         let cdna = Self::cdna(name, isa, 64 * KIB, typical_units);
-        Self { wave: 32, shared_per_unit: 128 * KIB, matrix_cores: isa >= 0x1100, family: Family::Rdna, ..cdna }
+        let (matrix_cores, registers_per_unit) = (isa >= 0x1100, if isa >= 0x1100 { 192 * KIB } else { 128 * KIB });
+        Self { wave: 32, shared_per_unit: 128 * KIB, registers_per_unit, matrix_cores, family: Family::Rdna, ..cdna }
     }
 }
 

@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lowbit_gpu::Gpu;
 
 use crate::cpu::Cpu;
+use crate::error::require;
 use crate::{Device, Error, Result};
 
 /// An ordered queue of work on one device. On a GPU an op returns before its work is done; on the CPU, after.
@@ -14,6 +16,8 @@ use crate::{Device, Error, Result};
 /// A stream can move between threads but serves one at a time.
 pub struct Stream {
     device: Device,
+    /// What its graphs know it by.
+    identity: Arc<()>,
     pub(crate) queue: Queue,
 }
 
@@ -31,7 +35,10 @@ enum Moment {
 }
 
 /// Captured work, to be replayed with one call. It keeps alive all the memory that it touches.
-pub struct Graph(lowbit_gpu::Graph);
+pub struct Graph {
+    work: lowbit_gpu::Graph,
+    stream: Arc<()>,
+}
 
 impl Stream {
     pub(crate) fn new(device: &Device) -> Result<Self> {
@@ -39,7 +46,7 @@ impl Stream {
             None => Queue::Cpu(Cpu::new()),
             Some(gpu) => Queue::Gpu(gpu.stream()?),
         };
-        Ok(Self { device: device.clone(), queue })
+        Ok(Self { device: device.clone(), identity: Arc::default(), queue })
     }
 
     /// Makes a stream of the CPU use at most this many threads, the caller's included, in place of one for each
@@ -89,12 +96,15 @@ impl Stream {
                 Self(Error::from(error).into())
             }
         }
-        self.graph_stream()?.capture(|| work().map_err(Failure)).map(Graph).map_err(|failure| failure.0)
+        let work = self.graph_stream()?.capture(|| work().map_err(Failure)).map_err(|failure| failure.0)?;
+        Ok(Graph { work, stream: self.identity.clone() })
     }
 
-    /// Runs a graph's work on what its tensors hold now.
+    /// Runs a graph's work on what its tensors hold now. It must be this stream's graph, whose scratch memory it uses.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        Ok(self.graph_stream()?.replay(&graph.0)?)
+        let stream = self.graph_stream()?;
+        require!(Arc::ptr_eq(&self.identity, &graph.stream), Argument, "replay", "another stream captured the graph");
+        Ok(stream.replay(&graph.work)?)
     }
 
     fn graph_stream(&self) -> Result<&lowbit_gpu::Stream> {

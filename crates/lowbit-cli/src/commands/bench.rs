@@ -3,7 +3,7 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use lowbit::bench::{self, Limits, Measurement, Options, SUITES};
-use lowbit::{Activations, Format};
+use lowbit::{Activations, DType, Format};
 use serde_json::json;
 
 use crate::args::{DeviceArg, heading};
@@ -40,6 +40,9 @@ pub struct CaseArgs {
     /// Weight shapes, in place of a suite's own
     #[arg(long, value_name = "NxK", value_delimiter = ',', value_parser = shape)]
     shape: Vec<[usize; 2]>,
+    /// The type of a product's activations: f32, f16 or bf16 [default: bf16, and to tune for a model f16]
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<DType>,
     /// What a product rounds its activations to: auto, native or int8
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
@@ -49,7 +52,7 @@ impl CaseArgs {
     pub fn options(self) -> Options {
         let mut options = Options::default();
         (options.formats, options.tokens, options.shapes) = (self.format, self.tokens, self.shape);
-        options.activations = self.activations;
+        (options.dtype, options.activations) = (self.dtype, self.activations);
         options
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
+use lowbit::Format;
 use lowbit_formats::imatrix;
 use lowbit_model::{Recipe, quantize};
 
@@ -61,6 +62,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     for ((tensor, wanted, used), count) in fallbacks {
         writeln!(out, "{count:>5} × {tensor}: {used} instead of {wanted}")?;
+    }
+    if recipe.to_string() == Format::Q8_1.name() {
+        writeln!(io::stderr(), "note: llama.cpp cannot run weights in q8_1; q8_0 has the same values")?;
     }
     Ok(())
 }

@@ -3,8 +3,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use lowbit::Stream;
 use lowbit::bench::{self, Measurement, Options};
+use lowbit::{DType, Stream};
 use lowbit_model::{LoadOptions, Model};
 
 use super::bench::CaseArgs;
@@ -47,6 +47,7 @@ fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Opt
     let runs = model.layer_weights().map(|weight| {
         let (mut options, shape) = (options.clone(), [weight.rows(), weight.columns()]);
         (options.formats, options.shapes) = (vec![weight.format()], vec![shape]);
+        options.dtype.get_or_insert(DType::F16);
         ((weight.format().to_string(), shape), options)
     });
     Ok(BTreeMap::from_iter(runs).into_values().collect())

@@ -16,7 +16,7 @@ pub use limits::Limits;
 use rayon::prelude::*;
 pub use tune::{tune, tunings_path};
 
-use crate::{Activations, DeviceKind, Error, Format, Result, Stream, ops};
+use crate::{Activations, DType, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
 pub const SUITES: &[&str] = &["linear", "formats", "experts", "attention", "rows"];
@@ -31,12 +31,20 @@ pub struct Options {
     pub tokens: Vec<usize>,
     /// The weights' shapes, as `[N, K]`.
     pub shapes: Vec<[usize; 2]>,
+    /// The type of a product's activations and output, in place of bf16.
+    pub dtype: Option<DType>,
     /// The kind of activations.
     pub activations: Activations,
     /// Whether a `Linear` asks for [exact weights](crate::Linear::exact_weights).
     pub exact_weights: bool,
     /// Whether to time every tiling that could serve a case, after the built-in choice.
     pub tilings: bool,
+}
+
+impl Options {
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype.unwrap_or(DType::Bf16)
+    }
 }
 
 /// One timed case.
@@ -74,6 +82,12 @@ pub fn run<E: From<Error>>(
     mut report: impl FnMut(Measurement) -> Result<(), E>,
 ) -> Result<(), E> {
     require_hardware(stream)?;
+    if !options.dtype().is_float() {
+        Err(Error::DType {
+            op: "bench",
+            reason: format!("activations are f32, f16 or bf16, not {}", options.dtype()),
+        })?;
+    }
     let suite = match suite.to_ascii_lowercase().as_str() {
         "linear" => ops::linear::bench::linear,
         "formats" => ops::linear::bench::formats,

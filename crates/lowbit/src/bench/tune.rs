@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{Measurement, Options, run};
 use crate::ops::linear::gpu::{Operand, Tunings};
-use crate::{Activations, DType, Error, Result, Stream};
+use crate::{Activations, Error, Result, Stream};
 
 /// A rival must beat the chosen tiling by more than the noise.
 const MARGIN: f64 = 0.98;
@@ -27,7 +27,7 @@ pub fn tune<E: From<Error>>(
     let gpu = stream.device().0.as_ref().ok_or_else(|| stream.device().unsupported("tuning: it has one tiling"))?;
     let case = |of: &Measurement| {
         let operand =
-            Operand::choose(of.format, DType::Bf16, of.activations == Activations::Int8, options.exact_weights);
+            Operand::choose(of.format, options.dtype(), of.activations == Activations::Int8, options.exact_weights);
         Tunings::case(gpu, of.format, operand, of.shape)
     };
     let unsaved = |why: String| Error::Driver(format!("cannot save the tunings: {why}").into());

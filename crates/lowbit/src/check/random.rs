@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
 use crate::tensor::{Float, codec, with_float};
-use crate::{DType, Format, Result};
+use crate::{DType, Error, Format, Result};
 
 pub(crate) struct Random(SmallRng);
 
@@ -34,7 +34,10 @@ impl Random {
         let mut pool = vec![0; format.row_bytes(distinct)?];
         format.encode(&values, &mut pool)?;
         let (size, len) = (format.block_bytes(), format.row_bytes(count)?);
-        let mut blocks = Vec::with_capacity(len);
+        let mut blocks = Vec::new();
+        blocks
+            .try_reserve_exact(len)
+            .map_err(|_| Error::OutOfMemory(format!("no memory for a weight of {len} bytes")))?;
         while blocks.len() < len {
             let start = self.below(pool.len() / size) * size;
             blocks.extend(&pool[start..pool.len().min(start + (len - blocks.len()).min(256 * size))]);

@@ -1,6 +1,7 @@
 use super::cases::{Call, Values};
 use crate::bench::{COLD_BYTES, Measurement, Options, Report, or, poison, sampled_rows_error, time};
 use crate::check::{Random, round_all};
+use crate::error::require;
 use crate::ops::linear_attention;
 use crate::{Activations, Attention, DType, DeviceKind, Format, Result, Stream, Tensor};
 
@@ -18,7 +19,9 @@ pub(crate) fn attention(stream: &Stream, options: &Options, report: Report) -> R
     };
     // Of the chosen formats, those that a cache can have.
     let formats = or(&options.formats, &[Format::Bf16]).iter();
-    for (format, dtype) in formats.filter_map(|&format| Some((format, format.to_string().parse().ok()?))) {
+    let formats = Vec::from_iter(formats.filter_map(|&format| Some((format, format.to_string().parse().ok()?))));
+    require!(!formats.is_empty(), Argument, "bench", "attention takes f32, f16, bf16, q8_0 or q4_0");
+    for (format, dtype) in formats {
         for &m in or(&options.tokens, tokens) {
             for &n in if m <= 16 { caches } else { std::slice::from_ref(&m) } {
                 if report(measure(stream, (format, dtype), [m, n])?).is_break() {

@@ -4,7 +4,7 @@ use crate::check::Random;
 use crate::ops::linear::bench::tilings;
 use crate::ops::linear::gpu::Operand;
 use crate::weight::Placed;
-use crate::{Activations, DType, ExpertLinear, Experts, Format, Result, Stream, Tensor, TensorData};
+use crate::{Activations, ExpertLinear, Experts, Format, Result, Stream, Tensor, TensorData};
 
 /// The mixture of Qwen3-30B-A3B.
 const COUNT: usize = 128;
@@ -14,8 +14,10 @@ const SHAPE: [usize; 2] = [768, 2048];
 /// Each token goes to experts drawn at random. The time of grouping the tokens is included.
 pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Result<()> {
     let mut random = Random::named("experts");
+    let dtype = options.dtype();
     for &[n, k] in or(&options.shapes, &[SHAPE]) {
         for &format in or(&options.formats, &[Format::Q4K]) {
+            format.row_bytes(k)?;
             let blocks = random.encoded(format, COUNT * n * k, 0.02)?;
             let (data, expert_bytes) =
                 (TensorData::new("experts", format, &[COUNT, n, k], &blocks)?, blocks.len() / COUNT);
@@ -27,13 +29,13 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
             for &m in or(&options.tokens, &[1, 8, 64, 512, 4096]) {
                 let (ids, sets) = routings(&mut random, m);
                 let device_ids = Tensor::from_slice(stream, &ids, [sets, m, TOP])?;
-                let x = Tensor::from_f32(stream, DType::Bf16, &random.gaussian(m * k, DType::Bf16), [m, k])?;
-                let new_y = |stream: &Stream| Tensor::zeros(stream, DType::Bf16, [m, TOP, n]);
+                let x = Tensor::from_f32(stream, dtype, &random.gaussian(m * k, dtype), [m, k])?;
+                let new_y = |stream: &Stream| Tensor::zeros(stream, dtype, [m, TOP, n]);
                 let set = |set: usize| device_ids.view().select(0, set);
                 let problem = match copies[0].stack.on(stream, "bench")? {
                     Placed::Cpu(..) => None,
                     Placed::Gpu(queue, packed) => {
-                        let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8, false);
+                        let operand = Operand::choose(format, dtype, activations == Activations::Int8, false);
                         Some(problem(queue, packed, &copies[0], set(0)?, operand))
                     }
                 };
@@ -62,7 +64,7 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
                         tiling: tiling.map(|tiling| tiling.to_string()),
                         seconds,
                         error,
-                        bytes: (busy * expert_bytes + 2 * m * (TOP * n + k)) as f64,
+                        bytes: (busy * expert_bytes + dtype.size() * m * (TOP * n + k)) as f64,
                         operations: 2.0 * (m * TOP * n * k) as f64,
                     });
                     if flow.is_break() {

@@ -7,6 +7,9 @@ pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for &format in Format::ALL {
         cases.push(Case::new(format!("experts/{format}"), move |trial| both_ways(trial, format, BF16)));
+        cases.push(
+            Case::new(format!("experts/{format}/large"), move |trial| large(trial, format)).needs(Needs::Hardware),
+        );
     }
     for (name, kind) in [("f16", F16), ("f32", F32), ("int8", INT8)] {
         cases.push(Case::new(format!("experts/q4_k/{name}"), move |trial| both_ways(trial, Format::Q4K, kind)));
@@ -125,6 +128,15 @@ fn both_ways(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Enough tokens an expert for the widest tilings.
+fn large(trial: &mut Trial, format: Format) -> Result<()> {
+    let known = Known::new(trial, format, [3, 136, 512], true)?;
+    [100, 800].into_iter().try_for_each(|tokens| {
+        let ids = known.ids(trial, 2 * tokens);
+        known.check(trial, &ids, Call::new(2, F16))
+    })
 }
 
 /// One kernel at one tiling. The experts' tokens reach each width of its products, and fill several of its jobs.

@@ -44,7 +44,8 @@ pub(super) fn problem(stream: &Stream, weight: &Packed, experts: &Experts, ids: 
 
 pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: Option<Tiling>) -> Result<()> {
     let Operands { experts, x, ids, y, fan_out, int8 } = operands;
-    let problem = problem(stream, weight, experts, ids, Operand::choose(experts.format(), x.view.dtype(), int8, false));
+    let operand = Operand::choose(experts.format(), x.view.dtype(), int8, !weight.can_be_rounded());
+    let problem = problem(stream, weight, experts, ids, operand);
     let tiling = tiling.unwrap_or_else(|| problem.choose());
 
     // To group them, the scratch holds the segments after their count, the sorted routes, and their rows of x.

@@ -38,6 +38,7 @@ struct Group {
       const u32 id = *id_of(args, route);
       if (id >= args.experts) continue;
       const u32 place = uniform(lane_index() == 0 ? atomic_add(places + id, 1) : 0);
+      if (place >= args.m) continue;  // only if another stream has changed the ids since they were counted
       if (lane_index() == 0) ((u32*)args.routes)[place] = route;
       copy_row(args, route / args.fan_out, place);
     }

@@ -2,7 +2,7 @@ use super::gpu::{Operand, Problem, Tiling, Tunings};
 use crate::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
 use crate::check::Random;
 use crate::weight::Placed;
-use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, Weight};
+use crate::{Activations, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, Weight};
 
 /// The formats that most files use.
 const COMMON: [Format; 7] =
@@ -35,11 +35,13 @@ fn suite(
 ) -> Result<()> {
     let (tokens, mut random) = (or(&options.tokens, tokens), Random::named("linear"));
     let most = tokens.iter().copied().max().unwrap_or(0);
+    let dtype = options.dtype();
     for &[n, k] in or(&options.shapes, shapes) {
-        let mut x = Tensor::zeros(stream, DType::Bf16, [most, k])?;
-        let mut y = Tensor::zeros(stream, DType::Bf16, [most, n])?;
-        x.view_mut().copy_from_f32(stream, &random.gaussian(most * k, DType::Bf16))?;
+        let mut x = Tensor::zeros(stream, dtype, [most, k])?;
+        let mut y = Tensor::zeros(stream, dtype, [most, n])?;
+        x.view_mut().copy_from_f32(stream, &random.gaussian(most * k, dtype))?;
         for &format in or(&options.formats, formats) {
+            format.row_bytes(k)?;
             let blocks = random.encoded(format, n * k, 0.02)?;
             let data = TensorData::new("weight", format, &[n, k], &blocks)?;
             let copies = (0..COLD_BYTES.div_ceil(blocks.len().max(1)).min(256)).map(|_| Weight::load(stream, data));
@@ -51,7 +53,7 @@ fn suite(
                 ..Linear::new(&copies[copy]).activations(activations)
             };
 
-            let operand = Operand::choose(format, DType::Bf16, activations == Activations::Int8, options.exact_weights);
+            let operand = Operand::choose(format, dtype, activations == Activations::Int8, options.exact_weights);
             let mut cases = Vec::new();
             for &m in tokens {
                 let (problem, tuned) = match copies[0].on(stream, "bench")? {
@@ -64,11 +66,7 @@ fn suite(
                 cases.extend(tilings(problem, tuned, options).into_iter().map(|tiling| (m, tiling)));
             }
             on_all_cores(stream, &cases, |stream, &(m, tiling)| {
-                linear(0, tiling).run(
-                    stream,
-                    x.view().narrow(0, 0..m)?,
-                    &mut Tensor::zeros(stream, DType::Bf16, [m, n])?,
-                )
+                linear(0, tiling).run(stream, x.view().narrow(0, 0..m)?, &mut Tensor::zeros(stream, dtype, [m, n])?)
             })?;
 
             for (m, tiling) in cases {
@@ -82,7 +80,7 @@ fn suite(
                     tiling: tiling.map(|tiling| tiling.to_string()),
                     seconds: time(stream, copies.len(), |copy| linear(copy, tiling).run(stream, x, &mut y))?,
                     error: sampled_error(stream, format, y.view(), |token| Ok((x.select(0, token)?, &blocks)))?,
-                    bytes: (blocks.len() + 2 * m * (n + k)) as f64,
+                    bytes: (blocks.len() + dtype.size() * m * (n + k)) as f64,
                     operations: 2.0 * (m * n * k) as f64,
                 });
                 if flow.is_break() {

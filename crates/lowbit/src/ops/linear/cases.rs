@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::fmt;
 
 use rayon::prelude::*;
@@ -37,6 +38,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/refusals", refusals),
         Case::new("linear/encoded", encoded),
         Case::new("linear/weight-range", weight_range),
+        Case::new("linear/edge/huge-scale-over-zeros", huge_scale_over_zeros),
         Case::new("linear/edge/identity", identity),
         Case::new("linear/edge/ragged-k", ragged_k),
         Case::new("linear/edge/extreme-codes", extreme_codes),
@@ -175,8 +177,19 @@ fn large(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
     let shapes: &[_] = if on_cpu { &[(520, 1376)] } else { &[(1040, 2848), (20_496, 544)] };
     for &(n, k) in shapes {
         let known = Known::gaussian(trial, format, n, k, 0.02)?;
-        for m in [1, 16, 33, 300] {
+        // Between them, the kinds reach each width of the decode loop.
+        let few = if kind == BF16 {
+            [8, 32]
+        } else if kind == F16 {
+            [16, 20]
+        } else {
+            [1, 16]
+        };
+        for m in [1, 33, 300].into_iter().chain(few).collect::<BTreeSet<_>>() {
             known.check(trial, Call { bias: (m > 16).then_some(DType::F32), ..Call::new(m, kind) })?;
+        }
+        if kind == F16 {
+            known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(if k > n { 9 } else { 1 }, kind) })?;
         }
     }
     Ok(())
@@ -269,6 +282,17 @@ fn weight_range(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+/// One such block must cost the rest of the weight nothing.
+fn huge_scale_over_zeros(trial: &mut Trial) -> Result<()> {
+    for (scale, kind) in [(140, F16), (160, F16), (255, F16), (255, BF16), (255, INT8)] {
+        let mut blocks = trial.random.encoded(Format::Mxfp4, 40 * 256, 0.05)?;
+        blocks[..Format::Mxfp4.block_bytes()].fill(0);
+        blocks[0] = scale;
+        Known::from_blocks(trial, Format::Mxfp4, [40, 256], &blocks)?.check(trial, Call::new(4, kind))?;
+    }
+    Ok(())
+}
+
 /// Blocks of q4_0 with a scale of one.
 fn q4_0(trial: &Trial, [n, k]: [usize; 2], value: impl Fn(usize, usize) -> i8) -> Result<Known> {
     let code = |at: usize| (value(at / k, at % k) + 8) as u8;
@@ -330,6 +354,7 @@ fn scratch_under_a_graph(trial: &mut Trial) -> Result<()> {
     known.check(trial, Call::new(3000, INT8))?;
     drop((known, x));
     let squatter = trial.output(DType::F32, &[1024], Placement::Plain)?;
+    trial.refused(stream.device().stream()?.replay(&graph), "another stream");
     stream.replay(&graph)?;
     let (replayed, untouched) = (trial.read(&y)?, trial.read(&squatter)?);
     trial.identical(&replayed, &direct);

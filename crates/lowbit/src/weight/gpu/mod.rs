@@ -43,7 +43,15 @@ pub(crate) struct Packed {
     pub layout: &'static TileLayout,
     pub rows: usize,
     pub columns: usize,
-    /// No finite value that decoding can meet is larger.
+    range: Range,
+}
+
+/// How large a weight's finite numbers are.
+#[derive(Clone, Copy, Default)]
+struct Range {
+    /// The largest value.
+    peak: f64,
+    /// Nothing that decoding can meet is larger. It allows for a code of 128 under any scale.
     bound: f64,
 }
 
@@ -59,28 +67,28 @@ impl Packed {
         let tiles = row_tiles * columns.div_ceil(layout.depth);
         let buffer = stream.alloc(tiles * layout.bytes())?;
         let batch = UPLOAD_BYTES / layout.bytes();
-        let (mut staging, mut bound) = (Vec::new(), 0.0);
+        let (mut staging, mut range) = (Vec::new(), Range::default());
         for first in (0..tiles).step_by(batch) {
             staging.clear();
             staging.resize(batch.min(tiles - first) * layout.bytes(), 0);
-            let bounds = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
+            let ranges = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
                 let (step, top) = ((first + index) / row_tiles, (first + index) % row_tiles * TILE_ROWS);
-                let mut bound = 0f64;
+                let mut range = Range::default();
                 for (line, row) in (top..rows).take(TILE_ROWS).map(source).enumerate() {
                     let Some(piece) = row.chunks(layout.row_bytes).nth(step) else { continue };
                     layout.pack_row(piece, line, tile);
-                    bound = bound.max(magnitude_bound(layout.format, piece));
+                    range = range.join(Range::of(layout.format, piece));
                 }
-                bound
+                range
             });
-            bound = bounds.reduce(|| 0.0, f64::max).max(bound);
+            range = ranges.reduce(Range::default, Range::join).join(range);
             stream.upload(&buffer, first * layout.bytes(), &staging)?;
         }
         let codebook = stream.alloc(layout.codebook.len())?;
         stream.upload(&codebook, 0, &layout.codebook)?;
         // Kernels read a weight before they wait for earlier work, on whichever stream they run.
         stream.record()?.synchronize()?;
-        Ok(Self { buffer, codebook, layout, rows, columns, bound })
+        Ok(Self { buffer, codebook, layout, rows, columns, range })
     }
 
     /// The addresses of the tiles and of the format's codebook, for a kernel on `stream`.
@@ -97,12 +105,18 @@ impl Packed {
         self.columns.div_ceil(self.layout.depth)
     }
 
+    /// Whether one gain can bring the weight into 16 bits. A huge scale over codes of zero would set it too low for
+    /// the real values.
+    pub fn can_be_rounded(&self) -> bool {
+        self.range.bound <= (1024.0 * self.range.peak).min(2f64.powi(126))
+    }
+
     /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the sums by.
     ///
     /// It puts the largest values at the top of f16's range, so that no weight overflows and small ones keep their
     /// digits. For bf16 it leaves the headroom that `Fragments` in fragments.cuh needs.
     pub fn gain(&self, operand: DType) -> f32 {
-        let exponent = self.bound.log2().ceil().clamp(-100.0, 126.0) as i32;
+        let exponent = self.range.bound.log2().ceil().clamp(-100.0, 126.0) as i32;
         match (operand, self.layout.format) {
             (DType::F16, Format::F16) | (DType::Bf16, Format::Bf16) => 1.0,
             (DType::F16, _) => 2f32.powi(15 - exponent),
@@ -112,16 +126,31 @@ impl Packed {
     }
 }
 
-/// Bounds the finite values in up to a tile's depth of one row. It allows for a code of 128 under any scale.
-fn magnitude_bound(format: Format, blocks: &[u8]) -> f64 {
-    let len = blocks.len() / format.block_bytes() * format.block_len();
-    let finite = |value: f32| if value.is_finite() { value.abs() } else { 0.0 };
-    if format.is_dense() {
-        let values = &mut [0.0; tile::MAX_DEPTH][..len];
-        format.decode(blocks, values).expect("the lengths agree");
-        return values.iter().fold(0f32, |bound, &value| bound.max(finite(value))).into();
+impl Range {
+    /// Of up to a tile's depth of one row.
+    fn of(format: Format, blocks: &[u8]) -> Self {
+        let len = blocks.len() / format.block_bytes() * format.block_len();
+        let finite = |value: f64| if value.is_finite() { value.abs() } else { 0.0 };
+        if format.is_dense() {
+            let values = &mut [0.0; tile::MAX_DEPTH][..len];
+            format.decode(blocks, values).expect("the lengths agree");
+            let peak = values.iter().fold(0f64, |peak, &value| peak.max(finite(value.into())));
+            return Self { peak, bound: peak };
+        }
+        let codes = &mut [0; tile::MAX_DEPTH][..len];
+        let scales = &mut [Scale::default(); tile::MAX_DEPTH / 16][..len / format.group_len()];
+        format.unpack(blocks, codes, scales).expect("the lengths agree");
+        let groups = codes.chunks(format.group_len()).zip(scales).map(|(codes, scale)| {
+            let (factor, offset) = (f64::from(scale.factor), f64::from(scale.offset));
+            let (least, most) =
+                codes.iter().fold((i8::MAX, i8::MIN), |(least, most), &code| (least.min(code), most.max(code)));
+            let [first, last] = [least, most].map(|code| finite(factor * f64::from(code) - offset));
+            Self { peak: first.max(last), bound: 128.0 * finite(factor) + finite(offset) }
+        });
+        groups.fold(Self::default(), Self::join)
     }
-    let scales = &mut [Scale::default(); tile::MAX_DEPTH / 16][..len / format.group_len()];
-    format.unpack(blocks, &mut [0; tile::MAX_DEPTH][..len], scales).expect("the lengths agree");
-    scales.iter().map(|s| 128.0 * f64::from(finite(s.factor)) + f64::from(finite(s.offset))).fold(0.0, f64::max)
+
+    fn join(self, other: Self) -> Self {
+        Self { peak: self.peak.max(other.peak), bound: self.bound.max(other.bound) }
+    }
 }

@@ -76,7 +76,7 @@ struct Arithmetic<F, Exact<T>> {
       }
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
         const auto [factor, offset] = w.scales[first / 2][first % 2][Matrix::sum_part(i)];
-        sums[i] = fma(dots[i], factor * Fragments<F, T>::UNIT, sums[i]);
+        sums[i] = fma(dots[i] * Fragments<F, T>::UNIT, factor, sums[i]);
         if (F::HAS_OFFSET) sums[i] = fma(totals[i], fma(factor, F::CENTRE, -offset), sums[i]);
       }
     }

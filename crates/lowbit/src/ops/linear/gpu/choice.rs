@@ -3,13 +3,14 @@
 use super::{Operand, Problem, Routing, Tiling};
 use crate::DType;
 
-/// The defaults of the portable loop, from the fewest outputs a block to the most. Each stays within 48 KiB of shared
-/// memory and 256 registers a lane, which every architecture has.
-pub(super) const PORTABLE: [Tiling; 5] = [
+/// The defaults of the portable loop, from the fewest outputs a wave to the most. The last two do the same work
+/// a wave, and the one with more waves is for units whose shared memory holds only one block.
+pub(super) const PORTABLE: [Tiling; 6] = [
     portable(8, [1, 1, 8]),
     portable(16, [1, 2, 4]),
     portable(32, [1, 2, 4]),
     portable(32, [1, 4, 2]),
+    portable(64, [2, 8, 1]),
     portable(64, [2, 4, 1]),
 ];
 
@@ -54,7 +55,7 @@ impl Problem {
         }
     }
 
-    /// The largest tiling that the tokens fill and that still gives about every unit a job.
+    /// The largest tiling that the tokens fill and that still gives about every unit a job, and eight waves to run.
     fn choose_portable(&self, tokens: usize) -> Tiling {
         // Scaling the sums leaves no registers for the widest, and dot products would unroll past the code's cache.
         let widest = match self.operand {
@@ -63,8 +64,18 @@ impl Problem {
             _ => 32,
         };
         let is_filled = |tiling: &Tiling| tiling.tokens() <= widest && tiling.tokens() < 2 * tokens;
-        let is_busy = |tiling: &Tiling| 8 * self.blocks(*tiling) >= 7 * self.units;
+        let is_busy = |&tiling: &Tiling| 8 * self.blocks(tiling) >= 7 * self.units && self.resident_waves(tiling) >= 8;
         PORTABLE.into_iter().filter(is_filled).rfind(is_busy).unwrap_or(PORTABLE[0])
+    }
+
+    /// How many waves of the portable loop a unit's registers and shared memory hold at once, by estimate.
+    fn resident_waves(&self, tiling: Tiling) -> usize {
+        let Tiling::Portable { tokens, tiles, row_waves, k_split } = tiling else { return 0 };
+        // A wave holds its sums and two rounds of tiles, and each lane about 64 other words.
+        let registers = tiles * (16 * tokens + self.tile_bytes / 2) + 64 * self.arch.wave as usize;
+        let slice = (self.chunks * self.operand.chunk_bytes() * k_split * tokens).min(18 << 10);
+        let (shared, waves) = (2 * slice + self.codebook_bytes, row_waves * k_split);
+        waves * (self.arch.registers_per_unit / (waves * registers)).min(self.arch.shared_per_unit / shared)
     }
 
     fn choose_decode(&self) -> Option<Tiling> {

@@ -68,7 +68,8 @@ struct Routed {
     if constexpr (TOKENS == 1) {
       const u32 *id = id_of(args, index), row = index / args.fan_out;
       await_previous_kernel();
-      segment = {*id, row, is_known(args, *id)};
+      const u32 expert = *id;
+      segment = {expert, row, is_known(args, expert)};
     } else {
       segment = segments(args).at(index);
     }
@@ -88,8 +89,9 @@ struct Routed {
 
     DEV Scatter(const LinearArgs& args, const Routed& job, int t) : tile(job.own_tile + t), tokens(job.tokens) {
       UNROLL for (int i = 0; i < TOKENS; i += WAVE) {
-        outputs[i / WAVE] =
-            TOKENS == 1 ? job.route : ((const u32*)args.routes)[job.token + min<u32>(i + lane_index(), tokens - 1)];
+        const u32 place = job.token + min<u32>(i + lane_index(), tokens - 1);
+        // Ids that change while they are sorted can leave an entry unwritten.
+        outputs[i / WAVE] = TOKENS == 1 ? job.route : min(((const u32*)args.routes)[place], args.m - 1);
       }
     }
     template <class Values>

@@ -126,7 +126,7 @@ impl LinearArgs {
 
 pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: Option<Tiling>) -> Result<()> {
     let Operands { x, y, bias, int8, exact } = operands;
-    let operand = Operand::choose(weight.layout.format, x.view.dtype(), int8, exact);
+    let operand = Operand::choose(weight.layout.format, x.view.dtype(), int8, exact || !weight.can_be_rounded());
     let problem = Problem::new(stream.gpu(), weight, y.shape()[0], operand);
     let (x, _scratch) = Rows::prepared(stream, x, operand, 0)?;
     let mut args = LinearArgs::new(stream, weight, &problem, &x, &y);

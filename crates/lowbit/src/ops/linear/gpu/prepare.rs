@@ -46,16 +46,6 @@ impl Operand {
         }
     }
 
-    /// A name that operands of the same speed share.
-    pub fn kind(self) -> &'static str {
-        match self {
-            Self::Float(DType::F32) => "f32",
-            Self::Float(_) => "native",
-            Self::Exact(_) => "exact",
-            Self::Int8 => "int8",
-        }
-    }
-
     /// The bytes of a prepared row.
     pub fn row_bytes(self, columns: usize) -> usize {
         columns.div_ceil(64) * self.chunk_bytes()

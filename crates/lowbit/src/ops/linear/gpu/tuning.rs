@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, OnceLock};
 
-use lowbit_gpu::Gpu;
+use lowbit_gpu::{Gpu, Param};
 
 use super::{Operand, Problem, Tiling};
 use crate::Format;
@@ -55,7 +55,8 @@ impl Tunings {
 
     /// Names all that the candidates and their times depend on.
     pub fn case(gpu: &Gpu, format: Format, operand: Operand, [m, n, k]: [usize; 3]) -> String {
-        let (card, arch, units, kind, m) = (gpu.name(), gpu.arch().name, gpu.units(), operand.kind(), Self::tokens(m));
+        let (card, arch, units, kind, m) =
+            (gpu.name(), gpu.arch().name, gpu.units(), Param::from(operand), Self::tokens(m));
         format!("{card}, {arch}, {units} units: {format} {kind} {m}x{n}x{k}").to_lowercase()
     }
 
@@ -94,7 +95,7 @@ mod tests {
         let weight = Weight::quantize(&stream, &[0.0; 64 * 256], [64, 256], Format::Q4K).unwrap();
         let Ok(Placed::Gpu(_, packed)) = weight.on(&stream, "test") else { panic!("not on the GPU") };
         let problem = |m| Problem::new(&gpu, packed, m, Operand::Float(DType::F16));
-        let case = |format, m| Tunings::case(&gpu, format, Operand::Float(DType::Bf16), [m, 64, 256]);
+        let case = |format, m| Tunings::case(&gpu, format, Operand::Float(DType::F16), [m, 64, 256]);
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new").join("tunings.txt");
         let find = |m| Tunings::read(&path).find(&gpu, packed, &problem(m));
