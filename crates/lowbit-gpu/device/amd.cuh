@@ -73,7 +73,8 @@ DEV f32 dot2(u32 a, u32 b, f32 sum) {
 
 DEV void settle([[maybe_unused]] f32& value) {
 #if !defined(SIMULATED)
-  if constexpr (WAVE == 32) asm volatile("" : "+v"(value)::"memory");
+  // Later CDNA cards have twice the registers.
+  if constexpr (WAVE == 32 || ISA == 0x908) asm volatile("" : "+v"(value)::"memory");
 #endif
 }
 
