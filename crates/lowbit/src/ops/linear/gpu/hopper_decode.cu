@@ -15,6 +15,9 @@ struct HopperDecode {
   // The tensor copy fetches 16 bytes too many of each token, which puts neighbouring tokens in different banks.
   static constexpr int STEP_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = STEP_BYTES + 16;
   static_assert(W_SLOTS % K_SPLIT == 0 && X_SLOTS % K_SPLIT == 0, "a wait on a parity needs one set of waves a slot");
+  // Where registers are short, the loop tests each chunk for the end of K. That keeps the assembler from starting them
+  // all at once, and spilling.
+  static constexpr bool CROWDED = !(SAME<X, f16> || SAME<X, bf16>) || (GROUPS > 1 && F::BYTES > 3 * 1024);
   using Job = Jobs<TOKENS, ROW_WAVES * TILES>;
   using Gather = Exchange<CLUSTER, K_SPLIT, ROW_WAVES * TILES * GROUPS>;
 
@@ -69,9 +72,7 @@ struct HopperDecode {
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
         shared.x_ring.await(x);
         Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS - 1};
-        // The test for the end also keeps the assembler from starting every chunk's sums at once, and spilling them.
-        if (!SAME<X, f16> && !SAME<X, bf16>)
-          lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
+        if (CROWDED) lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
         accumulate(sums, math, 0, CHUNKS, lines);
         shared.x_ring.release(x.slot);
       }
