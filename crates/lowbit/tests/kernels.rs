@@ -9,7 +9,7 @@ use std::io::Write;
 use std::process::{Command, ExitCode};
 
 use lowbit_gpu::{
-    Arch, Compiled, Error, In, Instance, Out, Param, Template, compile, compile_with_hiprtc, kernel_args, source,
+    Arch, Compiled, Error, Gpu, In, Instance, Out, Param, Template, compile, compile_with_hiprtc, kernel_args, source,
 };
 use rayon::prelude::*;
 
@@ -33,6 +33,8 @@ struct Job {
 }
 
 fn main() -> Result<ExitCode> {
+    // conda-forge's ROCm needs its own libstdc++, so it is loaded before NVRTC can bring in the system's.
+    drop(Gpu::hip_ordinals());
     let mut args = std::env::args().skip(1);
     let archs = match args.next() {
         Some(name) => std::slice::from_ref(Arch::named(&name)?),

@@ -31,7 +31,7 @@ impl Rocm {
     }
 
     fn find() -> Result<Self> {
-        let (folders, missing) = match variable("LOWBIT_ROCM") {
+        let (folders, mut missing) = match variable("LOWBIT_ROCM") {
             Some(folder) => (vec![folder.clone()], format!("is not in {} (LOWBIT_ROCM)", folder.display())),
             None => {
                 let prefixes =
@@ -43,7 +43,13 @@ impl Rocm {
         };
         let mut places = folders.iter().flat_map(|folder| SUFFIXES.map(|suffix| (folder, suffix)));
         let found = places.find_map(|(folder, suffix)| {
-            let library = open(&folder.join(format!("libamdhip64.so{suffix}"))).ok()?;
+            let path = folder.join(format!("libamdhip64.so{suffix}"));
+            let library = open(&path).inspect_err(|why| {
+                if folder.is_absolute() && path.exists() {
+                    missing = format!("cannot be loaded: {why}");
+                }
+            });
+            let library = library.ok()?;
             Some(Self::new(library, folder.join(format!("libhiprtc.so{suffix}"))))
         });
         found.unwrap_or_else(|| Err(Error::NoDriver(format!("AMD's runtime (libamdhip64, of ROCm 6 or 7) {missing}"))))

@@ -77,6 +77,8 @@ fn missing_parts_are_named(stand_in: &Folders) {
     let home = Home::new();
     let says = |words| assert_says(home.job("hip:2").env("LOWBIT_ROCM", home.path("")), words);
     says("(LOWBIT_ROCM)");
+    fs::write(home.path("libamdhip64.so"), "not a library").unwrap();
+    says("cannot be loaded");
     let mut library = fs::read(stand_in[0].join("libamdhip64.so")).unwrap();
     fs::write(home.path("libamdhip64.so"), &library).unwrap();
     says("cannot load hiprtc");
