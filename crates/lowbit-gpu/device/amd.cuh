@@ -42,6 +42,13 @@ DEV u32 shuffle_word_xor(u32 value, int mask) {
 }
 DEV u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 
+template <class T>
+DEV void settle([[maybe_unused]] T& value) {
+#if !defined(SIMULATED)
+  asm volatile("" : "+v"(value)::"memory");
+#endif
+}
+
 DEV u32 atomic_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
 
 DEV Vec<u32, 4> load_streaming(const Vec<u32, 4>* global) {
@@ -69,13 +76,6 @@ template <class T>
 DEV f32 dot2(u32 a, u32 b, f32 sum) {
   static_assert(HAS_DOT2<T>);
   return __builtin_amdgcn_fdot2(bit_cast<Halves<2>>(a), bit_cast<Halves<2>>(b), sum, false);
-}
-
-DEV void settle([[maybe_unused]] f32& value) {
-#if !defined(SIMULATED)
-  // Later CDNA cards have twice the registers.
-  if constexpr (WAVE == 32 || ISA == 0x908) asm volatile("" : "+v"(value)::"memory");
-#endif
 }
 
 DEV f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }

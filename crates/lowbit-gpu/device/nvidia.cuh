@@ -20,6 +20,11 @@ DEV u32 shuffle_word(u32 value, int lane) { return ptx::shfl_idx<WAVE>(value, la
 DEV u32 shuffle_word_xor(u32 value, int mask) { return ptx::shfl_bfly(value, mask); }
 DEV u32 uniform(u32 value) { return shuffle_word(value, 0); }
 
+// Has the compiler finish a value before it begins any later load. AMD's would otherwise start all the loads of an
+// unrolled product at once, and spill them.
+template <class T>
+DEV void settle(T&) {}
+
 // Gives what the word held before. It orders no other access.
 DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
 
@@ -45,10 +50,6 @@ template <class T>
 constexpr bool HAS_DOT2 = false;
 template <class T>
 DEV f32 dot2(u32 a, u32 b, f32 sum);
-
-// No instruction: asks that later loads wait until this value is known, where a compiler would start so many that it
-// runs out of registers.
-DEV void settle(f32&) {}
 
 DEV f32 fma(f32 a, f32 b, f32 c) { return ptx::fma_rn(a, b, c); }
 DEV f32 sqrt(f32 x) { return ptx::sqrt_rn(x); }

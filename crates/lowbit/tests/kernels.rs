@@ -7,6 +7,7 @@ mod common;
 
 use std::io::Write;
 use std::process::{Command, ExitCode};
+use std::time::Instant;
 
 use lowbit_gpu::{
     Arch, Compiled, Error, Gpu, In, Instance, Out, Param, Template, compile, compile_with_hiprtc, kernel_args, source,
@@ -46,8 +47,13 @@ fn main() -> Result<ExitCode> {
     if jobs.is_empty() {
         return Err(format!("no kernel's name holds `{filter}`").into());
     }
+    for (template, _) in MULTIPLYING.iter().filter(|_| filter.is_empty() && archs.iter().any(is_amd)) {
+        if !jobs.iter().any(|job| job.instance.template.name == *template && job.instruction().is_some()) {
+            return Err(format!("no {template} would be held against its matrix instruction").into());
+        }
+    }
 
-    println!("registers  shared  spilled  kernel");
+    println!("registers  shared  spilled  seconds  kernel");
     let failure = |job: &Job| job.check().err().map(|error| format!("{}: {error}", job.name()));
     let failures: Vec<_> = jobs.iter().par_bridge().filter_map(failure).collect();
     failures.iter().for_each(|failure| println!("FAILED {failure}"));
@@ -103,25 +109,29 @@ impl Job {
         format!("{} {}", self.target.name(), self.instance)
     }
 
-    fn multiplies_in(&self) -> Option<Param> {
+    fn multiplies_in(&self) -> Option<String> {
         let (_, index) = MULTIPLYING.iter().find(|(name, _)| *name == self.instance.template.name)?;
-        Some(self.instance.params[*index])
+        Some(self.instance.params[*index].to_string().replace("Exact<", "").replace('>', ""))
     }
 
-    /// A sample has each template and each named parameter, such as a format, for each main target and for some
-    /// target of each vendor. Each target has every template that multiplies, and each compiler every template.
+    /// A sample has every template for each main target and each of AMD's compilers, every named parameter (such as a
+    /// format) for each main target and for AMD, and for every target a product, attention and AMD's instructions.
     fn tags(&self) -> Vec<String> {
         let (Target { arch, hiprtc }, template) = (self.target, self.instance.template.name);
-        let vendor = if is_amd(arch) { "AMD" } else { "NVIDIA" };
-        let group = if MAIN_TARGETS.contains(&arch.name) { arch.name } else { vendor };
-        let names = self.instance.params.iter().filter(|param| matches!(param, Param::Name(_)));
-        let mut tags: Vec<_> =
-            names.enumerate().map(|(index, name)| format!("{name} at {index} for {group}")).collect();
-        tags.push(format!("{template} for {group}, hiprtc: {hiprtc}"));
-        tags.extend(self.multiplies_in().map(|_| format!("{template} for {}", self.target.name())));
-        tags.extend(
-            self.instruction().filter(|_| !hiprtc).map(|instruction| format!("{instruction} for {}", arch.name)),
-        );
+        let mut tags = Vec::new();
+        if let Some(group) = MAIN_TARGETS.into_iter().find(|&name| name == arch.name).or(is_amd(arch).then_some("AMD"))
+        {
+            let names = self.instance.params.iter().filter(|param| matches!(param, Param::Name(_)));
+            tags.extend(names.enumerate().map(|(index, name)| format!("{name} at {index} for {group}")));
+            tags.push(format!("{template} for {group}, hiprtc: {hiprtc}"));
+        }
+        if self.instruction().is_some() {
+            tags.push(format!("{template} with AMD's instructions"));
+        }
+        if template == "Portable" || template == "FlashAttention" && !hiprtc {
+            tags.push(format!("{template} for {}", self.target.name()));
+        }
+        tags.extend(self.instruction().filter(|_| !hiprtc).map(|name| format!("{name} for {}", arch.name)));
         tags
     }
 
@@ -139,9 +149,10 @@ impl Job {
     }
 
     fn check(&self) -> Result<()> {
-        let compiled = self.target.compile(&self.instance)?;
+        let (start, compiled) = (Instant::now(), self.target.compile(&self.instance)?);
+        let seconds = start.elapsed().as_secs_f32();
         let (registers, shared, spilled) = (compiled.registers(), compiled.shared_bytes(), compiled.spill_bytes());
-        println!("{registers:9} {shared:7} {spilled:8}  {}", self.name());
+        println!("{registers:9} {shared:7} {spilled:8} {seconds:8.1}  {}", self.name());
         stays_in_registers(&compiled)?;
         match self.instruction() {
             Some(instruction) if !disassemble(&compiled)?.contains(instruction) => {

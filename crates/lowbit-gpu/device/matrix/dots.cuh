@@ -44,6 +44,7 @@ struct Matrix {
       const auto add = [&](int part, Sum sum) { return dot_quads<T>(a[row], b[part], sum); };
       const Sum far = add(2, shuffle_xor(add(3, 0), 1)), near = add(0, shuffle_xor(add(1, 0), 1));
       sums[row] += near + shuffle_xor(far, 2);
+      settle(sums[row]);
     }
   }
   static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) { multiply<i8>(sums, a, b); }

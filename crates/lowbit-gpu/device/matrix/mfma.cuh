@@ -40,7 +40,10 @@ struct Matrix {
     } else {
       LOWBIT_MFMA(f32_16x16x16bf16_1k, Shorts<4>, a, b);
     }
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < SUMS; i++) {
+      sums[i] = d[i];
+      if constexpr (ISA == 0x908) settle(sums[i]);  // later cards have twice the registers
+    }
   }
   static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) {
     auto d = bit_cast<Ints<SUMS>>(sums);

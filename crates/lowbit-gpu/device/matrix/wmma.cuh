@@ -72,6 +72,7 @@ struct Matrix {
     } else {
       LOWBIT_WMMA(bf16_w32, Shorts<16>, whole_rows(a), b);
     }
+    settle(d);
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
   }
   // With bytes, an instruction is half a step deep.

@@ -120,6 +120,7 @@ impl Case {
         let attempt = || {
             let stream = device.stream()?;
             let mut trial = Trial::new(&stream, &self.name);
+            trial.random.hollow = device.0.as_ref().is_some_and(|gpu| gpu.driver() == lowbit_gpu::Driver::Survey);
             (self.body)(&mut trial)?;
             stream.synchronize()?;
             Ok(trial.outcome())

@@ -7,15 +7,20 @@ use rand_distr::StandardNormal;
 use crate::tensor::{Float, codec, with_float};
 use crate::{DType, Error, Format, Result};
 
-pub(crate) struct Random(SmallRng);
+pub(crate) struct Random {
+    rng: SmallRng,
+    /// Whether nothing will read the weights, so that encoding them would be time lost.
+    pub hollow: bool,
+}
 
 impl Random {
     pub fn named(name: &str) -> Self {
-        Self(SmallRng::seed_from_u64(name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(31) ^ u64::from(byte))))
+        let seed = name.bytes().fold(0, |seed: u64, byte| seed.wrapping_mul(31) ^ u64::from(byte));
+        Self { rng: SmallRng::seed_from_u64(seed), hollow: false }
     }
 
     pub fn below(&mut self, limit: usize) -> usize {
-        self.0.random_range(0..limit)
+        self.rng.random_range(0..limit)
     }
 
     pub fn pick<T: Copy>(&mut self, items: &[T]) -> T {
@@ -24,7 +29,7 @@ impl Random {
 
     /// Standard normal values that `dtype` holds exactly.
     pub fn gaussian(&mut self, count: usize, dtype: DType) -> Vec<f32> {
-        (0..count).map(|_| round_to(dtype, self.0.sample(StandardNormal))).collect()
+        (0..count).map(|_| round_to(dtype, self.rng.sample(StandardNormal))).collect()
     }
 
     /// `count` normal values of deviation `scale`, encoded. Encoders are searches, so a few are drawn again and again.
@@ -32,7 +37,9 @@ impl Random {
         let distinct = count.min(1 << 16);
         let values: Vec<f32> = self.gaussian(distinct, DType::F32).iter().map(|value| value * scale).collect();
         let mut pool = vec![0; format.row_bytes(distinct)?];
-        format.encode(&values, &mut pool)?;
+        if !self.hollow {
+            format.encode(&values, &mut pool)?;
+        }
         let (size, len) = (format.block_bytes(), format.row_bytes(count)?);
         let mut blocks = Vec::new();
         blocks
@@ -50,7 +57,7 @@ impl Random {
         let (mut blocks, mut values) = (vec![0; format.row_bytes(count)?], vec![0.0; format.block_len()]);
         for block in blocks.chunks_mut(format.block_bytes()) {
             loop {
-                self.0.fill(block);
+                self.rng.fill(block);
                 format.decode(block, &mut values)?;
                 if values.iter().all(|value| value.abs() < 1e4) {
                     break;

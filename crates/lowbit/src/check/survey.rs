@@ -14,8 +14,11 @@ const TOKENS: [usize; 9] = [1, 8, 16, 24, 32, 64, 128, 512, 4096];
 pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     let gpu = Gpu::survey(arch)?;
     let device = Device(Some(gpu.clone()));
+    // Some cases force a tiling. Only Hopper has any that are chosen and that the rest does not reach.
+    let mut cases = super::cases();
+    cases.retain(|case| gpu.arch().hopper || !case.name().contains("/tiling/"));
     // Nothing is computed here, so the outcomes mean nothing.
-    super::cases().par_iter().for_each(|case| drop(case.run(&device)));
+    cases.par_iter().for_each(|case| drop(case.run(&device)));
     Format::ALL.iter().try_for_each(|&format| products(&device, format))?;
     Ok(gpu.instances())
 }

@@ -4,8 +4,6 @@
 constexpr int STEP_TILES = 16 / Matrix::COLUMNS;
 using SumTile = f32[Matrix::SUMS];
 
-DEV void settle(SumTile& sums) { UNROLL for (f32& sum : sums) settle(sum); }
-
 // The row, of its wave's 16, that a lane's sum lies in.
 DEV int sum_row(int i) { return Matrix::a_place(Matrix::sum_part(i)).line; }
 
@@ -46,7 +44,7 @@ template <class T>
 DEV void multiply_transposed(SumTile* sums, const Matrix::A& a, const u8* rows, int stride) {
   Matrix::B b[STEP_TILES];
   Matrix::load_b_transposed(b, rows, stride);
-  UNROLL for (int t = 0; t < STEP_TILES; t++) Matrix::multiply<T>(sums[t], a, b[t]), settle(sums[t]);
+  UNROLL for (int t = 0; t < STEP_TILES; t++) Matrix::multiply<T>(sums[t], a, b[t]);
 }
 
 // Combines what the holders of the four quarters of a part's row have.

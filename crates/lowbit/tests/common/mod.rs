@@ -12,6 +12,7 @@ pub fn sample<T>(items: Vec<T>, name: impl Fn(&T) -> String, tags: impl Fn(&T) -
     let rank = |item| BuildHasherDefault::<DefaultHasher>::new().hash_one((&seed, name(item)));
     let mut candidates: Vec<_> =
         items.iter().enumerate().map(|(index, item)| (index, rank(item), tags(item))).collect();
+    candidates.retain(|(_, _, tags)| !tags.is_empty());
     let mut chosen = HashSet::new();
     while let Some((index, _, covered)) = candidates.iter().max_by_key(|(_, rank, tags)| (tags.len(), *rank)).cloned() {
         chosen.insert(index);

@@ -62,7 +62,9 @@ struct Group {
       Piece loaded[AHEAD];
       UNROLL for (int i = 0; i < AHEAD; i++) loaded[i] = source[min(first + i * WAVE, pieces - 1)];
       UNROLL for (int i = 0; i < AHEAD; i++) {
-        if (first + i * WAVE < pieces) ((Piece*)args.sorted)[to * pieces + first + i * WAVE] = loaded[i];
+        const Piece& words = loaded[i];  // copied whole, it would go through the stack on AMD
+        if (first + i * WAVE >= pieces) continue;
+        ((Piece*)args.sorted)[to * pieces + first + i * WAVE] = {words[0], words[1], words[2], words[3]};
       }
     }
   }

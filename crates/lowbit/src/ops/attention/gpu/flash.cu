@@ -103,7 +103,6 @@ struct FlashAttention {
           Matrix::B b[2];
           Matrix::load_b(b, shared.tiles.k.at(wave_key + t * COLUMNS + Matrix::load_column(), 16 * step));
           UNROLL for (int s = 0; s < 2; s++) Matrix::multiply<T>(scores[t], q[step + s], b[s]);
-          settle(scores[t]);
         }
       }
       sync_block();

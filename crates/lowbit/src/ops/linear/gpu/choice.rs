@@ -60,7 +60,8 @@ impl Problem {
         // Scaling the sums leaves no registers for the widest, and dot products would unroll past the code's cache.
         let widest = match self.operand {
             Operand::Float(DType::F32) => 16,
-            Operand::Float(_) if self.arch.matrix_cores => 64,
+            _ if !self.arch.matrix_cores => 16,
+            Operand::Float(_) => 64,
             _ => 32,
         };
         let is_filled = |tiling: &Tiling| tiling.tokens() <= widest && tiling.tokens() < 2 * tokens;

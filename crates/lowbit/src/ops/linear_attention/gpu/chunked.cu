@@ -81,7 +81,6 @@ struct ChunkedPass {
           Matrix::B b[2];
           Matrix::load_b(b, &tiles.q[16 * queries + t * COLUMNS + Matrix::load_column()][32 * step]);
           UNROLL for (int s = 0; s < 2; s++) Matrix::multiply<T>(sums[t], a[s], b[s]);
-          settle(sums[t]);
         }
       }
       UNROLL for (int t = 0; t < STEP_TILES; t++) {
@@ -110,7 +109,6 @@ struct ChunkedPass {
         Matrix::B b;
         load_b_for_sums(b, &tiles.q[t * COLUMNS][32 * step], LINE);
         Matrix::multiply<T>(results[t], a, b);
-        settle(results[t]);
       }
     }
     UNROLL for (SumTile& tile : results) {

@@ -50,8 +50,8 @@ const NO_STATES: States = States { first: Strided::ABSENT, segment_stride: 0 };
 
 fn choose(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Result<Kernel> {
     let size = q.shape()[3].max(v.shape()[3]).next_power_of_two().max(64);
-    // `Tiles` in chunked.cu.
-    let fits = 64 * (3 * (2 * size + 16) + 144) <= stream.gpu().arch().shared_per_block;
+    // Made of dot products, the tiles of larger heads would not fit in registers.
+    let fits = stream.gpu().arch().matrix_cores || size == 64;
     Ok(match Strided::common_type(&[q, k, v].map(|&view| Strided::input(stream, view))) {
         Some(dtype) if q.dtype() != DType::F32 && fits => stream.gpu().kernel(&CHUNKED, &[dtype, size.into()]),
         _ => stream.gpu().kernel(&SCALAR, &[size.into()]),
