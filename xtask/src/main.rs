@@ -73,7 +73,9 @@ fn test(seed: Option<&str>) -> Result<()> {
         stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
         stages.time("kernels", || run(&mut cargo(KERNELS))),
     ];
-    results.into_iter().collect()
+    let models = ["test", "--workspace", "--test", "runner", "--", "--ignored", "simulated_smollm2"];
+    let slowest = seed.is_none().then(|| stages.time("models", || run(&mut cargo(&models))));
+    results.into_iter().chain(slowest).collect()
 }
 
 fn install() -> Result<Tools> {

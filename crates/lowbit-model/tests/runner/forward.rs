@@ -244,3 +244,52 @@ fn smollm2_continues_as_in_transformers() {
     });
     assert_eq!(text, " Paris. Paris is the largest city in France and the capital of the French department");
 }
+
+/// The device generates a few tokens, and its mean KL divergence from f32 is at most twice the CPU's own in that type.
+fn smollm2_agrees_with_the_cpu(device: &str, dtype: DType) {
+    let original = Hub::from_env().resolve("HuggingFaceTB/SmolLM2-135M-Instruct", &()).unwrap();
+    let tokenizer = Checkpoint::open(&original).unwrap().tokenizer().unwrap();
+    let options =
+        |dtype| LoadOptions::default().recipe("q4_k_m".parse().unwrap()).dtype(dtype).activations(Activations::Native);
+    let mut tokens = tokenizer.encode("Rome is the capital of Italy, and the capital of France is the city").unwrap();
+    let prompt_len = tokens.len();
+    let got = with_session(&original, device, options(dtype), |session| {
+        let mut all = logits(session, &tokens, prompt_len);
+        for _ in 0..3 {
+            tokens.push(session.sample(&mut Sampler::greedy()).unwrap());
+            session.append(&tokens[tokens.len() - 1..]).unwrap();
+            all.extend(session.logits().unwrap().into_iter().map(f64::from));
+        }
+        all
+    });
+    let mut decoder = tokenizer.decoder();
+    let text: String = tokens[prompt_len..].iter().map(|&token| decoder.push(token)).collect();
+    assert!(text.starts_with(" of Paris"), "{text:?}");
+
+    let on_cpu = |dtype| with_session(&original, "cpu", options(dtype), |session| logits(session, &tokens, prompt_len));
+    let logs = |logits: Vec<f64>| -> Vec<f64> {
+        let normalized = |row: &[f64]| {
+            let total = row.iter().map(|x| x.exp()).sum::<f64>().ln();
+            Vec::from_iter(row.iter().map(|x| x - total))
+        };
+        logits.chunks(logits.len() / tokens.len()).flat_map(normalized).collect()
+    };
+    let exact = logs(on_cpu(DType::F32));
+    let divergence =
+        |other| exact.iter().zip(logs(other)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>() / tokens.len() as f64;
+    let (own, other) = (divergence(on_cpu(dtype)), divergence(got));
+    println!("{text:?}; mean KL in {dtype}: {other:.2e} on {device}, {own:.2e} on the CPU");
+    assert!(other <= 2.0 * own);
+}
+
+#[test]
+#[ignore = "takes minutes: `cargo xtask test --all` runs it"]
+fn simulated_smollm2_on_gfx942() {
+    smollm2_agrees_with_the_cpu("sim:gfx942", DType::Bf16);
+}
+
+#[test]
+#[ignore = "takes minutes: `cargo xtask test --all` runs it"]
+fn simulated_smollm2_on_gfx1201() {
+    smollm2_agrees_with_the_cpu("sim:gfx1201", DType::F16);
+}
