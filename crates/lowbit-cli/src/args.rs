@@ -36,9 +36,12 @@ pub struct LoadArgs {
     /// Encode the weights as they are loaded, in a format such as q4_k or by a recipe such as q4_k_m
     #[arg(long, value_name = "TYPE")]
     quant: Option<Recipe>,
-    /// The type of activations and of the cache: f32, f16 or bf16 [default: f32 on the CPU, f16 on a GPU]
+    /// The type of activations: f32, f16 or bf16 [default: f32 on the CPU, f16 on a GPU]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
+    /// The type of the KV cache: f32, f16, bf16, fp8, q8_0 or q4_0 [default: that of activations]
+    #[arg(long, value_name = "TYPE")]
+    kv_type: Option<DType>,
     /// What a product rounds its activations to: auto, native or int8
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
@@ -50,6 +53,7 @@ impl LoadArgs {
         let options = LoadOptions::default().activations(self.activations);
         let options = self.quant.map_or(options, |recipe| options.recipe(recipe));
         let options = self.dtype.map_or(options, |dtype| options.dtype(dtype));
+        let options = self.kv_type.map_or(options, |kv_type| options.kv_type(kv_type));
         Ok(Model::load(stream, &checkpoint, options, &Bar::default())?)
     }
 }

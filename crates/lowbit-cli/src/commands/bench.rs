@@ -6,13 +6,17 @@ use lowbit::bench::{self, Limits, Measurement, Options, SUITES};
 use lowbit::{Activations, DType, Format};
 use serde_json::json;
 
+use super::bench_model;
 use crate::args::{DeviceArg, heading};
+
+/// The suite that is the runner's and not the library's.
+const MODEL: &str = "model";
 
 /// Time the kernels, and hold each time against the device's measured limits
 #[derive(clap::Args)]
 pub struct Args {
-    /// The suites to run [default: all]
-    #[arg(value_name = "SUITE", ignore_case = true, value_parser = PossibleValuesParser::new(SUITES))]
+    /// The suites to run [default: all but model]
+    #[arg(value_name = "SUITE", ignore_case = true, value_parser = PossibleValuesParser::new([SUITES, &[MODEL]].concat()))]
     suites: Vec<String>,
     #[command(flatten)]
     cases: CaseArgs,
@@ -22,6 +26,9 @@ pub struct Args {
     /// Also time the tilings that were not chosen
     #[arg(long)]
     tilings: bool,
+    /// Keep only the first N layers of each model in the suite model
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
     /// Print a JSON object for each case
     #[arg(long)]
     json: bool,
@@ -69,6 +76,9 @@ fn shape(text: &str) -> Result<[usize; 2]> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let suites = if args.suites.is_empty() { SUITES.iter().map(ToString::to_string).collect() } else { args.suites };
+    let (model, suites): (Vec<_>, Vec<_>) = suites.into_iter().partition(|suite| suite.eq_ignore_ascii_case(MODEL));
+    ensure!(args.layers.is_none() || !model.is_empty(), "--layers is for the suite {MODEL}");
     let device = args.device.open()?;
     let stream = device.stream()?;
     let limits = Limits::measure(&stream)?;
@@ -76,6 +86,8 @@ pub fn run(args: Args) -> Result<()> {
     let preamble = format!("{}\nlimits: {bandwidth:.0} GB/s, {rate:.0} Gop/s", heading(&device));
     if args.json {
         writeln!(io::stderr(), "{preamble}")?;
+    } else if suites.is_empty() {
+        writeln!(io::stdout(), "{preamble}")?;
     } else {
         let titles = ["op", "format", "activations", "M", "N", "K", "µs", "GB/s", "Gop/s", "limit", "error", "tiling"];
         writeln!(io::stdout(), "{preamble}\n{}", row(titles.map(String::from)))?;
@@ -87,8 +99,8 @@ pub fn run(args: Args) -> Result<()> {
         let line = if args.json { as_json(&case, &limits) } else { as_text(&case, &limits) };
         Ok(writeln!(io::stdout(), "{line}")?)
     };
-    let suites = if args.suites.is_empty() { SUITES.iter().map(ToString::to_string).collect() } else { args.suites };
-    suites.iter().try_for_each(|suite| bench::run(&stream, suite, &options, print))
+    suites.iter().try_for_each(|suite| bench::run(&stream, suite, &options, print))?;
+    if model.is_empty() { Ok(()) } else { bench_model::run(&stream, &limits, &options, args.layers, args.json) }
 }
 
 fn as_json(case: &Measurement, limits: &Limits) -> String {

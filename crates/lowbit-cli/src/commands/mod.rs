@@ -1,6 +1,7 @@
 //! One file for each command: its `Args`, whose comments are its help, and its `run`.
 
 mod bench;
+mod bench_model;
 mod check;
 mod dequantize;
 mod devices;

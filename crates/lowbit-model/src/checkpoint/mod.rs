@@ -2,21 +2,24 @@
 
 pub(crate) mod folder;
 mod layout;
+mod random;
 pub(crate) mod schema;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use lowbit_formats::gguf::{self, Metadata};
-use lowbit_formats::{Format, TensorData, safetensors};
+use lowbit_formats::{Format, TensorData, TensorInfo, safetensors};
 
 use self::layout::Layout;
+use self::random::Pools;
 use self::schema::{EMBEDDING, OUTPUT, ROPE_DIVISORS, Role, Slot};
 use crate::config::FolderSettings;
 use crate::tokenizer::Vocabulary;
-use crate::{Config, Error, Result, Tokenizer};
+use crate::{Config, Error, Recipe, Result, Tokenizer};
 
 /// A model on disk whose tensors are known to match its configuration.
 ///
@@ -35,6 +38,8 @@ enum Source {
         /// RoPE's scaling as the bytes of the f32 tensor that GGUF has for it.
         rope_divisors: Vec<u8>,
     },
+    /// Drawn when the first tensor is read, so that a model's size can be asked at no cost.
+    Random(OnceLock<Pools>),
 }
 
 /// A slot that the files fill.
@@ -42,6 +47,12 @@ pub(crate) struct Entry {
     pub slot: Slot,
     pub format: Format,
     stored_names: Vec<String>,
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        self.slot.bytes(self.format)
+    }
 }
 
 /// A tensor's bytes in GGUF's layout: mapped from the file if they could be, and else made for the occasion.
@@ -83,6 +94,26 @@ impl Checkpoint {
             embedding.for_each(|entry| entry.slot.role = Role::Output);
         }
         Ok(checkpoint)
+    }
+
+    /// A model for timing: the one that this text of a `config.json` describes, with seeded random weights in the
+    /// recipe's formats. It has no tokenizer, no optional biases and no scaling of RoPE.
+    pub fn random(config_json: &str, recipe: Recipe) -> Result<Self> {
+        let path = Path::new(folder::CONFIG);
+        let json = serde_json::from_str(config_json).map_err(|error| Error::file(path, error))?;
+        let (config, FolderSettings { tied, .. }) = Config::from_json(&json, path)?;
+        let mut entries = Vec::new();
+        for slot in schema::slots(&config).filter(|slot| slot.required || (slot.name == OUTPUT && !tied)) {
+            let role = if tied && slot.name == EMBEDDING { Role::Output } else { slot.role };
+            let slot = Slot { role, layout: Layout::Same, ..slot };
+            let format = recipe.format(&slot, &config);
+            TensorInfo::new(&slot.name, format, &slot.shape).byte_len()?;
+            if entries.len() == random::MAX_TENSORS {
+                return Err(Error::Unsupported(format!("random model of over {} tensors", random::MAX_TENSORS)));
+            }
+            entries.push(Entry { slot, format, stored_names: Vec::new() });
+        }
+        Ok(Self { config, source: Source::Random(OnceLock::new()), entries })
     }
 
     fn open_gguf(path: &Path) -> Result<Self> {
@@ -131,7 +162,23 @@ impl Checkpoint {
         Tokenizer::new(match &self.source {
             Source::Gguf(file) => Vocabulary::from_gguf(file.metadata(), self.config.vocab)?,
             Source::Folder { dir, .. } => Vocabulary::from_folder(dir, self.config.vocab)?,
+            Source::Random(_) => return Err(Error::Argument("a random model has no tokenizer".into())),
         })
+    }
+
+    /// The most stored bytes that one pass over `tokens` tokens reads. A token meets one row of an embedding and a few
+    /// of the experts, so it takes many to read the whole model.
+    pub fn bytes_read(&self, tokens: usize) -> u64 {
+        let read = |entry: &Entry| {
+            let parts = entry.slot.shape[0];
+            let met = match (entry.slot.role, self.config.mixture) {
+                (Role::Embedding | Role::Positions, _) => tokens,
+                (_, Some(mixture)) if entry.slot.is_stack() => tokens.saturating_mul(mixture.used),
+                _ => return entry.bytes(),
+            };
+            entry.bytes() / parts * met.min(parts)
+        };
+        self.entries.iter().map(|entry| read(entry) as u64).fold(0, u64::saturating_add)
     }
 
     /// Forgets all but the first `layers` layers, which makes a small model with real weights for tests.
@@ -177,22 +224,29 @@ impl Checkpoint {
         Ok(Bytes { slot, format, bytes: bytes.into() })
     }
 
-    fn part(&self, Entry { slot, format, stored_names }: &Entry, part: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        let stored = stored_names.iter().map(|name| {
-            Ok(match &self.source {
-                Source::Gguf(file) => file.tensor(name)?.bytes(),
-                Source::Folder { rope_divisors, .. } if name == ROPE_DIVISORS => rope_divisors,
-                Source::Folder { weights, .. } => weights.tensor(name)?.bytes(),
-            })
-        });
-        Ok(slot.layout.undo(&stored.collect::<Result<Vec<_>>>()?, &slot.shape, format.block_bytes(), part))
+    fn part(&self, entry: &Entry, part: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let Entry { slot, format, stored_names } = entry;
+        let stored = match &self.source {
+            Source::Gguf(file) => vec![file.tensor(&slot.name)?.bytes()],
+            Source::Folder { rope_divisors, .. } if slot.name == ROPE_DIVISORS => vec![&rope_divisors[..]],
+            Source::Folder { weights, .. } => {
+                stored_names.iter().map(|name| Ok(weights.tensor(name)?.bytes())).collect::<Result<_>>()?
+            }
+            Source::Random(pools) => {
+                if pools.get().is_none() {
+                    drop(pools.set(Pools::new(&self.entries)?));
+                }
+                vec![pools.wait().tensor(entry, self.entries.iter().take_while(|e| e.slot.name != slot.name).count())]
+            }
+        };
+        Ok(slot.layout.undo(&stored, &slot.shape, format.block_bytes(), part))
     }
 
     /// The keys of a GGUF file of this model.
     pub(crate) fn metadata(&self) -> Result<Metadata> {
         let mut metadata = match &self.source {
             Source::Gguf(file) => file.metadata().clone(),
-            Source::Folder { .. } => Metadata::new(),
+            Source::Folder { .. } | Source::Random(_) => Metadata::new(),
         };
         self.config.write_gguf(&mut metadata);
         if let Source::Folder { dir, .. } = &self.source {

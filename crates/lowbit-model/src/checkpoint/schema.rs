@@ -1,5 +1,7 @@
 //! The tensors that an architecture has: their GGUF names and shapes, and how a Hugging Face folder stores them.
 
+use lowbit_formats::Format;
+
 use super::layout::Layout;
 use crate::{Architecture, Config, Mixture};
 
@@ -38,6 +40,11 @@ impl Slot {
     /// Whether it holds a matrix for each expert.
     pub fn is_stack(&self) -> bool {
         self.shape.len() == 3
+    }
+
+    /// Its size in a format whose block divides its rows.
+    pub fn bytes(&self, format: Format) -> usize {
+        self.shape.iter().product::<usize>() / format.block_len() * format.block_bytes()
     }
 }
 

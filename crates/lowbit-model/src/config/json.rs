@@ -83,12 +83,16 @@ impl RopeScaling {
 
 impl Config {
     pub(crate) fn read_json(path: &Path) -> Result<(Self, FolderSettings)> {
-        let json: Value = read_json(path)?;
+        Self::from_json(&read_json(path)?, path)
+    }
+
+    /// `path` is for messages.
+    pub(crate) fn from_json(json: &Value, path: &Path) -> Result<(Self, FolderSettings)> {
         let name = json["model_type"].as_str().ok_or_else(|| Error::file(path, "has no model_type"))?;
         let architecture = Architecture::named(name)?;
         // Newer files keep the base and the scaling together.
         let rope = if json["rope_scaling"].is_null() { &json["rope_parameters"] } else { &json["rope_scaling"] };
-        refuse_unimplemented(&json)?;
+        refuse_unimplemented(json)?;
         refuse_unimplemented(rope)?;
 
         let required = |key: &str| size(key, json[key].as_u64());

@@ -1,14 +1,15 @@
 //! The keys and values of the tokens so far.
 
-use lowbit::{Stream, Tensor};
+use lowbit::{DType, Stream, Tensor};
 
 use super::Model;
-use crate::Result;
+use crate::{Config, Error, Result};
 
 /// The cache grows by whole multiples of this many tokens.
 const GRAIN: usize = 256;
 
-/// For each layer, keys and values of shape `[kv heads, capacity, head size]`, so that a head is read in order.
+/// For each layer, keys and values of shape `[kv heads, capacity, head size]`, so that a head is read in order. In a
+/// block type the last dimension counts blocks.
 pub(super) struct Cache {
     pub layers: Vec<[Tensor; 2]>,
     /// The tokens that every layer has room for.
@@ -16,6 +17,16 @@ pub(super) struct Cache {
 }
 
 impl Cache {
+    /// Refuses a type that cannot hold this model's heads.
+    pub fn require_type(dtype: DType, &Config { head_size, .. }: &Config) -> Result<()> {
+        let block = dtype.block_len();
+        Err(Error::Argument(match dtype {
+            DType::U32 | DType::U8 => format!("a KV cache is f32, f16, bf16, fp8, q8_0 or q4_0, not {dtype}"),
+            _ if head_size.is_multiple_of(block) => return Ok(()),
+            _ => format!("a {dtype} KV cache has blocks of {block}, which do not divide heads of {head_size}"),
+        }))
+    }
+
     pub fn new(stream: &Stream, model: &Model) -> Result<Self> {
         let layers = model.layers.iter().map(|_| allocate(stream, model, 0)).collect::<Result<_>>()?;
         Ok(Self { layers, capacity: 0 })
@@ -39,6 +50,7 @@ impl Cache {
 }
 
 fn allocate(stream: &Stream, model: &Model, capacity: usize) -> Result<[Tensor; 2]> {
-    let zeros = || Tensor::zeros(stream, model.dtype, [model.config.kv_heads, capacity, model.config.head_size]);
+    let shape = [model.config.kv_heads, capacity, model.config.head_size / model.kv_type.block_len()];
+    let zeros = || Tensor::zeros(stream, model.kv_type, shape);
     Ok([zeros()?, zeros()?])
 }

@@ -71,7 +71,7 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    /// From `normed` to `update`. The caches are `[kv heads, capacity, head size]`.
+    /// From `normed` to `update`.
     pub fn attend(
         &self,
         stream: &Stream,
@@ -83,7 +83,7 @@ impl Layer {
     ) -> Result<()> {
         let Config { heads, kv_heads, head_size, norm_epsilon, .. } = *config;
         let Buffers { normed, qkv, queries, attended, update, .. } = buffers;
-        let (rows, capacity) = (normed.shape()[0], keys.shape()[1]);
+        let rows = normed.shape()[0];
         self.qkv.run(stream, normed.view(), qkv.view_mut())?;
 
         let mut write = rope.into_iter().fold(CacheWrite::new(position), CacheWrite::rope);
@@ -101,13 +101,13 @@ impl Layer {
             (turned, keys.view_mut().transpose(0, 1)?, values.view_mut().transpose(0, 1)?),
         )?;
 
-        let (by_token, cache) = ([1, rows, heads, head_size], [1, kv_heads, capacity, head_size]);
+        let (by_token, cache) = ([1, rows, heads, head_size], [&[1], keys.shape()].concat());
         let attention = config.multipliers.attention.into_iter().fold(Attention::new(), Attention::scale);
         attention.causal().position(position).run(
             stream,
             queries.view().reshape(by_token)?.transpose(1, 2)?,
-            keys.view().reshape(cache)?,
-            values.view().reshape(cache)?,
+            keys.view().reshape(&cache)?,
+            values.view().reshape(&cache)?,
             attended.view_mut().reshape(by_token)?.transpose(1, 2)?,
         )?;
         self.attention_output.run(stream, attended.view(), update.view_mut())

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use lowbit::{Activations, DType, DeviceKind, Experts, Format, Router, Stream, Tensor, TensorData, Weight};
 
-use super::Model;
 use super::ffn::{Dense, Expansion, ExpertProduct, FeedForward, Mixed};
 use super::layer::{Layer, Norm, Product, Projection};
+use super::{Cache, Model};
 use crate::checkpoint::schema::{EMBEDDING, OUTPUT, POSITIONS, ROPE_DIVISORS};
 use crate::checkpoint::{Bytes, Entry};
 use crate::{Checkpoint, Error, Mixture, Progress, Recipe, Result, Unit};
@@ -16,6 +16,7 @@ use crate::{Checkpoint, Error, Mixture, Progress, Recipe, Result, Unit};
 pub struct LoadOptions {
     recipe: Option<Recipe>,
     dtype: Option<DType>,
+    kv_type: Option<DType>,
     activations: Activations,
 }
 
@@ -25,11 +26,16 @@ impl LoadOptions {
         Self { recipe: Some(recipe), ..self }
     }
 
-    /// Sets the type of the activations and of the cache, which is otherwise f32 on the CPU and f16 on a GPU.
+    /// Sets the type of the activations, which is otherwise f32 on the CPU and f16 on a GPU.
     ///
     /// The residual sum and the logits are always f32.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
+    }
+
+    /// Sets the type of the cache of keys and values, which is otherwise that of the activations.
+    pub fn kv_type(self, kv_type: DType) -> Self {
+        Self { kv_type: Some(kv_type), ..self }
     }
 
     /// Sets what the products with weights in a block format round their input to.
@@ -51,6 +57,8 @@ impl Model {
         if ![DType::F32, DType::F16, DType::Bf16].contains(&dtype) {
             return Err(Error::Argument(format!("activations are f32, f16 or bf16, not {dtype}")));
         }
+        let kv_type = options.kv_type.unwrap_or(dtype);
+        Cache::require_type(kv_type, checkpoint.config())?;
         let (config, loader) = (checkpoint.config().clone(), Loader { stream, checkpoint, options, progress });
         progress.begin("loading", checkpoint.entries().iter().map(|entry| loader.size(entry)).sum(), Unit::Bytes);
 
@@ -62,6 +70,7 @@ impl Model {
         let embedding = if tied { None } else { loader.table(EMBEDDING)? };
         let model = Self {
             dtype,
+            kv_type,
             embedding,
             output,
             positions: loader.table(POSITIONS)?,
@@ -196,7 +205,6 @@ impl<'a> Loader<'a> {
     }
 
     fn size(&self, entry: &Entry) -> u64 {
-        let format = self.format(entry);
-        (entry.slot.shape.iter().product::<usize>() / format.block_len() * format.block_bytes()) as u64
+        entry.slot.bytes(self.format(entry)) as u64
     }
 }

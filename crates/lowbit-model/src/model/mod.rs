@@ -19,6 +19,7 @@ use crate::{Config, Result};
 pub struct Model {
     config: Config,
     dtype: DType,
+    kv_type: DType,
     /// The embedding, unless it is `output`'s weight.
     embedding: Option<Weight>,
     positions: Option<Weight>,

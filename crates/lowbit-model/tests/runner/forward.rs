@@ -96,6 +96,55 @@ fn encoding_at_load_is_the_same_as_loading_the_encoded_file() {
     }
 }
 
+/// The prompt ends short of the cache's first size, so the steps after it make the cache grow.
+#[test]
+fn a_cache_costs_what_its_type_rounds_off_and_survives_growing() {
+    let (tiny, tokens) = (Tiny::new("llama", 128), tokens(260));
+    let (dir, expected) = (tiny.save(1), reference::logits(&tiny, &tokens).concat());
+    let run = |options| with_session(dir.path(), "cpu", options, |session| logits(session, &tokens, 250));
+    let (unrounded, last) = (run(LoadOptions::default()), 256 * VOCAB..);
+    // The bounds are twice the relative step of each type's rounding.
+    for (kv_type, bits) in [(DType::F16, 10), (DType::Bf16, 7), (DType::Q8_0, 7), (DType::Fp8, 4), (DType::Q4_0, 3)] {
+        let (got, bound) = (run(LoadOptions::default().kv_type(kv_type)), 2.0 * 0.5f64.powi(bits));
+        assert_close(&got, &expected, bound, kv_type.name());
+        assert_close(&got[last.clone()], &expected[last.clone()], bound, kv_type.name());
+        assert!(got != unrounded, "{kv_type} was not used");
+    }
+}
+
+#[test]
+fn a_cache_of_blocks_works_in_a_graph_on_a_simulated_card() {
+    let (tiny, tokens) = (Tiny::new("llama", 128), tokens(12));
+    let options = LoadOptions::default().kv_type(DType::Q8_0);
+    let got = with_session(tiny.save(1).path(), "sim:sm_80", options, |session| {
+        let first = logits(session, &tokens[..10], 8);
+        session.reserve(300).unwrap();
+        [first, logits(session, &tokens[10..], 0)].concat()
+    });
+    assert_close(&got, &reference::logits(&tiny, &tokens).concat(), 1.0 / 64.0, "q8_0");
+}
+
+#[test]
+fn a_random_model_runs_and_knows_what_a_pass_reads() {
+    let config = r#"{ "model_type": "qwen3_moe", "num_hidden_layers": 2, "hidden_size": 256, "head_dim": 16,
+        "moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2, "num_attention_heads": 2,
+        "vocab_size": 300, "max_position_embeddings": 64 }"#;
+    let checkpoint = Checkpoint::random(config, "q8_0".parse().unwrap()).unwrap();
+    let (row, norms_and_router) = (256 / 32 * 34, 4 * (2 * 256 + 2 * 16 + 8 * 256));
+    for (tokens, rows, experts) in [(1, 1, 2), (3, 3, 6), (usize::MAX, 300, 8)] {
+        let layer = norms_and_router + (4 + 3 * experts) * 32 * row;
+        assert_eq!(checkpoint.bytes_read(tokens), 2 * layer + (rows + 300) * row + 4 * 256);
+    }
+
+    let stream = Device::cpu().stream().unwrap();
+    let load = |options| Model::load(&stream, &checkpoint, options, &());
+    let logits = logits(&mut load(LoadOptions::default()).unwrap().session(&stream).unwrap(), &tokens(3), 2);
+    assert_ne!(logits[..300], logits[300..600]);
+    assert_refused(load(LoadOptions::default().kv_type(DType::Q4_0)), "heads of 16");
+    assert_refused(checkpoint.tokenizer(), "no tokenizer");
+    assert_refused(Checkpoint::random("{", "q8_0".parse().unwrap()), "config.json");
+}
+
 /// In f32, as coarser rounding would send a token with a near tie to another expert.
 #[test]
 fn experts_match_the_reference_in_a_graph_on_a_simulated_card() {
