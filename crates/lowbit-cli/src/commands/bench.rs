@@ -47,7 +47,7 @@ pub struct CaseArgs {
     /// Weight shapes, in place of a suite's own
     #[arg(long, value_name = "NxK", value_delimiter = ',', value_parser = shape)]
     shape: Vec<[usize; 2]>,
-    /// The type of a product's activations: f32, f16 or bf16 [default: bf16, and to tune for a model f16]
+    /// The type of a product's activations: f32, f16 or bf16 [default: bf16, and for a model as in run]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
     /// What a product rounds its activations to: auto, native or int8

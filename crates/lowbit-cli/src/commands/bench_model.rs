@@ -61,6 +61,7 @@ pub fn run(stream: &Stream, limits: &Limits, options: &Options, layers: Option<u
         }
 
         let load = LoadOptions::default().activations(options.activations);
+        let load = options.dtype.map_or(load, |dtype| load.dtype(dtype));
         let model = Model::load(stream, &checkpoint, load, &Bar::default())?;
         let (mut session, layers) = (model.session(stream)?, model.config().layers);
         session.reserve(longest)?;
