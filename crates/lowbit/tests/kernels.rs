@@ -47,7 +47,7 @@ fn main() -> Result<ExitCode> {
     if jobs.is_empty() {
         return Err(format!("no kernel's name holds `{filter}`").into());
     }
-    for (template, _) in MULTIPLYING.iter().filter(|_| filter.is_empty() && archs.iter().any(is_amd)) {
+    for (template, _) in MULTIPLYING.iter().filter(|_| filter.is_empty() && archs.len() > 1) {
         if !jobs.iter().any(|job| job.instance.template.name == *template && job.instruction().is_some()) {
             return Err(format!("no {template} would be held against its matrix instruction").into());
         }

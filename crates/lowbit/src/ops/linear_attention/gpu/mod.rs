@@ -50,8 +50,8 @@ const NO_STATES: States = States { first: Strided::ABSENT, segment_stride: 0 };
 
 fn choose(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Result<Kernel> {
     let size = q.shape()[3].max(v.shape()[3]).next_power_of_two().max(64);
-    // Made of dot products, the tiles of larger heads would not fit in registers.
-    let fits = stream.gpu().arch().matrix_cores || size == 64;
+    // Made of dot products, the tiles would not fit in registers.
+    let fits = stream.gpu().arch().matrix_cores;
     Ok(match Strided::common_type(&[q, k, v].map(|&view| Strided::input(stream, view))) {
         Some(dtype) if q.dtype() != DType::F32 && fits => stream.gpu().kernel(&CHUNKED, &[dtype, size.into()]),
         _ => stream.gpu().kernel(&SCALAR, &[size.into()]),
