@@ -24,7 +24,7 @@ DEV void mbarrier_wait_parity(u64* barrier, u32 parity) {
              "r"(shared_address(barrier)), "r"(parity));
 }
 DEV void fence_mbarrier_init() { LOWBIT_PTX("fence.mbarrier_init.release.cluster;"); }
-// Shows this thread's ordinary stores to the copy engine and to wgmma.
+// Orders this thread's ordinary loads and stores before what the copy engine and wgmma do next.
 DEV void fence_proxy_async() { LOWBIT_PTX("fence.proxy.async.shared::cta;"); }
 // A barrier among `threads` threads. Number 0 is the block's.
 DEV void bar_sync(u32 number, u32 threads) { LOWBIT_PTX("bar.sync %0,%1;", "r"(number), "r"(threads)); }

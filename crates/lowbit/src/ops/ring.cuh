@@ -31,4 +31,10 @@ struct Ring {
   DEV void await(Cursor at) { ptx::mbarrier_wait_parity(filled + at.slot, at.lap); }
   // Each reader arrives for itself, which is faster than having one lane wait for its wave.
   DEV void release(u32 slot) { ptx::mbarrier_arrive(emptied + slot); }
+  // The same after ordinary loads from a slot that bulk copies fill. Without the fence the arrival can overtake the
+  // loads, and the next copy then overwrites what they have yet to read.
+  DEV void release_loaded(u32 slot) {
+    ptx::fence_proxy_async();
+    release(slot);
+  }
 };

@@ -45,6 +45,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/nan-stays-in-its-row", nan_stays_in_its_row),
         Case::new("linear/edge/scratch-under-a-graph", scratch_under_a_graph).needs(Needs::Gpu),
         Case::new("linear/edge/dependent-calls", dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
+        Case::new("linear/edge/busy-rings", busy_rings).needs(Needs::Hopper),
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
         Case::new("linear/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
     ]);
@@ -384,6 +385,23 @@ fn dependent_calls(trial: &mut Trial) -> Result<()> {
         let graph = stream.capture(|| chain(x.take().expect("set"), &|| Ok(())).map(|last| x = Some(last)))?;
         stream.replay(&graph)?;
         trial.identical(&x.expect("set").view().to_f32_vec(stream)?, &one_by_one.view().to_f32_vec(stream)?);
+    }
+    Ok(())
+}
+
+/// The largest tiles and the most warps keep loads from shared memory waiting longest, which is when a slot that is
+/// released too early gets overwritten under them.
+fn busy_rings(trial: &mut Trial) -> Result<()> {
+    let (m, n, k) = (256, 1536, 1024);
+    let weight = Known::gaussian(trial, Format::F32, n, k, 0.03)?.weight;
+    let (_, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
+    let tiling = Some(Tiling::Prefill { tokens: 128, warpgroups: 3, cluster: 1 });
+    let mut y = Tensor::zeros(trial.stream, DType::F32, [m, n])?;
+    let mut first = None;
+    for _ in 0..200 {
+        Linear { tiling, ..Linear::new(&weight) }.run(trial.stream, x.view(), &mut y)?;
+        let got = y.view().to_vec::<f32>(trial.stream)?;
+        trial.identical(&got, first.get_or_insert_with(|| got.clone()));
     }
     Ok(())
 }

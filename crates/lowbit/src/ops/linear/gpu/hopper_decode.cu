@@ -67,14 +67,14 @@ struct HopperDecode {
         // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
         UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)],
                                                               shared.codebook.entries());
-        shared.weight_ring.release(w.slot);
+        shared.weight_ring.release_loaded(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
         shared.x_ring.await(x);
         Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS - 1};
         if (CROWDED) lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
         accumulate(sums, math, 0, CHUNKS, lines);
-        shared.x_ring.release(x.slot);
+        shared.x_ring.release_loaded(x.slot);
       }
     } else if (wave == WAVES && lane_index() == 0) {
       stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, job.tile, job.tiles);

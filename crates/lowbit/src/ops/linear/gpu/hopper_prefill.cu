@@ -131,7 +131,7 @@ struct HopperPrefill {
       Tile<F> loaded;
       shared.weight_ring.await(at.w);
       loaded.load(shared.tiles.weights[at.w.slot][tile], shared.codebook.entries());
-      shared.weight_ring.release(at.w.slot);
+      shared.weight_ring.release_loaded(at.w.slot);
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++, at.x.advance()) {
