@@ -84,9 +84,8 @@ fn operand_type(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Option<DT
 /// The kernel for the problem, the rows of one of its blocks, and the blocks that run on a unit at once.
 fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize, usize)> {
     let (gpu, &Problem { q, k, v, .. }) = (stream.gpu(), problem);
-    // Dot products in place of matrix cores take so many registers that they need smaller tiles and heads.
-    let (largest, room) = if gpu.arch().matrix_cores { (256, 64 << 10) } else { (128, 32 << 10) };
-    let Some(dtype) = operand_type(stream, problem).filter(|_| problem.d <= largest) else {
+    // Made of dot products, the tiles would not fit in registers.
+    let Some(dtype) = operand_type(stream, problem).filter(|_| gpu.arch().matrix_cores) else {
         return Ok((gpu.kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS, BLOCKS_A_UNIT));
     };
     let (d, rows) = (problem.d.next_power_of_two().max(64), problem.queries * problem.group);
@@ -96,7 +95,7 @@ fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize, usize)> 
         return Ok((gpu.kernel(&HOPPER, &[dtype.into(), d.into()])?, HOPPER_ROWS, 1));
     }
     // Each wave adds 16 lines to the tiles of queries, keys and values. They stay within what most cards have.
-    let room = gpu.arch().shared_per_block.min(room);
+    let room = gpu.arch().shared_per_block.min(64 << 10);
     let waves = [4, 2].into_iter().find(|waves| 3 * 16 * waves * (2 * d + 16) < room).unwrap_or(1);
     // A few long caches go fastest in one large block a unit, which spreads evenly and leaves half as much to merge.
     let is_large =
