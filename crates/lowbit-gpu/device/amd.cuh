@@ -80,6 +80,8 @@ DEV f32 dot2(u32 a, u32 b, f32 sum) {
 
 DEV f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 DEV f32 sqrt(f32 x) { return __builtin_sqrtf(x); }
+DEV f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
+DEV f64 sqrt(f64 x) { return __builtin_sqrt(x); }
 DEV f32 larger(f32 a, f32 b) { return __builtin_fmaxf(a, b); }
 DEV f32 round_even(f32 x) { return __builtin_rintf(x); }
 DEV f32 exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }

@@ -13,6 +13,7 @@ using i16 = short;
 using i32 = int;
 using i64 = long long;
 using f32 = float;
+using f64 = double;
 
 // The 16-bit floats are storage only: arithmetic goes through f32, or through `fma2` on pairs.
 struct f16 {

@@ -53,6 +53,8 @@ DEV f32 dot2(u32 a, u32 b, f32 sum);
 
 DEV f32 fma(f32 a, f32 b, f32 c) { return ptx::fma_rn(a, b, c); }
 DEV f32 sqrt(f32 x) { return ptx::sqrt_rn(x); }
+DEV f64 fma(f64 a, f64 b, f64 c) { return ptx::fma_rn(a, b, c); }
+DEV f64 sqrt(f64 x) { return ptx::sqrt_rn(x); }
 // Unlike `max`, one instruction. If one of the two is NaN, it gives the other.
 DEV f32 larger(f32 a, f32 b) { return ptx::max_f32(a, b); }
 DEV f32 round_even(f32 x) { return ptx::cvt_rni(x); }

@@ -44,6 +44,8 @@ DEV u32 lop3(u32 a, u32 b, u32 c) {
 
 DEV f32 fma_rn(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 DEV f32 sqrt_rn(f32 x) { return __builtin_sqrtf(x); }
+DEV f64 fma_rn(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
+DEV f64 sqrt_rn(f64 x) { return __builtin_sqrt(x); }
 DEV f32 max_f32(f32 a, f32 b) { return __builtin_fmaxf(a, b); }
 DEV f32 cvt_rni(f32 x) { return __builtin_rintf(x); }
 DEV f32 lg2_approx(f32 x) { return sim::log2_flushed(x); }

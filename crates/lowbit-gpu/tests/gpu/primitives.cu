@@ -16,6 +16,7 @@ enum class Op {
   BothHalves,
   Fma,
   Sqrt,
+  RootResidue,
   Larger,
   RoundEven,
   Exp2,
@@ -59,6 +60,7 @@ struct Apply {
       case Op::BothHalves: return both_low(a) ^ both_high(b);
       case Op::Fma: return bit_cast<u32>(fma(x, y, z));
       case Op::Sqrt: return bit_cast<u32>(sqrt(abs(x)));
+      case Op::RootResidue: return bit_cast<u32>((f32)fma(sqrt((f64)abs(x)), -sqrt((f64)abs(x)), (f64)abs(x)));
       case Op::Larger: return bit_cast<u32>(larger(x * 2, y * 2));  // the products make any NaN quiet
       case Op::RoundEven: return bit_cast<u32>(round_even(x));
       case Op::Exp2: return bit_cast<u32>(exp2(x));

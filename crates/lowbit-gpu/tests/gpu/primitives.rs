@@ -47,6 +47,7 @@ enum Op {
     BothHalves,
     Fma,
     Sqrt,
+    RootResidue,
     Larger,
     RoundEven,
     Exp2,
@@ -132,6 +133,11 @@ fn float_operations_round_once(gpu: &Gpu) {
     };
     check(Op::Fma, |[x, y, z]| x.mul_add(y, z));
     check(Op::Sqrt, |[x, ..]| x.abs().sqrt());
+    // It depends on the last bit of an f64 root, and on the product not being rounded.
+    check(Op::RootResidue, |[x, ..]| {
+        let x = f64::from(x.abs());
+        x.sqrt().mul_add(-x.sqrt(), x) as f32
+    });
     check(Op::Larger, |[x, y, _]| (x * 2.0).max(y * 2.0));
     check(Op::RoundEven, |[x, ..]| x.round_ties_even());
 }

@@ -19,9 +19,12 @@ pub(super) struct Cache {
 impl Cache {
     /// Refuses a type that cannot hold this model's heads.
     pub fn require_type(dtype: DType, &Config { head_size, .. }: &Config) -> Result<()> {
+        use DType::{Bf16, F16, F32, Fp8, Q4_0, Q8_0};
         let block = dtype.block_len();
         Err(Error::Argument(match dtype {
-            DType::U32 | DType::U8 => format!("a KV cache is f32, f16, bf16, fp8, q8_0 or q4_0, not {dtype}"),
+            _ if !matches!(dtype, F32 | F16 | Bf16 | Fp8 | Q8_0 | Q4_0) => {
+                format!("a KV cache is f32, f16, bf16, fp8, q8_0 or q4_0, not {dtype}")
+            }
             _ if head_size.is_multiple_of(block) => return Ok(()),
             _ => format!("a {dtype} KV cache has blocks of {block}, which do not divide heads of {head_size}"),
         }))

@@ -71,13 +71,6 @@ struct CacheRow : Row {
     }
   }
 
-  static DEV u8 fp8_code(f32 value) {
-    if (!(abs(value) < INFINITE)) return 0x7F;
-    const f32 magnitude = min(abs(value), 448.f);
-    const u32 bits = bit_cast<u32>(magnitude), normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
-    return (bit_cast<u32>(value) >> 24 & 0x80) | (magnitude < 0x1p-6f ? (u32)round_even(magnitude * 512) : normal);
-  }
-
   DEV void encode_block(const f32* values, u16* to) const {
     f32 peak = 0;
     UNROLL for (int e = 0; e < BLOCK; e++) {

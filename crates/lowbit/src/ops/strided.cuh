@@ -19,12 +19,20 @@ DEV Vec<u32, CHUNK / 2> pack_chunk(const Chunk& values) {
   return words;
 }
 
+// As in tensor/codec.rs.
+DEV u8 fp8_code(f32 value) {
+  if (!(abs(value) < INFINITE)) return 0x7F;
+  const f32 magnitude = min(abs(value), 448.f);
+  const u32 bits = bit_cast<u32>(magnitude), normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  return (bit_cast<u32>(value) >> 24 & 0x80) | (magnitude < 0x1p-6f ? (u32)round_even(magnitude * 512) : normal);
+}
+
 // The type of a row that may have any.
 struct Any;
 
 struct Row {
   // The methods here serve the first three.
-  enum Type { F32, F16, BF16, U32, U8, FP8, Q8_0, Q4_0 };
+  enum Type { F32, F16, BF16, U32, U8, FP8, Q8_0, Q4_0, F64, I16, I32, I64 };
 
   u8* start;
   u64 step;

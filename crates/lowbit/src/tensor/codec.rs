@@ -20,6 +20,7 @@ pub(crate) fn decode(dtype: DType, element: &[u8], values: &mut [f32]) {
     let block = || (f16::from_le_bytes([element[0], element[1]]).to_f32(), &element[2..]);
     match dtype {
         DType::U8 => values[0] = element[0].into(),
+        DType::I16 => values[0] = i16::from_ne_bytes([element[0], element[1]]).into(),
         DType::Fp8 => values[0] = fp8_value(element[0]),
         DType::Q8_0 => {
             let (scale, codes) = block();
@@ -39,6 +40,7 @@ pub(crate) fn decode(dtype: DType, element: &[u8], values: &mut [f32]) {
 pub(crate) fn encode(dtype: DType, values: &[f32], element: &mut [u8]) {
     match dtype {
         DType::U8 => element[0] = values[0] as u8,
+        DType::I16 => element.copy_from_slice(&(values[0] as i16).to_ne_bytes()),
         DType::Fp8 => element[0] = fp8_code(values[0]),
         DType::Q8_0 | DType::Q4_0 => encode_block(dtype == DType::Q8_0, values, element),
         other => unreachable!("{other} is not kept as bytes"),

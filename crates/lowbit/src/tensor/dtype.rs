@@ -20,28 +20,39 @@ pub enum DType {
     Bf16,
     /// Token ids, positions and other indices.
     U32,
-    /// Boolean masks.
+    /// Boolean masks, and bytes.
     U8,
-    /// For caches: OCP's E4M3, which is rounded to nearest even and stops at ±448. An infinity becomes NaN.
+    /// OCP's E4M3, which is rounded to nearest even and stops at ±448. An infinity becomes NaN.
     Fp8,
     /// For caches: an element is one block of [`Format::Q8_0`](crate::Format::Q8_0), so heads of `d` values have a
     /// last dimension of `d / 32`.
     Q8_0,
     /// For caches: like `Q8_0`, with blocks of [`Format::Q4_0`](crate::Format::Q4_0).
     Q4_0,
+    /// IEEE binary64.
+    F64,
+    /// Signed integers of 16 bits.
+    I16,
+    /// Signed integers of 32 bits.
+    I32,
+    /// Signed integers of 64 bits.
+    I64,
 }
 
 impl DType {
     pub(crate) const FLOATS: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
     /// In the order of `Row::Type` in device code.
-    pub(crate) const ALL: [Self; 8] =
-        [Self::F32, Self::F16, Self::Bf16, Self::U32, Self::U8, Self::Fp8, Self::Q8_0, Self::Q4_0];
+    pub(crate) const ALL: [Self; 12] = {
+        use DType::*;
+        [F32, F16, Bf16, U32, U8, Fp8, Q8_0, Q4_0, F64, I16, I32, I64]
+    };
 
     /// The bytes of one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F32 | Self::U32 => 4,
-            Self::F16 | Self::Bf16 => 2,
+            Self::F64 | Self::I64 => 8,
+            Self::F32 | Self::U32 | Self::I32 => 4,
+            Self::F16 | Self::Bf16 | Self::I16 => 2,
             Self::U8 | Self::Fp8 => 1,
             Self::Q8_0 => 2 + BLOCK,
             Self::Q4_0 => 2 + BLOCK / 2,
@@ -64,14 +75,24 @@ impl DType {
             Self::Fp8 => "fp8",
             Self::Q8_0 => "q8_0",
             Self::Q4_0 => "q4_0",
+            Self::F64 => "f64",
+            Self::I16 => "i16",
+            Self::I32 => "i32",
+            Self::I64 => "i64",
         }
     }
 
+    /// Whether it is one of the types that activations have.
     pub(crate) fn is_float(self) -> bool {
         Self::FLOATS.contains(&self)
     }
 
-    /// Whether it is one of the types that only caches have.
+    /// Whether `from_f32` and `to_f32_vec` serve it.
+    pub(super) fn fits_f32(self) -> bool {
+        !matches!(self, Self::F64 | Self::U32 | Self::I32 | Self::I64)
+    }
+
+    /// Whether it is one of the types in which a cache is encoded.
     pub(crate) fn is_encoded(self) -> bool {
         matches!(self, Self::Fp8 | Self::Q8_0 | Self::Q4_0)
     }
@@ -91,7 +112,7 @@ impl FromStr for DType {
         known.ok_or_else(|| Error::UnknownName {
             what: "type",
             name: name.into(),
-            expected: "f32, f16, bf16, u32, u8, fp8, q8_0 or q4_0",
+            expected: "f64, f32, f16, bf16, fp8, u8, u32, i16, i32, i64, q8_0 or q4_0",
         })
     }
 }
@@ -120,7 +141,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => Bf16, u32 => U32, u8 => U8);
+elements!(f64 => F64, f32 => F32, f16 => F16, bf16 => Bf16, u8 => U8, u32 => U32, i16 => I16, i32 => I32, i64 => I64);
 
 /// The element types that arithmetic takes through f32.
 pub(crate) trait Float: Element {

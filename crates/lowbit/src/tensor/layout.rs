@@ -107,6 +107,16 @@ impl Layout {
         Ok(self)
     }
 
+    pub fn permute(self, order: &[usize]) -> Result<Self> {
+        let fits = order.len() == self.rank && (0..self.rank).all(|dim| order.contains(&dim));
+        require!(fits, Shape, "permute", "{order:?} is no order of the dimensions of {:?}", self.shape());
+        let mut new = self;
+        for (to, &from) in order.iter().enumerate() {
+            (new.shape[to], new.strides[to]) = (self.shape[from], self.strides[from]);
+        }
+        Ok(new)
+    }
+
     /// The same elements in the same order under another shape, if strides can say that.
     pub fn reshape(self, op: &'static str, shape: &[usize]) -> Result<Self> {
         let mut new = Self { offset: self.offset, ..Self::contiguous(op, shape)? };
@@ -139,14 +149,15 @@ impl Layout {
         Ok(new)
     }
 
-    /// Repeats each dimension of size one to its size in `shape`, or gives nothing if another dimension differs.
-    pub fn broadcast(mut self, shape: &[usize]) -> Option<Self> {
-        for (dim, &size) in shape.iter().enumerate().take(self.rank) {
-            if self.shape[dim] == 1 && size != 1 {
-                (self.shape[dim], self.strides[dim]) = (size, 0);
-            }
+    /// Lines the dimensions up with the last of `shape`, and repeats those that are missing or of size one.
+    pub fn broadcast(self, op: &'static str, shape: &[usize]) -> Result<Self> {
+        let mut new = Self { offset: self.offset, strides: [0; MAX_RANK], ..Self::contiguous(op, shape)? };
+        let fits = self.shape().iter().rev().zip(shape.iter().rev()).all(|(from, to)| from == to || *from == 1);
+        require!(fits && self.rank <= new.rank, Shape, op, "{:?} does not broadcast to {shape:?}", self.shape());
+        for (from, to) in (new.rank - self.rank..new.rank).enumerate() {
+            new.strides[to] = if self.shape[from] == shape[to] { self.strides[from] } else { 0 };
         }
-        (self.shape() == shape).then_some(self)
+        Ok(new)
     }
 
     /// As a matrix whose rows are the last dimension.
@@ -173,7 +184,7 @@ mod tests {
         #[test]
         fn views_stay_inside_and_never_overlap(
             shape in prop::collection::vec(0..7usize, 0..5),
-            steps in prop::collection::vec((0..4, 0..5usize, 0..5usize, 0..7usize), 0..8),
+            steps in prop::collection::vec((0..5, 0..5usize, 0..5usize, 0..7usize), 0..8),
         ) {
             let mut layout = Layout::contiguous("test", &shape).unwrap();
             let count = layout.count();
@@ -182,6 +193,7 @@ mod tests {
                     0 => layout.narrow("test", a, b..c),
                     1 => layout.select(a, b),
                     2 => layout.transpose(a, b),
+                    4 => layout.permute(&[a, b, c][..layout.rank.min(3)]),
                     _ => layout.reshape("test", &[b, layout.count() / (b * c).max(1), c]),
                 };
                 let Ok(next) = next else { continue };
@@ -203,6 +215,18 @@ mod tests {
         let layout = Layout::contiguous("test", &[3, 10]).unwrap().narrow("test", 1, 2..8).unwrap();
         assert_eq!(layout.reshape("test", &[3, 2, 3]).unwrap().strides(), [10, 3, 1]);
         assert!(layout.reshape("test", &[18]).is_err());
+    }
+
+    #[test]
+    fn dimensions_are_reordered_and_repeated() {
+        let layout = Layout::contiguous("test", &[2, 1, 3]).unwrap();
+        assert_eq!(elements(&layout.permute(&[2, 0, 1]).unwrap()), [0, 3, 1, 4, 2, 5]);
+        assert!(layout.permute(&[0, 0, 1]).is_err() && layout.permute(&[1, 0]).is_err());
+        let repeated = layout.broadcast("test", &[2, 2, 2, 3]).unwrap();
+        assert_eq!(elements(&repeated), [0, 1, 2, 0, 1, 2, 3, 4, 5, 3, 4, 5].repeat(2));
+        for shape in [&[2, 3][..], &[4, 1, 3], &[1 << 60, 2, 1, 3]] {
+            assert!(layout.broadcast("test", shape).is_err());
+        }
     }
 
     #[test]

@@ -55,7 +55,7 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Like [`from_slice`](Self::from_slice), rounding or encoding to any type but u32.
+    /// Like [`from_slice`](Self::from_slice), rounding or encoding to any type whose values f32 holds.
     pub fn from_f32(stream: &Stream, dtype: DType, values: &[f32], shape: impl AsRef<[usize]>) -> Result<Self> {
         layout_of("from_f32", values.len() / dtype.block_len(), shape.as_ref())?;
         let mut tensor = Self::zeros(stream, dtype, shape)?;

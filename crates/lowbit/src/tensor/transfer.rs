@@ -8,7 +8,7 @@ use super::view::Memory;
 use super::{DType, Element, Float, View, ViewMut, codec, with_float};
 use crate::error::require;
 use crate::stream::Queue;
-use crate::{Result, Stream};
+use crate::{Error, Result, Stream};
 
 /// A download costs about as much as this many more bytes in it.
 const DOWNLOAD_OVERHEAD: usize = 64 << 10;
@@ -27,15 +27,16 @@ impl View<'_> {
         self.download(stream)
     }
 
-    /// Like [`to_vec`](Self::to_vec), widening or decoding any type but u32 to f32.
+    /// Like [`to_vec`](Self::to_vec), widening or decoding any type whose values f32 holds.
     pub fn to_f32_vec(&self, stream: &Stream) -> Result<Vec<f32>> {
         let dtype = self.dtype;
         self.require_on(stream, "to_f32_vec", "the tensor")?;
-        require!(dtype != DType::U32, DType, "to_f32_vec", "the tensor is u32, which f32 cannot hold");
+        require!(dtype.fits_f32(), DType, "to_f32_vec", "the tensor is {dtype}, which f32 cannot hold");
         if dtype.is_float() {
             return with_float!(dtype, T => Ok(self.download::<T>(stream)?.into_iter().map(Float::to_f32).collect()));
         }
-        let (bytes, mut values) = (self.download(stream)?, vec![0.0; self.layout.count() * dtype.block_len()]);
+        let bytes = self.download(stream)?;
+        let mut values = vec![0.0; self.layout.count() * dtype.block_len()];
         for (element, values) in bytes.chunks(dtype.size()).zip(values.chunks_mut(dtype.block_len())) {
             codec::decode(dtype, element, values);
         }
@@ -47,8 +48,10 @@ impl View<'_> {
         let (size, units) = (size_of::<T>(), in_units::<T>(self.dtype));
         let (span, len) = (units(self.layout.span()), units(0..self.layout.count()).end);
         let runs = || self.layout.runs().map(units);
+        // A broadcast view can have more elements than any memory.
+        let mut values = Vec::new();
+        values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory(format!("no memory for a copy of {self:?}")))?;
         let gather = |memory: &[T]| {
-            let mut values = Vec::with_capacity(len);
             runs().for_each(|run| values.extend(&memory[run.start - span.start..run.end - span.start]));
             values
         };
@@ -63,7 +66,9 @@ impl View<'_> {
         };
         match runs().count() {
             1 => download(span),
-            count if (span.len() - len) * size <= count * DOWNLOAD_OVERHEAD => Ok(gather(&download(span.clone())?)),
+            count if span.len().saturating_sub(len) * size <= count * DOWNLOAD_OVERHEAD => {
+                Ok(gather(&download(span.clone())?))
+            }
             _ => Ok(runs().map(download).collect::<Result<Vec<_>>>()?.concat()),
         }
     }
@@ -78,10 +83,10 @@ impl ViewMut<'_> {
         self.upload(stream, bytemuck::cast_slice(values))
     }
 
-    /// Like [`copy_from_slice`](Self::copy_from_slice), rounding or encoding to any type but u32.
+    /// Like [`copy_from_slice`](Self::copy_from_slice), rounding or encoding to any type whose values f32 holds.
     pub fn copy_from_f32(&mut self, stream: &Stream, values: &[f32]) -> Result<()> {
         let dtype = self.dtype;
-        require!(dtype != DType::U32, DType, "copy_from_f32", "the tensor is u32, which f32 cannot hold");
+        require!(dtype.fits_f32(), DType, "copy_from_f32", "the tensor is {dtype}, which f32 cannot hold");
         self.require_room(stream, "copy_from_f32", values.len())?;
         if dtype.is_float() {
             return with_float!(dtype, T => {

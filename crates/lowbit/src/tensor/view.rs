@@ -68,6 +68,11 @@ macro_rules! common_to_views {
                 Ok(Self { layout: self.layout.transpose(a, b)?, ..self })
             }
 
+            /// Reorders the dimensions: dimension `i` of the result is dimension `order[i]` of this view.
+            pub fn permute(self, order: impl AsRef<[usize]>) -> Result<Self> {
+                Ok(Self { layout: self.layout.permute(order.as_ref())?, ..self })
+            }
+
             /// The same elements under another shape. It never copies: where strides cannot express it, it fails.
             pub fn reshape(self, shape: impl AsRef<[usize]>) -> Result<Self> {
                 Ok(Self { layout: self.layout.reshape("reshape", shape.as_ref())?, ..self })
@@ -152,9 +157,9 @@ impl<'a> View<'a> {
         Ok(Self { memory: Memory::Host(bytemuck::cast_slice(values)), dtype: T::DTYPE, layout })
     }
 
-    /// Repeats each dimension of size one to its size in `shape`, or gives nothing if another dimension differs.
-    pub(crate) fn broadcast(self, shape: &[usize]) -> Option<Self> {
-        Some(Self { layout: self.layout.broadcast(shape)?, ..self })
+    /// Repeats the elements to fill `shape`, by NumPy's rule. A [`ViewMut`] cannot do this: it would overlap itself.
+    pub fn broadcast(self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        Ok(Self { layout: self.layout.broadcast("broadcast", shape.as_ref())?, ..self })
     }
 
     /// The memory from the first element to the last; index it by the strides. The caller has checked device and type.

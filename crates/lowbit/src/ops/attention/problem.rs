@@ -139,7 +139,10 @@ fn whole_mask<'a>(stream: &Stream, mask: View<'a>, shape: [usize; 4]) -> Result<
     mask.require_on(stream, OP, "the mask")?;
     require!(dtype.is_float() || dtype == crate::DType::U8, DType, OP, "the mask is {dtype}, not u8 or a float type");
     let reason = || format!("the mask is {:?}, but each of its dimensions must be 1 or as in {shape:?}", mask.shape());
-    mask.broadcast(&shape).ok_or_else(|| crate::Error::Shape { op: OP, reason: reason() })
+    mask.broadcast(shape)
+        .ok()
+        .filter(|_| mask.shape().len() == 4)
+        .ok_or_else(|| crate::Error::Shape { op: OP, reason: reason() })
 }
 
 impl Outputs<'_> {

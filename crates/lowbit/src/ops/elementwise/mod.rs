@@ -128,7 +128,7 @@ pub fn repeat_heads<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<
     let fits = fits && all[1].is_multiple_of(few[1]);
     require!(fits, Shape, OP, "out is {all:?}, not x's {few:?} with a multiple of its heads");
     let shape @ [batch, kv_heads, _, len, d] = [few[0], few[1], all[1] / few[1].max(1), few[2], few[3]];
-    let repeated = x.reshape([batch, kv_heads, 1, len, d])?.broadcast(&shape).expect("only the ones differ");
+    let repeated = x.reshape([batch, kv_heads, 1, len, d])?.broadcast(shape)?;
     let mut out = out.reshape(shape)?;
     if fold::<4>(OP, &[Some(repeated), Some(out.view())], Last::Merge).is_ok() {
         return copy(stream, repeated, &mut out);

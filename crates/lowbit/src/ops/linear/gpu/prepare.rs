@@ -82,7 +82,7 @@ impl Rows {
         let (size, [m, k]) = (view.dtype().size(), [view.shape()[0], view.shape()[1]]);
         let (bytes, stride) = (k * size, if m == 1 { k } else { view.strides()[0] } * size);
         let aligned = view.strides()[1] == 1 && (start.address() as usize | stride | bytes).is_multiple_of(16);
-        aligned.then_some(Self { start, count: m, stride, bytes })
+        (aligned && stride >= bytes).then_some(Self { start, count: m, stride, bytes })
     }
 
     /// Gives `x` as it is if the main loop can take it so, and otherwise a copy in the stream's scratch memory. The
