@@ -27,15 +27,37 @@ DEV void pack_a(Matrix::A& a, Value value) {
   }
 }
 
-// One step of b, in the order of `pack_a`, from lines of 16-bit values in shared memory that are `stride` bytes apart.
-DEV void load_b_for_sums(Matrix::B& b, const u8* lines, int stride) {
-  UNROLL for (int p = 0; p < Matrix::B_PARTS; p++) {
-    const Place place = Matrix::b_place(p);
-    const auto at = [&](int n) {
-      return (const u16*)(lines + place.line * stride) + Matrix::quarter_column(place.quarter, n);
-    };
-    constexpr bool PAIRED = Matrix::quarter_column(0, 1) == 1;
-    UNROLL for (int w = 0; w < 2; w++) b[p][w] = PAIRED ? *(const u32*)at(2 * w) : *at(2 * w) | *at(2 * w + 1) << 16;
+// One step of a, in the order of `pack_a`, from 16-bit values in shared memory that lie with their rows side by side.
+DEV void load_a_transposed(Matrix::A& a, const u8* rows, int stride) {
+  Matrix::B b[STEP_TILES];
+  // Where a's parts are the lines of so many tiles of b, the same instruction loads them.
+  if constexpr (Matrix::A_PARTS == STEP_TILES) Matrix::load_b_transposed(b, rows, stride);
+  UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+    if constexpr (Matrix::A_PARTS == STEP_TILES) {
+      a[p] = b[p][0];
+    } else {
+      const Place place = Matrix::a_place(p);
+      const int first = Matrix::quarter_column(place.quarter, 0), apart = Matrix::quarter_column(0, 1);
+      a[p] = load_down(rows + first * stride, apart * stride, place.line);
+    }
+  }
+}
+
+// Two steps of b, in the order of `pack_a`, from lines of 16-bit values in shared memory that are `stride` bytes apart.
+DEV void load_b_for_sums(Matrix::B (&b)[2], const u8* lines, int stride) {
+  constexpr bool PAIRED = Matrix::quarter_column(0, 1) == 1, AS_LOADED = PAIRED && Matrix::quarter_column(0, 2) == 8;
+  if constexpr (AS_LOADED) {
+    Matrix::load_b(b, lines + Matrix::load_column() * stride);
+  } else {
+    UNROLL for (int p = 0; p < Matrix::B_PARTS; p++) {
+      const Place place = Matrix::b_place(p);
+      const u16* line = (const u16*)(lines + place.line * stride);
+      const auto word = [&](int step, int n) -> u32 {
+        const u16* at = line + 16 * step + Matrix::quarter_column(place.quarter, n);
+        return PAIRED ? *(const u32*)at : *at | at[Matrix::quarter_column(0, 1)] << 16;
+      };
+      UNROLL for (int s = 0; s < 2; s++) b[s][p] = {word(s, 0), word(s, 2)};
+    }
   }
 }
 

@@ -14,7 +14,7 @@ struct ScalarPass {
     const u32 row = thread_index() / LANES;
     const auto column = [](int i) { return i * LANES + thread_index() % LANES; };
     f32 state[OWNED];
-    UNROLL for (int i = 0; i < OWNED; i++) segment.load_state(state[i], row, column(i));
+    UNROLL for (int i = 0; i < OWNED; i++) state[i] = segment.state(args.from).load(row, column(i), row <= args.e);
 
     for (u32 first = segment.begin; first < segment.end; first += TOKENS) {
       ROLLED for (int index = thread_index(); index < TOKENS * D; index += THREADS) {
@@ -36,8 +36,11 @@ struct ScalarPass {
         if (row <= args.e && thread_index() % LANES == 0) shared.results[line][row] = result;
       }
       sync_block();
-      if (segment.answers()) segment.write<THREADS>(shared.results, first);
+      ROLLED for (int index = thread_index(); index < TOKENS * D / CHUNK && segment.answers(); index += THREADS) {
+        const u32 line = index / (D / CHUNK);
+        segment.write(first + line, index % (D / CHUNK) * CHUNK, shared.results[line], shared.results[line][args.e]);
+      }
     }
-    UNROLL for (int i = 0; i < OWNED; i++) segment.store_state(state[i], row, column(i));
+    UNROLL for (int i = 0; i < OWNED; i++) segment.state(args.to).store(row, column(i), state[i], row <= args.e);
   }
 };

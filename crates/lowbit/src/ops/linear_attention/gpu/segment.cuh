@@ -1,9 +1,24 @@
 // What both passes share: a block's segment of one head.
 //
-// The values get one more channel, which is all ones. Its row of the state is the sum of the keys' features, and its
-// result is what the others are divided by.
+// The state has a row for each channel of the values, and one more as if for a channel that is all ones. That row is
+// the sum of the keys' features, and its result is what the others are divided by.
 
 DEV f32 feature(f32 x) { return x > 0 ? x + 1 : exp2(LOG2_E * x); }
+
+// One head's state in memory. If it is absent, it has no columns. What is not there reads as zero.
+struct StateRows {
+  u8* start;
+  u64 row_bytes, step;
+  u32 columns;
+
+  DEV f32* at(u32 row, u32 column) const { return (f32*)(start + row * row_bytes) + column * step; }
+  DEV f32 load(u32 row, u32 column, bool exists = true) const {
+    return exists && column < columns ? *at(row, column) : 0;
+  }
+  DEV void store(u32 row, u32 column, f32 value, bool exists) const {
+    if (exists && column < columns) *at(row, column) = value;
+  }
+};
 
 struct Segment {
   const PassArgs& args;
@@ -22,30 +37,18 @@ struct Segment {
   // How many channels there are to read of a token, if it has `size` when it exists.
   DEV u32 channels(const Strided& operand, u32 index, u32 size) const { return operand.data && index < end ? size : 0; }
 
-  // The place of a value of the state, or nothing if it has none.
-  DEV f32* find(const States& states, u32 row, u32 column) const {
-    if (!states.first.data || row > args.e || column >= args.d) return nullptr;
-    return (f32*)(token(states.first, row).start + number * states.segment_stride) + column * states.first.step;
-  }
-  DEV void load_state(f32& value, u32 row, u32 column) const {
-    const f32* place = find(args.from, row, column);
-    value = place ? *place : 0;
-  }
-  DEV void store_state(f32 value, u32 row, u32 column) const {
-    if (f32* place = find(args.to, row, column)) *place = value;
+  DEV StateRows state(const States& states) const {
+    const Strided& first = states.first;
+    return {token(first, 0).start + number * states.segment_stride, first.strides[2], first.step,
+            first.data ? args.d : 0};
   }
 
-  // Divides and writes the results of the tokens from `first` on.
-  template <int THREADS, int TOKENS, int LINE>
-  DEV void write(const f32 (&results)[TOKENS][LINE], u32 first) const {
-    constexpr int CHUNKS = LINE / CHUNK;
-    ROLLED for (int index = thread_index(); index < TOKENS * CHUNKS; index += THREADS) {
-      const u32 line = index / CHUNKS, column = index % CHUNKS * CHUNK;
-      if (first + line >= end || column >= args.e) continue;
-      const f32 total = results[line][args.e], scale = total == 0 ? 0 : 1 / total;
-      Chunk values = *(const Chunk*)&results[line][column];
-      UNROLL for (int e = 0; e < CHUNK; e++) values[e] *= scale;
-      token(args.out, first + line).store(column, args.e, values);
-    }
+  // Divides and writes a chunk of a token's results, if both exist.
+  DEV void write(u32 index, u32 column, const f32* results, f32 total) const {
+    if (index >= end || column >= args.e) return;
+    const f32 scale = total == 0 ? 0 : 1 / total;
+    Chunk values = *(const Chunk*)&results[column];
+    UNROLL for (int e = 0; e < CHUNK; e++) values[e] *= scale;
+    token(args.out, index).store(column, args.e, values);
   }
 };
