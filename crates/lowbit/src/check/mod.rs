@@ -60,6 +60,7 @@ pub(crate) enum Needs {
 /// All cases.
 pub fn cases() -> Vec<Case> {
     let families = [
+        crate::weight::cases::cases,
         ops::embedding::cases::cases,
         ops::linear::cases::cases,
         ops::experts::cases::cases,

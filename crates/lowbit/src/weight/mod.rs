@@ -1,7 +1,10 @@
 //! Matrices that are packed once, for one device.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
 pub(crate) mod cpu;
 mod experts;
+mod export;
 pub(crate) mod gpu;
 
 use std::fmt;
@@ -38,10 +41,8 @@ enum Packed {
 impl Weight {
     /// Packs a tensor of shape `[N, K]` for the stream's device. When this returns, any stream may use it.
     pub fn load(stream: &Stream, data: TensorData) -> Result<Self> {
-        let (name, shape, format) = (data.name(), data.shape(), data.format());
-        require!(shape.len() == 2, Shape, "load", "`{name}` has the shape {shape:?}, not [N, K]");
-        let (blocks, row_bytes) = (data.bytes(), format.row_bytes(shape[1])?);
-        Self::pack(stream, name, format, [shape[0], shape[1]], &|row| &blocks[row * row_bytes..][..row_bytes])
+        let whole = |dim| 0..data.shape().get(dim).copied().unwrap_or(0);
+        Self::load_part(stream, data, whole(0), whole(1))
     }
 
     fn pack(stream: &Stream, name: &str, format: Format, shape: [usize; 2], source: Rows) -> Result<Self> {

@@ -56,6 +56,15 @@ impl Packed {
         &self.panels[index * PANEL * self.row_bytes..][..PANEL * self.row_bytes]
     }
 
+    /// Gives back a row as it was on disk.
+    pub fn restore(&self, row: usize, blocks: &mut [u8]) {
+        let (panel, row) = (self.panel(row / PANEL), row % PANEL);
+        match Interleaving::of(self.format) {
+            Some(order) => order.restore(panel, row, blocks),
+            None => blocks.copy_from_slice(&panel[row * self.row_bytes..][..self.row_bytes]),
+        }
+    }
+
     /// The exact values of a row from column `start` on. `start` and the length are whole blocks.
     pub fn decode_row(&self, row: usize, start: usize, out: &mut [f32]) {
         let bytes = |values: usize| values / self.format.block_len() * self.format.block_bytes();

@@ -91,6 +91,20 @@ impl Packed {
         Ok(Self { buffer, codebook, layout, rows, columns, range })
     }
 
+    /// Gives back every row as it was on disk, into blocks that began as zeros.
+    pub fn restore(&self, stream: &lowbit_gpu::Stream, blocks: &mut [u8]) -> Result<()> {
+        let (layout, row_bytes) = (self.layout, self.layout.format.row_bytes(self.columns)?);
+        let mut tiles = vec![0; self.row_tiles() * layout.bytes()];
+        for step in 0..self.steps() {
+            stream.download(&self.buffer, step * tiles.len(), &mut tiles)?;
+            blocks.par_chunks_mut(row_bytes).enumerate().for_each(|(row, blocks)| {
+                let tile = &tiles[row / TILE_ROWS * layout.bytes()..];
+                layout.unpack_row(tile, row % TILE_ROWS, &mut blocks[step * layout.row_bytes..]);
+            });
+        }
+        Ok(())
+    }
+
     /// The addresses of the tiles and of the format's codebook, for a kernel on `stream`.
     pub fn inputs(&self, stream: &lowbit_gpu::Stream) -> [In; 2] {
         [&self.buffer, &self.codebook].map(|buffer| stream.input(buffer, 0))

@@ -91,6 +91,16 @@ impl TileLayout {
             tile[usize::from(step.to) + line * usize::from(step.row_step)] |= bits.rotate_left(step.rotation.into());
         }
     }
+
+    /// Undoes [`pack_row`](Self::pack_row), into blocks that began as zeros.
+    pub(super) fn unpack_row(&self, tile: &[u8], line: usize, blocks: &mut [u8]) {
+        for step in &self.moves {
+            if let Some(byte) = blocks.get_mut(usize::from(step.from)) {
+                let bits = tile[usize::from(step.to) + line * usize::from(step.row_step)];
+                *byte |= bits.rotate_right(step.rotation.into()) & step.mask;
+            }
+        }
+    }
 }
 
 #[cfg(test)]

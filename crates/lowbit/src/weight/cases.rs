@@ -1,0 +1,29 @@
+use crate::check::{Case, Trial};
+use crate::{Format, Result, TensorData, Weight};
+
+pub(crate) fn cases() -> Vec<Case> {
+    let case = |&format| Case::new(format!("weight/{format}"), move |trial| parts_keep_their_blocks(trial, format));
+    Format::ALL.iter().map(case).chain([Case::new("weight/refusals", refusals)]).collect()
+}
+
+fn parts_keep_their_blocks(trial: &mut Trial, format: Format) -> Result<()> {
+    let (block, n) = (format.block_len(), 37);
+    let k = 601usize.next_multiple_of(block);
+    let blocks = trial.random.arbitrary(format, n * k)?;
+    let data = TensorData::new("whole", format, &[n, k], &blocks)?;
+    for (rows, columns) in [(0..n, 0..k), (3..36, block..k), (17..18, block..2 * block), (5..5, 0..k), (0..n, k..k)] {
+        let part = Weight::load_part(trial.stream, data, rows.clone(), columns.clone())?;
+        let [row_bytes, start, end] = [k, columns.start, columns.end].map(|len| len / block * format.block_bytes());
+        let want = Vec::from_iter(rows.clone().flat_map(|row| &blocks[row * row_bytes..][start..end]).copied());
+        let is_same = (part.rows(), part.columns(), part.to_blocks(trial.stream)?) == (rows.len(), columns.len(), want);
+        trial.ensure(is_same, || format!("the part [{rows:?}, {columns:?}] came back changed"));
+    }
+    Ok(())
+}
+
+fn refusals(trial: &mut Trial) -> Result<()> {
+    let data = TensorData::new("whole", Format::Q4_0, &[2, 64], &[0; 4 * 18])?;
+    trial.refused(Weight::load_part(trial.stream, data, 0..3, 0..64), "has no part [0..3, 0..64]");
+    trial.refused(Weight::load_part(trial.stream, data, 0..2, 16..48), "cut a block of 32");
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! From a packed weight back to its blocks, and to parts of it.
+
+use std::ops::Range;
+
+use super::{Placed, Weight};
+use crate::error::require;
+use crate::{Error, Result, Stream, TensorData};
+
+impl Weight {
+    /// The bytes that it was loaded from. The stream is of its device.
+    pub fn to_blocks(&self, stream: &Stream) -> Result<Vec<u8>> {
+        let (placed, row_bytes) = (self.on(stream, "to_blocks")?, self.format.row_bytes(self.columns)?);
+        let mut blocks = Vec::new();
+        let no_room = |_| Error::OutOfMemory(format!("no memory for a copy of {self:?}"));
+        blocks.try_reserve_exact(self.rows * row_bytes).map_err(no_room)?;
+        blocks.resize(self.rows * row_bytes, 0);
+        match placed {
+            _ if blocks.is_empty() => {}
+            Placed::Cpu(cpu, packed) => cpu.run_chunks(&mut blocks, row_bytes, |row, out| packed.restore(row, out)),
+            Placed::Gpu(queue, packed) => packed.restore(queue, &mut blocks)?,
+        }
+        Ok(blocks)
+    }
+
+    /// Like [`load`](Self::load), for a range of the rows and a range of the columns, which begins and ends between
+    /// blocks. Nothing is encoded again, and the rest of the tensor is not read.
+    ///
+    /// ```
+    /// # use lowbit::{Device, Format, TensorData, Weight};
+    /// # let stream = Device::cpu().stream()?;
+    /// let blocks = Weight::quantize(&stream, &[0.5; 6 * 128], [6, 128], Format::Q4_0)?.to_blocks(&stream)?;
+    /// let data = TensorData::new("down", Format::Q4_0, &[6, 128], &blocks)?;
+    /// assert_eq!(Weight::load_part(&stream, data, 0..6, 64..128)?.columns(), 64);
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    pub fn load_part(stream: &Stream, data: TensorData, rows: Range<usize>, columns: Range<usize>) -> Result<Self> {
+        const OP: &str = "load";
+        let (name, shape, format) = (data.name(), data.shape(), data.format());
+        require!(shape.len() == 2, Shape, OP, "`{name}` has the shape {shape:?}, not [N, K]");
+        let fits = [&rows, &columns].iter().zip(shape).all(|(part, &len)| part.start <= part.end && part.end <= len);
+        require!(fits, Shape, OP, "`{name}` is {shape:?}, and has no part [{rows:?}, {columns:?}]");
+        let block = format.block_len();
+        let is_whole = columns.start.is_multiple_of(block) && columns.end.is_multiple_of(block);
+        require!(is_whole, Shape, OP, "the columns {columns:?} of `{name}` cut a block of {block} values of {format}");
+        let (stride, part) =
+            (format.row_bytes(shape[1])?, format.row_bytes(columns.start)?..format.row_bytes(columns.end)?);
+        let blocks_of = |row| &data.bytes()[(rows.start + row) * stride..][part.clone()];
+        Self::pack(stream, name, format, [rows.len(), columns.len()], &blocks_of)
+    }
+}
