@@ -177,7 +177,20 @@ impl Gpu {
 
     /// A new stream.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
+        Stream::new(self, self.device.backend.queue(self.order)?)
+    }
+
+    /// Puts work on another library's `CUstream` or `hipStream_t`, where zero is the default stream.
+    ///
+    /// That library may capture the work in a graph of its own. The [workspace](Stream::scratch) that such a graph uses
+    /// lasts as long as the result; keeping other buffers alive is up to the caller.
+    ///
+    /// # Safety
+    /// `handle` is a stream of this card (on CUDA, in its primary context) until the result is dropped.
+    pub unsafe fn borrow_stream(&self, handle: usize) -> Result<Stream> {
+        let unsupported = || Error::Unsupported { device: self.to_string(), what: "another library's streams".into() };
+        // SAFETY: the caller's promise.
+        Stream::new(self, unsafe { self.device.backend.borrow_queue(handle) }.ok_or_else(unsupported)?)
     }
 
     /// The kernel that these parameters make of a template: from memory, from the disk cache, or newly compiled.

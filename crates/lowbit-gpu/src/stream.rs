@@ -30,19 +30,22 @@ pub struct Stream {
     /// The fault words of the graphs replayed since the last synchronization.
     pub(crate) replayed: RefCell<Vec<Arc<FaultWord>>>,
     workspace: RefCell<Option<Buffer>>,
+    /// The workspaces that another library's graphs use. There is no telling when those graphs end.
+    captured_workspaces: RefCell<Vec<Buffer>>,
     /// Why an address handed out since the last launch is null.
     refusal: Cell<Option<Box<Error>>>,
 }
 
 impl Stream {
-    pub(crate) fn new(gpu: &Gpu) -> Result<Self> {
+    pub(crate) fn new(gpu: &Gpu, queue: Box<dyn Queue>) -> Result<Self> {
         Ok(Self {
             gpu: gpu.clone(),
-            timeline: Arc::new(Timeline::new(gpu.device.backend.queue(gpu.order)?)),
+            timeline: Arc::new(Timeline::new(queue)),
             capture: RefCell::default(),
             fault_word: gpu.device.fault_words.lend()?,
             replayed: RefCell::default(),
             workspace: RefCell::default(),
+            captured_workspaces: RefCell::default(),
             refusal: Cell::default(),
         })
     }
@@ -52,8 +55,14 @@ impl Stream {
         &self.gpu
     }
 
+    /// The vendor's `CUstream` or `hipStream_t`, for another library to put work on. A simulated card has none.
+    pub fn handle(&self) -> Option<usize> {
+        self.timeline.queue.handle()
+    }
+
     /// Uninitialised memory, aligned to 256 bytes. It may wait for work on dropped buffers in order to reuse them.
     pub fn alloc(&self, bytes: usize) -> Result<Buffer> {
+        let _ban = self.is_captured_by_owner()?.then(|| self.gpu.device.pool.ban_release());
         Buffer::alloc(&self.gpu, bytes)
     }
 
@@ -65,7 +74,11 @@ impl Stream {
             // Sizes that creep upwards would otherwise allocate every time.
             None => self.alloc(bytes.saturating_add(bytes / 8)).or_else(|_| self.alloc(bytes))?,
         };
-        Ok(Scratch(Buffer(workspace.insert(buffer).0.clone())))
+        let (buffer, mut captured) = (&workspace.insert(buffer).0, self.captured_workspaces.borrow_mut());
+        if !captured.last().is_some_and(|last| Arc::ptr_eq(&last.0, buffer)) && self.is_captured_by_owner()? {
+            captured.push(Buffer(buffer.clone()));
+        }
+        Ok(Scratch(Buffer(buffer.clone())))
     }
 
     /// Copies `bytes` into the buffer at `offset`.
@@ -182,6 +195,12 @@ impl Stream {
         self.take_fault()
     }
 
+    /// Like [`synchronize`](Self::synchronize), for the work that happens to have ended. It does not wait.
+    pub fn poll(&self) -> Result<()> {
+        let code = self.replayed.borrow().iter().fold(self.fault_word.take(), |code, word| code.or(word.take()));
+        code.map_or(Ok(()), |code| Err(Error::Fault(code)))
+    }
+
     /// Marks the end of the work so far.
     pub fn record(&self) -> Result<Event> {
         Ok(Event { device: self.gpu.device, fence: self.direct("record an event")?.record()? })
@@ -195,7 +214,12 @@ impl Stream {
 
     /// The queue, for an action that a graph cannot hold.
     pub(crate) fn direct(&self, action: &'static str) -> Result<&dyn Queue> {
-        if self.is_capturing() { Err(Error::DuringCapture(action)) } else { Ok(&*self.timeline.queue) }
+        let is_captured = self.is_capturing() || self.is_captured_by_owner()?;
+        if is_captured { Err(Error::DuringCapture(action)) } else { Ok(&*self.timeline.queue) }
+    }
+
+    fn is_captured_by_owner(&self) -> Result<bool> {
+        Ok(!self.is_capturing() && self.timeline.queue.is_captured_by_owner()?)
     }
 
     /// The address of a range, which is not reused until this stream, or the graph it is capturing, is done with it.
@@ -209,10 +233,11 @@ impl Stream {
         Ok(address)
     }
 
+    /// After a wait, when no kernel can still write the fault words of replayed graphs.
     fn take_fault(&self) -> Result<()> {
-        let mut replayed = self.replayed.borrow_mut();
-        let code = replayed.drain(..).fold(self.fault_word.take(), |code, word| code.or(word.take()));
-        code.map_or(Ok(()), |code| Err(Error::Fault(code)))
+        let fault = self.poll();
+        self.replayed.borrow_mut().clear();
+        fault
     }
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::Result;
 use crate::driver::{Fence, Opaque, Queue};
 use crate::gpu::Device;
+use crate::{Error, Result};
 
 /// A point in a stream's work, from [`Stream::record`](crate::Stream::record).
 pub struct Event {
@@ -51,6 +51,8 @@ enum Phase {
     /// A fence recorded now would become part of the graph, so one from just before stands in for it.
     Capturing(Arc<dyn Fence>),
     Finished,
+    /// The stream is gone, and its work may not have ended.
+    Lost,
 }
 
 impl Timeline {
@@ -62,9 +64,13 @@ impl Timeline {
     /// A fence behind all the work so far, or `None` if it is known to be done.
     pub fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
         Ok(match &*self.phase.lock() {
+            Phase::Running if self.queue.is_captured_by_owner()? => {
+                return Err(Error::DuringCapture("record an event"));
+            }
             Phase::Running => Some(self.queue.record()?.into()),
             Phase::Capturing(before) => Some(before.clone()),
             Phase::Finished => None,
+            Phase::Lost => return Err(Error::Driver { call: "dropping a stream", message: "its work is lost".into() }),
         })
     }
 
@@ -84,9 +90,10 @@ impl Timeline {
 
     /// Waits for the last of the work.
     pub fn finish(&self) -> Result<()> {
-        self.queue.synchronize()?;
-        *self.phase.lock() = Phase::Finished;
-        Ok(())
+        let waited = self.queue.synchronize();
+        // Even after a failure: a borrowed queue may now be destroyed.
+        *self.phase.lock() = if waited.is_ok() { Phase::Finished } else { Phase::Lost };
+        waited
     }
 
     pub fn is_finished(&self) -> bool {

@@ -81,6 +81,14 @@ constexpr size_t CAPACITY = size_t(8) << 30;
 // Handles are never freed, so the lock is all that they need.
 std::mutex mutex;
 thread_local int current_card;
+thread_local hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
+// Whether the thread has begun a capture that is not relaxed.
+thread_local bool strict_capture;
+ihipStream_t default_streams[] = {{0}, {1}, {2}, {3}};
+
+hipStream_t resolve(hipStream_t stream) { return stream ? stream : &default_streams[current_card]; }
+
+bool is_forbidden() { return strict_capture && capture_mode != hipStreamCaptureModeRelaxed; }
 
 hipError_t locked(auto body) {
   const std::lock_guard lock(mutex);
@@ -89,6 +97,7 @@ hipError_t locked(auto body) {
 }
 
 hipError_t enqueue(hipStream_t stream, Work work) {
+  stream = resolve(stream);
   if (stream->card != current_card) return hipErrorInvalidHandle;
   return locked([&] { (stream->capture ? stream->capture->work : stream->work).push_back(work); });
 }
@@ -123,9 +132,12 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int card) {
 
 hipError_t hipMemGetInfo(size_t* free, size_t* total) { return *free = *total = CAPACITY, hipSuccess; }
 hipError_t hipMalloc(void** memory, size_t bytes) {
+  if (is_forbidden()) return hipErrorStreamCaptureUnsupported;
   return bytes > CAPACITY || posix_memalign(memory, 256, bytes) ? hipErrorOutOfMemory : hipSuccess;
 }
-hipError_t hipFree(void* memory) { return free(memory), hipSuccess; }
+hipError_t hipFree(void* memory) {
+  return strict_capture ? hipErrorStreamCaptureUnsupported : (free(memory), hipSuccess);
+}
 hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) { return hipMalloc(memory, bytes); }
 hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned) { return *device = host, hipSuccess; }
 hipError_t hipMemcpyDtoDAsync(void* to, void* from, size_t bytes, hipStream_t stream) {
@@ -154,6 +166,7 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, con
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                                  unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
                                  hipStream_t stream, void** params, void** extra) {
+  stream = resolve(stream);
   if (function->card != stream->card) return hipErrorInvalidHandle;
   if (!blocks || blocks_y * blocks_z * threads_y * threads_z != 1) return hipErrorInvalidConfiguration;
   if (params || extra[0] != HIP_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != HIP_LAUNCH_PARAM_BUFFER_SIZE ||
@@ -176,6 +189,7 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned) {
   return *stream = new ihipStream_t{current_card}, hipSuccess;
 }
 hipError_t hipStreamSynchronize(hipStream_t stream) {
+  stream = resolve(stream);
   if (stream->capture) return hipErrorStreamCaptureUnsupported;
   return locked([&] { stream->run_until([] { return false; }); });
 }
@@ -186,10 +200,11 @@ hipError_t hipStreamDestroy(hipStream_t stream) { return hipStreamSynchronize(st
 
 hipError_t hipEventCreate(hipEvent_t* event) { return *event = new ihipEvent_t{}, hipSuccess; }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
-  event->stream = stream;
+  event->stream = stream = resolve(stream);
   return stream->capture ? hipErrorCapturedEvent : enqueue(stream, [=] { event->time = Clock::now(); });
 }
 hipError_t hipEventQuery(hipEvent_t event) {
+  if (is_forbidden()) return hipErrorStreamCaptureUnsupported;
   const std::lock_guard lock(mutex);
   return event->reached() ? hipSuccess : hipErrorNotReady;
 }
@@ -202,10 +217,18 @@ hipError_t hipEventElapsedTime(float* millis, hipEvent_t start, hipEvent_t end) 
 }
 hipError_t hipEventDestroy(hipEvent_t) { return hipSuccess; }
 
-hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode) {
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), hipSuccess;
+}
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+  return *status = stream->capture ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone, hipSuccess;
+}
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
+  strict_capture = mode != hipStreamCaptureModeRelaxed;
   return stream->capture ? hipErrorIllegalState : locked([&] { stream->capture = new ihipGraph; });
 }
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
+  strict_capture = false;
   return stream->capture ? locked([&] { *graph = std::exchange(stream->capture, nullptr); }) : hipErrorIllegalState;
 }
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t graph, unsigned long long) {

@@ -92,7 +92,21 @@ impl Device {
 
     /// A new queue of work on this device.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self)
+        Ok(Stream::new(self, self.0.as_ref().map(Gpu::stream).transpose()?))
+    }
+
+    /// Puts work on another library's `CUstream` or `hipStream_t`, where zero is the default stream. Only cards have
+    /// those.
+    ///
+    /// That library may capture ops in a graph of its own. Such a graph keeps nothing alive: the result, whose scratch
+    /// memory it uses, and the weights and tensors must outlast its replays.
+    ///
+    /// # Safety
+    /// `handle` is a stream of this card (on CUDA, in its primary context) until the result is dropped.
+    pub unsafe fn borrow_stream(&self, handle: usize) -> Result<Stream> {
+        let gpu = self.0.as_ref().ok_or_else(|| self.unsupported("another library's streams"))?;
+        // SAFETY: the caller's promise.
+        Ok(Stream::new(self, Some(unsafe { gpu.borrow_stream(handle) }?)))
     }
 
     pub(crate) fn unsupported(&self, what: impl Into<String>) -> Error {

@@ -45,7 +45,7 @@ pub use ops::position::Position;
 pub use ops::router::{Router, combine};
 pub use ops::softmax::{Softmax, causal_mask};
 pub use stream::{Event, Graph, Stream};
-pub use tensor::{DType, Element, Tensor, View, ViewMut};
+pub use tensor::{DType, Element, Foreign, Tensor, View, ViewMut};
 pub use weight::{Experts, Weight};
 
 #[cfg(doctest)]

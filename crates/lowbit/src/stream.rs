@@ -41,12 +41,9 @@ pub struct Graph {
 }
 
 impl Stream {
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        let queue = match &device.0 {
-            None => Queue::Cpu(Cpu::new()),
-            Some(gpu) => Queue::Gpu(gpu.stream()?),
-        };
-        Ok(Self { device: device.clone(), identity: Arc::default(), queue })
+    pub(crate) fn new(device: &Device, on_gpu: Option<lowbit_gpu::Stream>) -> Self {
+        let queue = on_gpu.map_or_else(|| Queue::Cpu(Cpu::new()), Queue::Gpu);
+        Self { device: device.clone(), identity: Arc::default(), queue }
     }
 
     /// Makes a stream of the CPU use at most this many threads, the caller's included, in place of one for each
@@ -67,6 +64,14 @@ impl Stream {
         match &self.queue {
             Queue::Cpu(cpu) => cpu.take_fault(),
             Queue::Gpu(stream) => Ok(stream.synchronize()?),
+        }
+    }
+
+    /// Like [`synchronize`](Self::synchronize), for the work that happens to have ended. It does not wait.
+    pub fn poll(&self) -> Result<()> {
+        match &self.queue {
+            Queue::Cpu(cpu) => cpu.take_fault(),
+            Queue::Gpu(stream) => Ok(stream.poll()?),
         }
     }
 

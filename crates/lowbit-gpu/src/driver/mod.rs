@@ -67,6 +67,14 @@ pub(crate) trait Backend: Send + Sync {
 
     fn queue(&'static self, order: WaveOrder) -> Result<Box<dyn Queue>>;
 
+    /// Wraps a stream of the vendor's driver without owning it. `None` if there is no such driver.
+    ///
+    /// # Safety
+    /// As for [`Gpu::borrow_stream`](crate::Gpu::borrow_stream).
+    unsafe fn borrow_queue(&'static self, _handle: usize) -> Option<Box<dyn Queue>> {
+        None
+    }
+
     /// `None` if the device has no bulk copies.
     fn tensor_map(&self, _spec: &TensorMapSpec) -> Option<Result<TensorMap>> {
         None
@@ -103,6 +111,16 @@ pub(crate) trait Queue: Send + Sync {
     unsafe fn submit(&self, command: Command<'_>) -> Result<()>;
 
     unsafe fn replay(&self, graph: &Opaque) -> Result<()>;
+
+    /// The vendor's handle, if there is one.
+    fn handle(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether it is borrowed, and is being captured.
+    fn is_captured_by_owner(&self) -> Result<bool> {
+        Ok(false)
+    }
 
     fn begin_capture(&self) -> Result<()>;
 

@@ -9,6 +9,7 @@ use super::binding::{constants, functions};
 pub(crate) type hipError_t = c_int;
 pub(crate) type hiprtcResult = c_int;
 pub(crate) type hipStreamCaptureMode = c_int;
+pub(crate) type hipStreamCaptureStatus = c_int;
 pub(crate) type hipDeviceptr_t = u64;
 pub(crate) type hipStream_t = Handle;
 pub(crate) type hipEvent_t = Handle;
@@ -21,7 +22,7 @@ pub(crate) type hiprtcProgram = Handle;
 /// A pointer to one of ROCm's objects, which belong to no thread.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub(crate) struct Handle(usize);
+pub(crate) struct Handle(pub usize);
 
 functions! {
     /// libamdhip64.
@@ -63,6 +64,8 @@ functions! {
         hipEventElapsedTime(*mut c_float, hipEvent_t, hipEvent_t) -> hipError_t;
         hipEventDestroy(hipEvent_t) -> hipError_t;
 
+        hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode) -> hipError_t;
+        hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus) -> hipError_t;
         hipStreamBeginCapture(hipStream_t, hipStreamCaptureMode) -> hipError_t;
         hipStreamEndCapture(hipStream_t, *mut hipGraph_t) -> hipError_t;
         hipGraphInstantiateWithFlags(*mut hipGraphExec_t, hipGraph_t, c_ulonglong) -> hipError_t;
@@ -82,6 +85,7 @@ constants! {
         hipHostMallocMapped: c_uint = 2;
         hipHostMallocCoherent: c_uint = 0x4000_0000;
         hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
+        hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
         HIP_LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
         HIP_LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
         HIP_LAUNCH_PARAM_END: usize = 3;

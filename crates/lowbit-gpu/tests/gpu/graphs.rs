@@ -16,7 +16,7 @@ pub const TESTS: Tests<Gpu> = tests![
 ];
 
 /// Takes the memory that buffers of this size have given back, and overwrites it.
-fn reuse_memory(stream: &Stream, words: usize) -> [Buffer; 8] {
+pub fn reuse_memory(stream: &Stream, words: usize) -> [Buffer; 8] {
     stream.synchronize().unwrap();
     [(); 8].map(|()| upload(stream, &vec![999u32; words]))
 }

@@ -1,5 +1,6 @@
 //! The runtime and the device primitives, on the simulated cards and on the card that `LOWBIT_TEST_DEVICE` names.
 
+mod borrowed;
 mod builtins;
 mod compilers;
 mod graphs;
@@ -31,7 +32,7 @@ fn main() -> ExitCode {
     };
 
     let everywhere = [streams::TESTS, graphs::TESTS, primitives::TESTS].concat();
-    for &(name, test) in &everywhere {
+    for &(name, test) in everywhere.iter().chain(borrowed::TESTS) {
         add(format!("card::{name}"), card_name().is_none(), Box::new(move || test(&card())));
     }
     for arch in Arch::ALL {

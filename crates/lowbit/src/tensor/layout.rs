@@ -2,7 +2,8 @@
 //!
 //! A layout starts contiguous and changes only by the methods here. None of them leaves the memory that it began
 //! with or lets two indices meet, which is what makes every op's accesses in bounds and its parallel writes disjoint.
-//! The exception is `broadcast`, whose result is only ever read.
+//! The exceptions are `broadcast`, whose result is only ever read, and `strided`, which is written only if it
+//! `is_disjoint`.
 
 use std::ops::Range;
 
@@ -33,6 +34,30 @@ impl Layout {
             stride *= size.max(1);
         }
         Ok(layout)
+    }
+
+    /// With another library's strides. Those that no step ever takes are left as a contiguous layout has them.
+    pub fn strided(op: &'static str, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        let mut layout = Self::contiguous(op, shape)?;
+        require!(strides.len() == shape.len(), Shape, op, "the shape {shape:?} cannot have the strides {strides:?}");
+        let (mut reach, is_empty) = (0usize, layout.count() == 0);
+        for (dim, (&size, &stride)) in shape.iter().zip(strides).enumerate().filter(|(_, (size, _))| **size > 1) {
+            if !is_empty {
+                layout.strides[dim] = stride;
+                reach = reach.saturating_add(size.saturating_mul(stride));
+            }
+        }
+        require!(reach <= isize::MAX as usize / 64, Shape, op, "the strides {strides:?} reach past any memory");
+        Ok(layout)
+    }
+
+    /// Whether each dimension steps over all that the finer ones span, so that no two indices meet.
+    pub fn is_disjoint(&self) -> bool {
+        let dims = || (0..self.rank).filter(|&dim| self.shape[dim] > 1);
+        dims().all(|dim| {
+            let finer = dims().filter(|&other| other != dim && self.strides[other] <= self.strides[dim]);
+            finer.map(|other| (self.shape[other] - 1) * self.strides[other]).sum::<usize>() < self.strides[dim]
+        })
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -207,6 +232,15 @@ mod tests {
                 seen.dedup();
                 prop_assert_eq!(seen.len(), layout.count());
             }
+        }
+
+        #[test]
+        fn strides_that_count_as_disjoint_are(dims in prop::collection::vec((0..4usize, 0..12usize), 0..4)) {
+            let (shape, strides): (Vec<_>, Vec<_>) = dims.into_iter().unzip();
+            let layout = Layout::strided("test", &shape, &strides).unwrap();
+            let distinct: std::collections::HashSet<_> = elements(&layout).into_iter().collect();
+            prop_assert!(distinct.iter().all(|at| layout.span().contains(at)));
+            prop_assert!(!layout.is_disjoint() || distinct.len() == layout.count());
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod codec;
 mod dtype;
+mod foreign;
 mod layout;
 mod transfer;
 mod view;
@@ -10,6 +11,7 @@ use std::fmt;
 
 pub use dtype::{DType, Element};
 pub(crate) use dtype::{Float, with_float};
+pub use foreign::Foreign;
 use layout::Layout;
 use lowbit_gpu::Buffer;
 use view::{Memory, layout_of};

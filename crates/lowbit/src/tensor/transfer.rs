@@ -43,6 +43,12 @@ impl View<'_> {
         Ok(values)
     }
 
+    /// Like [`to_vec`](Self::to_vec), for elements of any type.
+    pub fn to_bytes(&self, stream: &Stream) -> Result<Vec<u8>> {
+        self.require_on(stream, "to_bytes", "the tensor")?;
+        self.download(stream)
+    }
+
     /// The elements, each as one or more `T`s. The caller has checked the device.
     pub(crate) fn download<T: Pod>(&self, stream: &Stream) -> Result<Vec<T>> {
         let (size, units) = (size_of::<T>(), in_units::<T>(self.dtype));
@@ -98,6 +104,15 @@ impl ViewMut<'_> {
             codec::encode(dtype, values, element);
         }
         self.upload(stream, &bytes)
+    }
+
+    /// Like [`copy_from_slice`](Self::copy_from_slice), for elements of any type. The bytes need not be aligned.
+    pub fn copy_from_bytes(&mut self, stream: &Stream, bytes: &[u8]) -> Result<()> {
+        const OP: &str = "copy_from_bytes";
+        let fits = bytes.len() == self.layout.count() * self.dtype.size();
+        require!(fits, Shape, OP, "{} bytes do not make the shape {:?} of {}", bytes.len(), self.shape(), self.dtype);
+        self.require_on(stream, OP, "the tensor")?;
+        self.upload(stream, bytes)
     }
 
     fn require_room(&self, stream: &Stream, op: &'static str, len: usize) -> Result<()> {

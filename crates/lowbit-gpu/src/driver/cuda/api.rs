@@ -118,6 +118,18 @@ impl Context {
         result
     }
 
+    /// Like [`run`](Self::run), for calls that no stream sees. Another library's capture would else forbid them.
+    pub fn run_aside<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.run(|| {
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: this swaps the thread's own state with a live value.
+            let mut exchange = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            exchange()?;
+            let result = work();
+            exchange().and(result)
+        })
+    }
+
     /// Destroys an object from its `drop`, where a failure can only be logged.
     pub fn destroy(self, work: impl FnOnce() -> Result<()>) {
         if let Err(error) = self.run(work) {

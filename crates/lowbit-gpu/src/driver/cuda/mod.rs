@@ -73,14 +73,14 @@ impl Backend for Cuda {
     fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to live integers.
-        self.context.run(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        self.context.run_aside(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
         Ok((free, total))
     }
 
     fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
         let mut address = 0;
         // SAFETY: the pointer is to a live integer.
-        match self.context.run(|| unsafe { status!(cuMemAlloc_v2(&mut address, bytes)) })? {
+        match self.context.run_aside(|| unsafe { status!(cuMemAlloc_v2(&mut address, bytes)) })? {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
             status => check("cuMemAlloc", status).map(|()| Some(address)),
         }
@@ -93,7 +93,7 @@ impl Backend for Cuda {
 
     fn mapped_words(&self, count: usize) -> Result<(&'static [AtomicU32], u64)> {
         // SAFETY: the memory is page-aligned, large enough, zeroed before it is shared, and never freed.
-        self.context.run(|| unsafe {
+        self.context.run_aside(|| unsafe {
             let host = get!(cuMemHostAlloc(_, count * size_of::<u32>(), sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
             host.cast::<u32>().write_bytes(0, count);
             Ok((slice::from_raw_parts(host.cast(), count), get!(cuMemHostGetDevicePointer_v2(_, host, 0))?))
@@ -105,7 +105,7 @@ impl Backend for Cuda {
 
         let (entry, shape) = (CString::new(entry).unwrap_or_default(), compiled.shape);
         // SAFETY: the image is a whole cubin, which the driver copies, and the name is a C string.
-        self.context.run(|| unsafe {
+        self.context.run_aside(|| unsafe {
             let module = get!(cuModuleLoadData(_, compiled.binary().as_ptr().cast()))?;
             let handle = get!(cuModuleGetFunction(_, module, entry.as_ptr()))?;
             let set = |attribute, value: u32| call!(cuFuncSetAttribute(handle, attribute, value as i32));
@@ -123,6 +123,10 @@ impl Backend for Cuda {
 
     fn queue(&'static self, _order: WaveOrder) -> Result<Box<dyn Queue>> {
         Ok(Box::new(queue::Stream::new(self)?))
+    }
+
+    unsafe fn borrow_queue(&'static self, handle: usize) -> Option<Box<dyn Queue>> {
+        Some(Box::new(queue::Stream { cuda: self, handle: ptr::with_exposed_provenance_mut(handle), borrowed: true }))
     }
 
     fn tensor_map(&self, spec: &TensorMapSpec) -> Option<Result<TensorMap>> {

@@ -12,8 +12,9 @@ use crate::driver::{Command, Fence, Opaque, Queue, own};
 use crate::{Overlap, Result};
 
 pub(super) struct Stream {
-    cuda: &'static Cuda,
-    handle: sys::CUstream,
+    pub cuda: &'static Cuda,
+    pub handle: sys::CUstream,
+    pub borrowed: bool,
 }
 
 struct Event {
@@ -42,7 +43,8 @@ impl Stream {
     pub fn new(cuda: &'static Cuda) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the context is current.
-        Ok(Self { cuda, handle: cuda.context.run(|| unsafe { get!(cuStreamCreate(_, flags)) })? })
+        let handle = cuda.context.run(|| unsafe { get!(cuStreamCreate(_, flags)) })?;
+        Ok(Self { cuda, handle, borrowed: false })
     }
 
     /// # Safety
@@ -127,6 +129,20 @@ impl Queue for Stream {
         self.cuda.context.run(|| unsafe { call!(cuGraphLaunch(*graph, self.handle)) })
     }
 
+    fn handle(&self) -> Option<usize> {
+        Some(self.handle.expose_provenance())
+    }
+
+    fn is_captured_by_owner(&self) -> Result<bool> {
+        let idle = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = idle;
+        if self.borrowed {
+            // SAFETY: the stream and the status are live.
+            self.cuda.context.run(|| unsafe { call!(cuStreamIsCapturing(self.handle, &mut status)) })?;
+        }
+        Ok(status != idle)
+    }
+
     fn begin_capture(&self) -> Result<()> {
         // The other modes forbid allocating memory and loading kernels until the capture ends.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -170,7 +186,7 @@ impl Queue for Stream {
 impl Fence for Event {
     fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        match self.context.run(|| unsafe { status!(cuEventQuery(self.handle)) })? {
+        match self.context.run_aside(|| unsafe { status!(cuEventQuery(self.handle)) })? {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check("cuEventQuery", status).map(|()| true),
         }
@@ -178,7 +194,7 @@ impl Fence for Event {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is live.
-        self.context.run(|| unsafe { call!(cuEventSynchronize(self.handle)) })
+        self.context.run_aside(|| unsafe { call!(cuEventSynchronize(self.handle)) })
     }
 
     fn since(&self, earlier: &dyn Fence) -> Result<Duration> {
@@ -191,8 +207,10 @@ impl Fence for Event {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: this is the handle's last use; the driver lets its work finish.
-        self.cuda.context.destroy(|| unsafe { call!(cuStreamDestroy_v2(self.handle)) });
+        if !self.borrowed {
+            // SAFETY: this is the handle's last use; the driver lets its work finish.
+            self.cuda.context.destroy(|| unsafe { call!(cuStreamDestroy_v2(self.handle)) });
+        }
     }
 }
 

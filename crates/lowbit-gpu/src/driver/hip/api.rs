@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int};
 
 use crate::rocm::Rocm;
-use crate::rocm::sys::{Runtime, hipError_t, hipSuccess};
+use crate::rocm::sys::{Runtime, hipError_t, hipStreamCaptureModeRelaxed, hipSuccess};
 use crate::{Error, Result};
 
 /// Calls a function, and gives its raw status.
@@ -77,6 +77,16 @@ impl Card {
         choose(self.ordinal)?;
         let result = work(self.api);
         choose(previous).and(result)
+    }
+
+    /// Like [`run`](Self::run), for calls that no stream sees. Another library's capture would else forbid them.
+    pub fn run_aside<T>(self, work: impl FnOnce(Api) -> Result<T>) -> Result<T> {
+        let mut mode = hipStreamCaptureModeRelaxed;
+        // SAFETY: this swaps the thread's own state with a live value.
+        let mut exchange = || unsafe { call!(self.api, hipThreadExchangeStreamCaptureMode(&mut mode)) };
+        exchange()?;
+        let result = self.run(work);
+        exchange().and(result)
     }
 
     /// Destroys an object from its `drop`, where a failure can only be logged.

@@ -79,13 +79,13 @@ impl Backend for Card {
     fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to live integers.
-        self.run(|api| unsafe { call!(api, hipMemGetInfo(&mut free, &mut total)) }).map(|()| (free, total))
+        self.run_aside(|api| unsafe { call!(api, hipMemGetInfo(&mut free, &mut total)) }).map(|()| (free, total))
     }
 
     fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
         let mut address = 0;
         // SAFETY: the pointer is to a live integer.
-        self.run(|api| match unsafe { status!(api, hipMalloc(&mut address, bytes)) } {
+        self.run_aside(|api| match unsafe { status!(api, hipMalloc(&mut address, bytes)) } {
             sys::hipErrorOutOfMemory => Ok(None),
             status => api.check("hipMalloc", status).map(|()| Some(address)),
         })
@@ -99,7 +99,7 @@ impl Backend for Card {
     fn mapped_words(&self, count: usize) -> Result<(&'static [AtomicU32], u64)> {
         let flags = sys::hipHostMallocMapped | sys::hipHostMallocCoherent;
         // SAFETY: the memory is page-aligned, large enough, zeroed before it is shared, and never freed.
-        self.run(|api| unsafe {
+        self.run_aside(|api| unsafe {
             let host: *mut c_void = get!(api, hipHostMalloc(_, count * size_of::<u32>(), flags))?;
             host.cast::<u32>().write_bytes(0, count);
             Ok((slice::from_raw_parts(host.cast(), count), get!(api, hipHostGetDevicePointer(_, host, 0))?))
@@ -109,7 +109,7 @@ impl Backend for Card {
     fn load(&self, entry: &str, compiled: &Compiled) -> Result<Box<Opaque>> {
         let (entry, image) = (CString::new(entry).unwrap_or_default(), compiled.binary().to_vec());
         // SAFETY: the image is a whole code object, and the name is a C string.
-        let handle = self.run(|api| unsafe {
+        let handle = self.run_aside(|api| unsafe {
             let module = get!(api, hipModuleLoadData(_, image.as_ptr().cast()))?;
             get!(api, hipModuleGetFunction(_, module, entry.as_ptr()))
         })?;
@@ -118,5 +118,9 @@ impl Backend for Card {
 
     fn queue(&'static self, _order: WaveOrder) -> Result<Box<dyn Queue>> {
         Ok(Box::new(queue::Stream::new(*self)?))
+    }
+
+    unsafe fn borrow_queue(&'static self, handle: usize) -> Option<Box<dyn Queue>> {
+        Some(Box::new(queue::Stream { card: *self, handle: sys::Handle(handle), borrowed: true }))
     }
 }

@@ -14,8 +14,9 @@ use crate::rocm::sys::{self, hipEvent_t, hipGraphExec_t, hipStream_t};
 use crate::{Error, Result};
 
 pub(super) struct Stream {
-    card: Card,
-    handle: hipStream_t,
+    pub card: Card,
+    pub handle: hipStream_t,
+    pub borrowed: bool,
 }
 
 struct Event {
@@ -35,7 +36,7 @@ impl Stream {
     pub fn new(card: Card) -> Result<Self> {
         // SAFETY: this has no preconditions.
         let handle = card.run(|api| unsafe { get!(api, hipStreamCreateWithFlags(_, sys::hipStreamNonBlocking)) })?;
-        Ok(Self { card, handle })
+        Ok(Self { card, handle, borrowed: false })
     }
 
     /// # Safety
@@ -94,6 +95,20 @@ impl Queue for Stream {
         self.record().map(|fence| *replayed = Some(fence))
     }
 
+    fn handle(&self) -> Option<usize> {
+        Some(self.handle.0)
+    }
+
+    fn is_captured_by_owner(&self) -> Result<bool> {
+        let mut status = sys::hipStreamCaptureStatusNone;
+        // The default stream cannot be captured.
+        if self.borrowed && self.handle.0 != 0 {
+            // SAFETY: the stream and the status are live.
+            self.card.run(|api| unsafe { call!(api, hipStreamIsCapturing(self.handle, &mut status)) })?;
+        }
+        Ok(status != sys::hipStreamCaptureStatusNone)
+    }
+
     fn begin_capture(&self) -> Result<()> {
         // The other modes forbid allocating memory until the capture ends.
         let mode = sys::hipStreamCaptureModeRelaxed;
@@ -135,7 +150,7 @@ impl Queue for Stream {
 impl Fence for Event {
     fn is_reached(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        self.card.run(|api| match unsafe { status!(api, hipEventQuery(self.handle)) } {
+        self.card.run_aside(|api| match unsafe { status!(api, hipEventQuery(self.handle)) } {
             sys::hipErrorNotReady => Ok(false),
             status => api.check("hipEventQuery", status).map(|()| true),
         })
@@ -143,7 +158,7 @@ impl Fence for Event {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is live.
-        self.card.run(|api| unsafe { call!(api, hipEventSynchronize(self.handle)) })
+        self.card.run_aside(|api| unsafe { call!(api, hipEventSynchronize(self.handle)) })
     }
 
     fn since(&self, earlier: &dyn Fence) -> Result<Duration> {
@@ -156,8 +171,10 @@ impl Fence for Event {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: this is the handle's last use; the runtime lets its work finish.
-        self.card.destroy(|api| unsafe { call!(api, hipStreamDestroy(self.handle)) });
+        if !self.borrowed {
+            // SAFETY: this is the handle's last use; the runtime lets its work finish.
+            self.card.destroy(|api| unsafe { call!(api, hipStreamDestroy(self.handle)) });
+        }
     }
 }
 
