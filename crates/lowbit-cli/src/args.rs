@@ -42,7 +42,7 @@ pub struct LoadArgs {
     /// The type of the KV cache: f32, f16, bf16, fp8, q8_0 or q4_0 [default: that of activations]
     #[arg(long, value_name = "TYPE")]
     kv_type: Option<DType>,
-    /// What a product rounds its activations to: auto, native or int8
+    /// What a product rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
 }

@@ -2,12 +2,12 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, float4, k, lattice, small, ternary};
+use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, float4, k, lattice, small, ternary, zero_point};
 use crate::error::{Error, Result, expect_len};
 
 struct Row {
     name: &'static str,
-    ggml_id: u32,
+    ggml_id: Option<u32>,
     block_len: usize,
     block_bytes: usize,
     codec: Kind,
@@ -19,7 +19,7 @@ enum Kind {
 }
 
 macro_rules! formats {
-    ($($variant:ident $name:literal $id:literal $len:literal $bytes:literal $kind:ident($codec:ty);)*) => {
+    ($($variant:ident $name:literal $id:tt $len:literal $bytes:literal $kind:ident($codec:ty);)*) => {
         /// How a tensor's values are stored. Displayed in lower case (`q4_k`) and parsed in any case.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -34,12 +34,14 @@ macro_rules! formats {
 
         static TABLE: &[Row] = &[$(Row {
             name: $name,
-            ggml_id: $id,
+            ggml_id: formats!(@id $id),
             block_len: $len,
             block_bytes: $bytes,
             codec: Kind::$kind(formats!(@$kind $codec, $len, $bytes)),
         }),*];
     };
+    (@id -) => { None };
+    (@id $id:literal) => { Some($id) };
     (@Dense $codec:ty, $len:literal, $bytes:literal) => { DenseCodec::of::<$codec, $bytes>() };
     (@Block $codec:ty, $len:literal, $bytes:literal) => { BlockCodec::of::<$codec, $len, $bytes>() };
 }
@@ -74,6 +76,8 @@ formats! {
     Mxfp4   "mxfp4"    39    32    17    Block(float4::Mxfp4);
     Nvfp4   "nvfp4"    40    64    36    Block(float4::Nvfp4);
     Q1_0    "q1_0"     41   128    18    Block(small::Q1);
+    Int4    "int4"      -   128    67    Block(zero_point::ZeroPoint<4>);
+    Int5    "int5"      -   128    83    Block(zero_point::ZeroPoint<5>);
 }
 
 impl Format {
@@ -90,14 +94,14 @@ impl Format {
         self.row().name
     }
 
-    /// The type id in a GGUF file.
-    pub const fn ggml_id(self) -> u32 {
+    /// The type id in a GGUF file. `int4` and `int5` have none.
+    pub const fn ggml_id(self) -> Option<u32> {
         self.row().ggml_id
     }
 
     /// The format that a GGUF type id stands for.
     pub fn from_ggml_id(id: u32) -> Option<Self> {
-        Self::ALL.iter().copied().find(|format| format.ggml_id() == id)
+        Self::ALL.iter().copied().find(|format| format.ggml_id() == Some(id))
     }
 
     /// Values in a block: 1 for a dense format, and at most 256.

@@ -135,6 +135,13 @@ impl Store {
         TensorData::new(name, *format, &tensor.shape, &self.parts[tensor.part][tensor.bytes.clone()])
     }
 
+    /// The name of a tensor's type, whichever that is, its shape and its bytes.
+    pub fn raw(&self, name: &str) -> Result<(&str, &[usize], &[u8])> {
+        let tensor = self.tensors.get(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
+        let kind = tensor.format.as_ref().map_or_else(String::as_str, |format| format.name());
+        Ok((kind, &tensor.shape, &self.parts[tensor.part][tensor.bytes.clone()]))
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = TensorData<'_>> {
         self.tensors.keys().filter_map(|name| self.tensor(name).ok())
     }

@@ -1,6 +1,7 @@
 //! What the writers of files share: tensors declared ahead, and a file that appears whole or not at all.
 
 use std::collections::{HashSet, VecDeque};
+use std::fmt::Debug;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
@@ -40,15 +41,31 @@ impl From<TensorData<'_>> for TensorInfo {
     }
 }
 
+/// What a writer must know of a tensor ahead.
+pub(crate) trait Declared: Debug + PartialEq {
+    fn name_and_shape(&self) -> (&str, &[usize]);
+    fn size(&self) -> Result<usize>;
+}
+
+impl Declared for TensorInfo {
+    fn name_and_shape(&self) -> (&str, &[usize]) {
+        (&self.name, &self.shape)
+    }
+
+    fn size(&self) -> Result<usize> {
+        self.byte_len()
+    }
+}
+
 /// Checks a list of tensors, and gives the offset of each when all are padded to `alignment`.
-pub(crate) fn lay_out(tensors: &[TensorInfo], alignment: usize) -> Result<Vec<usize>> {
+pub(crate) fn lay_out(tensors: &[impl Declared], alignment: usize) -> Result<Vec<usize>> {
     within_limit("tensors", tensors.len() as u64, MAX_TENSORS)?;
     let (mut names, mut offsets, mut end) = (HashSet::new(), Vec::new(), 0_usize);
     for tensor in tensors {
-        let (TensorInfo { name, shape, .. }, start) = (tensor, end);
+        let ((name, shape), start) = (tensor.name_and_shape(), end);
         ensure!(names.insert(name), "tensor {name:?} occurs twice");
-        let padded = start.checked_add(tensor.byte_len()?).and_then(|end| end.checked_next_multiple_of(alignment));
-        end = padded.ok_or_else(|| Error::Overflow(shape.clone()).in_tensor(name))?;
+        let padded = start.checked_add(tensor.size()?).and_then(|end| end.checked_next_multiple_of(alignment));
+        end = padded.ok_or_else(|| Error::Overflow(shape.into()).in_tensor(name))?;
         offsets.push(start);
     }
     Ok(offsets)
@@ -56,17 +73,17 @@ pub(crate) fn lay_out(tensors: &[TensorInfo], alignment: usize) -> Result<Vec<us
 
 /// A header and then each tensor, padded, under a temporary name that is removed on drop.
 #[derive(Debug)]
-pub(crate) struct Output {
+pub(crate) struct Output<T = TensorInfo> {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
     alignment: usize,
-    pending: VecDeque<TensorInfo>,
+    pending: VecDeque<T>,
     /// Set while a tensor is partly written, so that a caller who carries on after an error cannot finish the file.
     torn: bool,
 }
 
-impl Output {
-    pub fn create(path: &Path, header: &[u8], tensors: Vec<TensorInfo>, alignment: usize) -> Result<Self> {
+impl<T: Declared> Output<T> {
+    pub fn create(path: &Path, header: &[u8], tensors: Vec<T>, alignment: usize) -> Result<Self> {
         within_limit("bytes of header", header.len() as u64, MAX_HEADER)?;
         // Renaming would put a plain file in the place of a device or a pipe, and fails on a folder only at the end.
         ensure!(path.is_file() || !path.exists(), "this is not a regular file");
@@ -82,11 +99,11 @@ impl Output {
     }
 
     /// Appends the next tensor, whose bytes come in `pieces`.
-    pub fn write(&mut self, info: &TensorInfo, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<()> {
+    pub fn write(&mut self, info: &T, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<()> {
         in_file(&self.path.clone(), || {
             let next = self.pending.front();
             ensure!(next == Some(info), "got {info:?}, but the next tensor declared is {next:?}");
-            expect_len("bytes", info.byte_len()?, self.append(pieces)?)?;
+            expect_len("bytes", info.size()?, self.append(pieces)?)?;
             self.pending.pop_front();
             Ok(())
         })
@@ -106,7 +123,11 @@ impl Output {
 
     pub fn finish(self) -> Result<()> {
         in_file(&self.path, || {
-            ensure!(self.pending.is_empty(), "tensor {:?} was declared but not written", self.pending[0].name);
+            ensure!(
+                self.pending.is_empty(),
+                "tensor {:?} was declared but not written",
+                self.pending[0].name_and_shape().0
+            );
             let file = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
             file.as_file().sync_all()?;
             file.persist(&self.path).map_err(|failure| failure.error)?;

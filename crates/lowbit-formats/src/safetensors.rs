@@ -5,9 +5,10 @@ use std::path::{Component, Path, PathBuf};
 
 use ::safetensors::tensor::{self as header, Dtype};
 
-use crate::error::{Error, Result, ensure, in_file, within_limit};
+use crate::error::{Error, Result, ensure, expect_len, in_file, within_limit};
 use crate::input::{self, Cursor, Entry, MAX_TENSORS, Store, tensor_methods};
-use crate::output::{Output, lay_out};
+use crate::output::{Declared, Output, lay_out};
+use crate::tensor::value_count;
 use crate::{Format, TensorData, TensorInfo};
 
 /// An open safetensors file, or all the shards of a model.
@@ -39,6 +40,23 @@ pub fn open(path: impl AsRef<Path>) -> Result<File> {
 
 impl File {
     tensor_methods!();
+
+    /// The type and shape of the tensor of this name, whichever type that is.
+    pub fn raw_info(&self, name: &str) -> Result<RawInfo> {
+        self.store.raw(name).map(|(dtype, shape, _)| RawInfo::new(name, dtype, shape))
+    }
+
+    /// The bytes of a tensor, which must have just this type and shape.
+    pub fn raw(&self, tensor: &RawInfo) -> Result<&[u8]> {
+        let RawInfo { name, dtype: wanted, shape: expected } = tensor;
+        let (dtype, shape, bytes) = self.store.raw(name)?;
+        ensure!(
+            dtype == wanted && shape == expected,
+            "tensor {name:?} is {dtype} {shape:?}, not {wanted} {expected:?}"
+        );
+        expect_len("bytes", tensor.byte_len()?, bytes.len()).map_err(|error| error.in_tensor(name))?;
+        Ok(bytes)
+    }
 }
 
 fn find_model(path: &Path) -> Result<PathBuf> {
@@ -93,17 +111,59 @@ fn entry(name: String, info: &header::TensorInfo) -> Entry {
     Entry { name, format, shape: info.shape.clone(), offset: start as u64, len: end.saturating_sub(start) }
 }
 
-/// Writes tensors of any format as f32, a piece at a time.
+/// A tensor of any of safetensors' types, such as the integers that hold a quantized checkpoint's codes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RawInfo {
+    /// Unique in the file.
+    pub name: String,
+    /// The name of its type in lower case, such as `i32`.
+    pub dtype: String,
+    /// Slowest first.
+    pub shape: Vec<usize>,
+}
+
+impl RawInfo {
+    /// `dtype` is read in any case.
+    pub fn new(name: impl Into<String>, dtype: &str, shape: &[usize]) -> Self {
+        Self { name: name.into(), dtype: dtype.to_lowercase(), shape: shape.into() }
+    }
+
+    /// The bytes that the tensor takes. Fails on an unknown type.
+    pub fn byte_len(&self) -> Result<usize> {
+        let dtype = serde_json::from_value::<Dtype>(self.dtype.to_uppercase().into()).ok();
+        let size = dtype.map(|dtype| dtype.bitsize() / 8).filter(|&size| size > 0);
+        let size = size.ok_or_else(|| Error::Unsupported(format!("type {}", self.dtype)));
+        size.and_then(|size| Ok(size * value_count(&self.shape)?)).map_err(|error| error.in_tensor(&self.name))
+    }
+}
+
+impl Declared for RawInfo {
+    fn name_and_shape(&self) -> (&str, &[usize]) {
+        (&self.name, &self.shape)
+    }
+
+    fn size(&self) -> Result<usize> {
+        self.byte_len()
+    }
+}
+
+/// Writes tensors a piece at a time: those of any format as f32, or bytes of any type as they are.
 ///
 /// Nothing appears at the path, and a file that is there stays as it was, until [`finish`](Self::finish) succeeds.
 #[derive(Debug)]
 #[must_use = "the file appears only when `finish` is called"]
-pub struct Writer(Output);
+pub struct Writer(Output<RawInfo>);
 
 impl Writer {
-    /// Starts a file that will hold tensors of these names and shapes, in that order, whatever their formats.
+    /// Starts a file that will hold f32 tensors of these names and shapes, in that order, whatever their formats.
     pub fn create(path: impl AsRef<Path>, tensors: impl IntoIterator<Item = TensorInfo>) -> Result<Self> {
-        let (path, tensors) = (path.as_ref(), Vec::from_iter(tensors.into_iter().map(as_f32)));
+        Self::create_raw(path, tensors.into_iter().map(as_f32))
+    }
+
+    /// Starts a file that will hold just these tensors, in that order.
+    pub fn create_raw(path: impl AsRef<Path>, tensors: impl IntoIterator<Item = RawInfo>) -> Result<Self> {
+        let (path, tensors) = (path.as_ref(), Vec::from_iter(tensors));
         in_file(path, || Output::create(path, &write_header(&tensors)?, tensors, 1).map(Self))
     }
 
@@ -113,22 +173,28 @@ impl Writer {
         self.0.write(&as_f32(tensor.into()), tensor.decoded_pieces().map(to_bytes))
     }
 
+    /// Appends the bytes of the next tensor declared.
+    pub fn write_raw(&mut self, tensor: &RawInfo, bytes: &[u8]) -> Result<()> {
+        self.0.write(tensor, [bytes])
+    }
+
     /// Flushes the file to disk and moves it into place. Fails if a tensor is still to be written.
     pub fn finish(self) -> Result<()> {
         self.0.finish()
     }
 }
 
-fn as_f32(tensor: TensorInfo) -> TensorInfo {
-    TensorInfo { format: Format::F32, ..tensor }
+fn as_f32(tensor: TensorInfo) -> RawInfo {
+    RawInfo::new(tensor.name, "f32", &tensor.shape)
 }
 
-fn write_header(tensors: &[TensorInfo]) -> Result<Vec<u8>> {
+fn write_header(tensors: &[RawInfo]) -> Result<Vec<u8>> {
     let mut header = serde_json::Map::new();
     for (tensor, start) in tensors.iter().zip(lay_out(tensors, 1)?) {
         ensure!(tensor.name != "__metadata__", "safetensors reserves the name __metadata__");
         let offsets = [start, start + tensor.byte_len()?];
-        let info = serde_json::json!({ "dtype": "F32", "shape": tensor.shape, "data_offsets": offsets });
+        let info =
+            serde_json::json!({ "dtype": tensor.dtype.to_uppercase(), "shape": tensor.shape, "data_offsets": offsets });
         header.insert(tensor.name.clone(), info);
     }
     let mut json = serde_json::Value::Object(header).to_string().into_bytes();

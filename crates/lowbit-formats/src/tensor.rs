@@ -1,4 +1,4 @@
-//! A tensor's bytes, borrowed.
+//! A tensor's bytes, borrowed or owned.
 
 use std::fmt;
 
@@ -115,6 +115,38 @@ impl fmt::Debug for TensorData<'_> {
     }
 }
 
+/// A tensor that owns its bytes, as an importer makes it.
+#[derive(Clone)]
+pub struct TensorBuf {
+    name: String,
+    format: Format,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl TensorBuf {
+    pub(crate) fn new(name: &str, format: Format, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {
+        TensorData::new(name, format, shape, &bytes)?;
+        Ok(Self { name: name.into(), format, shape: shape.into(), bytes })
+    }
+
+    /// The tensor, for loading, decoding or writing.
+    pub fn data(&self) -> TensorData<'_> {
+        TensorData::new(&self.name, self.format, &self.shape, &self.bytes).expect("`new` checked it")
+    }
+
+    /// Its blocks.
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
+    }
+}
+
+impl fmt::Debug for TensorBuf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.data().fmt(f)
+    }
+}
+
 fn piece_bytes(format: Format) -> usize {
     PIECE / format.block_len() * format.block_bytes()
 }
@@ -136,14 +168,14 @@ pub(crate) fn byte_len(format: Format, shape: &[usize]) -> Result<usize> {
 }
 
 /// The weight of each column's error, in each matrix.
-struct Importance {
-    weights: Vec<f32>,
+pub(crate) struct Importance {
+    pub weights: Vec<f32>,
     columns: usize,
     matrix_len: usize,
 }
 
 impl Importance {
-    fn new(shape: &[usize], importance: &[f32]) -> Result<Self> {
+    pub fn new(shape: &[usize], importance: &[f32]) -> Result<Self> {
         let columns = shape.last().copied().unwrap_or(1);
         let (stack, matrix) = shape.split_at(shape.len().saturating_sub(2));
         if importance.len() != columns {

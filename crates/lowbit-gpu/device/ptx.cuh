@@ -158,6 +158,9 @@ DEV void mma_m16n8k16_bf16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
 DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
   LOWBIT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 }
+DEV void mma_m16n8k32_e4m3(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  LOWBIT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+}
 #undef LOWBIT_MMA
 
 DEV void mma_m16n8k8_f16(f32 (&d)[4], Vec<u32, 2> a, u32 b) {

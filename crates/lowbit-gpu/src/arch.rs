@@ -18,6 +18,8 @@ pub struct Arch {
     pub registers_per_unit: usize,
     /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
     pub matrix_cores: bool,
+    /// Whether its matrix cores also multiply fp8.
+    pub fp8: bool,
     /// Whether a kernel can start before the previous one has ended.
     pub dependent_launch: bool,
     /// Whether it has Hopper's bulk copies, clusters and `wgmma`.
@@ -110,11 +112,16 @@ impl Arch {
             shared_per_unit,
             registers_per_unit: 64 * KIB,
             matrix_cores: capability >= 75,
+            fp8: capability >= 89,
             dependent_launch: capability >= 90,
             hopper: capability == 90,
             typical_units,
             family: Family::Nvidia,
-            isa: if capability < 80 { capability } else { 80 },
+            isa: match capability {
+                ..80 => capability,
+                80..89 => 80,
+                89.. => 89,
+            },
         }
     }
 
@@ -127,6 +134,7 @@ impl Arch {
             // gfx908 has as many again, but only for the sums of matrix instructions.
             registers_per_unit: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
             matrix_cores: true,
+            fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
             dependent_launch: false,
             hopper: false,
             typical_units,

@@ -30,6 +30,7 @@ mod weight;
 pub use device::{Device, DeviceKind};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use lowbit_formats::paro::Rotation as RotationData;
 pub use lowbit_formats::{Format, TensorData};
 pub use ops::absmax::block_absmax;
 pub use ops::argmax::argmax;
@@ -38,15 +39,16 @@ pub use ops::elementwise::{FatRelu, Gelu, SwiGlu, add, add_in_place, copy, repea
 pub use ops::embedding::Embedding;
 pub use ops::experts::ExpertLinear;
 pub use ops::heads::{CacheWrite, Pairing, Rope};
-pub use ops::linear::{Activations, Encoded, Input, Linear};
+pub use ops::linear::{Activations, Encoded, Input, Linear, MergedLinear};
 pub use ops::linear_attention::LinearAttention;
+pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::position::Position;
 pub use ops::router::{Router, combine};
 pub use ops::softmax::{Softmax, causal_mask};
 pub use stream::{Event, Graph, Stream};
 pub use tensor::{DType, Element, Foreign, Tensor, View, ViewMut};
-pub use weight::{Experts, Weight};
+pub use weight::{Experts, Rotation, Weight};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/ops.md")]

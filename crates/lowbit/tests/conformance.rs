@@ -12,8 +12,10 @@ use lowbit::check::{Case, Outcome, cases, with_wave_order};
 use lowbit::{Device, DeviceKind, Format};
 use lowbit_gpu::{Arch, WaveOrder};
 
-/// These differ from sm_80 only in how much shared memory they have.
+/// These differ from sm_80 only in how much shared memory they have, and in fp8.
 const LIKE_SM_80: [&str; 4] = ["sm_86", "sm_89", "sm_100", "sm_120"];
+/// One for each dialect and tile of the fp8 matrix instruction.
+const FP8: [&str; 4] = ["sm_89", "gfx942", "gfx950", "gfx1201"];
 
 struct Run {
     device: Device,
@@ -79,6 +81,9 @@ impl Run {
             ("linear", Ok(format)) => tags.push(format!("a product with {format}")),
             ("dequantize" | "embedding" | "experts", Ok(format)) => tags.push(format!("another op with {format}")),
             _ => tags.push(self.case.name().into()),
+        }
+        if op == "rounded" && last == "fp8" && FP8.iter().any(|name| device.ends_with(name)) {
+            tags.push(format!("fp8 on {device}"));
         }
         if !LIKE_SM_80.iter().any(|name| device.ends_with(name)) {
             match (op, first.parse::<Format>().is_ok() || first == "prefill", last) {

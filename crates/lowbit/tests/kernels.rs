@@ -111,7 +111,7 @@ impl Job {
 
     fn multiplies_in(&self) -> Option<String> {
         let (_, index) = MULTIPLYING.iter().find(|(name, _)| *name == self.instance.template.name)?;
-        Some(self.instance.params[*index].to_string().replace("Exact<", "").replace('>', ""))
+        Some(self.instance.params[*index].to_string().replace("Exact<", "").replace("Coarse<", "").replace('>', ""))
     }
 
     /// A sample has every template for each main target and each of AMD's compilers, every named parameter (such as a
@@ -137,6 +137,10 @@ impl Job {
 
     /// What an AMD kernel must multiply with, as the disassembler spells it.
     fn instruction(&self) -> Option<&'static str> {
+        if is_amd(self.target.arch) && self.multiplies_in()? == "e4m3" {
+            let is_cdna = self.target.arch.wave == 64;
+            return Some(if is_cdna { "v_mfma_f32_16x16x32_fp8_fp8" } else { "v_wmma_f32_16x16x16_fp8_fp8" });
+        }
         let instructions = match self.target.arch.name {
             "gfx908" => ["v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16", "v_mfma_i32_16x16x16i8"],
             "gfx90a" => ["v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k", "v_mfma_i32_16x16x16i8"],

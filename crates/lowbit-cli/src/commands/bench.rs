@@ -50,7 +50,7 @@ pub struct CaseArgs {
     /// The type of a product's activations: f32, f16 or bf16 [default: bf16, and for a model as in run]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
-    /// What a product rounds its activations to: auto, native or int8
+    /// What a product rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
 }
@@ -106,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
 fn as_json(case: &Measurement, limits: &Limits) -> String {
     let ([m, n, k], seconds) = (case.shape, case.seconds);
     let line = json!({
-        "op": case.op, "format": case.format.to_string(), "activations": case.activations.to_string(),
+        "op": case.op, "format": case.format_name(), "activations": case.activations.to_string(),
         "m": m, "n": n, "k": k, "us": seconds * 1e6, "err": case.error,
         "gb_per_s": case.bytes / seconds / 1e9, "gop_per_s": case.operations / seconds / 1e9,
         "share_of_limit": limits.share(case), "tiling": case.tiling,
@@ -118,7 +118,7 @@ fn as_text(case: &Measurement, limits: &Limits) -> String {
     let [m, n, k] = case.shape.map(|size| size.to_string());
     row([
         case.op.into(),
-        case.format.to_string(),
+        case.format_name().into(),
         case.activations.to_string(),
         m,
         n,
@@ -134,5 +134,5 @@ fn as_text(case: &Measurement, limits: &Limits) -> String {
 
 fn row([op, format, kind, m, n, k, time, bandwidth, rate, share, error, tiling]: [String; 12]) -> String {
     let figures = format!("{m:>5} {n:>6} {k:>6} {time:>9} {bandwidth:>6} {rate:>7} {share:>6} {error:>7}");
-    format!("{op:<11} {format:<8} {kind:<11} {figures}  {tiling}").trim_end().into()
+    format!("{op:<11} {format:<10} {kind:<11} {figures}  {tiling}").trim_end().into()
 }

@@ -7,6 +7,7 @@ pub(crate) mod k;
 pub(crate) mod lattice;
 pub(crate) mod small;
 pub(crate) mod ternary;
+pub(crate) mod zero_point;
 
 pub(crate) use dense::DenseCodec;
 
@@ -80,7 +81,7 @@ impl BlockCodec {
 
 /// Runs `work`, compiled a second time for AVX2 where the processor has it. The results are the same bits.
 #[inline(always)]
-fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
         #[target_feature(enable = "avx2,f16c")]

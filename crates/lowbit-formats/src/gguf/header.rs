@@ -123,7 +123,8 @@ pub(super) fn write(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Vec<u
         name.write(&mut out);
         (shape.len() as u32).write(&mut out);
         shape.iter().rev().for_each(|&dim| (dim as u64).write(&mut out));
-        format.ggml_id().write(&mut out);
+        let id = format.ggml_id().ok_or_else(|| Error::Unsupported(format!("{format} in a GGUF file")).in_tensor(name));
+        id?.write(&mut out);
         (offset as u64).write(&mut out);
     }
     Ok(out)

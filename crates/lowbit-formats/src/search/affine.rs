@@ -110,3 +110,29 @@ pub(crate) fn stepped<const BITS: u32, const LEN: usize>(target: Target, limit: 
         group.write_codes(&mut block.codes[j * LEN..], line(best.choice).coder());
     }
 }
+
+/// A block with one f16 scale, and an offset that is a whole number of steps of it.
+#[inline(always)]
+pub(crate) fn zero_point<const BITS: u32>(target: Target, block: &mut Block) {
+    let (top, (low, high)) = (Line::<BITS>::TOP, target.range());
+    let (low, high) = (low.min(0.0), high.max(0.0));
+    let line = |scale: f32, zero: f32| Line::<BITS> { scale, offset: scale * zero };
+    let mut best = Best::or(((high - low) / top, round_within(-low * inverse((high - low) / top), 0.0, top)));
+    for margins in [0.0, 0.6, 1.2, 2.0] {
+        let scale = (high - low) / (top + margins);
+        for way in [-0.49, 0.49] {
+            let zero = round_within(-low * inverse(scale) - margins / 2.0 + way, 0.0, top);
+            let code = line(scale, zero).coder();
+            let [lost_lost, lost_steps, steps_steps] = target.sums(|value| {
+                let steps = code(value) - zero;
+                let lost = value - scale * steps;
+                [lost * lost, lost * steps, steps * steps]
+            });
+            let slope = lost_steps * inverse(steps_steps);
+            best.offer((lost_lost - slope * lost_steps).abs(), (scale + slope, zero));
+        }
+    }
+    let (scale, zero) = (round_scale_up(best.choice.0), best.choice.1);
+    (block.scale, block.offset_steps[0]) = (scale, zero as i8);
+    target.write_codes(&mut block.codes, line(scale, zero).coder());
+}

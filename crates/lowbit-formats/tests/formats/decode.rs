@@ -1,13 +1,13 @@
 use lowbit_formats::{Format, Scale, TensorData, gguf, safetensors};
 
-use crate::{assert_refused, block_formats, bytes_of, data};
+use crate::{assert_refused, bytes_of, data, ggml_formats};
 
 #[test]
 fn every_format_decodes_and_unpacks_to_the_bits_of_ggml() {
     let blocks = gguf::open(data("blocks.gguf")).unwrap();
     let expected = safetensors::open(data("expected.safetensors")).unwrap();
-    assert_eq!(block_formats().count(), 25);
-    for format in block_formats() {
+    assert_eq!(ggml_formats().count(), 25);
+    for format in ggml_formats() {
         let (tensor, expected) = (blocks.tensor(format.name()).unwrap(), expected.tensor(format.name()).unwrap());
         assert_eq!((tensor.format(), tensor.shape()), (format, &[8, 512][..]));
         assert!(bytes_of(&tensor.to_f32()) == expected.bytes(), "{format}");
@@ -47,7 +47,7 @@ fn the_extreme_scales_of_mxfp4_are_those_of_ggml() {
 fn names_and_ids_lead_back_to_their_formats() {
     for &format in Format::ALL {
         assert_eq!(format.to_string().to_uppercase().parse::<Format>().unwrap(), format);
-        assert_eq!(Format::from_ggml_id(format.ggml_id()), Some(format));
+        assert!(format.ggml_id().is_none_or(|id| Format::from_ggml_id(id) == Some(format)));
     }
     assert_refused("q4_k_m".parse::<Format>(), &["\"q4_k_m\"", "q4_k, q5_k"]);
 }

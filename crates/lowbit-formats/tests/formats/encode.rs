@@ -1,7 +1,7 @@
 use lowbit_formats::{Format, TensorData, safetensors};
 use proptest::prelude::*;
 
-use crate::{assert_refused, block_formats, bytes_of, data, dense, seeded};
+use crate::{assert_refused, block_formats, bytes_of, data, dense, ggml_formats, seeded};
 
 fn source() -> Vec<f32> {
     safetensors::open(data("expected.safetensors")).unwrap().tensor("source").unwrap().to_f32()
@@ -37,7 +37,7 @@ fn no_encoder_is_worse_than_that_of_ggml() {
     let theirs: serde_json::Value =
         serde_json::from_slice(&std::fs::read(data("encoder-errors.json")).unwrap()).unwrap();
     let (source, mut worse) = (source(), Vec::new());
-    for format in block_formats() {
+    for format in ggml_formats() {
         let (values, theirs) = (round_trip(format, &source), &theirs["types"][format.name()]);
         let rows = source.chunks(512).zip(values.chunks(512)).map(|(source, values)| rms(source, values));
         for (row, ours) in rows.enumerate() {

@@ -194,7 +194,7 @@ proptest! {
     fn what_is_written_is_read(
         keys in prop::collection::vec((any::<String>(), any_value()), 0..8),
         alignment in 0..13,
-        tensors in prop::collection::btree_map("[a-z.]{1,63}", (prop::sample::select(Format::ALL), 0..3_usize), 0..4),
+        tensors in prop::collection::btree_map("[a-z.]{1,63}", (prop::sample::select(Vec::from_iter(Format::ALL.iter().copied().filter(|format| format.ggml_id().is_some()))), 0..3_usize), 0..4),
     ) {
         let mut metadata = Metadata::new();
         keys.into_iter().for_each(|(key, value)| metadata.insert(key, value));

@@ -71,8 +71,12 @@ struct Matrix {
     }
   }
 
-  // Where this is not NONE, `multiply_fp8` takes bytes of that kind, and has f32 sums.
-  static constexpr Fp8 FP8 = Fp8::NONE;
+  // Where this is not NONE, `multiply_fp8` takes bytes of that kind, and has f32 sums. The hardware may keep only
+  // some 14 bits of them, so they should be added to others after at most 128 values.
+  static constexpr Fp8 FP8 = ISA >= 89 ? Fp8::OCP : Fp8::NONE;
+  static DEV void multiply_fp8(f32 (&sums)[SUMS], const A& a, const B& b) {
+    ptx::mma_m16n8k32_e4m3(sums, registers(a), b[0]);
+  }
 
   // The order in which both mma.sync and wgmma take a.
   static DEV Vec<u32, 4> registers(const A& a) { return {a[0][0], a[1][0], a[0][1], a[1][1]}; }

@@ -87,6 +87,9 @@ DEV void mma_m16n8k16_bf16(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
 DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
   sim::multiply({sim::Layout::Mma16x8x32, sim::Element::I8}, d, &a, &b);
 }
+DEV void mma_m16n8k32_e4m3(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
+  sim::multiply({sim::Layout::Mma16x8x32, sim::Element::E4m3}, d, &a, &b);
+}
 DEV void mma_m16n8k8_f16(f32 (&d)[4], Vec<u32, 2> a, u32 b) {
   sim::multiply({sim::Layout::Mma16x8x16, sim::Element::F16}, d, &a, &b);
 }

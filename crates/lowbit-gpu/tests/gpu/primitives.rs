@@ -295,7 +295,7 @@ fn fp8_is_read_in_the_cards_own_dialect(gpu: &Gpu) {
     let (mut codes, values): (Vec<_>, Vec<_>) = picks.unzip();
     let (scale, nan) = match gpu.arch().name {
         "gfx942" => (0.5, 0x80),
-        "gfx950" | "gfx1200" | "gfx1201" => (1.0, 0x7F),
+        _ if gpu.arch().fp8 => (1.0, 0x7F),
         _ => return assert_eq!(tile(gpu, Element::Fp8, false, &codes), [1.0; 256], "fp8 exists, and is not tested"),
     };
     let expected = exact_tile(&Vec::from_iter(values.iter().map(|value| value * scale)));

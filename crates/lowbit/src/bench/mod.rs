@@ -19,7 +19,7 @@ pub use tune::{tune, tunings_path};
 use crate::{Activations, DType, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] = &["linear", "formats", "experts", "attention", "rows"];
+pub const SUITES: &[&str] = &["linear", "formats", "mxfp4", "paroquant", "experts", "attention", "rows"];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -71,6 +71,18 @@ pub struct Measurement {
     pub operations: f64,
 }
 
+impl Measurement {
+    /// The format's name, or for a rotated weight that of its kind of checkpoint, such as `paro4`.
+    pub fn format_name(&self) -> &'static str {
+        match (self.op, self.format) {
+            (ops::linear::bench::ROTATED, Format::Int4) => "paro4",
+            (ops::linear::bench::ROTATED, Format::Int5) => "paro5",
+            (ops::linear::bench::ROTATED, Format::Mxfp4) => "paro_mxfp4",
+            (_, format) => format.name(),
+        }
+    }
+}
+
 /// Takes each case as it ends, and says whether to go on.
 pub(crate) type Report<'a> = &'a mut dyn FnMut(Measurement) -> ControlFlow<()>;
 
@@ -91,13 +103,15 @@ pub fn run<E: From<Error>>(
     let suite = match suite.to_ascii_lowercase().as_str() {
         "linear" => ops::linear::bench::linear,
         "formats" => ops::linear::bench::formats,
+        "mxfp4" => ops::linear::bench::mxfp4,
+        "paroquant" => ops::linear::bench::paroquant,
         "experts" => ops::experts::bench::experts,
         "attention" => ops::attention::bench::attention,
         "rows" => ops::softmax::bench::rows,
         _ => Err(Error::UnknownName {
             what: "suite",
             name: suite.to_owned(),
-            expected: "linear, formats, experts, attention or rows",
+            expected: "linear, formats, mxfp4, paroquant, experts, attention or rows",
         })?,
     };
     let mut outcome = Ok(());

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::{Measurement, Options, run};
 use crate::ops::linear::gpu::{Operand, Tunings};
-use crate::{Activations, Error, Result, Stream};
+use crate::{Error, Result, Stream};
 
 /// A rival must beat the chosen tiling by more than the noise.
 const MARGIN: f64 = 0.98;
@@ -26,8 +26,7 @@ pub fn tune<E: From<Error>>(
 ) -> Result<(), E> {
     let gpu = stream.device().0.as_ref().ok_or_else(|| stream.device().unsupported("tuning: it has one tiling"))?;
     let case = |of: &Measurement| {
-        let operand =
-            Operand::choose(of.format, options.dtype(), of.activations == Activations::Int8, options.exact_weights);
+        let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights);
         Tunings::case(gpu, of.format, operand, of.shape)
     };
     let unsaved = |why: String| Error::Driver(format!("cannot save the tunings: {why}").into());
@@ -63,7 +62,7 @@ fn winner(rivals: &[Measurement]) -> Option<&Measurement> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Format;
+    use crate::{Activations, Format};
 
     #[test]
     fn the_winner_is_clearly_faster_and_as_accurate() {

@@ -63,6 +63,8 @@ pub fn cases() -> Vec<Case> {
         crate::weight::cases::cases,
         ops::embedding::cases::cases,
         ops::linear::cases::cases,
+        ops::linear::stage::cases::cases,
+        ops::mxfp4::cases::cases,
         ops::experts::cases::cases,
         ops::norm::cases::cases,
         ops::heads::cases::cases,

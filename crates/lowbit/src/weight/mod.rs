@@ -6,11 +6,13 @@ pub(crate) mod cpu;
 mod experts;
 mod export;
 pub(crate) mod gpu;
+mod rotation;
 
 use std::fmt;
 
 pub use experts::Experts;
 pub(crate) use experts::{GATE_RUN, MAX_EXPERTS};
+pub use rotation::Rotation;
 
 use crate::error::require;
 use crate::stream::Queue;

@@ -4,7 +4,7 @@ use crate::check::Random;
 use crate::ops::linear::bench::tilings;
 use crate::ops::linear::gpu::Operand;
 use crate::weight::Placed;
-use crate::{Activations, ExpertLinear, Experts, Format, Result, Stream, Tensor, TensorData};
+use crate::{ExpertLinear, Experts, Format, Result, Stream, Tensor, TensorData};
 
 /// The mixture of Qwen3-30B-A3B.
 const COUNT: usize = 128;
@@ -24,7 +24,7 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
             let copies = (0..COLD_BYTES.div_ceil(blocks.len()).min(16)).map(|_| Experts::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let activations = options.activations.resolve(stream, format);
-            let op = |copy: usize, tiling| ExpertLinear { experts: &copies[copy], activations, tiling };
+            let op = |copy: usize, tiling| ExpertLinear { experts: &copies[copy], rotation: None, activations, tiling };
 
             for &m in or(&options.tokens, &[1, 8, 64, 512, 4096]) {
                 let (ids, sets) = routings(&mut random, m);
@@ -35,7 +35,7 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
                 let problem = match copies[0].stack.on(stream, "bench")? {
                     Placed::Cpu(..) => None,
                     Placed::Gpu(queue, packed) => {
-                        let operand = Operand::choose(format, dtype, activations == Activations::Int8, false);
+                        let operand = Operand::choose(queue.gpu().arch(), format, dtype, activations, false);
                         Some(problem(queue, packed, &copies[0], set(0)?, operand))
                     }
                 };

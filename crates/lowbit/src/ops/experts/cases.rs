@@ -104,7 +104,7 @@ impl Known {
         let (values, x) = trial.gaussian(call.kind.0, x_shape, call.placement)?;
         let padded: Vec<u32> = ids.chunks(call.top).flat_map(|row| [row, &[u32::MAX]].concat()).collect();
         let padded = Tensor::from_slice(trial.stream, &padded, [tokens, call.top + 1])?;
-        let op = ExpertLinear { experts: &self.experts, activations: call.kind.1, tiling: call.tiling };
+        let op = ExpertLinear { experts: &self.experts, activations: call.kind.1, rotation: None, tiling: call.tiling };
         let mut run = || {
             let mut y = trial.output(call.kind.0, &[tokens, call.top, n], call.placement)?;
             op.run(trial.stream, x.view(), padded.view().narrow(1, 0..call.top)?, y.view_mut())?;

@@ -11,7 +11,8 @@ use crate::weight::cpu::{PANEL, Packed};
 pub(super) fn run(
     cpu: &Cpu,
     weight: &Packed,
-    Operands { experts, x, ids, mut y, fan_out, int8 }: Operands,
+    Operands { experts, x, ids, mut y, fan_out }: Operands,
+    int8: bool,
 ) -> Result<()> {
     let (from, to, top) = (ids.strides(), [y.strides()[0], y.strides()[1]], ids.shape()[1]);
     let (x, y, values) = (Source::new(&x), Writer::new(&mut y), ids.host::<u32>());

@@ -5,6 +5,8 @@ use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
 use super::Operands;
 use crate::error::Fault;
 use crate::ops::linear::gpu::{LinearArgs, Operand, Problem, ROUTES, Routing, Rows, Tiling, launch};
+use crate::ops::linear::stage::Stage;
+use crate::ops::linear::stage::gpu::staged;
 use crate::weight::MAX_EXPERTS;
 use crate::weight::gpu::{Packed, TILE_ROWS};
 use crate::{Experts, Result, View};
@@ -42,9 +44,21 @@ pub(super) fn problem(stream: &Stream, weight: &Packed, experts: &Experts, ids: 
     Problem { routing, row_tiles: experts.stride / TILE_ROWS, ..dense }
 }
 
-pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: Option<Tiling>) -> Result<()> {
-    let Operands { experts, x, ids, y, fan_out, int8 } = operands;
-    let operand = Operand::choose(experts.format(), x.view.dtype(), int8, !weight.can_be_rounded());
+pub(super) fn run(
+    stream: &Stream,
+    weight: &Packed,
+    operands: Operands,
+    stage: Stage,
+    tiling: Option<Tiling>,
+) -> Result<()> {
+    let Operands { experts, x, ids, y, fan_out } = operands;
+    let operand = Operand::choose(
+        stream.gpu().arch(),
+        experts.format(),
+        x.view.dtype(),
+        stage.activations,
+        !weight.can_be_rounded(),
+    );
     let problem = problem(stream, weight, experts, ids, operand);
     let tiling = tiling.unwrap_or_else(|| problem.choose());
 
@@ -53,7 +67,8 @@ pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: 
     let sorted_at = (routes_at + problem.m * size_of::<u32>()).next_multiple_of(256);
     let is_grouped = tiling.tokens() > 1;
     let reserved = if is_grouped { sorted_at + problem.m * problem.operand.row_bytes(experts.columns()) } else { 0 };
-    let (mut x, scratch) = Rows::prepared(stream, x, problem.operand, reserved)?;
+    let (copies, scratch) = staged(stream, x, &[stage], operand, reserved)?;
+    let mut x = copies[0];
 
     let (id_strides, top) = ([ids.strides()[0] as u64, ids.strides()[1] as u64], ids.shape()[1] as u32);
     let (ids, fault_word, fault) = (ids.input(stream), stream.fault_word(), Fault::Expert as u32);

@@ -11,15 +11,17 @@ mod cpu;
 mod gpu;
 
 use super::linear::gpu::Tiling;
+use super::linear::stage::Stage;
 use crate::error::require;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{Activations, DType, Experts, Input, Result, Stream, View, ViewMut};
+use crate::{Activations, DType, Experts, Input, Result, Rotation, Stream, View, ViewMut};
 
 /// `y[t, j] = x[t] Wᵀ`, where W is expert `ids[t, j]`. With [gated](Experts::load_gated) experts it is
 /// `silu(x[t] Gᵀ) * (x[t] Uᵀ)`, in one pass.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertLinear<'a> {
     experts: &'a Experts,
+    rotation: Option<&'a Rotation>,
     activations: Activations,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
     tiling: Option<Tiling>,
@@ -33,13 +35,17 @@ struct Operands<'a> {
     y: ViewMut<'a>,
     /// The routes that share each row of `x`.
     fan_out: usize,
-    int8: bool,
 }
 
 impl<'a> ExpertLinear<'a> {
     /// A product with [`Activations::Auto`].
     pub fn new(experts: &'a Experts) -> Self {
-        Self { experts, activations: Activations::Auto, tiling: None }
+        Self { experts, rotation: None, activations: Activations::Auto, tiling: None }
+    }
+
+    /// Scales and turns `x` first, as ParoQuant experts expect. They all share it.
+    pub fn rotation(self, rotation: &'a Rotation) -> Self {
+        Self { rotation: Some(rotation), ..self }
     }
 
     /// Chooses the precision of the activations.
@@ -71,14 +77,16 @@ impl<'a> ExpertLinear<'a> {
         require!(is_shared || x.leading() == [tokens, top], Shape, OP, "x is {x}, but ids is {:?}", ids.shape());
         require!(y.shape() == shape, Shape, OP, "y is {:?}, but ids and the experts make {shape:?}", y.shape());
         require!(tokens * top <= MAX_EXTENT, Shape, OP, "ids is {:?}; it may hold {MAX_EXTENT}", ids.shape());
-        let int8 = x.is_int8(stream, OP, self.activations, experts.format())?;
+        let stage = Stage::new(stream, OP, &x, experts.format(), (self.activations, self.rotation))?;
 
         let fan_out = if is_shared { top } else { 1 };
-        let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out, int8 };
+        let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };
         match placed {
             _ if tokens * top == 0 || n == 0 => Ok(()),
-            Placed::Cpu(cpu, packed) => cpu::run(cpu, packed, operands),
-            Placed::Gpu(queue, packed) => gpu::run(queue, packed, operands, self.tiling),
+            Placed::Cpu(cpu, packed) => {
+                stage.on_cpu(cpu, operands.x, |x, int8| cpu::run(cpu, packed, Operands { x, ..operands }, int8))
+            }
+            Placed::Gpu(queue, packed) => gpu::run(queue, packed, operands, stage, self.tiling),
         }
     }
 }

@@ -1,20 +1,48 @@
 use super::gpu::{Operand, Problem, Tiling, Tunings};
+use super::stage::cases::{Arrays, staged};
 use crate::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
 use crate::check::Random;
 use crate::weight::Placed;
-use crate::{Activations, DeviceKind, Format, Linear, Result, Stream, Tensor, TensorData, Weight};
+use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Rotation, Stream, Tensor, TensorData, Weight};
 
 /// The formats that most files use.
 const COMMON: [Format; 7] =
     [Format::Q4_0, Format::Q8_0, Format::Q4K, Format::Q6K, Format::Iq4Xs, Format::Iq2Xxs, Format::Mxfp4];
 
+/// The op whose activations are rotated.
+pub(crate) const ROTATED: &str = "linear_a8";
+
+/// The tokens that are timed for each shape.
+type Shapes<'a> = &'a [(&'a [usize], [usize; 2])];
+
 /// The common formats, in the shapes of Llama-3-8B.
 pub(crate) fn linear(stream: &Stream, options: &Options, report: Report) -> Result<()> {
+    suite(stream, options, ("linear", Activations::Auto), (&COMMON, &llama(stream)), report)
+}
+
+/// ParoQuant's W4A8 with 8 rounds, in the same shapes.
+pub(crate) fn paroquant(stream: &Stream, options: &Options, report: Report) -> Result<()> {
+    suite(stream, options, (ROTATED, Activations::Fp8), (&[Format::Int4], &llama(stream)), report)
+}
+
+/// MXFP4 on both sides, in the small shapes of a decoding batch.
+pub(crate) fn mxfp4(stream: &Stream, options: &Options, report: Report) -> Result<()> {
+    let shapes: Shapes = &[
+        (&[4, 32], [2880, 512]),
+        (&[16], [2112, 7168]),
+        (&[32], [4096, 512]),
+        (&[64], [7168, 2048]),
+        (&[256], [3072, 1536]),
+    ];
+    suite(stream, options, ("linear_a4", Activations::Mxfp4), (&[Format::Mxfp4], shapes), report)
+}
+
+fn llama(stream: &Stream) -> Vec<(&'static [usize], [usize; 2])> {
     let (tokens, shapes): (&[_], &[_]) = match stream.device().kind() {
         DeviceKind::Cpu => (&[1, 8, 128], &[[4096, 4096]]),
         _ => (&[1, 8, 16, 64, 256, 512, 4096], &[[4096, 4096], [14336, 4096], [4096, 14336]]),
     };
-    suite(stream, options, (&COMMON, tokens, shapes), report)
+    shapes.iter().map(|&shape| (tokens, shape)).collect()
 }
 
 /// All other formats, in one shape.
@@ -24,41 +52,53 @@ pub(crate) fn formats(stream: &Stream, options: &Options, report: Report) -> Res
         DeviceKind::Cpu => (&[1, 128], [4096, 4096]),
         _ => (&[1, 16, 512], [14336, 4096]),
     };
-    suite(stream, options, (&formats, tokens, &[shape]), report)
+    suite(stream, options, ("linear", Activations::Auto), (&formats, &[(tokens, shape)]), report)
 }
 
 fn suite(
     stream: &Stream,
     options: &Options,
-    (formats, tokens, shapes): (&[Format], &[usize], &[[usize; 2]]),
+    (op, activations): (&'static str, Activations),
+    (formats, shapes): (&[Format], Shapes),
     report: Report,
 ) -> Result<()> {
-    let (tokens, mut random) = (or(&options.tokens, tokens), Random::named("linear"));
-    let most = tokens.iter().copied().max().unwrap_or(0);
-    let dtype = options.dtype();
-    for &[n, k] in or(&options.shapes, shapes) {
+    let (dtype, mut random) = (options.dtype(), Random::named("linear"));
+    let activations = if options.activations == Activations::Auto { activations } else { options.activations };
+    let chosen = Vec::from_iter(options.shapes.iter().map(|&shape| (shapes[0].0, shape)));
+    for &(tokens, [n, k]) in or(&chosen, shapes) {
+        let tokens = or(&options.tokens, tokens);
+        let most = tokens.iter().copied().max().unwrap_or(0);
         let mut x = Tensor::zeros(stream, dtype, [most, k])?;
         let mut y = Tensor::zeros(stream, dtype, [most, n])?;
-        x.view_mut().copy_from_f32(stream, &random.gaussian(most * k, dtype))?;
+        let (values, arrays) =
+            (random.gaussian(most * k, dtype), (op == ROTATED).then(|| Arrays::new(&mut random, 8, k)));
+        let rotation = arrays.as_ref().map(Arrays::data).transpose()?;
+        x.view_mut().copy_from_f32(stream, &values)?;
+        let reference =
+            Tensor::from_f32(stream, DType::F32, &staged(&values, k, arrays.as_ref(), activations), [most, k])?;
         for &format in or(&options.formats, formats) {
             format.row_bytes(k)?;
             let blocks = random.encoded(format, n * k, 0.02)?;
             let data = TensorData::new("weight", format, &[n, k], &blocks)?;
             let copies = (0..COLD_BYTES.div_ceil(blocks.len().max(1)).min(256)).map(|_| Weight::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
-            let activations = options.activations.resolve(stream, format);
+            let rotations = rotation.iter().cycle().take(copies.len()).map(|data| Rotation::load(stream, data));
+            let (rotations, activations) =
+                (rotations.collect::<Result<Vec<_>>>()?, activations.resolve(stream, format));
             let linear = |copy: usize, tiling| Linear {
                 tiling,
+                rotation: rotations.get(copy),
                 exact: options.exact_weights,
                 ..Linear::new(&copies[copy]).activations(activations)
             };
 
-            let operand = Operand::choose(format, dtype, activations == Activations::Int8, options.exact_weights);
             let mut cases = Vec::new();
             for &m in tokens {
                 let (problem, tuned) = match copies[0].on(stream, "bench")? {
                     Placed::Cpu(..) => (None, None),
                     Placed::Gpu(queue, packed) => {
+                        let operand =
+                            Operand::choose(queue.gpu().arch(), format, dtype, activations, options.exact_weights);
                         let problem = Problem::new(queue.gpu(), packed, m, operand);
                         (Some(problem), Tunings::of_process().find(queue.gpu(), packed, &problem))
                     }
@@ -73,13 +113,15 @@ fn suite(
                 let (x, mut y) = (x.view().narrow(0, 0..m)?, y.view_mut().narrow(0, 0..m)?);
                 poison(stream, y.view_mut())?;
                 let flow = report(Measurement {
-                    op: "linear",
+                    op,
                     format,
                     activations,
                     shape: [m, n, k],
                     tiling: tiling.map(|tiling| tiling.to_string()),
                     seconds: time(stream, copies.len(), |copy| linear(copy, tiling).run(stream, x, &mut y))?,
-                    error: sampled_error(stream, format, y.view(), |token| Ok((x.select(0, token)?, &blocks)))?,
+                    error: sampled_error(stream, format, y.view(), |token| {
+                        Ok((reference.view().select(0, token)?, &blocks))
+                    })?,
                     bytes: (blocks.len() + dtype.size() * m * (n + k)) as f64,
                     operations: 2.0 * (m * n * k) as f64,
                 });

@@ -80,9 +80,9 @@ pub(crate) fn bound(format: Format, (x, activations): Kind, y: DType) -> f64 {
 }
 
 /// A weight on the device, with its exact values.
-struct Known {
-    weight: Weight,
-    values: Vec<f32>,
+pub(super) struct Known {
+    pub weight: Weight,
+    pub values: Vec<f32>,
 }
 
 /// One call.
@@ -117,7 +117,7 @@ impl Known {
     }
 
     /// K is rounded up to whole blocks.
-    fn gaussian(trial: &mut Trial, format: Format, n: usize, k: usize, scale: f32) -> Result<Self> {
+    pub fn gaussian(trial: &mut Trial, format: Format, n: usize, k: usize, scale: f32) -> Result<Self> {
         let k = k.next_multiple_of(format.block_len());
         let blocks = trial.random.encoded(format, n * k, scale)?;
         Self::from_blocks(trial, format, [n, k], &blocks)

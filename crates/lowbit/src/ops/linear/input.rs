@@ -2,11 +2,12 @@
 
 use std::fmt;
 
+use super::stage::{self, Stage};
 use super::{Activations, cpu, gpu};
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
-use crate::{DType, Format, Result, Stream, Tensor, View};
+use crate::{DType, Result, Stream, Tensor, View};
 
 /// Activations that are encoded once for several products. Each gives the same bits as if it had encoded them itself.
 ///
@@ -22,8 +23,9 @@ use crate::{DType, Format, Result, Stream, Tensor, View};
 /// # Ok::<(), lowbit::Error>(())
 /// ```
 pub struct Encoded {
-    /// Each row in the form that its device's products read.
+    /// Each row in the form that its device's products read: int8 with its scales, or MXFP4's values in bf16.
     words: Tensor,
+    activations: Activations,
     shape: Vec<usize>,
 }
 
@@ -32,23 +34,29 @@ pub struct Encoded {
 pub struct Input<'a> {
     /// The floats, or the words of an [`Encoded`].
     pub(crate) view: View<'a>,
-    /// The columns that the words stand for.
+    /// The columns that the words of int8 stand for.
     encoded: Option<usize>,
+    pub(super) encoding: Option<Activations>,
 }
 
 impl Encoded {
-    /// Zeros of shape `[…, K]`. The kind of `activations` must be an encoding: [`Activations::Int8`].
+    /// Zeros of shape `[…, K]`. The kind of `activations` is [`Activations::Int8`], or [`Activations::Mxfp4`] if 32 divides K.
     pub fn zeros(stream: &Stream, activations: Activations, shape: impl AsRef<[usize]>) -> Result<Self> {
         let (shape, op) = (shape.as_ref(), "zeros");
-        require!(activations == Activations::Int8, Argument, op, "{activations} activations are not encoded");
+        let is_kept = matches!(activations, Activations::Int8 | Activations::Mxfp4);
+        require!(is_kept, Argument, op, "{activations} activations are not encoded ahead; int8 and mxfp4 are");
         let columns = shape.last().copied().unwrap_or(usize::MAX);
         require!(columns <= MAX_EXTENT, Shape, op, "the shape is {shape:?}, not […, K] with K up to {MAX_EXTENT}");
+        if activations == Activations::Mxfp4 {
+            require!(columns % 32 == 0, Shape, op, "the shape is {shape:?}, whose rows are no whole blocks of 32");
+            return Ok(Self { words: Tensor::zeros(stream, DType::Bf16, shape)?, activations, shape: shape.to_vec() });
+        }
         let row_bytes = match stream.queue {
             Queue::Cpu(_) => cpu::encoded_bytes(columns),
             Queue::Gpu(_) => gpu::Operand::Int8.row_bytes(columns),
         };
         let words = [&shape[..shape.len() - 1], &[row_bytes / size_of::<u32>()]].concat();
-        Ok(Self { words: Tensor::zeros(stream, DType::U32, words)?, shape: shape.to_vec() })
+        Ok(Self { words: Tensor::zeros(stream, DType::U32, words)?, activations, shape: shape.to_vec() })
     }
 
     /// Replaces the values with those of `x`, which is f32, f16 or bf16 and of the same shape.
@@ -59,11 +67,19 @@ impl Encoded {
         words.require_on(stream, OP, "the encoding")?;
         require!(x.shape() == shape, Shape, OP, "x is {:?}, but the encoding is {shape:?}", x.shape());
         let (x, words) = (x.rows(OP)?, words.rows(OP)?);
-        match &stream.queue {
+        let stage = (self.activations == Activations::Mxfp4).then(|| Stage::rounding(self.activations));
+        match (&stream.queue, stage) {
             _ if x.layout.count() == 0 => Ok(()),
-            Queue::Cpu(cpu) => cpu::encode(cpu, x, words),
-            // SAFETY: `zeros` gave the words a row for each of this shape's.
-            Queue::Gpu(queue) => unsafe { gpu::prepare(queue, x, gpu::Operand::Int8, words.output(queue)) }.map(drop),
+            (Queue::Cpu(cpu), Some(stage)) => stage.write_rows(cpu, x, words),
+            // SAFETY: the words are bf16 of this shape, whose rows are whole blocks.
+            (Queue::Gpu(queue), Some(stage)) => unsafe {
+                stage::gpu::launch(queue, x, &[stage], gpu::Operand::Float(DType::Bf16), words.output(queue))
+            },
+            (Queue::Cpu(cpu), None) => cpu::encode(cpu, x, words),
+            (Queue::Gpu(queue), None) => {
+                // SAFETY: `zeros` gave the words a row for each of this shape's.
+                unsafe { gpu::prepare(queue, x, gpu::Operand::Int8, words.output(queue)) }.map(drop)
+            }
         }
     }
 
@@ -74,6 +90,7 @@ impl Encoded {
 }
 
 impl<'a> Input<'a> {
+    /// Whether the view is words of int8, and not floats.
     pub(crate) fn is_encoded(&self) -> bool {
         self.encoded.is_some()
     }
@@ -93,33 +110,26 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    /// Whether these activations meet a weight of this format as int8.
-    pub(crate) fn is_int8(&self, stream: &Stream, op: &'static str, kind: Activations, format: Format) -> Result<bool> {
-        require!(!(self.is_encoded() && kind == Activations::Native), Argument, op, "x is int8, not native");
-        let int8 = self.is_encoded() || kind.resolve(stream, format) == Activations::Int8;
-        require!(!(int8 && format.is_dense()), Argument, op, "int8 activations need a block format, not {format}");
-        Ok(int8)
-    }
-
     /// As a matrix.
     pub(crate) fn rows(self, op: &'static str) -> Result<Self> {
         Ok(Self { view: self.view.rows(op)?, ..self })
     }
 
-    fn columns(&self) -> Option<usize> {
+    pub(super) fn columns(&self) -> Option<usize> {
         self.encoded.or(self.view.shape().last().copied())
     }
 }
 
 impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
     fn from(floats: T) -> Self {
-        Self { view: floats.into(), encoded: None }
+        Self { view: floats.into(), encoded: None, encoding: None }
     }
 }
 
 impl<'a> From<&'a Encoded> for Input<'a> {
     fn from(encoded: &'a Encoded) -> Self {
-        Self { view: encoded.words.view(), encoded: encoded.shape.last().copied() }
+        let columns = encoded.shape.last().copied().filter(|_| encoded.activations == Activations::Int8);
+        Self { view: encoded.words.view(), encoded: columns, encoding: Some(encoded.activations) }
     }
 }
 
@@ -132,6 +142,6 @@ impl fmt::Display for Input<'_> {
 
 impl fmt::Debug for Encoded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "int8 {:?} on {}", self.shape, self.words.device())
+        write!(f, "{} {:?} on {}", self.activations, self.shape, self.words.device())
     }
 }

@@ -1,5 +1,6 @@
 //! The product of activations with a weight.
 
+mod activations;
 #[cfg(feature = "diagnostics")]
 pub(crate) mod bench;
 #[cfg(feature = "diagnostics")]
@@ -7,57 +8,75 @@ pub(crate) mod cases;
 pub(crate) mod cpu;
 pub(crate) mod gpu;
 mod input;
+pub(crate) mod stage;
 
-use std::fmt;
-use std::str::FromStr;
+use std::slice;
 
+pub use activations::Activations;
+use arrayvec::ArrayVec;
 pub use input::{Encoded, Input};
+use stage::Stage;
 
 use crate::error::require;
+use crate::stream::Queue;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{DeviceKind, Error, Format, Result, Stream, View, ViewMut, Weight};
+use crate::{Result, Rotation, Stream, View, ViewMut, Weight};
 
-/// What the activations are rounded to before they meet the weight. Sums are always exact integers or f32.
-///
-/// It displays in lower case and parses in any.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activations {
-    /// `Int8` for a block format on the CPU, and otherwise `Native`.
-    #[default]
-    Auto,
-    /// Floats of at least 16 bits, for a relative error under 5e-3. An f32 weight times f32 activations stays in f32.
-    Native,
-    /// 8-bit integers with a scale for each 32, for a relative error under 1.2e-2. Block formats only.
-    Int8,
-}
+/// Queries, keys and values.
+const MAX_PARTS: usize = 3;
 
 /// `y = x Wᵀ + bias`, for a weight of N rows and K columns.
 #[derive(Clone, Copy, Debug)]
 pub struct Linear<'a> {
     weight: &'a Weight,
     bias: Option<View<'a>>,
+    rotation: Option<&'a Rotation>,
     activations: Activations,
     exact: bool,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
     pub(crate) tiling: Option<gpu::Tiling>,
 }
 
-/// The checked operands of a product: `x` is `[M, K]`, `y` is `[M, N]` and not empty, and `bias` is `[N]`.
+/// Up to three products of one input, whose outputs lie side by side. Each has its own format, bias and rotation.
+///
+/// On a GPU, neighbours that take the same kind of activations are one launch, after one more if those are rotated or
+/// encoded. Only Hopper with more than 32 tokens gives each product a launch of its own.
+///
+/// ```
+/// # use lowbit::{DType, Device, Format, Linear, MergedLinear, Tensor, Weight};
+/// # let stream = Device::cpu().stream()?;
+/// # let [q, k, v] = [Format::Q4_0, Format::Q4_0, Format::Q8_0].map(|f| Weight::quantize(&stream, &[0.5; 96], [3, 32], f).unwrap());
+/// # let x = Tensor::zeros(&stream, DType::F32, [2, 32])?;
+/// let mut qkv = Tensor::zeros(&stream, DType::F32, [2, q.rows() + k.rows() + v.rows()])?;
+/// MergedLinear::new(&[&q, &k, &v].map(Linear::new)).run(&stream, &x, &mut qkv)?;
+/// # Ok::<(), lowbit::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct MergedLinear<'a> {
+    parts: &'a [Linear<'a>],
+}
+
+/// A product on the CPU: `x` is `[M, K]`, `y` is `[M, N]` and not empty, and `bias` is `[N]`.
 pub(crate) struct Operands<'a> {
     pub x: Input<'a>,
     pub y: ViewMut<'a>,
     pub bias: Option<View<'a>>,
     /// Whether the activations are encoded to int8.
     pub int8: bool,
-    /// Whether the weight must not be rounded.
-    pub exact: bool,
+}
+
+/// A checked product that has rows, and the first of its columns of `y`.
+struct Part<'a> {
+    linear: &'a Linear<'a>,
+    placed: Placed<'a>,
+    stage: Stage<'a>,
+    first: usize,
 }
 
 impl<'a> Linear<'a> {
-    /// A product with no bias and [`Activations::Auto`].
+    /// A product with no bias, no rotation and [`Activations::Auto`].
     pub fn new(weight: &'a Weight) -> Self {
-        Self { weight, bias: None, activations: Activations::Auto, exact: false, tiling: None }
+        Self { weight, bias: None, rotation: None, activations: Activations::Auto, exact: false, tiling: None }
     }
 
     /// Adds a bias of shape `[N]`, in any float type, before the result is rounded.
@@ -65,12 +84,17 @@ impl<'a> Linear<'a> {
         Self { bias: Some(bias.into()), ..self }
     }
 
+    /// Scales and turns `x` in f32 before it is rounded, as a ParoQuant weight expects.
+    pub fn rotation(self, rotation: &'a Rotation) -> Self {
+        Self { rotation: Some(rotation), ..self }
+    }
+
     /// Chooses the precision of the activations.
     pub fn activations(self, activations: Activations) -> Self {
         Self { activations, ..self }
     }
 
-    /// Multiplies by the weight's exact values, as the CPU and int8 activations always do.
+    /// Multiplies by the weight's exact values, as the CPU and [`Activations::Int8`] always do.
     ///
     /// Otherwise a GPU rounds each to the activations' 16 bits, which a model notices most in its output layer. This
     /// costs little for a few tokens, and several times the time for many.
@@ -81,65 +105,63 @@ impl<'a> Linear<'a> {
     /// `x` is `[…, K]` and `y` is `[…, N]`, each f32, f16 or bf16, with any strides that make them matrices.
     /// `x` may also be [`Encoded`].
     pub fn run<'b>(&self, stream: &Stream, x: impl Into<Input<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
+        MergedLinear::new(slice::from_ref(self)).run(stream, x, y)
+    }
+}
+
+impl<'a> MergedLinear<'a> {
+    /// The products, in the order of their outputs.
+    pub fn new(parts: &'a [Linear<'a>]) -> Self {
+        Self { parts }
+    }
+
+    /// As [`Linear::run`], where N is the sum of the parts' rows.
+    pub fn run<'b>(&self, stream: &Stream, x: impl Into<Input<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
+        self.check_and_run(stream, x.into(), y.into())
+    }
+
+    fn check_and_run(&self, stream: &Stream, x: Input, y: ViewMut) -> Result<()> {
         const OP: &str = "linear";
-        let (x, y, weight) = (x.into(), y.into(), self.weight);
-        let placed = weight.on(stream, OP)?;
-        let n = weight.rows();
-        x.require_columns(stream, OP, weight.columns())?;
+        let (count, mut parts, mut n) = (self.parts.len(), ArrayVec::<_, MAX_PARTS>::new(), 0);
+        require!((1..=MAX_PARTS).contains(&count), Argument, OP, "there are {count} parts, not 1 to {MAX_PARTS}");
+        for linear @ Linear { weight, bias, .. } in self.parts {
+            let (placed, rows) = (weight.on(stream, OP)?, weight.rows());
+            x.require_columns(stream, OP, weight.columns())?;
+            if let Some(bias) = bias {
+                bias.require_floats(stream, OP, "bias")?;
+                require!(
+                    bias.shape() == [rows],
+                    Shape,
+                    OP,
+                    "bias is {:?}, but the weight has {rows} rows",
+                    bias.shape()
+                );
+            }
+            let stage = Stage::new(stream, OP, &x, weight.format(), (linear.activations, linear.rotation))?;
+            parts.extend((rows > 0).then_some(Part { linear, placed, stage, first: n }));
+            n += rows;
+        }
         y.require_floats(stream, OP, "y")?;
         let fits = y.shape().split_last() == Some((&n, x.leading()));
-        require!(fits, Shape, OP, "y is {:?}, but x is {x} and the weight has {n} rows", y.shape());
-        if let Some(bias) = &self.bias {
-            bias.require_floats(stream, OP, "bias")?;
-            require!(bias.shape() == [n], Shape, OP, "bias is {:?}, but the weight has {n} rows", bias.shape());
-        }
-        let int8 = x.is_int8(stream, OP, self.activations, weight.format())?;
+        require!(fits, Shape, OP, "y is {:?}, but x is {x} and there are {n} rows of weights", y.shape());
 
-        let operands = Operands { x: x.rows(OP)?, y: y.rows(OP)?, bias: self.bias, int8, exact: self.exact };
-        let m = operands.y.shape()[0];
+        let (x, mut y) = (x.rows(OP)?, y.rows(OP)?);
+        let m = y.shape()[0];
         require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");
-        match placed {
-            _ if m == 0 || n == 0 => Ok(()),
-            Placed::Cpu(cpu, packed) => cpu::run(cpu, packed, operands),
-            Placed::Gpu(queue, packed) => gpu::run(queue, packed, operands, self.tiling),
+        match &stream.queue {
+            _ if m == 0 => Ok(()),
+            Queue::Gpu(queue) => gpu::run(queue, &parts, x, y),
+            Queue::Cpu(_) => parts.iter().try_for_each(|part| {
+                let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
+                let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
+                part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, int8 }))
+            }),
         }
     }
 }
 
-impl Activations {
-    /// What `Auto` stands for.
-    pub(crate) fn resolve(self, stream: &Stream, format: Format) -> Self {
-        match self {
-            Self::Auto if stream.device().kind() == DeviceKind::Cpu && !format.is_dense() => Self::Int8,
-            Self::Auto => Self::Native,
-            chosen => chosen,
-        }
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Native => "native",
-            Self::Int8 => "int8",
-        }
-    }
-}
-
-impl fmt::Display for Activations {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Activations {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let known = [Self::Auto, Self::Native, Self::Int8].into_iter().find(|a| a.name().eq_ignore_ascii_case(name));
-        known.ok_or_else(|| Error::UnknownName {
-            what: "activations",
-            name: name.into(),
-            expected: "auto, native or int8",
-        })
+impl Part<'_> {
+    fn columns<'y>(&self, y: &'y mut ViewMut) -> Result<ViewMut<'y>> {
+        y.view_mut().narrow(1, self.first..self.first + self.linear.weight.rows())
     }
 }

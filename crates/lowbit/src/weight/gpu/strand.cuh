@@ -69,6 +69,7 @@ struct Strand {
   static constexpr int BYTES = 64 * OWN_BITS / 8 + 16 * COMMON_BITS / 8;  // of a tile
   static constexpr int DEPTH = 256;                                       // its columns
   static constexpr int GROUP = 32;                                        // the columns under one scale: 16 or 32
+  static constexpr int RUN = 0;                                           // or more, whose groups all have the same
   static constexpr int CENTRE = 128;                                      // a power of two, the middle of the codes
   // Codes of 8 bits are in the order of their columns. Narrower ones are in the order 0, 2, 1, 3, among bits that may
   // hold anything, since taking them apart needs a mask anyway. On odd steps they may sit ODD_SHIFT bits up.

@@ -136,6 +136,52 @@ struct Arithmetic<F, i8> {
   }
 };
 
+// i8 or e4m3, as `Stage` writes them, with one scale for a whole chunk. If the weight has one too, the chunk's sums are
+// scaled once. The zero point meets only the sum of the activations. For e4m3 no code is further than 16 from CENTRE.
+template <class T>
+struct Coarse;
+template <class F, class T>
+struct Arithmetic<F, Coarse<T>> : Arithmetic<F, i8> {
+  using Fine = Arithmetic<F, i8>;
+  static constexpr int SPANS = F::RUN >= 64 ? 2 : 1;
+  static_assert(F::GROUP == 32);
+
+  DEV void prepare(typename Fine::Weights& w, int chunk) const {
+    Fine::prepare(w, chunk);
+    if constexpr (SAME<T, e4m3> && (F::BITS > 4 || !F::HAS_OFFSET)) {
+      UNROLL for (int i = 0; i < 2 * Matrix::A_PARTS; i++) {
+        Quad& quad = w.codes[i % 2][i / 2];
+        Scale& scale = w.scales[i % 2][0][i / 2];
+        quad = {sign_and_magnitude(quad[0]), sign_and_magnitude(quad[1])};
+        if (F::HAS_OFFSET) scale.offset = fma(scale.factor, -F::CENTRE, scale.offset);
+      }
+    }
+  }
+  static DEV u32 sign_and_magnitude(u32 codes) {
+    const u32 centred = F::HAS_OFFSET ? (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080 : codes;
+    const u32 negative = spread_signs(centred);
+    return (centred ^ (negative & 0x7F7F7F7F)) + (negative & 0x01010101);
+  }
+
+  template <class M = Matrix>
+  static DEV void multiply(Sums& sums, const typename Fine::Weights& w, const typename Fine::Tokens& x) {
+    UNROLL for (int first = 0; first < 2; first += SPANS) {
+      i32 integers[Matrix::SUMS] = {};
+      Sums floats = {};
+      UNROLL for (int j = first; j < first + SPANS; j++) {
+        if constexpr (SAME<T, i8>) M::multiply_i8(integers, w.codes[j], x.codes[j]);
+        if constexpr (SAME<T, e4m3>) M::multiply_fp8(floats, w.codes[j], x.codes[j]);
+      }
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
+        const auto [factor, offset] = w.scales[first][0][Matrix::sum_part(i)];
+        const Int8Span* spans = x.chunks[i]->spans + first;
+        sums[i] = fma((SAME<T, i8> ? integers[i] : floats[i]) * spans[0].scale, factor, sums[i]);
+        if (F::HAS_OFFSET) sums[i] = fma(-offset, SPANS == 2 ? spans[0].sum + spans[1].sum : spans[0].sum, sums[i]);
+      }
+    }
+  }
+};
+
 // f32, without the matrix instruction. Each lane gathers its rows' weights whole and keeps the usual sums.
 template <class F>
 struct Arithmetic<F, f32> {

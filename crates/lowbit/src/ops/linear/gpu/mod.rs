@@ -2,18 +2,23 @@
 
 mod candidates;
 mod choice;
+mod merged;
+mod operand;
 mod prepare;
 mod tiling;
 mod tuning;
 
-use lowbit_gpu::{In, Out, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
-pub(crate) use prepare::{Operand, Rows, prepare};
+use lowbit_gpu::{In, Out, Param, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
+pub(crate) use operand::Operand;
+pub(crate) use prepare::{Rows, prepare};
 pub(crate) use tiling::{Problem, Routing, Tiling};
 pub(crate) use tuning::Tunings;
 
-use super::Operands;
+use super::Part;
+use super::stage::gpu::staged;
+use crate::weight::Placed;
 use crate::weight::gpu::{DECODERS, Packed};
-use crate::{DType, Result, ViewMut};
+use crate::{DType, Input, Result, ViewMut};
 
 kernel_args! {
     pub(crate) struct LinearArgs {
@@ -41,7 +46,7 @@ kernel_args! {
         bias_type: u32,
         gain: f32,
         inverse_gain: f32,
-        /// The rest is for experts; see routes.cuh.
+        /// The next are for experts; see routes.cuh.
         ids: In,
         segments: In,
         routes: In,
@@ -53,32 +58,32 @@ kernel_args! {
         experts: u32,
         gated: u32,
         fault: u32,
+        /// For a part of a merged product; see merged.cuh.
+        first_job: u32,
+        jobs: u32,
     }
 }
 
-const INT8: Source = source!("int8.cuh");
+pub(super) const INT8: Source = source!("int8.cuh");
 pub(crate) const ROUTES: Source = source!("routes.cuh");
 
+const ARITHMETIC: Source = source!("arithmetic.cuh");
+const PRODUCT: Source = source!("product.cuh");
+const JOBS: Source = source!("jobs.cuh");
+
 macro_rules! main_loop {
-    ($name:literal, $($file:literal),+) => {
-        Template {
-            name: $name,
-            sources: &[
-                DECODERS,
-                INT8,
-                ROUTES,
-                source!("arithmetic.cuh"),
-                source!("product.cuh"),
-                source!("jobs.cuh"),
-                $(source!($file)),+
-            ],
-            args: LinearArgs::DECL,
-        }
-    };
+    ($name:literal, $args:ty, $($file:literal),+) => {{
+        use crate::ops::linear::gpu::{ARITHMETIC, DECODERS, INT8, JOBS, PRODUCT, ROUTES};
+        let sources = &[DECODERS, INT8, ROUTES, ARITHMETIC, PRODUCT, JOBS, $(source!($file)),+];
+        Template { name: $name, sources, args: <$args>::DECL }
+    }};
 }
-static PORTABLE: Template = main_loop!("Portable", "portable.cu");
-static HOPPER_DECODE: Template = main_loop!("HopperDecode", "../../ring.cuh", "pipeline.cuh", "hopper_decode.cu");
-static HOPPER_PREFILL: Template = main_loop!("HopperPrefill", "../../ring.cuh", "pipeline.cuh", "hopper_prefill.cu");
+use main_loop;
+static PORTABLE: Template = main_loop!("Portable", LinearArgs, "portable.cu");
+static HOPPER_DECODE: Template =
+    main_loop!("HopperDecode", LinearArgs, "../../ring.cuh", "pipeline.cuh", "hopper_decode.cu");
+static HOPPER_PREFILL: Template =
+    main_loop!("HopperPrefill", LinearArgs, "../../ring.cuh", "pipeline.cuh", "hopper_prefill.cu");
 
 /// `BiasType` in product.cuh.
 fn type_code(dtype: DType) -> u32 {
@@ -120,24 +125,61 @@ impl LinearArgs {
             experts: 0,
             gated: 0,
             fault: 0,
+            first_job: 0,
+            jobs: 0,
         }
     }
 }
 
-pub(super) fn run(stream: &Stream, weight: &Packed, operands: Operands, tiling: Option<Tiling>) -> Result<()> {
-    let Operands { x, y, bias, int8, exact } = operands;
-    let operand = Operand::choose(weight.layout.format, x.view.dtype(), int8, exact || !weight.can_be_rounded());
-    let problem = Problem::new(stream.gpu(), weight, y.shape()[0], operand);
-    let (x, _scratch) = Rows::prepared(stream, x, operand, 0)?;
-    let mut args = LinearArgs::new(stream, weight, &problem, &x, &y);
-    if let Some(bias) = bias {
-        (args.bias, args.bias_stride) = (bias.input(stream), bias.strides()[0] as u64);
-        args.bias_type = type_code(bias.dtype());
+/// A product that is ready for a main loop.
+struct Call<'a> {
+    weight: &'a Packed,
+    problem: Problem,
+    x: Rows,
+    args: LinearArgs,
+}
+
+pub(super) fn run(stream: &Stream, parts: &[Part], x: Input, mut y: ViewMut) -> Result<()> {
+    let kind = |part: &Part| {
+        let (weight, activations) = (packed(part), part.stage.activations);
+        let exact = part.linear.exact || !weight.can_be_rounded();
+        (Operand::choose(stream.gpu().arch(), weight.layout.format, x.view.dtype(), activations, exact), activations)
+    };
+    parts
+        .chunk_by(|a, b| kind(a) == kind(b))
+        .try_for_each(|alike| run_alike(stream, alike, kind(&alike[0]).0, x, &mut y))
+}
+
+fn packed<'a>(part: &Part<'a>) -> &'a Packed {
+    let Placed::Gpu(_, packed) = part.placed else { unreachable!("the device was checked") };
+    packed
+}
+
+fn run_alike(stream: &Stream, parts: &[Part], operand: Operand, x: Input, y: &mut ViewMut) -> Result<()> {
+    let (copies, _scratch) = staged(stream, x, &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, 0)?;
+    let mut calls = Vec::new();
+    for (part, x) in parts.iter().zip(copies) {
+        let weight = packed(part);
+        let problem = Problem::new(stream.gpu(), weight, x.count, operand);
+        let mut args = LinearArgs::new(stream, weight, &problem, &x, &part.columns(y)?);
+        if let Some(bias) = part.linear.bias {
+            (args.bias, args.bias_stride) = (bias.input(stream), bias.strides()[0] as u64);
+            args.bias_type = type_code(bias.dtype());
+        }
+        calls.push(Call { weight, problem, x, args });
     }
-    let tuned = || Tunings::of_process().find(stream.gpu(), weight, &problem);
-    let tiling = tiling.or_else(tuned).unwrap_or_else(|| problem.choose());
-    // SAFETY: the arguments describe the checked operands.
-    unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
+    let shared = (calls.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&calls)));
+    // Hopper's loop for many tokens fills the chip with each part alone.
+    if let Some(tiling @ (Tiling::Portable { .. } | Tiling::Decode { .. })) = shared {
+        // SAFETY: the arguments describe the checked operands.
+        return unsafe { merged::launch(stream, &calls, y.dtype(), tiling) };
+    }
+    parts.iter().zip(calls).try_for_each(|(part, Call { weight, problem, x, args })| {
+        let tuned = || Tunings::of_process().find(stream.gpu(), weight, &problem);
+        let (tiling, y) = (part.linear.tiling.or_else(tuned).unwrap_or_else(|| problem.choose()), part.columns(y)?);
+        // SAFETY: as above.
+        unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
+    })
 }
 
 /// Runs a main loop.
@@ -155,32 +197,25 @@ pub(crate) unsafe fn launch(
     mut args: LinearArgs,
 ) -> Result<()> {
     let (gpu, is_dense) = (stream.gpu(), problem.routing.is_none());
-    let (format, x_type, y_type) = (weight.layout.decoder.into(), problem.operand.into(), y.dtype().into());
     let jobs = if is_dense { "Unrouted" } else { "Routed" }.into();
-    let kernel = match tiling {
-        Tiling::Portable { tokens, tiles, row_waves, k_split } => {
-            let [a, b, c, d] = [tokens, tiles, row_waves, k_split].map(Into::into);
-            gpu.kernel(&PORTABLE, &[format, x_type, y_type, jobs, a, b, c, d])?
-        }
-        Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
-            args.x_map = x.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)?;
-            let [a, b, c, d, e, f, g] = [tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots].map(Into::into);
-            let copies = problem.codebook_copies().into();
-            gpu.kernel(&HOPPER_DECODE, &[format, x_type, y_type, jobs, a, b, c, d, e, f, g, copies])?
-        }
+    let mut params = vec![weight.layout.decoder.into(), problem.operand.into(), y.dtype().into(), jobs];
+    params.extend(problem.numbers(tiling));
+    args.x_map = x.map_for(gpu, problem, tiling)?;
+    let template = match tiling {
+        Tiling::Portable { .. } => &PORTABLE,
+        Tiling::Decode { .. } => &HOPPER_DECODE,
         Tiling::Prefill { tokens, warpgroups, cluster } => {
-            args.x_map = x.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128)?;
             let can_stage = is_dense && cluster == 1 && y.dtype().size() == 2;
             let staged = Rows::of(&y.view(), args.y.into()).filter(|_| can_stage);
             if let Some(y) = &staged {
                 args.y_map = y.tensor_map(gpu, 2, [64, tokens.min(64)], Swizzle::Bytes128)?;
             }
-            let exit = if staged.is_some() { "Exit::STAGED" } else { "Exit::DIRECT" }.into();
-            let [w_slots, x_slots] = problem.prefill_slots(tokens, warpgroups, staged.is_some());
-            let [a, b, c, d, e] = [tokens, warpgroups, cluster, w_slots, x_slots].map(Into::into);
-            gpu.kernel(&HOPPER_PREFILL, &[format, x_type, y_type, jobs, a, b, c, exit, d, e])?
+            params.push(if staged.is_some() { "Exit::STAGED" } else { "Exit::DIRECT" }.into());
+            params.extend(problem.prefill_slots(tokens, warpgroups, staged.is_some()).map(Param::from));
+            &HOPPER_PREFILL
         }
     };
+    let kernel = gpu.kernel(template, &params)?;
     // SAFETY: the kernels read the weight's whole tiles and `x_row_bytes` of x's rows, and write `y` within `m` by `n`.
     Ok(unsafe { stream.launch(&kernel, problem.blocks(tiling) as u64, &args) }?)
 }

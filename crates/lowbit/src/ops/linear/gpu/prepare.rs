@@ -1,11 +1,9 @@
 //! Activations in the form that the main loops copy.
 
-use lowbit_gpu::{
-    Gpu, In, Out, Param, Scratch, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
-};
+use lowbit_gpu::{Gpu, In, Out, Scratch, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
 
-use super::INT8;
-use crate::{DType, Format, Input, Result, View};
+use super::{INT8, Operand, Problem, Tiling};
+use crate::{Input, Result, View};
 
 kernel_args! {
     struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, quads: u32 }
@@ -14,61 +12,8 @@ kernel_args! {
 static PREPARE: Template =
     Template { name: "Prepare", sources: &[INT8, source!("prepare.cu")], args: PrepareArgs::DECL };
 
-/// What the main loop multiplies in.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Operand {
-    /// The weight is rounded to this type.
-    Float(DType),
-    /// The weight's codes meet activations of this type, and its scales meet the sums.
-    Exact(DType),
-    Int8,
-}
-
-impl Operand {
-    pub fn choose(format: Format, x: DType, int8: bool, exact: bool) -> Self {
-        // Only bf16 has f32's range.
-        let narrow = if x == DType::F32 { DType::Bf16 } else { x };
-        match (format, x) {
-            _ if int8 => Self::Int8,
-            (Format::F32, DType::F32) => Self::Float(DType::F32),
-            (Format::Bf16, _) | (Format::F16, DType::F16) => Self::Float(narrow),
-            _ if !exact => Self::Float(narrow),
-            _ if format.is_dense() => Self::Float(DType::F32),
-            _ => Self::Exact(narrow),
-        }
-    }
-
-    /// The type of the activations, unless they are encoded.
-    fn float(self) -> Option<DType> {
-        match self {
-            Self::Float(dtype) | Self::Exact(dtype) => Some(dtype),
-            Self::Int8 => None,
-        }
-    }
-
-    /// The bytes of a prepared row.
-    pub fn row_bytes(self, columns: usize) -> usize {
-        columns.div_ceil(64) * self.chunk_bytes()
-    }
-
-    /// The bytes of 64 columns.
-    pub fn chunk_bytes(self) -> usize {
-        self.float().map_or(96, |dtype| 64 * dtype.size())
-    }
-}
-
-impl From<Operand> for Param {
-    fn from(operand: Operand) -> Self {
-        match operand {
-            Operand::Float(dtype) => dtype.into(),
-            Operand::Exact(DType::F16) => "Exact<f16>".into(),
-            Operand::Exact(_) => "Exact<bf16>".into(),
-            Operand::Int8 => "i8".into(),
-        }
-    }
-}
-
 /// Rows of bytes whose address, stride and length are all multiples of 16.
+#[derive(Clone, Copy)]
 pub(crate) struct Rows {
     pub start: In,
     pub count: usize,
@@ -99,6 +44,17 @@ impl Rows {
         Ok((rows, Some(scratch)))
     }
 
+    /// How a main loop of this tiling copies them, if it does so by tensor copies.
+    pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
+        match tiling {
+            Tiling::Portable { .. } => Ok(TensorMap::NULL),
+            Tiling::Decode { tokens, .. } => {
+                self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)
+            }
+            Tiling::Prefill { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
+        }
+    }
+
     /// For copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.
     pub fn tensor_map(&self, gpu: &Gpu, element_bytes: usize, tile: [usize; 2], swizzle: Swizzle) -> Result<TensorMap> {
         Ok(gpu.tensor_map(&TensorMapSpec {
@@ -118,8 +74,8 @@ impl Rows {
 /// `out` is this stream's address of that many bytes, aligned to 16.
 pub(crate) unsafe fn prepare(stream: &Stream, x: View, operand: Operand, out: Out) -> Result<Rows> {
     let (m, k) = (x.shape()[0], x.shape()[1]);
-    let to = operand.float().map_or(operand.into(), Param::from);
-    let (bytes, kernel) = (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), to])?);
+    let (bytes, kernel) =
+        (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.element()])?);
     let (strides, quads) = ([x.strides()[0] as u64, x.strides()[1] as u64], 16 * k.div_ceil(64) as u32);
     let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, quads };
     // SAFETY: the kernel reads `x` within its shape, and writes the rows that the caller has room for.

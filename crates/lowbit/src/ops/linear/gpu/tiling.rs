@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use lowbit_gpu::Gpu;
+use lowbit_gpu::{Gpu, Param};
 
 use super::Operand;
 use crate::weight::gpu::Packed;
@@ -97,6 +97,18 @@ impl Problem {
             Tiling::Prefill { tokens, warpgroups, cluster: 1 } => self.jobs(tokens, 4 * warpgroups).min(self.units),
             Tiling::Prefill { tokens, warpgroups, cluster } => self.jobs(tokens, 4 * warpgroups) * cluster,
         }
+    }
+
+    /// The template arguments that follow from the tiling alone.
+    pub fn numbers(&self, tiling: Tiling) -> Vec<Param> {
+        let numbers = match tiling {
+            Tiling::Portable { tokens, tiles, row_waves, k_split } => vec![tokens, tiles, row_waves, k_split],
+            Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
+                vec![tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots, self.codebook_copies()]
+            }
+            Tiling::Prefill { tokens, warpgroups, cluster } => vec![tokens, warpgroups, cluster],
+        };
+        numbers.into_iter().map(Param::from).collect()
     }
 
     /// The bytes of one token in a slot of the decode loop's ring.

@@ -34,6 +34,21 @@ struct Q8 : Strand<256 + HEADER, 0> {
   DEV Scale scale(int) const { return {this->own.half(256)}; }
 };
 
+// int4 and int5. A row has the scales and zero points of its two blocks in common.
+template <int BITS_>
+struct ZeroPoint : Strand<64 * BITS_, 48> {
+  static constexpr bool HAS_OFFSET = true;
+  static constexpr int BITS = BITS_, CENTRE = 1 << (BITS - 1), ODD_SHIFT = BITS == 4 ? 4 : 0, RUN = 128;
+  DEV u32 codes(int step) const { return BITS == 4 ? this->own.words[step / 2] : this->template planes<4, 1>(step); }
+  DEV Scale scale(int) const {
+    const u32 header = this->common.at(this->quarter / 2 * 24);
+    const f32 factor = to_f32(f16{(u16)header});
+    return {factor, factor * (u8)(header >> 16)};
+  }
+};
+using Int4 = ZeroPoint<4>;
+using Int5 = ZeroPoint<5>;
+
 // A bit is a code of 1 or 3.
 struct Q1_0 : Strand<64, 32> {
   static constexpr int BITS = 2, CENTRE = 2;

@@ -23,6 +23,10 @@ pub(super) fn rule(format: Format) -> Option<Rule> {
         Format::Q5_1 => rule("Q5_1").plane(nibbles(8)).plane(|e| bits(4, e, 1)).per_block(bits(0, 0, 32)),
         Format::Q8_0 => bytes("Q8<16>", 2),
         Format::Q8_1 => bytes("Q8<32>", 4),
+        Format::Int4 => rule("Int4").plane(nibbles(3)).common([bits(0, 0, 24), bits(67, 0, 24)]),
+        Format::Int5 => {
+            rule("Int5").plane(nibbles(3)).plane(|e| bits(67, e, 1)).common([bits(0, 0, 24), bits(83, 0, 24)])
+        }
         Format::Q1_0 => rule("Q1_0").plane(|e| bits(2, e, 1)).common([half(0), half(18)]),
         Format::Tq2_0 => rule("Tq2_0").plane(twos(0)).common([half(64)]),
         Format::Tq1_0 => rule("Tq1_0")

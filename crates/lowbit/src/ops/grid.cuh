@@ -1,0 +1,31 @@
+// Rounding to a `Grid`, as grid.rs does and explains.
+
+struct Scaling {
+  f32 scale, inverse;
+  u32 byte = 0;
+};
+
+// `peak` is the bits of the span's largest magnitude.
+DEV Scaling scaling_of(const Grid& grid, u32 peak) {
+  if (peak >= 0x7F800000) return {NOT_A_NUMBER, 0, 255};
+  if (grid.least_scale > 0) {
+    const f32 scale = max(bit_cast<f32>(peak) * grid.inverse_largest, grid.least_scale);
+    return {scale, 1 / scale};
+  }
+  const u32 byte = max((peak + grid.carry) >> 23, 2u) - 2;
+  return {bit_cast<f32>(max(byte << 23, 1u << 22)), bit_cast<f32>((254 - byte) << 23), byte};
+}
+
+struct Level {
+  f32 value;
+  u32 magnitude, negative;
+};
+
+DEV Level nearest(const Grid& grid, f32 unscaled, Scaling scaling) {
+  const f32 value = scaling.inverse == 0 ? 0 : unscaled * scaling.inverse, magnitude = min(abs(value), grid.largest);
+  const u32 least = bit_cast<u32>(grid.least_normal), binade = max(bit_cast<u32>(magnitude) & 0x7F800000, least);
+  const u32 shift = 23 - grid.fraction_bits, rounder = binade + (shift << 23), sign = bit_cast<u32>(value) & 0x80000000;
+  const f32 sum = magnitude + bit_cast<f32>(rounder);
+  return {bit_cast<f32>(bit_cast<u32>(sum - bit_cast<f32>(rounder)) | sign),
+          bit_cast<u32>(sum) - rounder + ((binade - least) >> shift), sign >> 31};
+}

@@ -1,0 +1,104 @@
+//! Several products of one input in one launch. merged.cuh is the kernel's side.
+
+use lowbit_gpu::{Param, Stream, Template, kernel_args, source};
+
+use super::{Call, LinearArgs, Problem, Tiling, main_loop};
+use crate::ops::linear::MAX_PARTS;
+use crate::{DType, Result};
+
+kernel_args! {
+    struct MergedArgs { parts: [LinearArgs; MAX_PARTS] }
+}
+
+static PORTABLE: Template = main_loop!("MergedPortable", MergedArgs, "portable.cu", "merged.cuh", "merged_portable.cu");
+static DECODE: Template = main_loop!(
+    "MergedDecode",
+    MergedArgs,
+    "../../ring.cuh",
+    "pipeline.cuh",
+    "hopper_decode.cu",
+    "merged.cuh",
+    "merged_decode.cu"
+);
+
+/// A problem whose tilings suit all the parts: it has all their rows, and the largest of their tiles.
+fn whole(calls: &[Call]) -> Problem {
+    let join = |all: Problem, part: Problem| Problem {
+        row_tiles: all.row_tiles + part.row_tiles,
+        steps: all.steps.min(part.steps),
+        tile_bytes: all.tile_bytes.max(part.tile_bytes),
+        codebook_bytes: all.codebook_bytes.max(part.codebook_bytes),
+        chunks: all.chunks.max(part.chunks),
+        ..all
+    };
+    calls.iter().map(|call| call.problem).reduce(join).expect("there are several")
+}
+
+/// The tiling of one launch for them all.
+pub(super) fn choose(calls: &[Call]) -> Tiling {
+    let whole = whole(calls);
+    // Each part but the last may leave a pair of units short of rows.
+    let units = whole.units.saturating_sub(2 * (calls.len() - 1)).max(1);
+    Problem { units, ..whole }.choose()
+}
+
+/// Each part's jobs. The decode loop wants the same number for every unit, and the spare ones go to the most loaded.
+fn deal(calls: &[Call], tiling: Tiling) -> Vec<usize> {
+    let problems = Vec::from_iter(calls.iter().map(|call| call.problem));
+    let Tiling::Decode { tiles, row_waves, cluster, .. } = tiling else {
+        return problems.iter().map(|part| part.blocks(tiling)).collect();
+    };
+    let mut jobs = Vec::from_iter(problems.iter().map(|part| part.row_tiles.div_ceil(tiles * row_waves)));
+    let fewest: usize = jobs.iter().sum();
+    for _ in fewest..fewest.next_multiple_of((problems[0].units / cluster).max(1)) {
+        let load = |&index: &usize| {
+            problems[index].row_tiles * problems[index].steps * problems[index].tile_bytes / jobs[index]
+        };
+        let Some(index) = (0..jobs.len()).filter(|&index| jobs[index] < problems[index].row_tiles).max_by_key(load)
+        else {
+            break;
+        };
+        jobs[index] += 1;
+    }
+    jobs
+}
+
+/// # Safety
+/// As for [`super::launch`], of each of two or more calls. The tiling is not the prefill loop's.
+pub(super) unsafe fn launch(stream: &Stream, calls: &[Call], y: DType, tiling: Tiling) -> Result<()> {
+    let (gpu, whole) = (stream.gpu(), whole(calls));
+    let (mut args, mut first_job) = (MergedArgs { parts: [calls[0].args; MAX_PARTS] }, 0);
+    for ((call, jobs), part) in calls.iter().zip(deal(calls, tiling)).zip(&mut args.parts) {
+        let x_map = call.x.map_for(gpu, &call.problem, tiling)?;
+        *part = LinearArgs { x_map, first_job: first_job as u32, jobs: jobs as u32, ..call.args };
+        first_job += jobs;
+    }
+    let formats = (0..MAX_PARTS).map(|index| Param::from(calls[index.min(calls.len() - 1)].weight.layout.decoder));
+    let types = [calls.len().into()].into_iter().chain(formats).chain([whole.operand.into(), y.into()]);
+    let params = Vec::from_iter(types.chain(whole.numbers(tiling)));
+    let (template, cluster) =
+        if let Tiling::Decode { cluster, .. } = tiling { (&DECODE, cluster) } else { (&PORTABLE, 1) };
+    // SAFETY: each block does what it would in its part's own launch.
+    Ok(unsafe { stream.launch(&gpu.kernel(template, &params)?, (first_job * cluster) as u64, &args) }?)
+}
+
+#[cfg(all(test, feature = "diagnostics"))]
+mod tests {
+    use lowbit_gpu::Gpu;
+
+    use crate::{DType, Device, Format, Linear, MergedLinear, Tensor, Weight};
+
+    #[test]
+    fn queries_keys_and_values_of_two_formats_are_one_launch() {
+        for (arch, kernel) in [("sm_90a", "MergedDecode"), ("sm_80", "MergedPortable"), ("gfx942", "MergedPortable")] {
+            let gpu = Gpu::survey(arch).unwrap();
+            let stream = Device(Some(gpu.clone())).stream().unwrap();
+            // SAFETY: a survey runs no kernel.
+            let hollow = |(format, n)| unsafe { Weight::hollow(&stream, format, [n, 4096]) }.unwrap();
+            let weights = [(Format::Q4K, 5120), (Format::Q6K, 1024)].map(hollow);
+            let [x, mut y] = [4096, 6144].map(|len| Tensor::zeros(&stream, DType::F16, [1, len]).unwrap());
+            MergedLinear::new(&weights.each_ref().map(Linear::new)).run(&stream, &x, &mut y).unwrap();
+            assert_eq!(Vec::from_iter(gpu.instances().iter().map(|instance| instance.template.name)), [kernel]);
+        }
+    }
+}

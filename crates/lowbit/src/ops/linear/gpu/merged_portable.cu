@@ -1,0 +1,3 @@
+template <int PARTS, class A, class B, class C, class X, class Y, int... TILING>
+using MergedPortable = Merged<PARTS, 1, Portable<A, X, Y, Part, TILING...>, Portable<B, X, Y, Part, TILING...>,
+                              Portable<C, X, Y, Part, TILING...>>;

@@ -1,0 +1,76 @@
+//! The arithmetic that a main loop takes for a weight and a kind of activations. arithmetic.cuh has each.
+
+use lowbit_gpu::{Arch, Param};
+
+use crate::{Activations, DType, Format};
+
+/// What the main loop multiplies in.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Operand {
+    /// The weight is rounded to this type.
+    Float(DType),
+    /// The weight's codes meet activations of this type, and its scales meet the sums.
+    Exact(DType),
+    Int8,
+    /// Codes of 8 bits whose scale is the same over each 64 columns.
+    CoarseInt8,
+    CoarseFp8,
+}
+
+impl Operand {
+    pub fn choose(arch: &Arch, format: Format, x: DType, activations: Activations, exact: bool) -> Self {
+        // ParoQuant's grids meet its codes as they are. Hopper's fast loops take 16 bits, so there they meet the values.
+        let takes_codes = matches!(format, Format::Int4 | Format::Int5 | Format::Mxfp4) && !arch.hopper;
+        let x = match activations {
+            Activations::Auto | Activations::Native => x,
+            Activations::Int8 => return Self::Int8,
+            Activations::Int8Group | Activations::Int8Token if takes_codes => return Self::CoarseInt8,
+            Activations::Fp8 | Activations::Fp8Token if takes_codes && arch.fp8 => return Self::CoarseFp8,
+            _ => DType::Bf16,
+        };
+        // Only bf16 has f32's range.
+        let narrow = if x == DType::F32 { DType::Bf16 } else { x };
+        match (format, x) {
+            (Format::F32, DType::F32) => Self::Float(DType::F32),
+            (Format::Bf16, _) | (Format::F16, DType::F16) => Self::Float(narrow),
+            _ if !exact => Self::Float(narrow),
+            _ if format.is_dense() => Self::Float(DType::F32),
+            _ => Self::Exact(narrow),
+        }
+    }
+
+    /// The type of the activations, unless they are encoded.
+    pub fn float(self) -> Option<DType> {
+        match self {
+            Self::Float(dtype) | Self::Exact(dtype) => Some(dtype),
+            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 => None,
+        }
+    }
+
+    /// The type of the activations or of their codes, in device code.
+    pub fn element(self) -> Param {
+        self.float().map_or(if self == Self::CoarseFp8 { "e4m3" } else { "i8" }.into(), Param::from)
+    }
+
+    /// The bytes of a prepared row.
+    pub fn row_bytes(self, columns: usize) -> usize {
+        columns.div_ceil(64) * self.chunk_bytes()
+    }
+
+    /// The bytes of 64 columns.
+    pub fn chunk_bytes(self) -> usize {
+        self.float().map_or(96, |dtype| 64 * dtype.size())
+    }
+}
+
+impl From<Operand> for Param {
+    fn from(operand: Operand) -> Self {
+        match operand {
+            Operand::Float(_) | Operand::Int8 => operand.element(),
+            Operand::Exact(DType::F16) => "Exact<f16>".into(),
+            Operand::Exact(_) => "Exact<bf16>".into(),
+            Operand::CoarseInt8 => "Coarse<i8>".into(),
+            Operand::CoarseFp8 => "Coarse<e4m3>".into(),
+        }
+    }
+}

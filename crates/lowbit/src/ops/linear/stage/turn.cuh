@@ -1,0 +1,69 @@
+// A rotation of 128 channels, of which each of 32 lanes has four neighbours. weight/rotation/lanes.rs makes its table.
+
+constexpr int GROUP_LANES = 32, GROUP = 4 * GROUP_LANES;
+using Four = Vec<f32, 4>;
+
+// A lane's part of a group's table. With no stages it does nothing.
+struct Turns {
+  static constexpr int MAX_STAGES = 10;
+  static constexpr u32 SENDS_SWAPPED = 1 << 16, RECEIVES_SWAPPED = 1 << 17, REFLECTS = 1 << 18;
+  struct Stage {
+    Four coefficients[GROUP_LANES];
+    u32 words[GROUP_LANES];
+  };
+
+  u32 stages, words[MAX_STAGES];
+  f32 scales[4], coefficients[MAX_STAGES][4];
+
+  DEV void load(const void* tables, u32 stage_count, u32 group) {
+    stages = stage_count;
+    if (stages == 0) return;
+    const int lane = thread_index() % GROUP_LANES;
+    const Four* table = (const Four*)((const u8*)tables + group * (GROUP * sizeof(f32) + stages * sizeof(Stage)));
+    const auto take = [](f32(&to)[4], Four from) { UNROLL for (int i = 0; i < 4; i++) to[i] = from[i]; };
+    take(scales, table[lane]);
+    UNROLL for (int s = 0; s < MAX_STAGES; s++) {
+      const Stage& stage = ((const Stage*)(table + GROUP_LANES))[min<u32>(s, stages - 1)];
+      take(coefficients[s], stage.coefficients[lane]);
+      words[s] = stage.words[lane];
+    }
+  }
+
+  // The whole wave takes part.
+  template <int TOKENS>
+  DEV void apply(f32 (&values)[TOKENS][4]) const {
+    if (stages == 0) return;
+    UNROLL for (int i = 0; i < 4 * TOKENS; i++) values[i / 4][i % 4] *= scales[i % 4];
+    turn(values, 0);
+    move(values, 0, words[0]);
+    UNROLL for (int s = 1; s < MAX_STAGES; s++) {
+      if (s < stages) move(values, 1, words[s]), turn(values, s);
+    }
+  }
+
+  template <int TOKENS>
+  DEV void turn(f32 (&values)[TOKENS][4], int s) const {
+    UNROLL for (int slot = 0; slot < 2; slot++) {
+      const f32 p = coefficients[s][2 * slot], q = coefficients[s][2 * slot + 1];
+      const bool reflects = words[s] & REFLECTS << slot;
+      const f32 u = reflects ? q : -q, v = reflects ? -p : p;
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        const f32 a = values[t][2 * slot], b = values[t][2 * slot + 1];
+        values[t][2 * slot] = fma(p, a, q * b), values[t][2 * slot + 1] = fma(u, a, v * b);
+      }
+    }
+  }
+
+  // Permutes the first or the second value of the group's slots.
+  template <int TOKENS>
+  static DEV void move(f32 (&values)[TOKENS][4], int which, u32 word) {
+    const int base = lane_index() / GROUP_LANES * GROUP_LANES;
+    const bool sends_swapped = word & SENDS_SWAPPED, receives_swapped = word & RECEIVES_SWAPPED;
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+      const f32 a = values[t][which], b = values[t][2 + which];
+      const f32 first = shuffle(sends_swapped ? b : a, base + (word & 0xFF));
+      const f32 second = shuffle(sends_swapped ? a : b, base + (word >> 8 & 0xFF));
+      values[t][which] = receives_swapped ? second : first, values[t][2 + which] = receives_swapped ? first : second;
+    }
+  }
+};

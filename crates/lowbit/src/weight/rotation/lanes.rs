@@ -1,0 +1,105 @@
+//! A group's rotation as a program for 32 lanes, which turn.cuh runs in registers.
+//!
+//! Each lane has two of the 64 *slots*, and in every stage a slot holds one pair. The first and last stages have the
+//! channels in their own order, and those between are the rounds. Two neighbouring stages' pairs join the channels in
+//! even cycles, so one channel of every pair can stay in its slot while the other moves. The moves are a permutation of
+//! the slots, which by the same argument is two shuffles. Nothing passes through shared memory, so whatever the pairs
+//! are, no two lanes meet in a bank.
+
+use std::array;
+
+use lowbit_formats::paro::GROUP;
+
+use crate::RotationData;
+
+const LANES: usize = 32;
+const SLOTS: usize = 2 * LANES;
+
+/// The flags in a lane's word, above a byte for the source lane of each shuffle. `Turns` in turn.cuh reads them.
+const SENDS_SWAPPED: u32 = 1 << 16;
+const RECEIVES_SWAPPED: u32 = 1 << 17;
+/// For the first slot; the next bit is the second's.
+const REFLECTS: u32 = 1 << 18;
+
+/// For each channel, the other of its pair and what their values count for in its own new one.
+struct Stage {
+    partners: [usize; GROUP],
+    own: [f32; GROUP],
+    other: [f32; GROUP],
+}
+
+/// The channels in each slot, in the order of its two registers.
+type Slots = [[usize; 2]; SLOTS];
+
+/// The group's scales, and then for each stage the lanes' four coefficients and the lanes' words.
+pub(super) fn table(data: &RotationData, group: usize) -> Vec<u32> {
+    let still = || Stage { partners: array::from_fn(|channel| channel ^ 1), own: [1.0; GROUP], other: [0.0; GROUP] };
+    let rounds = data.rounds(group).map(|turns| {
+        let mut stage = still();
+        for turn in turns {
+            let [i, j] = turn.channels.map(usize::from);
+            for (channel, partner, sin) in [(i, j, turn.sin), (j, i, -turn.sin)] {
+                (stage.partners[channel], stage.own[channel], stage.other[channel]) = (partner, turn.cos, sin);
+            }
+        }
+        stage
+    });
+    let stages = Vec::from_iter([still()].into_iter().chain(rounds).chain([still()]));
+
+    // The places are settled from the end, so it is the first stage whose two channels must both move.
+    let in_order: Slots = array::from_fn(|slot| [2 * slot, 2 * slot + 1]);
+    let (mut results, mut programs, mut first_route) = (in_order, Vec::new(), [0; LANES]);
+    for (index, pair) in stages.windows(2).enumerate().rev() {
+        let (before, stage) = (&pair[0], &pair[1]);
+        let stays = alternate(&before.partners, &stage.partners);
+        let staying_first = |[a, b]: [usize; 2]| if stays[a] { [a, b] } else { [b, a] };
+        let operands = results.map(staying_first);
+        let earlier =
+            if index == 0 { in_order.map(staying_first) } else { operands.map(|[a, _]| [a, before.partners[a]]) };
+        programs.push(program(stage, &operands, &results, route(&earlier, &operands, 1)));
+        (results, first_route) = (earlier, route(&earlier, &operands, 0));
+    }
+    programs.push(program(&stages[0], &in_order, &results, first_route));
+    let scales = data.scales()[group * GROUP..][..GROUP].iter().map(|scale| scale.to_bits());
+    scales.chain(programs.into_iter().rev().flatten()).collect()
+}
+
+/// One stage's part of the table. Its coefficients give each slot's first result, and a flag the second from them.
+fn program(stage: &Stage, operands: &Slots, results: &Slots, mut words: [u32; LANES]) -> Vec<u32> {
+    let mut table = Vec::new();
+    for (slot, (&[a, _], &[first, _])) in operands.iter().zip(results).enumerate() {
+        let (own, other) = (stage.own[first], stage.other[first]);
+        table.extend(if first == a { [own, other] } else { [other, own] }.map(f32::to_bits));
+        words[slot / 2] |= if first == a { 0 } else { REFLECTS << (slot % 2) };
+    }
+    [&table[..], &words].concat()
+}
+
+/// The lanes' words that bring the channels in one of the slots' registers from `from` to `to`.
+fn route(from: &Slots, to: &Slots, register: usize) -> [u32; LANES] {
+    let place = |slots: &Slots, channel| slots.iter().position(|slot| slot[register] == channel).expect("it is there");
+    let sources = to.map(|slot| place(from, slot[register]));
+    let targets = from.map(|slot| place(to, slot[register]));
+    // Of the two values that a lane receives, and of the two that it sends, one takes the first shuffle.
+    let goes_first = alternate(&array::from_fn(|slot| slot ^ 1), &sources.map(|source| targets[source ^ 1]));
+    array::from_fn(|lane| {
+        let (receives_swapped, sends_swapped) = (!goes_first[2 * lane], !goes_first[targets[2 * lane]]);
+        let source = |shuffle: usize| (sources[2 * lane + (shuffle ^ usize::from(receives_swapped))] / 2) as u32;
+        source(0)
+            | source(1) << 8
+            | (u32::from(sends_swapped) * SENDS_SWAPPED)
+            | (u32::from(receives_swapped) * RECEIVES_SWAPPED)
+    })
+}
+
+/// Chooses one of every pair under both pairings, each of which gives an item's partner.
+fn alternate<const N: usize>(one: &[usize; N], another: &[usize; N]) -> [bool; N] {
+    let mut chosen = [None; N];
+    for mut item in 0..N {
+        while chosen[item].is_none() {
+            (chosen[item], chosen[one[item]]) = (Some(true), Some(false));
+            item = another[one[item]];
+        }
+    }
+    chosen.map(|chosen| chosen == Some(true))
+}
