@@ -11,14 +11,14 @@ use lowbit_model::{Recipe, quantize};
 use crate::args::{open_model, require_output};
 use crate::progress::Bar;
 
-/// Write a model as a GGUF file in another format
+/// Write a model in another format, as a GGUF file or an AWQ or ParoQuant folder
 #[derive(clap::Args)]
 pub struct Args {
     /// A GGUF file, a Hugging Face folder or a hub name
     model: PathBuf,
-    /// The GGUF file to write
+    /// The GGUF file to write, or for int4, paro4, paro5 and paro_mxfp4 a new folder
     out: PathBuf,
-    /// A format such as q4_k or bf16, or a recipe such as q4_k_m
+    /// A format such as q4_k or bf16, or a recipe such as q4_k_m or paro4
     #[arg(long = "type", value_name = "TYPE")]
     recipe: Recipe,
     /// Give every matrix the format TYPE, even where a recipe of that name would keep some finer
@@ -33,11 +33,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    require_output(&args.out, &Vec::from_iter([&*args.model].into_iter().chain(args.imatrix.as_deref())))?;
     let recipe = match args.pure {
         true => Recipe::uniform(args.recipe.to_string().parse().context("--pure takes a format, not a recipe")?),
         false => args.recipe,
     };
+    if !recipe.makes_a_folder() {
+        require_output(&args.out, &Vec::from_iter([&*args.model].into_iter().chain(args.imatrix.as_deref())))?;
+    }
     let imatrix = args.imatrix.map(imatrix::open).transpose()?;
     let mut checkpoint = open_model(&args.model)?;
     if let Some(layers) = args.layers {

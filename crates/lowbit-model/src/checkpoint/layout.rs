@@ -51,13 +51,28 @@ impl Layout {
                 let column = bytes.chunks(size).skip(row).step_by(shape[0]);
                 out.chunks_mut(size).zip(column).for_each(|(out, value)| out.copy_from_slice(value));
             }),
-            Self::SplitPairs(head) => rows(&|row, out| {
-                let within = row % head;
-                let source = row - within + within / 2 + within % 2 * (head / 2);
-                out.copy_from_slice(&bytes[source * row_len..][..row_len]);
-            }),
+            Self::SplitPairs(head) => {
+                rows(&|row, out| out.copy_from_slice(&bytes[split_row(row, head) * row_len..][..row_len]))
+            }
             Self::HalfOfRows(half) => Vec::from_iter(stretch.chunks(row_len / 2).skip(half).step_by(2)).concat().into(),
             Self::PerExpert => stored[part].concat().into(),
         }
     }
+
+    /// A tensor's `rows` in a folder's order again. That is all that a quantized module keeps of a layout.
+    pub fn redo_rows(self, bytes: &[u8], rows: usize) -> Cow<'_, [u8]> {
+        let Self::SplitPairs(head) = self else { return bytes.into() };
+        let (len, mut out) = (bytes.len() / rows, vec![0; bytes.len()]);
+        bytes
+            .chunks(len)
+            .enumerate()
+            .for_each(|(row, from)| out[split_row(row, head) * len..][..len].copy_from_slice(from));
+        out.into()
+    }
+}
+
+/// Where a folder has GGUF's row of that number.
+fn split_row(row: usize, head: usize) -> usize {
+    let within = row % head;
+    row - within + within / 2 + within % 2 * (head / 2)
 }

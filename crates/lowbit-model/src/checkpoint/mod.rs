@@ -2,6 +2,7 @@
 
 pub(crate) mod folder;
 mod layout;
+mod modules;
 mod random;
 pub(crate) mod schema;
 
@@ -12,9 +13,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use lowbit_formats::gguf::{self, Metadata};
-use lowbit_formats::{Format, TensorData, TensorInfo, safetensors};
+use lowbit_formats::paro::Rotation;
+use lowbit_formats::{Format, TensorBuf, TensorData, TensorInfo, safetensors};
 
 use self::layout::Layout;
+use self::modules::Rotated;
 use self::random::Pools;
 use self::schema::{EMBEDDING, OUTPUT, ROPE_DIVISORS, Role, Slot};
 use crate::config::FolderSettings;
@@ -46,10 +49,22 @@ enum Source {
 pub(crate) struct Entry {
     pub slot: Slot,
     pub format: Format,
-    stored_names: Vec<String>,
+    pub stored_names: Vec<String>,
+    /// Whether the stored names are those of quantized modules, and not of tensors.
+    is_modules: bool,
+    rotated: Option<Rotated>,
 }
 
 impl Entry {
+    fn new(slot: Slot, format: Format, stored_names: Vec<String>) -> Self {
+        Self { slot, format, stored_names, is_modules: false, rotated: None }
+    }
+
+    /// Whether it is stored for rotated activations.
+    pub fn is_rotated(&self) -> bool {
+        self.rotated.is_some()
+    }
+
     fn bytes(&self) -> usize {
         self.slot.bytes(self.format)
     }
@@ -73,6 +88,11 @@ impl Bytes<'_> {
             None => self.data()?.encode(format)?,
         };
         Ok(Self { slot: self.slot, format, bytes: bytes.into() })
+    }
+
+    /// The same slot with other contents.
+    pub fn replaced(&self, tensor: TensorBuf) -> Self {
+        Self { slot: self.slot, format: tensor.data().format(), bytes: tensor.into_bytes().into() }
     }
 }
 
@@ -111,7 +131,7 @@ impl Checkpoint {
             if entries.len() == random::MAX_TENSORS {
                 return Err(Error::Unsupported(format!("random model of over {} tensors", random::MAX_TENSORS)));
             }
-            entries.push(Entry { slot, format, stored_names: Vec::new() });
+            entries.push(Entry::new(slot, format, Vec::new()));
         }
         Ok(Self { config, source: Source::Random(OnceLock::new()), entries })
     }
@@ -121,12 +141,12 @@ impl Checkpoint {
         let config = Config::from_gguf(&file)?;
         let names = file.tensors().map(|tensor| tensor.name()).chain(file.other_tensors().map(|(name, _)| name));
         let slots = schema::slots(&config).map(|slot| (slot.name.clone(), Slot { layout: Layout::Same, ..slot }));
-        let entries = fill(slots, names.map(|name| (name, name)).collect(), |name| file.tensor(name))?;
+        let entries = fill(slots, names.map(|name| (name, name)).collect(), |name| file.tensor(name), |_, _| Ok(None))?;
         Ok(Self { config, source: Source::Gguf(file), entries })
     }
 
     fn open_folder(dir: &Path, weights: &Path) -> Result<Self> {
-        let (config, FolderSettings { tied, rope_scaling }) = Config::read_json(&dir.join(folder::CONFIG))?;
+        let (config, FolderSettings { tied, rope_scaling, scheme }) = Config::read_json(&dir.join(folder::CONFIG))?;
         let weights = safetensors::open(weights)?;
         let names = weights.tensors().map(|tensor| tensor.name()).chain(weights.other_tensors().map(|(name, _)| name));
         let mut names: BTreeMap<_, _> = names.filter_map(|name| Some((folder::parameter_name(name)?, name))).collect();
@@ -136,17 +156,15 @@ impl Checkpoint {
             let required = slot.required || (slot.name == OUTPUT && !tied);
             (slot.folder_name.clone(), Slot { required, ..slot })
         });
-        let mut entries = fill(slots, names, |name| weights.tensor(name))?;
+        let quantized =
+            |slot: &Slot, names: &Names| scheme.map_or(Ok(None), |it| modules::find(&weights, it, slot, names));
+        let mut entries = fill(slots, names, |name| weights.tensor(name), quantized)?;
 
         let mut rope_divisors = Vec::new();
         if let Some((scaling, base)) = rope_scaling.zip(config.rope_base) {
             rope_divisors.extend(scaling.divisors(base, config.head_size).into_iter().flat_map(f32::to_le_bytes));
             let slot = schema::slots(&config).find(|slot| slot.name == ROPE_DIVISORS);
-            entries.extend(slot.map(|slot| Entry {
-                slot,
-                format: Format::F32,
-                stored_names: vec![ROPE_DIVISORS.into()],
-            }));
+            entries.extend(slot.map(|slot| Entry::new(slot, Format::F32, vec![ROPE_DIVISORS.into()])));
             entries.sort_by_key(|entry| entry.slot.layer);
         }
         Ok(Self { config, source: Source::Folder { dir: dir.into(), weights, rope_divisors }, entries })
@@ -199,8 +217,30 @@ impl Checkpoint {
         self.entries.iter().find(|entry| entry.slot.name == name)
     }
 
+    /// The folder and its tensors, if it is one and none of them is quantized.
+    pub(crate) fn plain_folder(&self) -> Option<(&Path, &safetensors::File)> {
+        let Source::Folder { dir, weights, .. } = &self.source else { return None };
+        self.entries.iter().all(|entry| !entry.is_modules).then_some((dir, weights))
+    }
+
+    /// The tensor for plain activations: as it is stored, or in f32 with its rotation undone.
     pub(crate) fn read<'a>(&'a self, entry: &'a Entry) -> Result<Bytes<'a>> {
-        Ok(Bytes { slot: &entry.slot, format: entry.format, bytes: self.part(entry, 0..entry.slot.shape[0])? })
+        Ok(match self.read_stored(entry)? {
+            (stored, Some(rotation)) => stored.replaced(rotation.restore(stored.data()?)?),
+            (stored, None) => stored,
+        })
+    }
+
+    /// The tensor as it is stored, and the rotation that it expects.
+    pub(crate) fn read_stored<'a>(&'a self, entry: &'a Entry) -> Result<(Bytes<'a>, Option<Rotation>)> {
+        let Entry { slot, format, rotated, .. } = entry;
+        let (bytes, rotation) = match &self.source {
+            Source::Folder { weights, .. } if entry.is_modules => {
+                (modules::read(weights, entry)?.into(), rotated.as_ref().map(|it| it.read(weights, slot)).transpose()?)
+            }
+            _ => (self.part(entry, 0..slot.shape[0])?, None),
+        };
+        Ok((Bytes { slot, format: *format, bytes }, rotation))
     }
 
     /// A tensor that must be both rearranged and encoded goes in strips, as the whole can dwarf its encoding.
@@ -212,7 +252,7 @@ impl Checkpoint {
     ) -> Result<Bytes<'a>> {
         const STRIPS: usize = 16;
         let slot @ Slot { name, shape, layout, .. } = &entry.slot;
-        if *layout == Layout::Same || importance.is_some() {
+        if *layout == Layout::Same || importance.is_some() || entry.is_modules {
             return self.read(entry)?.encode(format, importance);
         }
         let (mut bytes, step) =
@@ -225,7 +265,7 @@ impl Checkpoint {
     }
 
     fn part(&self, entry: &Entry, part: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        let Entry { slot, format, stored_names } = entry;
+        let Entry { slot, format, stored_names, .. } = entry;
         let stored = match &self.source {
             Source::Gguf(file) => vec![file.tensor(&slot.name)?.bytes()],
             Source::Folder { rope_divisors, .. } if slot.name == ROPE_DIVISORS => vec![&rope_divisors[..]],
@@ -256,14 +296,24 @@ impl Checkpoint {
     }
 }
 
-/// Gives each slot the stored tensors that `names` has under the slot's key. None may be missing or left over.
+/// Each stored tensor's name, under the key that slots know it by.
+type Names<'a> = BTreeMap<&'a str, &'a str>;
+
+/// Gives each slot the stored tensors that `names` has under the slot's key, unless `quantized` finds it under other
+/// keys. None may be missing or left over.
 fn fill<'a>(
     slots: impl Iterator<Item = (String, Slot)>,
-    names: BTreeMap<&str, &str>,
+    names: Names,
     tensor: impl Fn(&str) -> lowbit_formats::Result<TensorData<'a>>,
+    quantized: impl Fn(&Slot, &Names) -> Result<Option<(Entry, Vec<String>)>>,
 ) -> Result<Vec<Entry>> {
     let (mut entries, mut unused) = (Vec::new(), names.clone());
     for (key, slot) in slots.filter(|(key, slot)| slot.required || names.contains_key(key.as_str())) {
+        if let Some((entry, keys)) = quantized(&slot, &names)? {
+            keys.iter().for_each(|key| _ = unused.remove(&**key));
+            entries.push(entry);
+            continue;
+        }
         let (expected, mut parts) = (slot.layout.stored_shape(&slot.shape), Vec::<TensorData>::new());
         for key in slot.layout.stored_names(&key, &slot.shape) {
             let name = names.get(&*key).ok_or_else(|| Error::Invalid(format!("the tensor {key} is missing")))?;
@@ -280,7 +330,7 @@ fn fill<'a>(
             parts.push(stored);
         }
         let stored_names = parts.iter().map(|part| part.name().into()).collect();
-        entries.push(Entry { slot, format: parts[0].format(), stored_names });
+        entries.push(Entry::new(slot, parts[0].format(), stored_names));
     }
     match unused.pop_first() {
         Some((_, name)) => Err(Error::Unsupported(format!("tensor {name}, which this configuration has no use for"))),

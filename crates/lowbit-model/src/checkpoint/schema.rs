@@ -42,6 +42,11 @@ impl Slot {
         self.shape.len() == 3
     }
 
+    /// Whether it is one of a layer's large matrices.
+    pub fn is_projection(&self) -> bool {
+        self.layer.is_some() && !matches!(self.role, Role::Router | Role::Vector)
+    }
+
     /// Its size in a format whose block divides its rows.
     pub fn bytes(&self, format: Format) -> usize {
         self.shape.iter().product::<usize>() / format.block_len() * format.block_bytes()

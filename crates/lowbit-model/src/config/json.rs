@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Architecture, Config, DEFAULT_ROPE_BASE, Mixture, Multipliers, even_share, positive, size};
+use super::{Architecture, Config, DEFAULT_ROPE_BASE, Mixture, Multipliers, Scheme, even_share, positive, size};
 use crate::text::read_json;
 use crate::{Error, Result};
 
@@ -25,7 +25,6 @@ const IMPLEMENTED: &[(&str, &[&str])] = &[
     ("decoder_sparse_step", &["1"]),
     ("mlp_only_layers", &["[]"]),
     ("dual_chunk_attention_config", &[]),
-    ("quantization_config", &[]),
 ];
 
 /// What `config.json` says that a GGUF file says with its tensors instead.
@@ -33,6 +32,7 @@ pub(crate) struct FolderSettings {
     /// Whether the embedding is also the output matrix.
     pub tied: bool,
     pub rope_scaling: Option<RopeScaling>,
+    pub scheme: Option<Scheme>,
 }
 
 pub(crate) enum RopeScaling {
@@ -156,7 +156,8 @@ impl Config {
             }
         };
         let tied = json["tie_word_embeddings"].as_bool().unwrap_or(architecture == Architecture::Gpt2);
-        Ok((config.validated()?, FolderSettings { tied, rope_scaling: RopeScaling::parse(rope)? }))
+        let scheme = Scheme::parse(&json["quantization_config"])?;
+        Ok((config.validated()?, FolderSettings { tied, rope_scaling: RopeScaling::parse(rope)?, scheme }))
     }
 }
 

@@ -2,8 +2,10 @@
 
 mod gguf;
 mod json;
+mod scheme;
 
 pub(crate) use json::FolderSettings;
+pub(crate) use scheme::Scheme;
 
 use crate::{Error, Result};
 

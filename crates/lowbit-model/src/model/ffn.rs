@@ -1,6 +1,8 @@
 //! The feed-forward block of a layer: one network, or a mixture of experts.
 
-use lowbit::{Activations, DType, ExpertLinear, Experts, Gelu, Router, Stream, SwiGlu, Tensor, View, ViewMut};
+use lowbit::{
+    Activations, DType, ExpertLinear, Experts, Gelu, Rotation, Router, Stream, SwiGlu, Tensor, View, ViewMut,
+};
 
 use super::Model;
 use super::layer::Projection;
@@ -27,12 +29,13 @@ pub(super) struct Mixed {
 
 /// The experts' gates and up projections, which take one pass if they have one format.
 pub(super) enum Expansion {
-    Fused(ExpertProduct),
-    Apart([ExpertProduct; 2]),
+    Fused(Box<ExpertProduct>),
+    Apart(Box<[ExpertProduct; 2]>),
 }
 
 pub(super) struct ExpertProduct {
     pub experts: Experts,
+    pub rotation: Option<Rotation>,
     pub activations: Activations,
 }
 
@@ -131,6 +134,7 @@ impl Mixed {
 
 impl ExpertProduct {
     fn run(&self, stream: &Stream, x: View, chosen: &Tensor, y: ViewMut) -> Result<()> {
-        Ok(ExpertLinear::new(&self.experts).activations(self.activations).run(stream, x, chosen, y)?)
+        let product = self.rotation.iter().fold(ExpertLinear::new(&self.experts), ExpertLinear::rotation);
+        Ok(product.activations(self.activations).run(stream, x, chosen, y)?)
     }
 }

@@ -1,8 +1,8 @@
 //! One layer, and the buffers that every layer works in.
 
 use lowbit::{
-    Activations, Attention, CacheWrite, DType, LayerNorm, Linear, Position, RmsNorm, Rope, Stream, Tensor, View,
-    ViewMut, Weight,
+    Activations, Attention, CacheWrite, DType, LayerNorm, Linear, MergedLinear, Position, RmsNorm, Rope, Rotation,
+    Stream, Tensor, View, ViewMut, Weight,
 };
 
 use super::Model;
@@ -147,12 +147,14 @@ impl Norm {
     }
 }
 
-/// Products of one input whose outputs lie side by side. Neighbours of one format are one weight, and one launch.
+/// Products of one input whose outputs lie side by side. They are one launch, and neighbours of one format
+/// that have no rotations are one weight.
 pub(super) struct Projection(pub Vec<Product>);
 
 pub(super) struct Product {
     pub weight: Weight,
     pub bias: Option<Tensor>,
+    pub rotation: Option<Rotation>,
     pub activations: Activations,
     /// Whether a GPU must not round the weight.
     pub exact: bool,
@@ -167,14 +169,20 @@ impl Projection {
         self.0.iter().map(|product| product.weight.rows()).sum()
     }
 
-    pub fn run(&self, stream: &Stream, x: View, mut y: ViewMut) -> Result<()> {
-        let mut first = 0;
-        for Product { weight, bias, activations, exact } in &self.0 {
-            let linear = bias.iter().fold(Linear::new(weight).activations(*activations), Linear::bias);
-            let linear = if *exact { linear.exact_weights() } else { linear };
-            linear.run(stream, x, y.view_mut().narrow(1, first..first + weight.rows())?)?;
-            first += weight.rows();
-        }
-        Ok(())
+    pub fn run(&self, stream: &Stream, x: View, y: ViewMut) -> Result<()> {
+        Ok(MergedLinear::new(&self.linears()[..self.0.len()]).run(stream, x, y)?)
+    }
+
+    /// The last is repeated to fill the array, which spares a step the allocation.
+    fn linears(&self) -> [Linear<'_>; 3] {
+        [0, 1, 2].map(|index| self.0[index.min(self.0.len() - 1)].linear())
+    }
+}
+
+impl Product {
+    fn linear(&self) -> Linear<'_> {
+        let linear = self.bias.iter().fold(Linear::new(&self.weight).activations(self.activations), Linear::bias);
+        let linear = self.rotation.iter().fold(linear, Linear::rotation);
+        if self.exact { linear.exact_weights() } else { linear }
     }
 }

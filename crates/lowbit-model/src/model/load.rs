@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 
-use lowbit::{Activations, DType, DeviceKind, Experts, Format, Router, Stream, Tensor, TensorData, Weight};
+use lowbit::{Activations, DType, DeviceKind, Experts, Format, Rotation, Router, Stream, Tensor, TensorData, Weight};
 
 use super::ffn::{Dense, Expansion, ExpertProduct, FeedForward, Mixed};
 use super::layer::{Layer, Norm, Product, Projection};
 use super::{Cache, Model};
 use crate::checkpoint::schema::{EMBEDDING, OUTPUT, POSITIONS, ROPE_DIVISORS};
 use crate::checkpoint::{Bytes, Entry};
+use crate::quantize::encode_rotated;
 use crate::{Checkpoint, Error, Mixture, Progress, Recipe, Result, Unit};
 
 /// How a model is loaded. By default its weights keep their formats.
@@ -116,16 +117,21 @@ impl<'a> Loader<'a> {
         let name = |part: &str| format!("blk.{index}.ffn_{part}.weight");
         let [gate, up, down] = ["gate_exps", "up_exps", "down_exps"].map(|part| self.required(&name(part)));
         let (gate, up, down) = (gate?, up?, down?);
-        let product = |entry, experts| ExpertProduct { experts, activations: self.activations(self.format(entry)) };
-        let alone = |entry| Ok::<_, Error>(product(entry, Experts::load(self.stream, self.read(entry)?.data()?)?));
+        let product = |entries: &[&'a Entry]| -> Result<_> {
+            let (parts, rotation) = self.read_together(entries)?;
+            let experts = match &parts[..] {
+                [gate, up] => Experts::load_gated(self.stream, gate.data()?, up.data()?)?,
+                _ => Experts::load(self.stream, parts[0].data()?)?,
+            };
+            Ok(ExpertProduct { activations: self.activations(experts.format()), experts, rotation })
+        };
         let expand = if self.format(gate) == self.format(up) {
-            let both = Experts::load_gated(self.stream, self.read(gate)?.data()?, self.read(up)?.data()?)?;
-            Expansion::Fused(product(gate, both))
+            Expansion::Fused(product(&[gate, up])?.into())
         } else {
-            Expansion::Apart([alone(gate)?, alone(up)?])
+            Expansion::Apart([product(&[gate])?, product(&[up])?].into())
         };
         let router = if mixture.renormalize { Router::new().renormalize() } else { Router::new() };
-        Ok(Mixed { scorer: self.projection(&[name("gate_inp")])?, router, expand, contract: alone(down)? })
+        Ok(Mixed { scorer: self.projection(&[name("gate_inp")])?, router, expand, contract: product(&[down])? })
     }
 
     /// A norm of the residual sum, which is kept as [`Model::forward`] says. Its result is divided by `divisor`.
@@ -144,20 +150,21 @@ impl<'a> Loader<'a> {
         let bias_of = |entry: &Entry| entry.slot.name.replace(".weight", ".bias");
         let kind = |entry: &Entry| (self.format(entry), self.checkpoint.entry(&bias_of(entry)).is_some());
         let product = |entries: &[&'a Entry]| {
-            let weight = self.stack(entries)?;
+            let (parts, rotation) = self.read_together(entries)?;
+            let weight = self.stack(&parts)?;
             let bias = self.vector(&Vec::from_iter(entries.iter().copied().map(bias_of)))?;
-            Ok(Product { activations: self.activations(weight.format()), weight, bias, exact: false })
+            Ok(Product { activations: self.activations(weight.format()), weight, bias, rotation, exact: false })
         };
-        self.present(names).chunk_by(|a, b| kind(a) == kind(b)).map(product).collect::<Result<_>>().map(Projection)
+        let are_one = |a: &&Entry, b: &&Entry| kind(a) == kind(b) && !self.is_rotated(a) && !self.is_rotated(b);
+        self.present(names).chunk_by(are_one).map(product).collect::<Result<_>>().map(Projection)
     }
 
     fn table(&self, name: &str) -> Result<Option<Weight>> {
-        self.checkpoint.entry(name).map(|entry| self.stack(&[entry])).transpose()
+        self.checkpoint.entry(name).map(|entry| self.stack(&[self.read(entry)?])).transpose()
     }
 
     /// Matrices of one format and width, one under the other.
-    fn stack(&self, entries: &[&'a Entry]) -> Result<Weight> {
-        let parts = entries.iter().map(|entry| self.read(entry)).collect::<Result<Vec<_>>>()?;
+    fn stack(&self, parts: &[Bytes]) -> Result<Weight> {
         let parts = parts.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?;
         let bytes: Cow<[u8]> = match parts.as_slice() {
             [single] => single.bytes().into(),
@@ -188,10 +195,31 @@ impl<'a> Loader<'a> {
         names.iter().filter_map(|name| self.checkpoint.entry(name)).collect()
     }
 
+    fn is_rotated(&self, entry: &Entry) -> bool {
+        self.options.recipe.map_or(entry.is_rotated(), |recipe| recipe.rotates(&entry.slot, self.checkpoint.config()))
+    }
+
+    /// Tensors of one format, and the rotation that they share if they have one.
+    fn read_together(&self, entries: &[&'a Entry]) -> Result<(Vec<Bytes<'a>>, Option<Rotation>)> {
+        if !self.is_rotated(entries[0]) {
+            return Ok((entries.iter().map(|entry| self.read(entry)).collect::<Result<_>>()?, None));
+        }
+        let (parts, rotation) = if self.options.recipe.is_some() {
+            let (parts, rotation) = encode_rotated(self.checkpoint, entries, self.format(entries[0]), None)?;
+            (parts, Some(rotation))
+        } else {
+            let stored = entries.iter().map(|entry| self.checkpoint.read_stored(entry));
+            let (parts, mut rotations): (Vec<_>, Vec<_>) = stored.collect::<Result<_>>()?;
+            (parts, rotations.swap_remove(0))
+        };
+        self.progress.advance(entries.iter().map(|entry| self.size(entry)).sum());
+        Ok((parts, rotation.map(|data| Rotation::load(self.stream, &data)).transpose()?))
+    }
+
     fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
         let (checkpoint, format) = (self.checkpoint, self.format(entry));
         let bytes = match self.options.recipe {
-            Some(recipe) if format != entry.format => {
+            Some(recipe) if format != entry.format || entry.is_rotated() => {
                 checkpoint.read_as(entry, format, recipe.importance(&entry.slot, checkpoint)?.as_deref())?
             }
             _ => checkpoint.read(entry)?,

@@ -1,14 +1,16 @@
-//! A model as a GGUF file in other formats, written a tensor at a time.
+//! A model in other formats, written a tensor at a time.
 
+mod folder;
 mod recipe;
 
 use std::path::Path;
 
 use lowbit_formats::imatrix::Imatrix;
+use lowbit_formats::paro::Rotation;
 use lowbit_formats::{Format, TensorInfo, gguf};
 pub use recipe::Recipe;
 
-use crate::checkpoint::Entry;
+use crate::checkpoint::{Bytes, Entry};
 use crate::{Checkpoint, Error, Progress, Result, Unit};
 
 /// What [`quantize`] wrote.
@@ -47,6 +49,8 @@ const QUANTIZATION_VERSION: u32 = 2;
 
 /// Writes `checkpoint` to `out` in the formats of `recipe`. If this fails, a file already at `out` is left whole.
 ///
+/// `out` is a GGUF file, or a new folder if the recipe [makes one](Recipe::makes_a_folder).
+///
 /// With an importance matrix, the encoders spend their precision on the columns that meet large activations.
 pub fn quantize(
     checkpoint: &Checkpoint,
@@ -71,6 +75,10 @@ pub fn quantize(
         plan.push(info);
     }
 
+    if let Some(scheme) = recipe.scheme() {
+        return folder::Job { checkpoint, recipe, scheme, imatrix }.write(out, &mut report, progress).map(|()| report);
+    }
+
     let mut metadata = checkpoint.metadata()?;
     metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
     match recipe.file_type() {
@@ -88,4 +96,17 @@ pub fn quantize(
     writer.finish()?;
     progress.end();
     Ok(report)
+}
+
+/// Fits one rotation to tensors that share an input, and encodes each for it.
+pub(crate) fn encode_rotated<'a>(
+    checkpoint: &'a Checkpoint,
+    entries: &[&'a Entry],
+    format: Format,
+    importance: Option<&[f32]>,
+) -> Result<(Vec<Bytes<'a>>, Rotation)> {
+    let plain = entries.iter().map(|entry| checkpoint.read(entry)).collect::<Result<Vec<_>>>()?;
+    let rotation = Rotation::fit(&plain.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?, importance)?;
+    let encode = |plain: &Bytes<'a>| Ok(plain.replaced(rotation.encode(plain.data()?, format, importance)?));
+    Ok((plain.iter().map(encode).collect::<Result<_>>()?, rotation))
 }

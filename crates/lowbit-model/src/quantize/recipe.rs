@@ -5,9 +5,12 @@ use std::str::FromStr;
 
 use lowbit_formats::Format::{self, *};
 
+use lowbit_formats::paro;
+
 use self::When::*;
 use crate::checkpoint::schema::Role::{self, *};
 use crate::checkpoint::schema::Slot;
+use crate::config::Scheme;
 use crate::{Checkpoint, Config, Error};
 
 /// The tensors, layers or models in which a rule holds.
@@ -122,9 +125,17 @@ const BELOW_TWO_BITS: &[Rule] = &[
     (AttentionOutput, Always, Iq2Xxs),
 ];
 
+/// The recipes whose result is a folder. Only the layers' matrices are quantized.
+const SCHEMES: [(&str, Scheme); 4] = [
+    ("int4", Scheme { format: Int4, rounds: None }),
+    ("paro4", Scheme { format: Int4, rounds: Some(paro::MAX_ROUNDS) }),
+    ("paro5", Scheme { format: Int5, rounds: Some(paro::MAX_ROUNDS) }),
+    ("paro_mxfp4", Scheme { format: Mxfp4, rounds: Some(paro::MAX_ROUNDS) }),
+];
+
 /// A choice of format for every tensor of a model. Norms, biases and routers always stay f32.
 ///
-/// It is parsed from the name of a mix, such as `q4_k_m`, or else from that of a format.
+/// It is parsed from the name of a mix, such as `q4_k_m` or `paro4`, or else from that of a format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recipe(Kind);
 
@@ -132,6 +143,7 @@ pub struct Recipe(Kind);
 enum Kind {
     Uniform(Format),
     Mixed(&'static Mix),
+    Folder(&'static str, Scheme),
 }
 
 impl Recipe {
@@ -140,10 +152,25 @@ impl Recipe {
         Self(Kind::Uniform(format))
     }
 
+    /// Whether [`quantize`](crate::quantize()) writes an AWQ or ParoQuant folder for it, and not a GGUF file.
+    pub fn makes_a_folder(self) -> bool {
+        self.scheme().is_some()
+    }
+
+    pub(crate) fn scheme(self) -> Option<Scheme> {
+        if let Kind::Folder(_, scheme) = self.0 { Some(scheme) } else { None }
+    }
+
+    /// Whether the tensor gets a rotation.
+    pub(crate) fn rotates(self, slot: &Slot, config: &Config) -> bool {
+        self.scheme().is_some_and(|scheme| scheme.rounds.is_some()) && !self.format(slot, config).is_dense()
+    }
+
     /// GGUF's `general.file_type`: for one format, that of the nearest mix.
     pub(crate) fn file_type(self) -> Option<u32> {
         match self.0 {
             Kind::Mixed(mix) => Some(mix.file_type),
+            Kind::Folder(..) => None,
             Kind::Uniform(format) => {
                 MIXES.iter().filter(|mix| mix.base == format).min_by_key(|mix| mix.rules.len()).map(|mix| mix.file_type)
             }
@@ -155,6 +182,13 @@ impl Recipe {
         match (self.0, slot.role) {
             (_, Vector | Router) | (Kind::Mixed(_), Positions) => F32,
             (Kind::Uniform(format), _) => format,
+            (Kind::Folder(_, scheme), _) => {
+                if slot.is_projection() {
+                    scheme.format
+                } else {
+                    F16
+                }
+            }
             (Kind::Mixed(mix), Output) => mix.output,
             (Kind::Mixed(mix), role) => {
                 let applies = |&&(of, when, _): &&Rule| of == role && when.holds(slot, config);
@@ -168,7 +202,7 @@ impl Recipe {
     /// A mix guesses it for the output matrix, whose errors go straight to the logits: the last norm makes a column's
     /// mean square about that of its weight and bias, and in GPT-2 a few are hundreds of times the rest.
     pub(crate) fn importance(self, slot: &Slot, checkpoint: &Checkpoint) -> Result<Option<Vec<f32>>, Error> {
-        if slot.role != Output || matches!(self.0, Kind::Uniform(_)) {
+        if slot.role != Output || !matches!(self.0, Kind::Mixed(_)) {
             return Ok(None);
         }
         let mut squares = vec![0.0; checkpoint.config().width];
@@ -182,6 +216,9 @@ impl Recipe {
     /// The format that the tensor gets: the wanted one, or if its block does not divide a row, one at least as fine.
     pub(crate) fn format(self, slot: &Slot, config: &Config) -> Format {
         let wanted = self.wanted(slot, config);
+        if self.makes_a_folder() && !wanted.is_dense() {
+            return if paro::weight_tensors("", wanted, slot.matrix()).is_ok() { wanted } else { F16 };
+        }
         let with_small_blocks = match wanted {
             _ if slot.role == Output && matches!(self.0, Kind::Mixed(_)) => Q8_0,
             Q6K => Q8_0,
@@ -202,9 +239,13 @@ impl FromStr for Recipe {
         if let Some(mix) = MIXES.iter().find(|mix| mix.name.eq_ignore_ascii_case(name)) {
             return Ok(Self(Kind::Mixed(mix)));
         }
+        if let Some((name, scheme)) = SCHEMES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+            return Ok(Self(Kind::Folder(name, scheme)));
+        }
         name.parse().map(Self::uniform).map_err(|_| {
             let mut names: Vec<_> =
                 MIXES.iter().map(|mix| mix.name).chain(Format::ALL.iter().map(|f| f.name())).collect();
+            names.extend(SCHEMES.map(|(name, _)| name));
             names.sort_unstable();
             names.dedup();
             Error::Argument(format!("unknown type {name:?}; the formats and recipes are {}", names.join(", ")))
@@ -217,6 +258,7 @@ impl fmt::Display for Recipe {
         f.write_str(match self.0 {
             Kind::Uniform(format) => format.name(),
             Kind::Mixed(mix) => mix.name,
+            Kind::Folder(name, _) => name,
         })
     }
 }

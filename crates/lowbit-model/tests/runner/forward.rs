@@ -11,18 +11,18 @@ use crate::reference::Route;
 use crate::tiny::{ARCHITECTURES, CONTEXT, EXPERTS, Tiny, VOCAB};
 use crate::{assert_refused, reference};
 
-fn tokens(count: usize) -> Vec<u32> {
+pub fn tokens(count: usize) -> Vec<u32> {
     (0..count).map(|i| ((i * i * 31 + i * 7 + 3) % VOCAB) as u32).collect()
 }
 
-fn with_session<T>(path: &Path, device: &str, options: LoadOptions, work: impl FnOnce(&mut Session) -> T) -> T {
+pub fn with_session<T>(path: &Path, device: &str, options: LoadOptions, work: impl FnOnce(&mut Session) -> T) -> T {
     let stream = device.parse::<Device>().unwrap().stream().unwrap();
     let model = Model::load(&stream, &Checkpoint::open(path).unwrap(), options, &()).unwrap();
     work(&mut model.session(&stream).unwrap())
 }
 
 /// The logits after each token: the first `at_once` as a prompt, and the rest one by one.
-fn logits(session: &mut Session, tokens: &[u32], at_once: usize) -> Vec<f64> {
+pub fn logits(session: &mut Session, tokens: &[u32], at_once: usize) -> Vec<f64> {
     let mut all = Vec::new();
     session.append_with(&tokens[..at_once], |_, logits| all.extend(logits)).unwrap();
     for &token in &tokens[at_once..] {
@@ -35,7 +35,7 @@ fn logits(session: &mut Session, tokens: &[u32], at_once: usize) -> Vec<f64> {
 }
 
 #[track_caller]
-fn assert_close(got: &[f64], expected: &[f64], bound: f64, what: &str) {
+pub fn assert_close(got: &[f64], expected: &[f64], bound: f64, what: &str) {
     assert_eq!(got.len(), expected.len());
     let squares: f64 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
     let error = (squares / expected.iter().map(|b| b * b).sum::<f64>()).sqrt();
