@@ -4,12 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::peers::LLAMA_MANIFEST;
 use crate::shell::{Result, cargo, run};
 use crate::tools::{CLANG_FORMAT, Venv};
 
 /// The quickest first.
 pub fn run_all(venv: &Venv) -> Result<()> {
     run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    run(&mut cargo(&["fmt", "--check", "--manifest-path", LLAMA_MANIFEST]))?;
     let device_code = sources(Path::new("."), &["cu", "cuh", "cpp", "h"])?;
     run(Command::new(CLANG_FORMAT).args(["--dry-run", "--Werror"]).args(device_code))?;
     let python = sources(Path::new("."), &["py"])?;

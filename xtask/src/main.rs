@@ -1,6 +1,7 @@
 //! The project's checks. Each command first installs the tools that it needs.
 
 mod lint;
+mod peers;
 mod rocm;
 mod shell;
 mod tools;
@@ -17,7 +18,13 @@ const USAGE: &str = "usage: cargo xtask COMMAND
 
   test [--seed N]        every lint and test, with a seeded sample of the simulating and compiling
   test --all             the same with nothing left out, which takes hours
-  kernels [ARCH [NAME]]  compile the kernels, print their registers and shared memory, and fail on a spill";
+  kernels [ARCH [NAME]]  compile the kernels, print their registers and shared memory, and fail on a spill
+  peers cpu MODEL.gguf…  time lowbit and llama.cpp in turn, and compare their peak memory and perplexity
+      --json               print a line of JSON for each model
+      --threads N          [default: the physical cores that the process may use]
+      --rounds N           [default: 7]
+      --text FILE          the prompt, and what perplexity is measured on [default: LICENSE-APACHE]
+      --chunks N           of 512 tokens, for perplexity; 0 leaves it out [default: 4]";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args().skip(1).collect();
@@ -26,6 +33,7 @@ fn main() -> ExitCode {
         ["test", "--seed", seed] => test(Some(seed)),
         ["test", "--all"] => test(None),
         ["kernels", ref filters @ ..] if filters.len() <= 2 => kernels(filters),
+        ["peers", "cpu", ref args @ ..] => peers::cpu(args),
         _ => Err(USAGE.into()),
     };
     if let Err(error) = &result {

@@ -54,6 +54,11 @@ impl Stream {
         Ok(self)
     }
 
+    /// The threads of the host that run this stream's work: one for a GPU's.
+    pub fn threads(&self) -> usize {
+        if let Queue::Cpu(cpu) = &self.queue { cpu.threads() } else { 1 }
+    }
+
     /// The device that runs this stream's work.
     pub fn device(&self) -> &Device {
         &self.device

@@ -44,6 +44,10 @@ impl Cpu {
         self.pool = Pool::new(threads.min(host::logical_cores()));
     }
 
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
     /// Calls `work` once for each of `0..tasks`, on the stream's threads.
     pub fn run(&self, tasks: usize, work: impl Fn(usize) + Sync) {
         self.pool.run(tasks, &work);
