@@ -1,6 +1,7 @@
 //! Arguments that several commands share.
 
 use std::env::consts;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -29,6 +30,22 @@ impl DeviceArg {
 pub fn heading(device: &Device) -> String {
     let (version, system) = (env!("CARGO_PKG_VERSION"), [consts::OS, consts::ARCH].join(" "));
     format!("lowbit {version}, {system}, {device}: {}", device.description())
+}
+
+#[derive(clap::Args)]
+pub struct StreamArgs {
+    #[command(flatten)]
+    device: DeviceArg,
+    /// The most threads on the CPU [default: the physical cores that the process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+}
+
+impl StreamArgs {
+    pub fn open(&self) -> Result<Stream> {
+        let stream = self.device.open()?.stream()?;
+        self.threads.into_iter().try_fold(stream, Stream::with_threads).context("--threads")
+    }
 }
 
 #[derive(clap::Args)]

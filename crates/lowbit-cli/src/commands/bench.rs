@@ -3,11 +3,11 @@ use std::io::{self, Write};
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use lowbit::bench::{self, Limits, Measurement, Options, SUITES};
-use lowbit::{Activations, DType, Format};
+use lowbit::{Activations, DType, DeviceKind, Format};
 use serde_json::json;
 
 use super::bench_model;
-use crate::args::{DeviceArg, heading};
+use crate::args::{StreamArgs, heading};
 
 /// The suite that is the runner's and not the library's.
 const MODEL: &str = "model";
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    device: DeviceArg,
+    device: StreamArgs,
 }
 
 #[derive(clap::Args)]
@@ -79,11 +79,12 @@ pub fn run(args: Args) -> Result<()> {
     let suites = if args.suites.is_empty() { SUITES.iter().map(ToString::to_string).collect() } else { args.suites };
     let (model, suites): (Vec<_>, Vec<_>) = suites.into_iter().partition(|suite| suite.eq_ignore_ascii_case(MODEL));
     ensure!(args.layers.is_none() || !model.is_empty(), "--layers is for the suite {MODEL}");
-    let device = args.device.open()?;
-    let stream = device.stream()?;
+    let stream = args.device.open()?;
     let limits = Limits::measure(&stream)?;
     let (bandwidth, rate) = (limits.bandwidth / 1e9, limits.rate / 1e9);
-    let preamble = format!("{}\nlimits: {bandwidth:.0} GB/s, {rate:.0} Gop/s", heading(&device));
+    let on_cpu = stream.device().kind() == DeviceKind::Cpu;
+    let threads = if on_cpu { format!(" (threads: {})", stream.threads()) } else { String::new() };
+    let preamble = format!("{}\nlimits: {bandwidth:.0} GB/s, {rate:.0} Gop/s{threads}", heading(stream.device()));
     if args.json {
         writeln!(io::stderr(), "{preamble}")?;
     } else if suites.is_empty() {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use lowbit_formats::imatrix::Sample;
 
-use crate::args::{DeviceArg, LoadArgs, TextArgs, open_model, require_output};
+use crate::args::{LoadArgs, StreamArgs, TextArgs, open_model, require_output};
 use crate::progress::Bar;
 
 /// Measure an importance matrix on a text, as llama-imatrix does
@@ -20,13 +20,13 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
-    device: DeviceArg,
+    device: StreamArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     require_output(&args.out, &[&args.model, &args.text.path])?;
     let text = args.text.read()?;
-    let stream = args.device.open()?.stream()?;
+    let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
     let chunks = args.text.cut(&text, &checkpoint)?;
     let imatrix = args.load.load(&stream, checkpoint)?.importance(&stream, &chunks, &Bar::default())?;

@@ -5,7 +5,7 @@ use anyhow::Result;
 use lowbit_model::perplexity;
 use serde_json::json;
 
-use crate::args::{DeviceArg, LoadArgs, TextArgs, open_model};
+use crate::args::{LoadArgs, StreamArgs, TextArgs, open_model};
 use crate::progress::Bar;
 
 /// Measure a model's perplexity on a text, as llama-perplexity does
@@ -21,12 +21,12 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
-    device: DeviceArg,
+    device: StreamArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let text = args.text.read()?;
-    let stream = args.device.open()?.stream()?;
+    let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
     let chunks = args.text.cut(&text, &checkpoint)?;
     let model = args.load.load(&stream, checkpoint)?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use lowbit::Device;
 use lowbit_model::{Message, Role, Sampler, Session, Tokenizer, decode_text};
 
-use crate::args::{DeviceArg, LoadArgs, open_model};
+use crate::args::{LoadArgs, StreamArgs, open_model};
 
 /// Generate text, or with no prompt on a terminal, chat
 #[derive(clap::Args)]
@@ -35,12 +35,12 @@ pub struct Args {
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
-    device: DeviceArg,
+    device: StreamArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let sampler = Sampler::new(args.temp, args.top_p, args.seed)?;
-    let stream = args.device.open()?.stream()?;
+    let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
     let tokenizer = checkpoint.tokenizer()?;
     let mut dialogue = Dialogue { tokenizer: &tokenizer, messages: Vec::new(), raw: args.raw };
