@@ -124,6 +124,14 @@ impl Store {
         self.tensors.len()
     }
 
+    pub fn release(&self) {
+        #[cfg(target_os = "linux")]
+        for part in &self.parts {
+            // SAFETY: the map is shared with the file and never written, so a page that is read again has the same bytes.
+            let _ = unsafe { part.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
+    }
+
     pub fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
     }
@@ -157,6 +165,11 @@ macro_rules! tensor_methods {
         /// The tensor of this name. Fails if there is none, or if its type is no [`Format`](crate::Format).
         pub fn tensor(&self, name: &str) -> $crate::Result<$crate::TensorData<'_>> {
             self.store.tensor(name)
+        }
+
+        /// On Linux, takes what has been read out of the process's memory. It is mapped again when it is next read.
+        pub fn release(&self) {
+            self.store.release();
         }
 
         /// Whether there is a tensor of this name, of any type.

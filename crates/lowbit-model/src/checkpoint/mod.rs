@@ -209,6 +209,15 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Lets go of the pages of its files that have been read.
+    pub(crate) fn release(&self) {
+        match &self.source {
+            Source::Gguf(file) => file.release(),
+            Source::Folder { weights, .. } => weights.release(),
+            Source::Random(_) => {}
+        }
+    }
+
     pub(crate) fn entries(&self) -> &[Entry] {
         &self.entries
     }

@@ -218,6 +218,8 @@ impl<'a> Loader<'a> {
 
     fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
         let (checkpoint, format) = (self.checkpoint, self.format(entry));
+        // Or the whole model would be resident twice.
+        checkpoint.release();
         let bytes = match self.options.recipe {
             Some(recipe) if format != entry.format || entry.is_rotated() => {
                 checkpoint.read_as(entry, format, recipe.importance(&entry.slot, checkpoint)?.as_deref())?
