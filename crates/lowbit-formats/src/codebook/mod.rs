@@ -6,6 +6,19 @@ pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 1
 /// Twice the value of each E2M1 code, as `mxfp4` and `nvfp4` unpack it.
 pub const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
+/// Half the value of each scale byte of `nvfp4`, in rising order up to the NaN at 0x7F, which ggml reads as zero. It
+/// ignores the top bit, and reads the NaN that has it by the rule for numbers.
+pub static NVFP4_FACTORS: [f32; 256] = {
+    let (mut factors, mut byte) = ([0.0; 256], 0);
+    while byte < 256 {
+        let low = byte % 128;
+        let units = if low < 8 { low } else { (8 + low % 8) << (low / 8 - 1) };
+        factors[byte] = if byte == 0x7F { 0.0 } else { units as f32 / 1024.0 };
+        byte += 1;
+    }
+    factors
+};
+
 /// The points of `iq1_s` and `iq1_m`.
 pub static IQ1_S_GRID: [[i8; 8]; 2048] = grid(include_str!("iq1_s.txt"), &[-1, 0, 1]);
 /// The points of `iq2_xxs`.

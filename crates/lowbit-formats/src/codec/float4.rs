@@ -2,7 +2,7 @@
 
 use super::bits::{Plane, look_up, places};
 use super::{Codec, Scale};
-use crate::codebook::E2M1_DOUBLED;
+use crate::codebook::{E2M1_DOUBLED, NVFP4_FACTORS};
 use crate::search::{Block, Target, levels::E2m1, symmetric};
 
 /// `mxfp4`: a power of two (E8M0), codes.
@@ -47,22 +47,9 @@ pub(crate) struct Nvfp4;
 impl Nvfp4 {
     const NAN: u8 = 0x7F;
 
-    /// Half the value of each byte below [`Self::NAN`], in rising order; ggml reads the NaN as zero.
-    const FACTORS: [f32; 128] = {
-        let mut factors = [0.0; 128];
-        let mut byte = 0;
-        while byte < Self::NAN as usize {
-            let units = if byte < 8 { byte } else { (8 + byte % 8) << (byte / 8 - 1) };
-            factors[byte] = units as f32 / 1024.0;
-            byte += 1;
-        }
-        factors
-    };
-
     #[inline(always)]
     fn factor(byte: u8) -> f32 {
-        // Only the NaN with a clear top bit is special: the other is read by the rule for numbers.
-        if byte == 0xFF { 240.0 } else { Self::FACTORS[usize::from(byte & 0x7F)] }
+        NVFP4_FACTORS[usize::from(byte)]
     }
 }
 
@@ -78,7 +65,7 @@ impl Codec for Nvfp4 {
 
     #[inline(always)]
     fn search(target: Target, block: &mut Block) {
-        let factors = &Self::FACTORS[..Self::NAN.into()];
+        let factors = &NVFP4_FACTORS[..Self::NAN.into()];
         for (j, group) in target.groups(16).enumerate() {
             let unclipped = factors.partition_point(|factor| 12.0 * factor < group.peak().abs()) as u8;
             if unclipped == Self::NAN {

@@ -3,10 +3,11 @@
 use std::hint::black_box;
 
 use lowbit_gpu::{In, Out, Template, kernel_args, source};
-use rayon::prelude::*;
 
 use super::{COLD_BYTES, Measurement, require_hardware, time};
 use crate::check::Random;
+use crate::cpu::Cpu;
+use crate::cpu::simd::{Simd, with_simd};
 use crate::stream::Queue;
 use crate::{DType, Format, Linear, Result, Stream, Tensor, Weight};
 
@@ -36,7 +37,10 @@ impl Limits {
     /// Takes about a second.
     pub fn measure(stream: &Stream) -> Result<Self> {
         require_hardware(stream)?;
-        let Queue::Gpu(queue) = &stream.queue else { return Self::of_cpu(stream) };
+        let queue = match &stream.queue {
+            Queue::Cpu(cpu) => return Self::of_cpu(stream, cpu),
+            Queue::Gpu(queue) => queue,
+        };
         let (gpu, bytes, sample) = (queue.gpu(), 4 * COLD_BYTES, 1 << 20);
         let mut data = Tensor::zeros(stream, DType::Bf16, [bytes / 2])?;
         data.view_mut()
@@ -64,23 +68,41 @@ impl Limits {
         Ok(Self { bandwidth, rate: waves * (rounds * 2 * 16 * 64 * 64) as f64 / time })
     }
 
-    fn of_cpu(stream: &Stream) -> Result<Self> {
-        let words = vec![1u64; 2 * COLD_BYTES / 8];
-        let sum = |words: &[u64]| words.iter().fold(0, |sum, word| sum ^ word);
-        let read = time(stream, 1, |_| {
-            black_box(black_box(&words).par_chunks(1 << 16).map(sum).sum::<u64>());
-            Ok(())
-        })?;
+    fn of_cpu(stream: &Stream, cpu: &Cpu) -> Result<Self> {
+        let (bytes, read) = (2 * COLD_BYTES, read_seconds(stream, cpu, 2 * COLD_BYTES)?);
         let (size, mut random) = (512, Random::named("limits"));
         let weight = Weight::quantize(stream, &random.gaussian(size * size, DType::F32), [size, size], Format::Q8_0)?;
         let x = Tensor::from_slice(stream, &random.gaussian(size * size, DType::F32), [size, size])?;
         let mut y = Tensor::zeros(stream, DType::F32, [size, size])?;
         let multiply = time(stream, 1, |_| Linear::new(&weight).run(stream, &x, &mut y))?;
-        Ok(Self { bandwidth: (8 * words.len()) as f64 / read, rate: (2 * size.pow(3)) as f64 / multiply })
+        Ok(Self { bandwidth: bytes as f64 / read, rate: (2 * size.pow(3)) as f64 / multiply })
     }
 
     /// The least time that these limits allow a case, over the time that it took.
     pub fn share(&self, case: &Measurement) -> f64 {
         (case.bytes / self.bandwidth).max(case.operations / self.rate) / case.seconds
     }
+}
+
+/// The CPU reads fastest from huge pages, with each thread at several places at once and asking ahead.
+fn read_seconds(stream: &Stream, cpu: &Cpu, bytes: usize) -> Result<f64> {
+    const STREAM: usize = 1 << 20;
+    let (isa, mut memory) = (cpu.isa, cpu.plot(bytes)?);
+    memory.fill(1);
+    time(stream, 1, |_| {
+        cpu.run_chunks(&mut memory, 4 * STREAM, |_, streams| {
+            with_simd!(isa, simd => {
+                let mut sum = simd.word(0);
+                for at in (0..STREAM).step_by(128) {
+                    for lines in streams.chunks_exact(STREAM).map(|stream| &stream[at..at + 128]) {
+                        simd.prefetch(lines.as_ptr().wrapping_add(1024));
+                        simd.prefetch(lines.as_ptr().wrapping_add(1024 + 64));
+                        sum = sum ^ simd.load_words(lines) ^ simd.load_u16(&lines[64..]);
+                    }
+                }
+                black_box(sum);
+            });
+        });
+        Ok(())
+    })
 }

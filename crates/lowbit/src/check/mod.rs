@@ -18,6 +18,7 @@ pub use survey::kernels;
 pub(crate) use trial::{Trial, bound, relative_error};
 
 use crate::cpu::simd::Isa;
+use crate::stream::Queue;
 use crate::{Device, Error, Result, ops};
 
 /// One check, named `op/what`. Its random inputs follow from its name.
@@ -53,7 +54,7 @@ pub(crate) enum Needs {
     Hopper,
     /// The speed of real hardware.
     Hardware,
-    /// The CPU, with the instruction set of this name.
+    /// The CPU, with the instruction set of this name, which the case's stream then uses.
     Instructions(&'static str),
 }
 
@@ -121,7 +122,12 @@ impl Case {
             return Outcome::Skipped(obstacle);
         }
         let attempt = || {
-            let stream = device.stream()?;
+            let mut stream = device.stream()?;
+            for needs in &self.needs {
+                if let (Needs::Instructions(name), Queue::Cpu(cpu)) = (needs, &mut stream.queue) {
+                    cpu.isa = Isa::named(name).expect("or it would be an obstacle");
+                }
+            }
             let mut trial = Trial::new(&stream, &self.name);
             trial.random.hollow = device.0.as_ref().is_some_and(|gpu| gpu.driver() == lowbit_gpu::Driver::Survey);
             (self.body)(&mut trial)?;

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 
 use super::{Fenced, Outcome, Placement, Random};
+use crate::cpu::Cpu;
+use crate::stream::Queue;
 use crate::{DType, Device, Result, Stream, Tensor, ViewMut};
 
 /// A case's stream, random numbers and findings. A case that compares nothing fails.
@@ -43,6 +45,15 @@ impl<'a> Trial<'a> {
             None if self.comparisons == 0 => Outcome::Failed("compared nothing".to_owned()),
             None => Outcome::Passed { error: self.worst },
         }
+    }
+
+    /// Another stream like this one, which is the CPU's, with so many threads however few cores there are.
+    pub fn with_threads(&self, threads: usize) -> Result<Stream> {
+        let (Queue::Cpu(cpu), mut stream) = (&self.stream.queue, self.stream.device().stream()?) else {
+            unreachable!("the case needs the CPU")
+        };
+        stream.queue = Queue::Cpu(Cpu::with(cpu.isa, threads));
+        Ok(stream)
     }
 
     /// Says what the following comparisons are of, for the message of one that fails.

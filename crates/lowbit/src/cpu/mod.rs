@@ -1,15 +1,20 @@
 //! What ops on the CPU share: threads, scratch memory and vector instructions.
 
+mod arena;
 mod bytes;
 mod floats;
 mod host;
+pub(crate) mod math;
 mod pool;
 pub(crate) mod rows;
 pub(crate) mod simd;
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use arena::Arena;
+pub(crate) use arena::Plot;
 use bytemuck::Pod;
 pub(crate) use bytes::HostBytes;
 pub(crate) use floats::{Reader, Writer};
@@ -27,6 +32,7 @@ pub(crate) struct Cpu {
     pub isa: Isa,
     pool: Pool,
     scratch: RefCell<Option<HostBytes>>,
+    arena: RefCell<Arena>,
     fault: Cell<Option<Fault>>,
 }
 
@@ -36,7 +42,13 @@ impl Cpu {
     }
 
     pub fn with(isa: Isa, threads: usize) -> Self {
-        Self { isa, pool: Pool::new(threads), scratch: RefCell::new(None), fault: Cell::new(None) }
+        Self {
+            isa,
+            pool: Pool::new(threads),
+            scratch: RefCell::new(None),
+            arena: RefCell::default(),
+            fault: Cell::new(None),
+        }
     }
 
     /// Threads beyond those that can run at once would only take turns, so they are not started.
@@ -50,7 +62,34 @@ impl Cpu {
 
     /// Calls `work` once for each of `0..tasks`, on the stream's threads.
     pub fn run(&self, tasks: usize, work: impl Fn(usize) + Sync) {
-        self.pool.run(tasks, &work);
+        self.pool.run(tasks, &|task, _| work(task));
+    }
+
+    /// Like [`run`](Self::run), and lends each task `len` floats of the stream's scratch memory.
+    pub fn run_with_room(&self, tasks: usize, len: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> Result<()> {
+        // Threads share no cache line, nor the pair of lines that a core fetches.
+        let stride = len.next_multiple_of(16) + 32;
+        let mut rooms = self.scratch::<f32>(stride.saturating_mul(if tasks > 1 { self.threads() } else { 1 }))?;
+        let first = AtomicPtr::new(rooms.as_mut_ptr());
+        self.pool.run(tasks, &|task, thread| {
+            let first = first.load(Ordering::Relaxed);
+            // SAFETY: `rooms` is borrowed throughout and has one for this thread, which runs one task at a time. A
+            // single task runs on thread 0.
+            work(task, unsafe { std::slice::from_raw_parts_mut(first.add(thread * stride), len) });
+        });
+        Ok(())
+    }
+
+    /// Shares out `0..items` in ranges of at least about `least`, each with `len` floats of scratch memory.
+    pub fn run_ranges(
+        &self,
+        items: usize,
+        least: usize,
+        len: usize,
+        work: impl Fn(Range<usize>, &mut [f32]) + Sync,
+    ) -> Result<()> {
+        let tasks = items.div_ceil(self.share(items, least));
+        self.run_with_room(tasks, len, |task, room| work(part(&(0..items), tasks, task), room))
     }
 
     /// How many of `items` to give each task, when fewer than `least` are not worth handing to another thread.
@@ -78,6 +117,11 @@ impl Cpu {
         Ok(RefMut::map(scratch, |scratch| bytemuck::cast_slice_mut(&mut scratch.insert(memory)[..bytes])))
     }
 
+    /// Zeroed memory for a weight.
+    pub fn plot(&self, len: usize) -> Result<Plot> {
+        self.arena.borrow_mut().zeros(len)
+    }
+
     /// Sets the error word, so that a bad index is reported at the same point as on a GPU.
     pub fn report(&self, fault: Fault) {
         self.fault.set(Some(fault));
@@ -86,6 +130,12 @@ impl Cpu {
     pub fn take_fault(&self) -> Result<()> {
         self.fault.take().map_or(Ok(()), |fault| Err(Fault::error(fault as u32)))
     }
+}
+
+/// One of `count` nearly equal parts of a range.
+pub(crate) fn part(whole: &Range<usize>, count: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| whole.start + index * (whole.len() / count) + index.min(whole.len() % count);
+    start(index)..start(index + 1)
 }
 
 pub(crate) fn description() -> String {

@@ -41,7 +41,7 @@ struct Board {
 
 struct Job<'a> {
     tasks: usize,
-    work: &'a (dyn Fn(usize) + Sync),
+    work: &'a (dyn Fn(usize, usize) + Sync),
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -55,10 +55,11 @@ impl Pool {
         self.threads
     }
 
-    /// Calls `work` once for each of `0..tasks`. A panic in one is resumed here after all have ended.
-    pub fn run(&self, tasks: usize, work: &(dyn Fn(usize) + Sync)) {
+    /// Calls `work` once for each of `0..tasks`, with the number of its thread, which is 0 for the caller. A panic in
+    /// one is resumed here after all have ended.
+    pub fn run(&self, tasks: usize, work: &(dyn Fn(usize, usize) + Sync)) {
         if tasks <= 1 || self.threads <= 1 {
-            return (0..tasks).for_each(work);
+            return (0..tasks).for_each(|task| work(task, 0));
         }
         let (board, workers) = (&*self.board, self.workers.get_or_init(|| self.spawn()));
         let job = Job { tasks, work, panic: Mutex::new(None) };
@@ -68,7 +69,7 @@ impl Pool {
         if board.sleepers.load(SeqCst) > 0 {
             workers.iter().for_each(Thread::unpark);
         }
-        board.drain();
+        board.drain(0);
         while !poll(|| board.unfinished.load(Acquire) == 0) {
             thread::yield_now();
         }
@@ -81,7 +82,7 @@ impl Pool {
     fn spawn(&self) -> Vec<Thread> {
         let spawn = |index| {
             let board = self.board.clone();
-            thread::Builder::new().name(format!("lowbit-{index}")).spawn(move || board.serve()).ok()
+            thread::Builder::new().name(format!("lowbit-{index}")).spawn(move || board.serve(index)).ok()
         };
         (1..self.threads).map_while(spawn).map(|handle| handle.thread().clone()).collect()
     }
@@ -100,11 +101,11 @@ impl Board {
     }
 
     /// Runs tasks until none is left to begin.
-    fn drain(&self) {
+    fn drain(&self, thread: usize) {
         while let Ok(left @ 1..) = usize::try_from(self.unclaimed.fetch_sub(1, Acquire)) {
             // SAFETY: the claim makes one task ours, and `run` keeps the job alive and posted until that task ends.
             let job = unsafe { &*self.job.load(Relaxed) };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(job.tasks - left)))
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(job.tasks - left, thread)))
                 && let Ok(mut first) = job.panic.lock()
             {
                 first.get_or_insert(panic);
@@ -113,11 +114,11 @@ impl Board {
         }
     }
 
-    fn serve(&self) {
+    fn serve(&self, index: usize) {
         let mut idle_since = None;
         while !self.closed.load(SeqCst) {
             if poll(|| self.has_work()) {
-                self.drain();
+                self.drain(index);
                 idle_since = None;
             } else if idle_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
                 thread::yield_now();
@@ -152,7 +153,7 @@ mod tests {
 
     fn each_task_runs_once(pool: &Pool, tasks: usize) {
         let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
-        pool.run(tasks, &|task| _ = runs[task].fetch_add(1, Relaxed));
+        pool.run(tasks, &|task, _| _ = runs[task].fetch_add(1, Relaxed));
         assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
     }
 
@@ -170,7 +171,12 @@ mod tests {
     fn workers_sleep_wake_and_leave() {
         let (pool, all_three) = (Pool::new(3), Barrier::new(3));
         for _ in 0..2 {
-            pool.run(3, &|_| _ = all_three.wait());
+            let numbers = AtomicUsize::new(0);
+            pool.run(3, &|_, thread| {
+                numbers.fetch_add(1 << thread, Relaxed);
+                all_three.wait();
+            });
+            assert_eq!(numbers.into_inner(), 0b111);
             while pool.board.sleepers.load(SeqCst) < 2 {
                 thread::sleep(PATIENCE);
             }
@@ -185,7 +191,7 @@ mod tests {
     #[test]
     fn a_panic_on_any_thread_reaches_the_caller() {
         let (pool, both) = (Pool::new(2), Barrier::new(2));
-        let fail = |_| {
+        let fail = |_, _| {
             both.wait();
             panic!("on purpose")
         };

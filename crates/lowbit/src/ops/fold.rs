@@ -35,11 +35,14 @@ pub(super) fn fold<const RANK: usize>(op: &'static str, views: &[Option<View>], 
 /// The indices of the rows of a folded shape.
 pub(super) fn rows<const RANK: usize>(shape: &[usize]) -> impl Iterator<Item = [usize; RANK]> + use<RANK> {
     let sizes: [usize; RANK] = std::array::from_fn(|dim| if dim < RANK - 1 { shape[dim] } else { 1 });
-    (0..sizes.iter().product()).map(move |mut row: usize| {
-        let mut at = sizes;
-        for index in at.iter_mut().rev() {
-            (*index, row) = (row % *index, row / *index);
-        }
-        at
-    })
+    (0..sizes.iter().product()).map(move |index| row(&sizes, index))
+}
+
+/// Where one of those rows starts.
+pub(super) fn row<const RANK: usize>(shape: &[usize; RANK], mut index: usize) -> [usize; RANK] {
+    let mut at = [0; RANK];
+    for (place, size) in at.iter_mut().zip(shape).rev().skip(1) {
+        (*place, index) = (index % size, index / size);
+    }
+    at
 }

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
 use lowbit_gpu::{Buffer, Gpu, In, Out};
 
+use super::layout::MAX_RANK;
 use super::{DType, Element, Layout};
 use crate::error::require;
 use crate::{Device, Result, Stream};
@@ -105,8 +107,8 @@ macro_rules! common_to_views {
                 stream: &Stream,
                 op: &'static str,
                 name: &'static str,
-            ) -> Result<Vec<usize>> {
-                let (dtype, mut shape) = (self.dtype, self.shape().to_vec());
+            ) -> Result<ArrayVec<usize, MAX_RANK>> {
+                let (dtype, mut shape) = (self.dtype, ArrayVec::from_iter(self.shape().iter().copied()));
                 let fits = dtype.is_float() || dtype.is_encoded();
                 require!(fits, DType, op, "{name} is {dtype}, not a float type, fp8, q8_0 or q4_0");
                 self.require_on(stream, op, name)?;

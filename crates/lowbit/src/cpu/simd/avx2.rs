@@ -23,6 +23,26 @@ impl Avx2 {
     }
 }
 
+/// Three rounds, each of which halves the number of vectors and the lanes that belong to one sum.
+///
+/// # Safety
+/// The processor has AVX.
+#[inline(always)]
+pub(super) unsafe fn totals(mut v: [__m256; 8]) -> [f32; 8] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for i in 0..4 {
+            v[i] =
+                _mm256_add_ps(_mm256_unpacklo_ps(v[2 * i], v[2 * i + 1]), _mm256_unpackhi_ps(v[2 * i], v[2 * i + 1]));
+        }
+        for i in 0..2 {
+            let (a, b) = (v[2 * i], v[2 * i + 1]);
+            v[i] = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0xEE>(a, b));
+        }
+        cast(_mm256_add_ps(_mm256_permute2f128_ps::<0x20>(v[0], v[1]), _mm256_permute2f128_ps::<0x31>(v[0], v[1])))
+    }
+}
+
 /// Calls intrinsics that touch no memory.
 macro_rules! avx2 {
     ($call:expr) => {
@@ -32,6 +52,8 @@ macro_rules! avx2 {
 }
 
 operators! { Words:
+    Add<Self>::add(a, b) => Self(avx2!(_mm256_add_epi32(a.0, b.0)));
+    Mul<Self>::mul(a, b) => Self(avx2!(_mm256_mullo_epi32(a.0, b.0)));
     BitAnd<Self>::bitand(a, b) => Self(avx2!(_mm256_and_si256(a.0, b.0)));
     BitOr<Self>::bitor(a, b) => Self(avx2!(_mm256_or_si256(a.0, b.0)));
     BitXor<Self>::bitxor(a, b) => Self(avx2!(_mm256_xor_si256(a.0, b.0)));
@@ -42,6 +64,14 @@ operators! { Words:
 operators! { Floats:
     Add<Self>::add(a, b) => Self(avx2!(_mm256_add_ps(a.0, b.0)));
     Mul<Self>::mul(a, b) => Self(avx2!(_mm256_mul_ps(a.0, b.0)));
+}
+
+impl Avx2 {
+    #[inline(always)]
+    fn lanes(self, values: [u32; 8]) -> Words {
+        let [a, b, c, d, e, f, g, h]: [i32; 8] = cast(values);
+        Words(avx2!(_mm256_setr_epi32(a, b, c, d, e, f, g, h)))
+    }
 }
 
 impl Simd for Avx2 {
@@ -75,6 +105,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn load_u16(self, bytes: &[u8]) -> Words {
+        let halves = pod_read_unaligned(&bytes[..16]);
+        Words(avx2!(_mm256_cvtepu16_epi32(halves)))
+    }
+
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8]) -> Words {
+        let bytes = cast([pod_read_unaligned::<u64>(&bytes[..8]), 0]);
+        Words(avx2!(_mm256_cvtepu8_epi32(bytes)))
+    }
+
+    #[inline(always)]
     fn load_f32(self, bytes: &[u8]) -> Floats {
         Floats(pod_read_unaligned(&bytes[..32]))
     }
@@ -83,12 +125,6 @@ impl Simd for Avx2 {
     fn load_f16(self, bytes: &[u8]) -> Floats {
         let halves = pod_read_unaligned(&bytes[..16]);
         Floats(avx2!(_mm256_cvtph_ps(halves)))
-    }
-
-    #[inline(always)]
-    fn load_bf16(self, bytes: &[u8]) -> Floats {
-        let halves = pod_read_unaligned(&bytes[..16]);
-        Floats(cast(avx2!(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves)))))
     }
 
     #[inline(always)]
@@ -104,6 +140,53 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn convert(self, words: Words) -> Floats {
         Floats(avx2!(_mm256_cvtepi32_ps(words.0)))
+    }
+
+    #[inline(always)]
+    fn as_floats(self, words: Words) -> Floats {
+        Floats(cast(words.0))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Words, b: Words) -> Words {
+        Words(avx2!(_mm256_max_epi32(a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], places: Words) -> Words {
+        Words(avx2!(_mm256_shuffle_epi8(cast([table; 2]), places.0)))
+    }
+
+    /// Plain loads are faster than the gather instruction on many of the processors that stop at AVX2.
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], places: Words) -> Words {
+        const { assert!(N.is_power_of_two()) };
+        let (places, mut entries) = (cast::<_, [u32; 8]>((places & self.word(N as u32 - 1)).0), [0; 8]);
+        for (entry, place) in entries.iter_mut().zip(&places) {
+            // SAFETY: the place was masked to the table's length. Being volatile, it comes through memory, which is
+            // cheaper than taking it out of a vector.
+            *entry = unsafe { *table.get_unchecked((&raw const *place).read_volatile() as usize) };
+        }
+        self.lanes(entries)
+    }
+
+    #[inline(always)]
+    fn gather_by_byte(self, table: &[u32; 256], bytes: &[u8], byte: usize) -> Words {
+        let (bytes, mut entries) = (&bytes[..32], [0; 8]);
+        for (lane, entry) in entries.iter_mut().enumerate() {
+            *entry = table[usize::from(bytes[4 * lane + byte])];
+        }
+        self.lanes(entries)
+    }
+
+    #[inline(always)]
+    fn totals(self, vectors: [Floats; 8]) -> [f32; 8] {
+        let mut registers = [vectors[0].0; 8];
+        for (register, vector) in registers.iter_mut().zip(vectors) {
+            *register = vector.0;
+        }
+        // SAFETY: there is an `Avx2`.
+        unsafe { totals(registers) }
     }
 
     #[inline(always)]

@@ -25,7 +25,7 @@ impl Avx512 {
     }
 }
 
-/// Calls intrinsics that touch no memory, for each register of a pair.
+/// Calls intrinsics that touch no memory but what their callers vouch for, for each register of a pair.
 macro_rules! both {
     ($i:pat => $call:expr) => {
         // SAFETY: there is an `Avx512`, or a vector that one has made, so the processor has the instructions.
@@ -45,6 +45,8 @@ macro_rules! both {
 }
 
 operators! { Words:
+    Add<Self>::add(a, b) => Self(both!(i => _mm512_add_epi32(a.0[i], b.0[i])));
+    Mul<Self>::mul(a, b) => Self(both!(i => _mm512_mullo_epi32(a.0[i], b.0[i])));
     BitAnd<Self>::bitand(a, b) => Self(both!(i => _mm512_and_si512(a.0[i], b.0[i])));
     BitOr<Self>::bitor(a, b) => Self(both!(i => _mm512_or_si512(a.0[i], b.0[i])));
     BitXor<Self>::bitxor(a, b) => Self(both!(i => _mm512_xor_si512(a.0[i], b.0[i])));
@@ -90,21 +92,26 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn load_u16(self, bytes: &[u8]) -> Words {
+        let halves = load_halves(bytes);
+        Words(both!(i => _mm512_cvtepu16_epi32(halves[i])))
+    }
+
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8]) -> Words {
+        let bytes: [__m128i; 2] = pod_read_unaligned(&bytes[..32]);
+        Words(both!(i => _mm512_cvtepu8_epi32(bytes[i])))
+    }
+
+    #[inline(always)]
     fn load_f32(self, bytes: &[u8]) -> Floats {
-        let words = self.load_words(bytes);
-        Floats(both!(i => _mm512_castsi512_ps(words.0[i])))
+        self.as_floats(self.load_words(bytes))
     }
 
     #[inline(always)]
     fn load_f16(self, bytes: &[u8]) -> Floats {
         let halves = load_halves(bytes);
         Floats(both!(i => _mm512_cvtph_ps(halves[i])))
-    }
-
-    #[inline(always)]
-    fn load_bf16(self, bytes: &[u8]) -> Floats {
-        let halves = load_halves(bytes);
-        Floats(both!(i => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves[i])))))
     }
 
     #[inline(always)]
@@ -123,6 +130,43 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn convert(self, words: Words) -> Floats {
         Floats(both!(i => _mm512_cvtepi32_ps(words.0[i])))
+    }
+
+    #[inline(always)]
+    fn as_floats(self, words: Words) -> Floats {
+        Floats(both!(i => _mm512_castsi512_ps(words.0[i])))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Words, b: Words) -> Words {
+        Words(both!(i => _mm512_max_epi32(a.0[i], b.0[i])))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], places: Words) -> Words {
+        Words(both!(i => _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), places.0[i])))
+    }
+
+    /// The loads stay in the table, because the places are masked to its length.
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], places: Words) -> Words {
+        const { assert!(N.is_power_of_two()) };
+        let places = places & self.word(N as u32 - 1);
+        Words(both!(i => _mm512_i32gather_epi32::<4>(places.0[i], table.as_ptr().cast())))
+    }
+
+    #[inline(always)]
+    fn totals(self, vectors: [Floats; 8]) -> [f32; 8] {
+        // SAFETY: there is an `Avx512`, whose instructions include those of AVX.
+        unsafe {
+            let mut folded = [_mm256_setzero_ps(); 8];
+            for (folded, Floats([a, b])) in folded.iter_mut().zip(vectors) {
+                let sum = _mm512_add_ps(a, b);
+                let upper = _mm256_castpd_ps(_mm512_extractf64x4_pd::<1>(_mm512_castps_pd(sum)));
+                *folded = _mm256_add_ps(_mm512_castps512_ps256(sum), upper);
+            }
+            super::avx2::totals(folded)
+        }
     }
 
     #[inline(always)]

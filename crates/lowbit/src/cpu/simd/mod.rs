@@ -11,13 +11,18 @@ mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr};
 
+/// What every [`Simd::LANES`] divides.
+pub(crate) const MAX_LANES: usize = 32;
+
 /// An instruction set. A value of the type proves that the processor has it.
 pub(crate) trait Simd: Copy {
-    /// Lanes in a vector, each of 32 bits. It divides 32.
+    /// Lanes in a vector, each of 32 bits.
     const LANES: usize;
 
-    /// An i32, or four bytes, in each lane. `>>` keeps the sign.
+    /// An i32, or four bytes, in each lane. `>>` keeps the sign, and `+` and `*` wrap around.
     type Words: Copy
+        + Add<Output = Self::Words>
+        + Mul<Output = Self::Words>
         + BitAnd<Output = Self::Words>
         + BitOr<Output = Self::Words>
         + BitXor<Output = Self::Words>
@@ -33,14 +38,20 @@ pub(crate) trait Simd: Copy {
 
     // Loads and stores touch the start of the slice, and panic if it is too short.
     fn load_words(self, bytes: &[u8]) -> Self::Words;
+    fn load_u16(self, bytes: &[u8]) -> Self::Words;
+    fn load_u8(self, bytes: &[u8]) -> Self::Words;
     fn load_f32(self, bytes: &[u8]) -> Self::Floats;
     fn load_f16(self, bytes: &[u8]) -> Self::Floats;
-    fn load_bf16(self, bytes: &[u8]) -> Self::Floats;
     fn store(self, values: Self::Floats, out: &mut [f32]);
 
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Floats {
         self.load_f32(bytemuck::cast_slice(values))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Self::Floats {
+        self.as_floats(self.load_u16(bytes) << 16)
     }
 
     /// Asks for the cache line at an address, which need not be valid.
@@ -49,6 +60,27 @@ pub(crate) trait Simd: Copy {
 
     /// Each i32 as an f32.
     fn convert(self, words: Self::Words) -> Self::Floats;
+
+    /// The floats that have these bits.
+    fn as_floats(self, words: Self::Words) -> Self::Floats;
+
+    /// The larger i32 in each lane.
+    fn max(self, a: Self::Words, b: Self::Words) -> Self::Words;
+
+    /// The table's entry for each byte, all of which are below 16.
+    fn look_up(self, table: [u8; 16], places: Self::Words) -> Self::Words;
+
+    /// The table's entry for each lane, modulo its length, which is a power of two.
+    fn gather<const N: usize>(self, table: &[u32; N], places: Self::Words) -> Self::Words;
+
+    /// The table's entry for one byte of each of the words in `bytes`.
+    #[inline(always)]
+    fn gather_by_byte(self, table: &[u32; 256], bytes: &[u8], byte: usize) -> Self::Words {
+        self.gather(table, self.load_words(bytes) >> (8 * byte))
+    }
+
+    /// The sum of the lanes of each vector.
+    fn totals(self, vectors: [Self::Floats; 8]) -> [f32; 8];
 
     /// `a * b + c`, rounded once where the processor can.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;

@@ -18,6 +18,8 @@ pub(crate) struct Words([i32; LANES]);
 pub(crate) struct Floats([f32; LANES]);
 
 operators! { Words:
+    Add<Self>::add(a, b) => Self(from_fn(|i| a.0[i].wrapping_add(b.0[i])));
+    Mul<Self>::mul(a, b) => Self(from_fn(|i| a.0[i].wrapping_mul(b.0[i])));
     BitAnd<Self>::bitand(a, b) => Self(from_fn(|i| a.0[i] & b.0[i]));
     BitOr<Self>::bitor(a, b) => Self(from_fn(|i| a.0[i] | b.0[i]));
     BitXor<Self>::bitxor(a, b) => Self(from_fn(|i| a.0[i] ^ b.0[i]));
@@ -56,6 +58,16 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_u16(self, bytes: &[u8]) -> Words {
+        Words(pod_read_unaligned::<[u16; LANES]>(&bytes[..2 * LANES]).map(i32::from))
+    }
+
+    #[inline(always)]
+    fn load_u8(self, bytes: &[u8]) -> Words {
+        Words(pod_read_unaligned::<[u8; LANES]>(&bytes[..LANES]).map(i32::from))
+    }
+
+    #[inline(always)]
     fn load_f32(self, bytes: &[u8]) -> Floats {
         Floats(pod_read_unaligned(&bytes[..4 * LANES]))
     }
@@ -72,12 +84,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn load_bf16(self, bytes: &[u8]) -> Floats {
-        let halves: [u16; LANES] = pod_read_unaligned(&bytes[..2 * LANES]);
-        Floats(from_fn(|i| f32::from_bits(u32::from(halves[i]) << 16)))
-    }
-
-    #[inline(always)]
     fn store(self, values: Floats, out: &mut [f32]) {
         out[..LANES].copy_from_slice(&values.0);
     }
@@ -85,6 +91,31 @@ impl Simd for Portable {
     #[inline(always)]
     fn convert(self, words: Words) -> Floats {
         Floats(from_fn(|i| words.0[i] as f32))
+    }
+
+    #[inline(always)]
+    fn as_floats(self, words: Words) -> Floats {
+        Floats(cast(words.0))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Words, b: Words) -> Words {
+        Words(from_fn(|i| a.0[i].max(b.0[i])))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [u8; 16], places: Words) -> Words {
+        Words(cast(cast::<_, [u8; 4 * LANES]>(places.0).map(|place| table[usize::from(place & 15)])))
+    }
+
+    #[inline(always)]
+    fn gather<const N: usize>(self, table: &[u32; N], places: Words) -> Words {
+        Words(places.0.map(|place| table[place as usize % N] as i32))
+    }
+
+    #[inline(always)]
+    fn totals(self, vectors: [Floats; 8]) -> [f32; 8] {
+        vectors.map(|Floats([a, b, c, d])| (a + c) + (b + d))
     }
 
     /// Where the target lacks a fused instruction, `f32::mul_add` is a slow call.

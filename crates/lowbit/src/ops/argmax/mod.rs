@@ -26,7 +26,7 @@ pub fn argmax<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMu
     let out = out.reshape([rows])?;
     match &stream.queue {
         _ if rows == 0 => Ok(()),
-        Queue::Cpu(_) => cpu::run(x, out),
+        Queue::Cpu(cpu) => cpu::run(cpu, x, out),
         Queue::Gpu(queue) => gpu::run(queue, x, out),
     }
 }

@@ -2,27 +2,58 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use super::{Function, Gelu, Operands};
 use crate::Result;
-use crate::cpu::rows::{load, locate, store};
-use crate::ops::fold::rows;
+use crate::cpu::Cpu;
+use crate::cpu::math::{erfc, gated};
+use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, locate};
+use crate::cpu::simd::with_simd;
+use crate::ops::fold::{row, rows};
 
 /// Elements at a time: few enough to stay in the first cache.
 const PIECE: usize = 1024;
 
-pub(super) fn run(function: Function, operands: Operands) -> Result<()> {
-    let gated = |x: f32, gate: f32| x / (1.0 + (-gate).exp());
+pub(super) fn run(cpu: &Cpu, function: Function, operands: Operands) -> Result<()> {
+    if matches!(function, Function::CopyBits) {
+        copy_bits(operands);
+        return Ok(());
+    }
+    let Operands { a, b, mut out } = operands;
+    let (isa, shape @ [i, j, k, len]) = (cpu.isa, [0, 1, 2, 3].map(|dim| out.shape()[dim]));
+    let (a, b, out, pieces) = (a.map(Rows::new), b.map(Rows::new), RowsMut::new(&mut out), len.div_ceil(PIECE));
+    cpu.run_ranges(i * j * k * pieces, LEAST_VALUES / len.min(PIECE), PIECE * 2, |own, room| {
+        let (first, second) = room.split_at_mut(PIECE);
+        with_simd!(isa, _ => for piece in own {
+            let ([i, j, k, _], start) = (row(&shape, piece / pieces), piece % pieces * PIECE);
+            let (at, values) = ([i, j, k, start], &mut first[..PIECE.min(len - start)]);
+            // SAFETY: this piece of the output belongs to this task alone.
+            unsafe { out.load_input(&a, at, values) };
+            apply(function, values, b.as_ref().map_or(&[1.0; PIECE], |b| b.get(at, &mut second[..values.len()])));
+            // SAFETY: as above.
+            unsafe { out.store(at, values) };
+        });
+    })
+}
+
+#[inline(always)]
+fn apply(function: Function, first: &mut [f32], second: &[f32]) {
+    macro_rules! each {
+        (|$a:ident, $b:ident| $value:expr) => {
+            for (out, &$b) in first.iter_mut().zip(second) {
+                let $a = *out;
+                *out = $value;
+            }
+        };
+    }
     match function {
-        Function::Copy => map(operands, |x, _| x),
-        Function::CopyBits => copy_bits(operands),
-        Function::Add => map(operands, |a, b| a + b),
-        Function::SwiGlu => map(operands, |gate, up| gated(gate, gate) * up),
+        Function::Copy | Function::CopyBits => {}
+        Function::Add => each!(|a, b| a + b),
+        Function::SwiGlu => each!(|gate, up| gated(gate, gate) * up),
         // (1 + tanh u) / 2 is the sigmoid of 2u.
         Function::Gelu(Gelu::Tanh) => {
-            map(operands, |x, up| gated(x, SQRT_2 * FRAC_2_SQRT_PI * x * (1.0 + 0.044715 * x * x)) * up);
+            each!(|x, up| gated(x, SQRT_2 * FRAC_2_SQRT_PI * x * (1.0 + 0.044715 * x * x)) * up)
         }
-        Function::Gelu(Gelu::Erf) => map(operands, |x, up| 0.5 * x * libm::erfcf(-x * FRAC_1_SQRT_2) * up),
-        Function::FatRelu(op) => map(operands, |x, up| if x <= op.threshold { 0.0 * up } else { x * up }),
+        Function::Gelu(Gelu::Erf) => each!(|x, up| 0.5 * x * erfc(-x * FRAC_1_SQRT_2) * up),
+        Function::FatRelu(op) => each!(|x, up| if x <= op.threshold { 0.0 * up } else { x * up }),
     }
-    Ok(())
 }
 
 fn copy_bits(Operands { a, mut out, .. }: Operands) {
@@ -33,21 +64,6 @@ fn copy_bits(Operands { a, mut out, .. }: Operands) {
         for i in 0..pieces {
             let source = &x.host_bytes()[(from + i * from_step) * size..][..bytes];
             out.host_bytes()[(to + i * to_step) * size..][..bytes].copy_from_slice(source);
-        }
-    }
-}
-
-fn map(Operands { a, b, mut out }: Operands, function: impl Fn(f32, f32) -> f32) {
-    let (mut first, mut second, len) = ([0.0; PIECE], [1.0; PIECE], out.shape()[3]);
-    for [i, j, k, _] in rows(out.shape()) {
-        for start in (0..len).step_by(PIECE) {
-            let (at, values) = ([i, j, k, start], &mut first[..PIECE.min(len - start)]);
-            load(&a.unwrap_or(out.view()), &at, values);
-            if let Some(b) = &b {
-                load(b, &at, &mut second[..values.len()]);
-            }
-            values.iter_mut().zip(&second).for_each(|(a, &b)| *a = function(*a, b));
-            store(&mut out, &at, values);
         }
     }
 }

@@ -198,7 +198,7 @@ impl Function {
         let operands = Operands { a: folded(a)?, b: folded(b)?, out: out.reshape(shape)? };
         match &stream.queue {
             _ if shape.contains(&0) => Ok(()),
-            Queue::Cpu(_) => cpu::run(self, operands),
+            Queue::Cpu(cpu) => cpu::run(cpu, self, operands),
             Queue::Gpu(queue) => gpu::run(queue, self, operands),
         }
     }

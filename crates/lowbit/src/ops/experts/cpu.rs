@@ -1,12 +1,19 @@
-//! On the CPU each expert in turn multiplies its tokens, a batch at a time.
+//! On the CPU a batch of routes is sorted by expert, and is then one product with tiles for each.
+
+use arrayvec::ArrayVec;
 
 use super::Operands;
 use crate::Result;
+use crate::cpu::math::gated;
+use crate::cpu::simd::with_simd;
 use crate::cpu::{Cpu, Writer};
 use crate::error::Fault;
-use crate::ops::linear::cpu::{BATCH, Product, Source, Sums};
-use crate::weight::GATE_RUN;
+use crate::ops::linear::cpu::{Product, Source, Sums, TILE, Tile};
 use crate::weight::cpu::{PANEL, Packed};
+use crate::weight::{GATE_RUN, MAX_EXPERTS};
+
+/// Routes that are sorted at a time.
+const BATCH: usize = 4096;
 
 pub(super) fn run(
     cpu: &Cpu,
@@ -15,43 +22,48 @@ pub(super) fn run(
     int8: bool,
 ) -> Result<()> {
     let (from, to, top) = (ids.strides(), [y.strides()[0], y.strides()[1]], ids.shape()[1]);
-    let (x, y, values) = (Source::new(&x), Writer::new(&mut y), ids.host::<u32>());
-    let routes = (0..ids.shape()[0])
-        .flat_map(|token| (0..top).map(move |j| (token * top + j, values[token * from[0] + j * from[1]] as usize)));
-    if routes.clone().any(|(_, expert)| expert >= experts.count()) {
-        cpu.report(Fault::Expert);
-    }
+    let (isa, routes, x, y, ids) = (cpu.isa, y.shape()[0], Source::new(&x), Writer::new(&mut y), ids.host::<u32>());
+    let panels = experts.stride / PANEL;
+    for first in (0..routes).step_by(BATCH) {
+        let batch = first..routes.min(first + BATCH);
+        // Each route's expert and its place in the batch, as one key.
+        let mut keys = ArrayVec::<u32, BATCH>::new();
+        for route in batch.clone() {
+            match ids[route / top * from[0] + route % top * from[1]] as usize {
+                expert if expert < experts.count() => keys.push((expert * BATCH + route - first) as u32),
+                _ => cpu.report(Fault::Expert),
+            }
+        }
+        keys.sort_unstable();
+        let (expert, route) = (|key: u32| key as usize / BATCH, |token: usize| first + keys[token] as usize % BATCH);
 
-    let multiply = |expert: usize, batch: &[usize]| {
-        let write = |first: usize, row: usize, sums: &mut [Sums]| {
+        let (mut tiles, mut start) = (ArrayVec::<_, { MAX_EXPERTS + BATCH / TILE }>::new(), 0);
+        for own in keys.chunk_by(|&a, &b| expert(a) == expert(b)) {
+            tiles.extend(Tile::cut(expert(own[0]) * panels, start..start + own.len()));
+            start += own.len();
+        }
+        let write = |first_token: usize, row: usize, sums: &mut [Sums]| {
             let (row, len) = if experts.gated { (row / 2, PANEL / 2) } else { (row, PANEL) };
             let len = len.min(experts.rows() - row);
-            for (route, Sums(sums)) in batch[first..].iter().zip(sums) {
+            with_simd!(isa, _ => for (token, Sums(sums)) in (first_token..).zip(sums) {
                 if experts.gated {
                     gate(sums);
                 }
                 // SAFETY: a route has one expert, whose product hands over its sums for each row once.
-                unsafe { y.write(route * to[0] + row * to[1], to[1], &sums[..len]) };
-            }
+                unsafe { y.write(route(token) * to[0] + row * to[1], to[1], &sums[..len]) };
+            });
         };
-        let rows = expert * experts.stride..(expert + 1) * experts.stride;
-        Product { weight, rows, x, tokens: batch.len(), row_of: &|i| batch[i] / fan_out, write: &write }.run(cpu, int8)
-    };
-    let mut batch = [0; BATCH];
-    for expert in 0..experts.count() {
-        let mut own = routes.clone().filter(|&(_, id)| id == expert).peekable();
-        while own.peek().is_some() {
-            let len = batch.iter_mut().zip(&mut own).map(|(slot, (route, _))| *slot = route).count();
-            multiply(expert, &batch[..len])?;
-        }
+        let (x_rows, row_of) = (first / fan_out..batch.end.div_ceil(fan_out), |token| route(token) / fan_out);
+        Product { weight, x, x_rows, tiles: &tiles, panels, row_of: &row_of, write: &write }.run(cpu, int8)?;
     }
     Ok(())
 }
 
 /// Leaves `silu(gate) * up` in the first half of a panel's sums.
+#[inline(always)]
 fn gate(sums: &mut [f32; PANEL]) {
-    for i in 0..PANEL / 2 {
-        let at = i / GATE_RUN * 2 * GATE_RUN + i % GATE_RUN;
-        sums[i] = sums[at] / (1.0 + (-sums[at]).exp()) * sums[at + GATE_RUN];
+    let [[a, up_a], [b, up_b]]: [[[f32; GATE_RUN]; 2]; 2] = bytemuck::cast(*sums);
+    for ((out, gate), up) in sums.iter_mut().zip([a, b].as_flattened()).zip([up_a, up_b].as_flattened()) {
+        *out = gated(*gate, *gate) * up;
     }
 }

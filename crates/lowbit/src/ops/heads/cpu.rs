@@ -1,52 +1,105 @@
 use std::f64::consts::TAU;
+use std::iter::successors;
 
-use super::{Pass, step};
+use arrayvec::ArrayVec;
+
+use super::rope::MAX_PAIRS;
+use super::{Pairing, Part, Pass, Rope, step};
 use crate::Result;
 use crate::cpu::Cpu;
-use crate::cpu::rows::{load, store, vector};
+use crate::cpu::math::sin_cos;
+use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, load};
+use crate::cpu::simd::with_simd;
 use crate::error::Fault;
 use crate::ops::norm::cpu::RowNorm;
 
-pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
-    let (position_limit, Pass { parts, tokens, d, rope, position, slots, limit }) = (pass.position_limit(), pass);
-    let (mut frequencies, mut steps) = (Vec::new(), [0; 2]);
-    if let Some(rope) = rope.filter(|rope| rope.pairs(d) > 0) {
-        let factors = rope.factors.map_or_else(|| vec![1.0; rope.pairs(d)], vector);
-        frequencies.extend(factors.iter().enumerate().map(|(i, &factor)| rope.frequency(d, i) / f64::from(factor)));
-        steps = rope.pairing.steps(factors.len());
-    }
-    let norms: Vec<_> = parts.iter().map(|part| part.norm.as_ref().map(RowNorm::new)).collect();
-    let (mut row, mut angles) = (vec![0.0; d], Vec::new());
-    for token in 0..tokens {
-        let [position, slot] = [position, slots.unwrap_or(position)].map(|given| given.of(token) + token * step(given));
-        if position >= position_limit || slot >= limit {
-            cpu.report(if position >= position_limit { Fault::Position } else { Fault::Slot });
-            continue;
-        }
-        angles.clear();
-        angles.extend(frequencies.iter().map(|turns| (TAU * (position as f64 * turns).fract()).sin_cos()));
-        for (part, norm) in parts.iter_mut().zip(&norms) {
-            let lines = part.out.shape()[1];
-            let [page, line] = if part.cached { [slot / lines, slot % lines] } else { [0, token] };
-            for head in 0..part.out.shape()[2] {
-                load(&part.x.unwrap_or(part.out.view()), &[0, token, head, 0], &mut row);
-                if let Some(norm) = norm {
-                    norm.apply(&mut row);
-                }
-                if part.rotated {
-                    rotate(&mut row, &angles, steps);
-                }
-                store(&mut part.out, &[page, line, head, 0], &row);
-            }
-        }
-    }
-    Ok(())
+/// A [`Part`] that threads share.
+struct Shared<'a> {
+    x: Option<Rows<'a, 4>>,
+    out: RowsMut<'a, 4>,
+    norm: Option<RowNorm<'a>>,
+    rotated: bool,
+    heads: usize,
+    /// The lines in a page, if it is a cache.
+    lines: Option<usize>,
 }
 
-fn rotate(row: &mut [f32], angles: &[(f64, f64)], [next, partner]: [usize; 2]) {
-    for (pair, &(sin, cos)) in angles.iter().enumerate() {
-        let (at, sin, cos) = (pair * next, sin as f32, cos as f32);
-        let (a, b) = (row[at], row[at + partner]);
-        (row[at], row[at + partner]) = (a * cos - b * sin, a * sin + b * cos);
+pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
+    let (heads, position_limit) = (pass.heads(), pass.position_limit());
+    let Pass { parts, tokens, d, rope, position, slots, limit } = pass;
+    let place = |token| match [position, slots.unwrap_or(position)].map(|given| given.of(token) + token * step(given)) {
+        [position, _] if position >= position_limit => Err(Fault::Position),
+        [_, slot] if slot >= limit => Err(Fault::Slot),
+        both => Ok(both),
+    };
+    (0..tokens).filter_map(|token| place(token).err()).for_each(|fault| cpu.report(fault));
+    // A tensor may name a slot twice, which two threads must not write at once.
+    let may_repeat = parts[0].cached && step(slots.unwrap_or(position)) == 0;
+    let least = if may_repeat { tokens } else { LEAST_VALUES / (heads * d) };
+
+    let (isa, frequencies) = (cpu.isa, rope.map(|rope| frequencies(&rope, d)).unwrap_or_default());
+    let (pairs, pairing) = (frequencies.len(), rope.map(|rope| rope.pairing).unwrap_or_default());
+    let parts: ArrayVec<_, 3> = parts.iter_mut().map(Shared::new).collect();
+    cpu.run_ranges(tokens, least, 2 * d + 2 * pairs, |tokens, room| {
+        let (rows, angles) = room.split_at_mut(2 * d);
+        let ((row, room), (sines, cosines)) = (rows.split_at_mut(d), angles.split_at_mut(pairs));
+        with_simd!(isa, _ => for token in tokens {
+            let Ok([position, slot]) = place(token) else { continue };
+            for ((sin, cos), turns) in sines.iter_mut().zip(&mut *cosines).zip(&frequencies) {
+                (*sin, *cos) = sin_cos(position as f64 * turns);
+            }
+            for part in &parts {
+                let [page, line] = part.lines.map_or([0, token], |lines| [slot / lines, slot % lines]);
+                for head in 0..part.heads {
+                    // SAFETY: a token's line belongs to its task alone, as does its slot if there are other tasks.
+                    unsafe { part.out.load_input(&part.x, [0, token, head, 0], row) };
+                    if let Some(norm) = &part.norm {
+                        norm.apply(row, room);
+                    }
+                    if part.rotated {
+                        rotate(row, sines, cosines, pairing);
+                    }
+                    // SAFETY: as above.
+                    unsafe { part.out.store([page, line, head, 0], row) };
+                }
+            }
+        });
+    })
+}
+
+impl<'a> Shared<'a> {
+    fn new(Part { x, out, norm, rotated, cached }: &'a mut Part) -> Self {
+        Self {
+            x: x.map(Rows::new),
+            norm: norm.as_ref().map(RowNorm::new),
+            rotated: *rotated,
+            heads: out.shape()[2],
+            lines: cached.then(|| out.shape()[1]),
+            out: RowsMut::new(out),
+        }
+    }
+}
+
+/// The turns that each pair makes for each position. Before their factors they are a geometric series.
+fn frequencies(rope: &Rope, d: usize) -> ArrayVec<f64, MAX_PAIRS> {
+    let (factors, ratio) = (&mut [1.0; MAX_PAIRS][..rope.pairs(d)], TAU * rope.frequency(d, 1));
+    rope.factors.iter().for_each(|given| load(given, &[0], factors));
+    let series = successors(Some(rope.frequency(d, 0)), |turns| Some(turns * ratio));
+    series.zip(factors).map(|(turns, &mut factor)| turns / f64::from(factor)).collect()
+}
+
+#[inline(always)]
+fn rotate(row: &mut [f32], sines: &[f32], cosines: &[f32], pairing: Pairing) {
+    let angles = sines.iter().zip(cosines);
+    let turn =
+        |a: &mut f32, b: &mut f32, (sin, cos): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+    match pairing {
+        Pairing::HalfSplit => {
+            let (first, second) = row.split_at_mut(sines.len());
+            first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+        }
+        Pairing::Interleaved => {
+            row.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle))
+        }
     }
 }

@@ -1,51 +1,60 @@
 use super::{Norm, Operands};
 use crate::Result;
-use crate::cpu::rows::{load, store, sum_pairs, vector};
-use crate::ops::fold::rows;
+use crate::cpu::Cpu;
+use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, sum_pairs};
+use crate::cpu::simd::with_simd;
+use crate::ops::fold::row;
 
-/// A norm with its weight and bias in f32.
-pub(crate) struct RowNorm {
+/// A norm that any thread can apply.
+pub(crate) struct RowNorm<'a> {
     centred: bool,
     epsilon: f32,
-    weight: Option<Vec<f32>>,
-    bias: Option<Vec<f32>>,
+    weight: Option<Rows<'a, 1>>,
+    bias: Option<Rows<'a, 1>>,
 }
 
-impl RowNorm {
-    pub(in crate::ops) fn new(&Norm { centred, epsilon, weight, bias }: &Norm) -> Self {
-        Self { centred, epsilon, weight: weight.map(vector), bias: bias.map(vector) }
+impl<'a> RowNorm<'a> {
+    pub(in crate::ops) fn new(&Norm { centred, epsilon, weight, bias }: &Norm<'a>) -> Self {
+        Self { centred, epsilon, weight: weight.map(Rows::new), bias: bias.map(Rows::new) }
     }
 
-    pub fn apply(&self, row: &mut [f32]) {
+    /// `room` is as long as the row.
+    #[inline(always)]
+    pub fn apply(&self, row: &mut [f32], room: &mut [f32]) {
         let len = row.len() as f32;
         if self.centred {
             let mean = sum_pairs(row, row, |x, _| x) / len;
             row.iter_mut().for_each(|x| *x -= mean);
         }
         let scale = 1.0 / (sum_pairs(row, row, |x, _| x * x) / len + self.epsilon).sqrt();
-        row.iter_mut().for_each(|x| *x *= scale);
-        if let Some(weight) = &self.weight {
-            row.iter_mut().zip(weight).for_each(|(x, weight)| *x *= weight);
+        match &self.weight {
+            Some(weight) => row.iter_mut().zip(weight.get([0], room)).for_each(|(x, weight)| *x = *x * scale * weight),
+            None => row.iter_mut().for_each(|x| *x *= scale),
         }
         if let Some(bias) = &self.bias {
-            row.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
+            row.iter_mut().zip(bias.get([0], room)).for_each(|(x, bias)| *x += bias);
         }
     }
 }
 
-pub(super) fn run(norm: &Norm, Operands { x, mut residual, mut y }: Operands) -> Result<()> {
-    let (norm, d) = (RowNorm::new(norm), y.shape()[2]);
-    let (mut row, mut sum) = (vec![0.0; d], vec![0.0; d]);
-    for at in rows::<3>(y.shape()) {
-        load(&x.unwrap_or(y.view()), &at, &mut row);
-        if let Some(residual) = &mut residual {
-            load(&residual.view(), &at, &mut sum);
-            sum.iter_mut().zip(&row).for_each(|(sum, x)| *sum += x);
-            store(residual, &at, &sum);
-            load(&residual.view(), &at, &mut row);
-        }
-        norm.apply(&mut row);
-        store(&mut y, &at, &row);
-    }
-    Ok(())
+pub(super) fn run(cpu: &Cpu, norm: &Norm, Operands { x, mut residual, mut y }: Operands) -> Result<()> {
+    let (isa, norm, shape @ [i, j, d]) = (cpu.isa, RowNorm::new(norm), [0, 1, 2].map(|dim| y.shape()[dim]));
+    let (x, residual, y) = (x.map(Rows::<3>::new), residual.as_mut().map(RowsMut::new), RowsMut::new(&mut y));
+    cpu.run_ranges(i * j, LEAST_VALUES / d, 2 * d, |rows, room| {
+        let (values, room) = room.split_at_mut(d);
+        with_simd!(isa, _ => for at in rows.map(|index| row(&shape, index)) {
+            // SAFETY: this row of each output belongs to this task alone.
+            unsafe {
+                y.load_input(&x, at, values);
+                if let Some(residual) = &residual {
+                    residual.load_input(&None, at, room);
+                    values.iter_mut().zip(&*room).for_each(|(value, sum)| *value += sum);
+                    residual.store(at, values);
+                    residual.load_input(&None, at, values);
+                }
+                norm.apply(values, room);
+                y.store(at, values);
+            }
+        });
+    })
 }

@@ -107,7 +107,7 @@ impl Norm<'_> {
         };
         match &stream.queue {
             _ if shape.contains(&0) => Ok(()),
-            Queue::Cpu(_) => cpu::run(self, operands),
+            Queue::Cpu(cpu) => cpu::run(cpu, self, operands),
             Queue::Gpu(queue) => gpu::run(queue, self, operands),
         }
     }

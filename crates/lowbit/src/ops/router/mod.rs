@@ -57,7 +57,7 @@ impl Router {
         let sharing = if self.renormalize { k } else { experts };
         match &stream.queue {
             _ if chosen.contains(&0) => Ok(()),
-            Queue::Cpu(_) => cpu::route(logits, sharing, ids, weights),
+            Queue::Cpu(cpu) => cpu::route(cpu, logits, sharing, ids, weights),
             Queue::Gpu(queue) => gpu::route(queue, logits, sharing, ids, weights),
         }
     }
@@ -83,7 +83,7 @@ pub fn combine<'a>(
     require!(y.shape() == [all[0], all[2]], Shape, OP, "y is {:?}, but outputs is {all:?}", y.shape());
     match &stream.queue {
         _ if y.shape().contains(&0) => Ok(()),
-        Queue::Cpu(_) => cpu::combine(outputs, weights, y),
+        Queue::Cpu(cpu) => cpu::combine(cpu, outputs, weights, y),
         Queue::Gpu(queue) => gpu::combine(queue, outputs, weights, y),
     }
 }

@@ -1,36 +1,54 @@
+use std::f32::consts::LN_2;
+
 use super::Scores;
 use crate::Result;
-use crate::cpu::rows::{load, store, sum_pairs};
-use crate::ops::fold::rows;
+use crate::cpu::Cpu;
+use crate::cpu::math::exp;
+use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, peak, sum_pairs};
+use crate::cpu::simd::with_simd;
+use crate::ops::fold::row;
 
-/// Where each row starts, and how many of its scores are not in its future.
-fn visible(scores: &Scores) -> impl Iterator<Item = ([usize; 3], usize)> + use<> {
-    let (len, queries) = (scores.y.shape()[2], scores.queries);
-    rows(scores.y.shape()).enumerate().map(move |(row, at)| (at, len.saturating_sub(queries - 1 - row % queries)))
+/// Gives `work` where each row starts, how many of its scores are not in its future, and room for all of them.
+fn each_row(
+    cpu: &Cpu,
+    shape: [usize; 3],
+    queries: usize,
+    work: impl Fn([usize; 3], usize, &mut [f32]) + Sync,
+) -> Result<()> {
+    let [i, j, len] = shape;
+    cpu.run_ranges(i * j, LEAST_VALUES / len, len, |rows, room| {
+        rows.for_each(|index| work(row(&shape, index), len.saturating_sub(queries - 1 - index % queries), room));
+    })
 }
 
 /// `scale` makes scores in base 2.
-pub(super) fn softmax(mut scores: Scores, scale: f32) -> Result<()> {
-    let mut row = vec![0.0; scores.y.shape()[2]];
-    for (at, seen) in visible(&scores) {
+pub(super) fn softmax(cpu: &Cpu, Scores { x, mut y, queries }: Scores, scale: f32) -> Result<()> {
+    let (isa, shape, x, y) = (cpu.isa, [0, 1, 2].map(|dim| y.shape()[dim]), x.map(Rows::new), RowsMut::new(&mut y));
+    each_row(cpu, shape, queries, |at, seen, row| {
         let (weights, hidden) = row.split_at_mut(seen);
-        load(&scores.x.unwrap_or(scores.y.view()), &at, weights);
-        let peak = weights.iter().copied().fold(f32::MIN, f32::max);
-        weights.iter_mut().for_each(|x| *x = ((*x - peak) * scale).exp2());
-        let total = sum_pairs(weights, weights, |x, _| x);
-        if total != 0.0 {
-            weights.iter_mut().for_each(|weight| *weight /= total);
-        }
+        // SAFETY: the row belongs to this task alone.
+        unsafe { y.load_input(&x, at, weights) };
+        with_simd!(isa, _ => {
+            let (peak, scale) = (peak(weights, f32::MIN), scale * LN_2);
+            for x in weights.iter_mut() {
+                *x = exp((*x - peak) * scale);
+            }
+            let total = sum_pairs(weights, weights, |x, _| x);
+            if total != 0.0 {
+                weights.iter_mut().for_each(|weight| *weight /= total);
+            }
+        });
         hidden.fill(0.0);
-        store(&mut scores.y, &at, &row);
-    }
-    Ok(())
+        // SAFETY: as above.
+        unsafe { y.store(at, row) };
+    })
 }
 
-pub(super) fn causal_mask(mut scores: Scores) -> Result<()> {
-    let hidden = vec![f32::NEG_INFINITY; scores.y.shape()[2]];
-    for ([i, j, _], seen) in visible(&scores).filter(|&(_, seen)| seen < hidden.len()) {
-        store(&mut scores.y, &[i, j, seen], &hidden[seen..]);
-    }
-    Ok(())
+pub(super) fn causal_mask(cpu: &Cpu, Scores { mut y, queries, .. }: Scores) -> Result<()> {
+    let (shape, y) = ([0, 1, 2].map(|dim| y.shape()[dim]), RowsMut::new(&mut y));
+    each_row(cpu, shape, queries, |[i, j, _], seen, row| {
+        row[seen..].fill(f32::NEG_INFINITY);
+        // SAFETY: the row belongs to this task alone.
+        unsafe { y.store([i, j, seen], &row[seen..]) };
+    })
 }

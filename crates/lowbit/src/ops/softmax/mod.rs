@@ -62,7 +62,7 @@ impl Softmax {
         let scores = Scores::new(OP, stream, x, y, self.causal)?;
         match &stream.queue {
             _ if scores.y.shape().contains(&0) => Ok(()),
-            Queue::Cpu(_) => cpu::softmax(scores, scale),
+            Queue::Cpu(cpu) => cpu::softmax(cpu, scores, scale),
             Queue::Gpu(queue) => gpu::run(queue, scores, Some(scale)),
         }
     }
@@ -80,7 +80,7 @@ pub fn causal_mask<'a>(stream: &Stream, x: impl Into<ViewMut<'a>>) -> Result<()>
     let scores = Scores::new("causal_mask", stream, None, x.into(), true)?;
     match &stream.queue {
         _ if scores.y.shape().contains(&0) => Ok(()),
-        Queue::Cpu(_) => cpu::causal_mask(scores),
+        Queue::Cpu(cpu) => cpu::causal_mask(cpu, scores),
         Queue::Gpu(queue) => gpu::run(queue, scores, None),
     }
 }

@@ -5,11 +5,12 @@
 
 pub(crate) mod decoders;
 mod interleave;
+mod shuffle;
 
 pub(crate) use interleave::{Fields, Interleaving};
 
 use super::Rows;
-use crate::cpu::{Cpu, HostBytes};
+use crate::cpu::{Cpu, Plot};
 use crate::{Format, Result};
 
 /// Rows in a panel.
@@ -22,14 +23,14 @@ pub(crate) struct Packed {
     pub rows: usize,
     pub columns: usize,
     row_bytes: usize,
-    panels: HostBytes,
+    panels: Plot,
 }
 
 impl Packed {
     pub fn new(cpu: &Cpu, format: Format, rows: usize, columns: usize, source: Rows) -> Result<Self> {
         let row_bytes = format.row_bytes(columns)?;
         let (count, panel_bytes) = (rows.div_ceil(PANEL), PANEL * row_bytes);
-        let mut panels = HostBytes::zeros(count * panel_bytes)?;
+        let mut panels = cpu.plot(count * panel_bytes)?;
         let share = cpu.share(count, 8);
         cpu.run_chunks(&mut panels, share * panel_bytes, |task, panels| {
             let mut gathered = Vec::with_capacity(panel_bytes);
@@ -40,7 +41,7 @@ impl Packed {
                     gathered.resize((line + 1) * row_bytes, 0);
                 }
                 match Interleaving::of(format) {
-                    Some(order) => order.pack(&gathered, panel),
+                    Some(order) => order.pack(&mut gathered, panel),
                     None => panel[..gathered.len()].copy_from_slice(&gathered),
                 }
             }

@@ -4,6 +4,7 @@ mod serving;
 pub(super) use call::{Call, Values};
 
 use crate::check::{Case, Far, Fenced, Needs, Placement, Trial};
+use crate::cpu::simd::Isa;
 use crate::{Attention, DType, Device, Result, Tensor};
 
 /// Each of these is a kernel or two, so the cases that are simulated keep to them.
@@ -29,6 +30,16 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("attention/decode/{dtype}"), move |trial| decode(trial, dtype, d)));
         cases.push(Case::new(format!("attention/large/{dtype}"), move |t| large(t, dtype)).needs(Needs::Hardware));
     }
+    for isa in Isa::NAMES {
+        let mut add = |what: &str, body: fn(&mut Trial) -> Result<()>| {
+            cases.push(Case::new(format!("attention/{isa}/{what}"), body).needs(Needs::Instructions(isa)));
+        };
+        add("head-sizes", head_sizes);
+        add("hidden-rows", hidden_rows);
+        add("prefill", |trial| prefill(trial, DType::F32, 64));
+        add("decode", |trial| decode(trial, DType::F32, 96));
+        add("threads", threads);
+    }
     cases.extend(serving::cases());
     cases
 }
@@ -49,6 +60,21 @@ fn decode(trial: &mut Trial, dtype: DType, d: usize) -> Result<()> {
     }
     Call::new(dtype, [8, 2], [4, 1100], d).check(trial, &[4, 130, 1099])?;
     Call::new(dtype, [5, 5], [1, 40], d).check(trial, &[33]).map(drop)
+}
+
+/// The number of threads decides which rows share a tile, and a window gives each row its own keys.
+fn threads(trial: &mut Trial) -> Result<()> {
+    let [q, k, v] = [[2, 6, 45, 40], [2, 2, 300, 40], [2, 2, 300, 40]].map(|shape| {
+        Tensor::from_slice(trial.stream, &trial.random.gaussian(shape.iter().product(), DType::F32), shape)
+    });
+    let (q, k, v) = (q?, k?, v?);
+    let [alone, crowd] = [1, 7].map(|threads| {
+        let (stream, mut out) = (trial.with_threads(threads)?, Tensor::zeros(trial.stream, DType::F32, q.shape())?);
+        Attention::new().causal().window(100).run(&stream, &q, &k, &v, &mut out)?;
+        out.view().to_f32_vec(&stream)
+    });
+    trial.identical(&crowd?, &alone?);
+    Ok(())
 }
 
 /// Every kernel, on shapes that fill a real card.

@@ -1,33 +1,35 @@
 //! Every format on every instruction set, over seeded shapes.
 
 use crate::check::{Case, Needs, Trial};
-use crate::cpu::Cpu;
 use crate::cpu::simd::Isa;
 use crate::ops::linear::cases::reference;
-use crate::stream::Queue;
 use crate::weight::cpu::PANEL;
-use crate::{Activations, Device, Format, Linear, Result, Stream, TensorData, View, ViewMut, Weight};
+use crate::{Activations, Format, Linear, Result, Stream, TensorData, View, ViewMut, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for name in Isa::NAMES {
-        let mut add = |what: &str, body: fn(&mut Trial, Isa, Format) -> Result<()>, format: Format| {
-            let run = move |trial: &mut Trial| body(trial, Isa::named(name).expect("the case needs it"), format);
+        let mut add = |what: &str, body: fn(&mut Trial, Format) -> Result<()>, format: Format| {
+            let run = move |trial: &mut Trial| body(trial, format);
             cases.push(Case::new(format!("linear/{name}/{what}/{format}"), run).needs(Needs::Instructions(name)));
         };
         Format::ALL.iter().for_each(|&format| add("shapes", shapes, format));
-        for format in [Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4K, Format::Q6K, Format::Q8_1] {
+        for format in [
+            Format::Q4_0,
+            Format::Q5_0,
+            Format::Q8_0,
+            Format::Q4K,
+            Format::Q6K,
+            Format::Q8_1,
+            Format::Iq4Nl,
+            Format::Iq3Xxs,
+            Format::Iq2S,
+        ] {
             add("extreme-codes", extreme_codes, format);
         }
         add("extreme-activations", extreme_activations, Format::Q8_0);
     }
     cases
-}
-
-fn stream(isa: Isa, threads: usize) -> Result<Stream> {
-    let mut stream = Device::cpu().stream()?;
-    stream.queue = Queue::Cpu(Cpu::with(isa, threads));
-    Ok(stream)
 }
 
 fn product(stream: &Stream, weight: &Weight, activations: Activations, x: &[f32]) -> Result<Vec<f32>> {
@@ -38,9 +40,9 @@ fn product(stream: &Stream, weight: &Weight, activations: Activations, x: &[f32]
 }
 
 /// Activations that int8 holds exactly leave either arithmetic only the rounding of f32.
-fn shapes(trial: &mut Trial, isa: Isa, format: Format) -> Result<()> {
-    let (stream, crowd) = (&stream(isa, 1)?, stream(isa, 5)?);
-    for (least, spread) in [(1, 1), (2, 15), (60, 20), (257, 9)] {
+fn shapes(trial: &mut Trial, format: Format) -> Result<()> {
+    let (stream, crowd) = (&trial.with_threads(1)?, trial.with_threads(5)?);
+    for (least, spread) in [(1, 1), (2, 1), (3, 14), (60, 20), (257, 9)] {
         let (m, n) = (least + trial.random.below(spread), 8 + trial.random.below(if least < 60 { 300 } else { 60 }));
         let k = (1 + trial.random.below(700)).next_multiple_of(format.block_len());
         let blocks = trial.random.arbitrary(format, n * k)?;
@@ -69,8 +71,8 @@ fn shapes(trial: &mut Trial, isa: Isa, format: Format) -> Result<()> {
 }
 
 /// The least and the greatest codes, times the least and the greatest activations, would saturate a 16-bit sum.
-fn extreme_codes(trial: &mut Trial, isa: Isa, format: Format) -> Result<()> {
-    let stream = &stream(isa, 1)?;
+fn extreme_codes(trial: &mut Trial, format: Format) -> Result<()> {
+    let stream = trial.stream;
     let scales: &[usize] = match format {
         Format::Q4K => &[0, 2],
         Format::Q6K => &[208],
@@ -88,8 +90,8 @@ fn extreme_codes(trial: &mut Trial, isa: Isa, format: Format) -> Result<()> {
     Ok(())
 }
 
-fn extreme_activations(trial: &mut Trial, isa: Isa, format: Format) -> Result<()> {
-    let stream = &stream(isa, 1)?;
+fn extreme_activations(trial: &mut Trial, format: Format) -> Result<()> {
+    let stream = trial.stream;
     let weight = Weight::quantize(stream, &[127.0; 32], [1, 32], format)?;
     let times = |x: f32| Ok::<_, crate::Error>(product(stream, &weight, Activations::Int8, &[x; 32])?[0]);
     for x in [0.0, 1e-38, -1e-37, 1e34] {

@@ -2,12 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panel::{Arithmetic, Sums};
+use super::panel::{Arithmetic, Sums, Tokens};
+use crate::cpu::math::ROUNDER;
 use crate::cpu::simd::Simd;
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
-
-/// Adding this to a small number rounds it to the nearest even integer, which is then the low bits of the sum.
-const ROUNDER: f32 = (3 << 22) as f32;
 
 /// 32 activations, each `scale * code`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -44,8 +42,9 @@ impl Arithmetic for Int8 {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: &[Self], row: usize, sums: &mut [Sums]) {
-        for (x, Sums(sums)) in tokens.iter().zip(sums) {
+    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: Tokens<Self>, row: usize, sums: &mut [Sums]) {
+        for (x, Sums(sums)) in tokens.rows.iter().zip(sums) {
+            let x = &x[tokens.group];
             let mut product = x.dot::<S, D>(simd, group, 0) * group.factors[0];
             if D::HALVES {
                 product = simd.mul_add(x.dot::<S, D>(simd, group, 1), group.factors[1], product);

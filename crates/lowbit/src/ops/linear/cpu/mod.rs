@@ -1,9 +1,9 @@
 //! The product on the CPU.
 //!
 //! One loop serves every M. It decodes 32 columns of a panel of 32 rows into registers and runs up to 64 tokens past
-//! them, with their sums in the first-level cache. For one token that is a single pass through the weight's memory;
-//! for many, decoding costs next to nothing. Each sum is taken by one thread in the order of the columns, so a result
-//! depends neither on the threads nor on the other tokens.
+//! them, with their sums in the first-level cache. For many tokens, decoding then costs next to nothing. A few are bound
+//! by memory, which a core reads faster from several places at once, so it takes four panels in step. Each sum is taken
+//! by one thread in the order of the columns, so a result depends neither on the threads nor on the other tokens.
 
 #[cfg(feature = "diagnostics")]
 pub(super) mod cases;
@@ -14,23 +14,30 @@ mod source;
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
 pub(crate) use panel::Sums;
-use panel::{Arithmetic, Kernel, Tokens};
-use source::{Batch, Form, adopt};
+use panel::{Arithmetic, Kernel, Walk};
+use source::{Form, adopt};
 pub(crate) use source::{Source, encode, encoded_bytes};
 
 use super::Operands;
 use crate::Result;
-use crate::cpu::{Cpu, Reader, Writer};
+use crate::cpu::simd::Isa;
+use crate::cpu::{Cpu, Reader, Writer, part};
 use crate::weight::cpu::decoders::GROUP;
 use crate::weight::cpu::{PANEL, Packed};
 
 /// Tokens that are encoded at a time, which bounds the scratch memory.
-pub(crate) const BATCH: usize = 256;
+const BATCH: usize = 256;
 /// Tokens that pass a decoded group.
-const TILE: usize = 64;
+pub(crate) const TILE: usize = 64;
+/// The most tokens that are bound by memory, and the panels that they take in step.
+const FEW: usize = 2;
+const STREAMS: usize = 4;
 /// The fewest products that are worth a task.
 const LEAST_PRODUCTS: usize = 1 << 15;
+/// Each task starts its streams cold. So with few tokens a thread has one, unless each can have this many products.
+const STREAMED_PRODUCTS: usize = 1 << 20;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8, .. }: Operands) -> Result<()> {
     let (tokens, to) = (y.shape()[0], [y.strides()[0], y.strides()[1]]);
@@ -47,58 +54,108 @@ pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8, .
             unsafe { y.write(token * to[0] + row * to[1], to[1], &sums.0[..len]) };
         }
     };
-    Product { weight, rows: 0..weight.rows, x, tokens, row_of: &|token| token, write: &write }.run(cpu, int8)
+    for first in (0..tokens).step_by(BATCH) {
+        let x_rows = first..tokens.min(first + BATCH);
+        let tiles: ArrayVec<_, { BATCH / TILE }> = Tile::cut(0, x_rows.clone()).collect();
+        let panels = weight.rows.div_ceil(PANEL);
+        Product { weight, x, x_rows, tiles: &tiles, panels, row_of: &|token| token, write: &write }.run(cpu, int8)?;
+    }
+    Ok(())
 }
 
-/// Some rows of a weight times tokens that may lie anywhere.
+/// Tokens that meet the same rows of a weight.
+pub(crate) struct Tile {
+    first_panel: usize,
+    tokens: Range<usize>,
+}
+
+impl Tile {
+    /// Tiles of nearly equal size.
+    pub fn cut(first_panel: usize, tokens: Range<usize>) -> impl Iterator<Item = Self> {
+        let count = tokens.len().div_ceil(TILE);
+        (0..count).map(move |index| Self { first_panel, tokens: part(&tokens, count, index) })
+    }
+}
+
+/// Tiles of tokens that may lie anywhere, each times its own rows of a weight.
 pub(crate) struct Product<'a> {
     pub weight: &'a Packed,
-    /// They start with a panel.
-    pub rows: Range<usize>,
     pub x: Source<'a>,
-    pub tokens: usize,
+    /// The rows of `x` that the tokens are among.
+    pub x_rows: Range<usize>,
+    pub tiles: &'a [Tile],
+    /// The panels that each tile meets.
+    pub panels: usize,
     /// A token's row of `x`.
     pub row_of: &'a (dyn Fn(usize) -> usize + Sync),
-    /// Takes the sums of the tokens from the given one on, for the panel that starts at the given one of `rows`.
+    /// Takes the sums of the tokens from the given one on, for the panel that starts at the given one of their rows.
     pub write: &'a (dyn Fn(usize, usize, &mut [Sums]) + Sync),
 }
 
 impl Product<'_> {
     pub fn run(&self, cpu: &Cpu, int8: bool) -> Result<()> {
-        let format = self.weight.format;
+        let (format, first) = (self.weight.format, self.x_rows.start);
         match self.x.0 {
-            Form::Encoded(rows) => self.with(cpu, Kernel::of(format), |batch| adopt(cpu, rows, batch)),
-            Form::Floats(x) if format.is_dense() => self.with(cpu, native::dense(format), |batch| x.fill(cpu, batch)),
-            Form::Floats(x) if int8 => self.with::<int8::Int8>(cpu, Kernel::of(format), |batch| x.fill(cpu, batch)),
-            Form::Floats(x) => self.with::<native::Native>(cpu, Kernel::of(format), |batch| x.fill(cpu, batch)),
+            Form::Encoded(groups) => {
+                self.with(cpu, Kernel::of(format), |zero, out| adopt(cpu, &groups[first * self.groups()..], zero, out))
+            }
+            Form::Floats(x) if int8 => {
+                self.with::<int8::Int8>(cpu, Kernel::of(format), |zero, out| x.encode(cpu, first, zero, out))
+            }
+            Form::Floats(x) => {
+                let kernel = if format.is_dense() { native::dense(format) } else { Kernel::of(format) };
+                self.with(cpu, kernel, |zero, out| x.encode(cpu, first, zero, out))
+            }
         }
     }
 
-    fn with<A: Arithmetic>(&self, cpu: &Cpu, kernel: Kernel<A>, fill: impl Fn(Batch<A>)) -> Result<()> {
-        let Self { weight, write, row_of, .. } = *self;
-        let (isa, base, panels) = (cpu.isa, self.rows.start / PANEL, self.rows.len().div_ceil(PANEL));
-        for first in (0..self.tokens).step_by(BATCH) {
-            let count = BATCH.min(self.tokens - first);
-            // An odd stride spreads a tile's groups over the sets of the cache.
-            let stride = count | 1;
-            let mut encoded = cpu.scratch::<A>(weight.columns.div_ceil(GROUP) * stride)?;
-            fill(Batch { groups: &mut encoded, stride, tokens: first..first + count, row_of, zero: kernel.zero });
+    fn groups(&self) -> usize {
+        self.weight.columns.div_ceil(GROUP)
+    }
 
-            let (encoded, tiles) = (&*encoded, count.div_ceil(TILE));
-            let least = LEAST_PRODUCTS / (PANEL * weight.columns * count.min(TILE)).max(1);
-            let share = cpu.share(panels, least);
-            let shares = panels.div_ceil(share);
-            cpu.run(tiles * shares, |task| {
-                let (token, first_panel) = (task / shares * TILE, task % shares * share);
-                let tokens = Tokens { encoded, stride, first: token };
-                let sums = &mut [Sums::ZERO; TILE][..TILE.min(count - token)];
-                for panel in first_panel..panels.min(first_panel + share) {
-                    sums.fill(Sums::ZERO);
-                    (kernel.multiply)(isa, weight, base + panel, tokens, sums);
-                    write(first + token, panel * PANEL, sums);
-                }
-            });
-        }
+    fn with<A: Arithmetic>(&self, cpu: &Cpu, kernel: Kernel<A>, encode: impl Fn(i32, &mut [A])) -> Result<()> {
+        let mut encoded = cpu.scratch::<A>(self.x_rows.len() * self.groups())?;
+        encode(kernel.zero, &mut encoded);
+
+        let sizes = self.tiles.iter().map(|tile| tile.tokens.len());
+        let (few, tokens) = (sizes.clone().all(|size| size <= FEW), sizes.sum::<usize>());
+        let products = (self.panels * PANEL * self.weight.columns).saturating_mul(tokens);
+        let each = if few { (products / cpu.threads() / STREAMED_PRODUCTS).clamp(1, 8) } else { 16 };
+        let (isa, encoded, walks) = (cpu.isa, &*encoded, 0..self.tiles.len() * self.panels);
+        let tasks = (each * cpu.threads()).min(products / LEAST_PRODUCTS).max(1).min(walks.len());
+        cpu.run(tasks, |task| match part(&walks, tasks, task) {
+            own if few => self.walk::<A, STREAMS, FEW>(isa, &kernel, encoded, own),
+            own => self.walk::<A, 1, TILE>(isa, &kernel, encoded, own),
+        });
         Ok(())
+    }
+
+    /// Takes some of the walks, which are numbered through the panels of each tile in turn, `N` at a time.
+    fn walk<A: Arithmetic, const N: usize, const TOKENS: usize>(
+        &self,
+        isa: Isa,
+        kernel: &Kernel<A>,
+        encoded: &[A],
+        own: Range<usize>,
+    ) {
+        let (mut sums, mut rows, len) = ([[Sums::ZERO; TOKENS]; N], [[&encoded[..0]; TOKENS]; N], self.groups());
+        for step in 0..own.len().div_ceil(N) {
+            let numbers = (0..N).map_while(|stream| part(&own, N, stream).nth(step));
+            let places: ArrayVec<_, N> = numbers.map(|n| (&self.tiles[n / self.panels], n % self.panels)).collect();
+            let mut walks = ArrayVec::<_, N>::new();
+            for ((&(tile, panel), sums), rows) in places.iter().zip(&mut sums).zip(&mut rows) {
+                let (sums, rows) = (&mut sums[..tile.tokens.len()], &mut rows[..tile.tokens.len()]);
+                if step == 0 || panel == 0 {
+                    let row = |token| &encoded[((self.row_of)(token) - self.x_rows.start) * len..][..len];
+                    rows.iter_mut().zip(tile.tokens.clone()).for_each(|(out, token)| *out = row(token));
+                }
+                sums.fill(Sums::ZERO);
+                walks.push(Walk { panel: self.weight.panel(tile.first_panel + panel), tokens: rows, sums });
+            }
+            (kernel.multiply)(isa, self.weight, &mut walks);
+            for ((tile, panel), walk) in places.into_iter().zip(walks) {
+                (self.write)(tile.tokens.start, panel * PANEL, walk.sums);
+            }
+        }
     }
 }

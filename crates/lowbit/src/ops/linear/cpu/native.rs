@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panel::{Arithmetic, Kernel, Sums, Tokens, look_ahead};
+use super::panel::{Arithmetic, Kernel, Sums, Tokens, Walk, look_ahead};
 use crate::Format;
 use crate::cpu::simd::{Isa, Simd, with_simd};
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
@@ -22,26 +22,44 @@ impl Arithmetic for Native {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: &[Self], row: usize, sums: &mut [Sums]) {
-        let mut columns = [simd.float(0.0); GROUP];
-        for (w, columns) in columns.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-            for (byte, column) in columns.iter_mut().enumerate() {
-                let code = simd.convert(group.codes[w] >> (8 * byte) & simd.word(255)) + simd.float(-D::ZERO as f32);
-                *column = simd.mul_add(code, group.factors[w / 4], group.offsets[w / 4]);
-            }
-        }
-        multiply(simd, &columns, tokens, row, sums);
+    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: Tokens<Self>, row: usize, sums: &mut [Sums]) {
+        expand_and_multiply(simd, group, D::ZERO, tokens, row, sums);
     }
 }
 
+/// All formats share one copy of this.
+#[inline(never)]
+fn expand_and_multiply<S: Simd>(
+    simd: S,
+    group: &Group<S>,
+    zero: i32,
+    tokens: Tokens<Native>,
+    row: usize,
+    sums: &mut [Sums],
+) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let mut columns = [simd.float(0.0); GROUP];
+            for (w, columns) in columns.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                for (byte, column) in columns.iter_mut().enumerate() {
+                    let code = simd.convert(group.codes[w] >> (8 * byte) & simd.word(255)) + simd.float(-zero as f32);
+                    *column = simd.mul_add(code, group.factors[w / 4], group.offsets[w / 4]);
+                }
+            }
+            multiply(simd, &columns, tokens, row, sums);
+        },
+    )
+}
+
 #[inline(always)]
-fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: &[Native], row: usize, sums: &mut [Sums]) {
-    let ((tiles, rest), (tile_sums, rest_sums)) = (tokens.as_chunks::<TOKENS>(), sums.as_chunks_mut());
-    for (tokens, sums) in tiles.iter().zip(tile_sums) {
-        tile(simd, columns, tokens, row, sums);
+fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: Tokens<Native>, row: usize, sums: &mut [Sums]) {
+    let ((tiles, rest), (tile_sums, rest_sums)) = (tokens.rows.as_chunks::<TOKENS>(), sums.as_chunks_mut());
+    for (rows, sums) in tiles.iter().zip(tile_sums) {
+        tile(simd, columns, rows.map(|row| &row[tokens.group]), row, sums);
     }
     for (token, sums) in rest.iter().zip(rest_sums) {
-        tile(simd, columns, std::array::from_ref(token), row, std::array::from_mut(sums));
+        tile(simd, columns, [&token[tokens.group]], row, std::array::from_mut(sums));
     }
 }
 
@@ -50,12 +68,12 @@ fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: &[Native], row: usi
 fn tile<S: Simd, const T: usize>(
     simd: S,
     columns: &[S::Floats],
-    tokens: &[Native; T],
+    tokens: [&Native; T],
     row: usize,
     sums: &mut [Sums; T],
 ) {
     let mut partial = [simd.float(0.0); T];
-    for (k, &column) in columns.iter().enumerate() {
+    for (k, &column) in (0..GROUP).zip(columns) {
         for t in 0..T {
             partial[t] = simd.mul_add(column, simd.float(tokens[t].0[k]), partial[t]);
         }
@@ -75,30 +93,32 @@ pub(super) fn dense(format: Format) -> Kernel<Native> {
     Kernel { multiply, zero: 0 }
 }
 
-fn walk<const FORMAT: usize>(isa: Isa, weight: &Packed, panel: usize, tokens: Tokens<Native>, sums: &mut [Sums]) {
-    with_simd!(isa, simd => walk_with(simd, const { Format::ALL[FORMAT] }, weight.panel(panel), tokens, sums));
+fn walk<const FORMAT: usize>(isa: Isa, weight: &Packed, walks: &mut [Walk<Native>]) {
+    with_simd!(isa, simd => for group in 0..weight.columns.div_ceil(GROUP) {
+        for walk in walks.iter_mut() {
+            step(simd, const { Format::ALL[FORMAT] }, walk, group);
+        }
+    });
 }
 
 #[inline(always)]
-fn walk_with<S: Simd>(simd: S, format: Format, panel: &[u8], tokens: Tokens<Native>, sums: &mut [Sums]) {
-    let size = if format == Format::F32 { 4 } else { 2 };
-    let mut columns = [simd.float(0.0); GROUP];
-    for (index, group) in panel.chunks(GROUP * PANEL * size).enumerate() {
-        let (tokens, columns) = (tokens.group(index, sums.len()), &mut columns[..group.len() / (PANEL * size)]);
-        for pass in 0..PANEL / S::LANES {
-            let row = pass * S::LANES;
-            for (column, block) in columns.iter_mut().zip(group.chunks_exact(PANEL * size)) {
-                if pass == 0 {
-                    look_ahead(simd, block);
-                }
-                let fields = Fields { simd, block, row };
-                *column = match format {
-                    Format::F16 => fields.f16(0),
-                    Format::Bf16 => fields.bf16(0),
-                    _ => fields.f32(0),
-                };
+fn step<S: Simd>(simd: S, format: Format, walk: &mut Walk<Native>, group: usize) {
+    let block_bytes = PANEL * if format == Format::F32 { 4 } else { 2 };
+    let blocks = walk.panel[group * GROUP * block_bytes..].chunks_exact(block_bytes).take(GROUP);
+    let columns = &mut [simd.float(0.0); GROUP][..blocks.len()];
+    for pass in 0..PANEL / S::LANES {
+        let row = pass * S::LANES;
+        for (column, block) in columns.iter_mut().zip(blocks.clone()) {
+            if pass == 0 {
+                look_ahead(simd, block, GROUP * block_bytes);
             }
-            multiply(simd, columns, tokens, row, sums);
+            let fields = Fields { simd, block, row };
+            *column = match format {
+                Format::F16 => fields.f16(0),
+                Format::Bf16 => fields.bf16(0),
+                _ => fields.f32(0),
+            };
         }
+        multiply(simd, columns, Tokens { rows: walk.tokens, group }, row, walk.sums);
     }
 }

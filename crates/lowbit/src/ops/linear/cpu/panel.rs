@@ -1,14 +1,15 @@
-//! The walk along one panel, shared by all block formats and both kinds of arithmetic.
+//! The walk along a few panels, shared by all block formats and both kinds of arithmetic.
 
 use bytemuck::Pod;
 
 use crate::Format;
 use crate::cpu::simd::{Isa, Simd, with_simd};
-use crate::weight::cpu::decoders::{Centred, Decoder, GROUP, Group, Q4K, Q6K, Q8_0, Wide};
+use crate::weight::cpu::decoders::wide::Wide;
+use crate::weight::cpu::decoders::{Decoder, GROUP, Group, k, lattice, small};
 use crate::weight::cpu::{Fields, MAX_BLOCK, PANEL, Packed};
 
-/// How far ahead of the walk memory is asked for. The processor's own prefetcher stops at the end of each page.
-const LOOKAHEAD: usize = 4096;
+/// How far ahead of the walk memory is asked for, at least.
+const LOOKAHEAD: usize = 1024;
 
 /// One token's sums for the rows of a panel.
 #[derive(Clone, Copy)]
@@ -25,91 +26,104 @@ pub(super) trait Arithmetic: Pod + Send + Sync {
     fn encode(values: &[f32; GROUP], zero: i32) -> Self;
 
     /// Adds each token's product with a group to its sums, for the rows from `row` on.
-    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: &[Self], row: usize, sums: &mut [Sums]);
+    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: Tokens<Self>, row: usize, sums: &mut [Sums]);
 }
 
-/// The encoded tokens from `first` on.
+/// One group of each of some tokens.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens<'a, A> {
-    pub encoded: &'a [A],
-    /// From one group to the next.
-    pub stride: usize,
-    pub first: usize,
+    pub rows: &'a [&'a [A]],
+    pub group: usize,
 }
 
-impl<'a, A> Tokens<'a, A> {
-    #[inline(always)]
-    pub fn group(self, index: usize, count: usize) -> &'a [A] {
-        &self.encoded[index * self.stride + self.first..][..count]
-    }
+/// A panel, and the tokens that go along it with a sum each.
+pub(super) struct Walk<'a, A> {
+    pub panel: &'a [u8],
+    pub tokens: &'a [&'a [A]],
+    pub sums: &'a mut [Sums],
 }
 
 /// The product for one format in one kind of arithmetic.
 pub(super) struct Kernel<A> {
-    /// Adds the products with the panel of the given index to the sums, of which there is one for each token.
-    pub multiply: fn(Isa, &Packed, usize, Tokens<A>, &mut [Sums]),
+    /// Takes the walks in step, and adds their products to their sums.
+    pub multiply: fn(Isa, &Packed, &mut [Walk<A>]),
     pub zero: i32,
 }
 
 impl<A: Arithmetic> Kernel<A> {
     pub fn of(format: Format) -> Self {
         match format {
-            Format::Q4_0 => Self::interleaved::<Centred<4>>(),
-            Format::Q5_0 => Self::interleaved::<Centred<5>>(),
-            Format::Q8_0 => Self::interleaved::<Q8_0>(),
-            Format::Q4K => Self::interleaved::<Q4K>(),
-            Format::Q6K => Self::interleaved::<Q6K>(),
+            Format::Q4_0 => Self::interleaved::<small::Nibbles<4, false>>(),
+            Format::Q4_1 => Self::interleaved::<small::Nibbles<4, true>>(),
+            Format::Q5_0 => Self::interleaved::<small::Nibbles<5, false>>(),
+            Format::Q5_1 => Self::interleaved::<small::Nibbles<5, true>>(),
+            Format::Q8_0 => Self::interleaved::<small::Bytes<34>>(),
+            Format::Q8_1 => Self::interleaved::<small::Bytes<36>>(),
+            Format::Q2K => Self::interleaved::<k::Q2>(),
+            Format::Q3K => Self::interleaved::<k::Q3>(),
+            Format::Q4K => Self::interleaved::<k::Shifted<4>>(),
+            Format::Q5K => Self::interleaved::<k::Shifted<5>>(),
+            Format::Q6K => Self::interleaved::<k::Q6>(),
+            Format::Iq1S => Self::interleaved::<lattice::Iq1S>(),
+            Format::Iq1M => Self::interleaved::<lattice::Iq1M>(),
+            Format::Iq2Xxs => Self::interleaved::<lattice::Iq2Xxs>(),
+            Format::Iq2Xs => Self::interleaved::<lattice::Iq2Xs>(),
+            Format::Iq2S => Self::interleaved::<lattice::Iq2S>(),
+            Format::Iq3Xxs => Self::interleaved::<lattice::Iq3Xxs>(),
+            Format::Iq3S => Self::interleaved::<lattice::Iq3S>(),
+            Format::Iq4Nl => Self::interleaved::<small::Iq4Nl>(),
+            Format::Iq4Xs => Self::interleaved::<k::Iq4Xs>(),
+            Format::Tq1_0 => Self::interleaved::<small::Tq1_0>(),
+            Format::Tq2_0 => Self::interleaved::<small::Tq2_0>(),
+            Format::Mxfp4 => Self::interleaved::<small::Mxfp4>(),
+            Format::Nvfp4 => Self::interleaved::<small::Nvfp4>(),
+            Format::Q1_0 => Self::interleaved::<small::Q1_0>(),
             _ => Self { multiply: widened, zero: Wide::ZERO },
         }
     }
 
     fn interleaved<D: Decoder>() -> Self {
-        Self {
-            multiply: |isa, weight, panel, tokens, sums| walk::<A, D>(isa, weight.panel(panel), 0, tokens, sums),
-            zero: D::ZERO,
-        }
+        Self { multiply: |isa, _, walks| walk::<A, D>(isa, 0, walks), zero: D::ZERO }
     }
 }
 
 /// The route of every format that has no decoder of its own.
-fn widened<A: Arithmetic>(isa: Isa, weight: &Packed, panel: usize, tokens: Tokens<A>, sums: &mut [Sums]) {
+fn widened<A: Arithmetic>(isa: Isa, weight: &Packed, walks: &mut [Walk<A>]) {
     let mut room = [0; Wide::ROOM];
-    for start in (0..weight.columns).step_by(MAX_BLOCK) {
-        let len = MAX_BLOCK.min(weight.columns - start);
-        let blocks = Wide::widen(weight.format, weight.panel(panel), start, len, &mut room);
-        walk::<A, Wide>(isa, blocks, start / GROUP, tokens, sums);
+    for Walk { panel, tokens, sums } in walks {
+        for start in (0..weight.columns).step_by(MAX_BLOCK) {
+            let panel = Wide::widen(weight.format, panel, start, MAX_BLOCK.min(weight.columns - start), &mut room);
+            walk::<A, Wide>(isa, start / GROUP, &mut [Walk { panel, tokens, sums }]);
+        }
     }
 }
 
-fn walk<A: Arithmetic, D: Decoder>(isa: Isa, blocks: &[u8], first_group: usize, tokens: Tokens<A>, sums: &mut [Sums]) {
-    with_simd!(isa, simd => walk_with::<_, A, D>(simd, blocks, first_group, tokens, sums));
+fn walk<A: Arithmetic, D: Decoder>(isa: Isa, first_group: usize, walks: &mut [Walk<A>]) {
+    with_simd!(isa, simd => walk_with::<_, A, D>(simd, first_group, walks));
 }
 
 #[inline(always)]
-fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(
-    simd: S,
-    blocks: &[u8],
-    first_group: usize,
-    tokens: Tokens<A>,
-    sums: &mut [Sums],
-) {
-    let group_bytes = PANEL * D::BYTES / D::GROUPS;
-    for (index, block) in blocks.chunks_exact(PANEL * D::BYTES).enumerate() {
-        for group in 0..D::GROUPS {
-            look_ahead(simd, &block[group * group_bytes..][..group_bytes]);
-            let tokens = tokens.group(first_group + index * D::GROUPS + group, sums.len());
+fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(simd: S, first_group: usize, walks: &mut [Walk<A>]) {
+    let (block_bytes, group_bytes) = (PANEL * D::BYTES, PANEL * D::BYTES / D::GROUPS);
+    for index in 0..walks[0].panel.len() / block_bytes * D::GROUPS {
+        let (start, group) = (index / D::GROUPS * block_bytes, index % D::GROUPS);
+        for walk in walks.iter_mut() {
+            let block = &walk.panel[start..][..block_bytes];
+            // A group's fields lie all over its block.
+            look_ahead(simd, &block[group * group_bytes..][..group_bytes], block_bytes);
+            let tokens = Tokens { rows: walk.tokens, group: first_group + index };
             for pass in 0..PANEL / S::LANES {
                 let row = pass * S::LANES;
-                A::accumulate::<S, D>(simd, &D::decode(Fields { simd, block, row }, group), tokens, row, sums);
+                A::accumulate::<S, D>(simd, &D::decode(Fields { simd, block, row }, group), tokens, row, walk.sums);
             }
         }
     }
 }
 
-/// Asks for as much memory as `bytes` takes, further on.
+/// Asks for as much memory as `bytes` takes, at least `distance` further on.
 #[inline(always)]
-pub(super) fn look_ahead<S: Simd>(simd: S, bytes: &[u8]) {
+pub(super) fn look_ahead<S: Simd>(simd: S, bytes: &[u8], distance: usize) {
     for line in 0..bytes.len().div_ceil(64) {
-        simd.prefetch(bytes.as_ptr().wrapping_add(LOOKAHEAD + 64 * line));
+        simd.prefetch(bytes.as_ptr().wrapping_add(distance.max(LOOKAHEAD) + 64 * line));
     }
 }

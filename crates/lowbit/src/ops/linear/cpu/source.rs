@@ -1,6 +1,4 @@
-//! Where a product finds its activations, and how they are laid out for it.
-
-use std::ops::Range;
+//! Where a product finds its activations, and their encoding for it.
 
 use super::int8::Int8;
 use super::panel::Arithmetic;
@@ -10,9 +8,9 @@ use crate::weight::cpu::decoders::GROUP;
 use crate::{Input, Result, View, ViewMut};
 
 /// Groups of a token that are read at a time.
-const RUN: usize = 4;
+const RUN: usize = 8;
 /// The fewest activations that are worth a task.
-const LEAST_VALUES: usize = 1 << 13;
+const LEAST_VALUES: usize = 1 << 12;
 
 /// A matrix of activations.
 #[derive(Clone, Copy)]
@@ -32,18 +30,6 @@ pub(super) struct Floats<'a> {
     columns: usize,
 }
 
-/// Tokens laid out group by group.
-pub(super) struct Batch<'a, A> {
-    pub groups: &'a mut [A],
-    /// From one group to the next.
-    pub stride: usize,
-    pub tokens: Range<usize>,
-    /// A token's row of the source.
-    pub row_of: &'a (dyn Fn(usize) -> usize + Sync),
-    /// The weight's [`Decoder::ZERO`](crate::weight::cpu::decoders::Decoder::ZERO).
-    pub zero: i32,
-}
-
 impl<'a> Source<'a> {
     pub fn new(x: &Input<'a>) -> Self {
         Self(match x.is_encoded() {
@@ -58,38 +44,32 @@ impl<'a> Floats<'a> {
         Self { reader: Reader::new(x), strides: [x.strides()[0], x.strides()[1]], columns: x.shape()[1] }
     }
 
-    /// Encodes up to `RUN` groups of a row, from column `start` on. Columns past the last are zero.
-    #[inline(always)]
-    fn encode<'b, A: Arithmetic>(self, row: usize, start: usize, zero: i32, out: impl Iterator<Item = &'b mut A>) {
-        let (mut values, [row_stride, stride]) = ([[0.0; GROUP]; RUN], self.strides);
-        let len = (RUN * GROUP).min(self.columns - start);
-        self.reader.read(row * row_stride + start * stride, stride, &mut values.as_flattened_mut()[..len]);
-        for (values, out) in values.iter().zip(out) {
-            *out = A::encode(values, zero);
-        }
-    }
-
-    pub fn fill<A: Arithmetic>(self, cpu: &Cpu, Batch { groups, stride, tokens, row_of, zero }: Batch<A>) {
-        let runs = self.columns.div_ceil(RUN * GROUP);
-        let (isa, share) = (cpu.isa, cpu.share(runs, LEAST_VALUES / (RUN * GROUP * tokens.len())) * RUN);
-        cpu.run_chunks(groups, share * stride, |task, out| {
-            for (start, out) in (task * share * GROUP..).step_by(RUN * GROUP).zip(out.chunks_mut(RUN * stride)) {
-                with_simd!(isa, _ => for (place, token) in tokens.clone().enumerate() {
-                    self.encode(row_of(token), start, zero, out[place..].iter_mut().step_by(stride));
-                });
-            }
+    /// Fills `out` with the groups of each row in turn, from row `first` on. Columns past the last are zero.
+    pub fn encode<A: Arithmetic>(self, cpu: &Cpu, first: usize, zero: i32, out: &mut [A]) {
+        let (isa, len, [row_stride, stride]) = (cpu.isa, self.columns.div_ceil(GROUP).max(1), self.strides);
+        let share = cpu.share(out.len() / len, LEAST_VALUES / (len * GROUP));
+        cpu.run_chunks(out, share * len, |task, rows| {
+            let mut values = [[0.0; GROUP]; RUN];
+            with_simd!(isa, _ => for (row, out) in (first + task * share..).zip(rows.chunks_mut(len)) {
+                for (start, out) in (0..).step_by(RUN * GROUP).zip(out.chunks_mut(RUN)) {
+                    let whole = values[..out.len()].as_flattened_mut();
+                    let (present, past) = whole.split_at_mut(whole.len().min(self.columns - start));
+                    self.reader.read(row * row_stride + start * stride, stride, present);
+                    past.fill(0.0);
+                    for (values, out) in values.iter().zip(out) {
+                        *out = A::encode(values, zero);
+                    }
+                }
+            });
         });
     }
 }
 
-/// Fills a batch from rows that are encoded already.
-pub(super) fn adopt(cpu: &Cpu, rows: &[Int8], Batch { groups, stride, tokens, row_of, zero }: Batch<Int8>) {
-    let len = groups.len() / stride;
-    let share = cpu.share(len, LEAST_VALUES / (GROUP * tokens.len()));
-    cpu.run_chunks(groups, share * stride, |task, out| {
-        for (group, out) in (task * share..).zip(out.chunks_mut(stride)) {
-            tokens.clone().zip(out).for_each(|(token, out)| *out = rows[row_of(token) * len + group].against(zero));
-        }
+/// Copies groups that are encoded already, for a weight with this zero.
+pub(super) fn adopt(cpu: &Cpu, groups: &[Int8], zero: i32, out: &mut [Int8]) {
+    let share = cpu.share(out.len(), LEAST_VALUES);
+    cpu.run_chunks(out, share, |task, out| {
+        out.iter_mut().zip(&groups[task * share..]).for_each(|(out, group)| *out = group.against(zero));
     });
 }
 
@@ -100,14 +80,6 @@ pub(crate) fn encoded_bytes(columns: usize) -> usize {
 
 /// Encodes the matrix `x`, which is not empty, into contiguous `words`.
 pub(crate) fn encode(cpu: &Cpu, x: View, mut words: ViewMut) -> Result<()> {
-    let (isa, floats, len) = (cpu.isa, Floats::new(&x), x.shape()[1].div_ceil(GROUP));
-    let share = cpu.share(x.shape()[0], LEAST_VALUES / floats.columns);
-    cpu.run_chunks(bytemuck::cast_slice_mut::<u32, Int8>(words.host()), share * len, |task, rows| {
-        for (row, out) in (task * share..).zip(rows.chunks_mut(len)) {
-            with_simd!(isa, _ => for (run, out) in out.chunks_mut(RUN).enumerate() {
-                floats.encode(row, run * RUN * GROUP, 0, out.iter_mut());
-            });
-        }
-    });
+    Floats::new(&x).encode(cpu, 0, 0, bytemuck::cast_slice_mut::<u32, Int8>(words.host()));
     Ok(())
 }
