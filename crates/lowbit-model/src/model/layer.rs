@@ -54,8 +54,12 @@ impl Workspace {
     }
 
     pub fn set_inputs(&mut self, stream: &Stream, tokens: &[u32], position: usize) -> Result<()> {
-        let inputs = Vec::from_iter(tokens.iter().copied().chain((position as u32..).take(tokens.len())));
-        Ok(self.inputs.view_mut().copy_from_slice(stream, &inputs)?)
+        let positions = position as u32..;
+        let inputs = match *tokens {
+            [token] => &[token, positions.start][..],
+            _ => &Vec::from_iter(tokens.iter().copied().chain(positions.take(tokens.len()))),
+        };
+        Ok(self.inputs.view_mut().copy_from_slice(stream, inputs)?)
     }
 }
 
@@ -101,13 +105,13 @@ impl Layer {
             (turned, keys.view_mut().transpose(0, 1)?, values.view_mut().transpose(0, 1)?),
         )?;
 
-        let (by_token, cache) = ([1, rows, heads, head_size], [&[1], keys.shape()].concat());
+        let (by_token, cache) = ([1, rows, heads, head_size], [1, kv_heads, keys.shape()[1], keys.shape()[2]]);
         let attention = config.multipliers.attention.into_iter().fold(Attention::new(), Attention::scale);
         attention.causal().position(position).run(
             stream,
             queries.view().reshape(by_token)?.transpose(1, 2)?,
-            keys.view().reshape(&cache)?,
-            values.view().reshape(&cache)?,
+            keys.view().reshape(cache)?,
+            values.view().reshape(cache)?,
             attended.view_mut().reshape(by_token)?.transpose(1, 2)?,
         )?;
         self.attention_output.run(stream, attended.view(), update.view_mut())

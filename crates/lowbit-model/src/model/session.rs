@@ -1,6 +1,6 @@
 //! One sequence of tokens on a model.
 
-use lowbit::{DType, DeviceKind, Graph, Stream, Tensor};
+use lowbit::{DType, DeviceKind, Element, Graph, Stream, Tensor, View, ViewMut};
 
 use super::{Cache, Model, Workspace};
 use crate::{Config, Error, Result, Sampler};
@@ -71,6 +71,7 @@ impl Session<'_> {
         if len > self.cache.capacity {
             self.graph = None;
             self.cache.grow(self.stream, self.model, self.tokens.len(), len)?;
+            self.tokens.reserve(self.cache.capacity - self.tokens.len());
         }
         Ok(())
     }
@@ -116,10 +117,10 @@ impl Session<'_> {
             return sampler.sample(&self.logits()?);
         }
         let Prediction { logits, best } = self.prediction()?;
-        let best = best.view().to_vec::<u32>(self.stream)?[0];
+        let best = only_element(self.stream, best.view(), 0u32)?;
         // A NaN counts as the largest value, so the winner shows whether there is one.
-        finite(logits.view().select(1, best as usize)?.to_vec(self.stream)?)?;
-        Ok(best)
+        let logit = only_element(self.stream, logits.view().select(1, best as usize)?, 0f32)?;
+        if logit.is_finite() { Ok(best) } else { Err(Error::NotFinite) }
     }
 
     /// The tokens that follow, until the context is full or there is an error. It is for the caller to stop at an end
@@ -198,6 +199,17 @@ impl Session<'_> {
         self.predicted = true;
         Ok(())
     }
+}
+
+/// Reads a view of one element. On the CPU that takes no allocation, as it replaces `any`.
+fn only_element<T: Element>(stream: &Stream, view: View, any: T) -> Result<T> {
+    if stream.device().kind() != DeviceKind::Cpu {
+        return Ok(view.to_vec(stream)?[0]);
+    }
+    let mut element = [any];
+    lowbit::copy(stream, view, ViewMut::from_slice(&mut element, [1])?)?;
+    stream.synchronize()?;
+    Ok(element[0])
 }
 
 pub(super) fn finite(values: Vec<f32>) -> Result<Vec<f32>> {
