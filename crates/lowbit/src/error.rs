@@ -67,6 +67,7 @@ pub(crate) enum Fault {
     Slot,
     Page,
     QueryStart,
+    Divisor,
 }
 
 impl Fault {
@@ -79,6 +80,7 @@ impl Fault {
             _ if code == Self::Slot as u32 => "a token's slot in a cache",
             _ if code == Self::Page as u32 => "a page of a cache",
             _ if code == Self::QueryStart as u32 => "the start of a sequence's queries",
+            _ if code == Self::Divisor as u32 => "an integer divisor",
             _ => "an index",
         };
         Error::IndexOutOfRange { what }

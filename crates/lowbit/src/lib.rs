@@ -32,10 +32,10 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use lowbit_formats::paro::Rotation as RotationData;
 pub use lowbit_formats::{Format, TensorData};
-pub use ops::absmax::block_absmax;
-pub use ops::argmax::argmax;
 pub use ops::attention::Attention;
-pub use ops::elementwise::{FatRelu, Gelu, SwiGlu, add, add_in_place, copy, repeat_heads};
+pub use ops::elementwise::{
+    Bias, Binary, FatRelu, Gelu, SwiGlu, Unary, add, add_in_place, concat, copy, fill, repeat_heads, select,
+};
 pub use ops::embedding::Embedding;
 pub use ops::experts::ExpertLinear;
 pub use ops::heads::{CacheWrite, Pairing, Rope};
@@ -44,6 +44,7 @@ pub use ops::linear_attention::LinearAttention;
 pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::position::Position;
+pub use ops::reduce::{Reduce, argmax, block_absmax};
 pub use ops::router::{Router, combine};
 pub use ops::softmax::{Softmax, causal_mask};
 pub use stream::{Event, Graph, Stream};
@@ -53,3 +54,7 @@ pub use weight::{Experts, Rotation, Weight};
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/ops.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tensor-ops.md")]
+struct TensorOps;

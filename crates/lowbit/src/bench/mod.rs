@@ -6,6 +6,7 @@
 
 mod accuracy;
 mod limits;
+mod tensors;
 mod tune;
 
 use std::ops::ControlFlow;
@@ -14,12 +15,13 @@ use std::time::Duration;
 pub(crate) use accuracy::{poison, sampled_error, sampled_rows_error};
 pub use limits::Limits;
 use rayon::prelude::*;
+pub(crate) use tensors::{Noise, Timed, by_device};
 pub use tune::{tune, tunings_path};
 
 use crate::{Activations, DType, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] = &["linear", "formats", "mxfp4", "paroquant", "experts", "attention", "rows"];
+pub const SUITES: &[&str] = &["linear", "formats", "mxfp4", "paroquant", "experts", "attention", "rows", "elementwise"];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -108,10 +110,11 @@ pub fn run<E: From<Error>>(
         "experts" => ops::experts::bench::experts,
         "attention" => ops::attention::bench::attention,
         "rows" => ops::softmax::bench::rows,
+        "elementwise" => ops::elementwise::bench::elementwise,
         _ => Err(Error::UnknownName {
             what: "suite",
             name: suite.to_owned(),
-            expected: "linear, formats, mxfp4, paroquant, experts, attention or rows",
+            expected: "linear, formats, mxfp4, paroquant, experts, attention, rows or elementwise",
         })?,
     };
     let mut outcome = Ok(());

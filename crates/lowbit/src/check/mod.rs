@@ -3,6 +3,7 @@
 //! Outputs start as NaN between guard zones, and inputs lie among NaNs, so an element that is missed, overrun or read
 //! from outside shows in the result.
 
+mod array;
 mod far;
 mod fenced;
 mod random;
@@ -11,6 +12,7 @@ mod trial;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub(crate) use array::{Array, INTEGERS, Lie, NUMBERS, REALS, indices};
 pub(crate) use far::Far;
 pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_all, round_to};
@@ -73,8 +75,7 @@ pub fn cases() -> Vec<Case> {
         ops::linear_attention::cases::cases,
         ops::elementwise::cases::cases,
         ops::softmax::cases::cases,
-        ops::absmax::cases::cases,
-        ops::argmax::cases::cases,
+        ops::reduce::cases::cases,
         ops::router::cases::cases,
     ];
     families.iter().flat_map(|cases| cases()).collect()

@@ -1,9 +1,8 @@
 //! One op family a folder: its contract and checks in mod.rs, its code for the CPU and for GPUs, and in cases.rs its
 //! conformance cases with their plain reference.
 
-pub(crate) mod absmax;
-pub(crate) mod argmax;
 pub(crate) mod attention;
+mod elements;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
 pub(crate) mod experts;
@@ -16,6 +15,7 @@ pub(crate) mod mxfp4;
 pub(crate) mod norm;
 pub(crate) mod position;
 mod rank;
+pub(crate) mod reduce;
 pub(crate) mod router;
 pub(crate) mod softmax;
 mod strided;

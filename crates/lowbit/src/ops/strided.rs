@@ -4,7 +4,7 @@ use lowbit_gpu::{In, Out, Param, Source, Stream, kernel_args, source};
 
 use crate::{DType, View, ViewMut};
 
-pub(super) const STRIDED: Source = source!("strided.cuh");
+pub(crate) const STRIDED: Source = source!("strided.cuh");
 pub(super) const CACHE: Source = source!("cache.cuh");
 pub(super) const OPERANDS: Source = source!("operands.cuh");
 
@@ -60,7 +60,7 @@ impl Strided {
             strides[dim] = (stride * view.dtype().size()) as u64;
         }
         let starts = strides.iter().fold(data.address(), |bits, stride| bits | stride);
-        let element = DType::ALL.iter().position(|&dtype| dtype == view.dtype()).expect("all types are listed") as u32;
+        let element = view.dtype().code();
         Self { data, strides, step: step as u64, element, aligned: (step == 1 && starts.is_multiple_of(16)).into() }
     }
 }

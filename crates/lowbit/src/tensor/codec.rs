@@ -47,7 +47,7 @@ pub(crate) fn encode(dtype: DType, values: &[f32], element: &mut [u8]) {
     }
 }
 
-fn fp8_value(code: u8) -> f32 {
+pub(crate) fn fp8_value(code: u8) -> f32 {
     let magnitude = match code & 0x7F {
         FP8_NAN => f32::NAN,
         subnormal @ ..8 => f32::from(subnormal) * (FP8_LEAST_NORMAL / 8.0),
@@ -56,7 +56,7 @@ fn fp8_value(code: u8) -> f32 {
     if code < 0x80 { magnitude } else { -magnitude }
 }
 
-fn fp8_code(value: f32) -> u8 {
+pub(crate) fn fp8_code(value: f32) -> u8 {
     let (sign, magnitude) = (u8::from(value.is_sign_negative()) << 7, value.abs().min(FP8_LARGEST));
     let bits = magnitude.to_bits();
     match magnitude {

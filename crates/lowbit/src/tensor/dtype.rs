@@ -87,6 +87,15 @@ impl DType {
         Self::FLOATS.contains(&self)
     }
 
+    pub(crate) fn is_integer(self) -> bool {
+        matches!(self, Self::U8 | Self::U32 | Self::I16 | Self::I32 | Self::I64)
+    }
+
+    /// Its `Row::Type` in device code.
+    pub(crate) fn code(self) -> u32 {
+        Self::ALL.iter().position(|&dtype| dtype == self).expect("all types are listed") as u32
+    }
+
     /// Whether `from_f32` and `to_f32_vec` serve it.
     pub(super) fn fits_f32(self) -> bool {
         !matches!(self, Self::F64 | Self::U32 | Self::I32 | Self::I64)

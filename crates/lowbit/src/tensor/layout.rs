@@ -185,6 +185,13 @@ impl Layout {
         Ok(new)
     }
 
+    /// With each element cut into `units`, which are a new last dimension.
+    pub fn split_elements(self, op: &'static str, units: usize) -> Result<Self> {
+        let mut new = Self { offset: self.offset * units, ..Self::contiguous(op, &[self.shape(), &[units]].concat())? };
+        new.strides.iter_mut().zip(self.strides()).for_each(|(new, stride)| *new = stride * units);
+        Ok(new)
+    }
+
     /// As a matrix whose rows are the last dimension.
     pub fn rows(self, op: &'static str) -> Result<Self> {
         require!(self.rank > 0, Shape, op, "a scalar has no rows");

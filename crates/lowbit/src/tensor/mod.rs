@@ -13,6 +13,7 @@ pub use dtype::{DType, Element};
 pub(crate) use dtype::{Float, with_float};
 pub use foreign::Foreign;
 use layout::Layout;
+pub(crate) use layout::MAX_RANK;
 use lowbit_gpu::Buffer;
 use view::{Memory, layout_of};
 pub use view::{View, ViewMut};

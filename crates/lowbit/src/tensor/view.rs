@@ -6,8 +6,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use lowbit_gpu::{Buffer, Gpu, In, Out};
 
-use super::layout::MAX_RANK;
-use super::{DType, Element, Layout};
+use super::{DType, Element, Layout, MAX_RANK};
 use crate::error::require;
 use crate::{Device, Result, Stream};
 
@@ -101,6 +100,23 @@ macro_rules! common_to_views {
                 self.require_on(stream, op, name)
             }
 
+            /// Refuses blocks, and anything that is not on the stream's device.
+            pub(crate) fn require_numbers(&self, stream: &Stream, op: &'static str, name: &'static str) -> Result<()> {
+                require!(self.dtype.block_len() == 1, DType, op, "{name} is {}, which is a block", self.dtype);
+                self.require_on(stream, op, name)
+            }
+
+            /// The same bits as integers. A block becomes a last dimension.
+            pub(crate) fn bits(self, op: &'static str) -> Result<Self> {
+                Ok(match self.dtype.size() {
+                    1 => Self { dtype: DType::U8, ..self },
+                    2 => Self { dtype: DType::I16, ..self },
+                    4 => Self { dtype: DType::I32, ..self },
+                    8 => Self { dtype: DType::I64, ..self },
+                    size => Self { dtype: DType::I16, layout: self.layout.split_elements(op, size / 2)?, ..self },
+                })
+            }
+
             /// The shape in values. Refuses anything but a type that a cache can have, on the stream's device.
             pub(crate) fn cache_shape(
                 &self,
@@ -159,6 +175,18 @@ impl<'a> View<'a> {
         Ok(Self { memory: Memory::Host(bytemuck::cast_slice(values)), dtype: T::DTYPE, layout })
     }
 
+    /// Lays a vector along one dimension of `shape`, and repeats it along the others.
+    pub(crate) fn along(self, dim: usize, shape: &[usize]) -> Result<Self> {
+        let mut own = [1; MAX_RANK];
+        own[dim] = shape[dim];
+        self.reshape(&own[..shape.len()])?.broadcast(shape)
+    }
+
+    pub(crate) fn require_integers(&self, stream: &Stream, op: &'static str, name: &'static str) -> Result<()> {
+        require!(self.dtype.is_integer(), DType, op, "{name} is {}, not an integer type", self.dtype);
+        self.require_on(stream, op, name)
+    }
+
     /// Repeats the elements to fill `shape`, by NumPy's rule. A [`ViewMut`] cannot do this: it would overlap itself.
     pub fn broadcast(self, shape: impl AsRef<[usize]>) -> Result<Self> {
         Ok(Self { layout: self.layout.broadcast("broadcast", shape.as_ref())?, ..self })
@@ -187,6 +215,15 @@ impl<'a> ViewMut<'a> {
     pub fn from_slice<T: Element>(values: &'a mut [T], shape: impl AsRef<[usize]>) -> Result<Self> {
         let layout = layout_of("from_slice", values.len(), shape.as_ref())?;
         Ok(Self { memory: Memory::Host(bytemuck::cast_slice_mut(values)), dtype: T::DTYPE, layout })
+    }
+
+    /// Refuses a type that cannot number `count` places.
+    pub(crate) fn require_places(&self, op: &'static str, name: &'static str, count: usize) -> Result<()> {
+        let (dtype, most) = (self.dtype, i32::MAX as usize);
+        let fits = matches!(dtype, DType::U32 | DType::I32 | DType::I64);
+        require!(fits, DType, op, "{name} is {dtype}, not u32, i32 or i64");
+        require!(count <= most, Shape, op, "{count} places are over the limit of {most}");
+        Ok(())
     }
 
     /// The same elements, to read.

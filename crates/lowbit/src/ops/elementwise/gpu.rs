@@ -1,36 +1,48 @@
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Out, Stream, Template, kernel_args, source};
 
-use super::{Function, Gelu, Operands};
+use super::{Call, Source};
 use crate::Result;
-use crate::ops::strided::{CHUNK, STRIDED, Strided};
+use crate::error::Fault;
+use crate::ops::elements::device::{DeviceWalk, ELEMENTS, FEW, MATH, Operand, STRIDED, WALK};
 
 kernel_args! {
-    struct MapArgs { a: Strided, b: Strided, out: Strided, shape: [u64; 4], threshold: f32, element_bytes: u32 }
+    struct MapArgs { operands: [Operand; 4], scalars: [u64; 2], fault_word: Out, fault: u32, function: u32, walk: DeviceWalk }
 }
 
-static MAP: Template = Template { name: "Map", sources: &[STRIDED, source!("map.cu")], args: MapArgs::DECL };
+static MAP: Template =
+    Template { name: "Map", sources: &[STRIDED, ELEMENTS, WALK, MATH, source!("map.cu")], args: MapArgs::DECL };
 
-pub(super) fn run(stream: &Stream, function: Function, Operands { a, b, out }: Operands) -> Result<()> {
-    let name = match function {
-        Function::Copy => "Copy",
-        Function::CopyBits => "CopyBits",
-        Function::Add => "Add",
-        Function::SwiGlu => "SwiGlu",
-        Function::Gelu(Gelu::Tanh) => "GeluTanh",
-        Function::Gelu(Gelu::Erf) => "GeluErf",
-        Function::FatRelu(_) => "FatRelu",
-    };
-    let kernel = stream.gpu().kernel(&MAP, &[name.into()])?;
-    let shape = std::array::from_fn(|dim| out.shape()[dim] as u64);
+pub(super) fn run(stream: &Stream, Call { map, compute, inputs, out, walk }: Call) -> Result<()> {
+    let (mut operands, mut largest) = ([Operand::ABSENT; 4], out.dtype().size());
+    operands[0] = Operand::output(stream, &out);
+    for (index, source) in inputs.into_iter().enumerate() {
+        match source {
+            Some(Source::Named(_, view)) => {
+                (operands[index + 1], largest) = (Operand::input(stream, view), largest.max(view.dtype().size()));
+            }
+            Some(Source::Output) => operands[index + 1] = operands[0],
+            None => {}
+        }
+    }
+    let (known, line) = (walk.count() >= FEW, 16 / largest);
+    let in_lines = known && walk.row_len() >= line && operands[0].along(&walk, 0, line).aligned != 0;
+    let width = if in_lines { line } else { 1 };
+    // Enough bytes in flight for each thread.
+    let vectors: usize = if known { (8 / width).clamp(1, if in_lines { 2 } else { 4 }) } else { 1 };
+
+    let [o, a, b, c] = operands.map(|operand| operand.param(known));
+    let function = if known { map.function.device_name() } else { "Function::Any" };
+    let params = [function.into(), compute.into(), width.into(), vectors.into(), o, a, b, c];
+    let kernel = stream.gpu().kernel(&MAP, &params)?;
     let args = MapArgs {
-        a: Strided::input(stream, a.unwrap_or(out.view())),
-        b: Strided::optional(stream, b),
-        out: Strided::output(stream, &out),
-        shape,
-        threshold: function.threshold(),
-        element_bytes: out.dtype().size() as u32,
+        operands: std::array::from_fn(|index| operands[index].along(&walk, index, width)),
+        scalars: map.scalars.map(|scalar| scalar.bits(compute)),
+        fault_word: stream.fault_word(),
+        fault: Fault::Divisor as u32,
+        function: map.function as u32,
+        walk: walk.on_device(width),
     };
-    let chunks = shape[0] * shape[1] * shape[2] * shape[3].div_ceil(CHUNK as u64);
-    // SAFETY: the kernel touches the elements of `shape`, which is that of all three views.
-    Ok(unsafe { stream.launch(&kernel, chunks.div_ceil(kernel.threads().into()), &args) }?)
+    let blocks = args.walk.count.div_ceil(u64::from(kernel.threads()) * vectors as u64);
+    // SAFETY: the kernel touches the elements of the walk, which was made from these views.
+    Ok(unsafe { stream.launch(&kernel, blocks, &args) }?)
 }

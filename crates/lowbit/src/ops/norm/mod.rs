@@ -5,7 +5,7 @@ pub(crate) mod cases;
 pub(super) mod cpu;
 mod gpu;
 
-use super::fold::{Last, fold};
+use super::fold::fold;
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
@@ -98,7 +98,7 @@ impl Norm<'_> {
     fn run(&self, op: &'static str, stream: &Stream, Operands { x, residual, y }: Operands) -> Result<()> {
         let views = [x, residual.as_ref().map(ViewMut::view), Some(y.view())];
         super::require_alike(op, stream, ["x", "residual", if x.is_some() { "y" } else { "x" }], &views)?;
-        let shape = fold::<3>(op, &views, Last::Keep)?;
+        let shape = fold::<3, _>(op, &views)?;
         self.check(op, stream, shape[2])?;
         let operands = Operands {
             x: x.map(|x| x.reshape(shape)).transpose()?,

@@ -7,7 +7,7 @@ pub(crate) mod cases;
 mod cpu;
 mod gpu;
 
-use super::fold::{Last, fold};
+use super::fold::fold;
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
@@ -90,7 +90,7 @@ impl<'a> Scores<'a> {
         let (views, given) = ([x, Some(y.view())], y.shape());
         super::require_alike(op, stream, ["x", if x.is_some() { "y" } else { "x" }], &views)?;
         require!(!causal || given.len() >= 2, Shape, op, "x is {given:?}, not […, queries, keys]");
-        let (queries, shape) = (if causal { given[given.len() - 2] } else { 1 }, fold::<3>(op, &views, Last::Keep)?);
+        let (queries, shape) = (if causal { given[given.len() - 2] } else { 1 }, fold::<3, _>(op, &views)?);
         require!(shape[2] <= MAX_EXTENT, Shape, op, "rows are {} long; the limit is {MAX_EXTENT}", shape[2]);
         Ok(Self { x: x.map(|x| x.reshape(shape)).transpose()?, y: y.reshape(shape)?, queries })
     }

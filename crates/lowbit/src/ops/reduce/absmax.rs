@@ -1,12 +1,7 @@
 //! The largest magnitude of each block of a row.
 
-#[cfg(feature = "diagnostics")]
-pub(crate) mod cases;
-mod cpu;
-mod gpu;
-
+use super::Reduce;
 use crate::error::require;
-use crate::stream::Queue;
 use crate::{Result, Stream, View, ViewMut};
 
 /// Writes the largest magnitude of each `block` values of a row, or NaN if one of them is NaN.
@@ -27,10 +22,14 @@ pub fn block_absmax<'a>(
     let (leading, blocks) = (&x.shape()[..x.shape().len() - 1], rows.shape()[1].div_ceil(block));
     let fits = out.shape().split_last() == Some((&blocks, leading));
     require!(fits, Shape, OP, "out is {:?}, but x is {:?}, in {blocks} blocks a row", out.shape(), x.shape());
-    let (block, out) = (block.min(rows.shape()[1]), out.rows(OP)?);
-    match &stream.queue {
-        _ if out.shape().contains(&0) => Ok(()),
-        Queue::Cpu(_) => cpu::run(rows, block, out),
-        Queue::Gpu(queue) => gpu::run(queue, rows, block, out),
+    let ([count, len], mut out) = ([rows.shape()[0], rows.shape()[1]], out.rows(OP)?);
+    let (whole, end) = (len / block, len - len % block);
+    if whole > 0 {
+        let blocks = rows.narrow(1, 0..end)?.reshape([count, whole, block])?;
+        Reduce::AbsMax.apply(OP, stream, blocks, &[2], out.view_mut().narrow(1, 0..whole)?)?;
     }
+    if end < len {
+        Reduce::AbsMax.apply(OP, stream, rows.narrow(1, end..len)?, &[1], out.narrow(1, whole..blocks)?)?;
+    }
+    Ok(())
 }

@@ -1,12 +1,12 @@
 use crate::check::{Case, Far, Needs, Placement, Trial, round_to};
 use crate::{DType, Result, Tensor, block_absmax};
 
-pub(crate) fn cases() -> Vec<Case> {
+pub(super) fn cases() -> Vec<Case> {
     vec![
-        Case::new("absmax/sizes", sizes),
-        Case::new("absmax/refusals", refusals),
-        Case::new("absmax/edge/nan-stays-in-its-block", nan_stays_in_its_block),
-        Case::new("absmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        Case::new("reduce/block-absmax/sizes", sizes),
+        Case::new("reduce/block-absmax/refusals", refusals),
+        Case::new("reduce/block-absmax/edge/nan-stays-in-its-block", nan_stays_in_its_block),
+        Case::new("reduce/block-absmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
     ]
 }
 
@@ -17,7 +17,7 @@ fn reference(row: &[f32], block: usize) -> impl Iterator<Item = f32> {
 fn sizes(trial: &mut Trial) -> Result<()> {
     let shapes = [[0, 64, 32], [2, 0, 32], [3, 9, 1], [5, 256, 32], [3, 100, 12], [2, 1500, 640], [2, 77, usize::MAX]];
     for ([rows, len, block], placement) in shapes.into_iter().flat_map(|shape| Placement::ALL.map(|at| (shape, at))) {
-        let (stream, [from, to]) = (trial.stream, [(); 2].map(|()| trial.random.pick(&DType::FLOATS)));
+        let (stream, from, to) = (trial.stream, DType::Bf16, trial.random.pick(&DType::FLOATS));
         trial.context(format!("{from} [{rows}, {len}] by {block} to {to}, {placement:?}"));
         let (values, x) = trial.gaussian(from, &[rows, len], placement)?;
         let out = (to, &[rows, len.div_ceil(block)][..], placement);

@@ -31,7 +31,7 @@ const FUNCTIONS: [(&str, Function); 9] = [
     ("fatrelu-gated", Function::GatedFatRelu),
 ];
 
-pub(crate) fn cases() -> Vec<Case> {
+pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("elementwise/in-place", in_place),
         Case::new("elementwise/head-major", head_major),
@@ -48,14 +48,20 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
+pub(super) fn gelu(form: Gelu, x: f64) -> f64 {
+    match form {
+        Gelu::Tanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Gelu::Erf => x / 2.0 * (1.0 + libm::erf(x / SQRT_2)),
+    }
+}
+
 fn apply(function: Function, a: f64, b: f64) -> f64 {
     match function {
         Function::Copy => a,
         Function::Add => a + b,
         Function::SwiGlu => a / (1.0 + (-a).exp()) * b,
-        Function::Gelu(Gelu::Tanh) => a / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (a + 0.044715 * a.powi(3))).tanh()),
-        Function::Gelu(Gelu::Erf) => a / 2.0 * (1.0 + libm::erf(a / SQRT_2)),
-        Function::GeGlu(gelu) => apply(Function::Gelu(gelu), a, b) * b,
+        Function::Gelu(form) => gelu(form, a),
+        Function::GeGlu(form) => gelu(form, a) * b,
         Function::FatRelu => a * f64::from(a > THRESHOLD.into()),
         Function::GatedFatRelu => apply(Function::FatRelu, a, b) * b,
     }
@@ -93,14 +99,16 @@ fn check(trial: &mut Trial, function: Function, shape: &[usize], operands: [(DTy
 }
 
 fn views(trial: &mut Trial, function: Function) -> Result<()> {
-    for shape in [&[0, 7][..], &[3, 0], &[1], &[4099], &[5, 77], &[3, 4, 40], &[2, 3, 4, 9]] {
+    for shape in [&[0, 7][..], &[3, 0], &[1], &[5, 77], &[3, 4, 40], &[2, 3, 4, 9]] {
         for alike in DType::FLOATS.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement))) {
             check(trial, function, shape, [alike; 3])?;
             let [a, b] = [(); 2].map(|()| (trial.random.pick(&DType::FLOATS), trial.random.pick(&Placement::ALL)));
             check(trial, function, shape, [a, b, alike])?;
         }
     }
-    Ok(())
+    // Each mix of types has a kernel of its own at this length.
+    let dtype = trial.random.pick(&DType::FLOATS);
+    check(trial, function, &[4099], [(dtype, Placement::Plain); 3])
 }
 
 /// No exponential overflows into a NaN, and a NaN stays in its element.
@@ -118,10 +126,10 @@ fn extremes(trial: &mut Trial, function: Function) -> Result<()> {
 }
 
 fn in_place(trial: &mut Trial) -> Result<()> {
-    let (stream, shape) = (trial.stream, [7, 301]);
+    let (stream, shape) = (trial.stream, [7, 61]);
     for (dtype, placement) in DType::FLOATS.into_iter().cycle().zip(Placement::ALL) {
         trial.context(format!("{dtype}, {placement:?}"));
-        let (start, (more, x)) = (trial.random.gaussian(7 * 301, dtype), trial.gaussian(dtype, &shape, placement)?);
+        let (start, (more, x)) = (trial.random.gaussian(7 * 61, dtype), trial.gaussian(dtype, &shape, placement)?);
         let mut sum = trial.in_place(dtype, &shape, placement, &start)?;
         add_in_place(stream, x.view(), sum.view_mut())?;
         let added = trial.read(&sum)?;
@@ -178,11 +186,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
     let (x, mut out) = (zeros(DType::F32, &[2, 5])?, zeros(DType::F16, &[2, 5])?);
-    trial.refused(add(stream, &x, &zeros(DType::F32, &[5])?, &mut out), "b is [5], but a is [2, 5]");
     trial.refused(SwiGlu::new().run(stream, &x, &zeros(DType::U32, &[2, 5])?, &mut out), "up is u32");
     trial.refused(Gelu::Erf.run(stream, &x, &mut zeros(DType::F32, &[5, 2])?), "out is [5, 2]");
-    let (deep, mut deep_out) = (zeros(DType::F32, &[2; 5])?, zeros(DType::F32, &[2; 5])?);
-    trial.refused(copy(stream, deep.view().transpose(0, 4)?.transpose(1, 3)?, &mut deep_out), "do not fold");
     trial.refused(FatRelu::new(f32::NAN).run(stream, &x, &mut out), "the threshold is NaN");
     let (two, mut three) = (zeros(DType::F32, &[1, 2, 4, 8])?, zeros(DType::F32, &[1, 3, 4, 8])?);
     trial.refused(repeat_heads(stream, &two, &mut three), "a multiple of its heads");

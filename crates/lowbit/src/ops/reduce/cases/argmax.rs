@@ -1,13 +1,14 @@
 use crate::check::{Case, Far, Needs, Placement, Trial};
 use crate::{DType, Result, Tensor, View, argmax};
 
-pub(crate) fn cases() -> Vec<Case> {
-    let typed = DType::FLOATS.map(|dtype| Case::new(format!("argmax/{dtype}"), move |trial| sizes(trial, dtype)));
+pub(super) fn cases() -> Vec<Case> {
+    let typed =
+        DType::FLOATS.map(|dtype| Case::new(format!("reduce/argmax/{dtype}"), move |trial| sizes(trial, dtype)));
     let others = [
-        Case::new("argmax/refusals", refusals),
-        Case::new("argmax/edge/ties-and-nans", ties_and_nans),
-        Case::new("argmax/edge/many-rows", many_rows).needs(Needs::Hardware),
-        Case::new("argmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        Case::new("reduce/argmax/refusals", refusals),
+        Case::new("reduce/argmax/edge/ties-and-nans", ties_and_nans),
+        Case::new("reduce/argmax/edge/many-rows", many_rows).needs(Needs::Hardware),
+        Case::new("reduce/argmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
     ];
     typed.into_iter().chain(others).collect()
 }
@@ -66,8 +67,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     let (x, mut out) = (zeros(DType::F32, &[2, 5])?, zeros(DType::U32, &[2])?);
     trial.refused(argmax(stream, &x, &mut zeros(DType::U32, &[3])?), "out is [3]");
     trial.refused(argmax(stream, &x, &mut zeros(DType::F32, &[2])?), "not u32");
-    trial.refused(argmax(stream, &zeros(DType::U32, &[2, 5])?, &mut out), "x is u32");
-    trial.refused(argmax(stream, &zeros(DType::F32, &[2, 0])?, &mut out), "rows are 0 long");
+    trial.refused(argmax(stream, &zeros(DType::F32, &[2, 0])?, &mut out), "of no elements");
     trial.refuses_the_host(&[2, 5], |x| argmax(stream, x, &mut out))
 }
 

@@ -1,0 +1,152 @@
+use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
+
+use super::{Call, Reduce};
+use crate::ops::elements::device::{DeviceWalk, ELEMENTS, FEW, MATH, Operand, STRIDED, WALK};
+use crate::ops::elements::walk::Walk;
+use crate::{DType, Result};
+
+kernel_args! {
+    struct ReduceArgs {
+        x: Operand,
+        out: Operand,
+        /// The places that go with `x` and with `out`, where those are partial results.
+        places_in: In,
+        places_out: Out,
+        /// The bits of an f64.
+        divisor: u64,
+        piece_len: u64,
+        pieces: u32,
+        lanes: u32,
+        lane_step: u32,
+        kept: DeviceWalk,
+        over: DeviceWalk,
+    }
+}
+
+static REDUCE: Template = Template {
+    name: "Reduce",
+    sources: &[STRIDED, ELEMENTS, WALK, MATH, source!("reduce.cu")],
+    args: ReduceArgs::DECL,
+};
+
+const THREADS: usize = 256;
+/// Blocks that keep a unit's memory pipeline full.
+const BLOCKS_A_UNIT: usize = 8;
+/// The vectors that a thread should have, to pay for joining its result with others.
+const SHARE: usize = 8;
+
+/// One launch's view of a reduction.
+#[derive(Clone, Copy)]
+struct Pass {
+    reduce: Reduce,
+    compute: DType,
+    x: Operand,
+    out: Operand,
+    kept: Walk<2>,
+    over: Walk<1>,
+    /// What the sum is divided by.
+    divisor: usize,
+}
+
+/// How a pass is cut up. reduce.cu explains the terms.
+struct Plan {
+    known: bool,
+    across: bool,
+    width: usize,
+    lanes: usize,
+    /// Blocks for each piece.
+    blocks: usize,
+    vectors: usize,
+}
+
+pub(super) fn run(stream: &Stream, Call { reduce, x, out, kept, over }: Call) -> Result<()> {
+    let (compute, divisor) = (reduce.compute_type(x.dtype(), out.dtype()), over.count());
+    let divisor = if reduce == Reduce::Mean { divisor } else { 1 };
+    let pass =
+        Pass { reduce, compute, x: Operand::input(stream, x), out: Operand::output(stream, &out), kept, over, divisor };
+    let plan = pass.plan(x.dtype().size(), kept.count() * over.count() >= FEW);
+    let wanted = (BLOCKS_A_UNIT * stream.gpu().units() as usize).div_ceil(plan.blocks);
+    let pieces = wanted.min(plan.vectors / (plan.lanes * SHARE / 2));
+    // Fewer would not pay for the second launch.
+    if pieces <= 2 {
+        return pass.launch(stream, &plan, 1, (In::NULL, Out::NULL));
+    }
+
+    // Each result's pieces lie side by side, and the results in the order of the walk.
+    let (mut dims, mut partials) = (kept.dims().to_vec(), pieces);
+    let mut firsts = dims.clone();
+    for ((size, second), (_, first)) in dims.iter_mut().zip(&mut firsts) {
+        (first[1], second[0]) = (partials, partials);
+        partials *= *size;
+    }
+    let [first, second] = [firsts, dims].map(|dims| Walk::new(dims.into_iter().rev()));
+    let scratch = stream.scratch(partials * (compute.size() + size_of::<u32>()))?;
+    let values = Operand::new(stream.output(&scratch, 0), compute);
+    let places = stream.output(&scratch, partials * compute.size());
+    let first = Pass { out: values, kept: first, divisor: 1, ..pass };
+    first.launch(stream, &first.plan(x.dtype().size(), plan.known), pieces, (In::NULL, places))?;
+    let (x, out) = (Operand::new(stream.input(&scratch, 0), compute), Operand::output(stream, &out));
+    let second = Pass { x, out, kept: second, over: Walk::new([(pieces, [1])].into_iter()), ..pass };
+    second.launch(stream, &second.plan(compute.size(), false), 1, (places.into(), Out::NULL))
+}
+
+impl Pass {
+    fn plan(&self, size: usize, known: bool) -> Plan {
+        let Self { kept, over, .. } = self;
+        let across = over.count() == 1 || kept.row_len() > 1 && kept.steps()[0] < over.steps()[0];
+        let line = (16 / size).min(8);
+        let in_lines = known && (if across { kept.row_len() } else { over.row_len() }) >= line;
+        let width = if in_lines && self.input(across, line).aligned != 0 { line } else { 1 };
+        let (results, vectors) = self.walks(across, width);
+        let (results, vectors) = (results.count as usize, vectors.count as usize);
+        let useful = vectors.div_ceil(if known { SHARE } else { 1 }).next_power_of_two();
+        // Neighbouring threads read neighbouring memory.
+        let lanes = match across {
+            true => useful.min(THREADS / results.next_power_of_two().min(32)),
+            false => useful.max(vectors.next_power_of_two().min(8)).min(THREADS),
+        };
+        Plan { known, across, width, lanes, blocks: results.div_ceil(THREADS / lanes), vectors }
+    }
+
+    fn input(&self, across: bool, width: usize) -> Operand {
+        let kept = self.kept.dims().iter().map(|(_, strides)| strides[0]).skip(across.into());
+        let over = self.over.dims().iter().map(|(_, strides)| strides[0]).skip((!across).into());
+        self.x.in_vectors(width, if across { self.kept.steps()[0] } else { self.over.steps()[0] }, kept.chain(over))
+    }
+
+    fn walks(&self, across: bool, width: usize) -> (DeviceWalk, DeviceWalk) {
+        (self.kept.on_device(if across { width } else { 1 }), self.over.on_device(if across { 1 } else { width }))
+    }
+
+    fn launch(&self, stream: &Stream, plan: &Plan, pieces: usize, (places_in, places_out): (In, Out)) -> Result<()> {
+        let &Plan { known, across, width, lanes, blocks, vectors } = plan;
+        let name = match self.reduce {
+            Reduce::Sum | Reduce::Mean => "Reduction::Sum",
+            Reduce::Min => "Reduction::Min",
+            Reduce::Max => "Reduction::Max",
+            Reduce::AbsMax => "Reduction::AbsMax",
+            Reduce::ArgMin => "Reduction::ArgMin",
+            Reduce::ArgMax => "Reduction::ArgMax",
+        };
+        let params =
+            [name.into(), self.compute.into(), self.x.param(known), width.into(), (across && width > 1).into()];
+        let kernel = stream.gpu().kernel(&REDUCE, &params)?;
+        let (kept, over) = self.walks(across, width);
+        let args = ReduceArgs {
+            x: self.input(across, width),
+            out: Operand { step: self.kept.steps()[1] as u64, ..self.out },
+            places_in,
+            places_out,
+            divisor: (self.divisor as f64).to_bits(),
+            piece_len: vectors.div_ceil(pieces).next_multiple_of(lanes) as u64,
+            pieces: pieces as u32,
+            lanes: lanes as u32,
+            lane_step: if across { THREADS / lanes } else { 1 } as u32,
+            kept,
+            over,
+        };
+        // SAFETY: the kernel reads the elements of both walks, and writes `pieces` for each of `kept`. The walks were
+        // made from the views, or from the scratch memory's size.
+        Ok(unsafe { stream.launch(&kernel, (blocks * pieces) as u64, &args) }?)
+    }
+}
