@@ -44,6 +44,7 @@ pub use ops::linear_attention::LinearAttention;
 pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::position::Position;
+pub use ops::producer::Producer;
 pub use ops::reduce::{Reduce, argmax, block_absmax};
 pub use ops::router::{Router, combine};
 pub use ops::softmax::{Softmax, causal_mask};

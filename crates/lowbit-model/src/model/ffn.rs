@@ -1,11 +1,11 @@
 //! The feed-forward block of a layer: one network, or a mixture of experts.
 
 use lowbit::{
-    Activations, DType, ExpertLinear, Experts, Gelu, Rotation, Router, Stream, SwiGlu, Tensor, View, ViewMut,
+    Activations, DType, ExpertLinear, Experts, Gelu, Producer, Rotation, Router, Stream, SwiGlu, Tensor, View, ViewMut,
 };
 
 use super::Model;
-use super::layer::Projection;
+use super::layer::{Buffers, Norm, Projection, Sums};
 use crate::Result;
 
 pub(super) enum FeedForward {
@@ -73,10 +73,14 @@ impl Scratch {
 }
 
 impl FeedForward {
-    pub fn run(&self, stream: &Stream, x: View, scratch: &mut Scratch, y: ViewMut) -> Result<()> {
+    /// From the sum, through its norm, to the next `update`.
+    pub fn run(&self, stream: &Stream, norm: &Norm, Buffers { sums, ffn: scratch, .. }: &mut Buffers) -> Result<()> {
         match self {
-            Self::Dense(dense) => dense.run(stream, x, scratch, y),
-            Self::Mixed(mixed) => mixed.run(stream, x, scratch, y),
+            Self::Dense(dense) => dense.run(stream, norm, sums, scratch),
+            Self::Mixed(mixed) => {
+                norm.run(stream, true, sums)?;
+                mixed.run(stream, sums.normed.view(), scratch, sums.update.view_mut())
+            }
         }
     }
 
@@ -98,14 +102,17 @@ impl FeedForward {
 }
 
 impl Dense {
-    fn run(&self, stream: &Stream, x: View, scratch: &mut Scratch, y: ViewMut) -> Result<()> {
+    fn run(&self, stream: &Stream, norm: &Norm, sums: &mut Sums, scratch: &mut Scratch) -> Result<()> {
         let Scratch { expanded, activated, .. } = scratch;
-        self.expand.run(stream, x, expanded.view_mut())?;
-        let (expanded, width) = (expanded.view(), activated.shape()[1]);
+        norm.feed(stream, true, sums, &self.expand, expanded.view_mut())?;
+        let (expanded, width, y) = (expanded.view(), activated.shape()[1], sums.update.view_mut());
         if expanded.shape()[1] == width {
             Gelu::Tanh.run(stream, expanded, &mut *activated)?;
         } else {
             let (gate, up) = (expanded.narrow(1, 0..width)?, expanded.narrow(1, width..2 * width)?);
+            if self.contract.is_staged() {
+                return self.contract.run_after(stream, Producer::silu_mul(gate, up), activated.view_mut(), y);
+            }
             SwiGlu::new().run(stream, gate, up, &mut *activated)?;
         }
         self.contract.run(stream, activated.view(), y)

@@ -26,7 +26,7 @@ impl Model {
             self.forward(stream, Some(0), &mut work, &mut cache, |layer, block, buffers| {
                 self.measure(stream, layer, block, buffers, &mut imatrix)
             })?;
-            let last = finite(work.buffers.normed.view().to_f32_vec(stream)?)?;
+            let last = finite(work.buffers.sums.normed.view().to_f32_vec(stream)?)?;
             imatrix.record(output, &[*vocab, *width], last.chunks(*width).map(|row| (0, row)))?;
             progress.advance(1);
         }
@@ -37,9 +37,9 @@ impl Model {
     fn measure(&self, stream: &Stream, layer: usize, block: Block, work: &Buffers, into: &mut Imatrix) -> Result<()> {
         for slot in schema::layer_slots(&self.config, layer) {
             let input = match (block, slot.role) {
-                (Block::Attention, Role::QueryOrKey | Role::Value) => &work.normed,
+                (Block::Attention, Role::QueryOrKey | Role::Value) => &work.sums.normed,
                 (Block::Attention, Role::AttentionOutput) => &work.attended,
-                (Block::FeedForward, Role::Router | Role::GateOrUp) => &work.normed,
+                (Block::FeedForward, Role::Router | Role::GateOrUp) => &work.sums.normed,
                 (Block::FeedForward, Role::Down) => &work.ffn.activated,
                 _ => continue,
             };

@@ -1,8 +1,10 @@
 //! One layer, and the buffers that every layer works in.
 
+use std::mem;
+
 use lowbit::{
-    Activations, Attention, CacheWrite, DType, LayerNorm, Linear, MergedLinear, Position, RmsNorm, Rope, Rotation,
-    Stream, Tensor, View, ViewMut, Weight,
+    Activations, Attention, CacheWrite, DType, LayerNorm, Linear, MergedLinear, Position, Producer, RmsNorm, Rope,
+    Rotation, Stream, Tensor, View, ViewMut, Weight,
 };
 
 use super::Model;
@@ -18,17 +20,24 @@ pub(super) struct Workspace {
 
 /// Each has a row for each token.
 pub(super) struct Buffers {
-    /// The sum that runs through the layers. It and `update` are f32, as a few channels grow very large.
-    pub residual: Tensor,
-    /// What the latest block adds to the sum.
-    pub update: Tensor,
+    pub sums: Sums,
     /// What takes an embedding to the scale of `residual`, unless that is one.
     pub embedding_factors: Option<Tensor>,
-    pub normed: Tensor,
     qkv: Tensor,
     queries: Tensor,
     pub attended: Tensor,
     pub ffn: Scratch,
+}
+
+/// What lies between two blocks.
+pub(super) struct Sums {
+    /// The sum that runs through the layers. It and `update` are f32, as a few channels grow very large.
+    pub residual: Tensor,
+    /// Where a producer writes the next `residual`. It is empty if the model has no use for one.
+    spare: Tensor,
+    /// What the latest block adds to the sum.
+    pub update: Tensor,
+    pub normed: Tensor,
 }
 
 impl Workspace {
@@ -36,11 +45,11 @@ impl Workspace {
         let Config { width, heads, kv_heads, head_size, multipliers, .. } = model.config;
         let factor = Some(multipliers.embedding / multipliers.residual).filter(|&factor| factor != 1.0);
         let narrow = |columns| Tensor::zeros(stream, model.dtype, [rows, columns]);
+        let wide = |rows| Tensor::zeros(stream, DType::F32, [rows, width]);
+        let spare = wide(if model.projections().any(Projection::is_staged) { rows } else { 0 })?;
         let buffers = Buffers {
-            residual: Tensor::zeros(stream, DType::F32, [rows, width])?,
-            update: Tensor::zeros(stream, DType::F32, [rows, width])?,
+            sums: Sums { residual: wide(rows)?, spare, update: wide(rows)?, normed: narrow(width)? },
             embedding_factors: factor.map(|f| Tensor::from_slice(stream, &vec![f; rows], [rows, 1])).transpose()?,
-            normed: narrow(width)?,
             qkv: narrow((heads + 2 * kv_heads) * head_size)?,
             queries: narrow(heads * head_size)?,
             attended: narrow(heads * head_size)?,
@@ -75,7 +84,12 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    /// From `normed` to `update`.
+    /// From the sum to `qkv`. It `adds` an update first, unless no block came before.
+    pub fn project(&self, stream: &Stream, adds: bool, Buffers { sums, qkv, .. }: &mut Buffers) -> Result<()> {
+        self.attention_norm.feed(stream, adds, sums, &self.qkv, qkv.view_mut())
+    }
+
+    /// From `qkv` to `update`.
     pub fn attend(
         &self,
         stream: &Stream,
@@ -86,9 +100,8 @@ impl Layer {
         buffers: &mut Buffers,
     ) -> Result<()> {
         let Config { heads, kv_heads, head_size, norm_epsilon, .. } = *config;
-        let Buffers { normed, qkv, queries, attended, update, .. } = buffers;
-        let rows = normed.shape()[0];
-        self.qkv.run(stream, normed.view(), qkv.view_mut())?;
+        let Buffers { sums, qkv, queries, attended, .. } = buffers;
+        let rows = qkv.shape()[0];
 
         let mut write = rope.into_iter().fold(CacheWrite::new(position), CacheWrite::rope);
         if let Some((query_norm, key_norm)) = &self.head_norms {
@@ -114,7 +127,7 @@ impl Layer {
             values.view().reshape(cache)?,
             attended.view_mut().reshape(by_token)?.transpose(1, 2)?,
         )?;
-        self.attention_output.run(stream, attended.view(), update.view_mut())
+        self.attention_output.run(stream, attended.view(), sums.update.view_mut())
     }
 }
 
@@ -126,20 +139,30 @@ pub(super) struct Norm {
 }
 
 impl Norm {
-    /// From `residual` to `normed`.
-    pub fn run(&self, stream: &Stream, Buffers { residual, normed, .. }: &mut Buffers) -> Result<()> {
-        Ok(match &self.bias {
-            Some(bias) => self.centred(bias).run(stream, &*residual, normed),
-            None => self.uncentred().run(stream, &*residual, normed),
+    /// From `residual` to `normed`. If it `adds`, `update` joins `residual` first.
+    pub fn run(&self, stream: &Stream, adds: bool, Sums { update, residual, normed, .. }: &mut Sums) -> Result<()> {
+        Ok(match (&self.bias, adds) {
+            (Some(bias), false) => self.centred(bias).run(stream, &*residual, normed),
+            (Some(bias), true) => self.centred(bias).run_with_residual(stream, &*update, residual, normed),
+            (None, false) => self.uncentred().run(stream, &*residual, normed),
+            (None, true) => self.uncentred().run_with_residual(stream, &*update, residual, normed),
         }?)
     }
 
-    /// Adds `update` to `residual` first.
-    pub fn add_and_run(&self, stream: &Stream, Buffers { update, residual, normed, .. }: &mut Buffers) -> Result<()> {
-        Ok(match &self.bias {
-            Some(bias) => self.centred(bias).run_with_residual(stream, &*update, residual, normed),
-            None => self.uncentred().run_with_residual(stream, &*update, residual, normed),
-        }?)
+    /// The same, and on through a projection to `y`.
+    pub fn feed(&self, stream: &Stream, adds: bool, sums: &mut Sums, to: &Projection, y: ViewMut) -> Result<()> {
+        if self.bias.is_some() || !to.is_staged() {
+            self.run(stream, adds, sums)?;
+            return to.run(stream, sums.normed.view(), y);
+        }
+        let Sums { update, residual, spare, normed } = sums;
+        let producer = if adds {
+            mem::swap(residual, spare);
+            Producer::add_rms_norm(self.uncentred(), &*update, &*spare, residual)
+        } else {
+            Producer::rms_norm(self.uncentred(), &*residual)
+        };
+        to.run_after(stream, producer, normed.view_mut(), y)
     }
 
     fn centred<'a>(&'a self, bias: &'a Tensor) -> LayerNorm<'a> {
@@ -175,6 +198,16 @@ impl Projection {
 
     pub fn run(&self, stream: &Stream, x: View, y: ViewMut) -> Result<()> {
         Ok(MergedLinear::new(&self.linears()[..self.0.len()]).run(stream, x, y)?)
+    }
+
+    /// Whether its input is rotated or rounded by a launch of its own, which a producer can share.
+    pub fn is_staged(&self) -> bool {
+        let Product { rotation, activations, .. } = &self.0[0];
+        rotation.is_some() || !matches!(activations, Activations::Auto | Activations::Native | Activations::Int8)
+    }
+
+    pub fn run_after<'a>(&self, stream: &Stream, producer: Producer<'a>, x: ViewMut<'a>, y: ViewMut<'a>) -> Result<()> {
+        Ok(MergedLinear::new(&self.linears()[..self.0.len()]).run_after(stream, producer, x, y)?)
     }
 
     /// The last is repeated to fill the array, which spares a step the allocation.

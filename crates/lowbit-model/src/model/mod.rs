@@ -44,11 +44,13 @@ impl Model {
 
     /// The matrices of its layers as they are multiplied, experts apart. Those that share an input may be one.
     pub fn layer_weights(&self) -> impl Iterator<Item = &Weight> {
-        let projections = self
-            .layers
+        self.projections().flat_map(|projection| &projection.0).map(|product| &product.weight)
+    }
+
+    fn projections(&self) -> impl Iterator<Item = &Projection> {
+        self.layers
             .iter()
-            .flat_map(|layer| [vec![&layer.qkv, &layer.attention_output], layer.ffn.projections()].concat());
-        projections.flat_map(|projection| &projection.0).map(|product| &product.weight)
+            .flat_map(|layer| [vec![&layer.qkv, &layer.attention_output], layer.ffn.projections()].concat())
     }
 
     /// Runs the workspace's tokens through the layers, and adds their keys and values to the cache. `observe` is
@@ -71,34 +73,30 @@ impl Model {
         let embedding = self.embedding.as_ref().unwrap_or_else(|| self.output.first_weight());
         if let Some(factors) = &buffers.embedding_factors {
             // A weighted sum of one term is a scaling.
-            Embedding::new(embedding).run(stream, tokens, &mut buffers.update)?;
-            let terms = buffers.update.view().reshape([tokens.shape()[0], 1, self.config.width])?;
-            lowbit::combine(stream, terms, factors, &mut buffers.residual)?;
+            Embedding::new(embedding).run(stream, tokens, &mut buffers.sums.update)?;
+            let terms = buffers.sums.update.view().reshape([tokens.shape()[0], 1, self.config.width])?;
+            lowbit::combine(stream, terms, factors, &mut buffers.sums.residual)?;
         } else {
-            Embedding::new(embedding).run(stream, tokens, &mut buffers.residual)?;
+            Embedding::new(embedding).run(stream, tokens, &mut buffers.sums.residual)?;
         }
         if let Some(table) = &self.positions {
-            Embedding::new(table).run(stream, positions, &mut buffers.update)?;
-            lowbit::add_in_place(stream, &buffers.update, &mut buffers.residual)?;
+            Embedding::new(table).run(stream, positions, &mut buffers.sums.update)?;
+            lowbit::add_in_place(stream, &buffers.sums.update, &mut buffers.sums.residual)?;
         }
 
-        // Each norm is fused with the addition before it, so a layer ends by running the next one's.
-        let mut norms = self.layers.iter().map(|layer| &layer.attention_norm).chain([&self.norm]);
-        norms.by_ref().take(1).try_for_each(|norm| norm.run(stream, buffers))?;
-        for (index, (layer, next_norm)) in self.layers.iter().zip(norms).enumerate() {
+        for (index, layer) in self.layers.iter().enumerate() {
+            layer.project(stream, index > 0, buffers)?;
             layer.attend(stream, &self.config, self.rope(), position, &mut cache.layers[index], buffers)?;
             observe(index, Block::Attention, buffers)?;
-            layer.ffn_norm.add_and_run(stream, buffers)?;
-            layer.ffn.run(stream, buffers.normed.view(), &mut buffers.ffn, buffers.update.view_mut())?;
+            layer.ffn.run(stream, &layer.ffn_norm, buffers)?;
             observe(index, Block::FeedForward, buffers)?;
-            next_norm.add_and_run(stream, buffers)?;
         }
-        Ok(())
+        self.norm.run(stream, !self.layers.is_empty(), &mut buffers.sums)
     }
 
     /// After [`forward`](Self::forward), the logits of as many of the last tokens as `logits` has rows.
     fn predict(&self, stream: &Stream, work: &Workspace, logits: ViewMut) -> Result<()> {
-        let (normed, rows) = (work.buffers.normed.view(), work.rows());
+        let (normed, rows) = (work.buffers.sums.normed.view(), work.rows());
         self.output.run(stream, normed.narrow(0, rows - logits.shape()[0]..rows)?, logits)
     }
 

@@ -68,6 +68,7 @@ pub fn cases() -> Vec<Case> {
         ops::linear::cases::cases,
         ops::linear::stage::cases::cases,
         ops::mxfp4::cases::cases,
+        ops::producer::cases::cases,
         ops::experts::cases::cases,
         ops::norm::cases::cases,
         ops::heads::cases::cases,

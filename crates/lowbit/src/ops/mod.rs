@@ -14,6 +14,7 @@ pub(crate) mod linear_attention;
 pub(crate) mod mxfp4;
 pub(crate) mod norm;
 pub(crate) mod position;
+pub(crate) mod producer;
 mod rank;
 pub(crate) mod reduce;
 pub(crate) mod router;

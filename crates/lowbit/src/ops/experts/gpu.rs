@@ -67,7 +67,7 @@ pub(super) fn run(
     let sorted_at = (routes_at + problem.m * size_of::<u32>()).next_multiple_of(256);
     let is_grouped = tiling.tokens() > 1;
     let reserved = if is_grouped { sorted_at + problem.m * problem.operand.row_bytes(experts.columns()) } else { 0 };
-    let (copies, scratch) = staged(stream, x, &[stage], operand, reserved)?;
+    let (copies, scratch) = staged(stream, (x, None), &[stage], operand, reserved)?;
     let mut x = copies[0];
 
     let (id_strides, top) = ([ids.strides()[0] as u64, ids.strides()[1] as u64], ids.shape()[1] as u32);

@@ -80,7 +80,7 @@ pub(crate) fn bound(format: Format, (x, activations): Kind, y: DType) -> f64 {
 }
 
 /// A weight on the device, with its exact values.
-pub(super) struct Known {
+pub(crate) struct Known {
     pub weight: Weight,
     pub values: Vec<f32>,
 }

@@ -73,7 +73,13 @@ impl Encoded {
             (Queue::Cpu(cpu), Some(stage)) => stage.write_rows(cpu, x, words),
             // SAFETY: the words are bf16 of this shape, whose rows are whole blocks.
             (Queue::Gpu(queue), Some(stage)) => unsafe {
-                stage::gpu::launch(queue, x, &[stage], gpu::Operand::Float(DType::Bf16), words.output(queue))
+                stage::gpu::launch(
+                    queue,
+                    (x, None),
+                    &[stage],
+                    Some(gpu::Operand::Float(DType::Bf16)),
+                    words.output(queue),
+                )
             },
             (Queue::Cpu(cpu), None) => cpu::encode(cpu, x, words),
             (Queue::Gpu(queue), None) => {

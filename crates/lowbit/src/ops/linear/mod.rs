@@ -18,10 +18,12 @@ pub use input::{Encoded, Input};
 use stage::Stage;
 
 use crate::error::require;
+use crate::ops::producer::Production;
 use crate::stream::Queue;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{Result, Rotation, Stream, View, ViewMut, Weight};
+use crate::{Producer, Result, Rotation, Stream, View, ViewMut, Weight};
 
+const OP: &str = "linear";
 /// Queries, keys and values.
 const MAX_PARTS: usize = 3;
 
@@ -107,6 +109,18 @@ impl<'a> Linear<'a> {
     pub fn run<'b>(&self, stream: &Stream, x: impl Into<Input<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
         MergedLinear::new(slice::from_ref(self)).run(stream, x, y)
     }
+
+    /// Runs `producer` into `x`, and then the product of `x`. On a GPU the producer has no launch of its own if `x` is
+    /// rotated, or rounded to a kind from [`Activations::Int8Group`] on.
+    pub fn run_after<'b>(
+        &self,
+        stream: &Stream,
+        producer: Producer<'b>,
+        x: impl Into<ViewMut<'b>>,
+        y: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
+        MergedLinear::new(slice::from_ref(self)).run_after(stream, producer, x, y)
+    }
 }
 
 impl<'a> MergedLinear<'a> {
@@ -117,12 +131,30 @@ impl<'a> MergedLinear<'a> {
 
     /// As [`Linear::run`], where N is the sum of the parts' rows.
     pub fn run<'b>(&self, stream: &Stream, x: impl Into<Input<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
-        self.check_and_run(stream, x.into(), y.into())
+        let (x, y) = (x.into(), y.into());
+        multiply(stream, &self.checked(stream, &x, &y)?, x.rows(OP)?, None, y.rows(OP)?)
     }
 
-    fn check_and_run(&self, stream: &Stream, x: Input, y: ViewMut) -> Result<()> {
-        const OP: &str = "linear";
-        let (count, mut parts, mut n) = (self.parts.len(), ArrayVec::<_, MAX_PARTS>::new(), 0);
+    /// As [`Linear::run_after`].
+    pub fn run_after<'b>(
+        &self,
+        stream: &Stream,
+        producer: Producer<'b>,
+        x: impl Into<ViewMut<'b>>,
+        y: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
+        let (x, y) = (x.into(), y.into());
+        let parts = self.checked(stream, &x.view().into(), &y)?;
+        let (mut production, y) = (producer.checked(stream, x)?, y.rows(OP)?);
+        let fuses = matches!(stream.queue, Queue::Gpu(_)) && parts.first().is_some_and(|part| part.stage.is_needed);
+        if !fuses {
+            production.run(stream)?;
+        }
+        multiply(stream, &parts, production.out.view().into(), fuses.then_some(&production), y)
+    }
+
+    fn checked<'s>(&'s self, stream: &'s Stream, x: &Input, y: &ViewMut) -> Result<ArrayVec<Part<'s>, MAX_PARTS>> {
+        let (count, mut parts, mut n) = (self.parts.len(), ArrayVec::new(), 0);
         require!((1..=MAX_PARTS).contains(&count), Argument, OP, "there are {count} parts, not 1 to {MAX_PARTS}");
         for linear @ Linear { weight, bias, .. } in self.parts {
             let (placed, rows) = (weight.on(stream, OP)?, weight.rows());
@@ -137,26 +169,29 @@ impl<'a> MergedLinear<'a> {
                     bias.shape()
                 );
             }
-            let stage = Stage::new(stream, OP, &x, weight.format(), (linear.activations, linear.rotation))?;
+            let stage = Stage::new(stream, OP, x, weight.format(), (linear.activations, linear.rotation))?;
             parts.extend((rows > 0).then_some(Part { linear, placed, stage, first: n }));
             n += rows;
         }
         y.require_floats(stream, OP, "y")?;
         let fits = y.shape().split_last() == Some((&n, x.leading()));
         require!(fits, Shape, OP, "y is {:?}, but x is {x} and there are {n} rows of weights", y.shape());
+        Ok(parts)
+    }
+}
 
-        let (x, mut y) = (x.rows(OP)?, y.rows(OP)?);
-        let m = y.shape()[0];
-        require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");
-        match &stream.queue {
-            _ if m == 0 => Ok(()),
-            Queue::Gpu(queue) => gpu::run(queue, &parts, x, y),
-            Queue::Cpu(_) => parts.iter().try_for_each(|part| {
-                let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
-                let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
-                part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, int8 }))
-            }),
-        }
+/// `x` and `y` are matrices. A `production` is one that the first part's stage is to run.
+fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Production>, mut y: ViewMut) -> Result<()> {
+    let m = y.shape()[0];
+    require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");
+    match &stream.queue {
+        _ if m == 0 => Ok(()),
+        Queue::Gpu(queue) => gpu::run(queue, parts, x, production, y),
+        Queue::Cpu(_) => parts.iter().try_for_each(|part| {
+            let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
+            let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
+            part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, int8 }))
+        }),
     }
 }
 

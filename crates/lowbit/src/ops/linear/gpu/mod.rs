@@ -16,6 +16,7 @@ pub(crate) use tuning::Tunings;
 
 use super::Part;
 use super::stage::gpu::staged;
+use crate::ops::producer::Production;
 use crate::weight::Placed;
 use crate::weight::gpu::{DECODERS, Packed};
 use crate::{DType, Input, Result, ViewMut};
@@ -139,7 +140,14 @@ struct Call<'a> {
     args: LinearArgs,
 }
 
-pub(super) fn run(stream: &Stream, parts: &[Part], x: Input, mut y: ViewMut) -> Result<()> {
+/// If there is a `production`, `x` is its output, and the first part has a stage that will run it.
+pub(super) fn run(
+    stream: &Stream,
+    parts: &[Part],
+    x: Input,
+    mut production: Option<&Production>,
+    mut y: ViewMut,
+) -> Result<()> {
     let kind = |part: &Part| {
         let (weight, activations) = (packed(part), part.stage.activations);
         let exact = part.linear.exact || !weight.can_be_rounded();
@@ -147,7 +155,7 @@ pub(super) fn run(stream: &Stream, parts: &[Part], x: Input, mut y: ViewMut) -> 
     };
     parts
         .chunk_by(|a, b| kind(a) == kind(b))
-        .try_for_each(|alike| run_alike(stream, alike, kind(&alike[0]).0, x, &mut y))
+        .try_for_each(|alike| run_alike(stream, alike, kind(&alike[0]).0, (x, production.take()), &mut y))
 }
 
 fn packed<'a>(part: &Part<'a>) -> &'a Packed {
@@ -155,7 +163,13 @@ fn packed<'a>(part: &Part<'a>) -> &'a Packed {
     packed
 }
 
-fn run_alike(stream: &Stream, parts: &[Part], operand: Operand, x: Input, y: &mut ViewMut) -> Result<()> {
+fn run_alike(
+    stream: &Stream,
+    parts: &[Part],
+    operand: Operand,
+    x: (Input, Option<&Production>),
+    y: &mut ViewMut,
+) -> Result<()> {
     let (copies, _scratch) = staged(stream, x, &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, 0)?;
     let mut calls = Vec::new();
     for (part, x) in parts.iter().zip(copies) {

@@ -67,7 +67,7 @@ impl Arrays {
         Ok(RotationData::new(&self.scales, &self.pairs, &self.theta)?)
     }
 
-    fn on(trial: &mut Trial, rounds: usize, k: usize) -> Result<(Self, Rotation)> {
+    pub fn on(trial: &mut Trial, rounds: usize, k: usize) -> Result<(Self, Rotation)> {
         let arrays = Self::new(&mut trial.random, rounds, k);
         Rotation::load(trial.stream, &arrays.data()?).map(|rotation| (arrays, rotation))
     }

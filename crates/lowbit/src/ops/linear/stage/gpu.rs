@@ -8,10 +8,14 @@ use crate::error::require;
 use crate::ops::grid::{GRID, Grid};
 use crate::ops::linear::MAX_PARTS;
 use crate::ops::linear::gpu::{INT8, Operand, Rows};
-use crate::{Input, Result, View};
+use crate::ops::producer::Production;
+use crate::ops::producer::gpu::{PRODUCE, ProducerArgs};
+use crate::ops::strided::STRIDED;
+use crate::{Activations, Input, Result, View};
 
 kernel_args! {
     struct StageArgs {
+        producer: ProducerArgs,
         x: In,
         out: Out,
         tables: [In; MAX_PARTS],
@@ -25,21 +29,26 @@ kernel_args! {
         m: u32,
         k: u32,
         part_blocks: u32,
+        /// The blocks that share a row, where blocks take rows.
+        slices: u32,
         aligned: u32,
     }
 }
 
-static STAGE: Template =
-    Template { name: "Stage", sources: &[INT8, GRID, source!("turn.cuh"), source!("stage.cu")], args: StageArgs::DECL };
+static STAGE: Template = Template {
+    name: "Stage",
+    sources: &[INT8, GRID, STRIDED, source!("turn.cuh"), PRODUCE, source!("stage.cu")],
+    args: StageArgs::DECL,
+};
 
 /// The lanes that take a group.
 const TEAM: usize = 32;
 
 /// As [`Rows::prepared`], for each of up to [`MAX_PARTS`] stages of one kind of activations. Those with one rotation
-/// share their rows.
+/// share their rows. If `x` is the output of a production, that is run too, and one of the stages is needed.
 pub(crate) fn staged<'a>(
     stream: &Stream,
-    x: Input,
+    (x, production): (Input, Option<&Production>),
     stages: &[Stage<'a>],
     operand: Operand,
     reserved: usize,
@@ -60,7 +69,7 @@ pub(crate) fn staged<'a>(
     let start = |copy: usize| reserved.next_multiple_of(256) + copy * count * bytes;
     let scratch = stream.scratch(start(distinct.len()))?;
     // SAFETY: the scratch was sized for it.
-    unsafe { launch(stream, x.view, &distinct, operand, stream.output(&scratch, start(0))) }?;
+    unsafe { launch(stream, (x.view, production), &distinct, Some(operand), stream.output(&scratch, start(0))) }?;
     let rows = |copy| Rows { start: stream.output(&scratch, start(copy)).into(), count, stride: bytes, bytes };
     Ok((copies.into_iter().map(rows).collect(), Some(scratch)))
 }
@@ -70,40 +79,74 @@ fn row_bytes(operand: Operand, k: usize) -> usize {
     operand.float().map_or(operand.row_bytes(k), |dtype| k * dtype.size())
 }
 
-/// Writes a copy of the matrix `x` for each stage, one after another.
+/// Runs a producer alone.
+pub(crate) fn produce(stream: &Stream, production: &Production) -> Result<()> {
+    let x = (production.out.view(), Some(production));
+    // SAFETY: with no operand there is no copy.
+    unsafe { launch(stream, x, &[Stage::rounding(Activations::Native)], None, Out::NULL) }
+}
+
+/// Runs the production of the matrix `x` if it has one, and if there is an operand writes a copy of `x` for each stage,
+/// one after another.
 ///
 /// # Safety
-/// `out` is this stream's address of that many rows of `row_bytes`, aligned to 16. 32 divides K, and any rotation has
-/// K channels.
-pub(crate) unsafe fn launch(stream: &Stream, x: View, stages: &[Stage], operand: Operand, out: Out) -> Result<()> {
+/// With an operand, `out` is this stream's address of that many rows of `row_bytes`, aligned to 16, and 32 divides K.
+/// Any rotation has K channels.
+pub(crate) unsafe fn launch(
+    stream: &Stream,
+    (x, production): (View, Option<&Production>),
+    stages: &[Stage],
+    operand: Option<Operand>,
+    out: Out,
+) -> Result<()> {
     let ([m, k], grid) = ([x.shape()[0], x.shape()[1]], Grid::of(stages[0].activations));
     if k == 0 {
         return Ok(());
     }
-    // Several tokens share the reading of a table, once there are enough of them to fill the chip.
+    let producer = production.map(|production| ProducerArgs::new(stream, production));
+    let types = producer.map_or(Some(Vec::new()), |producer| producer.types(k));
+    // Several tokens share the reading of a table, once there are enough of them to fill the chip. Types that are
+    // known only at run time leave no registers for that.
     let by_token = grid.is_some_and(|grid| grid.span == 0);
-    let tokens: usize = if m > if by_token { 256 } else { 64 } { 4 } else { 1 };
-    let kernel = stream.gpu().kernel(&STAGE, &[x.dtype().into(), operand.element(), tokens.into(), by_token.into()])?;
-    let jobs = m.div_ceil(tokens) * if by_token { 1 } else { k.div_ceil(GROUP) };
-    require!(jobs <= 1 << 30, Shape, "linear", "x is {:?}, which is too large to round or rotate", x.shape());
-    let part_blocks = if by_token { jobs } else { jobs.div_ceil(kernel.threads() as usize / TEAM) };
+    let shares = operand.is_some() && types.is_some() && m > if by_token { 256 } else { 64 };
+    let (source, tokens) = (production.map_or(x.dtype().into(), Production::kind), if shares { 4usize } else { 1 });
+    let mut params = vec![source, operand.map_or("void".into(), Operand::element), tokens.into(), by_token.into()];
+    params.extend(types.unwrap_or_else(|| vec!["Any".into(); 3]));
+    let kernel = stream.gpu().kernel(&STAGE, &params)?;
+    let groups = k.div_ceil(GROUP);
+    let (batches, teams) = (m.div_ceil(tokens), kernel.threads() as usize / TEAM);
+    require!(
+        batches * groups <= 1 << 30,
+        Shape,
+        "linear",
+        "x is {:?}, which is too large to round or rotate",
+        x.shape()
+    );
+    // Every block that shares a row measures all of it, so no more do than it takes to fill the chip.
+    let wanted = if by_token { 1 } else { 2 * stream.gpu().units() as usize / (stages.len() * batches) };
+    let slices = wanted.clamp(1, groups.div_ceil(teams));
+    let takes_rows = by_token || production.is_some_and(Production::measures_rows);
+    let part_blocks = if takes_rows { batches * slices } else { (batches * groups).div_ceil(teams) };
 
     let mut args = StageArgs {
+        producer: producer.unwrap_or(ProducerArgs::ABSENT),
         x: x.input(stream),
         out,
         tables: [In::NULL; MAX_PARTS],
         strides: [x.strides()[0] as u64, x.strides()[1] as u64],
-        out_stride: row_bytes(operand, k) as u64,
+        out_stride: operand.map_or(0, |operand| row_bytes(operand, k)) as u64,
         grid: grid.unwrap_or(Grid::NONE),
         stages: [0; MAX_PARTS],
         m: m as u32,
         k: k as u32,
         part_blocks: part_blocks as u32,
+        slices: slices as u32,
         aligned: Rows::of(&x, x.input(stream)).is_some().into(),
     };
     for (index, stage) in stages.iter().enumerate() {
         (args.tables[index], args.stages[index]) = stage.rotation.map_or((In::NULL, 0), |it| it.tables(stream));
     }
-    // SAFETY: the kernel reads `x` within its shape and the tables of its groups, and writes the caller's rows.
+    // SAFETY: the kernel touches `x` and the production's operands within their shape, reads the tables of its groups,
+    // and writes the caller's rows.
     Ok(unsafe { stream.launch(&kernel, (stages.len() * part_blocks) as u64, &args) }?)
 }

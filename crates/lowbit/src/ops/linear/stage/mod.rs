@@ -16,7 +16,7 @@ pub(crate) struct Stage<'a> {
     pub activations: Activations,
     rotation: Option<&'a Rotation>,
     /// Whether it takes a pass of its own. The products round to floats and to `Int8` themselves.
-    is_needed: bool,
+    pub is_needed: bool,
 }
 
 impl<'a> Stage<'a> {

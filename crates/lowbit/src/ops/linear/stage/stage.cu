@@ -1,76 +1,17 @@
-// Scales, turns and rounds activations of the type X, and writes them as a main loop takes them: as floats, or with To
-// i8 or e4m3 as chunks of codes with their scales and sums. Each part of a merged product gets a copy of its own.
+// Scales, turns and rounds activations, and writes them as a main loop takes them: as floats, or with To i8, e4m3 or
+// e2m1 as chunks of codes with their scales. Each part of a merged product gets a copy of its own. X is the type of
+// the activations, or the kind of producer that computes them from its Types; with To void, that is all that happens.
 //
 // A team of 32 lanes takes one group of TOKENS tokens, and has the group's table in its registers before the previous
-// kernel ends. BY_TOKEN a scale needs the whole row: a block then takes all the groups, once for their peak and once
-// more to write them.
+// kernel ends. A norm needs the whole row, so a block then keeps to its tokens and takes a slice of their groups.
+// BY_TOKEN a scale needs it too: a block takes all the groups, once for their peak and once more to write them.
 
-template <class X, class To, int TOKENS, bool BY_TOKEN>
-struct Stage {
-  static constexpr int THREADS = BY_TOKEN ? 256 : 128, TEAMS = THREADS / GROUP_LANES;
-  static constexpr bool AWAITS_ITSELF = true;
-  using Values = f32[TOKENS][4];
-  struct Shared {
-    u32 peaks[BY_TOKEN ? TOKENS : 1][TEAMS];
-  };
+// Activations that lie in memory. What is outside them is zero.
+template <class X, class... Types>
+struct Source {
+  static constexpr bool MEASURES_ROWS = false;
 
-  static DEV void run(const StageArgs& args, Shared& shared) {
-    start_next_kernel();
-    const u32 part = block_index() / args.part_blocks, block = block_index() % args.part_blocks;
-    const u32 team = thread_index() / GROUP_LANES, groups = ceil_div<u32>(args.k, GROUP);
-    const void* tables = part == 0 ? args.tables[0] : part == 1 ? args.tables[1] : args.tables[2];
-    const u32 stages = part == 0 ? args.stages[0] : part == 1 ? args.stages[1] : args.stages[2];
-    u8* out = (u8*)args.out + (u64)part * args.m * args.out_stride;
-    Turns turns;
-    Values values;
-    u32 peaks[TOKENS] = {};
-    const auto turn = [&](u32 token, u32 group) {
-      turns.load(tables, stages, min(group, groups - 1));
-      await_previous_kernel();
-      UNROLL for (int t = 0; t < TOKENS; t++) load(values[t], args, token + t, column_of(group));
-      turns.apply(values);
-    };
-    const auto raise_peaks = [&] {
-      UNROLL for (int i = 0; i < 4 * TOKENS; i++) {
-        peaks[i / 4] = max(peaks[i / 4], bit_cast<u32>(abs(values[i / 4][i % 4])));
-      }
-    };
-
-    if constexpr (BY_TOKEN) {
-      const u32 token = block * TOKENS;
-      ROLLED for (u32 first = 0; first < groups; first += TEAMS) turn(token, first + team), raise_peaks();
-      UNROLL for (int t = 0; t < TOKENS; t++) {
-        const u32 peak = wave_max<GROUP_LANES>(peaks[t]);
-        if (thread_index() % GROUP_LANES == 0) shared.peaks[t][team] = peak;
-      }
-      sync_block();
-      UNROLL for (int t = 0; t < TOKENS; t++) peaks[t] = wave_max<TEAMS>(shared.peaks[t][thread_index() % TEAMS]);
-      ROLLED for (u32 first = 0; first < groups; first += TEAMS) {
-        turn(token, first + team);
-        UNROLL for (int t = 0; t < TOKENS; t++) {
-          UNROLL for (f32& value : values[t]) value = to_f32(from_f32<bf16>(value));
-          store(values[t], peaks[t], args, out, token + t, column_of(first + team));
-        }
-      }
-    } else {
-      // Neighbouring teams share a group while there are tokens, and so its table in the cache.
-      const u32 batches = ceil_div<u32>(args.m, TOKENS), job = block * TEAMS + team;
-      const u32 token = job % batches * TOKENS, group = job / batches;
-      turn(token, group);
-      raise_peaks();
-      UNROLL for (int t = 0; t < TOKENS; t++) {
-        if (args.grid.span > 0) peaks[t] = wave_max<8>(peaks[t]);
-        if (args.grid.span == GROUP) peaks[t] = max(peaks[t], shuffle_xor(peaks[t], 8));
-        if (args.grid.span == GROUP) peaks[t] = max(peaks[t], shuffle_xor(peaks[t], 16));
-        store(values[t], peaks[t], args, out, token + t, column_of(group));
-      }
-    }
-  }
-
-  static DEV u32 column_of(u32 group) { return group * GROUP + thread_index() % GROUP_LANES * 4; }
-
-  // What is outside x is zero.
-  static DEV void load(f32 (&values)[4], const StageArgs& args, u32 token, u32 column) {
+  static DEV void load(f32 (&values)[4], const StageArgs& args, u32 token, u32 column, f32, bool) {
     UNROLL for (f32& value : values) value = 0;
     if (token >= args.m || column >= args.k) return;
     const X* first = (const X*)args.x + token * args.strides[0] + column * args.strides[1];
@@ -81,6 +22,89 @@ struct Stage {
       UNROLL for (int i = 0; i < 4; i++) values[i] = to_f32(first[i * args.strides[1]]);
     }
   }
+};
+template <class Kind, class X, class Y, class W>
+struct Source<Kind, X, Y, W> : Produced<Kind, X, Y, W> {};
+
+template <class X, class To, int TOKENS, bool BY_TOKEN, class... Types>
+struct Stage {
+  using From = Source<X, Types...>;
+  static constexpr bool MEASURES_ROWS = From::MEASURES_ROWS, TAKES_ROWS = BY_TOKEN || MEASURES_ROWS;
+  static constexpr int THREADS = TAKES_ROWS ? 256 : 128, TEAMS = THREADS / GROUP_LANES, MIN_BLOCKS = 1;
+  static constexpr bool AWAITS_ITSELF = true;
+  struct Shared {
+    u32 peaks[TOKENS][TEAMS];
+    f32 squares[TOKENS][THREADS / WAVE];
+  };
+
+  static DEV void run(const StageArgs& args, Shared& shared) {
+    start_next_kernel();
+    const u32 part = block_index() / args.part_blocks, block = block_index() % args.part_blocks;
+    const u32 team = thread_index() / GROUP_LANES, groups = ceil_div<u32>(args.k, GROUP);
+    const void* tables = part == 0 ? args.tables[0] : part == 1 ? args.tables[1] : args.tables[2];
+    const u32 stages = SAME<To, void> ? 0 : part == 0 ? args.stages[0] : part == 1 ? args.stages[1] : args.stages[2];
+    u8* out = (u8*)args.out + (u64)part * args.m * args.out_stride;
+    // Where teams take groups, neighbours share one while there are tokens, and so its table in the cache.
+    const u32 batches = ceil_div<u32>(args.m, TOKENS), job = block * TEAMS + team;
+    const u32 token = (TAKES_ROWS ? block / args.slices : job % batches) * TOKENS;
+
+    Turns turns;
+    f32 values[TOKENS][4], factors[TOKENS] = {};
+    u32 peaks[TOKENS] = {};
+    const auto turn = [&](u32 group, bool is_first, bool is_final) {
+      turns.load(tables, stages, min(group, groups - 1));
+      await_previous_kernel();
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        if constexpr (MEASURES_ROWS) {
+          if (is_first) factors[t] = From::measure(args, token + t, shared.squares[t]);
+        }
+        From::load(values[t], args, token + t, column_of(group), factors[t], is_final && part == 0);
+      }
+      turns.apply(values);
+    };
+    const auto peak_of = [&](int t) {
+      u32 peak = 0;
+      UNROLL for (f32 value : values[t]) peak = max(peak, bit_cast<u32>(abs(value)));
+      return peak;
+    };
+    const auto write = [&](u32 group) {
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        if constexpr (BY_TOKEN) {
+          UNROLL for (f32& value : values[t]) value = to_f32(from_f32<bf16>(value));
+        } else if (args.grid.span > 0) {
+          peaks[t] = wave_max<8>(peak_of(t));
+          if (args.grid.span == GROUP) peaks[t] = max(peaks[t], shuffle_xor(peaks[t], 8));
+          if (args.grid.span == GROUP) peaks[t] = max(peaks[t], shuffle_xor(peaks[t], 16));
+        }
+        if constexpr (!SAME<To, void>) store(values[t], peaks[t], args, out, token + t, column_of(group));
+      }
+    };
+
+    if constexpr (BY_TOKEN) {
+      ROLLED for (u32 first = 0; first < groups; first += TEAMS) {
+        turn(first + team, first == 0, false);
+        UNROLL for (int t = 0; t < TOKENS; t++) peaks[t] = max(peaks[t], peak_of(t));
+      }
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        const u32 peak = wave_max<GROUP_LANES>(peaks[t]);
+        if (thread_index() % GROUP_LANES == 0) shared.peaks[t][team] = peak;
+      }
+      sync_block();
+      UNROLL for (int t = 0; t < TOKENS; t++) peaks[t] = wave_max<TEAMS>(shared.peaks[t][thread_index() % TEAMS]);
+    }
+    if constexpr (TAKES_ROWS) {
+      const u32 start = block % args.slices * TEAMS;
+      ROLLED for (u32 first = start; first < groups; first += args.slices * TEAMS) {
+        turn(first + team, !BY_TOKEN && first == start, true);
+        write(first + team);
+      }
+    } else {
+      turn(job / batches, true, true);
+      write(job / batches);
+    }
+  }
+
+  static DEV u32 column_of(u32 group) { return group * GROUP + thread_index() % GROUP_LANES * 4; }
 
   static DEV void store(f32 (&values)[4], u32 peak, const StageArgs& args, u8* out, u32 token, u32 column) {
     u8* row = out + token * args.out_stride;
