@@ -181,6 +181,7 @@ impl Stream {
         if blocks == 0 {
             return Ok(());
         }
+        tracing::trace!("launching {name}");
         // SAFETY: any value may be viewed as bytes that are possibly uninitialised; the rest is the caller's promise.
         unsafe {
             let args = slice::from_raw_parts(ptr::from_ref(args).cast(), size_of::<A>());

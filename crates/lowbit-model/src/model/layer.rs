@@ -185,6 +185,8 @@ pub(super) struct Product {
     pub activations: Activations,
     /// Whether a GPU must not round the weight.
     pub exact: bool,
+    /// Whether the weight is a gate and an up projection, and the result their SwiGLU.
+    pub gated: bool,
 }
 
 impl Projection {
@@ -220,6 +222,7 @@ impl Product {
     fn linear(&self) -> Linear<'_> {
         let linear = self.bias.iter().fold(Linear::new(&self.weight).activations(self.activations), Linear::bias);
         let linear = self.rotation.iter().fold(linear, Linear::rotation);
+        let linear = if self.gated { linear.gated() } else { linear };
         if self.exact { linear.exact_weights() } else { linear }
     }
 }

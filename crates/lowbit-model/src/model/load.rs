@@ -106,7 +106,7 @@ impl<'a> Loader<'a> {
             ffn: match self.checkpoint.config().mixture {
                 Some(mixture) => FeedForward::Mixed(self.mixed(index, mixture)?.into()),
                 None => FeedForward::Dense(Dense {
-                    expand: projection(&["ffn_gate", "ffn_up"])?,
+                    expand: self.expansion(&["ffn_gate", "ffn_up"].map(weight))?,
                     contract: projection(&["ffn_down"])?,
                 }),
             },
@@ -147,16 +147,42 @@ impl<'a> Loader<'a> {
     }
 
     fn projection(&self, names: &[String]) -> Result<Projection> {
-        let bias_of = |entry: &Entry| entry.slot.name.replace(".weight", ".bias");
-        let kind = |entry: &Entry| (self.format(entry), self.checkpoint.entry(&bias_of(entry)).is_some());
         let product = |entries: &[&'a Entry]| {
             let (parts, rotation) = self.read_together(entries)?;
             let weight = self.stack(&parts)?;
             let bias = self.vector(&Vec::from_iter(entries.iter().copied().map(bias_of)))?;
-            Ok(Product { activations: self.activations(weight.format()), weight, bias, rotation, exact: false })
+            Ok(Product {
+                activations: self.activations(weight.format()),
+                weight,
+                bias,
+                rotation,
+                exact: false,
+                gated: false,
+            })
         };
-        let are_one = |a: &&Entry, b: &&Entry| kind(a) == kind(b) && !self.is_rotated(a) && !self.is_rotated(b);
-        self.present(names).chunk_by(are_one).map(product).collect::<Result<_>>().map(Projection)
+        self.present(names).chunk_by(|a, b| self.are_one(a, b)).map(product).collect::<Result<_>>().map(Projection)
+    }
+
+    /// A gate and an up projection. On a GPU a gated product saves a launch, where they can be one.
+    fn expansion(&self, names: &[String]) -> Result<Projection> {
+        let &[gate, up] = &self.present(names)[..] else { return self.projection(names) };
+        let is_plain = self.are_one(gate, up) && !self.has_bias(gate) && gate.slot.shape[0].is_multiple_of(8);
+        if !is_plain || self.stream.device().kind() == DeviceKind::Cpu {
+            return self.projection(names);
+        }
+        let weight = Weight::load_gated(self.stream, self.read(gate)?.data()?, self.read(up)?.data()?)?;
+        let activations = self.activations(weight.format());
+        Ok(Projection(vec![Product { weight, bias: None, rotation: None, activations, exact: false, gated: true }]))
+    }
+
+    /// Whether two matrices of one input can be one weight.
+    fn are_one(&self, a: &Entry, b: &Entry) -> bool {
+        let kind = |entry| (self.format(entry), self.has_bias(entry));
+        kind(a) == kind(b) && !self.is_rotated(a) && !self.is_rotated(b)
+    }
+
+    fn has_bias(&self, entry: &Entry) -> bool {
+        self.checkpoint.entry(&bias_of(entry)).is_some()
     }
 
     fn table(&self, name: &str) -> Result<Option<Weight>> {
@@ -237,4 +263,8 @@ impl<'a> Loader<'a> {
     fn size(&self, entry: &Entry) -> u64 {
         entry.slot.bytes(self.format(entry)) as u64
     }
+}
+
+fn bias_of(entry: &Entry) -> String {
+    entry.slot.name.replace(".weight", ".bias")
 }

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod forward;
 mod hub;
+mod launches;
 mod paro;
 mod reference;
 mod tiny;

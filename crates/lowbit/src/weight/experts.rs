@@ -30,9 +30,7 @@ impl Experts {
 
     /// Packs two tensors of one shape and format, so that one pass computes `silu(gate x) * (up x)`.
     pub fn load_gated(stream: &Stream, gate: TensorData, up: TensorData) -> Result<Self> {
-        let describe = |data: &TensorData| format!("`{}` is {} {:?}", data.name(), data.format(), data.shape());
-        require!(gate.format() == up.format(), DType, "load", "{}, but {}", describe(&gate), describe(&up));
-        require!(gate.shape() == up.shape(), Shape, "load", "{}, but {}", describe(&gate), describe(&up));
+        require_alike(gate, up)?;
         Self::stack(stream, &[gate, up])
     }
 
@@ -81,6 +79,29 @@ impl Experts {
     pub fn device(&self) -> Device {
         self.stack.device()
     }
+}
+
+impl Weight {
+    /// Packs two tensors of one format and shape `[N, K]`, where 8 divides N, for [`Linear::gated`](crate::Linear::gated).
+    /// The weight has 2N rows: 8 of `gate`, the same 8 of `up`, and so on.
+    pub fn load_gated(stream: &Stream, gate: TensorData, up: TensorData) -> Result<Self> {
+        require_alike(gate, up)?;
+        let (name, shape, format) = (gate.name(), gate.shape(), gate.format());
+        let fits = shape.len() == 2 && shape[0].is_multiple_of(GATE_RUN);
+        require!(fits, Shape, "load", "`{name}` has the shape {shape:?}, not [N, K] with N a multiple of {GATE_RUN}");
+        let row_bytes = format.row_bytes(shape[1])?;
+        Self::pack(stream, name, format, [shape[0].saturating_mul(2), shape[1]], &|index| {
+            let (part, row) = ([gate, up][index / GATE_RUN % 2], index / (2 * GATE_RUN) * GATE_RUN + index % GATE_RUN);
+            &part.bytes()[row * row_bytes..][..row_bytes]
+        })
+    }
+}
+
+fn require_alike(gate: TensorData, up: TensorData) -> Result<()> {
+    let describe = |data: TensorData| format!("`{}` is {} {:?}", data.name(), data.format(), data.shape());
+    require!(gate.format() == up.format(), DType, "load", "{}, but {}", describe(gate), describe(up));
+    require!(gate.shape() == up.shape(), Shape, "load", "{}, but {}", describe(gate), describe(up));
+    Ok(())
 }
 
 impl fmt::Debug for Experts {

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::gpu::Tiling;
 use crate::check::{Case, Needs, Placement, Trial};
-use crate::{Activations, DType, Device, Encoded, Format, Linear, Result, Tensor, TensorData, Weight};
+use crate::{Activations, DType, Device, Encoded, Format, Linear, MergedLinear, Result, Tensor, TensorData, Weight};
 
 /// What the activations are, and what they are rounded to.
 pub(crate) type Kind = (DType, Activations);
@@ -33,6 +33,9 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
     }
     cases.extend([
+        Case::new("linear/gated", |trial| gated(trial, [40, 512], &[1, 40])),
+        Case::new("linear/gated/large", |trial| gated(trial, [2056, 1024], &[1, 8, 24, 64, 700]))
+            .needs(Needs::Hardware),
         Case::new("linear/views", views),
         Case::new("linear/empty", empty),
         Case::new("linear/refusals", refusals),
@@ -204,6 +207,33 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
         let call = Call { bias: Some(DType::F16), tiling: Some(tiling), ..Call::new(m, BF16) };
         Known::gaussian(trial, format, n, k, 0.03)?.check(trial, call)?;
     }
+    Ok(())
+}
+
+/// The result is the product of two, and so has twice the bound.
+fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> {
+    let (stream, format) = (trial.stream, Format::Q4K);
+    let blocks = [trial.random.encoded(format, n * k, 0.05)?, trial.random.encoded(format, n * k, 0.05)?];
+    let [gate, up] = blocks.each_ref().map(|blocks| TensorData::new("weight", format, &[n, k], blocks));
+    let (gate, up) = (gate?, up?);
+    let weight = Weight::load_gated(stream, gate, up)?;
+    let linear = Linear::new(&weight).activations(Activations::Native).gated();
+    for &m in tokens {
+        let placement = trial.random.pick(&Placement::ALL);
+        trial.context(format!("M = {m}, {placement:?}"));
+        let (values, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
+        let got = trial.twice((DType::F16, &[m, n], placement), |y| linear.run(stream, x.view(), y))?;
+        let [gates, ups] = [gate, up].map(|part| reference(&values, &part.to_f32(), [m, n, k]));
+        let want = gates.iter().zip(ups).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up);
+        trial.close(&got, &Vec::from_iter(want), 2.0 * bound(format, F16, DType::F16));
+    }
+    let (x, mut y) = (Tensor::zeros(stream, DType::F16, [1, k])?, Tensor::zeros(stream, DType::F16, [1, n])?);
+    let odd = TensorData::new("odd", format, &[4, k], &blocks[0][..4 * format.row_bytes(k)?])?;
+    trial.refused(linear.bias(&x).run(stream, &x, &mut y), "no bias");
+    trial.refused(MergedLinear::new(&[linear; 2]).run(stream, &x, &mut y), "cannot be merged");
+    trial.refused(Linear::new(&Weight::load(stream, odd)?).gated().run(stream, &x, &mut y), "16 rows, not 4");
+    trial.refused(Weight::load_gated(stream, odd, odd), "multiple of 8");
+    trial.refused(Weight::load_gated(stream, gate, odd), "`odd` is q4_k [4,");
     Ok(())
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod bench;
 #[cfg(feature = "diagnostics")]
 pub(crate) mod cases;
 pub(crate) mod cpu;
+mod gated;
 pub(crate) mod gpu;
 mod input;
 pub(crate) mod stage;
@@ -35,6 +36,7 @@ pub struct Linear<'a> {
     rotation: Option<&'a Rotation>,
     activations: Activations,
     exact: bool,
+    gated: bool,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
     pub(crate) tiling: Option<gpu::Tiling>,
 }
@@ -78,7 +80,15 @@ struct Part<'a> {
 impl<'a> Linear<'a> {
     /// A product with no bias, no rotation and [`Activations::Auto`].
     pub fn new(weight: &'a Weight) -> Self {
-        Self { weight, bias: None, rotation: None, activations: Activations::Auto, exact: false, tiling: None }
+        Self {
+            weight,
+            bias: None,
+            rotation: None,
+            activations: Activations::Auto,
+            exact: false,
+            gated: false,
+            tiling: None,
+        }
     }
 
     /// Adds a bias of shape `[N]`, in any float type, before the result is rounded.
@@ -102,6 +112,16 @@ impl<'a> Linear<'a> {
     /// costs little for a few tokens, and several times the time for many.
     pub fn exact_weights(self) -> Self {
         Self { exact: true, ..self }
+    }
+
+    /// Computes `silu(x Gᵀ) * (x Uᵀ)` in one launch, for a weight from [`Weight::load_gated`]. `y` then has half as
+    /// many columns as the weight has rows. Such a product takes no bias, and is not merged with others.
+    pub fn gated(self) -> Self {
+        Self { gated: true, ..self }
+    }
+
+    fn outputs(&self) -> usize {
+        self.weight.rows() / if self.gated { 2 } else { 1 }
     }
 
     /// `x` is `[…, K]` and `y` is `[…, N]`, each f32, f16 or bf16, with any strides that make them matrices.
@@ -157,7 +177,10 @@ impl<'a> MergedLinear<'a> {
         let (count, mut parts, mut n) = (self.parts.len(), ArrayVec::new(), 0);
         require!((1..=MAX_PARTS).contains(&count), Argument, OP, "there are {count} parts, not 1 to {MAX_PARTS}");
         for linear @ Linear { weight, bias, .. } in self.parts {
-            let (placed, rows) = (weight.on(stream, OP)?, weight.rows());
+            let (placed, rows) = (weight.on(stream, OP)?, linear.outputs());
+            if linear.gated {
+                gated::check(linear, count)?;
+            }
             x.require_columns(stream, OP, weight.columns())?;
             if let Some(bias) = bias {
                 bias.require_floats(stream, OP, "bias")?;
@@ -190,13 +213,15 @@ fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Produ
         Queue::Cpu(_) => parts.iter().try_for_each(|part| {
             let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
             let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
-            part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, int8 }))
+            let product =
+                |y: ViewMut| part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, int8 }));
+            if part.linear.gated { gated::on_cpu(stream, y, product) } else { product(y) }
         }),
     }
 }
 
 impl Part<'_> {
     fn columns<'y>(&self, y: &'y mut ViewMut) -> Result<ViewMut<'y>> {
-        y.view_mut().narrow(1, self.first..self.first + self.linear.weight.rows())
+        y.view_mut().narrow(1, self.first..self.first + self.linear.outputs())
     }
 }

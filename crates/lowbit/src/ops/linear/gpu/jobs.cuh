@@ -1,4 +1,4 @@
-// The two kinds of job that a main loop can be given. A job is a block of the output: `tokens` rows of x from `token`
+// The kinds of job that a main loop can be given. A job is a block of the output: `tokens` rows of x from `token`
 // on, by `tiles` of the weight's tiles from `tile` on. They are at most TOKENS and TILES.
 
 struct Run {
@@ -38,6 +38,44 @@ struct Unrouted {
   template <class Y>
   DEV Writer<Y> writer(const LinearArgs& args, int t) const {
     return {args, tile + t, token};
+  }
+};
+
+// A gated tile is 8 rows of gate over the same 8 of up. This leaves its outputs in the first 8; the wave takes part.
+DEV void apply_gates(Sums& sums) {
+  Sums ups;
+  UNROLL for (int i = 0; i < Matrix::SUMS; i++) ups[i] = Matrix::sum_below(sums, i);
+  UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = times_sigmoid(sums[i], sums[i]) * ups[i];
+}
+
+// Every token meets the one weight, whose tiles are gated.
+template <int TOKENS, int TILES>
+struct Gated : Unrouted<TOKENS, TILES> {
+  using Plain = Unrouted<TOKENS, TILES>;
+
+  static DEV Gated at(const LinearArgs& args, u32 index) { return {Plain::at(args, index)}; }
+  static DEV Gated dealt(const LinearArgs& args, u32 index, u32 jobs) { return {Plain::dealt(args, index, jobs)}; }
+
+  template <class Y>
+  struct Join {
+    u32 tile, base;
+
+    template <class Values>
+    DEV void store(const LinearArgs& args, const Values& values, u32 first) const {
+      Sums sums;
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = values[i] * args.inverse_gain;
+      apply_gates(sums);
+      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
+        const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, token = base + first + Matrix::sum_column(i);
+        Y* place = (Y*)args.y + token * args.y_strides[0] + (8 * tile + line) * args.y_strides[1];
+        if (token < args.m && line < 8 && tile < args.row_tiles) *place = from_f32<Y>(sums[i]);
+      }
+    }
+  };
+
+  template <class Y>
+  DEV Join<Y> writer(const LinearArgs&, int t) const {
+    return {this->tile + t, this->token};
   }
 };
 
@@ -81,7 +119,7 @@ struct Routed {
     return *(const Segments*)args.segments;
   }
 
-  // Stores a lane's sums for one tile in their routes' rows. A gated tile is 8 rows of gate over the same 8 of up.
+  // Stores a lane's sums for one tile in their routes' rows.
   template <class Y>
   struct Scatter {
     u32 tile, tokens;
@@ -99,11 +137,7 @@ struct Routed {
       if (first >= tokens) return;
       Sums sums;
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = values[i] * args.inverse_gain;
-      if (args.gated) {
-        Sums ups;
-        UNROLL for (int i = 0; i < Matrix::SUMS; i++) ups[i] = Matrix::sum_below(sums, i);
-        UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = times_sigmoid(sums[i], sums[i]) * ups[i];
-      }
+      if (args.gated) apply_gates(sums);
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
         const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, token = first + Matrix::sum_column(i);
         const u32 height = args.gated ? 8 : 16, row = height * tile + line;

@@ -47,6 +47,8 @@ kernel_args! {
         bias_type: u32,
         gain: f32,
         inverse_gain: f32,
+        /// Whether each tile is 8 rows of gate over the same 8 of up.
+        gated: u32,
         /// The next are for experts; see routes.cuh.
         ids: In,
         segments: In,
@@ -57,7 +59,6 @@ kernel_args! {
         /// The routes that share a row of x.
         fan_out: u32,
         experts: u32,
-        gated: u32,
         fault: u32,
         /// For a part of a merged product; see merged.cuh.
         first_job: u32,
@@ -176,6 +177,7 @@ fn run_alike(
         let weight = packed(part);
         let problem = Problem::new(stream.gpu(), weight, x.count, operand);
         let mut args = LinearArgs::new(stream, weight, &problem, &x, &part.columns(y)?);
+        args.gated = part.linear.gated.into();
         if let Some(bias) = part.linear.bias {
             (args.bias, args.bias_stride) = (bias.input(stream), bias.strides()[0] as u64);
             args.bias_type = type_code(bias.dtype());
@@ -210,16 +212,20 @@ pub(crate) unsafe fn launch(
     y: &ViewMut,
     mut args: LinearArgs,
 ) -> Result<()> {
-    let (gpu, is_dense) = (stream.gpu(), problem.routing.is_none());
-    let jobs = if is_dense { "Unrouted" } else { "Routed" }.into();
-    let mut params = vec![weight.layout.decoder.into(), problem.operand.into(), y.dtype().into(), jobs];
+    let (gpu, is_plain) = (stream.gpu(), problem.routing.is_none() && args.gated == 0);
+    let jobs = match problem.routing {
+        Some(_) => "Routed",
+        None if is_plain => "Unrouted",
+        None => "Gated",
+    };
+    let mut params = vec![weight.layout.decoder.into(), problem.operand.into(), y.dtype().into(), jobs.into()];
     params.extend(problem.numbers(tiling));
     args.x_map = x.map_for(gpu, problem, tiling)?;
     let template = match tiling {
         Tiling::Portable { .. } => &PORTABLE,
         Tiling::Decode { .. } => &HOPPER_DECODE,
         Tiling::Prefill { tokens, warpgroups, cluster } => {
-            let can_stage = is_dense && cluster == 1 && y.dtype().size() == 2;
+            let can_stage = is_plain && cluster == 1 && y.dtype().size() == 2;
             let staged = Rows::of(&y.view(), args.y.into()).filter(|_| can_stage);
             if let Some(y) = &staged {
                 args.y_map = y.tensor_map(gpu, 2, [64, tokens.min(64)], Swizzle::Bytes128)?;

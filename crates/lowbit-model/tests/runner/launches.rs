@@ -1,0 +1,53 @@
+//! How many kernels a layer's decode step takes, as the log names them.
+
+use std::cell::RefCell;
+use std::io::{self, Write};
+
+use lowbit::Device;
+use lowbit_model::{Checkpoint, LoadOptions, Model};
+
+use crate::tiny::Tiny;
+
+thread_local!(static LOG: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+
+/// Keeps each test's lines apart.
+struct ThisThread;
+
+impl Write for ThisThread {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOG.with_borrow_mut(|log| log.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The kernels of the first step's graph, which repeats those of its direct run.
+fn step(checkpoint: &Checkpoint, recipe: &str) -> Vec<String> {
+    let stream = Device::simulator("sm_80").unwrap().stream().unwrap();
+    let model = Model::load(&stream, checkpoint, LoadOptions::default().recipe(recipe.parse().unwrap()), &()).unwrap();
+    let mut session = model.session(&stream).unwrap();
+    LOG.take();
+    session.append(&[1]).unwrap();
+    let log = String::from_utf8(LOG.take()).unwrap();
+    let mut names = Vec::from_iter(log.lines().filter_map(|line| Some(line.split_once("launching ")?.1.to_owned())));
+    names.split_off(names.len() / 2)
+}
+
+#[test]
+fn a_dense_layer_decodes_in_nine_launches_and_a_rotated_one_in_eleven() {
+    tracing_subscriber::fmt().with_writer(|| ThisThread).with_max_level(tracing::Level::TRACE).init();
+    let dir = Tiny::new("qwen3", 256).save(1);
+    // The values of q3_k_m are finer than its queries and keys.
+    for (recipe, most) in [("q3_k_m", 9), ("paro4", 11)] {
+        let mut checkpoint = Checkpoint::open(dir.path()).unwrap();
+        let two_layers = step(&checkpoint, recipe);
+        checkpoint.keep_layers(1).unwrap();
+        let layer = two_layers.len() - step(&checkpoint, recipe).len();
+        assert!((1..=most).contains(&layer), "{recipe} takes {layer}: {two_layers:?}");
+        for kernel in ["MergedPortable", "Merge"] {
+            assert!(two_layers.iter().any(|name| name == kernel), "{recipe} has no {kernel}: {two_layers:?}");
+        }
+    }
+}
