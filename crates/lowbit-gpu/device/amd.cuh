@@ -10,6 +10,8 @@ using Shorts = Native<i16, N>;
 template <int N>
 using Ints = Native<i32, N>;
 
+[[maybe_unused]] constexpr u32 CHIPLETS = ISA == 0x942 || ISA == 0x950 ? 8 : 1;
+
 DEV u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEV u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 DEV u32 block_count() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }

@@ -1,6 +1,8 @@
 // The primitives of NVIDIA's cards. amd.cuh declares the same names; their contracts are given here.
 
 constexpr bool AMPERE = ISA >= 80;  // or later
+// The dies that take blocks in turn, each with an L2 cache of its own.
+[[maybe_unused]] constexpr u32 CHIPLETS = 1;
 
 DEV u32 thread_index() { return ptx::tid(); }
 DEV u32 block_index() { return ptx::ctaid(); }

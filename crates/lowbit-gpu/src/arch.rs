@@ -20,6 +20,8 @@ pub struct Arch {
     pub matrix_cores: bool,
     /// Whether its matrix cores also multiply fp8.
     pub fp8: bool,
+    /// Whether they multiply MXFP4 with its scales.
+    pub mxfp4: bool,
     /// Whether a kernel can start before the previous one has ended.
     pub dependent_launch: bool,
     /// Whether it has Hopper's bulk copies, clusters and `wgmma`.
@@ -113,6 +115,7 @@ impl Arch {
             registers_per_unit: 64 * KIB,
             matrix_cores: capability >= 75,
             fp8: capability >= 89,
+            mxfp4: false,
             dependent_launch: capability >= 90,
             hopper: capability == 90,
             typical_units,
@@ -135,6 +138,7 @@ impl Arch {
             registers_per_unit: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
             matrix_cores: true,
             fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
+            mxfp4: isa == 0x950,
             dependent_launch: false,
             hopper: false,
             typical_units,

@@ -85,6 +85,10 @@ impl Run {
         if op == "rounded" && last == "fp8" && FP8.iter().any(|name| device.ends_with(name)) {
             tags.push(format!("fp8 on {device}"));
         }
+        // Each tile holds a block's values in lanes of its own, and gfx950 has the instructions.
+        if what == "mxfp4/calls" && FP8.iter().any(|name| device.ends_with(name)) {
+            tags.push(format!("mxfp4 on {device}"));
+        }
         if !LIKE_SM_80.iter().any(|name| device.ends_with(name)) {
             match (op, first.parse::<Format>().is_ok() || first == "prefill", last) {
                 ("linear", true, "bf16" | "f16" | "int8") => tags.push(format!("{last} on {device}")),

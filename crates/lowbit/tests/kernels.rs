@@ -137,6 +137,11 @@ impl Job {
 
     /// What an AMD kernel must multiply with, as the disassembler spells it.
     fn instruction(&self) -> Option<&'static str> {
+        match self.multiplies_in()?.as_str() {
+            "e2m1" => return Some("v_mfma_scale_f32_16x16x128_f8f6f4"),
+            name if name.ends_with(", e2m1") => return Some("v_cvt_scalef32_pk_fp4_f32"),
+            _ => {}
+        }
         if is_amd(self.target.arch) && self.multiplies_in()? == "e4m3" {
             let is_cdna = self.target.arch.wave == 64;
             return Some(if is_cdna { "v_mfma_f32_16x16x32_fp8_fp8" } else { "v_wmma_f32_16x16x16_fp8_fp8" });

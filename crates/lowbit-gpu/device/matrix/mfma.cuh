@@ -9,6 +9,7 @@ struct Matrix {
 
   static DEV Place a_place(int) { return {lane_index() % 16, lane_index() / 16}; }
   static DEV Place b_place(int part) { return a_place(part); }
+  static constexpr int B_LANES_APART = 16;
   static DEV constexpr int sum_part(int) { return 0; }
   static DEV constexpr int quarter_column(int quarter, int n) { return 4 * quarter + n; }
   static DEV int sum_column(int i) { return quarter_column(lane_index() / 16, i); }
@@ -59,6 +60,27 @@ struct Matrix {
   static DEV void multiply_fp8(f32 (&sums)[SUMS], const A& a, const B& b) {
     auto d = bit_cast<Native<f32, SUMS>>(sums);
     LOWBIT_MFMA(f32_16x16x32_fp8_fp8, i64, a, b);
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+  }
+
+  // The rest is for gfx950 alone. Older compilers lack its builtins, and look a template's up only if it is used.
+
+  // Eight values as E2M1 codes from the lowest nibble up, rounded to nearest even and held within 6.
+  template <class Values>
+  static DEV u32 pack_fp4(const Values& values) {
+    u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, values[0], values[1], 1, 0);
+    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, values[2], values[3], 1, 1);
+    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, values[4], values[5], 1, 2);
+    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, values[6], values[7], 1, 3);
+  }
+  // A step of 128 values, of which a quarter is one block of MXFP4: four words of codes, and a scale in a low byte.
+  template <class Block>
+  static DEV void multiply_mxfp4(f32 (&sums)[SUMS], const Block& a, u32 a_scale, const Block& b, u32 b_scale) {
+    constexpr int E2M1 = 4;
+    const Native<i32, 8> first = {(i32)b[0], (i32)b[1], (i32)b[2], (i32)b[3], 0, 0, 0, 0};
+    const Native<i32, 8> second = {(i32)a[0], (i32)a[1], (i32)a[2], (i32)a[3], 0, 0, 0, 0};
+    auto d = bit_cast<Native<f32, sizeof(Block) / sizeof(f32)>>(sums);
+    d = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(first, second, d, E2M1, E2M1, 0, b_scale, 0, a_scale);
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
   }
 

@@ -10,6 +10,8 @@ struct Matrix {
 
   static DEV Place a_place(int part) { return {lane_index() / 4 + 8 * part, lane_index() % 4}; }
   static DEV Place b_place(int) { return {lane_index() / 4, lane_index() % 4}; }
+  // With matrix cores, a column of b lies in 4 / B_PARTS lanes that are this far apart.
+  static constexpr int B_LANES_APART = 1;
   // A lane's sums lie in its own rows of a: sum i is in the row of part `sum_part(i)`.
   static DEV constexpr int sum_part(int i) { return i / 2; }
   static DEV int sum_column(int i) { return lane_index() % 4 * 2 + i % 2; }

@@ -12,6 +12,7 @@ struct Matrix {
 
   static DEV Place a_place(int part) { return {lane_index() % 16, 2 * half() + part}; }
   static DEV Place b_place(int part) { return RDNA4 ? a_place(part) : Place{lane_index() % 16, part}; }
+  static constexpr int B_LANES_APART = 16;
   static DEV constexpr int sum_part(int i) { return i / 4; }
   static DEV constexpr int quarter_column(int quarter, int n) {
     return RDNA4 ? 4 * quarter + n : 2 * (quarter % 2 * 4 + n) + quarter / 2;

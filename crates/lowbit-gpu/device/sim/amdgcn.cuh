@@ -61,6 +61,22 @@ DEV Sums mfma(Operand a, Operand b, Sums sums, int cbsz, int abid, int blgp) {
   if (cbsz || abid || blgp) sim::fail("MFMA's broadcast controls are not simulated");
   return wmma<LAYOUT, ELEMENT>(a, b, sums);
 }
+// Each operand has a format, of which 4 is E2M1, and a word with the number of the byte that is its scale.
+template <class Operand, class Sums>
+DEV Sums mfma_scale(Operand a, Operand b, Sums sums, int a_format, int b_format, int a_byte, u32 a_scales, int b_byte,
+                    u32 b_scales) {
+  if (ISA != 0x950 || a_format != 4 || b_format != 4) sim::fail("scaled MFMA is simulated for gfx950 and E2M1 only");
+  const u32 first[] = {(u32)a[0], (u32)a[1], (u32)a[2], (u32)a[3], a_scales >> 8 * a_byte};
+  const u32 second[] = {(u32)b[0], (u32)b[1], (u32)b[2], (u32)b[3], b_scales >> 8 * b_byte};
+  sim::multiply_mxfp4(&sums, first, second);
+  return sums;
+}
+
+// Replaces one byte of a word with two codes.
+DEV u32 cvt_pk_fp4(u32 word, f32 low, f32 high, f32 scale, int byte) {
+  if (ISA != 0x950 || scale != 1) sim::fail("the conversion to FP4 is simulated for gfx950 and a scale of one only");
+  return (word & ~(0xFFu << 8 * byte)) | (sim::round_to_e2m1(low) | sim::round_to_e2m1(high) << 4) << 8 * byte;
+}
 
 }  // namespace amdgcn
 
@@ -97,6 +113,8 @@ DEV Sums mfma(Operand a, Operand b, Sums sums, int cbsz, int abid, int blgp) {
 #define __builtin_amdgcn_mfma_i32_16x16x32_i8 SIM_MATRIX(mfma, Mfma32, I8)
 #define __builtin_amdgcn_mfma_i32_16x16x16i8 SIM_MATRIX(mfma, Mfma16, I8)
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8 SIM_MATRIX(mfma, Mfma32, FP8)
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4 amdgcn::mfma_scale
+#define __builtin_amdgcn_cvt_scalef32_pk_fp4_f32 amdgcn::cvt_pk_fp4
 
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 SIM_MATRIX(wmma, Rdna3x32, F16)
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 SIM_MATRIX(wmma, Rdna3x32, Bf16)

@@ -42,6 +42,8 @@ void sync_wave();
 u32 shuffle(u32 value, int lane);
 void load_matrices(u32 words[4], const void* row, bool transposed);
 void multiply(Instruction instruction, void* sums, const void* a, const void* b);
+// gfx950's scaled MFMA of 16 by 16 by 128 on E2M1. An operand is four words of codes, and then its scale.
+void multiply_mxfp4(void* sums, const u32 a[5], const u32 b[5]);
 
 // A copy's 16 bytes land only in the `await_copies` that covers its batch.
 void copy_async(void* shared, const void* global, u32 bytes);
@@ -49,6 +51,7 @@ void commit_copies();
 void await_copies(int pending);
 
 [[gnu::const]] u32 round_pair(Element element, f32 low, f32 high);
+[[gnu::const]] u32 round_to_e2m1(f32 x);
 [[gnu::const]] u32 fma_pair(Element element, u32 a, u32 b, u32 c);
 [[gnu::const]] i32 dot4(Element of_a, u32 a, Element of_b, u32 b, i32 sum, bool clamp);
 // Subnormal results are zero.

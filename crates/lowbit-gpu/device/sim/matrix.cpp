@@ -145,6 +145,34 @@ void multiply(Instruction instruction, void* sums, const void* a, const void* b)
   }
 }
 
+// Lane 16g + i has block g of line i, in a and b alike.
+void multiply_mxfp4(void* sums, const u32 a[5], const u32 b[5]) {
+  static constexpr auto apply = [](Lane* lanes) {
+    f32 rows[64][32], columns[64][32];
+    for (int i = 0; i < 64 * 32; i++) {
+      rows[i / 32][i % 32] = from_e2m1(lanes[i / 32].a[i % 32 / 8] >> i % 8 * 4);
+      columns[i / 32][i % 32] = from_e2m1(lanes[i / 32].b[i % 32 / 8] >> i % 8 * 4);
+    }
+    for (int i = 0; i < 64 * 4; i++) {
+      const auto [row, column] = Mfma<64>::sum(i / 4, i % 4);
+      double sum = bit_cast<f32>(lanes[i / 4].result[i % 4]);
+      for (int first = 0; first < 64; first += 16) {
+        f32 dot = 0;
+        for (int e = 0; e < 32; e++) dot += rows[first + row][e] * columns[first + column][e];
+        sum += dot * from_e8m0(lanes[first + row].a[4]) * from_e8m0(lanes[first + column].b[4]);
+      }
+      lanes[i / 4].result[i % 4] = bit_cast<u32>((f32)sum);
+    }
+  };
+  static constexpr WaveOp OP = {"a scaled matrix instruction", apply};
+  Lane& lane = *block->running;
+  __builtin_memcpy(lane.a, a, 5 * sizeof(u32));
+  __builtin_memcpy(lane.b, b, 5 * sizeof(u32));
+  __builtin_memcpy(lane.result, sums, 4 * sizeof(f32));
+  join(OP);
+  __builtin_memcpy(sums, lane.result, 4 * sizeof(f32));
+}
+
 // PTX's ldmatrix.x4: lane 8m + r names row r of matrix m, and lane 4r + w receives word w of row r of each.
 // Transposed, it receives value r of rows 2w and 2w + 1.
 void load_matrices(u32 words[4], const void* row, bool transposed) {

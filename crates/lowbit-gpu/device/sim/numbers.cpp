@@ -11,6 +11,24 @@ static f32 from_e4m3(u8 code, bool fnuz) {
   return code & 0x80 ? -magnitude : magnitude;
 }
 
+static f32 from_e2m1(u32 code) {
+  const int exponent = code >> 1 & 3, mantissa = code & 1;
+  const f32 magnitude = (exponent ? (2 + mantissa) << (exponent - 1) : mantissa) / 2.f;
+  return code & 8 ? -magnitude : magnitude;
+}
+
+// To nearest even. What is too large or is a NaN takes the largest magnitude.
+u32 round_to_e2m1(f32 x) {
+  u32 code = 0;
+  for (; code < 7; code++) {
+    const f32 middle = (from_e2m1(code) + from_e2m1(code + 1)) / 2, magnitude = __builtin_fabsf(x);
+    if (magnitude < middle || (magnitude == middle && code % 2 == 0)) break;
+  }
+  return code | bit_cast<u32>(x) >> 31 << 3;
+}
+
+static double from_e8m0(u8 code) { return code == 255 ? __builtin_nan("") : bit_cast<double>((code + 896ull) << 52); }
+
 static i32 unpack_byte(Element element, u32 word, int index) {
   return (i8)(word >> 8 * index) & (element == Element::U8 ? 0xFF : -1);
 }

@@ -35,13 +35,17 @@ fn main() -> ExitCode {
     for &(name, test) in everywhere.iter().chain(borrowed::TESTS) {
         add(format!("card::{name}"), card_name().is_none(), Box::new(move || test(&card())));
     }
+    for &(name, test) in primitives::MXFP4_TESTS {
+        add(format!("card::{name}"), card_name().is_none() || !card().arch().mxfp4, Box::new(move || test(&card())));
+    }
     for arch in Arch::ALL {
         // The runtime is the same for all, so one of each family stands for the rest.
         let tests = match arch.name {
             "sm_80" | "gfx942" => [&everywhere[..], mistakes::TESTS].concat(),
             "gfx1100" => [primitives::TESTS, mistakes::TESTS, builtins::TESTS].concat(),
-            // These have sm_80's primitives.
-            "sm_86" | "sm_89" | "sm_90a" | "sm_100" | "sm_120" => Vec::new(),
+            "gfx950" => [primitives::TESTS, primitives::MXFP4_TESTS].concat(),
+            // These have the primitives of sm_80 or of sm_89.
+            "sm_86" | "sm_90a" | "sm_100" | "sm_120" => Vec::new(),
             _ => primitives::TESTS.to_vec(),
         };
         for (name, test) in tests {

@@ -24,9 +24,11 @@ pub const TESTS: Tests<Gpu> = tests![
     fp8_is_read_in_the_cards_own_dialect,
     sums_feed_a_product_with_a_transposed_operand,
 ];
+/// For a card that multiplies MXFP4.
+pub const MXFP4_TESTS: Tests<Gpu> = tests![mxfp4_is_rounded_and_scaled];
 
 templates!("primitives.cu": APPLY = "Apply");
-templates!("tiles.cu": PIPELINE = "Pipeline", TILE = "Tile", CHAINED = "Chained");
+templates!("tiles.cu": PIPELINE = "Pipeline", TILE = "Tile", CHAINED = "Chained", SCALED = "Scaled");
 
 type Case = [u32; 3];
 
@@ -303,6 +305,24 @@ fn fp8_is_read_in_the_cards_own_dialect(gpu: &Gpu) {
     codes[0] = nan;
     let sums = tile(gpu, Element::Fp8, false, &codes);
     assert!(sums[..16].iter().all(|sum| sum.is_nan()) && sums[16..] == expected[16..]);
+}
+
+fn mxfp4_is_rounded_and_scaled(gpu: &Gpu) {
+    // Each tie, a value too large, and what they become.
+    const VALUES: [f32; 10] = [0.25, 0.4, -0.75, 1.25, -1.5, 1.75, -2.5, 3.5, 5.0, -7.9];
+    const LEVELS: [f32; 10] = [0.0, 0.5, -1.0, 1.0, -1.5, 2.0, -2.0, 4.0, 4.0, -6.0];
+    let picks = Vec::from_iter(random(32 * 128).into_iter().map(|case| case[0] as usize % VALUES.len()));
+    // Only the low byte counts.
+    let mut scales = Vec::from_iter(random(32 * 4).into_iter().map(|case| case[1] << 8 | (126 + case[2] % 3)));
+    let scaled = |(at, &pick): (usize, &usize)| LEVELS[pick] * 2f32.powi(i32::from(scales[at / 32] as u8) - 127);
+    let expected = exact_tile(&Vec::from_iter(picks.iter().enumerate().map(scaled)));
+    scales[2] = 255;
+    let inputs = Vec::from_iter(picks.iter().map(|&pick| VALUES[pick].to_bits()).chain(scales));
+    let run = Run { template: &SCALED, params: &["Matrix".into()], blocks: 1, outputs: 256 };
+    // SAFETY: the kernel reads those words, and writes 256 floats.
+    let sums: Vec<f32> = bytemuck::cast_vec(unsafe { run.on(gpu, &inputs) }.unwrap());
+    assert!(sums[..16].iter().all(|sum| sum.is_nan()), "a scale of 255 is a NaN");
+    assert_eq!(sums[16..], expected[16..]);
 }
 
 fn sums_feed_a_product_with_a_transposed_operand(gpu: &Gpu) {

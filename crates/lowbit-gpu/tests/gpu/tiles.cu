@@ -104,3 +104,21 @@ struct Chained {
     }
   }
 };
+
+// y = 1 + a * b for 16 lines of 128 floats each, as MXFP4. x holds a, b, and then a word for the scale of each block.
+template <class M>
+struct Scaled {
+  static constexpr int THREADS = WAVE;
+  struct Shared {};
+
+  static DEV void run(const Words& args, Shared&) {
+    const int own = M::a_place(0).line * 4 + M::a_place(0).quarter;
+    const f32* values = (const f32*)args.x + 32 * own;
+    const u32* scales = (const u32*)args.x + 4096 + own;
+    Vec<u32, 4> a, b;
+    UNROLL for (int w = 0; w < 4; w++) a[w] = M::pack_fp4(values + 8 * w), b[w] = M::pack_fp4(values + 2048 + 8 * w);
+    f32 sums[] = {1, 1, 1, 1};
+    M::multiply_mxfp4(sums, a, scales[0], b, scales[64]);
+    UNROLL for (int i = 0; i < 4; i++)((f32*)args.y)[M::a_place(0).line * 16 + M::sum_column(i)] = sums[i];
+  }
+};

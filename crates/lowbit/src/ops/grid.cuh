@@ -1,12 +1,19 @@
 // Rounding to a `Grid`, as grid.rs does and explains.
 
+// MXFP4's under the rounded rule, for kernels that have no other.
+struct Mxfp4Grid {
+  static constexpr f32 largest = 6, least_normal = 1, least_scale = 0, inverse_largest = 1.f / 6;
+  static constexpr u32 fraction_bits = 1, carry = 1 << 21;
+};
+
 struct Scaling {
   f32 scale, inverse;
   u32 byte = 0;
 };
 
 // `peak` is the bits of the span's largest magnitude.
-DEV Scaling scaling_of(const Grid& grid, u32 peak) {
+template <class G>
+DEV Scaling scaling_of(const G& grid, u32 peak) {
   if (peak >= 0x7F800000) return {NOT_A_NUMBER, 0, 255};
   if (grid.least_scale > 0) {
     const f32 scale = max(bit_cast<f32>(peak) * grid.inverse_largest, grid.least_scale);
@@ -21,9 +28,10 @@ struct Level {
   u32 magnitude, negative;
 };
 
-DEV Level nearest(const Grid& grid, f32 unscaled, Scaling scaling) {
+template <class G>
+DEV Level nearest(const G& grid, f32 unscaled, Scaling scaling) {
   const f32 value = scaling.inverse == 0 ? 0 : unscaled * scaling.inverse, magnitude = min(abs(value), grid.largest);
-  const u32 least = bit_cast<u32>(grid.least_normal), binade = max(bit_cast<u32>(magnitude) & 0x7F800000, least);
+  const u32 least = bit_cast<u32>(+grid.least_normal), binade = max(bit_cast<u32>(magnitude) & 0x7F800000, least);
   const u32 shift = 23 - grid.fraction_bits, rounder = binade + (shift << 23), sign = bit_cast<u32>(value) & 0x80000000;
   const f32 sum = magnitude + bit_cast<f32>(rounder);
   return {bit_cast<f32>(bit_cast<u32>(sum - bit_cast<f32>(rounder)) | sign),

@@ -5,6 +5,10 @@
 
 using Sums = f32[Matrix::SUMS];
 
+// The columns of a chunk, which is a whole tile where the instruction takes whole blocks.
+template <class F>
+constexpr int CHUNK_DEPTH = SAME<F, Mxfp4Blocks> ? 256 : 64;
+
 // The tokens' rows in shared memory. Tokens past the last repeat it, and their sums are never stored.
 struct Lines {
   const u8* first;

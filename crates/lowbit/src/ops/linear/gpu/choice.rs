@@ -33,6 +33,18 @@ impl Problem {
         decode.or_else(prefill).unwrap_or_else(|| self.choose_portable(self.m))
     }
 
+    /// Whether the main loop should round activations to MXFP4 itself. Each tile of rows then does so again, so it pays
+    /// only while that takes a unit less time than a launch would, by a count of instructions.
+    pub(super) fn encodes_in_loop(&self, tiling: Tiling) -> bool {
+        let blocks = self.row_tiles
+            * self.m.div_ceil(if self.operand == Operand::Mxfp4 { 16 } else { 8 })
+            * self.steps
+            * self.chunks
+            * 2;
+        let is_small = self.m <= 32 && blocks <= self.units * if self.arch.dependent_launch { 128 } else { 512 };
+        is_small && self.arch.matrix_cores && matches!(tiling, Tiling::Portable { .. } | Tiling::Decode { .. })
+    }
+
     pub(super) fn has_bulk_copies(&self) -> bool {
         self.arch.hopper && self.steps > 0 && self.operand != Operand::Float(DType::F32)
     }
@@ -61,7 +73,7 @@ impl Problem {
         let widest = match self.operand {
             Operand::Float(DType::F32) => 16,
             _ if !self.arch.matrix_cores => 16,
-            Operand::Float(_) => 64,
+            Operand::Float(_) | Operand::Mxfp4 => 64,
             _ => 32,
         };
         let is_filled = |tiling: &Tiling| tiling.tokens() <= widest && tiling.tokens() < 2 * tokens;
@@ -125,5 +137,31 @@ impl Problem {
         let area = (tokens * warpgroups) as f64;
         let (decoding, multiplying) = (0.3 + 0.24 * warpgroups as f64 + 0.0015 * area, 0.1 + 0.005 * area);
         rounds * (depth * decoding.max(multiplying) + area * if cluster > 1 { 0.015 } else { 0.003 })
+    }
+}
+
+#[cfg(all(test, feature = "diagnostics"))]
+mod tests {
+    use lowbit_gpu::Gpu;
+
+    use crate::{Activations, DType, Device, Format, Linear, Tensor, Weight};
+
+    fn kernels(arch: &str, format: Format, activations: Activations, [m, n, k]: [usize; 3]) -> Vec<&'static str> {
+        let gpu = Gpu::survey(arch).unwrap();
+        let stream = Device(Some(gpu.clone())).stream().unwrap();
+        // SAFETY: a survey runs no kernel.
+        let weight = unsafe { Weight::hollow(&stream, format, [n, k]) }.unwrap();
+        let [x, mut y] = [k, n].map(|len| Tensor::zeros(&stream, DType::Bf16, [m, len]).unwrap());
+        Linear::new(&weight).activations(activations).run(&stream, &x, &mut y).unwrap();
+        gpu.instances().iter().map(|instance| instance.template.name).collect()
+    }
+
+    #[test]
+    fn a_small_mxfp4_product_is_one_launch_and_a_large_one_encodes_once() {
+        for arch in ["sm_80", "sm_90a", "gfx950", "gfx1201"] {
+            let of = |shape| kernels(arch, Format::Mxfp4, Activations::Mxfp4, shape);
+            assert_eq!(of([16, 2880, 512]).len(), 1, "{arch}");
+            assert!(of([256, 3072, 1536]).contains(&"Stage"), "{arch}");
+        }
     }
 }

@@ -11,6 +11,13 @@ DEV Run even_share(const LinearArgs& args, u32 part, u32 parts) {
   return {part * each + min(part, extra), each + (part < extra)};
 }
 
+// Chiplets take blocks in turn. This gives each a run of the jobs, since neighbours share their weights and tokens.
+DEV u32 job_of_block() {
+  if constexpr (CHIPLETS == 1) return block_index();
+  const u32 chiplet = block_index() % CHIPLETS;
+  return chiplet * (block_count() / CHIPLETS) + min(chiplet, block_count() % CHIPLETS) + block_index() / CHIPLETS;
+}
+
 // Every token meets the one weight.
 template <int TOKENS, int TILES>
 struct Unrouted {

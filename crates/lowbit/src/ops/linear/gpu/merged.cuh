@@ -21,7 +21,7 @@ struct Merged : First {
   };
 
   static DEV void run(const MergedArgs& args, Shared& shared) {
-    const u32 job = block_index() / JOB_BLOCKS;
+    const u32 job = job_of_block() / JOB_BLOCKS;
     if (job < args.parts[1].first_job) {
       First::run(args.parts[0], shared.first);
     } else if (PARTS == 2 || job < args.parts[2].first_job) {

@@ -1,6 +1,6 @@
 //! Several products of one input in one launch. merged.cuh is the kernel's side.
 
-use lowbit_gpu::{Param, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args, source};
 
 use super::{Call, LinearArgs, Problem, Tiling, main_loop};
 use crate::ops::linear::MAX_PARTS;
@@ -22,7 +22,7 @@ static DECODE: Template = main_loop!(
 );
 
 /// A problem whose tilings suit all the parts: it has all their rows, and the largest of their tiles.
-fn whole(calls: &[Call]) -> Problem {
+pub(super) fn whole(parts: impl IntoIterator<Item = Problem>) -> Problem {
     let join = |all: Problem, part: Problem| Problem {
         row_tiles: all.row_tiles + part.row_tiles,
         steps: all.steps.min(part.steps),
@@ -31,14 +31,14 @@ fn whole(calls: &[Call]) -> Problem {
         chunks: all.chunks.max(part.chunks),
         ..all
     };
-    calls.iter().map(|call| call.problem).reduce(join).expect("there are several")
+    parts.into_iter().reduce(join).expect("there is one")
 }
 
 /// The tiling of one launch for them all.
-pub(super) fn choose(calls: &[Call]) -> Tiling {
-    let whole = whole(calls);
+pub(super) fn choose(parts: &[Problem]) -> Tiling {
+    let whole = whole(parts.iter().copied());
     // Each part but the last may leave a pair of units short of rows.
-    let units = whole.units.saturating_sub(2 * (calls.len() - 1)).max(1);
+    let units = whole.units.saturating_sub(2 * (parts.len() - 1)).max(1);
     Problem { units, ..whole }.choose()
 }
 
@@ -66,15 +66,15 @@ fn deal(calls: &[Call], tiling: Tiling) -> Vec<usize> {
 /// # Safety
 /// As for [`super::launch`], of each of two or more calls. The tiling is not the prefill loop's.
 pub(super) unsafe fn launch(stream: &Stream, calls: &[Call], y: DType, tiling: Tiling) -> Result<()> {
-    let (gpu, whole) = (stream.gpu(), whole(calls));
+    let (gpu, whole) = (stream.gpu(), whole(calls.iter().map(|call| call.problem)));
     let (mut args, mut first_job) = (MergedArgs { parts: [calls[0].args; MAX_PARTS] }, 0);
     for ((call, jobs), part) in calls.iter().zip(deal(calls, tiling)).zip(&mut args.parts) {
         let x_map = call.x.map_for(gpu, &call.problem, tiling)?;
         *part = LinearArgs { x_map, first_job: first_job as u32, jobs: jobs as u32, ..call.args };
         first_job += jobs;
     }
-    let formats = (0..MAX_PARTS).map(|index| Param::from(calls[index.min(calls.len() - 1)].weight.layout.decoder));
-    let types = [calls.len().into()].into_iter().chain(formats).chain([whole.operand.into(), y.into()]);
+    let formats = (0..MAX_PARTS).map(|index| whole.decoder(calls[index.min(calls.len() - 1)].weight));
+    let types = [calls.len().into()].into_iter().chain(formats).chain([whole.arithmetic(), y.into()]);
     let params = Vec::from_iter(types.chain(whole.numbers(tiling)));
     let (template, cluster) =
         if let Tiling::Decode { cluster, .. } = tiling { (&DECODE, cluster) } else { (&PORTABLE, 1) };

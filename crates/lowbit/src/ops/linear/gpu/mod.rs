@@ -70,13 +70,15 @@ pub(super) const INT8: Source = source!("int8.cuh");
 pub(crate) const ROUTES: Source = source!("routes.cuh");
 
 const ARITHMETIC: Source = source!("arithmetic.cuh");
+const MXFP4: Source = source!("mxfp4.cuh");
 const PRODUCT: Source = source!("product.cuh");
 const JOBS: Source = source!("jobs.cuh");
 
 macro_rules! main_loop {
     ($name:literal, $args:ty, $($file:literal),+) => {{
-        use crate::ops::linear::gpu::{ARITHMETIC, DECODERS, INT8, JOBS, PRODUCT, ROUTES};
-        let sources = &[DECODERS, INT8, ROUTES, ARITHMETIC, PRODUCT, JOBS, $(source!($file)),+];
+        use crate::ops::linear::gpu::{ARITHMETIC, DECODERS, INT8, JOBS, MXFP4, PRODUCT, ROUTES};
+        use crate::ops::grid::GRID;
+        let sources = &[DECODERS, INT8, GRID, ROUTES, ARITHMETIC, MXFP4, PRODUCT, JOBS, $(source!($file)),+];
         Template { name: $name, sources, args: <$args>::DECL }
     }};
 }
@@ -168,14 +170,32 @@ fn run_alike(
     stream: &Stream,
     parts: &[Part],
     operand: Operand,
-    x: (Input, Option<&Production>),
+    (x, production): (Input, Option<&Production>),
     y: &mut ViewMut,
 ) -> Result<()> {
-    let (copies, _scratch) = staged(stream, x, &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, 0)?;
+    let (gpu, m) = (stream.gpu(), x.view.shape()[0]);
+    let problems = Vec::from_iter(parts.iter().map(|part| Problem::new(gpu, packed(part), m, operand)));
+    // Hopper's loop for many tokens fills the chip with each part alone.
+    let shared = (parts.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&problems)));
+    let shared = shared.filter(|tiling| matches!(tiling, Tiling::Portable { .. } | Tiling::Decode { .. }));
+    let tilings = Vec::from_iter(parts.iter().zip(&problems).map(|(part, problem)| {
+        let tuned = || Tunings::of_process().find(gpu, packed(part), problem);
+        shared.or(part.linear.tiling).or_else(tuned).unwrap_or_else(|| problem.choose())
+    }));
+
+    let can_encode = production.is_none()
+        && parts.iter().all(|part| part.stage.is_plain_mxfp4())
+        && tilings.iter().all(|&tiling| merged::whole(problems.iter().copied()).encodes_in_loop(tiling));
+    let encoding =
+        can_encode.then(|| operand.encoding(x.view.dtype()).zip(Rows::of(&x.view, x.view.input(stream)))).flatten();
+    let (copies, _scratch) = match encoding {
+        Some((_, rows)) => (vec![rows; parts.len()], None),
+        None => staged(stream, (x, production), &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, 0)?,
+    };
+
     let mut calls = Vec::new();
-    for (part, x) in parts.iter().zip(copies) {
-        let weight = packed(part);
-        let problem = Problem::new(stream.gpu(), weight, x.count, operand);
+    for ((part, problem), x) in parts.iter().zip(problems).zip(copies) {
+        let (weight, problem) = (packed(part), Problem { encoding: encoding.map(|(name, _)| name), ..problem });
         let mut args = LinearArgs::new(stream, weight, &problem, &x, &part.columns(y)?);
         args.gated = part.linear.gated.into();
         if let Some(bias) = part.linear.bias {
@@ -184,17 +204,13 @@ fn run_alike(
         }
         calls.push(Call { weight, problem, x, args });
     }
-    let shared = (calls.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&calls)));
-    // Hopper's loop for many tokens fills the chip with each part alone.
-    if let Some(tiling @ (Tiling::Portable { .. } | Tiling::Decode { .. })) = shared {
+    if let Some(tiling) = shared {
         // SAFETY: the arguments describe the checked operands.
         return unsafe { merged::launch(stream, &calls, y.dtype(), tiling) };
     }
-    parts.iter().zip(calls).try_for_each(|(part, Call { weight, problem, x, args })| {
-        let tuned = || Tunings::of_process().find(stream.gpu(), weight, &problem);
-        let (tiling, y) = (part.linear.tiling.or_else(tuned).unwrap_or_else(|| problem.choose()), part.columns(y)?);
+    parts.iter().zip(calls).zip(tilings).try_for_each(|((part, Call { weight, problem, x, args }), tiling)| {
         // SAFETY: as above.
-        unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
+        unsafe { launch(stream, weight, &problem, tiling, &x, &part.columns(y)?, args) }
     })
 }
 
@@ -218,7 +234,7 @@ pub(crate) unsafe fn launch(
         None if is_plain => "Unrouted",
         None => "Gated",
     };
-    let mut params = vec![weight.layout.decoder.into(), problem.operand.into(), y.dtype().into(), jobs.into()];
+    let mut params = vec![problem.decoder(weight), problem.arithmetic(), y.dtype().into(), jobs.into()];
     params.extend(problem.numbers(tiling));
     args.x_map = x.map_for(gpu, problem, tiling)?;
     let template = match tiling {

@@ -15,6 +15,8 @@ pub(crate) enum Operand {
     /// Codes of 8 bits whose scale is the same over each 64 columns.
     CoarseInt8,
     CoarseFp8,
+    /// Both sides are MXFP4, and the matrix instruction takes their scales.
+    Mxfp4,
 }
 
 impl Operand {
@@ -26,6 +28,8 @@ impl Operand {
             Activations::Int8 => return Self::Int8,
             Activations::Int8Group | Activations::Int8Token if takes_codes => return Self::CoarseInt8,
             Activations::Fp8 | Activations::Fp8Token if takes_codes && arch.fp8 => return Self::CoarseFp8,
+            // A weight with a scale of 255, which the instruction would take for a NaN, is always exact.
+            Activations::Mxfp4 if format == Format::Mxfp4 && arch.mxfp4 && !exact => return Self::Mxfp4,
             _ => DType::Bf16,
         };
         // Only bf16 has f32's range.
@@ -43,30 +47,51 @@ impl Operand {
     pub fn float(self) -> Option<DType> {
         match self {
             Self::Float(dtype) | Self::Exact(dtype) => Some(dtype),
-            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 => None,
+            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 | Self::Mxfp4 => None,
         }
     }
 
     /// The type of the activations or of their codes, in device code.
     pub fn element(self) -> Param {
-        self.float().map_or(if self == Self::CoarseFp8 { "e4m3" } else { "i8" }.into(), Param::from)
+        match self {
+            Self::Float(dtype) | Self::Exact(dtype) => dtype.into(),
+            Self::Int8 | Self::CoarseInt8 => "i8".into(),
+            Self::CoarseFp8 => "e4m3".into(),
+            Self::Mxfp4 => "e2m1".into(),
+        }
+    }
+
+    /// The same arithmetic for a main loop that rounds activations of this type to MXFP4 itself, if there is one.
+    pub fn encoding(self, x: DType) -> Option<Param> {
+        Some(Param::from(match (x, self) {
+            (DType::F16, Self::Float(DType::Bf16)) => "Encoding<f16, bf16>",
+            (DType::Bf16, Self::Float(DType::Bf16)) => "Encoding<bf16, bf16>",
+            (DType::F16, Self::Mxfp4) => "Encoding<f16, e2m1>",
+            (DType::Bf16, Self::Mxfp4) => "Encoding<bf16, e2m1>",
+            _ => return None,
+        }))
+    }
+
+    /// The columns of a chunk.
+    pub fn chunk_depth(self) -> usize {
+        if self == Self::Mxfp4 { 256 } else { 64 }
     }
 
     /// The bytes of a prepared row.
     pub fn row_bytes(self, columns: usize) -> usize {
-        columns.div_ceil(64) * self.chunk_bytes()
+        columns.next_multiple_of(self.chunk_depth()) / 64 * self.chunk_bytes()
     }
 
     /// The bytes of 64 columns.
     pub fn chunk_bytes(self) -> usize {
-        self.float().map_or(96, |dtype| 64 * dtype.size())
+        self.float().map_or(if self == Self::Mxfp4 { 36 } else { 96 }, |dtype| 64 * dtype.size())
     }
 }
 
 impl From<Operand> for Param {
     fn from(operand: Operand) -> Self {
         match operand {
-            Operand::Float(_) | Operand::Int8 => operand.element(),
+            Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 => operand.element(),
             Operand::Exact(DType::F16) => "Exact<f16>".into(),
             Operand::Exact(_) => "Exact<bf16>".into(),
             Operand::CoarseInt8 => "Coarse<i8>".into(),

@@ -16,7 +16,8 @@ struct Portable {
   static constexpr bool SPARING = Job::ROUTED || Matrix::COLUMNS < 8;
 
   // A buffer holds a slice of a tile's depth: as many chunks as keep the pair within 40 KiB.
-  static constexpr int FIT = 18 * 1024 / (K_SPLIT * TOKENS * Math::CHUNK_BYTES), TILE_CHUNKS = F::DEPTH / 64;
+  static constexpr int FIT = 18 * 1024 / (K_SPLIT * TOKENS * Math::CHUNK_BYTES),
+                       TILE_CHUNKS = F::DEPTH / CHUNK_DEPTH<F>;
   static constexpr int CHUNKS = FIT >= TILE_CHUNKS ? TILE_CHUNKS : FIT >= 2 ? 2 : 1, SLICES = TILE_CHUNKS / CHUNKS;
   // The extra 16 bytes put neighbouring tokens in different banks.
   static constexpr int SLICE_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = SLICE_BYTES + 16;
@@ -34,7 +35,7 @@ struct Portable {
     start_next_kernel();
     shared.codebook.template fill<THREADS>(args.codebook);
     if (Job::ROUTED && block_index() >= Job::count(args)) return;
-    const Job job = Job::at(args, block_index());
+    const Job job = Job::at(args, Job::ROUTED ? block_index() : job_of_block());
     if (job.tokens == 0) return;
     const int wave = wave_index(), row_wave = wave % ROW_WAVES, turn = wave / ROW_WAVES, tokens = job.tokens;
     const u32 first_tile = row_wave * TILES, rounds = ceil_div<u32>(args.steps, K_SPLIT);

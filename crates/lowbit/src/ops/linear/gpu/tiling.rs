@@ -42,6 +42,8 @@ pub(crate) struct Problem {
     pub row_tiles: usize,
     pub steps: usize,
     pub operand: Operand,
+    /// What takes the operand's place if the main loop encodes the activations.
+    pub encoding: Option<Param>,
     pub tile_bytes: usize,
     pub codebook_bytes: usize,
     /// The chunks of 64 columns in a tile.
@@ -65,6 +67,7 @@ impl Problem {
             row_tiles: weight.row_tiles(),
             steps: weight.steps(),
             operand,
+            encoding: None,
             tile_bytes: weight.layout.bytes(),
             codebook_bytes: weight.layout.codebook.len(),
             chunks: weight.layout.depth / 64,
@@ -97,6 +100,15 @@ impl Problem {
             Tiling::Prefill { tokens, warpgroups, cluster: 1 } => self.jobs(tokens, 4 * warpgroups).min(self.units),
             Tiling::Prefill { tokens, warpgroups, cluster } => self.jobs(tokens, 4 * warpgroups) * cluster,
         }
+    }
+
+    /// The weight's decoder, in device code.
+    pub fn decoder(&self, weight: &Packed) -> Param {
+        if self.operand == Operand::Mxfp4 { "Mxfp4Blocks" } else { weight.layout.decoder }.into()
+    }
+
+    pub fn arithmetic(&self) -> Param {
+        self.encoding.unwrap_or(self.operand.into())
     }
 
     /// The template arguments that follow from the tiling alone.

@@ -33,6 +33,7 @@ pub(crate) fn cases() -> Vec<Case> {
             .push(Case::new(format!("merged/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(Needs::Hopper));
     }
     cases.extend([
+        Case::new("rounded/mxfp4/calls", mxfp4_calls),
         Case::new("rounded/encoded", encoded),
         Case::new("rounded/edge/nan-stays-in-its-row", nan_stays_in_its_row),
         Case::new("rotated/f32", in_f32),
@@ -184,6 +185,30 @@ fn rounded(trial: &mut Trial, format: Format, kind: Activations) -> Result<()> {
     exact.check(trial, &[(&empty, None, kind)])
 }
 
+/// Few tokens are encoded in the main loop, unless they are rotated or not aligned. Each way gives exact products.
+fn mxfp4_calls(trial: &mut Trial) -> Result<()> {
+    let [a, b] = weights(trial, 640, [(Format::Mxfp4, 24), (Format::Mxfp4, 150)])?;
+    let rotation = Arrays::on(trial, 2, 640)?;
+    let exact = |m, x, placement| Call { x, y: DType::F32, placement, bound: Some(1e-5), ..Call::new(m) };
+    exact(20, DType::F16, Placement::Plain).check(trial, &[(&a, None, Mxfp4)])?;
+    exact(3, DType::Bf16, Placement::Odd).check(trial, &[(&a, None, Mxfp4)])?;
+    exact(3, DType::Bf16, Placement::Plain).check(trial, &[(&a, None, Mxfp4), (&b, None, Mxfp4)])?;
+    Call::new(3).check(trial, &[(&a, Some(&rotation), Mxfp4)])?;
+
+    let (stream, [m, n, k]) = (trial.stream, [4, 24, 640]);
+    for placement in [Placement::Plain, Placement::Odd] {
+        let mut values = trial.random.gaussian(m * k, DType::Bf16);
+        values[2 * k..3 * k].fill(0.0);
+        let want = reference(&staged(&values, k, None, Mxfp4), &a.values, [m, n, k]);
+        (values[5], values[2 * k - 1]) = (f32::NAN, f32::INFINITY);
+        let (x, linear) =
+            (trial.input(DType::Bf16, &[m, k], placement, &values)?, Linear::new(&a.weight).activations(Mxfp4));
+        let got = trial.twice((DType::F32, &[m, n], Placement::Plain), |y| linear.run(stream, x.view(), y))?;
+        trial.confined(&got, &want, n, |row| row < 2, 1e-5);
+    }
+    Ok(())
+}
+
 fn rotated(trial: &mut Trial, kind: Activations) -> Result<()> {
     let (known, rotation) = (Known::gaussian(trial, Format::Int4, 40, 1152, 0.04)?, Arrays::on(trial, 8, 1152)?);
     let many = if kind == Int8Token { 258 } else { 70 };
@@ -208,7 +233,11 @@ fn in_f32(trial: &mut Trial) -> Result<()> {
 fn large(trial: &mut Trial, kind: Activations) -> Result<()> {
     let format = if kind == Mxfp4 { Format::Mxfp4 } else { Format::Int4 };
     let (known, rotation) = (Known::gaussian(trial, format, 520, 2944, 0.02)?, Arrays::on(trial, 8, 2944)?);
-    [1, 16, 33, 300].into_iter().try_for_each(|m| Call::new(m).check(trial, &[(&known, Some(&rotation), kind)]))
+    for m in [1, 16, 33, 300] {
+        Call::new(m).check(trial, &[(&known, Some(&rotation), kind)])?;
+    }
+    let unrotated: &[usize] = if kind == Mxfp4 { &[1, 8, 16, 32] } else { &[] };
+    unrotated.iter().try_for_each(|&m| Call::new(m).check(trial, &[(&known, None, kind)]))
 }
 
 fn weights<const N: usize>(trial: &mut Trial, k: usize, parts: [(Format, usize); N]) -> Result<[Known; N]> {
@@ -269,11 +298,11 @@ fn graph(trial: &mut Trial) -> Result<()> {
 /// A few routes are a job each, and many are grouped.
 fn experts(trial: &mut Trial) -> Result<()> {
     let (stream, shape @ [count, n, k], top) = (trial.stream, [6, 24, 256], 2);
-    let (blocks, (arrays, rotation)) =
-        (trial.random.encoded(Format::Int4, count * n * k, 0.05)?, Arrays::on(trial, 8, k)?);
-    let data = TensorData::new("experts", Format::Int4, &shape, &blocks)?;
-    let (stack, weights) = (Experts::load(stream, data)?, data.to_f32());
-    for (tokens, kind) in [(1, Native), (30, Fp8)] {
+    let (arrays, rotation) = Arrays::on(trial, 8, k)?;
+    for (tokens, format, kind) in [(1, Format::Int4, Native), (30, Format::Int4, Fp8), (30, Format::Mxfp4, Mxfp4)] {
+        let blocks = trial.random.encoded(format, count * n * k, 0.05)?;
+        let data = TensorData::new("experts", format, &shape, &blocks)?;
+        let (stack, weights) = (Experts::load(stream, data)?, data.to_f32());
         trial.context(format!("{tokens} tokens, {kind}"));
         let ids = Vec::from_iter((0..tokens * top).map(|_| trial.random.below(count) as u32));
         let (values, x) = trial.gaussian(DType::Bf16, &[tokens, k], Placement::Plain)?;

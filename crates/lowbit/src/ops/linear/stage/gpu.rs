@@ -28,6 +28,8 @@ kernel_args! {
         stages: [u32; MAX_PARTS],
         m: u32,
         k: u32,
+        /// Those of a row, and any more that fill its last chunk.
+        groups: u32,
         part_blocks: u32,
         /// The blocks that share a row, where blocks take rows.
         slices: u32,
@@ -53,7 +55,8 @@ pub(crate) fn staged<'a>(
     operand: Operand,
     reserved: usize,
 ) -> Result<(Vec<Rows>, Option<Scratch>)> {
-    if stages.iter().all(|stage| !stage.is_needed) {
+    // An `Encoded` holds MXFP4's values, and encoding those again changes none.
+    if stages.iter().all(|stage| !stage.is_needed) && operand != Operand::Mxfp4 {
         return Rows::prepared(stream, x, operand, reserved).map(|(rows, scratch)| (vec![rows; stages.len()], scratch));
     }
     let mut distinct = Vec::<Stage>::new();
@@ -113,7 +116,7 @@ pub(crate) unsafe fn launch(
     let mut params = vec![source, operand.map_or("void".into(), Operand::element), tokens.into(), by_token.into()];
     params.extend(types.unwrap_or_else(|| vec!["Any".into(); 3]));
     let kernel = stream.gpu().kernel(&STAGE, &params)?;
-    let groups = k.div_ceil(GROUP);
+    let groups = k.next_multiple_of(operand.map_or(1, Operand::chunk_depth)).div_ceil(GROUP);
     let (batches, teams) = (m.div_ceil(tokens), kernel.threads() as usize / TEAM);
     require!(
         batches * groups <= 1 << 30,
@@ -139,6 +142,7 @@ pub(crate) unsafe fn launch(
         stages: [0; MAX_PARTS],
         m: m as u32,
         k: k as u32,
+        groups: groups as u32,
         part_blocks: part_blocks as u32,
         slices: slices as u32,
         aligned: Rows::of(&x, x.input(stream)).is_some().into(),

@@ -47,6 +47,11 @@ impl<'a> Stage<'a> {
         Ok(Self { activations, rotation, is_needed: rounds || rotation.is_some() })
     }
 
+    /// Whether all that it does is round to MXFP4.
+    pub(super) fn is_plain_mxfp4(&self) -> bool {
+        self.activations == Activations::Mxfp4 && self.is_needed && self.rotation.is_none()
+    }
+
     /// With no rotation.
     pub(super) fn rounding(activations: Activations) -> Self {
         Self { activations, rotation: None, is_needed: true }

@@ -40,7 +40,7 @@ struct Stage {
   static DEV void run(const StageArgs& args, Shared& shared) {
     start_next_kernel();
     const u32 part = block_index() / args.part_blocks, block = block_index() % args.part_blocks;
-    const u32 team = thread_index() / GROUP_LANES, groups = ceil_div<u32>(args.k, GROUP);
+    const u32 team = thread_index() / GROUP_LANES, groups = args.groups;
     const void* tables = part == 0 ? args.tables[0] : part == 1 ? args.tables[1] : args.tables[2];
     const u32 stages = SAME<To, void> ? 0 : part == 0 ? args.stages[0] : part == 1 ? args.stages[1] : args.stages[2];
     u8* out = (u8*)args.out + (u64)part * args.m * args.out_stride;
@@ -52,7 +52,7 @@ struct Stage {
     f32 values[TOKENS][4], factors[TOKENS] = {};
     u32 peaks[TOKENS] = {};
     const auto turn = [&](u32 group, bool is_first, bool is_final) {
-      turns.load(tables, stages, min(group, groups - 1));
+      turns.load(tables, stages, min(group, (args.k - 1) / GROUP));
       await_previous_kernel();
       UNROLL for (int t = 0; t < TOKENS; t++) {
         if constexpr (MEASURES_ROWS) {
@@ -111,6 +111,10 @@ struct Stage {
     if constexpr (SAME<To, i8> || SAME<To, e4m3>) {
       const bool is_inside = token < args.m && column / 64 < ceil_div(args.k, 64u);
       store_codes(values, scaling_of(args.grid, peak), args.grid, is_inside ? (Int8Chunk*)row + column / 64 : nullptr);
+    } else if constexpr (SAME<To, e2m1>) {
+      if (token < args.m && column / 256 < ceil_div(args.k, 256u)) {
+        store_mxfp4(values, scaling_of(args.grid, peak), ((Mxfp4Chunk*)row)[column / 256], column % 256);
+      }
     } else {
       if (args.grid.largest > 0) {
         const Scaling scaling = scaling_of(args.grid, peak);
@@ -123,6 +127,16 @@ struct Stage {
         ((Quad*)row)[column / 4] = {pack2<To>(values[0], values[1]), pack2<To>(values[2], values[3])};
       }
     }
+  }
+
+  template <class M = Matrix>
+  static DEV void store_mxfp4(const f32 (&values)[4], Scaling scaling, Mxfp4Chunk& chunk, u32 column) {
+    f32 scaled[8] = {};
+    UNROLL for (int i = 0; i < 4; i++) scaled[i] = values[i] * scaling.inverse;
+    const u32 codes = M::pack_fp4(scaled), pair = column % 32 / 2;
+    u8* first = (u8*)&chunk.blocks[column / 32] + pair % 4 * 4 + pair / 4;
+    first[0] = codes, first[4] = codes >> 8;
+    if (pair == 0) chunk.scales[column / 32] = scaling.byte;
   }
 
   // The whole wave takes part.

@@ -42,6 +42,19 @@ struct Mxfp4 : Strand<256 + 16, 0> {
   }
 };
 
+// The same tile, for an instruction that takes whole blocks. A lane has all four quarters of the two blocks whose
+// scales its strand has.
+struct Mxfp4Blocks : Mxfp4 {
+  DEV void load(const u8* tile, Place place) {
+    const u8* first = tile + place.quarter / 2 * 64 * 16 + place.line * 4 * 16 + place.quarter % 2 * sizeof(Quad);
+    UNROLL for (int q = 0; q < 4; q++) {
+      const Quad words = *(const Quad*)(first + 16 * q);
+      own.words[q] = words[0], own.words[4 + q] = words[1];
+    }
+    own.words[8] = ((const u16*)(tile + 64 * 32))[4 * place.line + place.quarter];
+  }
+};
+
 struct Nvfp4 : Strand<256 + 32, 0> {
   static constexpr int GROUP = 16;
   DEV u32 codes(int step) const { return DoubledE2m1::select(own.words[step / 2], step % 2); }
