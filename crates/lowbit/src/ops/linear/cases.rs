@@ -36,6 +36,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/gated", |trial| gated(trial, [40, 512], &[1, 40])),
         Case::new("linear/gated/large", |trial| gated(trial, [2056, 1024], &[1, 8, 24, 64, 700]))
             .needs(Needs::Hardware),
+        Case::new("linear/skinny", skinny),
         Case::new("linear/views", views),
         Case::new("linear/empty", empty),
         Case::new("linear/refusals", refusals),
@@ -210,6 +211,16 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     Ok(())
 }
 
+/// A router's shape. A simulated card has too few units to choose slices for many tokens, so those are forced.
+fn skinny(trial: &mut Trial) -> Result<()> {
+    let known = Known::gaussian(trial, Format::Bf16, 20, 4200, 0.02)?;
+    known.check(trial, Call { bias: Some(DType::F32), ..Call::new(1, BF16) })?;
+    known.check(
+        trial,
+        Call { tiling: Some(Tiling::Skinny { slices: 5 }), placements: [Placement::Odd; 2], ..Call::new(64, BF16) },
+    )
+}
+
 /// The result is the product of two, and so has twice the bound.
 fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> {
     let (stream, format) = (trial.stream, Format::Q4K);
@@ -218,8 +229,8 @@ fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> 
     let (gate, up) = (gate?, up?);
     let weight = Weight::load_gated(stream, gate, up)?;
     let linear = Linear::new(&weight).activations(Activations::Native).gated();
-    for &m in tokens {
-        let placement = trial.random.pick(&Placement::ALL);
+    for (m, tiling) in tokens.iter().map(|&m| (m, None)).chain([(3, Some(Tiling::Skinny { slices: 2 }))]) {
+        let (linear, placement) = (Linear { tiling, ..linear }, trial.random.pick(&Placement::ALL));
         trial.context(format!("M = {m}, {placement:?}"));
         let (values, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
         let got = trial.twice((DType::F16, &[m, n], placement), |y| linear.run(stream, x.view(), y))?;

@@ -16,7 +16,7 @@ impl Problem {
             None => self.decodes().chain(self.portables()).collect(),
         };
         let mut all = vec![self.choose()];
-        for tiling in others {
+        for tiling in others.into_iter().chain(self.skinny()) {
             all.extend((!all.contains(&tiling)).then_some(tiling));
         }
         all

@@ -30,7 +30,7 @@ impl Problem {
         }
         let decode = (self.m <= if self.has_wgmma() { 32 } else { 16 }).then(|| self.choose_decode()).flatten();
         let prefill = || self.has_wgmma().then(|| self.choose_prefill());
-        decode.or_else(prefill).unwrap_or_else(|| self.choose_portable(self.m))
+        decode.or_else(prefill).or_else(|| self.skinny()).unwrap_or_else(|| self.choose_portable(self.m))
     }
 
     /// Whether the main loop should round activations to MXFP4 itself. Each tile of rows then does so again, so it pays
@@ -154,6 +154,15 @@ mod tests {
         let [x, mut y] = [k, n].map(|len| Tensor::zeros(&stream, DType::Bf16, [m, len]).unwrap());
         Linear::new(&weight).activations(activations).run(&stream, &x, &mut y).unwrap();
         gpu.instances().iter().map(|instance| instance.template.name).collect()
+    }
+
+    #[test]
+    fn a_deep_dense_weight_of_few_rows_is_split_among_blocks() {
+        for arch in ["sm_80", "gfx950", "gfx1201"] {
+            let of = |shape| kernels(arch, Format::Bf16, Activations::Native, shape);
+            assert!([1, 64].iter().all(|&m| of([m, 32, 5120]).contains(&"Skinny")), "{arch}");
+            assert_eq!(of([1, 4096, 5120]), ["Portable"], "{arch}");
+        }
     }
 
     #[test]

@@ -48,6 +48,17 @@ struct Unrouted {
   }
 };
 
+// The jobs of one of several products that share a launch.
+template <int TOKENS, int TILES>
+struct Part : Unrouted<TOKENS, TILES> {
+  using Alone = Unrouted<TOKENS, TILES>;
+
+  static DEV Part at(const LinearArgs& args, u32 index) { return {Alone::at(args, index - args.first_job)}; }
+  static DEV Part dealt(const LinearArgs& args, u32 index, u32) {
+    return {Alone::dealt(args, index - args.first_job, args.jobs)};
+  }
+};
+
 // A gated tile is 8 rows of gate over the same 8 of up. This leaves its outputs in the first 8; the wave takes part.
 DEV void apply_gates(Sums& sums) {
   Sums ups;

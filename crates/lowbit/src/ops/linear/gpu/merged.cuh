@@ -1,16 +1,5 @@
 // Several products in one launch. Each has its own format and arguments and a run of the jobs, and all have one tiling.
 
-// The jobs of one part.
-template <int TOKENS, int TILES>
-struct Part : Unrouted<TOKENS, TILES> {
-  using Alone = Unrouted<TOKENS, TILES>;
-
-  static DEV Part at(const LinearArgs& args, u32 index) { return {Alone::at(args, index - args.first_job)}; }
-  static DEV Part dealt(const LinearArgs& args, u32 index, u32) {
-    return {Alone::dealt(args, index - args.first_job, args.jobs)};
-  }
-};
-
 // Of three main loops the first PARTS run, and a job has JOB_BLOCKS blocks.
 template <int PARTS, int JOB_BLOCKS, class First, class Second, class Third>
 struct Merged : First {

@@ -5,6 +5,7 @@ mod choice;
 mod merged;
 mod operand;
 mod prepare;
+mod skinny;
 mod tiling;
 mod tuning;
 
@@ -63,6 +64,9 @@ kernel_args! {
         /// For a part of a merged product; see merged.cuh.
         first_job: u32,
         jobs: u32,
+        /// For a product whose K is split among blocks; see skinny.cu.
+        partials: Out,
+        slices: u32,
     }
 }
 
@@ -131,6 +135,8 @@ impl LinearArgs {
             fault: 0,
             first_job: 0,
             jobs: 0,
+            partials: Out::NULL,
+            slices: 0,
         }
     }
 }
@@ -175,7 +181,7 @@ fn run_alike(
 ) -> Result<()> {
     let (gpu, m) = (stream.gpu(), x.view.shape()[0]);
     let problems = Vec::from_iter(parts.iter().map(|part| Problem::new(gpu, packed(part), m, operand)));
-    // Hopper's loop for many tokens fills the chip with each part alone.
+    // The other loops fill the chip with each part alone.
     let shared = (parts.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&problems)));
     let shared = shared.filter(|tiling| matches!(tiling, Tiling::Portable { .. } | Tiling::Decode { .. }));
     let tilings = Vec::from_iter(parts.iter().zip(&problems).map(|(part, problem)| {
@@ -188,15 +194,20 @@ fn run_alike(
         && tilings.iter().all(|&tiling| merged::whole(problems.iter().copied()).encodes_in_loop(tiling));
     let encoding =
         can_encode.then(|| operand.encoding(x.view.dtype()).zip(Rows::of(&x.view, x.view.input(stream)))).flatten();
-    let (copies, _scratch) = match encoding {
+    let reserved =
+        problems.iter().zip(&tilings).map(|(problem, &tiling)| problem.partial_bytes(tiling)).max().unwrap_or(0);
+    let (copies, scratch) = match encoding {
         Some((_, rows)) => (vec![rows; parts.len()], None),
-        None => staged(stream, (x, production), &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, 0)?,
+        None => {
+            staged(stream, (x, production), &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, reserved)?
+        }
     };
 
     let mut calls = Vec::new();
     for ((part, problem), x) in parts.iter().zip(problems).zip(copies) {
         let (weight, problem) = (packed(part), Problem { encoding: encoding.map(|(name, _)| name), ..problem });
         let mut args = LinearArgs::new(stream, weight, &problem, &x, &part.columns(y)?);
+        args.partials = scratch.as_ref().map_or(Out::NULL, |scratch| stream.output(scratch, 0));
         args.gated = part.linear.gated.into();
         if let Some(bias) = part.linear.bias {
             (args.bias, args.bias_stride) = (bias.input(stream), bias.strides()[0] as u64);
@@ -208,9 +219,15 @@ fn run_alike(
         // SAFETY: the arguments describe the checked operands.
         return unsafe { merged::launch(stream, &calls, y.dtype(), tiling) };
     }
-    parts.iter().zip(calls).zip(tilings).try_for_each(|((part, Call { weight, problem, x, args }), tiling)| {
-        // SAFETY: as above.
-        unsafe { launch(stream, weight, &problem, tiling, &x, &part.columns(y)?, args) }
+    parts.iter().zip(calls).zip(tilings).try_for_each(|((part, call), tiling)| {
+        let y = part.columns(y)?;
+        // SAFETY: as above, and the scratch was sized for any slices.
+        unsafe {
+            match tiling {
+                Tiling::Skinny { slices } => skinny::launch(stream, call, &y, slices),
+                _ => launch(stream, call.weight, &call.problem, tiling, &call.x, &y, call.args),
+            }
+        }
     })
 }
 
@@ -239,6 +256,7 @@ pub(crate) unsafe fn launch(
     args.x_map = x.map_for(gpu, problem, tiling)?;
     let template = match tiling {
         Tiling::Portable { .. } => &PORTABLE,
+        Tiling::Skinny { .. } => unreachable!("it has a launch of its own, and experts never take it"),
         Tiling::Decode { .. } => &HOPPER_DECODE,
         Tiling::Prefill { tokens, warpgroups, cluster } => {
             let can_stage = is_plain && cluster == 1 && y.dtype().size() == 2;

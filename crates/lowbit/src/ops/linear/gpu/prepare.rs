@@ -47,7 +47,7 @@ impl Rows {
     /// How a main loop of this tiling copies them, if it does so by tensor copies.
     pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
         match tiling {
-            Tiling::Portable { .. } => Ok(TensorMap::NULL),
+            Tiling::Portable { .. } | Tiling::Skinny { .. } => Ok(TensorMap::NULL),
             Tiling::Decode { tokens, .. } => {
                 self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)
             }

@@ -5,6 +5,7 @@ use std::fmt;
 use lowbit_gpu::{Gpu, Param};
 
 use super::Operand;
+use super::skinny::SLICE;
 use crate::weight::gpu::Packed;
 
 /// A main loop with its template arguments. The kernels' opening comments explain them.
@@ -15,6 +16,9 @@ pub(crate) enum Tiling {
         tiles: usize,
         row_waves: usize,
         k_split: usize,
+    },
+    Skinny {
+        slices: usize,
     },
     /// `slots` are the depths of the rings of weights and of activations.
     Decode {
@@ -88,6 +92,7 @@ impl Problem {
     pub fn blocks(&self, tiling: Tiling) -> usize {
         match tiling {
             Tiling::Portable { tokens, tiles, row_waves, .. } => self.jobs(tokens, tiles * row_waves),
+            Tiling::Skinny { slices } => slices * self.blocks(SLICE),
             // A whole number of blocks for each multiprocessor, or one would get two while another has none.
             Tiling::Decode { tiles, row_waves, cluster, .. } => {
                 let fewest = self.row_tiles.div_ceil(tiles * row_waves);
@@ -115,6 +120,7 @@ impl Problem {
     pub fn numbers(&self, tiling: Tiling) -> Vec<Param> {
         let numbers = match tiling {
             Tiling::Portable { tokens, tiles, row_waves, k_split } => vec![tokens, tiles, row_waves, k_split],
+            Tiling::Skinny { .. } => return self.numbers(SLICE),
             Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
                 vec![tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots, self.codebook_copies()]
             }
@@ -163,6 +169,7 @@ impl Tiling {
     pub fn tokens(self) -> usize {
         match self {
             Self::Portable { tokens, .. } | Self::Decode { tokens, .. } | Self::Prefill { tokens, .. } => tokens,
+            Self::Skinny { .. } => SLICE.tokens(),
         }
     }
 }
@@ -173,6 +180,7 @@ impl fmt::Display for Tiling {
             Self::Portable { tokens, tiles, row_waves, k_split } => {
                 write!(f, "portable-m{tokens}-t{tiles}x{row_waves}-k{k_split}")
             }
+            Self::Skinny { slices } => write!(f, "skinny-s{slices}"),
             Self::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w, x] } => {
                 write!(f, "decode-m{tokens}-t{tiles}x{row_waves}-k{k_split}-c{cluster}-w{w}-x{x}")
             }
@@ -197,7 +205,7 @@ impl Tiling {
         let decodes =
             [decode(1, [1, 7, 2, 1]), decode(8, [1, 2, 4, 2]), decode(16, [2, 2, 1, 1]), decode(32, [1, 3, 2, 3])];
         let prefills = [(32, 4, 1), (64, 3, 3), (64, 2, 4), (128, 2, 1), (128, 2, 2), (256, 2, 1)].map(prefill);
-        [&super::choice::PORTABLE[..], &decodes, &prefills].concat()
+        [&super::choice::PORTABLE[..], &[Self::Skinny { slices: 3 }], &decodes, &prefills].concat()
     }
 
     /// The same for experts.
@@ -210,7 +218,7 @@ impl Tiling {
     }
 
     pub fn is_hopper(self) -> bool {
-        !matches!(self, Self::Portable { .. })
+        matches!(self, Self::Decode { .. } | Self::Prefill { .. })
     }
 
     /// The most tokens that a call may have.
