@@ -28,6 +28,17 @@ pub enum ScaleRule {
 ///
 /// `x` is f32, f16 or bf16 `[…, K]`, `codes` is u8 `[…, K / 2]` with even columns in the low nibbles, and `scales` is u8
 /// `[…, K / 32]`. Ties go to the even code. A block with a NaN or an infinity gets the scale 255 and codes of zero.
+///
+/// ```
+/// # use lowbit::{DType, Device, ScaleRule, Tensor, mxfp4_encode};
+/// # let stream = Device::cpu().stream()?;
+/// let x = Tensor::from_slice(&stream, &[12f32; 32], [1, 32])?;
+/// let (mut codes, mut scales) = (Tensor::zeros(&stream, DType::U8, [1, 16])?, Tensor::zeros(&stream, DType::U8, [1, 1])?);
+/// mxfp4_encode(&stream, &x, ScaleRule::Rounded, &mut codes, &mut scales)?;
+/// // The code 7 is 6, and the scale 128 is 2.
+/// assert_eq!((codes.view().to_vec::<u8>(&stream)?, scales.view().to_vec::<u8>(&stream)?), (vec![0x77; 16], vec![128]));
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 pub fn mxfp4_encode<'a>(
     stream: &Stream,
     x: impl Into<View<'a>>,

@@ -12,6 +12,20 @@ use crate::{Device, Result, RotationData, Stream};
 
 /// The channel scales and turns that a ParoQuant weight expects of its activations, for
 /// [`Linear::rotation`](crate::Linear::rotation).
+///
+/// ```
+/// # use lowbit::{Activations, DType, Device, Format, Linear, Rotation, RotationData, Tensor, TensorData, Weight};
+/// # let stream = Device::cpu().stream()?;
+/// let values = TensorData::new("up", Format::F32, &[8, 128], bytemuck::cast_slice(&[0.5f32; 8 * 128]))?;
+/// let fitted = RotationData::fit(&[values], None)?;
+/// let weight = Weight::load(&stream, fitted.encode(values, Format::Int4, None)?.data())?;
+/// let rotation = Rotation::load(&stream, &fitted)?;
+///
+/// let (x, mut y) = (Tensor::from_slice(&stream, &[1f32; 128], [1, 128])?, Tensor::zeros(&stream, DType::F32, [1, 8])?);
+/// Linear::new(&weight).rotation(&rotation).activations(Activations::Int8Group).run(&stream, &x, &mut y)?;
+/// assert!(y.view().to_vec::<f32>(&stream)?.iter().all(|y| (y - 64.0).abs() < 2.0));
+/// # Ok::<(), lowbit::Error>(())
+/// ```
 pub struct Rotation {
     columns: usize,
     rounds: usize,
