@@ -43,7 +43,7 @@ struct Unrouted {
 
   // The way out for the job's t-th tile.
   template <class Y>
-  DEV Writer<Y> writer(const LinearArgs& args, int t) const {
+  DEV Writer<Y, TOKENS> writer(const LinearArgs& args, int t) const {
     return {args, tile + t, token};
   }
 };
@@ -86,7 +86,7 @@ struct Gated : Unrouted<TOKENS, TILES> {
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
         const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, token = base + first + Matrix::sum_column(i);
         Y* place = (Y*)args.y + token * args.y_strides[0] + (8 * tile + line) * args.y_strides[1];
-        if (token < args.m && line < 8 && tile < args.row_tiles) *place = from_f32<Y>(sums[i]);
+        if (is_in_job<TOKENS>(i) && token < args.m && line < 8 && tile < args.row_tiles) *place = from_f32<Y>(sums[i]);
       }
     }
   };

@@ -10,8 +10,14 @@ DEV f32 bias_of(const LinearArgs& args, u32 row) {
   return BiasType(args.bias_type) == BiasType::F16 ? to_f32(f16{bits}) : to_f32(bf16{bits});
 }
 
-// Stores a lane's sums for one tile of rows, as Y. It counts tokens from `base` on.
-template <class Y>
+// A job of 8 tokens fills half of an instruction of 16 columns. The other half's tokens are another block's to store.
+template <int TOKENS>
+DEV bool is_in_job(int sum) {
+  return Matrix::COLUMNS <= max(TOKENS, 8) || Matrix::sum_column(sum) < TOKENS;
+}
+
+// Stores a lane's sums for one tile of rows, as Y. It counts the job's TOKENS from `base` on.
+template <class Y, int TOKENS>
 struct Writer {
   Y* outputs[Matrix::A_PARTS];  // of the first token; null for a row past the end
   f32 bias[Matrix::A_PARTS];
@@ -30,7 +36,7 @@ struct Writer {
     UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
       const u32 token = base + first + Matrix::sum_column(i), p = Matrix::sum_part(i);
       const Y value = from_f32<Y>(fma(sums[i], args.inverse_gain, bias[p]));
-      if (token < args.m && outputs[p]) outputs[p][token * args.y_strides[0]] = value;
+      if (is_in_job<TOKENS>(i) && token < args.m && outputs[p]) outputs[p][token * args.y_strides[0]] = value;
     }
   }
 };
