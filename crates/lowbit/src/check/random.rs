@@ -37,7 +37,8 @@ impl Random {
         let distinct = count.min(1 << 16);
         let values: Vec<f32> = self.gaussian(distinct, DType::F32).iter().map(|value| value * scale).collect();
         let mut pool = vec![0; format.row_bytes(distinct)?];
-        if !self.hollow {
+        // Zero bytes of MXFP4 have scales far above their values, and would send a product to other kernels.
+        if !self.hollow || format == Format::Mxfp4 {
             format.encode(&values, &mut pool)?;
         }
         let (size, len) = (format.block_bytes(), format.row_bytes(count)?);

@@ -28,6 +28,11 @@ fn products(device: &Device, format: Format) -> Result<()> {
     let stream = device.stream()?;
     let kinds =
         [(DType::Bf16, Activations::Native), (DType::F16, Activations::Native), (DType::Bf16, Activations::Int8)];
+    let narrow = match format {
+        Format::Mxfp4 => Some(Activations::Mxfp4),
+        Format::Int4 | Format::Int5 => Some(Activations::Fp8),
+        _ => None,
+    };
     for ([n, k], m) in SHAPES.into_iter().flat_map(|shape| TOKENS.map(|m| (shape, m))) {
         // SAFETY: a survey runs no kernel.
         let weight = unsafe { Weight::hollow(&stream, format, [n, k]) }?;
@@ -37,6 +42,12 @@ fn products(device: &Device, format: Format) -> Result<()> {
             linear.run(&stream, &x, &mut y)?;
             if dtype == DType::F16 {
                 linear.exact_weights().run(&stream, &x, &mut y)?;
+            }
+            if dtype == DType::F16 && n > k {
+                linear.gated().run(&stream, &x, y.view_mut().narrow(1, 0..n / 2)?)?;
+            }
+            if let (Some(narrow), Activations::Native) = (narrow, activations) {
+                linear.activations(narrow).run(&stream, &x, &mut y)?;
             }
         }
     }
