@@ -43,6 +43,7 @@ pub use ops::linear::{Activations, Encoded, Input, Linear, MergedLinear};
 pub use ops::linear_attention::LinearAttention;
 pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
 pub use ops::norm::{LayerNorm, RmsNorm};
+pub use ops::optim::{Adam, LossScale, Parameter, Sgd, SquaredError, cast_all};
 pub use ops::position::Position;
 pub use ops::producer::Producer;
 pub use ops::reduce::{Reduce, argmax, block_absmax};

@@ -21,7 +21,8 @@ pub use tune::{tune, tunings_path};
 use crate::{Activations, DType, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] = &["linear", "formats", "mxfp4", "paroquant", "experts", "attention", "rows", "elementwise"];
+pub const SUITES: &[&str] =
+    &["linear", "formats", "mxfp4", "paroquant", "experts", "attention", "rows", "elementwise", "optim"];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -111,10 +112,11 @@ pub fn run<E: From<Error>>(
         "attention" => ops::attention::bench::attention,
         "rows" => ops::softmax::bench::rows,
         "elementwise" => ops::elementwise::bench::elementwise,
+        "optim" => ops::optim::bench::optim,
         _ => Err(Error::UnknownName {
             what: "suite",
             name: suite.to_owned(),
-            expected: "linear, formats, mxfp4, paroquant, experts, attention, rows or elementwise",
+            expected: "linear, formats, mxfp4, paroquant, experts, attention, rows, elementwise or optim",
         })?,
     };
     let mut outcome = Ok(());

@@ -12,7 +12,7 @@ mod trial;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub(crate) use array::{Array, INTEGERS, Lie, NUMBERS, REALS, indices};
+pub(crate) use array::{Array, INTEGERS, Lie, NUMBERS, REALS, held, indices};
 pub(crate) use far::Far;
 pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_all, round_to};
@@ -78,6 +78,7 @@ pub fn cases() -> Vec<Case> {
         ops::softmax::cases::cases,
         ops::reduce::cases::cases,
         ops::router::cases::cases,
+        ops::optim::cases::cases,
     ];
     families.iter().flat_map(|cases| cases()).collect()
 }

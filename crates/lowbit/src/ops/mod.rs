@@ -13,6 +13,7 @@ pub(crate) mod linear;
 pub(crate) mod linear_attention;
 pub(crate) mod mxfp4;
 pub(crate) mod norm;
+pub(crate) mod optim;
 pub(crate) mod position;
 pub(crate) mod producer;
 mod rank;

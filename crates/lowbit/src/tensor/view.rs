@@ -217,6 +217,14 @@ impl<'a> ViewMut<'a> {
         Ok(Self { memory: Memory::Host(bytemuck::cast_slice_mut(values)), dtype: T::DTYPE, layout })
     }
 
+    /// Contiguous elements in a buffer that has room for them, from a byte that is aligned for their type.
+    pub(crate) fn in_buffer(buffer: &'a Buffer, byte: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let (len, first) = (buffer.len() / dtype.size(), byte / dtype.size());
+        let count = Layout::contiguous("scratch", shape)?.count();
+        let layout = Layout::contiguous("scratch", &[len])?.narrow("scratch", 0, first..first + count)?;
+        Self { memory: Memory::Gpu(buffer), dtype, layout }.reshape(shape)
+    }
+
     /// Refuses a type that cannot number `count` places.
     pub(crate) fn require_places(&self, op: &'static str, name: &'static str, count: usize) -> Result<()> {
         let (dtype, most) = (self.dtype, i32::MAX as usize);

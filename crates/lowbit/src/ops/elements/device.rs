@@ -69,6 +69,10 @@ impl Operand {
         Self::new(view.input(stream), view.dtype())
     }
 
+    pub fn optional(stream: &Stream, view: Option<View>) -> Self {
+        view.map_or(Self::ABSENT, |view| Self::input(stream, view))
+    }
+
     pub fn output(stream: &Stream, view: &ViewMut) -> Self {
         Self::new(view.output(stream), view.dtype())
     }

@@ -154,3 +154,9 @@ struct Elements<Any, 1> {
     if (to.data && len) set(to, at, values[0]);
   }
 };
+
+// For a thread with one load in flight.
+template <class C, class T, int WIDTH>
+DEV Vec<C, WIDTH> load(const Operand& of, u64 at, int len) {
+  return Elements<T, WIDTH>::template widen<C>(of, Elements<T, WIDTH>::fetch(of, at, len));
+}
