@@ -68,6 +68,7 @@ pub(crate) enum Fault {
     Page,
     QueryStart,
     Divisor,
+    Index,
 }
 
 impl Fault {
@@ -81,6 +82,7 @@ impl Fault {
             _ if code == Self::Page as u32 => "a page of a cache",
             _ if code == Self::QueryStart as u32 => "the start of a sequence's queries",
             _ if code == Self::Divisor as u32 => "an integer divisor",
+            _ if code == Self::Index as u32 => "an index of a gather or scatter",
             _ => "an index",
         };
         Error::IndexOutOfRange { what }

@@ -39,6 +39,7 @@ pub use ops::elementwise::{
 pub use ops::embedding::Embedding;
 pub use ops::experts::ExpertLinear;
 pub use ops::heads::{CacheWrite, Pairing, Rope};
+pub use ops::index::{gather, index_add, index_select, scatter, scatter_add};
 pub use ops::linear::{Activations, Encoded, Input, Linear, MergedLinear};
 pub use ops::linear_attention::LinearAttention;
 pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
@@ -49,6 +50,7 @@ pub use ops::producer::Producer;
 pub use ops::reduce::{Reduce, argmax, block_absmax};
 pub use ops::router::{Router, combine};
 pub use ops::softmax::{Softmax, causal_mask};
+pub use ops::sort::Sort;
 pub use stream::{Event, Graph, Stream};
 pub use tensor::{DType, Element, Foreign, Tensor, View, ViewMut};
 pub use weight::{Experts, Rotation, Weight};

@@ -78,6 +78,8 @@ pub fn cases() -> Vec<Case> {
         ops::softmax::cases::cases,
         ops::reduce::cases::cases,
         ops::router::cases::cases,
+        ops::index::cases::cases,
+        ops::sort::cases::cases,
         ops::optim::cases::cases,
     ];
     families.iter().flat_map(|cases| cases()).collect()

@@ -9,6 +9,7 @@ pub(crate) mod experts;
 mod fold;
 mod grid;
 pub(crate) mod heads;
+pub(crate) mod index;
 pub(crate) mod linear;
 pub(crate) mod linear_attention;
 pub(crate) mod mxfp4;
@@ -20,6 +21,7 @@ mod rank;
 pub(crate) mod reduce;
 pub(crate) mod router;
 pub(crate) mod softmax;
+pub(crate) mod sort;
 mod strided;
 mod team;
 

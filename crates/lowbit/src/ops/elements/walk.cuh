@@ -6,6 +6,13 @@ DEV u64 quotient(u64 n, const Divisor& by) {
   return (n + n_high * high + (middle >> 32) + ((n_low * high + (u32)middle) >> 32)) >> by.shift;
 }
 
+// Divides `index`, and gives the remainder.
+DEV u64 take_digit(u64& index, const Divisor& by) {
+  const u64 all = index;
+  index = quotient(all, by);
+  return all - index * by.size;
+}
+
 template <int OPERANDS, int WIDTH = 1>
 struct Spot {
   u64 at[OPERANDS];
