@@ -50,11 +50,12 @@ fn kernels(filters: &[&str]) -> Result<()> {
 }
 
 /// What is run through the HIP driver: the runtime's own tests, and from the suite products, graphs and a fault.
-const THROUGH_HIP: [(&str, &str); 4] = [
+const THROUGH_HIP: [(&str, &str); 5] = [
     ("gpu", "card::"),
     ("conformance", "linear/edge/identity"),
     ("conformance", "under-a-graph"),
     ("conformance", "embedding/bad-id"),
+    ("conformance", "matmul/library"),
 ];
 
 fn test(seed: Option<&str>) -> Result<()> {
@@ -72,6 +73,7 @@ fn test(seed: Option<&str>) -> Result<()> {
         let folders = [("LOWBIT_ROCM", stand_in.clone()), ("LOWBIT_CACHE", stand_in.join("kernels"))];
         run(cargo(&["test", "--workspace", "--test", test, "--", filter])
             .envs(folders)
+            .env("LOWBIT_BLAS", stand_in.join("libhipblaslt.so"))
             .env("LOWBIT_TEST_DEVICE", "hip:2"))
     };
     stages.time("lints", || lint::run_all(&tools.venv))?;

@@ -55,7 +55,9 @@ pub fn stand_in(headers: &Path, target: &Path) -> Result<PathBuf> {
     let mut clang = Command::new(CLANG);
     clang.args(flags.split(' ')).arg(format!("-DDEVICE_CODE={device_code:?}")).arg("-isystem").arg(headers);
     run(clang.args(["crates/lowbit-gpu/tests/hip_stand_in.cpp", "-o"]).arg(folder.join("libamdhip64.so")))?;
-    fs::hard_link(folder.join("libamdhip64.so"), folder.join("libhiprtc.so"))?;
+    for name in ["libhiprtc.so", "libhipblaslt.so"] {
+        fs::hard_link(folder.join("libamdhip64.so"), folder.join(name))?;
+    }
     Ok(folder)
 }
 

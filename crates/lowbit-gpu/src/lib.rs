@@ -6,6 +6,7 @@
 
 mod arch;
 mod args;
+mod blas;
 mod compile;
 mod driver;
 mod error;
@@ -24,6 +25,7 @@ pub use arch::Arch;
 pub use args::{ArgsDecl, In, KernelArgs, Out};
 #[doc(hidden)]
 pub use args::{Field, FieldDecl, FieldType};
+pub use blas::{BlasMatrix, BlasProduct, BlasType};
 pub use compile::{Compiled, cache_folder, compile, compile_with_hiprtc};
 pub use error::{Error, Result};
 pub use gpu::{Driver, Gpu, WaveOrder};

@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::{fmt, ptr, slice};
 
+use crate::blas::Session;
 use crate::driver::{Command, Queue};
 use crate::fault::FaultWord;
 use crate::graph::Capture;
@@ -32,6 +33,7 @@ pub struct Stream {
     workspace: RefCell<Option<Buffer>>,
     /// The workspaces that another library's graphs use. There is no telling when those graphs end.
     captured_workspaces: RefCell<Vec<Buffer>>,
+    pub(crate) blas: RefCell<Option<Session>>,
     /// Why an address handed out since the last launch is null.
     refusal: Cell<Option<Box<Error>>>,
 }
@@ -46,6 +48,7 @@ impl Stream {
             replayed: RefCell::default(),
             workspace: RefCell::default(),
             captured_workspaces: RefCell::default(),
+            blas: RefCell::default(),
             refusal: Cell::default(),
         })
     }
@@ -170,7 +173,7 @@ impl Stream {
     ) -> Result<()> {
         let (loaded, cluster) = (kernel.0, kernel.cluster());
         let (name, expected) = (loaded.template.name, loaded.template.args);
-        self.refusal.take().map_or(Ok(()), |error| Err(*error))?;
+        self.take_refusal()?;
         self.gpu.device.check_owns("the kernel", loaded.device)?;
         if expected.rust_type != TypeId::of::<A>() {
             return Err(Error::WrongArgs { kernel: name, expected: expected.name, given: A::DECL.name });
@@ -235,6 +238,10 @@ impl Stream {
     }
 
     /// After a wait, when no kernel can still write the fault words of replayed graphs.
+    pub(crate) fn take_refusal(&self) -> Result<()> {
+        self.refusal.take().map_or(Ok(()), |error| Err(*error))
+    }
+
     fn take_fault(&self) -> Result<()> {
         let fault = self.poll();
         self.replayed.borrow_mut().clear();
@@ -247,6 +254,11 @@ impl Drop for Stream {
         // The fault words go back to the device, so no kernel may still write them.
         if let Err(error) = self.timeline.finish().and_then(|()| self.take_fault()) {
             tracing::warn!(%error, "a stream was dropped with an error that nobody had read");
+        }
+        // SAFETY: the work has ended, and `enter` makes the device current.
+        let end = |session: Session| self.timeline.queue.enter(&mut || unsafe { session.end() });
+        if let Some(Err(error)) = self.blas.take().map(end) {
+            tracing::debug!(%error, "cannot destroy a handle of the BLAS library");
         }
     }
 }

@@ -7,9 +7,11 @@
 #include <elf.h>
 #include <hip/hip_runtime_api.h>
 #include <hip/hiprtc.h>
+#include <hip/library_types.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <bit>
 #include <chrono>
 #include <cstring>
 #include <deque>
@@ -280,3 +282,5 @@ hiprtcResult hiprtcGetCodeSize(hiprtcProgram program, size_t* bytes) {
 }
 hiprtcResult hiprtcGetCode(hiprtcProgram program, char* code) { return program->code.copy(code, -1), HIPRTC_SUCCESS; }
 hiprtcResult hiprtcDestroyProgram(hiprtcProgram* program) { return delete *program, HIPRTC_SUCCESS; }
+
+#include "hipblaslt_stand_in.cpp"

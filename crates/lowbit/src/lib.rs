@@ -33,6 +33,7 @@ pub use half::{bf16, f16};
 pub use lowbit_formats::paro::Rotation as RotationData;
 pub use lowbit_formats::{Format, TensorData};
 pub use ops::attention::Attention;
+pub use ops::conv::Conv;
 pub use ops::elementwise::{
     Bias, Binary, FatRelu, Gelu, SwiGlu, Unary, add, add_in_place, concat, copy, fill, repeat_heads, select,
 };
@@ -42,6 +43,7 @@ pub use ops::heads::{CacheWrite, Pairing, Rope};
 pub use ops::index::{gather, index_add, index_select, scatter, scatter_add};
 pub use ops::linear::{Activations, Encoded, Input, Linear, MergedLinear};
 pub use ops::linear_attention::LinearAttention;
+pub use ops::matmul::Matmul;
 pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::optim::{Adam, LossScale, Parameter, Sgd, SquaredError, cast_all};

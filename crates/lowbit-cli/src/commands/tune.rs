@@ -17,6 +17,9 @@ pub struct Args {
     /// Tune for the layers of this GGUF file, Hugging Face folder or hub name [default: the cases of `bench linear`]
     #[arg(conflicts_with_all = ["format", "shape"])]
     model: Option<PathBuf>,
+    /// Tune dense products, in the cases of `bench matmul`, among the algorithms of the vendor's BLAS library
+    #[arg(long, conflicts_with_all = ["model", "format", "activations"])]
+    matmul: bool,
     #[command(flatten)]
     cases: CaseArgs,
     #[command(flatten)]
@@ -32,11 +35,16 @@ pub fn run(args: Args) -> Result<()> {
     };
     let mut title =
         Some(format!("{}\n{}", heading(&device), row(["format", "M", "N", "K", "was µs", "is µs", "tiling"])));
+    let mut print = |chosen: &Measurement, winner: &Measurement| -> Result<()> {
+        title.take().map(|title| writeln!(io::stdout(), "{title}")).transpose()?;
+        let op = if args.matmul { format!(" for {}", winner.op) } else { String::new() };
+        Ok(writeln!(io::stdout(), "{}{op}", as_text(chosen, winner))?)
+    };
     for options in runs {
-        bench::tune(&stream, &options, |chosen, winner| -> Result<()> {
-            title.take().map(|title| writeln!(io::stdout(), "{title}")).transpose()?;
-            Ok(writeln!(io::stdout(), "{}", as_text(chosen, winner))?)
-        })?;
+        match args.matmul {
+            true => bench::tune_matmul(&stream, &options, &mut print)?,
+            false => bench::tune(&stream, &options, &mut print)?,
+        }
     }
     Ok(writeln!(io::stderr(), "saved in {}", bench::tunings_path().unwrap_or_default().display())?)
 }

@@ -16,6 +16,7 @@ pub use self::cache::cache_folder;
 use self::clang::Clang;
 use self::hiprtc::Hiprtc;
 use self::nvrtc::Nvrtc;
+pub(crate) use self::nvrtc_search::cuda_folders;
 pub(crate) use self::report::Shape;
 use crate::arch::Family;
 use crate::{Arch, Error, Param, Result, Template};

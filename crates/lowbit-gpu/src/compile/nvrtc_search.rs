@@ -1,4 +1,4 @@
-//! Finds NVRTC wherever people install it.
+//! Finds NVRTC, and CUDA's other libraries, wherever people install them.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,13 @@ const DEFAULT_MAJOR: i32 = 13;
 /// Where a toolkit or a conda environment keeps its libraries.
 const IN_PREFIX: &[&str] = &["lib64", "lib", "targets/*/lib", "bin", "bin/x64", "Library/bin"];
 /// Where NVIDIA's wheels for CUDA 13 and for CUDA 12 put them.
-const IN_PACKAGES: &[&str] = &["nvidia/cu[0-9]*/lib", "nvidia/cuda_nvrtc/lib", "nvidia/cuda_nvrtc/bin"];
+const IN_PACKAGES: &[&str] = &[
+    "nvidia/cu[0-9]*/lib",
+    "nvidia/cuda_nvrtc/lib",
+    "nvidia/cuda_nvrtc/bin",
+    "nvidia/cublas/lib",
+    "nvidia/cublas/bin",
+];
 
 /// The newest usable release whose major number is at most `limit`.
 pub(super) fn find(limit: i32) -> Result<Nvrtc> {
@@ -52,13 +58,17 @@ pub(super) fn find(limit: i32) -> Result<Nvrtc> {
         let found = majors.find_map(|major| env::split_paths(&chosen).find_map(|place| usable(file(place, major))));
         return found.ok_or_else(|| missing(format!("{wanted} is not at {} (LOWBIT_NVRTC)", chosen.display())));
     }
-    // Asking Python takes a while, so it comes last.
-    let places = [LazyLock::new(installations as fn() -> _), LazyLock::new(python_packages)];
     let found = majors.find_map(|major| {
-        let directories = places.iter().flat_map(|place| place.iter());
-        usable(file_name(major).into()).or_else(|| directories.map(|dir| dir.join(file_name(major))).find_map(usable))
+        usable(file_name(major).into())
+            .or_else(|| cuda_folders().map(|dir| dir.join(file_name(major))).find_map(usable))
     });
     found.ok_or_else(|| missing(format!("{wanted} was not found")))
+}
+
+/// Asking Python takes a while, so it comes last, and only if the others do not serve.
+pub(crate) fn cuda_folders() -> impl Iterator<Item = PathBuf> {
+    static PLACES: [LazyLock<Vec<PathBuf>>; 2] = [LazyLock::new(installations), LazyLock::new(python_packages)];
+    PLACES.iter().flat_map(|place| place.iter().cloned())
 }
 
 fn file_name(major: i32) -> String {

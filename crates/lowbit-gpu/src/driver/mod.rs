@@ -117,6 +117,11 @@ pub(crate) trait Queue: Send + Sync {
         None
     }
 
+    /// Runs another library's calls with the device current, and with what a capture would forbid allowed.
+    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
+
     /// Whether it is borrowed, and is being captured.
     fn is_captured_by_owner(&self) -> Result<bool> {
         Ok(false)

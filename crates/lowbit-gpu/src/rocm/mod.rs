@@ -69,6 +69,11 @@ impl Rocm {
         Ok(Self { runtime, release, hiprtc_path, hiprtc: OnceLock::new() })
     }
 
+    /// Another of ROCm's libraries, from the runtime's folder.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.hiprtc_path.with_file_name(name)
+    }
+
     /// It is loaded when a kernel is first asked for.
     pub fn hiprtc(&self) -> Result<&Compiler> {
         let load = || {

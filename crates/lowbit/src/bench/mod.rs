@@ -16,13 +16,25 @@ pub(crate) use accuracy::{poison, sampled_error, sampled_rows_error};
 pub use limits::Limits;
 use rayon::prelude::*;
 pub(crate) use tensors::{Noise, Timed, by_device};
-pub use tune::{tune, tunings_path};
+pub use tune::{tune, tune_matmul, tunings_path};
 
+use crate::error::require;
 use crate::{Activations, DType, DeviceKind, Error, Format, Result, Stream, ops};
 
 /// The suites' names.
-pub const SUITES: &[&str] =
-    &["linear", "formats", "mxfp4", "paroquant", "experts", "attention", "rows", "elementwise", "optim"];
+pub const SUITES: &[&str] = &[
+    "linear",
+    "formats",
+    "mxfp4",
+    "paroquant",
+    "experts",
+    "attention",
+    "rows",
+    "elementwise",
+    "optim",
+    "matmul",
+    "conv",
+];
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -97,12 +109,7 @@ pub fn run<E: From<Error>>(
     mut report: impl FnMut(Measurement) -> Result<(), E>,
 ) -> Result<(), E> {
     require_hardware(stream)?;
-    if !options.dtype().is_float() {
-        Err(Error::DType {
-            op: "bench",
-            reason: format!("activations are f32, f16 or bf16, not {}", options.dtype()),
-        })?;
-    }
+    require_floats(options)?;
     let suite = match suite.to_ascii_lowercase().as_str() {
         "linear" => ops::linear::bench::linear,
         "formats" => ops::linear::bench::formats,
@@ -113,10 +120,12 @@ pub fn run<E: From<Error>>(
         "rows" => ops::softmax::bench::rows,
         "elementwise" => ops::elementwise::bench::elementwise,
         "optim" => ops::optim::bench::optim,
+        "matmul" => ops::matmul::bench::matmul,
+        "conv" => ops::conv::bench::conv,
         _ => Err(Error::UnknownName {
             what: "suite",
             name: suite.to_owned(),
-            expected: "linear, formats, mxfp4, paroquant, experts, attention, rows, elementwise or optim",
+            expected: "linear, formats, mxfp4, paroquant, experts, attention, rows, elementwise, optim, matmul or conv",
         })?,
     };
     let mut outcome = Ok(());
@@ -125,6 +134,11 @@ pub fn run<E: From<Error>>(
         if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
     outcome
+}
+
+fn require_floats(options: &Options) -> Result<()> {
+    require!(options.dtype().is_float(), DType, "bench", "activations are f32, f16 or bf16, not {}", options.dtype());
+    Ok(())
 }
 
 fn require_hardware(stream: &Stream) -> Result<()> {

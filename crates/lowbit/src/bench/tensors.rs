@@ -58,13 +58,21 @@ impl Timed {
         out: View,
         reference: impl Fn(usize, usize) -> f64 + Sync,
     ) -> Result<bool> {
+        Ok(report(self.check(stream, out, reference)?).is_continue())
+    }
+
+    pub fn check(
+        self,
+        stream: &Stream,
+        out: View,
+        reference: impl Fn(usize, usize) -> f64 + Sync,
+    ) -> Result<Measurement> {
         let Self { op, dtype, shape, seconds, elements, operations } = self;
         let columns = out.shape()[1].min(256);
         let row = |row| (0..columns).map(|column| reference(row, column)).collect();
         let error = sampled_rows_error(stream, out.narrow(1, 0..columns)?, row)?;
         let (format, activations) = (dtype.name().parse::<Format>()?, Activations::Native);
         let (bytes, operations) = ((elements * dtype.size()) as f64, operations as f64);
-        let case = Measurement { op, format, activations, shape, tiling: None, seconds, error, bytes, operations };
-        Ok(report(case).is_continue())
+        Ok(Measurement { op, format, activations, shape, tiling: None, seconds, error, bytes, operations })
     }
 }

@@ -1,9 +1,10 @@
 //! Timing the candidate tilings on the user's card, and keeping the winners.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{Measurement, Options, run};
 use crate::ops::linear::gpu::{Operand, Tunings};
+use crate::ops::matmul;
 use crate::{Error, Result, Stream};
 
 /// A rival must beat the chosen tiling by more than the noise.
@@ -29,17 +30,14 @@ pub fn tune<E: From<Error>>(
         let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights);
         Tunings::case(gpu, of.format, operand, of.shape)
     };
-    let unsaved = |why: String| Error::Driver(format!("cannot save the tunings: {why}").into());
-    let path = tunings_path().ok_or_else(|| unsaved("there is no home folder; set LOWBIT_CACHE".into()))?;
+    let path = writable_path()?;
     let mut tokens = Vec::from_iter(super::or(&options.tokens, &TOKENS).iter().map(|&m| Tunings::tokens(m)));
     tokens.sort_unstable();
     tokens.dedup();
 
-    let mut settle = |rivals: &[Measurement]| {
-        let Some(winner) = winner(rivals) else { return Ok(()) };
-        let saved = Tunings::keep(&path, &case(winner), winner.tiling.as_deref().unwrap_or_default());
-        saved.map_err(|error| unsaved(format!("{}: {error}", path.display())))?;
-        report(&rivals[0], winner)
+    let mut settle = |rivals: &[Measurement]| match rivals.first() {
+        Some(chosen) => report(chosen, keep_winner(&path, &case(chosen), rivals)?),
+        None => Ok(()),
     };
     let mut rivals: Vec<Measurement> = Vec::new();
     run(stream, "linear", &Options { tokens, tilings: true, ..options.clone() }, |next| {
@@ -50,6 +48,41 @@ pub fn tune<E: From<Error>>(
         Ok::<_, E>(())
     })?;
     settle(&rivals)
+}
+
+/// Like [`tune`], for the `matmul` suite: the algorithms of the vendor's BLAS library, and the own kernel. A winner
+/// serves exactly its own shape.
+pub fn tune_matmul<E: From<Error>>(
+    stream: &Stream,
+    options: &Options,
+    mut report: impl FnMut(&Measurement, &Measurement) -> Result<(), E>,
+) -> Result<(), E> {
+    let library = stream.device().0.as_ref().map(|gpu| gpu.blas()).transpose().map_err(Error::from)?.flatten();
+    library.ok_or_else(|| stream.device().unsupported("tuning dense products: it has no BLAS library"))?;
+    super::require_floats(options)?;
+    let (path, mut all) = (writable_path()?, Vec::<(String, Vec<Measurement>)>::new());
+    matmul::bench::with_cases(stream, &Options { tilings: true, ..options.clone() }, &mut |case, next| {
+        match all.last_mut() {
+            Some((last, rivals)) if last == case => rivals.push(next),
+            _ => all.push((case.to_owned(), vec![next])),
+        }
+        true
+    })?;
+    all.iter().try_for_each(|(case, rivals)| report(&rivals[0], keep_winner(&path, case, rivals)?))
+}
+
+fn unsaved(why: String) -> Error {
+    Error::Driver(format!("cannot save the tunings: {why}").into())
+}
+
+fn writable_path() -> Result<PathBuf> {
+    tunings_path().ok_or_else(|| unsaved("there is no home folder; set LOWBIT_CACHE".into()))
+}
+
+fn keep_winner<'a>(path: &Path, case: &str, rivals: &'a [Measurement]) -> Result<&'a Measurement> {
+    let winner = winner(rivals).expect("a case has a measurement");
+    let saved = Tunings::keep(path, case, winner.tiling.as_deref().unwrap_or_default());
+    saved.map(|()| winner).map_err(|error| unsaved(format!("{}: {error}", path.display())))
 }
 
 /// The first of the rivals is the built-in choice. One that is less accurate than that does not count.

@@ -60,6 +60,19 @@ impl Array {
         through!(self, self.flat.view_mut())
     }
 
+    /// The same memory, with the last dimension moved to second place: an image whose channels lie last.
+    pub fn with_last_second(mut self) -> Self {
+        let mut shape = self.shape.clone();
+        shape[1..].rotate_right(1);
+        let value = |mut index: Vec<usize>| {
+            index[1..].rotate_left(1);
+            self.at(&index)
+        };
+        self.values = indices(&shape).take(self.values.len()).map(value).collect();
+        self.order[1..].rotate_right(1);
+        Self { shape, ..self }
+    }
+
     /// The value at a row-major index of the shape that this array broadcasts to.
     pub fn at(&self, index: &[usize]) -> f64 {
         let index = &index[index.len() - self.shape.len()..];
@@ -176,6 +189,13 @@ impl Trial<'_> {
     /// Each element is within its type's tolerance of the wanted one, whose magnitude counts as at least `floor`.
     pub fn holds_nearly(&mut self, array: &Array, want: &[f64], floor: f64) -> Result<()> {
         self.within(array, want, |want| tolerance(array.flat.dtype()) * want.abs().max(floor))
+    }
+
+    /// Each element is a sum of so many products of Gaussians, taken in f32 or f64 and rounded once.
+    pub fn holds_sums(&mut self, array: &Array, want: &[f64], terms: usize) -> Result<()> {
+        let dtype = array.flat.dtype();
+        let drift = 4.0 * (terms as f64 + 1.0).sqrt() * tolerance(dtype).min(tolerance(DType::F32));
+        self.within(array, want, |want| tolerance(dtype) * want.abs() + drift)
     }
 
     fn within(&mut self, array: &Array, want: &[f64], allowed: impl Fn(f64) -> f64) -> Result<()> {

@@ -54,6 +54,8 @@ pub(crate) enum Needs {
     Gpu,
     /// Hopper's instructions.
     Hopper,
+    /// The vendor's BLAS library.
+    Blas,
     /// The speed of real hardware.
     Hardware,
     /// The CPU, with the instruction set of this name, which the case's stream then uses.
@@ -78,6 +80,8 @@ pub fn cases() -> Vec<Case> {
         ops::softmax::cases::cases,
         ops::reduce::cases::cases,
         ops::router::cases::cases,
+        ops::matmul::cases::cases,
+        ops::conv::cases::cases,
         ops::index::cases::cases,
         ops::sort::cases::cases,
         ops::optim::cases::cases,
@@ -114,6 +118,9 @@ impl Case {
         self.needs.iter().find_map(|needs| match (needs, &device.0) {
             (Needs::Gpu, None) => Some("needs a GPU"),
             (Needs::Hopper, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().hopper) => Some("needs a Hopper GPU"),
+            (Needs::Blas, gpu) if gpu.as_ref().is_none_or(|gpu| gpu.blas() == Ok(None)) => {
+                Some("needs the vendor's BLAS")
+            }
             (Needs::Hardware, _) if device.kind() == crate::DeviceKind::Simulator => Some("too large to simulate"),
             (Needs::Instructions(_), Some(_)) => Some("needs the CPU"),
             (Needs::Instructions(name), None) if Isa::named(name).is_none() => Some("the CPU lacks the instructions"),

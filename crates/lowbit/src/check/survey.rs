@@ -3,7 +3,7 @@
 use lowbit_gpu::{Gpu, Instance};
 use rayon::prelude::*;
 
-use crate::{Activations, DType, Device, Format, Linear, Result, Tensor, Weight};
+use crate::{Activations, Conv, DType, Device, Format, Linear, Matmul, Result, Tensor, Weight};
 
 /// Llama-3-8B's projections, as `[N, K]`.
 const SHAPES: [[usize; 2]; 3] = [[4096, 4096], [14336, 4096], [4096, 14336]];
@@ -20,6 +20,7 @@ pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     // Nothing is computed here, so the outcomes mean nothing.
     cases.par_iter().for_each(|case| drop(case.run(&device)));
     Format::ALL.iter().try_for_each(|&format| products(&device, format))?;
+    dense_products(&device)?;
     Ok(gpu.instances())
 }
 
@@ -50,6 +51,20 @@ fn products(device: &Device, format: Format) -> Result<()> {
                 linear.activations(narrow).run(&stream, &x, &mut y)?;
             }
         }
+    }
+    Ok(())
+}
+
+/// Likewise for the largest tiles of the dense product, with whole chunks and with ragged ones.
+fn dense_products(device: &Device) -> Result<()> {
+    let stream = device.stream()?;
+    for (dtype, len) in [(DType::Bf16, 4096), (DType::F16, 4097), (DType::F32, 4096)] {
+        let zeros = |shape: &[usize]| Tensor::zeros(&stream, dtype, shape);
+        let (x, mut out) = (zeros(&[len, len])?, zeros(&[len, len])?);
+        Matmul::new().run(&stream, &x, &x, &mut out)?;
+        Matmul::new().run(&stream, x.view().transpose(0, 1)?, x.view().transpose(0, 1)?, &mut out)?;
+        let (image, weight) = (zeros(&[64, len / 32 + len % 2, 32, 32])?, zeros(&[128, len / 32 + len % 2, 3, 3])?);
+        Conv::new().run(&stream, &image, &weight, &mut zeros(&[64, 128, 30, 30])?)?;
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 //! conformance cases with their plain reference.
 
 pub(crate) mod attention;
+pub(crate) mod conv;
 mod elements;
 pub(crate) mod elementwise;
 pub(crate) mod embedding;
@@ -9,14 +10,17 @@ pub(crate) mod experts;
 mod fold;
 mod grid;
 pub(crate) mod heads;
+mod image;
 pub(crate) mod index;
 pub(crate) mod linear;
 pub(crate) mod linear_attention;
+pub(crate) mod matmul;
 pub(crate) mod mxfp4;
 pub(crate) mod norm;
 pub(crate) mod optim;
 pub(crate) mod position;
 pub(crate) mod producer;
+mod product;
 mod rank;
 pub(crate) mod reduce;
 pub(crate) mod router;

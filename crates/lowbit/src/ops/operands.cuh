@@ -1,4 +1,4 @@
-// Operands of the matrix instruction that both kinds of attention make.
+// Operands of the matrix instruction that attention and the dense product make.
 
 // The tiles of sums that span one step of depth.
 constexpr int STEP_TILES = 16 / Matrix::COLUMNS;

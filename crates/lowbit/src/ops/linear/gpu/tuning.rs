@@ -33,7 +33,7 @@ impl Tunings {
         &TUNINGS
     }
 
-    fn read(path: impl AsRef<Path>) -> Self {
+    pub fn read(path: impl AsRef<Path>) -> Self {
         let bytes = fs::read(path).unwrap_or_default();
         let mut tunings = Self::default();
         for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_lowercase().lines() {
@@ -55,9 +55,16 @@ impl Tunings {
 
     /// Names all that the candidates and their times depend on.
     pub fn case(gpu: &Gpu, format: Format, operand: Operand, [m, n, k]: [usize; 3]) -> String {
-        let (card, arch, units, kind, m) =
-            (gpu.name(), gpu.arch().name, gpu.units(), Param::from(operand), Self::tokens(m));
-        format!("{card}, {arch}, {units} units: {format} {kind} {m}x{n}x{k}").to_lowercase()
+        format!("{}: {format} {} {}x{n}x{k}", Self::card(gpu), Param::from(operand), Self::tokens(m)).to_lowercase()
+    }
+
+    pub fn card(gpu: &Gpu) -> String {
+        format!("{}, {}, {} units", gpu.name(), gpu.arch().name, gpu.units())
+    }
+
+    /// What is kept for a case of another op.
+    pub fn name(&self, case: impl FnOnce() -> String) -> Option<&str> {
+        (!self.0.is_empty()).then(|| self.0.get(&case()))?.map(|entry| entry.name.as_str())
     }
 
     pub fn find(&self, gpu: &Gpu, weight: &Packed, problem: &Problem) -> Option<Tiling> {
