@@ -50,6 +50,7 @@ pub use ops::optim::{Adam, LossScale, Parameter, Sgd, SquaredError, cast_all};
 pub use ops::position::Position;
 pub use ops::producer::Producer;
 pub use ops::reduce::{Reduce, argmax, block_absmax};
+pub use ops::resample::{Pool, Upsample};
 pub use ops::router::{Router, combine};
 pub use ops::softmax::{Softmax, causal_mask};
 pub use ops::sort::Sort;

@@ -80,6 +80,7 @@ pub fn cases() -> Vec<Case> {
         ops::softmax::cases::cases,
         ops::reduce::cases::cases,
         ops::router::cases::cases,
+        ops::resample::cases::cases,
         ops::matmul::cases::cases,
         ops::conv::cases::cases,
         ops::index::cases::cases,

@@ -23,6 +23,7 @@ pub(crate) mod producer;
 mod product;
 mod rank;
 pub(crate) mod reduce;
+pub(crate) mod resample;
 pub(crate) mod router;
 pub(crate) mod softmax;
 pub(crate) mod sort;
