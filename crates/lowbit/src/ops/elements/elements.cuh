@@ -30,7 +30,9 @@ DEV f32 to_f32(fp8 x) {
 // A float becomes an integer by way of the nearest i64 towards zero, and a narrow float by way of f32.
 template <class To, class From>
 DEV To convert(From x) {
-  if constexpr (IS_NARROW<From>) {
+  if constexpr (SAME<To, From>) {
+    return x;
+  } else if constexpr (IS_NARROW<From>) {
     return convert<To>(to_f32(x));
   } else if constexpr (SAME<To, fp8>) {
     return {fp8_code((f32)x)};

@@ -1,6 +1,6 @@
 use lowbit_gpu::{Out, Stream, Template, kernel_args, source};
 
-use super::{Call, Source};
+use super::{Call, Function, Source, transpose};
 use crate::Result;
 use crate::error::Fault;
 use crate::ops::elements::device::{DeviceWalk, ELEMENTS, FEW, MATH, Operand, STRIDED, WALK};
@@ -25,6 +25,10 @@ pub(super) fn run(stream: &Stream, Call { map, compute, inputs, out, walk }: Cal
         }
     }
     let (known, line) = (walk.count() >= FEW, 16 / largest);
+    let pair = walk.of([0, 1]);
+    if let Some(dim) = transpose::input_rows(&pair).filter(|_| known && map.function == Function::Copy) {
+        return transpose::run(stream, [operands[0], operands[1]], &pair, dim, compute, line);
+    }
     let in_lines = known && walk.row_len() >= line && operands[0].along(&walk, 0, line).aligned != 0;
     let width = if in_lines { line } else { 1 };
     // Enough bytes in flight for each thread.

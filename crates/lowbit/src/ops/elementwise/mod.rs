@@ -11,6 +11,7 @@ mod cpu;
 mod function;
 mod gpu;
 mod host;
+mod transpose;
 mod unary;
 
 pub use activations::{FatRelu, Gelu, SwiGlu};

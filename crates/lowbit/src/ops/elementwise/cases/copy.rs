@@ -7,6 +7,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("unary/cast", casts),
         Case::new("unary/cast/long", long_casts),
         Case::new("unary/copy/rank-8", deepest),
+        Case::new("unary/copy/transposed", transposed),
         Case::new("unary/fill", fills),
         Case::new("unary/concat", concats),
     ]
@@ -45,6 +46,21 @@ fn deepest(trial: &mut Trial) -> Result<()> {
     };
     let want = Vec::from_iter(indices(out.shape()).map(|index| x.values[source(index)] as i32));
     trial.ensure(out.view().to_vec::<i32>(stream)? == want, || "the elements differ".into());
+    Ok(())
+}
+
+/// Whole and ragged tiles, in aligned rows and in others.
+fn transposed(trial: &mut Trial) -> Result<()> {
+    for ([from, to], lie) in [[DType::Bf16; 2], [DType::F64, DType::Fp8]]
+        .into_iter()
+        .flat_map(|types| [(types, Lie::Plain), (types, Lie::Padded)])
+    {
+        trial.context(format!("{from} to {to}, {lie:?}"));
+        let x = trial.noise(from, &[2, 3, 131, 77], lie, 9.0)?.with_last_second();
+        let mut out = trial.blank(to, &[2, 77, 3, 131], lie)?;
+        copy(trial.stream, x.view(), out.view_mut())?;
+        trial.holds(&out, &x.values)?;
+    }
     Ok(())
 }
 
