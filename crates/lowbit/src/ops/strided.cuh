@@ -41,8 +41,8 @@ struct Row {
   // Whether every chunk is aligned, and lies inside the row or outside it.
   bool whole = false;
 
-  // A template, because only kernels whose arguments have a `Strided` know that type.
-  template <class Strided>
+  // A template, because only kernels whose arguments have a `Strided` know that type. It must not take a `Row`.
+  template <class Strided, class = decltype(Strided::strides)>
   DEV Row(const Strided& of, u64 i = 0, u64 j = 0, u64 k = 0)
       : start((u8*)of.data), step(of.step), type((Type)of.element), aligned(of.aligned) {
     start += i * of.strides[0] + j * of.strides[1] + k * of.strides[2];
