@@ -4,7 +4,8 @@ enum class Filter { Max, Average, Nearest, Bilinear };
 
 template <Filter F, class C, int WIDTH, class In, class Out>
 struct Resample {
-  static constexpr int THREADS = 256;
+  // Left to itself, NVRTC would spill to fit more blocks.
+  static constexpr int THREADS = 256, MIN_BLOCKS = 2;
   static constexpr bool POOLS = F == Filter::Max || F == Filter::Average;
   struct Shared {};
 
