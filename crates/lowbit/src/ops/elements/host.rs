@@ -9,7 +9,7 @@ use half::slice::HalfFloatSliceExt;
 use super::walk::Walk;
 use crate::cpu::Cpu;
 use crate::tensor::codec::{fp8_code, fp8_value};
-use crate::{DType, Element, View, ViewMut, bf16, f16};
+use crate::{DType, Element, View, ViewMut, f16};
 
 /// Elements at a time: few enough that several operands stay in the first cache.
 pub(crate) const PIECE: usize = 512;
@@ -77,6 +77,14 @@ pub(crate) fn in_pieces(cpu: &Cpu, count: usize, work: &(dyn Fn(usize, usize) + 
         let end = count.min((task + 1) * share);
         (task * share..end).step_by(PIECE).for_each(|first| work(first, PIECE.min(end - first)));
     });
+}
+
+/// Rounds to nearest even. Unlike `bf16::from_f32` it has no branch, so a loop over it becomes vector code.
+#[inline(always)]
+fn bf16_bits(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = if value.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7FFF + (bits >> 16 & 1)) };
+    (rounded >> 16) as u16
 }
 
 /// The memory of a view of numbers. Positions count elements from its first, as its strides do.
@@ -188,7 +196,7 @@ impl<'a> Elements<'a> {
                 DType::F64 => self.write_as(at, step, values, C::to_f64),
                 DType::F32 => self.write_as(at, step, values, C::to_f32),
                 DType::F16 => self.write_as(at, step, values, |x| f16::from_f32(x.to_f32())),
-                DType::Bf16 => self.write_as(at, step, values, |x| bf16::from_f32(x.to_f32())),
+                DType::Bf16 => self.write_as(at, step, values, |x| bf16_bits(x.to_f32())),
                 DType::Fp8 => self.write_as(at, step, values, |x| fp8_code(x.to_f32())),
                 DType::U8 => self.write_as(at, step, values, |x| x.to_i64() as u8),
                 DType::I16 => self.write_as(at, step, values, |x| x.to_i64() as i16),
