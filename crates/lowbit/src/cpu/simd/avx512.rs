@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned};
 
-use super::{Simd, operators};
+use super::{Simd, both, operators};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -23,25 +23,6 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512vnni");
         present.then_some(Self(()))
     }
-}
-
-/// Calls intrinsics that touch no memory but what their callers vouch for, for each register of a pair.
-macro_rules! both {
-    ($i:pat => $call:expr) => {
-        // SAFETY: there is an `Avx512`, or a vector that one has made, so the processor has the instructions.
-        unsafe {
-            [
-                {
-                    let $i = 0;
-                    $call
-                },
-                {
-                    let $i = 1;
-                    $call
-                },
-            ]
-        }
-    };
 }
 
 operators! { Words:

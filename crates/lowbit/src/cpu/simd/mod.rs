@@ -7,6 +7,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr};
@@ -85,7 +87,7 @@ pub(crate) trait Simd: Copy {
     /// `a * b + c`, rounded once where the processor can.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
 
-    /// In each lane, the exact Σ (code − zero) · x over up to eight words of four codes.
+    /// In each lane, the exact Σ (code − zero) · x over four or eight words of four codes.
     ///
     /// Codes are unsigned and of `bits` bits, a constant. No x is −128. `correction` is −zero · Σ x, and with codes
     /// of eight bits zero is 128.
@@ -99,6 +101,8 @@ pub(crate) enum Isa {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -110,6 +114,8 @@ impl Isa {
             avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
             Some(Self::Portable(portable::Portable)),
         ];
         all.into_iter().flatten()
@@ -121,7 +127,7 @@ impl Isa {
 
     /// Every name, whether or not this processor has the instructions.
     #[cfg(feature = "diagnostics")]
-    pub const NAMES: [&str; 3] = ["avx512-vnni", "avx2", "portable"];
+    pub const NAMES: [&str; 4] = ["avx512-vnni", "avx2", "neon", "portable"];
 
     #[cfg(feature = "diagnostics")]
     pub fn named(name: &str) -> Option<Self> {
@@ -134,6 +140,8 @@ impl Isa {
             Self::Avx512(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
         }
     }
@@ -147,6 +155,8 @@ macro_rules! with_simd {
             $crate::cpu::simd::Isa::Avx512(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Isa::Avx2(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::simd::Isa::Neon(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
             $crate::cpu::simd::Isa::Portable(simd) => $crate::cpu::simd::with_simd!(@enter simd, $simd => $body),
         }
     };
@@ -174,3 +184,25 @@ macro_rules! operators {
     )*};
 }
 use operators;
+
+/// Calls intrinsics that touch no memory but what their callers vouch for, for each register of a pair.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! both {
+    ($i:pat => $call:expr) => {
+        // SAFETY: there is a `Simd`, or a vector that one has made, so the processor has the instructions.
+        unsafe {
+            [
+                {
+                    let $i = 0;
+                    $call
+                },
+                {
+                    let $i = 1;
+                    $call
+                },
+            ]
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use both;
