@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panel::{Arithmetic, Sums, Tokens};
+use super::panel::{Arithmetic, Sums, Tokens, VECTORS};
 use crate::cpu::math::ROUNDER;
 use crate::cpu::simd::Simd;
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
@@ -42,25 +42,44 @@ impl Arithmetic for Int8 {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: Tokens<Self>, row: usize, sums: &mut [Sums]) {
+    fn accumulate<S: Simd, D: Decoder>(
+        simd: S,
+        groups: &[Group<S>],
+        tokens: Tokens<Self>,
+        row: usize,
+        sums: &mut [Sums],
+    ) {
         for (x, Sums(sums)) in tokens.rows.iter().zip(sums) {
-            let x = &x[tokens.group];
-            let mut product = x.dot::<S, D>(simd, group, 0) * group.factors[0];
-            if D::HALVES {
-                product = simd.mul_add(x.dot::<S, D>(simd, group, 1), group.factors[1], product);
+            let (x, sums, mut new) = (&x[tokens.group], &mut sums[row..], [simd.float(0.0); VECTORS]);
+            // A store among these would make the compiler load x again.
+            for i in 0..groups.len() {
+                let product = x.product::<S, D>(simd, &groups[i]);
+                new[i] = simd.mul_add(product, simd.float(x.scale), simd.load(&sums[i * S::LANES..]));
             }
-            if D::HAS_OFFSET && D::HALVES {
-                product = simd.mul_add(simd.float(x.totals[0]), group.offsets[0], product);
-                product = simd.mul_add(simd.float(x.totals[1]), group.offsets[1], product);
-            } else if D::HAS_OFFSET {
-                product = simd.mul_add(simd.float(x.totals[2]), group.offsets[0], product);
+            for i in 0..groups.len() {
+                simd.store(new[i], &mut sums[i * S::LANES..]);
             }
-            simd.store(simd.mul_add(product, simd.float(x.scale), simd.load(&sums[row..])), &mut sums[row..]);
         }
     }
 }
 
 impl Int8 {
+    /// The product with a group, in units of the scale.
+    #[inline(always)]
+    fn product<S: Simd, D: Decoder>(&self, simd: S, group: &Group<S>) -> S::Floats {
+        let mut product = self.dot::<S, D>(simd, group, 0) * group.factors[0];
+        if D::HALVES {
+            product = simd.mul_add(self.dot::<S, D>(simd, group, 1), group.factors[1], product);
+        }
+        if D::HAS_OFFSET && D::HALVES {
+            product = simd.mul_add(simd.float(self.totals[0]), group.offsets[0], product);
+            product = simd.mul_add(simd.float(self.totals[1]), group.offsets[1], product);
+        } else if D::HAS_OFFSET {
+            product = simd.mul_add(simd.float(self.totals[2]), group.offsets[0], product);
+        }
+        product
+    }
+
     /// The same values, for a weight with this zero.
     #[inline(always)]
     pub fn against(self, zero: i32) -> Self {

@@ -1,8 +1,8 @@
 //! The product on the CPU.
 //!
-//! One loop serves every M. It decodes 32 columns of a panel of 32 rows into registers and runs up to 64 tokens past
+//! One loop serves every M. It decodes 32 columns of a panel of 32 rows and runs up to 64 tokens past
 //! them, with their sums in the first-level cache. For many tokens, decoding then costs next to nothing. A few are bound
-//! by memory, which a core reads faster from several places at once, so it takes four panels in step. Each sum is taken
+//! by memory, which a core reads faster from several places at once, so it takes two panels in step. Each sum is taken
 //! by one thread in the order of the columns, so a result depends neither on the threads nor on the other tokens.
 
 #[cfg(feature = "diagnostics")]
@@ -33,7 +33,7 @@ const BATCH: usize = 256;
 pub(crate) const TILE: usize = 64;
 /// The most tokens that are bound by memory, and the panels that they take in step.
 const FEW: usize = 2;
-const STREAMS: usize = 4;
+const STREAMS: usize = 2;
 /// The fewest products that are worth a task.
 const LEAST_PRODUCTS: usize = 1 << 15;
 /// Each task starts its streams cold. So with few tokens a thread has one, unless each can have this many products.

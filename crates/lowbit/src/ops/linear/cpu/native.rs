@@ -22,8 +22,16 @@ impl Arithmetic for Native {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: Tokens<Self>, row: usize, sums: &mut [Sums]) {
-        expand_and_multiply(simd, group, D::ZERO, tokens, row, sums);
+    fn accumulate<S: Simd, D: Decoder>(
+        simd: S,
+        groups: &[Group<S>],
+        tokens: Tokens<Self>,
+        row: usize,
+        sums: &mut [Sums],
+    ) {
+        for (vector, group) in groups.iter().enumerate() {
+            expand_and_multiply(simd, group, D::ZERO, tokens, row + vector * S::LANES, sums);
+        }
     }
 }
 
@@ -108,9 +116,9 @@ fn step<S: Simd>(simd: S, format: Format, walk: &mut Walk<Native>, group: usize)
     let columns = &mut [simd.float(0.0); GROUP][..blocks.len()];
     for pass in 0..PANEL / S::LANES {
         let row = pass * S::LANES;
-        for (column, block) in columns.iter_mut().zip(blocks.clone()) {
-            if pass == 0 {
-                look_ahead(simd, block, GROUP * block_bytes);
+        for (k, (column, block)) in columns.iter_mut().zip(blocks.clone()).enumerate() {
+            if k % (PANEL / S::LANES) == pass {
+                look_ahead(simd, block, 0, block_bytes, GROUP * block_bytes);
             }
             let fields = Fields { simd, block, row };
             *column = match format {

@@ -9,7 +9,12 @@ use crate::weight::cpu::decoders::{Decoder, GROUP, Group, k, lattice, small};
 use crate::weight::cpu::{Fields, MAX_BLOCK, PANEL, Packed};
 
 /// How far ahead of the walk memory is asked for, at least.
-const LOOKAHEAD: usize = 1024;
+const LOOKAHEAD: usize = 2048;
+
+/// A group of so many vectors of rows is decoded to memory before tokens pass it, so that they share each token's loads.
+pub(super) const VECTORS: usize = 4;
+/// The fewest tokens for which that pays. Fewer meet each vector in registers.
+const MANY: usize = 12;
 
 /// One token's sums for the rows of a panel.
 #[derive(Clone, Copy)]
@@ -25,8 +30,14 @@ pub(super) trait Arithmetic: Pod + Send + Sync {
     /// `zero` is the weight's [`Decoder::ZERO`].
     fn encode(values: &[f32; GROUP], zero: i32) -> Self;
 
-    /// Adds each token's product with a group to its sums, for the rows from `row` on.
-    fn accumulate<S: Simd, D: Decoder>(simd: S, group: &Group<S>, tokens: Tokens<Self>, row: usize, sums: &mut [Sums]);
+    /// Adds each token's product with a group to its sums, for the vectors of rows from `row` on.
+    fn accumulate<S: Simd, D: Decoder>(
+        simd: S,
+        groups: &[Group<S>],
+        tokens: Tokens<Self>,
+        row: usize,
+        sums: &mut [Sums],
+    );
 }
 
 /// One group of each of some tokens.
@@ -105,25 +116,37 @@ fn walk<A: Arithmetic, D: Decoder>(isa: Isa, first_group: usize, walks: &mut [Wa
 #[inline(always)]
 fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(simd: S, first_group: usize, walks: &mut [Walk<A>]) {
     let (block_bytes, group_bytes) = (PANEL * D::BYTES, PANEL * D::BYTES / D::GROUPS);
+    let (vectors, vector_bytes) = (VECTORS.min(PANEL / S::LANES), group_bytes * S::LANES / PANEL);
+    let mut decoded = [Group::scaled(simd, simd.float(0.0)); VECTORS];
     for index in 0..walks[0].panel.len() / block_bytes * D::GROUPS {
         let (start, group) = (index / D::GROUPS * block_bytes, index % D::GROUPS);
         for walk in walks.iter_mut() {
             let block = &walk.panel[start..][..block_bytes];
-            // A group's fields lie all over its block.
-            look_ahead(simd, &block[group * group_bytes..][..group_bytes], block_bytes);
             let tokens = Tokens { rows: walk.tokens, group: first_group + index };
-            for pass in 0..PANEL / S::LANES {
-                let row = pass * S::LANES;
-                A::accumulate::<S, D>(simd, &D::decode(Fields { simd, block, row }, group), tokens, row, walk.sums);
+            for vector in 0..PANEL / S::LANES {
+                // A group's fields lie all over its block.
+                look_ahead(simd, block, group * group_bytes + vector * vector_bytes, vector_bytes, block_bytes);
+                let row = vector * S::LANES;
+                let one = D::decode(Fields { simd, block, row }, group);
+                if vectors == 1 || tokens.rows.len() < MANY {
+                    A::accumulate::<S, D>(simd, &[one], tokens, row, walk.sums);
+                    continue;
+                }
+                decoded[vector % vectors] = one;
+                if vector % vectors == vectors - 1 {
+                    let first = row - (vectors - 1) * S::LANES;
+                    A::accumulate::<S, D>(simd, &decoded[..vectors], tokens, first, walk.sums);
+                }
             }
         }
     }
 }
 
-/// Asks for as much memory as `bytes` takes, at least `distance` further on.
+/// Asks for `len` bytes that lie at least `distance` past byte `at`. Long bursts of requests slow the core down, so
+/// callers spread them out.
 #[inline(always)]
-pub(super) fn look_ahead<S: Simd>(simd: S, bytes: &[u8], distance: usize) {
-    for line in 0..bytes.len().div_ceil(64) {
-        simd.prefetch(bytes.as_ptr().wrapping_add(distance.max(LOOKAHEAD) + 64 * line));
+pub(super) fn look_ahead<S: Simd>(simd: S, bytes: &[u8], at: usize, len: usize, distance: usize) {
+    for line in 0..len.div_ceil(64) {
+        simd.prefetch(bytes.as_ptr().wrapping_add(at + distance.max(LOOKAHEAD) + 64 * line));
     }
 }

@@ -49,6 +49,17 @@ const fn with_signs(levels: [i8; 8], divisor: i8) -> [i8; 16] {
     values
 }
 
+/// A loop that the compiler would not unroll, and so would send the codes through memory.
+macro_rules! each_run {
+    ($run:ident => $body:block) => {
+        each_run!($run => $body, 0 1 2 3)
+    };
+    ($run:ident => $body:block, $($number:literal)*) => {{$(
+        let $run: usize = $number;
+        $body
+    )*}};
+}
+
 impl<S: Simd> Group<S> {
     /// Sets eight codes. Only the top bit of each nibble of `signs` counts.
     #[inline(always)]
@@ -103,10 +114,10 @@ impl Decoder for Iq1S {
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
         let (simd, half) = (block.simd, block.item(34, 16, group));
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.125, half >> 12 & simd.word(7)));
-        for run in 0..4 {
+        each_run!(run => {
             let point = simd.gather(&IQ1_POINTS, joined(simd, block.word(2 + 4 * group), run, half >> (3 * run)));
             out.set_run(simd, run, point, half << 16 >> 31, IQ1_CODES);
-        }
+        });
         out
     }
 }
@@ -128,10 +139,10 @@ impl Decoder for Iq1M {
                 block.item(48, 2, 2 * group + half) | (block.half(52) >> (2 * group + half) & simd.word(1)) << 2;
             out.factors[half] = odd_multiple(simd, block.f16(54), 0.125, steps);
         }
-        for run in 0..4 {
+        each_run!(run => {
             let point = simd.gather(&IQ1_POINTS, joined(simd, block.word(4 * group), run, high >> (4 * run)));
             out.set_run(simd, run, point, high << (28 - 4 * run) >> 31, IQ1_CODES);
-        }
+        });
         out
     }
 }
@@ -148,9 +159,9 @@ impl Decoder for Iq2Xxs {
         let (simd, at) = (block.simd, 2 + 8 * group);
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.125, block.item(at + 4, 4, 7)));
         let signs = even_signs(simd, block.word(at + 4));
-        for run in 0..4 {
+        each_run!(run => {
             out.set_run(simd, run, block.entry(&IQ2_XXS_POINTS, at, run), signs << (3 - run), IQ2_CODES);
-        }
+        });
         out
     }
 }
@@ -167,10 +178,10 @@ impl Decoder for Iq2Xs {
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
         let (simd, low, word) = (block.simd, block.word(2 + 8 * group), block.word(6 + 8 * group));
         let (mut out, signs) = (nibble_factors(block, 66, group), even_signs(simd, word));
-        for run in 0..4 {
+        each_run!(run => {
             let point = simd.gather(&IQ2_XS_POINTS, joined(simd, low, run, word >> (28 + run)));
             out.set_run(simd, run, point, signs << (3 - run), IQ2_CODES);
-        }
+        });
         out
     }
 }
@@ -187,10 +198,10 @@ impl Decoder for Iq2S {
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
         let (simd, low, high) = (block.simd, block.word(2 + 4 * group), block.item(66, 8, group));
         let mut out = nibble_factors(block, 74, group);
-        for run in 0..4 {
+        each_run!(run => {
             let point = simd.gather(&IQ2_S_POINTS, joined(simd, low, run, high >> (2 * run)));
             out.set_run(simd, run, point, block.word(34 + 4 * group) << (3 - run), IQ2_CODES);
-        }
+        });
         out
     }
 }
@@ -207,11 +218,11 @@ impl Decoder for Iq3Xxs {
         let (simd, word) = (block.simd, 66 + 4 * group);
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.5, block.item(word, 4, 7)));
         let signs = even_signs(simd, block.word(word));
-        for run in 0..4 {
+        each_run!(run => {
             let (at, byte) = (2 + 8 * group + run / 2 * 4, run % 2 * 2);
             let points = block.entry(&IQ3_XXS_POINTS, at, byte) | block.entry(&IQ3_XXS_POINTS, at, byte + 1) << 4;
             out.set_run(simd, run, points, signs << (3 - run), IQ3_XXS_CODES);
-        }
+        });
         out
     }
 }
@@ -227,14 +238,14 @@ impl Decoder for Iq3S {
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
         let (simd, high) = (block.simd, block.item(66, 8, group));
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 1.0, block.item(106, 4, group)));
-        for run in 0..4 {
+        each_run!(run => {
             let (low, mut points) = (block.word(2 + 8 * group + run / 2 * 4), simd.word(0));
             for half in 0..2 {
                 let u = 2 * run + half;
                 points = points | simd.gather(&IQ3_S_POINTS, joined(simd, low, u % 4, high >> u)) << (4 * half);
             }
             out.set_run(simd, run, points, block.word(74 + 4 * group) << (3 - run), IQ3_S_CODES);
-        }
+        });
         out
     }
 }

@@ -16,6 +16,7 @@ const NIBBLES: u32 = 0x0F0F_0F0F;
 const SIGNS: u32 = 0x8080_8080;
 
 /// 32 columns of some rows. A value is `factor * (code - zero) + offset`.
+#[derive(Clone, Copy)]
 pub(crate) struct Group<S: Simd> {
     /// Unsigned bytes, in the order of the columns.
     pub codes: [S::Words; 8],
@@ -26,7 +27,7 @@ pub(crate) struct Group<S: Simd> {
 
 impl<S: Simd> Group<S> {
     #[inline(always)]
-    fn scaled(simd: S, factor: S::Floats) -> Self {
+    pub fn scaled(simd: S, factor: S::Floats) -> Self {
         Self { codes: [simd.word(0); 8], factors: [factor; 2], offsets: [simd.float(0.0); 2] }
     }
 }
