@@ -32,6 +32,7 @@ pub(crate) struct Cpu {
     pub isa: Isa,
     pool: Pool,
     scratch: RefCell<Option<HostBytes>>,
+    intermediate: RefCell<Option<HostBytes>>,
     arena: RefCell<Arena>,
     fault: Cell<Option<Fault>>,
 }
@@ -46,6 +47,7 @@ impl Cpu {
             isa,
             pool: Pool::new(threads),
             scratch: RefCell::new(None),
+            intermediate: RefCell::new(None),
             arena: RefCell::default(),
             fault: Cell::new(None),
         }
@@ -109,12 +111,12 @@ impl Cpu {
 
     /// The stream's scratch memory, with whatever the last op left in it. It grows and never shrinks.
     pub fn scratch<T: Pod>(&self, len: usize) -> Result<RefMut<'_, [T]>> {
-        let (mut scratch, bytes) = (self.scratch.borrow_mut(), len.saturating_mul(size_of::<T>()));
-        let memory = match scratch.take().filter(|memory| memory.len() >= bytes) {
-            Some(memory) => memory,
-            None => HostBytes::zeros(bytes)?,
-        };
-        Ok(RefMut::map(scratch, |scratch| bytemuck::cast_slice_mut(&mut scratch.insert(memory)[..bytes])))
+        lend(&self.scratch, len)
+    }
+
+    /// The same, for what one pass of an op hands to the next, while each has the scratch memory to itself.
+    pub fn intermediate(&self, len: usize) -> Result<RefMut<'_, [f32]>> {
+        lend(&self.intermediate, len)
     }
 
     /// Zeroed memory for a weight.
@@ -130,6 +132,15 @@ impl Cpu {
     pub fn take_fault(&self) -> Result<()> {
         self.fault.take().map_or(Ok(()), |fault| Err(Fault::error(fault as u32)))
     }
+}
+
+fn lend<T: Pod>(scratch: &RefCell<Option<HostBytes>>, len: usize) -> Result<RefMut<'_, [T]>> {
+    let (mut scratch, bytes) = (scratch.borrow_mut(), len.saturating_mul(size_of::<T>()));
+    let memory = match scratch.take().filter(|memory| memory.len() >= bytes) {
+        Some(memory) => memory,
+        None => HostBytes::zeros(bytes)?,
+    };
+    Ok(RefMut::map(scratch, |scratch| bytemuck::cast_slice_mut(&mut scratch.insert(memory)[..bytes])))
 }
 
 /// One of `count` nearly equal parts of a range.

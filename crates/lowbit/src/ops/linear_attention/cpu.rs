@@ -1,69 +1,73 @@
 //! A task takes one head through its tokens in order.
 
 use super::Problem;
+use crate::Result;
 use crate::cpu::Cpu;
-use crate::cpu::rows::{load, store, sum_pairs};
-use crate::{Result, View};
+use crate::cpu::math::exp;
+use crate::cpu::rows::{Rows, RowsMut, sum_pairs};
+use crate::cpu::simd::with_simd;
 
-/// Multiplications that are worth waking another thread for.
-const THREAD_WORK: usize = 1 << 17;
-
-struct Head {
-    index: [usize; 2],
-    /// A row for each channel of the values, and one for a further channel that is all ones.
-    state: Vec<f32>,
-    out: Vec<f32>,
-}
+/// The fewest multiplications that are worth a task.
+const LEAST_WORK: usize = 1 << 15;
 
 pub(super) fn run(cpu: &Cpu, Problem { q, k, v, mut state, mut out, causal }: Problem) -> Result<()> {
     let ([batch, heads, queries, d], keys, e) = (std::array::from_fn(|dim| q.shape()[dim]), k.shape()[2], v.shape()[3]);
-    let head = |i| Head { index: [i / heads, i % heads], state: vec![0.0; (e + 1) * d], out: Vec::new() };
-    let (mut tasks, before) = (Vec::from_iter((0..batch * heads).map(head)), state.as_ref().map(|state| state.view()));
-    cpu.run_chunks(&mut tasks, THREAD_WORK.div_ceil((queries + keys) * d * e), |_, tasks| {
-        for head in tasks {
-            let [i, j] = head.index;
-            if let Some(before) = &before {
-                head.state.chunks_mut(d).enumerate().for_each(|(row, sums)| load(before, &[i, j, row, 0], sums));
+    let ([q, k, v], state, out) = ([q, k, v].map(Rows::new), state.as_mut().map(RowsMut::new), RowsMut::new(&mut out));
+    let (isa, least) = (cpu.isa, LEAST_WORK / ((queries + keys) * d * e));
+    cpu.run_ranges(batch * heads, least, (e + 2) * d + e, |own, room| {
+        // A row for each channel of the values, and one for a further channel that is all ones.
+        let (sums, room) = room.split_at_mut((e + 1) * d);
+        let (features, values) = room.split_at_mut(d);
+        with_simd!(isa, _ => for [i, j] in own.map(|head| [head / heads, head % heads]) {
+            match &state {
+                // SAFETY: a head's state and output belong to this task alone.
+                Some(state) => unsafe {
+                    sums.chunks_mut(d).zip(0..).for_each(|(sums, row)| state.load_input(&None, [i, j, row, 0], sums));
+                },
+                None => sums.fill(0.0),
             }
-            let (mut features, mut values) = (vec![0.0; d], vec![1.0; e + 1]);
-            for token in 0..keys {
-                head.load_features(&k, token, &mut features);
-                load(&v, &[i, j, token, 0], &mut values[..e]);
-                head.absorb(&features, &values);
-                if causal {
-                    head.answer(&q, token, &mut features);
+            let mut absorbed = 0;
+            for query in 0..=queries {
+                while absorbed < if causal { keys.min(query + 1) } else { keys } {
+                    load_features(&k, [i, j, absorbed, 0], features);
+                    v.load([i, j, absorbed, 0], values);
+                    absorb(sums, features, values);
+                    absorbed += 1;
+                }
+                if query < queries {
+                    load_features(&q, [i, j, query, 0], features);
+                    answer(sums, features, values);
+                    // SAFETY: as above.
+                    unsafe { out.store([i, j, query, 0], values) };
                 }
             }
-            if !causal {
-                (0..queries).for_each(|token| head.answer(&q, token, &mut features));
+            if let Some(state) = &state {
+                // SAFETY: as above.
+                sums.chunks(d).zip(0..).for_each(|(sums, row)| unsafe { state.store([i, j, row, 0], sums) });
             }
-        }
-    });
-    for Head { index: [i, j], state: sums, out: values } in tasks {
-        values.chunks(e).enumerate().for_each(|(token, values)| store(&mut out, &[i, j, token, 0], values));
-        if let Some(state) = &mut state {
-            sums.chunks(d).enumerate().for_each(|(row, sums)| store(state, &[i, j, row, 0], sums));
-        }
-    }
-    Ok(())
+        });
+    })
 }
 
-impl Head {
-    fn load_features(&self, from: &View, token: usize, features: &mut [f32]) {
-        load(from, &[self.index[0], self.index[1], token, 0], features);
-        features.iter_mut().for_each(|x| *x = if *x > 0.0 { *x + 1.0 } else { x.exp() });
+#[inline(always)]
+fn load_features(from: &Rows<4>, at: [usize; 4], features: &mut [f32]) {
+    from.load(at, features);
+    for x in features {
+        *x = if *x > 0.0 { *x + 1.0 } else { exp(*x) };
     }
+}
 
-    fn absorb(&mut self, features: &[f32], values: &[f32]) {
-        for (sums, value) in self.state.chunks_mut(features.len()).zip(values) {
-            sums.iter_mut().zip(features).for_each(|(sum, feature)| *sum += value * feature);
-        }
+#[inline(always)]
+fn absorb(sums: &mut [f32], features: &[f32], values: &[f32]) {
+    for (sums, value) in sums.chunks_exact_mut(features.len()).zip(values.iter().chain(&[1.0])) {
+        sums.iter_mut().zip(features).for_each(|(sum, feature)| *sum += value * feature);
     }
+}
 
-    fn answer(&mut self, q: &View, token: usize, features: &mut [f32]) {
-        self.load_features(q, token, features);
-        let mut products = self.state.chunks(features.len()).map(|sums| sum_pairs(sums, features, |a, b| a * b));
-        let total = products.next_back().expect("the state has a last row");
-        self.out.extend(products.map(|product| if total == 0.0 { 0.0 } else { product / total }));
+#[inline(always)]
+fn answer(sums: &[f32], features: &[f32], out: &mut [f32]) {
+    let total = sum_pairs(&sums[out.len() * features.len()..], features, |a, b| a * b);
+    for (out, sums) in out.iter_mut().zip(sums.chunks_exact(features.len())) {
+        *out = if total == 0.0 { 0.0 } else { sum_pairs(sums, features, |a, b| a * b) / total };
     }
 }

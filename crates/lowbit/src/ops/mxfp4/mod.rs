@@ -61,7 +61,7 @@ pub fn mxfp4_encode<'a>(
     let (grid, codes, scales) = (Grid::mxfp4(rule), codes.rows(OP)?, scales.rows(OP)?);
     match &stream.queue {
         _ if shape.contains(&0) => Ok(()),
-        Queue::Cpu(_) => cpu::run(rows, grid, codes, scales),
+        Queue::Cpu(cpu) => cpu::run(cpu, rows, grid, codes, scales),
         Queue::Gpu(queue) => gpu::run(queue, rows, grid, codes, scales),
     }
 }
