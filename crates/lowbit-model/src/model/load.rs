@@ -163,11 +163,11 @@ impl<'a> Loader<'a> {
         self.present(names).chunk_by(|a, b| self.are_one(a, b)).map(product).collect::<Result<_>>().map(Projection)
     }
 
-    /// A gate and an up projection. On a GPU a gated product saves a launch, where they can be one.
+    /// A gate and an up projection. A gated product saves a pass, where they can be one.
     fn expansion(&self, names: &[String]) -> Result<Projection> {
         let &[gate, up] = &self.present(names)[..] else { return self.projection(names) };
         let is_plain = self.are_one(gate, up) && !self.has_bias(gate) && gate.slot.shape[0].is_multiple_of(8);
-        if !is_plain || self.stream.device().kind() == DeviceKind::Cpu {
+        if !is_plain {
             return self.projection(names);
         }
         let weight = Weight::load_gated(self.stream, self.read(gate)?.data()?, self.read(up)?.data()?)?;

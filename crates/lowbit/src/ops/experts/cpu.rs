@@ -4,13 +4,12 @@ use arrayvec::ArrayVec;
 
 use super::Operands;
 use crate::Result;
-use crate::cpu::math::gated;
 use crate::cpu::simd::with_simd;
 use crate::cpu::{Cpu, Writer};
 use crate::error::Fault;
 use crate::ops::linear::cpu::{Product, Source, Sums, TILE, Tile};
+use crate::weight::MAX_EXPERTS;
 use crate::weight::cpu::{PANEL, Packed};
-use crate::weight::{GATE_RUN, MAX_EXPERTS};
 
 /// Routes that are sorted at a time.
 const BATCH: usize = 4096;
@@ -45,25 +44,16 @@ pub(super) fn run(
         let write = |first_token: usize, row: usize, sums: &mut [Sums]| {
             let (row, len) = if experts.gated { (row / 2, PANEL / 2) } else { (row, PANEL) };
             let len = len.min(experts.rows() - row);
-            with_simd!(isa, _ => for (token, Sums(sums)) in (first_token..).zip(sums) {
+            with_simd!(isa, _ => for (token, sums) in (first_token..).zip(sums) {
                 if experts.gated {
-                    gate(sums);
+                    sums.gate();
                 }
                 // SAFETY: a route has one expert, whose product hands over its sums for each row once.
-                unsafe { y.write(route(token) * to[0] + row * to[1], to[1], &sums[..len]) };
+                unsafe { y.write(route(token) * to[0] + row * to[1], to[1], &sums.0[..len]) };
             });
         };
         let (x_rows, row_of) = (first / fan_out..batch.end.div_ceil(fan_out), |token| route(token) / fan_out);
         Product { weight, x, x_rows, tiles: &tiles, panels, row_of: &row_of, write: &write }.run(cpu, int8)?;
     }
     Ok(())
-}
-
-/// Leaves `silu(gate) * up` in the first half of a panel's sums.
-#[inline(always)]
-fn gate(sums: &mut [f32; PANEL]) {
-    let [[a, up_a], [b, up_b]]: [[[f32; GATE_RUN]; 2]; 2] = bytemuck::cast(*sums);
-    for ((out, gate), up) in sums.iter_mut().zip([a, b].as_flattened()).zip([up_a, up_b].as_flattened()) {
-        *out = gated(*gate, *gate) * up;
-    }
 }

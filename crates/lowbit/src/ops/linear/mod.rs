@@ -65,6 +65,8 @@ pub(crate) struct Operands<'a> {
     pub x: Input<'a>,
     pub y: ViewMut<'a>,
     pub bias: Option<View<'a>>,
+    /// Whether the weight has two rows for each column of `y`.
+    pub gated: bool,
     /// Whether the activations are encoded to int8.
     pub int8: bool,
 }
@@ -212,10 +214,8 @@ fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Produ
         Queue::Gpu(queue) => gpu::run(queue, parts, x, production, y),
         Queue::Cpu(_) => parts.iter().try_for_each(|part| {
             let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
-            let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
-            let product =
-                |y: ViewMut| part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, int8 }));
-            if part.linear.gated { gated::on_cpu(stream, y, product) } else { product(y) }
+            let (y, &Linear { bias, gated, .. }) = (part.columns(&mut y)?, part.linear);
+            part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, gated, int8 }))
         }),
     }
 }

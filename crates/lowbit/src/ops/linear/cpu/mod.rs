@@ -22,7 +22,7 @@ pub(crate) use source::{Source, encode, encoded_bytes};
 
 use super::Operands;
 use crate::Result;
-use crate::cpu::simd::Isa;
+use crate::cpu::simd::{Isa, with_simd};
 use crate::cpu::{Cpu, Reader, Writer, part};
 use crate::weight::cpu::decoders::GROUP;
 use crate::weight::cpu::{PANEL, Packed};
@@ -39,20 +39,24 @@ const LEAST_PRODUCTS: usize = 1 << 15;
 /// Each task starts its streams cold. So with few tokens a thread has one, unless each can have this many products.
 const STREAMED_PRODUCTS: usize = 1 << 20;
 
-pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, int8, .. }: Operands) -> Result<()> {
-    let (tokens, to) = (y.shape()[0], [y.strides()[0], y.strides()[1]]);
+pub(super) fn run(cpu: &Cpu, weight: &Packed, Operands { x, mut y, bias, gated, int8 }: Operands) -> Result<()> {
+    let (isa, [tokens, n], to) = (cpu.isa, [y.shape()[0], y.shape()[1]], [y.strides()[0], y.strides()[1]]);
     let (x, y, bias) = (Source::new(&x), Writer::new(&mut y), bias.map(|bias| (Reader::new(&bias), bias.strides()[0])));
     let write = |first_token: usize, row: usize, sums: &mut [Sums]| {
-        let len = PANEL.min(weight.rows - row);
+        let (row, len) = if gated { (row / 2, PANEL / 2) } else { (row, PANEL) };
+        let len = len.min(n - row);
         if let Some((bias, stride)) = bias {
             let mut values = [0.0; PANEL];
             bias.read(row * stride, stride, &mut values[..len]);
             sums.iter_mut().for_each(|sums| sums.0.iter_mut().zip(values).for_each(|(sum, bias)| *sum += bias));
         }
-        for (token, sums) in (first_token..).zip(sums) {
+        with_simd!(isa, _ => for (token, sums) in (first_token..).zip(sums) {
+            if gated {
+                sums.gate();
+            }
             // SAFETY: a product hands over each token's sums for each row once.
             unsafe { y.write(token * to[0] + row * to[1], to[1], &sums.0[..len]) };
-        }
+        });
     };
     for first in (0..tokens).step_by(BATCH) {
         let x_rows = first..tokens.min(first + BATCH);

@@ -3,7 +3,9 @@
 use bytemuck::Pod;
 
 use crate::Format;
+use crate::cpu::math::gated;
 use crate::cpu::simd::{Isa, Simd, with_simd};
+use crate::weight::GATE_RUN;
 use crate::weight::cpu::decoders::wide::Wide;
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group, k, lattice, small};
 use crate::weight::cpu::{Fields, MAX_BLOCK, PANEL, Packed};
@@ -23,6 +25,15 @@ pub(crate) struct Sums(pub [f32; PANEL]);
 
 impl Sums {
     pub const ZERO: Self = Self([0.0; PANEL]);
+
+    /// For a gated weight, leaves `silu(gate) * up` in the first half.
+    #[inline(always)]
+    pub fn gate(&mut self) {
+        let [[a, up_a], [b, up_b]]: [[[f32; GATE_RUN]; 2]; 2] = bytemuck::cast(self.0);
+        for ((out, gate), up) in self.0.iter_mut().zip([a, b].as_flattened()).zip([up_a, up_b].as_flattened()) {
+            *out = gated(*gate, *gate) * up;
+        }
+    }
 }
 
 /// A group of one token's activations, in the form that one kind of arithmetic takes.
