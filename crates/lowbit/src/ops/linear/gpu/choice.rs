@@ -146,6 +146,7 @@ mod tests {
 
     use crate::{Activations, DType, Device, Format, Linear, Tensor, Weight};
 
+    /// A survey lists all that its architecture was ever asked for, so no two tests of this crate share one.
     fn kernels(arch: &str, format: Format, activations: Activations, [m, n, k]: [usize; 3]) -> Vec<&'static str> {
         let gpu = Gpu::survey(arch).unwrap();
         let stream = Device(Some(gpu.clone())).stream().unwrap();
@@ -158,16 +159,16 @@ mod tests {
 
     #[test]
     fn a_deep_dense_weight_of_few_rows_is_split_among_blocks() {
-        for arch in ["sm_80", "gfx950", "gfx1201"] {
+        for (arch, m) in [("sm_86", 1), ("sm_89", 64), ("gfx90a", 64)] {
             let of = |shape| kernels(arch, Format::Bf16, Activations::Native, shape);
-            assert!([1, 64].iter().all(|&m| of([m, 32, 5120]).contains(&"Skinny")), "{arch}");
-            assert_eq!(of([1, 4096, 5120]), ["Portable"], "{arch}");
+            assert_eq!(of([m, 4096, 5120]), ["Portable"], "{arch}");
+            assert!(of([m, 32, 5120]).contains(&"Skinny"), "{arch}");
         }
     }
 
     #[test]
     fn a_small_mxfp4_product_is_one_launch_and_a_large_one_encodes_once() {
-        for arch in ["sm_80", "sm_90a", "gfx950", "gfx1201"] {
+        for arch in ["sm_100", "gfx950", "gfx1201"] {
             let of = |shape| kernels(arch, Format::Mxfp4, Activations::Mxfp4, shape);
             assert_eq!(of([16, 2880, 512]).len(), 1, "{arch}");
             assert!(of([256, 3072, 1536]).contains(&"Stage"), "{arch}");

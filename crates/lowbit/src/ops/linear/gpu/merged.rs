@@ -90,7 +90,7 @@ mod tests {
 
     #[test]
     fn queries_keys_and_values_of_two_formats_are_one_launch() {
-        for (arch, kernel) in [("sm_90a", "MergedDecode"), ("sm_80", "MergedPortable"), ("gfx942", "MergedPortable")] {
+        for (arch, kernel) in [("sm_90a", "MergedDecode"), ("sm_75", "MergedPortable"), ("gfx942", "MergedPortable")] {
             let gpu = Gpu::survey(arch).unwrap();
             let stream = Device(Some(gpu.clone())).stream().unwrap();
             // SAFETY: a survey runs no kernel.
