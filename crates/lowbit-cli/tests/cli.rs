@@ -69,6 +69,20 @@ fn run_stops_at_the_end_of_the_context() {
 }
 
 #[test]
+fn a_warmed_folder_runs_a_model_with_no_compiler() {
+    let dir = workspace();
+    let run = |folder| {
+        let mut command = lowbit(dir.path(), "run q.gguf --device sim:gfx942 --raw -p hello -n 3");
+        command.env("LOWBIT_CACHE", folder).env("LOWBIT_CLANG", "absent").output().unwrap()
+    };
+    let cold = run("empty");
+    assert!(!cold.status.success() && String::from_utf8_lossy(&cold.stderr).contains("lowbit warm"), "{cold:?}");
+    assert!(succeed(dir.path(), "warm q.gguf --arch SIM:gfx942 --ctx 8 --out warm").0.contains("kernels for"));
+    let warm = run("warm");
+    assert!(warm.status.success() && !warm.stdout.is_empty(), "{warm:?}");
+}
+
+#[test]
 fn a_closed_pipe_ends_a_command_quietly() {
     let dir = workspace();
     for args in ["run q.gguf --device cpu -p hello", "inspect q.gguf", "devices"] {

@@ -26,6 +26,9 @@ pub enum Error {
     /// The compiler refused a kernel.
     #[error("cannot compile {kernel} for {target}:\n{log}")]
     Compile { kernel: String, target: String, log: String },
+    /// Compiled kernels cannot be saved.
+    #[error("cannot write in {}: {reason}", path.display())]
+    Write { path: std::path::PathBuf, reason: String },
     /// A kernel's `Shared` does not fit in a block.
     #[error("{kernel} needs {needed} bytes of shared memory, and {arch} has {limit} a block")]
     SharedMemory { kernel: String, arch: &'static str, needed: usize, limit: usize },

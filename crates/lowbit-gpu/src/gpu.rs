@@ -60,7 +60,7 @@ enum DeviceId {
     Cuda(usize),
     Hip(usize),
     Sim(&'static Arch),
-    Survey(&'static Arch),
+    Survey(&'static Arch, u32),
 }
 
 impl Gpu {
@@ -95,7 +95,11 @@ impl Gpu {
     ///
     /// It compiles nothing, its work does nothing, and its memory reads as zeros.
     pub fn survey(arch: &str) -> Result<Self> {
-        Self::open(DeviceId::Survey(Arch::named(arch)?))
+        Arch::named(arch).and_then(|arch| Self::survey_with(arch, arch.typical_units))
+    }
+
+    pub(crate) fn survey_with(arch: &'static Arch, units: u32) -> Result<Self> {
+        Self::open(DeviceId::Survey(arch, units))
     }
 
     fn open(id: DeviceId) -> Result<Self> {
@@ -109,7 +113,7 @@ impl Gpu {
             DeviceId::Cuda(ordinal) => cuda::open(ordinal)?,
             DeviceId::Hip(ordinal) => hip::open(ordinal)?,
             DeviceId::Sim(arch) => sim::open(arch)?,
-            DeviceId::Survey(arch) => survey::open(arch),
+            DeviceId::Survey(arch, units) => survey::open(arch, units),
         };
         let backend = &*Box::leak(backend);
         let pool = match env::var("LOWBIT_POOL") {
@@ -133,7 +137,7 @@ impl Gpu {
             DeviceId::Cuda(_) => Driver::Cuda,
             DeviceId::Hip(_) => Driver::Hip,
             DeviceId::Sim(_) => Driver::Sim,
-            DeviceId::Survey(_) => Driver::Survey,
+            DeviceId::Survey(..) => Driver::Survey,
         }
     }
 
@@ -141,7 +145,7 @@ impl Gpu {
     pub fn ordinal(&self) -> usize {
         match self.device.id {
             DeviceId::Cuda(ordinal) | DeviceId::Hip(ordinal) => ordinal,
-            DeviceId::Sim(_) | DeviceId::Survey(_) => 0,
+            DeviceId::Sim(_) | DeviceId::Survey(..) => 0,
         }
     }
 
@@ -234,7 +238,7 @@ impl fmt::Display for Device {
             DeviceId::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
             DeviceId::Hip(ordinal) => write!(f, "hip:{ordinal}"),
             DeviceId::Sim(arch) => write!(f, "sim:{}", arch.name),
-            DeviceId::Survey(arch) => write!(f, "survey:{}", arch.name),
+            DeviceId::Survey(arch, _) => write!(f, "survey:{}", arch.name),
         }
     }
 }

@@ -7,6 +7,7 @@
 mod arch;
 mod args;
 mod blas;
+mod collective;
 mod compile;
 mod driver;
 mod error;
@@ -26,7 +27,8 @@ pub use args::{ArgsDecl, In, KernelArgs, Out};
 #[doc(hidden)]
 pub use args::{Field, FieldDecl, FieldType};
 pub use blas::{BlasMatrix, BlasProduct, BlasType};
-pub use compile::{Compiled, cache_folder, compile, compile_with_hiprtc};
+pub use collective::{Group, GroupId, Summand};
+pub use compile::{Compiled, Target, cache_folder, compile, compile_with_hiprtc};
 pub use error::{Error, Result};
 pub use gpu::{Driver, Gpu, WaveOrder};
 pub use graph::Graph;

@@ -227,7 +227,7 @@ impl Stream {
     }
 
     /// The address of a range, which is not reused until this stream, or the graph it is capturing, is done with it.
-    fn touch(&self, buffer: &Buffer, offset: usize, bytes: usize) -> Result<u64> {
+    pub(crate) fn touch(&self, buffer: &Buffer, offset: usize, bytes: usize) -> Result<u64> {
         self.gpu.device.check_owns("the buffer", buffer.gpu().device)?;
         let address = buffer.address_of(offset, bytes)?;
         match &mut *self.capture.borrow_mut() {
@@ -256,7 +256,7 @@ impl Drop for Stream {
             tracing::warn!(%error, "a stream was dropped with an error that nobody had read");
         }
         // SAFETY: the work has ended, and `enter` makes the device current.
-        let end = |session: Session| self.timeline.queue.enter(&mut || unsafe { session.end() });
+        let end = |session: Session| self.gpu.device.backend.enter(&mut || unsafe { session.end() });
         if let Some(Err(error)) = self.blas.take().map(end) {
             tracing::debug!(%error, "cannot destroy a handle of the BLAS library");
         }

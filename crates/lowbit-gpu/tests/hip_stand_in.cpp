@@ -284,3 +284,4 @@ hiprtcResult hiprtcGetCode(hiprtcProgram program, char* code) { return program->
 hiprtcResult hiprtcDestroyProgram(hiprtcProgram* program) { return delete *program, HIPRTC_SUCCESS; }
 
 #include "hipblaslt_stand_in.cpp"
+#include "rccl_stand_in.cpp"

@@ -22,13 +22,18 @@ pub mod check;
 mod cpu;
 mod device;
 mod error;
+mod group;
 mod ops;
+#[cfg(feature = "diagnostics")]
+#[doc(hidden)]
+pub mod rehearsal;
 mod stream;
 mod tensor;
 mod weight;
 
 pub use device::{Device, DeviceKind};
 pub use error::{Error, Result};
+pub use group::Group;
 pub use half::{bf16, f16};
 pub use lowbit_formats::paro::Rotation as RotationData;
 pub use lowbit_formats::{Format, TensorData};

@@ -11,6 +11,7 @@ mod perplexity;
 mod quantize;
 mod run;
 mod tune;
+mod warm;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -22,6 +23,7 @@ pub enum Command {
     Inspect(inspect::Args),
     Bench(bench::Args),
     Tune(tune::Args),
+    Warm(warm::Args),
     Check(check::Args),
     Devices(devices::Args),
 }
@@ -37,6 +39,7 @@ impl Command {
             Self::Inspect(args) => inspect::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Tune(args) => tune::run(args),
+            Self::Warm(args) => warm::run(args),
             Self::Check(args) => check::run(args),
             Self::Devices(args) => devices::run(args),
         }

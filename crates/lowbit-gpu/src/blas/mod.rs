@@ -82,7 +82,7 @@ impl Stream {
         self.take_refusal()?;
         let (Some(library), Some(stream)) = (search::library(self.gpu())?, self.handle()) else { return Ok(false) };
         let (mut session, mut chosen) = (self.blas.borrow_mut(), None);
-        self.timeline.queue.enter(&mut || {
+        self.gpu().device.backend.enter(&mut || {
             let session = match &mut *session {
                 Some(session) => session,
                 empty => empty.insert(Session::new(library)?),
@@ -102,7 +102,7 @@ impl Stream {
         let (what, [of_a, of_b, of_out]) = (descriptors.operation, descriptors.layouts);
         let (a, b, out) = (a.0, b.0, out.0);
         // SAFETY: the caller's promise, and the algorithm was proposed for this product with this much workspace.
-        self.timeline.queue.enter(&mut || unsafe {
+        self.gpu().device.backend.enter(&mut || unsafe {
             call!(
                 library,
                 Matmul(

@@ -3,10 +3,9 @@
 //! An entry is a checksum of the rest (seeded by the key), the length of the log, the log and the binary.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use super::{Output, variable};
@@ -35,6 +34,10 @@ impl Cache {
         Some(Self { directory: cache_folder()? })
     }
 
+    pub fn at(directory: &Path) -> Self {
+        Self { directory: directory.into() }
+    }
+
     pub fn load(&self, key: u128) -> Option<Output> {
         let entry = fs::read(self.path(key)).ok()?;
         let (sum, body) = entry.split_first_chunk()?;
@@ -50,7 +53,8 @@ impl Cache {
     pub fn store(&self, key: u128, output: &Output) -> io::Result<()> {
         let body = [&(output.log.len() as u64).to_le_bytes(), output.log.as_bytes(), &output.binary].concat();
         fs::create_dir_all(&self.directory)?;
-        let mut file = NamedTempFile::new_in(&self.directory)?;
+        // With the usual permissions, not a temporary file's, so that another user can run from the folder.
+        let mut file = tempfile::Builder::new().make_in(&self.directory, |path| fs::File::create_new(path))?;
         file.write_all(&checksum(key, &body))?;
         file.write_all(&body)?;
         file.persist(self.path(key))?;

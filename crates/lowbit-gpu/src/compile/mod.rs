@@ -1,5 +1,6 @@
 //! From a template and its parameters to a binary, through the disk cache.
 
+mod ahead;
 mod cache;
 mod clang;
 mod hiprtc;
@@ -11,6 +12,7 @@ mod unit;
 
 use std::time::Instant;
 
+pub use self::ahead::Target;
 use self::cache::Cache;
 pub use self::cache::cache_folder;
 use self::clang::Clang;
@@ -23,11 +25,7 @@ use crate::{Arch, Error, Param, Result, Template};
 
 /// Compiles a kernel for a card, which need not be present. NVIDIA's targets need NVRTC, and AMD's need clang.
 pub fn compile(arch: &Arch, template: &'static Template, params: &[Param]) -> Result<Compiled> {
-    let toolchain = match arch.family {
-        Family::Nvidia => Toolchain::Nvrtc,
-        Family::Cdna | Family::Rdna => Toolchain::ClangAmd,
-    };
-    Ok(toolchain.kernel(arch, template, params)?.0)
+    Ok(Toolchain::without_card(arch).kernel(arch, template, params)?.0)
 }
 
 /// Compiles a kernel as the HIP driver would, with ROCm's own compiler.
@@ -122,16 +120,23 @@ pub(crate) enum Toolchain {
 }
 
 impl Toolchain {
+    fn without_card(arch: &Arch) -> Self {
+        match arch.family {
+            Family::Nvidia => Self::Nvrtc,
+            Family::Cdna | Family::Rdna => Self::ClangAmd,
+        }
+    }
+
     pub fn kernel(self, arch: &Arch, template: &Template, params: &[Param]) -> Result<(Compiled, Origin)> {
-        let (compiler, flags): (&dyn Compiler, _) = match self {
-            Self::Nvrtc => Nvrtc::get(arch).map(|nvrtc| (nvrtc as _, nvrtc.flags(arch)))?,
-            Self::Hiprtc => Hiprtc::get(arch).map(|hiprtc| (hiprtc as _, hiprtc.flags(arch)))?,
-            Self::ClangAmd => (Clang::get()?, clang::amd_flags(arch)),
-            Self::Simulator => (Clang::get()?, clang::simulated_kernel_flags()),
+        let compiler = || match self {
+            Self::Nvrtc => Nvrtc::get(arch).map(|nvrtc| (nvrtc as _, nvrtc.flags(arch))),
+            Self::Hiprtc => Hiprtc::get(arch).map(|hiprtc| (hiprtc as _, hiprtc.flags(arch))),
+            Self::ClangAmd => Clang::get().map(|clang| (clang as _, clang::amd_flags(arch))),
+            Self::Simulator => Clang::get().map(|clang| (clang as _, clang::simulated_kernel_flags())),
         };
         let kernel = template.instance(params);
         let source = unit::kernel(self, arch, template, &kernel);
-        let (output, origin) = build(compiler, &source, &flags, &kernel, arch.name)?;
+        let (output, origin) = build(compiler, &source, &kernel, arch.name)?;
 
         let shape = Shape::read(&output.binary).ok_or_else(|| Error::Compile {
             kernel: kernel.clone(),
@@ -149,26 +154,37 @@ impl Toolchain {
     }
 }
 
+const HOST: &str = "the host";
+
 /// The shared library that schedules and checks every simulated kernel.
 pub(crate) fn simulator_library() -> Result<Vec<u8>> {
-    let (source, flags) = (unit::simulator_library(), clang::simulator_library_flags());
-    Ok(build(Clang::get()?, &source, &flags, "the simulator", "the host")?.0.binary)
+    let compiler = || Clang::get().map(|clang| (clang as _, clang::simulator_library_flags()));
+    Ok(build(compiler, &unit::simulator_library(), "the simulator", HOST)?.0.binary)
 }
 
+/// `compiler` finds one and gives its flags, unless the source was compiled ahead of time.
 fn build(
-    compiler: &dyn Compiler,
+    compiler: impl FnOnce() -> Result<(&'static dyn Compiler, Vec<String>)>,
     source: &str,
-    flags: &[String],
     what: &str,
     target: &str,
 ) -> Result<(Output, Origin)> {
     let cache = Cache::of_user();
+    if let Some(output) = cache.as_ref().and_then(|cache| cache.load(ahead::key(source, target))) {
+        return Ok((output, Origin::Cache));
+    }
+    let (compiler, flags) = compiler().map_err(|error| match error {
+        Error::NoCompiler(why) if variable("LOWBIT_CACHE").is_some() => {
+            Error::NoCompiler(format!("{why}. Nor does LOWBIT_CACHE hold {what} from `lowbit warm` for {target}"))
+        }
+        error => error,
+    })?;
     let key = cache::key([compiler.version(), source].into_iter().chain(flags.iter().map(String::as_str)));
     if let Some(output) = cache.as_ref().and_then(|cache| cache.load(key)) {
         return Ok((output, Origin::Cache));
     }
     let start = Instant::now();
-    let output = compiler.run(source, flags).map_err(|log| Error::Compile {
+    let output = compiler.run(source, &flags).map_err(|log| Error::Compile {
         kernel: what.into(),
         target: target.into(),
         log,

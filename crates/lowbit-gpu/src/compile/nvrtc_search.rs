@@ -25,6 +25,7 @@ const IN_PACKAGES: &[&str] = &[
     "nvidia/cuda_nvrtc/bin",
     "nvidia/cublas/lib",
     "nvidia/cublas/bin",
+    "nvidia/nccl/lib",
 ];
 
 /// The newest usable release whose major number is at most `limit`.
@@ -78,7 +79,10 @@ fn file_name(major: i32) -> String {
 fn installations() -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(variable);
     let prefixes = named.chain(below(Path::new("/"), &["usr/local/cuda", "usr/local/cuda-*", "opt/cuda"]));
-    let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
+    // An environment that is not activated shows only in the path of its program, `ROOT/bin/python`.
+    let own = env::args_os().next().and_then(|program| Some(Path::new(&program).parent()?.parent()?.to_owned()));
+    let own = own.and_then(|root| std::path::absolute(root).ok());
+    let environments = own.into_iter().chain(["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable));
     let packages = environments.flat_map(|root| below(&root, &["lib/python*/site-packages", "Lib/site-packages"]));
     let wheels = packages.flat_map(|packages| below(&packages, IN_PACKAGES));
     prefixes.flat_map(|prefix| below(&prefix, IN_PREFIX)).chain(wheels).collect()

@@ -75,6 +75,11 @@ pub(crate) trait Backend: Send + Sync {
         None
     }
 
+    /// Runs another library's calls with the device current, and with what a capture would forbid allowed.
+    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        work()
+    }
+
     /// `None` if the device has no bulk copies.
     fn tensor_map(&self, _spec: &TensorMapSpec) -> Option<Result<TensorMap>> {
         None
@@ -115,11 +120,6 @@ pub(crate) trait Queue: Send + Sync {
     /// The vendor's handle, if there is one.
     fn handle(&self) -> Option<usize> {
         None
-    }
-
-    /// Runs another library's calls with the device current, and with what a capture would forbid allowed.
-    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        work()
     }
 
     /// Whether it is borrowed, and is being captured.

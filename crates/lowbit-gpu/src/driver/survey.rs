@@ -16,10 +16,9 @@ struct Survey {
 
 struct Idle;
 
-pub(crate) fn open(arch: &'static Arch) -> (Box<dyn Backend>, Description) {
+pub(crate) fn open(arch: &'static Arch, units: u32) -> (Box<dyn Backend>, Description) {
     let name = format!("survey of {}", arch.name);
-    let description =
-        Description { name, release: None, arch, units: arch.typical_units, toolchain: None, guard_bytes: 0 };
+    let description = Description { name, release: None, arch, units, toolchain: None, guard_bytes: 0 };
     (Box::new(Survey { next_address: AtomicU64::new(256) }), description)
 }
 

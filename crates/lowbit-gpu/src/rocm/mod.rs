@@ -87,8 +87,8 @@ impl Rocm {
     }
 }
 
-fn open(path: &Path) -> Result<Library, String> {
-    // SAFETY: the initialisers of ROCm's libraries have no preconditions.
+pub(crate) fn open(path: &Path) -> Result<Library, String> {
+    // SAFETY: the initialisers of the vendors' libraries have no preconditions.
     let library = unsafe { Library::new(path) };
     library.map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string()).inspect_err(|why| {
         tracing::trace!("cannot load {}: {why}", path.display());

@@ -137,7 +137,8 @@ impl Session<'_> {
         })
     }
 
-    fn truncate(&mut self, len: usize) {
+    /// Keeps the first `len` tokens. Nothing can be sampled until more are added.
+    pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
         self.predicted = false;
     }

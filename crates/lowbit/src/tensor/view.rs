@@ -145,7 +145,7 @@ macro_rules! common_to_views {
             }
 
             /// The buffer and the first element's byte offset. The caller has checked the device.
-            fn place(&self) -> (&'a Buffer, usize) {
+            pub(crate) fn place(&self) -> (&'a Buffer, usize) {
                 let Memory::Gpu(buffer) = self.memory else { unreachable!("the view is on the host") };
                 (buffer, self.layout.offset() * self.dtype.size())
             }

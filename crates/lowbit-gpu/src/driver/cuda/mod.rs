@@ -129,6 +129,10 @@ impl Backend for Cuda {
         Some(Box::new(queue::Stream { cuda: self, handle: ptr::with_exposed_provenance_mut(handle), borrowed: true }))
     }
 
+    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.context.run_aside(work)
+    }
+
     fn tensor_map(&self, spec: &TensorMapSpec) -> Option<Result<TensorMap>> {
         use sys::CUtensorMapDataType::*;
         use sys::CUtensorMapSwizzle::*;

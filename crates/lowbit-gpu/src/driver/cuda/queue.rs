@@ -133,10 +133,6 @@ impl Queue for Stream {
         Some(self.handle.expose_provenance())
     }
 
-    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        self.cuda.context.run_aside(work)
-    }
-
     fn is_captured_by_owner(&self) -> Result<bool> {
         let idle = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = idle;

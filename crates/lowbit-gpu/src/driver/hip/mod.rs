@@ -120,6 +120,10 @@ impl Backend for Card {
         Ok(Box::new(queue::Stream::new(*self)?))
     }
 
+    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        self.run_aside(|_| work())
+    }
+
     unsafe fn borrow_queue(&'static self, handle: usize) -> Option<Box<dyn Queue>> {
         Some(Box::new(queue::Stream { card: *self, handle: sys::Handle(handle), borrowed: true }))
     }

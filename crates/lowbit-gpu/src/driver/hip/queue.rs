@@ -99,10 +99,6 @@ impl Queue for Stream {
         Some(self.handle.0)
     }
 
-    fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        self.card.run_aside(|_| work())
-    }
-
     fn is_captured_by_owner(&self) -> Result<bool> {
         let mut status = sys::hipStreamCaptureStatusNone;
         // The default stream cannot be captured.

@@ -17,7 +17,7 @@ use crate::compile::{Compiled, Toolchain};
 use crate::{Arch, Error, Result, WaveOrder};
 
 /// Few, so that small tests reach the paths that share work among units.
-const UNITS: u32 = 4;
+pub(crate) const UNITS: u32 = 4;
 const GUARD_BYTES: usize = 4096;
 /// NaN in every float type.
 const POISON: u8 = 0xFF;

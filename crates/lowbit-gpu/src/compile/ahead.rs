@@ -1,0 +1,56 @@
+//! Kernels for a machine that has no compiler. They lie in its cache's folder, under keys that name none.
+
+use std::path::Path;
+
+use super::cache::{self, Cache};
+use super::{Output, Toolchain, simulator_library, unit};
+use crate::driver::sim;
+use crate::{Arch, Error, Gpu, Instance, Result};
+
+pub(super) fn key(source: &str, target: &str) -> u128 {
+    cache::key(["ahead of time", target, source])
+}
+
+/// A kind of card, or a simulated one, to compile for.
+#[derive(Clone, Copy)]
+pub struct Target {
+    arch: &'static Arch,
+    toolchain: Toolchain,
+}
+
+impl Target {
+    /// From an architecture as a card would report it, or `sim:` and an architecture.
+    pub fn named(name: &str) -> Result<Self> {
+        let name = name.trim().to_ascii_lowercase();
+        if let Some(arch) = name.strip_prefix("sim:") {
+            return Ok(Self { arch: Arch::named(arch)?, toolchain: Toolchain::Simulator });
+        }
+        let sibling = |error| Arch::named(&format!("{name}a")).ok().or(Arch::of_amd_card(&name)).ok_or(error);
+        let arch = Arch::named(&name).or_else(sibling)?;
+        Ok(Self { arch, toolchain: Toolchain::without_card(arch) })
+    }
+
+    /// Like [`Gpu::survey`]. Kernels are chosen by the number of compute units too.
+    pub fn survey(self, units: Option<u32>) -> Result<Gpu> {
+        let typical = if self.toolchain == Toolchain::Simulator { sim::UNITS } else { self.arch.typical_units };
+        Gpu::survey_with(self.arch, units.unwrap_or(typical).max(1))
+    }
+
+    /// Compiles a kernel into `folder`.
+    pub fn save(self, Instance { template, params }: &Instance, folder: &Path) -> Result<()> {
+        let store = |source: &str, target, output: &Output| {
+            let stored = Cache::at(folder).store(key(source, target), output);
+            stored.map_err(|error| Error::Write { path: folder.into(), reason: error.to_string() })
+        };
+        if self.toolchain == Toolchain::Simulator {
+            store(
+                &unit::simulator_library(),
+                super::HOST,
+                &Output { binary: simulator_library()?, log: String::new() },
+            )?;
+        }
+        let (compiled, _) = self.toolchain.kernel(self.arch, template, params)?;
+        let source = unit::kernel(self.toolchain, self.arch, template, &template.instance(params));
+        store(&source, self.arch.name, &compiled.output)
+    }
+}
