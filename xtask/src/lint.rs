@@ -14,12 +14,11 @@ pub fn run_all(venv: &Venv) -> Result<()> {
     run(&mut cargo(&["fmt", "--check", "--manifest-path", LLAMA_MANIFEST]))?;
     let device_code = sources(Path::new("."), &["cu", "cuh", "cpp", "h"])?;
     run(Command::new(CLANG_FORMAT).args(["--dry-run", "--Werror"]).args(device_code))?;
-    let python = sources(Path::new("."), &["py"])?;
-    if !python.is_empty() {
-        run(venv.tool("ruff")?.args(["format", "--check"]).args(&python))?;
-        run(venv.tool("ruff")?.arg("check").args(&python))?;
-        run(venv.tool("mypy")?.arg("--ignore-missing-imports").args(&python))?;
-    }
+    let mut python = sources(Path::new("."), &["py", "pyi"])?;
+    run(venv.tool("ruff")?.args(["format", "--check"]).args(&python))?;
+    run(venv.tool("ruff")?.arg("check").args(&python))?;
+    python.retain(|path| !path.iter().any(|part| part == "tests"));
+    run(venv.tool("mypy")?.args(&python))?;
     run(&mut cargo(&["clippy", "--workspace", "--all-targets", "--", "-D", "warnings"]))
 }
 

@@ -2,13 +2,14 @@
 
 mod lint;
 mod peers;
+mod python;
 mod rocm;
 mod shell;
 mod tools;
 
 use std::env;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Instant;
 
 use self::shell::{Result, cargo, children_cpu_seconds, run};
@@ -49,9 +50,10 @@ fn kernels(filters: &[&str]) -> Result<()> {
     run(cargo(KERNELS).args(filters).envs(tools.variables))
 }
 
-/// What is run through the HIP driver: the runtime's own tests, and from the suite products, graphs and a fault.
-const THROUGH_HIP: [(&str, &str); 5] = [
+/// What is run through the HIP driver: the runtime's own tests, groups, and from the suite products, graphs and a fault.
+const THROUGH_HIP: [(&str, &str); 6] = [
     ("gpu", "card::"),
+    ("group", "--ignored"),
     ("conformance", "linear/edge/identity"),
     ("conformance", "under-a-graph"),
     ("conformance", "embedding/bad-id"),
@@ -62,13 +64,14 @@ fn test(seed: Option<&str>) -> Result<()> {
     let mut stages = Stages::default();
     let tools = stages.time("tools", install)?;
     let stand_in = stages.time("stand-in", || tools.stand_in())?;
-    let cargo = |args: &[&str]| {
-        let mut command = cargo(args);
+    let python = stages.time("torch", || python::interpreter(&tools.venv, &tools.target))?;
+    let equip = |mut command: Command| {
         command.envs(tools.variables.clone()).env("LOWBIT_TEST_STAND_IN", &stand_in).env_remove("LOWBIT_TEST_SAMPLE");
         command.envs(seed.map(|seed| ("LOWBIT_TEST_SAMPLE", seed)));
         command.env("LOWBIT_TEST_DEVICE", env::var_os("LOWBIT_TEST_DEVICE").unwrap_or("cpu,sim".into()));
         command
     };
+    let cargo = |args: &[&str]| equip(cargo(args));
     let through_hip = |(test, filter)| {
         let folders = [("LOWBIT_ROCM", stand_in.clone()), ("LOWBIT_CACHE", stand_in.join("kernels"))];
         run(cargo(&["test", "--workspace", "--test", test, "--", filter])
@@ -77,10 +80,11 @@ fn test(seed: Option<&str>) -> Result<()> {
             .env("LOWBIT_TEST_DEVICE", "hip:2"))
     };
     stages.time("lints", || lint::run_all(&tools.venv))?;
-    stages.time("build", || run(&mut cargo(&["test", "--workspace", "--no-run"])))?;
+    stages.time("build", || run(&mut cargo(&["build", "--workspace", "--lib", "--tests", "--examples"])))?;
     let results = [
         stages.time("tests", || run(&mut cargo(&["test", "--workspace", "--no-fail-fast"]))),
         stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
+        stages.time("python", || run(&mut equip(python::pytest(&python, &tools.target)?))),
         stages.time("kernels", || run(&mut cargo(KERNELS))),
     ];
     let models = ["test", "--workspace", "--test", "runner", "--", "--ignored", "simulated_smollm2"];

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::shell::{Result, answer, run};
-use crate::tools::{CLANG, Venv};
+use crate::shell::{Result, run};
+use crate::tools::{CLANG, Venv, conda};
 
 const RUNTIME: &str = "hip-runtime-amd=6.3.3";
 /// No package has the headers alone. These wheels hold those of ROCm 6.1, with hiprtc.h, and of ROCm 7.1.
@@ -20,12 +20,11 @@ wheel.extractall(folder, [name for name in wheel.namelist() if name.startswith(p
 pub fn runtime(target: &Path) -> Result<Option<PathBuf>> {
     let prefix = target.join("rocm");
     if !prefix.join("lib/libhiprtc.so.6").exists() {
-        let works = |program: &&str| answer(Command::new(program).arg("--version")).is_some();
-        let Some(installer) = ["micromamba", "mamba", "conda"].into_iter().find(works) else {
+        let Some(mut conda) = conda() else {
             eprintln!("warning: the tests of ROCm's own libraries are skipped: install micromamba, or set LOWBIT_ROCM");
             return Ok(None);
         };
-        run(Command::new(installer).args(["create", "-q", "-y", "-c", "conda-forge", RUNTIME, "-p"]).arg(&prefix))?;
+        run(conda.args([RUNTIME, "-p"]).arg(&prefix))?;
     }
     Ok(Some(prefix.join("lib")))
 }
@@ -55,7 +54,7 @@ pub fn stand_in(headers: &Path, target: &Path) -> Result<PathBuf> {
     let mut clang = Command::new(CLANG);
     clang.args(flags.split(' ')).arg(format!("-DDEVICE_CODE={device_code:?}")).arg("-isystem").arg(headers);
     run(clang.args(["crates/lowbit-gpu/tests/hip_stand_in.cpp", "-o"]).arg(folder.join("libamdhip64.so")))?;
-    for name in ["libhiprtc.so", "libhipblaslt.so"] {
+    for name in ["libhiprtc.so", "libhipblaslt.so", "librccl.so"] {
         fs::hard_link(folder.join("libamdhip64.so"), folder.join(name))?;
     }
     Ok(folder)

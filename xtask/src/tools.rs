@@ -21,7 +21,7 @@ pub struct Tools {
     pub venv: Venv,
     /// Where the tests find the tools. Naming one makes its tests fail, rather than be skipped, if it does not work.
     pub variables: Vec<(&'static str, OsString)>,
-    target: PathBuf,
+    pub target: PathBuf,
 }
 
 impl Tools {
@@ -50,6 +50,14 @@ impl Tools {
         let found = lists.flat_map(|(_, list)| env::split_paths(list)).find(|path| path.join("hip/hiprtc.h").exists());
         rocm::stand_in(&found.ok_or(format!("no folder in {HEADERS} has hip/hiprtc.h"))?, &self.target)
     }
+}
+
+/// The start of a command that makes an environment from conda-forge, if there is a program for that.
+pub fn conda() -> Option<Command> {
+    let works = |program: &&str| answer(Command::new(program).arg("--version")).is_some();
+    let mut command = Command::new(["micromamba", "mamba", "conda"].into_iter().find(works)?);
+    command.args(["create", "-q", "-y", "-c", "conda-forge"]);
+    Some(command)
 }
 
 fn install_llvm() -> Result<()> {

@@ -1,0 +1,43 @@
+"""Quantized layers for PyTorch, and lowbit's ops in a form that `torch.compile` and CUDA graphs accept."""
+
+from lowbit.torch._convert import quantize_model
+from lowbit.torch._gguf import load_gguf
+from lowbit.torch._layers import QuantEmbedding, QuantLinear
+from lowbit.torch._ops import (
+    add_rms_norm,
+    attention,
+    cache_write,
+    combine,
+    gelu,
+    layer_norm,
+    linear_attention,
+    rms_norm,
+    rope,
+    route,
+    softmax,
+    swiglu,
+)
+from lowbit.torch._parallel import ColumnParallelLinear, RowParallelLinear
+from lowbit.torch._weight import QuantWeight
+
+__all__ = [
+    "ColumnParallelLinear",
+    "QuantEmbedding",
+    "QuantLinear",
+    "QuantWeight",
+    "RowParallelLinear",
+    "add_rms_norm",
+    "attention",
+    "cache_write",
+    "combine",
+    "gelu",
+    "layer_norm",
+    "linear_attention",
+    "load_gguf",
+    "quantize_model",
+    "rms_norm",
+    "rope",
+    "route",
+    "softmax",
+    "swiglu",
+]

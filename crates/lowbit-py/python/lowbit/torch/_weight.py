@@ -1,0 +1,116 @@
+"""A packed weight that moves and is saved with its model."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowbit import Weight
+
+# An op's schema cannot hold a weight, so it holds a number. None is used twice.
+_LIVE: "weakref.WeakValueDictionary[int, QuantWeight]" = weakref.WeakValueDictionary()
+_HANDLES = itertools.count()
+
+
+def by_handle(handle: int) -> "QuantWeight":
+    weight = _LIVE.get(handle)
+    if weight is None:
+        raise RuntimeError("this graph's quantized weight is gone: keep the model for as long as the graph")
+    return weight
+
+
+def device_name(device: torch.device) -> str:
+    """lowbit's name for a device of PyTorch's, which calls AMD's cards `cuda` too."""
+    if device.type == "cpu":
+        return "cpu"
+    if device.type != "cuda":
+        raise ValueError(f"a quantized weight cannot be on {device}")
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return f"{'hip' if torch.version.hip else 'cuda'}:{index}"
+
+
+def torch_device(name: str) -> torch.device:
+    """Where the operands of a weight on lowbit's device are. A simulated card takes them from the host."""
+    kind, _, index = name.partition(":")
+    return torch.device("cuda", int(index)) if kind in ("cuda", "hip") else torch.device("cpu")
+
+
+class QuantWeight(nn.Module):
+    """Holds a `lowbit.Weight` as `packed`, and packs it again when the module moves.
+
+    Its state is `blocks`, the on-disk bytes with a row for each output, and `format`, that name in ASCII.
+    """
+
+    marker: torch.Tensor
+
+    def __init__(self, packed: Weight, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.shape = torch.Size(packed.shape)
+        # It follows `.to()`, and so tells the device and the type of the model around it.
+        self.register_buffer("marker", torch.empty(0, dtype=dtype, device=torch_device(packed.device)), False)
+        self._adopt(packed)
+
+    def _adopt(self, packed: Weight) -> None:
+        self.packed, self.handle = packed, next(_HANDLES)
+        _LIVE[self.handle] = self
+
+    @property
+    def device(self) -> torch.device:
+        return self.marker.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The float type that the model computes in."""
+        return self.marker.dtype
+
+    def extra_repr(self) -> str:
+        return f"{self.packed.format}, {list(self.shape)}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantWeight":
+        marker = fn(self.marker)
+        if marker.device != self.device:
+            self.packed = self.packed.to(device_name(marker.device))
+        self.marker = marker
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "blocks"] = torch.from_numpy(self.packed.blocks())
+        destination[prefix + "format"] = torch.tensor(
+            list(self.packed.format.encode()), dtype=torch.uint8, device="cpu"
+        )
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = [prefix + "blocks", prefix + "format"]
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        missing_keys += [key for key in keys if key not in state_dict]
+        if all(key in state_dict for key in keys):
+            blocks, format = (state_dict[key] for key in keys)
+            try:
+                if blocks.shape[:-1] != self.shape[:1]:
+                    raise ValueError(f"the blocks are {list(blocks.shape)}, but the weight has {self.shape[0]} rows")
+                self.packed = Weight.from_blocks(
+                    blocks, bytes(format.tolist()).decode(), self.shape, self.packed.device
+                )
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"{keys[0]}: {error}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Not the weight itself, which would ignore `map_location`.
+        return {**self.__dict__, "packed": (torch.from_numpy(self.packed.blocks()), self.packed.format)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        blocks, format = state["packed"]
+        self._adopt(Weight.from_blocks(blocks, format, self.shape, device_name(self.device)))

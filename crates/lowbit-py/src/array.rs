@@ -1,0 +1,130 @@
+//! Arguments that are arrays, which arrive through DLPack.
+
+use std::ops::Range;
+
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
+use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::python::consumer::stream;
+use dlpark::python::{DlpackStream, ImportRequest, ImportedDlpack, StreamArg};
+use dlpark::{DlpackFlags, ffi};
+use lowbit::{DType, Device};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::error::{Result, require};
+use crate::library;
+
+/// Another library's array, whose memory stays valid while this lives.
+pub struct Array<'py> {
+    pub object: Bound<'py, PyAny>,
+    pub device: Device,
+    pub order: Order,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub address: usize,
+    pub is_writable: bool,
+    _owner: ImportedDlpack,
+}
+
+/// How work on an array is ordered with its library's.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Order {
+    /// It is in the host's memory, and ready.
+    Host,
+    /// Its library works on this stream now.
+    Current(usize),
+    /// Its library does not say. The array is ready on the default stream, and work on it must end before returning.
+    Default,
+}
+
+impl<'py> FromPyObject<'_, 'py> for Array<'py> {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(Self::new(object.to_owned())?)
+    }
+}
+
+impl<'py> Array<'py> {
+    pub fn new(object: Bound<'py, PyAny>) -> Result<Self> {
+        library::require_plain(&object)?;
+        let (owner, order) = import(&object)?;
+        let invalid = |error: dlpark::tensor::Error| PyValueError::new_err(format!("a broken DLPack tensor: {error}"));
+        let tensor = owner.validate().map_err(invalid)?;
+        let (dtype, place) = (dtype_of(tensor.dtype(), &object)?, tensor.device());
+        let device = match place.device_type {
+            DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => Device::cpu(),
+            DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Device::cuda(place.device_id as usize)?,
+            DLDeviceType::ROCM => Device::hip(place.device_id as usize)?,
+            other => return Err(PyValueError::new_err(format!("lowbit has no device of DLPack's {other:?}")).into()),
+        };
+        let shape: Vec<_> = tensor.shape().iter().map(|&size| size as usize).collect();
+        let address = tensor.data_ptr().expose_provenance().wrapping_add(tensor.byte_offset() as usize);
+        // A dimension that is never stepped along may have any stride.
+        let forward = |(&stride, &size): (&i64, &usize)| if size > 1 { stride.try_into().ok() } else { Some(0) };
+        let strides = tensor.strides_or_compact().map_err(invalid)?.iter().zip(&shape).map(forward).collect();
+        let (Some(strides), true) = (strides, address.is_multiple_of(dtype.size())) else {
+            // Views run forwards and are aligned.
+            let copy = object.call_method0("copy")?;
+            return Ok(Self { is_writable: false, ..Self::new(copy)? });
+        };
+        let order = if device == Device::cpu() { Order::Host } else { order };
+        let is_writable = !owner.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
+        Ok(Self { object, device, order, dtype, shape, strides, address, is_writable, _owner: owner })
+    }
+
+    /// The addresses from its first element to its last.
+    pub fn span(&self) -> Range<usize> {
+        let reach = |(size, stride): (&usize, &usize)| size.checked_sub(1).map(|last| last.wrapping_mul(*stride));
+        let last = self.shape.iter().zip(&self.strides).map(reach).try_fold(0usize, |sum, x| sum.checked_add(x?));
+        self.address..self.address.saturating_add(last.map_or(0, |last| (last + 1).saturating_mul(self.dtype.size())))
+    }
+
+    /// Its shape with the last dimension replaced.
+    pub fn with_columns(&self, columns: usize) -> Vec<usize> {
+        self.shape.iter().take(self.shape.len().saturating_sub(1)).copied().chain([columns]).collect()
+    }
+}
+
+fn import(object: &Bound<PyAny>) -> Result<(ImportedDlpack, Order)> {
+    if let Some(api) = ExchangeApi::from_object(object.as_borrowed())? {
+        let (tensor, stream) = api.import_managed_no_sync(object.as_borrowed())?.into_parts();
+        return Ok((ImportedDlpack::Versioned(tensor), Order::Current(stream.expose_provenance())));
+    }
+    let is_array = object.hasattr(pyo3::intern!(object.py(), "__dlpack__"))?;
+    require!(is_array, PyTypeError, "expected a NumPy array or a DLPack tensor, not {}", object.get_type().name()?);
+    let request = ImportRequest::new(object.as_borrowed())?;
+    let cards = [DLDeviceType::CUDA, DLDeviceType::CUDAMANAGED, DLDeviceType::ROCM];
+    let is_on_card = request.device().is_ok_and(|device| cards.contains(&device.device_type));
+    Ok((request.import(is_on_card.then_some(&DefaultStream), None)?, Order::Default))
+}
+
+struct DefaultStream;
+
+// SAFETY: every card has a default stream, which DLPack spells as here.
+unsafe impl DlpackStream for DefaultStream {
+    fn as_python_arg(&self, _: Python, device: ffi::DLDevice) -> PyResult<StreamArg> {
+        let null = std::ptr::null_mut();
+        if device.device_type == DLDeviceType::ROCM { stream::rocm(null) } else { Ok(stream::cuda(null)) }
+    }
+}
+
+fn dtype_of(dtype: DLDataType, object: &Bound<PyAny>) -> PyResult<DType> {
+    Ok(match (dtype.code, dtype.bits, dtype.lanes) {
+        (DLDataTypeCode::FLOAT, 16, 1) => DType::F16,
+        (DLDataTypeCode::FLOAT, 32, 1) => DType::F32,
+        (DLDataTypeCode::FLOAT, 64, 1) => DType::F64,
+        (DLDataTypeCode::BFLOAT, 16, 1) => DType::Bf16,
+        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => DType::Fp8,
+        (DLDataTypeCode::UINT | DLDataTypeCode::BOOL, 8, 1) => DType::U8,
+        (DLDataTypeCode::UINT, 32, 1) => DType::U32,
+        (DLDataTypeCode::INT, 16, 1) => DType::I16,
+        (DLDataTypeCode::INT, 32, 1) => DType::I32,
+        (DLDataTypeCode::INT, 64, 1) => DType::I64,
+        _ => {
+            let name = object.getattr("dtype").map_or_else(|_| format!("{dtype:?}"), |name| name.to_string());
+            return Err(PyTypeError::new_err(format!("lowbit has no arrays of {name}")));
+        }
+    })
+}

@@ -1,0 +1,66 @@
+//! The compiled part of the Python package. The comments on its functions are their docstrings, and `_native.pyi` has
+//! their types.
+#![allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
+
+mod array;
+mod call;
+mod error;
+mod experts;
+mod gguf;
+mod library;
+mod named;
+mod ops;
+mod rotation;
+mod streams;
+mod weight;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use lowbit::{Device, Format};
+    use pyo3::prelude::*;
+
+    use crate::error::Result;
+    use crate::named::Named;
+    #[pymodule_export]
+    use crate::{
+        experts::Experts,
+        gguf::GgufReader,
+        ops::attention::{attention, cache_write, linear_attention, rope},
+        ops::products::{combine, embedding, expert_linear, linear, mxfp4_encode, route},
+        ops::rows::{fat_relu, gelu, layer_norm, rms_norm, softmax, swiglu},
+        rotation::Rotation,
+        streams::check_errors,
+        weight::{Weight, quantize},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The names of this machine's devices, the best first.
+    #[pyfunction]
+    fn devices() -> Result<Vec<String>> {
+        Ok(Device::all()?.iter().map(Device::to_string).collect())
+    }
+
+    /// The names of the weight formats.
+    #[pyfunction]
+    fn formats() -> Vec<&'static str> {
+        Format::ALL.iter().map(|format| format.name()).collect()
+    }
+
+    /// The values in a block of a format.
+    #[pyfunction]
+    fn block_len(format: Named<Format>) -> usize {
+        format.0.block_len()
+    }
+
+    /// Runs the `lowbit` command, and gives its exit status.
+    #[pyfunction]
+    fn main(py: Python, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| lowbit_cli::main(arguments))
+    }
+}

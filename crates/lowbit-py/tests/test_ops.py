@@ -1,0 +1,157 @@
+"""Each keyword reaches its op. The ops themselves are held to their bounds by `lowbit check`."""
+
+import math
+
+import numpy as np
+import pytest
+
+import lowbit
+
+
+def softmax(x):
+    x = np.exp(x - x.max(-1, keepdims=True))
+    return x / x.sum(-1, keepdims=True)
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+@pytest.fixture
+def normal(rng):
+    return lambda *shape: rng.standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(("activations", "bound"), [("native", 5e-3), ("INT8", 1.2e-2)])
+def test_linear(device, normal, error, activations, bound):
+    weight = lowbit.quantize(normal(40, 256), "q4_k", device)
+    x, bias = normal(2, 3, 256).astype(np.float16), 10 * normal(40)
+    y = lowbit.linear(x, weight, bias, activations)
+    assert y.dtype == np.float16 and error(y, x.astype(float) @ weight.dequantize().T + bias) < bound
+    assert {lowbit.linear(x, weight, dtype=t).dtype for t in ("f32", "float32", np.float32)} == {np.dtype("f4")}
+    assert lowbit.linear(x[:0], weight).shape == (0, 3, 40)
+
+
+def test_a_rotation_comes_before_the_product(device, normal, error):
+    weight, x, scales, theta = (
+        lowbit.quantize(normal(8, 128), "int4", device),
+        normal(3, 128),
+        normal(128),
+        normal(1, 64),
+    )
+    rotation = lowbit.Rotation(scales, np.arange(128, dtype=np.int16)[None], theta, device)
+    turned = ((x * scales).view("c8") * np.exp(-1j * theta.astype(float))).view(float)
+    assert error(lowbit.linear(x, weight, None, "native", rotation=rotation), turned @ weight.dequantize().T) < 5e-3
+
+
+@pytest.mark.parametrize(("rule", "scale", "code"), [("rounded", 128, 6), ("floor", 127, 7)])
+def test_mxfp4_encode(device, rule, scale, code):
+    codes, scales = lowbit.mxfp4_encode(np.tile(np.float32([7.5, 0]), (2, 32)), rule, device)
+    assert (codes.tolist(), scales.tolist()) == ([[code] * 32] * 2, [[scale] * 2] * 2)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u4", "i8"])
+def test_embedding(device, normal, dtype):
+    weight, ids = lowbit.quantize(normal(9, 64), "q8_0", device), np.array([[8, 0, 1], [3, 3, 2]], dtype).T
+    assert np.array_equal(lowbit.embedding(ids, weight), weight.dequantize()[ids])
+
+
+@pytest.mark.parametrize("bad", [9, -1, 2**32 + 1, -(2**32)])
+def test_an_id_out_of_range_raises(device, normal, bad):
+    weight = lowbit.quantize(normal(9, 64), "q8_0", device)
+    with pytest.raises(IndexError, match="out of range"):
+        lowbit.embedding(np.array([0, bad]), weight)
+    assert lowbit.embedding(np.array(1), weight).shape == (64,)
+
+
+def test_a_mixture_of_experts(device, normal, error):
+    gate, up = (lowbit.quantize(normal(4 * 16, 64) / 8, "q8_0") for _ in range(2))
+    experts = lowbit.Experts.from_blocks(gate.blocks(), "q8_0", (4, 16, 64), device, up=up.blocks())
+    x, logits = normal(5, 64), normal(5, 4)
+    ids, weights = lowbit.route(logits, 2, renormalize=True, device=device)
+    assert np.array_equal(ids, np.argsort(-logits)[:, :2])
+    assert error(weights, softmax(np.take_along_axis(logits, ids, 1))) < 1e-5
+    gated, plain = (np.einsum("tk,tenk->ten", x, w.dequantize().reshape(4, 16, 64)[ids]) for w in (gate, up))
+    outputs = lowbit.expert_linear(x, experts, ids, "native")
+    assert error(outputs, silu(gated) * plain) < 1e-2
+    assert error(lowbit.combine(outputs, weights, device=device), np.einsum("ten,te->tn", outputs, weights)) < 1e-5
+
+
+def test_rows(device, normal, error):
+    x, up, weight, bias, residual = normal(3, 4, 40), normal(3, 4, 40), normal(40), normal(40), normal(3, 4, 40)
+    total = x + residual
+    got = lowbit.rms_norm(x, weight, 0.5, residual=residual, device=device)
+    assert np.array_equal(residual, total)
+    visible, centred = np.tri(4, 40, 36, dtype=bool), x - x.mean(-1, keepdims=True)
+    bent = x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    pairs = [
+        (got, total / np.sqrt((total**2).mean(-1, keepdims=True) + 0.5) * weight),
+        (
+            lowbit.layer_norm(x, weight, bias, 0.5, device=device),
+            centred / np.sqrt(x.var(-1)[..., None] + 0.5) * weight + bias,
+        ),
+        (lowbit.softmax(x, scale=2, causal=True, device=device), softmax(np.where(visible, 2 * x, -np.inf))),
+        (lowbit.swiglu(x, up, device=device), silu(x) * up),
+        (lowbit.gelu(x, device=device), x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))),
+        (lowbit.gelu(x, up, approximate="tanh", device=device), bent * up),
+        (lowbit.fat_relu(x, up, threshold=0.5, device=device), np.where(x > 0.5, x, 0) * up),
+    ]
+    assert [error(*pair) < 1e-5 for pair in pairs] == [True] * len(pairs)
+
+
+def test_attention(device, rng, normal, error):
+    q, k, v = normal(2, 4, 3, 16), normal(2, 2, 8, 16), normal(2, 2, 8, 16)
+    scores, key = q @ k.repeat(2, 1).swapaxes(2, 3) / 4, np.arange(8)
+    behind = np.arange(5, 8)[:, None] - key
+    mask, added, sinks = (rng.random((3, 8)) < 0.5) | (key == 0), normal(4, 1, 8), normal(4)
+
+    def hiding(visible):
+        return softmax(np.where(visible, scores, -np.inf))
+
+    cases = [
+        ({"scale": 0.5}, softmax(2 * scores)),
+        ({"causal": True, "window": 2}, hiding((behind >= 0) & (behind < 2))),
+        ({"mask": mask}, hiding(mask)),
+        ({"mask": added, "soft_cap": 1}, softmax(np.tanh(scores) + added)),
+        ({"key_len": 5}, hiding(key < 5)),
+        ({"key_len": np.array([2, 7])}, hiding(key < np.array([2, 7]).reshape(2, 1, 1, 1))),
+        ({"sinks": sinks}, np.exp(scores) / (np.exp(scores).sum(-1) + np.exp(sinks)[:, None])[..., None]),
+    ]
+    for settings, weights in cases:
+        assert error(lowbit.attention(q, k, v, device=device, **settings), weights @ v.repeat(2, 1)) < 1e-5, settings
+
+    sums, want = np.empty((2, 4, 3), np.float32), softmax(scores) @ v.repeat(2, 1)
+    assert (
+        error(lowbit.attention(q, k[::-1], v[::-1], device=device, pages=np.array([[1], [0]]), log_sum_exp=sums), want)
+        < 1e-5
+    )
+    assert error(sums, np.log(np.exp(scores).sum(-1))) < 1e-5
+    ragged = lowbit.attention(np.concatenate(q, 1)[None], k, v, device=device, query_starts=np.array([0, 3, 6]))
+    assert error(ragged[0], np.concatenate(want, 1)) < 1e-5
+
+
+def test_linear_attention_carries_its_state(device, normal, error):
+    q, k, v, state = normal(1, 2, 6, 8), normal(1, 2, 6, 8), normal(1, 2, 6, 16), np.zeros((1, 2, 17, 8), np.float32)
+    parts = [
+        lowbit.linear_attention(q[:, :, at], k[:, :, at], v[:, :, at], True, state=state, device=device)
+        for at in (slice(4), slice(4, 6))
+    ]
+    q, k = (np.where(x > 0, x + 1, np.exp(x)) for x in (q, k))
+    weights = np.tril(q @ k.swapaxes(2, 3))
+    assert error(np.concatenate(parts, 2), weights @ v / weights.sum(-1, keepdims=True)) < 1e-5
+
+
+def test_rope_and_the_cache(device, normal, error):
+    x, factors = normal(3, 2, 16), np.array([1, 2, 3, 4], np.float32)
+    turns = np.exp(1j * np.arange(5, 8).reshape(3, 1, 1) * 100 ** (-np.arange(4) / 4) / factors)
+    for position in (5, np.arange(5, 8)):
+        y = lowbit.rope(x, position, 100, interleaved=True, rotary_dim=8, factors=factors, device=device)
+        assert error(y, np.concatenate([(x.view("c8")[..., :4] * turns).view(float), x[..., 8:]], 2)) < 1e-5
+    for position in (-1, np.array([0, -1, 2]), np.array([0, 2**32, 2])):
+        with pytest.raises((ValueError, IndexError), match="position"):
+            lowbit.rope(x, position, device=device)
+
+    caches, want = np.ones((2, 6, 2, 16), np.float16), np.ones((2, 6, 2, 16), np.float16)
+    lowbit.cache_write(x, y, *caches, np.array([4, 0, 2]), device=device)
+    want[:, [4, 0, 2]] = x, y
+    assert np.array_equal(caches, want)

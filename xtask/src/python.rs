@@ -1,0 +1,35 @@
+//! The tests of the Python package, which run with PyTorch and `transformers`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::shell::{Result, answer, run};
+use crate::tools::{Venv, conda};
+
+const SOURCES: &str = "crates/lowbit-py/python";
+const BESIDES_TORCH: [&str; 3] = ["transformers>=5", "numpy>=2.1", "pytest"];
+
+/// An interpreter that has what the tests need. conda-forge's PyTorch is a tenth the size of PyPI's, which brings CUDA.
+pub fn interpreter(venv: &Venv, target: &Path) -> Result<PathBuf> {
+    if let Some(chosen) = std::env::var_os("LOWBIT_TEST_PYTHON") {
+        return Ok(chosen.into());
+    }
+    let Some(mut conda) = conda() else {
+        run(venv.pip("install")?.arg("torch>=2.10").args(BESIDES_TORCH))?;
+        return Ok(venv.program("python").get_program().into());
+    };
+    let (prefix, python) = (target.join("torch"), target.join("torch/bin/python"));
+    if answer(Command::new(&python).args(["-m", "pytest", "--version"])).is_none() {
+        run(conda.args(["python=3.11", "pytorch-cpu>=2.10"]).args(BESIDES_TORCH).arg("-p").arg(prefix))?;
+    }
+    Ok(python)
+}
+
+/// The command that runs the tests, on the module of the last build. It goes where `maturin develop` would put it.
+pub fn pytest(python: &Path, target: &Path) -> Result<Command> {
+    fs::copy(target.join("debug/lib_native.so"), Path::new(SOURCES).join("lowbit/_native.abi3.so"))?;
+    let mut command = Command::new(python);
+    command.args(["-m", "pytest", "-q", "-rs"]).env("PYTHONPATH", std::path::absolute(SOURCES)?);
+    Ok(command)
+}
