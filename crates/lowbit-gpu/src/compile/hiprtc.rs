@@ -53,9 +53,10 @@ impl Hiprtc {
 /// The first ROCm that has a target and the builtins of its matrix cores.
 fn first_release(target: &str) -> (i32, i32) {
     match target {
-        "gfx908" | "gfx90a" | "gfx942" | "gfx1150" | "gfx1151" => (6, 0),
-        _ if ("gfx1030"..="gfx1036").contains(&target) || ("gfx1100"..="gfx1103").contains(&target) => (6, 0),
-        "gfx1200" | "gfx1201" => (6, 3),
+        "gfx908" | "gfx90a" | "gfx942" => (6, 0),
+        _ if ("gfx1030"..="gfx1036").contains(&target) => (6, 0),
+        // RDNA 3 shares a file with RDNA 4, whose builtins the compiler must know even where they are not used.
+        "gfx1100" | "gfx1101" | "gfx1102" | "gfx1103" | "gfx1150" | "gfx1151" | "gfx1200" | "gfx1201" => (6, 3),
         _ => (7, 0),
     }
 }
