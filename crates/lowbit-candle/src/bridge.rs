@@ -43,11 +43,8 @@ pub fn produce<const N: usize, const M: usize>(
     if let Some(other) = all.iter().find(|input| !input.device().same_device(device)) {
         return Err(Error::DeviceMismatchBinaryOp { lhs: device.location(), rhs: other.device().location(), op: name });
     }
-    let output = match device.is_cpu() {
-        true => Tensor::zeros(shape, dtype, device)?,
-        // SAFETY: no Rust reference is made to a card's memory, and the op writes all of it.
-        false => unsafe { Tensor::empty(shape, dtype, device) }?,
-    };
+    // An op leaves alone what a bad index names, and the queries of no sequence.
+    let output = Tensor::zeros(shape, dtype, device)?;
     let work = move |stream: &Stream, views: &[View], out: ViewMut| {
         let mut rest = views[N..].iter().copied();
         let optional = optional.map(|input| input.and_then(|_| rest.next()));

@@ -66,8 +66,7 @@ impl<'py> Array<'py> {
         let strides = tensor.strides_or_compact().map_err(invalid)?.iter().zip(&shape).map(forward).collect();
         let (Some(strides), true) = (strides, address.is_multiple_of(dtype.size())) else {
             // Views run forwards and are aligned.
-            let copy = object.call_method0("copy")?;
-            return Ok(Self { is_writable: false, ..Self::new(copy)? });
+            return Ok(Self { is_writable: false, ..Self::new(library::copy(&object)?)? });
         };
         let order = if device == Device::cpu() { Order::Host } else { order };
         let is_writable = !owner.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);

@@ -105,6 +105,7 @@ impl<'a, 'py> Call<'a, 'py> {
     pub fn in_place(&mut self, name: &'static str, array: &'a Array) -> Result<Operand> {
         require!(array.is_writable, PyValueError, "{}: {name} is read-only, reversed or not aligned", self.op);
         self.claim(name, array, true)?;
+        library::note_write(&array.object)?;
         self.wrap(array, array.dtype, true)
     }
 

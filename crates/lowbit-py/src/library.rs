@@ -42,6 +42,19 @@ pub fn require_plain(object: &Bound<PyAny>) -> Result<()> {
     Ok(())
 }
 
+/// Tells autograd that a tensor which it may have saved is about to change.
+pub fn note_write(object: &Bound<PyAny>) -> PyResult<()> {
+    let py = object.py();
+    if is_torch(object)? {
+        py.import(intern!(py, "torch.autograd.graph"))?.call_method1(intern!(py, "increment_version"), (object,))?;
+    }
+    Ok(())
+}
+
+pub fn copy<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    object.call_method0(if is_torch(object)? { "clone" } else { "copy" })
+}
+
 /// A new contiguous array where `like` is, for [`deliver`].
 pub fn empty<'py>(like: &Array<'py>, kind: Kind<'_, 'py>, shape: &[usize]) -> Result<Array<'py>> {
     let (object, py) = (&like.object, like.object.py());

@@ -23,6 +23,9 @@ impl Rotation {
     fn new(channel_scales: Array, pairs: Array, theta: Array, device: Named<Device>) -> Result<Self> {
         const OP: &str = "Rotation";
         require!(pairs.dtype == DType::I16, PyTypeError, "{OP}: the pairs must be int16, not {}", pairs.dtype);
+        let shapes = (&pairs.shape[..], &theta.shape[..]);
+        let agree = matches!(shapes, ([rounds, k], [same, half]) if rounds == same && *k == 2 * half);
+        require!(agree, PyValueError, "{OP}: pairs and theta are {shapes:?}, not [krot, K] and [krot, K / 2]");
         let channels = Vec::from_iter(download(OP, &pairs)?.as_chunks().0.iter().copied().map(i16::from_ne_bytes));
         let data = RotationData::new(&to_f32(OP, &channel_scales)?, &channels, &to_f32(OP, &theta)?)?;
         Lease::new(pairs.object.py(), &device.0)?.detach(|stream| lowbit::Rotation::load(stream, &data)).map(Self)

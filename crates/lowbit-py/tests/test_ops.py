@@ -40,6 +40,8 @@ def test_a_rotation_comes_before_the_product(device, normal, error):
         normal(1, 64),
     )
     rotation = lowbit.Rotation(scales, np.arange(128, dtype=np.int16)[None], theta, device)
+    with pytest.raises(ValueError, match="krot"):
+        lowbit.Rotation(scales, np.arange(128, dtype=np.int16)[None], theta.T)
     turned = ((x * scales).view("c8") * np.exp(-1j * theta.astype(float))).view(float)
     assert error(lowbit.linear(x, weight, None, "native", rotation=rotation), turned @ weight.dequantize().T) < 5e-3
 
@@ -128,6 +130,9 @@ def test_attention(device, rng, normal, error):
     assert error(sums, np.log(np.exp(scores).sum(-1))) < 1e-5
     ragged = lowbit.attention(np.concatenate(q, 1)[None], k, v, device=device, query_starts=np.array([0, 3, 6]))
     assert error(ragged[0], np.concatenate(want, 1)) < 1e-5
+    del ragged
+    padded = lowbit.attention(np.concatenate(q, 1)[None], k, v, device=device, query_starts=np.array([0, 1, 2]))
+    assert not padded[:, :, 2:].any()
 
 
 def test_linear_attention_carries_its_state(device, normal, error):

@@ -34,6 +34,10 @@ def test_a_result_is_a_tensor(place, dtype, error):
     assert (y.dtype, y.device) == (dtype, x.device) and error(y, x.float() @ dense(layer).T) < 5e-3
 
 
+def test_a_tensor_that_is_not_aligned_is_copied():
+    assert lowbit.softmax(torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1)).tolist() == [0.25] * 4
+
+
 def test_a_tensor_that_is_more_than_its_memory_is_refused():
     with pytest.raises(ValueError, match="requires a gradient"):
         lowbit.softmax(torch.ones(4, requires_grad=True))
@@ -74,6 +78,24 @@ def test_gradients_reach_the_input_and_the_bias(place, error, monkeypatch):
     layer, x, grad = quantized(), torch.randn(2, 3, 64, requires_grad=True), torch.randn(2, 3, 40)
     layer(x).backward(grad)
     assert error(x.grad, grad @ dense(layer)) < 1e-5 and error(layer.bias.grad, grad.sum((0, 1))) < 1e-5
+
+
+def test_a_gradient_that_would_be_wrong_is_refused():
+    layer, x, residual = quantized(), torch.ones(1, 64, requires_grad=True), torch.ones(1, 64)
+    with pytest.raises(ValueError, match="no gradient"):
+        lt.add_rms_norm(x, residual)
+    with pytest.raises(ValueError, match="no gradient"):
+        lt.cache_write(x[None], x[None], torch.ones(1, 1, 64), torch.ones(1, 1, 64), torch.tensor([0]))
+    product, y = (x * residual).sum(), layer(x).sum()
+    lowbit.rms_norm(x.detach(), residual=residual)
+    layer.load_state_dict(quantized().state_dict())
+    for result, cause in [(product, "inplace"), (y, "was replaced")]:
+        with pytest.raises(RuntimeError, match=cause):
+            result.backward()
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        layer(torch.autograd.forward_ad.make_dual(residual, residual))
+    with torch.inference_mode():
+        assert lt.add_rms_norm(residual, torch.ones(1, 64), eps=0).allclose(torch.ones(1, 64))
 
 
 def test_lora_trains_through_a_layer(place):
@@ -127,14 +149,15 @@ def test_a_layer_follows_the_type_around_it(place):
 
 
 def test_quantize_model_fits_each_layer_and_fails_whole():
-    model = torch.nn.Sequential(*(torch.nn.Linear(k, 8) for k in (256, 96, 50, 256)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(k, 8) for k in (256, 96, 50, 256, 256)))
+    model[4].register_forward_hook(lambda _, x, y: -y)
     model[3].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="3: .*NaN"):
         lt.quantize_model(model, "q4_k")
     assert type(model[0]) is torch.nn.Linear
     lt.quantize_model(model, "q4_k", skip="3")
     formats = [layer.weight.packed.format if isinstance(layer, lt.QuantLinear) else None for layer in model]
-    assert formats == ["q4_k", "q8_0", None, None]
+    assert formats == ["q4_k", "q8_0", None, None, None]
 
 
 @needs_card

@@ -99,6 +99,10 @@ pub fn attention<'py>(
     let op = with(op, pages.as_ref().map(Operand::view), Attention::paged);
     let longest = max_queries.or(shape.get(2).copied()).unwrap_or(0);
     let op = with(op, starts.as_ref(), |op, starts| op.ragged(starts.view(), longest));
+    if starts.is_some() {
+        // The op leaves alone the queries that belong to no sequence.
+        call.run(|stream| lowbit::fill(stream, 0f32, out.view_mut()?))?;
+    }
     call.run(|stream| match (q.view(), k.view(), v.view(), out.view_mut()?, &mut sums) {
         (q, k, v, out, None) => op.run(stream, q, k, v, out),
         (q, k, v, out, Some(sums)) => op.run_with_log_sum_exp(stream, q, k, v, (out, sums.view_mut()?)),

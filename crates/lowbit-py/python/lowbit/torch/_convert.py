@@ -23,7 +23,8 @@ def quantize_model(
     """Replaces each `nn.Linear` and each `Conv1D` of `transformers` with a `QuantLinear`, and returns the model.
 
     A layer whose inputs are no whole number of the format's blocks takes `fallback`, or failing that stays as it is.
-    So do those whose names match a pattern of `skip`. If one layer cannot be encoded, none is replaced.
+    So do those that have forward hooks, and those whose names match a pattern of `skip`. If one layer cannot be encoded,
+    none is replaced.
     """
     blocks = [(name, block_len(name)) for name in (format, fallback)]
     patterns = [skip] if isinstance(skip, str) else list(skip)
@@ -50,7 +51,9 @@ def quantize_model(
 
 
 def _matrix(module: nn.Module) -> Tensor | None:
-    """A plain layer's weight as `[N, K]`. A subclass may compute something else."""
+    """A plain layer's weight as `[N, K]`. A subclass, a hook or a replaced `forward` may compute something else."""
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return None
     if type(module) is nn.Linear:
         return module.weight
     is_conv1d = type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import lowbit
@@ -43,9 +44,12 @@ def _(grad: Tensor, handle: int, columns: int) -> Tensor:
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, handle, _, bias, *_ = inputs
     ctx.weight, ctx.dtypes = by_handle(handle), (x.dtype, None if bias is None else bias.dtype)
+    ctx.packed = ctx.weight.packed
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.weight.packed is not ctx.packed:
+        raise RuntimeError("a quantized weight was replaced between the forward and the backward pass")
     (rows, columns), (x_dtype, bias_dtype) = ctx.weight.shape, ctx.dtypes
     for_x = _linear_backward(grad, ctx.weight.handle, columns).to(x_dtype) if ctx.needs_input_grad[0] else None
     for_bias = grad.sum_to_size(rows).to(bias_dtype, copy=True) if ctx.needs_input_grad[3] else None
@@ -68,6 +72,10 @@ def _(ids: Tensor, handle: int, columns: int, dtype: torch.dtype) -> Tensor:
 def linear(
     x: Tensor, weight: QuantWeight, bias: Tensor | None, activations: str, dtype: torch.dtype | None = None
 ) -> Tensor:
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in (x, bias)
+    ):
+        raise NotImplementedError("a quantized layer has no forward-mode derivative")
     is_recorded = (
         torch.compiler.is_compiling()
         or type(x) is not Tensor

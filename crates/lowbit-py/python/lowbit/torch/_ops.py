@@ -60,7 +60,7 @@ def rope(
 
 
 @custom_op("lowbit::cache_write", mutates_args=("k_cache", "v_cache"))
-def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+def _cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     lowbit.cache_write(k, v, k_cache, v_cache, slots)
 
 
@@ -70,8 +70,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tens
 
 
 @custom_op("lowbit::add_rms_norm", mutates_args=("residual",))
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """Adds `x` to `residual`, in place, and gives the norm of the sum."""
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     return lowbit.rms_norm(x, weight, eps, residual=residual)
 
 
@@ -105,11 +104,28 @@ def combine(outputs: Tensor, weights: Tensor) -> Tensor:
     return lowbit.combine(outputs, weights)
 
 
+def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    _require_untracked("cache_write", k, v, k_cache, v_cache)
+    _cache_write(k, v, k_cache, v_cache, slots)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """Adds `x` to `residual`, in place, and gives the norm of the sum."""
+    _require_untracked("add_rms_norm", x, residual)
+    return _add_rms_norm(x, residual, weight, eps)
+
+
+def _require_untracked(op: str, *tensors: Tensor) -> None:
+    """Autograd would not see what an op writes in place, and would give a wrong gradient."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise ValueError(f"{op} has no gradient, but an operand requires one")
+
+
 def _like_first(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-for _op in (attention, rope, rms_norm, add_rms_norm, layer_norm, softmax, swiglu, gelu):
+for _op in (attention, rope, rms_norm, _add_rms_norm, layer_norm, softmax, swiglu, gelu):
     _op.register_fake(_like_first)
 
 
