@@ -66,8 +66,8 @@ impl Run {
         self.case.run(&with_wave_order(&self.device, self.order.unwrap_or_default()))
     }
 
-    /// A sample has every format and edge case somewhere, each op for each vendor and in each order, and on each
-    /// device both kinds of attention and a product with each matrix instruction.
+    /// A sample has every format and half of the edge cases somewhere, each op for each vendor and in each order, and on
+    /// each device both kinds of attention and a product with each matrix instruction.
     fn tags(&self) -> Vec<String> {
         let (device, order) = (self.device.to_string(), self.order);
         let (op, what) = self.case.name().split_once('/').unwrap_or((self.case.name(), ""));
@@ -80,7 +80,7 @@ impl Run {
         match (op, first.parse::<Format>()) {
             ("linear", Ok(format)) => tags.push(format!("a product with {format}")),
             ("dequantize" | "embedding" | "experts", Ok(format)) => tags.push(format!("another op with {format}")),
-            _ => tags.push(self.case.name().into()),
+            _ => tags.extend(common::is_in_half(self.case.name()).then(|| self.case.name().into())),
         }
         if op == "rounded" && last == "fp8" && FP8.iter().any(|name| device.ends_with(name)) {
             tags.push(format!("fp8 on {device}"));

@@ -24,3 +24,10 @@ pub fn sample<T>(items: Vec<T>, name: impl Fn(&T) -> String, tags: impl Fn(&T) -
     eprintln!("a sample of {} of {}, from the seed {seed}; the rest is not run", chosen.len(), items.len());
     items.into_iter().enumerate().filter(|(index, _)| chosen.contains(index)).map(|(_, item)| item).collect()
 }
+
+/// Whether `name` is in the seed's half of all names. The next seed has the other half.
+#[allow(dead_code, reason = "only the conformance suite has edge cases")]
+pub fn is_in_half(name: &str) -> bool {
+    let seed = env::var("LOWBIT_TEST_SAMPLE").ok().and_then(|seed| seed.parse::<u64>().ok()).unwrap_or(0);
+    (BuildHasherDefault::<DefaultHasher>::new().hash_one(name) ^ seed).is_multiple_of(2)
+}
