@@ -6,6 +6,7 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
 use dlpark::python::consumer::exchange::ExchangeApi;
 use dlpark::python::consumer::stream;
 use dlpark::python::{DlpackStream, ImportRequest, ImportedDlpack, StreamArg};
+use dlpark::tensor::TensorRef;
 use dlpark::{DlpackFlags, ffi};
 use lowbit::{DType, Device};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -26,7 +27,8 @@ pub struct Array<'py> {
     pub is_writable: bool,
     /// Booleans have the type of bytes.
     pub is_boolean: bool,
-    _owner: ImportedDlpack,
+    pub is_torch: bool,
+    _owner: Option<ImportedDlpack>,
 }
 
 /// How work on an array is ordered with its library's.
@@ -50,16 +52,38 @@ impl<'py> FromPyObject<'_, 'py> for Array<'py> {
 
 impl<'py> Array<'py> {
     pub fn new(object: Bound<'py, PyAny>) -> Result<Self> {
-        library::require_plain(&object)?;
-        Self::plain(object)
+        let is_torch = library::is_torch(&object)?;
+        if is_torch {
+            library::require_plain(&object)?;
+        }
+        Self::plain(object, is_torch)
     }
 
     /// For an array whose memory is known to be all of its meaning, such as a new one.
-    pub fn plain(object: Bound<'py, PyAny>) -> Result<Self> {
-        let (owner, order) = import(&object)?;
-        let invalid = |error: dlpark::tensor::Error| PyValueError::new_err(format!("a broken DLPack tensor: {error}"));
-        let tensor = owner.validate().map_err(invalid)?;
-        let (dtype, place) = (dtype_of(tensor.dtype(), &object)?, tensor.device());
+    pub fn plain(object: Bound<'py, PyAny>, is_torch: bool) -> Result<Self> {
+        let api = ExchangeApi::from_object(object.as_borrowed())?;
+        // A tensor of PyTorch's holds its memory itself, and is never read-only, so a look at it is enough.
+        let array = if let Some(api) = api.as_ref().filter(|_| is_torch) {
+            api.with_tensor_view_no_sync(object.as_borrowed(), |tensor, stream| {
+                // SAFETY: the producer vouches for the description until this returns.
+                let tensor = unsafe { TensorRef::from_raw(tensor) }.map_err(invalid)?;
+                Self::described(&object, tensor, Order::Current(stream.expose_provenance()))
+            })??
+        } else {
+            let (owner, order) = import(&object, api)?;
+            let is_writable = !owner.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
+            let array = Self::described(&object, owner.validate().map_err(invalid)?, order)?;
+            array.map(|array| Self { is_writable, _owner: Some(owner), ..array })
+        };
+        match array {
+            Some(array) => Ok(Self { is_torch, ..array }),
+            None => Ok(Self { is_writable: false, ..Self::new(library::copy(&object, is_torch)?)? }),
+        }
+    }
+
+    /// None unless it runs forwards and is aligned, as views are.
+    fn described(object: &Bound<'py, PyAny>, tensor: TensorRef, order: Order) -> Result<Option<Self>> {
+        let (dtype, place) = (dtype_of(tensor.dtype(), object)?, tensor.device());
         let device = match place.device_type {
             DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => Device::cpu(),
             DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Device::cuda(place.device_id as usize)?,
@@ -71,14 +95,20 @@ impl<'py> Array<'py> {
         // A dimension that is never stepped along may have any stride.
         let forward = |(&stride, &size): (&i64, &usize)| if size > 1 { stride.try_into().ok() } else { Some(0) };
         let strides = tensor.strides_or_compact().map_err(invalid)?.iter().zip(&shape).map(forward).collect();
-        let (Some(strides), true) = (strides, address.is_multiple_of(dtype.size())) else {
-            // Views run forwards and are aligned.
-            return Ok(Self { is_writable: false, ..Self::new(library::copy(&object)?)? });
-        };
-        let order = if device == Device::cpu() { Order::Host } else { order };
-        let is_writable = !owner.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
-        let is_boolean = tensor.dtype().code == DLDataTypeCode::BOOL;
-        Ok(Self { object, device, order, dtype, shape, strides, address, is_writable, is_boolean, _owner: owner })
+        let (Some(strides), true) = (strides, address.is_multiple_of(dtype.size())) else { return Ok(None) };
+        Ok(Some(Self {
+            object: object.clone(),
+            order: if device == Device::cpu() { Order::Host } else { order },
+            device,
+            dtype,
+            shape,
+            strides,
+            address,
+            is_writable: true,
+            is_boolean: tensor.dtype().code == DLDataTypeCode::BOOL,
+            is_torch: false,
+            _owner: None,
+        }))
     }
 
     /// The addresses from its first element to its last.
@@ -94,8 +124,12 @@ impl<'py> Array<'py> {
     }
 }
 
-fn import(object: &Bound<PyAny>) -> Result<(ImportedDlpack, Order)> {
-    if let Some(api) = ExchangeApi::from_object(object.as_borrowed())? {
+fn invalid(error: dlpark::tensor::Error) -> PyErr {
+    PyValueError::new_err(format!("a broken DLPack tensor: {error}"))
+}
+
+fn import(object: &Bound<PyAny>, api: Option<ExchangeApi>) -> Result<(ImportedDlpack, Order)> {
+    if let Some(api) = api {
         let (tensor, stream) = api.import_managed_no_sync(object.as_borrowed())?.into_parts();
         return Ok((ImportedDlpack::Versioned(tensor), Order::Current(stream.expose_provenance())));
     }

@@ -28,14 +28,14 @@ pub struct Call<'a, 'py> {
 /// It must not outlive its call.
 pub struct Operand {
     array: Foreign,
-    staged: Option<Tensor>,
+    staged: Option<Box<Tensor>>,
     /// Its place among the arrays that the call has made.
     made: Option<usize>,
 }
 
 impl Operand {
     pub fn view(&self) -> View<'_> {
-        self.staged.as_ref().map_or_else(|| self.array.view(), Tensor::view)
+        self.staged.as_deref().map_or_else(|| self.array.view(), Tensor::view)
     }
 
     pub fn view_mut(&mut self) -> lowbit::Result<ViewMut<'_>> {
@@ -70,10 +70,8 @@ impl<'a, 'py> Call<'a, 'py> {
     /// An input that is seen as a matrix. It is copied if its strides make none.
     pub fn rows(&mut self, name: &'static str, array: &'a Array) -> Result<Operand> {
         let (input, (&columns, leading)) = (self.input(name, array)?, array.shape.split_last().unwrap_or((&1, &[])));
-        match input.view().reshape([leading.iter().product(), columns]) {
-            Ok(_) => Ok(input),
-            Err(_) => self.converted(&input, array.dtype),
-        }
+        let is_matrix = leading.len() <= 1 || input.view().reshape([leading.iter().product(), columns]).is_ok();
+        if is_matrix { Ok(input) } else { self.converted(&input, array.dtype) }
     }
 
     /// Integers of any type, as u32. A negative one becomes 2³¹ or more.
@@ -106,7 +104,7 @@ impl<'a, 'py> Call<'a, 'py> {
     pub fn in_place(&mut self, name: &'static str, array: &'a Array) -> Result<Operand> {
         require!(array.is_writable, PyValueError, "{}: {name} is read-only, reversed or not aligned", self.op);
         self.claim(name, array, true)?;
-        library::note_write(&array.object)?;
+        library::note_write(array)?;
         self.wrap(array, array.dtype, true)
     }
 
@@ -192,7 +190,7 @@ impl<'a, 'py> Call<'a, 'py> {
             operand.staged = Some(self.stream.detach(|stream| {
                 let mut staged = Tensor::zeros(stream, dtype, view.shape())?;
                 bytes.map(|bytes| staged.view_mut().copy_from_bytes(stream, &bytes)).transpose()?;
-                Ok(staged)
+                Ok(staged.into())
             })?);
         }
         Ok(operand)

@@ -26,44 +26,42 @@ impl<'a, 'py> From<&'a Option<Bound<'py, PyAny>>> for Kind<'a, 'py> {
     }
 }
 
-fn is_torch(object: &Bound<PyAny>) -> PyResult<bool> {
-    object.hasattr(intern!(object.py(), "is_neg"))
+pub fn is_torch(object: &Bound<PyAny>) -> PyResult<bool> {
+    object.get_type().hasattr(intern!(object.py(), "is_neg"))
 }
 
-/// Refuses a tensor whose memory is not all of its meaning.
-pub fn require_plain(object: &Bound<PyAny>) -> Result<()> {
+/// Refuses a tensor of PyTorch's whose memory is not all of its meaning.
+pub fn require_plain(tensor: &Bound<PyAny>) -> Result<()> {
     static IS_GRAD_ENABLED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = object.py();
-    if is_torch(object)? {
-        let is_negated = object.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
-        require!(!is_negated, PyValueError, "the tensor is a negated view; call resolve_neg() on it");
-        let is_tracked = object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
-            && IS_GRAD_ENABLED.import(py, "torch", "is_grad_enabled")?.call0()?.is_truthy()?;
-        require!(!is_tracked, PyValueError, "the tensor requires a gradient; use lowbit.torch, or detach() it");
-    }
+    let py = tensor.py();
+    let is_negated = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
+    require!(!is_negated, PyValueError, "the tensor is a negated view; call resolve_neg() on it");
+    let is_tracked = IS_GRAD_ENABLED.import(py, "torch", "is_grad_enabled")?.call0()?.is_truthy()?
+        && tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+    require!(!is_tracked, PyValueError, "the tensor requires a gradient; use lowbit.torch, or detach() it");
     Ok(())
 }
 
 /// Tells autograd that a tensor which it may have saved is about to change.
-pub fn note_write(object: &Bound<PyAny>) -> PyResult<()> {
+pub fn note_write(Array { object, is_torch, .. }: &Array) -> PyResult<()> {
     let py = object.py();
-    if is_torch(object)? {
+    if *is_torch {
         py.import(intern!(py, "torch.autograd.graph"))?.call_method1(intern!(py, "increment_version"), (object,))?;
     }
     Ok(())
 }
 
-pub fn copy<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    object.call_method0(if is_torch(object)? { "clone" } else { "copy" })
+pub fn copy<'py>(object: &Bound<'py, PyAny>, is_torch: bool) -> PyResult<Bound<'py, PyAny>> {
+    object.call_method0(if is_torch { "clone" } else { "copy" })
 }
 
 /// A new contiguous array where `like` is, for [`deliver`].
 pub fn empty<'py>(like: &Array<'py>, kind: Kind<'_, 'py>, shape: &[usize]) -> Result<Array<'py>> {
     let (object, py) = (&like.object, like.object.py());
-    let (shape, is_torch) = (PyTuple::new(py, shape)?, is_torch(object)?);
+    let (shape, is_torch) = (PyTuple::new(py, shape)?, like.is_torch);
     if let (true, Kind::Same, false) = (is_torch, kind, shape.is_empty()) {
         // PyTorch parses separate sizes faster than a tuple of them.
-        return Array::plain(object.call_method1(intern!(py, "new_empty"), shape)?);
+        return Array::plain(object.call_method1(intern!(py, "new_empty"), shape)?, true);
     }
     let module = match like.order {
         _ if is_torch => py.import(intern!(py, "torch"))?.into_any(),
@@ -81,10 +79,11 @@ pub fn empty<'py>(like: &Array<'py>, kind: Kind<'_, 'py>, shape: &[usize]) -> Re
         Kind::Given(dtype) => dtype.clone(),
     };
     let keywords = [(intern!(py, "dtype"), dtype)].into_py_dict(py)?;
-    Array::plain(match is_torch {
+    let array = match is_torch {
         true => object.call_method(intern!(py, "new_empty"), (shape,), Some(&keywords))?,
         false => module.call_method(intern!(py, "empty"), (shape,), Some(&keywords))?,
-    })
+    };
+    Array::plain(array, is_torch)
 }
 
 /// Gives a result to the library of `like`. Results on the host begin as NumPy's, since some libraries' are immutable.

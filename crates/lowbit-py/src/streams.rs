@@ -15,7 +15,7 @@ use crate::error::Result;
 #[derive(Default)]
 struct Idle {
     /// Each with the handle that it borrows. None is ever dropped: a graph of PyTorch's may use its scratch memory.
-    streams: Vec<(Option<usize>, Stream)>,
+    streams: Vec<(Option<usize>, Box<Stream>)>,
     encoders: Option<Arc<ThreadPool>>,
 }
 
@@ -41,7 +41,7 @@ pub fn forget_at_fork(py: Python) -> PyResult<()> {
 pub struct Lease<'py> {
     py: Python<'py>,
     handle: Option<usize>,
-    stream: Option<Stream>,
+    stream: Option<Box<Stream>>,
 }
 
 impl<'py> Lease<'py> {
@@ -67,7 +67,7 @@ impl<'py> Lease<'py> {
             let at = idle.streams.iter().rposition(|(its, stream)| *its == handle && stream.device() == device)?;
             Some(idle.streams.remove(at).1)
         });
-        Ok(Self { py, handle, stream: Some(found.map_or_else(make, Ok)?) })
+        Ok(Self { py, handle, stream: Some(found.map_or_else(|| make().map(Box::new), Ok)?) })
     }
 
     /// Calls `work` while other Python threads run.

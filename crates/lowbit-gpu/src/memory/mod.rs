@@ -90,7 +90,7 @@ impl fmt::Debug for Buffer {
 
 impl Allocation {
     pub fn note_use(&self, timeline: &Arc<Timeline>) {
-        if self.last_user.load(Ordering::Relaxed) == timeline.id {
+        if self.block.is_none() || self.last_user.load(Ordering::Relaxed) == timeline.id {
             return;
         }
         let mut users = self.users.lock();

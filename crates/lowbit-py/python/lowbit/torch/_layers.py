@@ -81,18 +81,21 @@ def linear(
         or type(x) is not Tensor
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         or is_in_torch_dispatch_mode()
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     )
     if is_recorded:
         return _linear(x, weight.handle, weight.shape[0], bias, activations, dtype or x.dtype)
     # The dispatcher would take several times as long as the call.
+    if dtype is None:
+        return lowbit.linear(x, weight.packed, bias, activations)
     return lowbit.linear(x, weight.packed, bias, activations, dtype=dtype)
 
 
 def autocast(x: Tensor) -> Tensor:
     """What `nn.Linear` would make of its input."""
-    kind = "cuda" if x.is_cuda else "cpu"
-    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+    # With no argument it answers for GPUs, in half the time.
+    is_enabled = torch.is_autocast_enabled() if x.is_cuda else torch.is_autocast_enabled("cpu")
+    return x.to(torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu")) if is_enabled else x
 
 
 def held(weight: lowbit.Weight | QuantWeight) -> QuantWeight:
