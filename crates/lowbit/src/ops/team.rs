@@ -20,16 +20,22 @@ impl TeamRows {
         Self { count: (shape[0] * shape[1]) as u64, inner: shape[1] as u64, len: shape[2] as u32 }
     }
 
-    /// The kernel and its blocks. Its parameters are the team's size and then a type for each group of operands.
+    /// The kernel and its blocks. Its parameters are the team's size, a type for each group of operands, and any `more`.
     ///
     /// Long rows reach the memory's speed only with types that are known to the compiler. Others share one kernel.
-    pub fn kernel(&self, gpu: &Gpu, template: &'static Template, groups: &[&[Strided]]) -> Result<(Kernel, u64)> {
+    pub fn kernel(
+        &self,
+        gpu: &Gpu,
+        template: &'static Template,
+        groups: &[&[Strided]],
+        more: &[Param],
+    ) -> Result<(Kernel, u64)> {
         let long = self.len > SHORT;
         let size: u32 = if long { 256 } else { 16 };
         let known = groups.iter().map(|group| Strided::common_type(group)).collect::<Option<Vec<_>>>();
         let known = known.filter(|_| long && self.len.is_multiple_of(CHUNK as u32));
         let types = known.unwrap_or_else(|| vec!["Any".into(); groups.len()]);
-        let kernel = gpu.kernel(template, &Vec::from_iter([Param::from(size)].into_iter().chain(types)))?;
+        let kernel = gpu.kernel(template, &[&[size.into()], &types[..], more].concat())?;
         let blocks = self.count.div_ceil((kernel.threads() / size).into());
         Ok((kernel, blocks))
     }

@@ -22,6 +22,7 @@ static NORMALIZE: Template =
     Template { name: "Normalize", sources: &[STRIDED, TEAM, source!("normalize.cu")], args: NormalizeArgs::DECL };
 
 pub(super) fn run(stream: &Stream, norm: &Norm, Operands { x, residual, y }: Operands) -> Result<()> {
+    let adds = residual.is_some();
     let args = NormalizeArgs {
         x: Strided::input(stream, x.unwrap_or(y.view())),
         residual: residual.map_or(Strided::ABSENT, |residual| Strided::output(stream, &residual)),
@@ -33,7 +34,7 @@ pub(super) fn run(stream: &Stream, norm: &Norm, Operands { x, residual, y }: Ope
         epsilon: norm.epsilon,
     };
     let groups = [&[args.x, args.residual][..], &[args.y], &[args.weight, args.bias]];
-    let (kernel, blocks) = args.rows.kernel(stream.gpu(), &NORMALIZE, &groups)?;
+    let (kernel, blocks) = args.rows.kernel(stream.gpu(), &NORMALIZE, &groups, &[adds.into()])?;
     // SAFETY: the kernel touches the views within `rows`, which is their shape, and one row of the weight and the bias.
     Ok(unsafe { stream.launch(&kernel, blocks, &args) }?)
 }

@@ -1,6 +1,7 @@
-// RMSNorm and LayerNorm. X is the type of x and the residual, Y of y, and W of the weight and the bias.
+// RMSNorm and LayerNorm. X is the type of x and the residual, Y of y, and W of the weight and the bias. Unless it
+// ADDS to a residual, it needs fewer registers, and more blocks fit on a unit.
 
-template <int SIZE, class X, class Y, class W>
+template <int SIZE, class X, class Y, class W, bool ADDS>
 struct Normalize {
   using Own = Team<SIZE>;
   static constexpr int THREADS = Own::THREADS, HELD = Own::HELD;
@@ -11,7 +12,6 @@ struct Normalize {
   static DEV void run(const NormalizeArgs& args, Shared& shared) {
     const Own team(args.rows);
     const u32 len = team.len, rest = team.column(HELD);
-    const bool adds = args.residual.data;
     const Row x = Row(args.x, team.i, team.j).of<X>(), residual = Row(args.residual, team.i, team.j).of<X>();
     const Row y = Row(args.y, team.i, team.j).of<Y>(), weight = Row(args.weight).of<W>(), bias = Row(args.bias).of<W>();
     const auto fetch_weights = [&](u32 column) { return weight.fetch(column, args.weight.data ? len : 0); };
@@ -19,7 +19,7 @@ struct Normalize {
     Fetched from_x[HELD], from_residual[HELD], weights[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {
       from_x[h] = x.fetch(team.column(h), len);
-      from_residual[h] = residual.fetch(team.column(h), adds ? len : 0);
+      from_residual[h] = residual.fetch(team.column(h), ADDS ? len : 0);
       weights[h] = fetch_weights(team.column(h));
     }
     const auto add = [&](u32 column, Chunk sums, const Chunk& more) {
@@ -29,11 +29,11 @@ struct Normalize {
     Chunk held[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {
       held[h] = x.widen(from_x[h]);
-      if (adds) held[h] = add(team.column(h), held[h], residual.widen(from_residual[h]));
+      if (ADDS) held[h] = add(team.column(h), held[h], residual.widen(from_residual[h]));
     }
-    ROLLED for (u32 at = rest; adds && at < len; at += Own::STRIDE) add(at, x.load(at, len), residual.load(at, len));
+    ROLLED for (u32 at = rest; ADDS && at < len; at += Own::STRIDE) add(at, x.load(at, len), residual.load(at, len));
 
-    const Row source = adds ? residual : x;
+    const Row source = ADDS ? residual : x;
     const auto mean_of = [&](auto term, typename Own::OfWaves& of_waves) {
       f32 sum = 0;
       const auto take = [&](u32 column, const Chunk& values) {

@@ -18,8 +18,8 @@ pub(super) fn run(stream: &Stream, Scores { x, y, queries }: Scores, scale: Opti
     let rows = TeamRows::of(y.shape());
     let (x, y) = (Strided::input(stream, x.unwrap_or(y.view())), Strided::output(stream, &y));
     let (kernel, blocks) = match scale {
-        Some(_) => rows.kernel(stream.gpu(), &SOFTMAX, &[&[x], &[y]])?,
-        None => rows.kernel(stream.gpu(), &CAUSAL_MASK, &[])?,
+        Some(_) => rows.kernel(stream.gpu(), &SOFTMAX, &[&[x], &[y]], &[])?,
+        None => rows.kernel(stream.gpu(), &CAUSAL_MASK, &[], &[])?,
     };
     let args = SoftmaxArgs { x, y, rows, queries: queries as u64, scale: scale.unwrap_or_default() };
     // SAFETY: the kernels touch the views within `rows`, which is their shape.
