@@ -71,6 +71,12 @@ DEV u32 permute_bytes(u32 low, u32 high, u32 selector) {
   const u32 pairs = (selector & 0xFF) | (selector & 0xFF00) << 8;  // the instruction takes a byte for each nibble
   return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
 }
+DEV u32 look_up(Quad table, u32 nibbles, int half) { return permute_bytes(table[0], table[1], nibbles >> 16 * half); }
+DEV u32 look_up(Vec<u32, 4> table, u32 nibbles, int half) {
+  const u32 places = nibbles & 0x77777777, sides = (nibbles >> 1 & 0x44444444) | 0x32103210;
+  const Quad both = {look_up(Quad{table[0], table[1]}, places, half), look_up(Quad{table[2], table[3]}, places, half)};
+  return look_up(both, sides, half);
+}
 DEV u32 spread_signs(u32 bytes) { return (bytes >> 7 & 0x01010101) * 0xFF; }
 DEV u32 and_or(u32 a, u32 mask, u32 bits) { return (a & mask) | bits; }
 DEV u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }

@@ -91,6 +91,14 @@ DEV void stmatrix_x4_trans(void* shared, Vec<u32, 4> v) {
              "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
 }
 
+DEV u32 max_u16x2(u32 a, u32 b) {
+  u32 r;
+  asm("max.u16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+// Of the whole warp.
+DEV u32 redux_max(u32 value) { return __reduce_max_sync(~0u, value); }
+
 template <int REGISTERS>
 DEV void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -148,7 +156,11 @@ DEV u64 transposed_tile(const void* shared, u32 panel_bytes, int step) {
 LOWBIT_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11},%12", LOWBIT_D2(0))
 LOWBIT_WGMMA(32, LOWBIT_R10 ",%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19},%20", LOWBIT_D4(0))
 LOWBIT_WGMMA(64, LOWBIT_R30 ",%30,%31", "{%32,%33,%34,%35},%36", LOWBIT_D8(0))
+LOWBIT_WGMMA(96, LOWBIT_R30 LOWBIT_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47", "{%48,%49,%50,%51},%52", LOWBIT_D8(0),
+             LOWBIT_D4(8))
 LOWBIT_WGMMA(128, LOWBIT_R60 ",%60,%61,%62,%63", "{%64,%65,%66,%67},%68", LOWBIT_D16(0))
+LOWBIT_WGMMA(192, LOWBIT_R60 LOWBIT_TEN(6) LOWBIT_TEN(7) LOWBIT_TEN(8) ",%90,%91,%92,%93,%94,%95",
+             "{%96,%97,%98,%99},%100", LOWBIT_D16(0), LOWBIT_D8(16))
 LOWBIT_WGMMA(256, LOWBIT_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131},%132",
              LOWBIT_D16(0), LOWBIT_D16(16))
 

@@ -54,6 +54,24 @@ DEV void prefetch(const void* global) { ptx::prefetch_l2(global); }
 
 // Byte i of the result is the byte of {low, high} that nibble i of `selector` names, from 0 to 7.
 DEV u32 permute_bytes(u32 low, u32 high, u32 selector) { return ptx::prmt(low, high, selector); }
+// The bytes of a constant table that the nibbles in one half of a word name; none may be past its end. In a table of
+// 16, one eight must be at least 128, and the other eight from 1 to 128.
+DEV u32 look_up(Quad table, u32 nibbles, int half) {
+  // The assembler would copy a constant to a new register for each use, and cannot tell that this is one.
+  const u32 low = table[0] + (ptx::laneid() ^ lane_index());
+  // A dot product shifts, and spares the unit that permutes.
+  return ptx::prmt(low, table[1], !half ? nibbles : ISA >= 61 ? ptx::dp2a_lo(nibbles, 0x100, 0) : nibbles >> 16);
+}
+DEV u32 look_up(Vec<u32, 4> table, u32 nibbles, int half) {
+  // From 8 on, a nibble gives the sign of a byte, and that of a distance from 128 is zero.
+  constexpr u32 MIDDLE = 0x80808080;
+  const bool first_is_above = (table[0] & table[1] & MIDDLE) == MIDDLE;
+  const auto distance = [](u32 bytes, bool is_above) { return is_above ? bytes - MIDDLE : MIDDLE - bytes; };
+  const Quad first = {distance(table[0], first_is_above), distance(table[1], first_is_above)};
+  const Quad second = {distance(table[2], !first_is_above), distance(table[3], !first_is_above)};
+  const u32 difference = look_up(first, nibbles, half) - look_up(second, nibbles ^ 0x88888888, half);
+  return first_is_above ? MIDDLE + difference : MIDDLE - difference;
+}
 // Each byte filled with its own top bit.
 DEV u32 spread_signs(u32 bytes) { return ptx::prmt(bytes, 0, 0xBA98); }
 // (a & mask) | bits. The compiler would spend two instructions when both are constants.

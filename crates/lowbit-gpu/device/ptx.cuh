@@ -4,6 +4,11 @@
 namespace ptx {
 
 DEV u32 tid() { return threadIdx.x; }
+DEV u32 laneid() {
+  u32 r;
+  asm("mov.u32 %0,%%laneid;" : "=r"(r));
+  return r;
+}
 DEV u32 ctaid() { return blockIdx.x; }
 DEV u32 nctaid() { return gridDim.x; }
 DEV u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }
@@ -60,6 +65,11 @@ DEV void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0]
 DEV i32 dp4a(u32 a, u32 b, i32 c) {
   i32 r;
   asm("dp4a.s32.s32 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  return r;
+}
+DEV u32 dp2a_lo(u32 a, u32 b, u32 c) {
+  u32 r;
+  asm("dp2a.lo.u32.u32 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
   return r;
 }
 DEV u32 prmt(u32 low, u32 high, u32 selector) {

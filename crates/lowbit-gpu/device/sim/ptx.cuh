@@ -3,6 +3,7 @@
 namespace ptx {
 
 DEV u32 tid() { return sim::thread_index(); }
+DEV u32 laneid() { return tid() % 32; }
 DEV u32 ctaid() { return sim::block_index(); }
 DEV u32 nctaid() { return sim::block_count(); }
 
@@ -34,6 +35,7 @@ DEV Vec<u32, 4> ld_global_cs(const void* global) { return *(const Vec<u32, 4>*)g
 DEV void prefetch_l2(const void*) {}
 
 DEV i32 dp4a(u32 a, u32 b, i32 c) { return sim::dot4(sim::Element::I8, a, sim::Element::I8, b, c, false); }
+DEV u32 dp2a_lo(u32 a, u32 b, u32 c) { return c + (u16)a * (u8)b + (a >> 16) * (u8)(b >> 8); }
 DEV u32 prmt(u32 low, u32 high, u32 selector) {
   const auto pick = [bytes = (u64)high << 32 | low](u32 nibble) -> u32 {
     const i8 byte = bytes >> nibble % 8 * 8;

@@ -10,6 +10,7 @@ enum class Op {
   QuadMax,
   FromQuarter,
   PermuteBytes,
+  LookUp,
   SpreadSigns,
   AndOr,
   SelectBits,
@@ -43,6 +44,13 @@ struct Apply {
     return wrong;
   }
 
+  // The table's upper eight come first or last.
+  static DEV u32 look_up_either(u32 a, u32 b, u32 nibbles) {
+    const u32 above[] = {a | 0x80808080, b | 0x80808080}, below[] = {(a & 0x7F7F7F7F) + 0x01010101, 0x80017F02};
+    const Vec<u32, 4> first = {above[0], above[1], below[0], below[1]}, last = {below[0], below[1], above[0], above[1]};
+    return look_up(first, nibbles, 0) ^ look_up(last, nibbles, 1);
+  }
+
   template <class T>
   static DEV u32 apply(Op op, u32 a, u32 b, u32 c) {
     const f32 x = bit_cast<f32>(a), y = bit_cast<f32>(b), z = bit_cast<f32>(c);
@@ -55,6 +63,7 @@ struct Apply {
       case Op::QuadMax: return wave_max<4>(a);
       case Op::FromQuarter: return from_quarter(a);
       case Op::PermuteBytes: return permute_bytes(a, b, c & 0x7777);
+      case Op::LookUp: return look_up_either(a, b, c);
       case Op::SpreadSigns: return spread_signs(a);
       case Op::AndOr: return and_or(a, b, c);
       case Op::SelectBits: return select_bits(a, b, c);

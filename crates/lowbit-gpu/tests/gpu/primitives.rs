@@ -44,6 +44,7 @@ enum Op {
     QuadMax,
     FromQuarter,
     PermuteBytes,
+    LookUp,
     SpreadSigns,
     AndOr,
     SelectBits,
@@ -124,6 +125,11 @@ fn bit_operations_pick_the_right_bits(gpu: &Gpu) {
     check(gpu, Op::PermuteBytes, &cases, |_, [low, high, selector]| {
         let bytes = [low.to_le_bytes(), high.to_le_bytes()].concat();
         u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(selector >> shift & 7) as usize]))
+    });
+    check(gpu, Op::LookUp, &cases, |_, [a, b, nibbles]| {
+        let table = [a | 0x80808080, b | 0x80808080, (a & 0x7F7F7F7F) + 0x01010101, 0x80017F02].map(u32::to_le_bytes);
+        let named = |nibbles: u32| [0, 4, 8, 12].map(|shift| table.as_flattened()[(nibbles >> shift & 15) as usize]);
+        u32::from_le_bytes(named(nibbles)) ^ u32::from_le_bytes(named(nibbles >> 16 ^ 0x8888))
     });
 }
 

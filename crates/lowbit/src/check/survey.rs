@@ -12,7 +12,7 @@ use crate::{
 
 /// Llama-3-8B's projections, as `[N, K]`.
 const SHAPES: [[usize; 2]; 3] = [[4096, 4096], [14336, 4096], [4096, 14336]];
-const TOKENS: [usize; 9] = [1, 8, 16, 24, 32, 64, 128, 512, 4096];
+const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
 
 /// Every kernel that the conformance suite and a model would launch on a typical card of this architecture.
 #[doc(hidden)]

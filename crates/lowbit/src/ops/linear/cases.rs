@@ -4,7 +4,7 @@ use std::fmt;
 use rayon::prelude::*;
 
 use super::gpu::Tiling;
-use crate::check::{Case, Needs, Placement, Trial, sweep};
+use crate::check::{Case, Needs, Placement, Trial, round_all, sweep};
 use crate::{Activations, DType, Device, Encoded, Format, Linear, MergedLinear, Result, Tensor, TensorData, Weight};
 
 /// What the activations are, and what they are rounded to.
@@ -43,7 +43,9 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/refusals", refusals),
         Case::new("linear/encoded", encoded),
         Case::new("linear/weight-range", weight_range),
+        Case::new("linear/activation-range", activation_range),
         Case::new("linear/edge/huge-scale-over-zeros", huge_scale_over_zeros),
+        Case::new("linear/edge/hidden-outliers", hidden_outliers),
         Case::new("linear/edge/identity", identity),
         Case::new("linear/edge/ragged-k", ragged_k),
         Case::new("linear/edge/extreme-codes", extreme_codes),
@@ -198,7 +200,8 @@ fn large(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
             known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(if k > n { 9 } else { 1 }, kind) })?;
         }
     }
-    Ok(())
+    let (n, blocks) = (shapes[0].0, trial.random.arbitrary(format, shapes[0].0 * 256)?);
+    Known::from_blocks(trial, format, [n, 256], &blocks)?.check(trial, Call { y: DType::F32, ..Call::new(1, kind) })
 }
 
 /// An error is a ratio of norms, which says little of a few outputs or a few terms.
@@ -339,9 +342,42 @@ fn encoded(trial: &mut Trial) -> Result<()> {
 fn weight_range(trial: &mut Trial) -> Result<()> {
     for (format, scales) in [(Format::Q4_0, [1e-6, 1e5]), (Format::Q4K, [1e-4, 1e5]), (Format::Bf16, [1e-20, 1e20])] {
         for (scale, kind) in scales.into_iter().flat_map(|scale| [(scale, F16), (scale, BF16)]) {
-            Known::gaussian(trial, format, 64, 512, scale)?
-                .check(trial, Call { y: DType::F32, ..Call::new(4, kind) })?;
+            let known = Known::gaussian(trial, format, 64, 512, scale)?;
+            [1, 4].into_iter().try_for_each(|m| known.check(trial, Call { y: DType::F32, ..Call::new(m, kind) }))?;
         }
+    }
+    Ok(())
+}
+
+/// Activations at either end of their type's range, and with neighbours far apart in size.
+fn activation_range(trial: &mut Trial) -> Result<()> {
+    let (n, k) = (64, 512);
+    let ranges = [(BF16, [1e-30; 2]), (BF16, [1e30; 2]), (BF16, [1e-6, 1e6]), (F16, [1e-6; 2]), (F16, [1e-2, 1e4])];
+    for format in [Format::Q4K, Format::Q5_0] {
+        let known = Known::gaussian(trial, format, n, k, 0.05)?;
+        for ((kind, scales), m) in ranges.into_iter().flat_map(|range| [(range, 1), (range, 4)]) {
+            let values = trial.random.gaussian(m * k, DType::F32).into_iter().enumerate();
+            let x = round_all(kind.0, &Vec::from_iter(values.map(|(at, x)| x * scales[usize::from(at % 97 == 0)])));
+            let y = known.times(trial, kind, &x)?;
+            trial.close(&y, &reference(&x, &known.values, [m, n, k]), bound(format, kind, DType::F32));
+        }
+    }
+    Ok(())
+}
+
+/// Huge activations that meet weights of zero leave the other terms their digits.
+fn hidden_outliers(trial: &mut Trial) -> Result<()> {
+    let (n, k) = (64, 512);
+    let is_outlier = |at: usize| (at % k).is_multiple_of(97);
+    for (format, kind) in [Format::Q4_0, Format::Q5_0, Format::Tq2_0].into_iter().flat_map(|it| [(it, BF16), (it, F16)])
+    {
+        let (mut values, mut x) = (trial.random.gaussian(n * k, DType::F32), trial.random.gaussian(k, kind.0));
+        (0..n * k).filter(|&at| is_outlier(at)).for_each(|at| (values[at], x[at % k]) = (0.0, 8192.0));
+        let mut blocks = vec![0; format.row_bytes(n * k)?];
+        format.encode(&values, &mut blocks)?;
+        let known = Known::from_blocks(trial, format, [n, k], &blocks)?;
+        let y = known.times(trial, kind, &x)?;
+        trial.close(&y, &reference(&x, &known.values, [1, n, k]), bound(format, kind, DType::F32));
     }
     Ok(())
 }
@@ -404,6 +440,10 @@ fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
         let y = known.times(trial, kind, &x)?;
         trial.ensure(y[..2 * n].iter().all(|y| !y.is_finite()), || "a NaN or an infinity was lost".to_owned());
         trial.close(&y[2 * n..], &want[2 * n..], bound(Format::Q4K, kind, DType::F32));
+        for alone in x.chunks(k).take(2) {
+            let y = known.times(trial, kind, alone)?;
+            trial.ensure(y.iter().all(|y| !y.is_finite()), || "a single token's was lost".to_owned());
+        }
     }
     Ok(())
 }

@@ -71,12 +71,15 @@ struct Fragments<F, T> {
     }
   }
 
+  template <bool IN_RUNS = false>
   DEV void get(int span, Matrix::A (&a)[2]) const {
     Matrix::A codes;
-    tile.codes(span, codes);
+    tile.template codes<IN_RUNS>(span, codes);
     UNROLL for (int p = 0; p < PARTS; p++) {
       u32 words[WORDS];
       UNROLL for (int w = 0; w < WORDS; w++) words[w] = Matrix::from_quarter(owned[span % OWNED][w], p, span / OWNED);
+      // A run lies within one group.
+      if (IN_RUNS && F::GROUP == 16) words[0] = permute_bytes(words[0], 0, Tile<F>::upper(p, 2) ? 0x3232 : 0x1010);
       constexpr u32 MINUS_CENTRES = 0x80008000 | F::CENTRE | F::CENTRE << F::ODD_SHIFT << 16;
       const u32 addends = ONE_FMA ? fma2<T>(words[0], MINUS_CENTRES, 0) : 0;
       UNROLL for (int s = 0; s < 2; s++) {

@@ -12,15 +12,24 @@ struct Tile {
     codebook = format_codebook;
   }
 
-  // The codes of a span's two steps, as the decoder gives them.
+  // The codes of a span's two steps, as the decoder gives them. IN_RUNS a lattice's strand keeps the eight neighbouring
+  // columns that it has looked up, which saves dealing them.
+  template <bool IN_RUNS = false>
   DEV void codes(int span, Matrix::A& out) const {
     if constexpr (F::CODEBOOK_BYTES == 0) {
       UNROLL for (int p = 0; p < PARTS; p++) out[p] = {strands[p].codes(2 * span), strands[p].codes(2 * span + 1)};
+    } else if constexpr (IN_RUNS) {
+      UNROLL for (int p = 0; p < PARTS; p++) out[p] = in_order(strands[p].run(span, codebook), p);
     } else {
       decltype(strands[0].run(span, codebook)) runs[PARTS];
       UNROLL for (int p = 0; p < PARTS; p++) runs[p] = strands[p].run(span, codebook);
       deal(runs, out);
     }
+  }
+
+  static DEV Quad in_order(u32 nibbles, int) { return {F::Table::select(nibbles, 0), F::Table::select(nibbles, 1)}; }
+  static DEV Quad in_order(Quad halves, int part) {
+    return {upper(part, 2) ? halves[1] : halves[0], upper(part, 2) ? halves[0] : halves[1]};
   }
 
   // Each strand has a run of four pairs and needs a pair of each run: a transposition, in two rounds. Here a pair is
@@ -30,8 +39,7 @@ struct Tile {
         permute_bytes(runs[p], across(runs, p, 2), upper(p, 2) ? 0x3276 : 0x5410);
     UNROLL for (int p = 0; p < PARTS; p++) runs[p] = out[p][0];
     UNROLL for (int p = 0; p < PARTS; p++) {
-      const u32 nibbles = permute_bytes(runs[p], across(runs, p, 1), upper(p, 1) ? 0x3715 : 0x6240);
-      out[p] = {F::Table::select(nibbles, 0), F::Table::select(nibbles, 1)};
+      out[p] = in_order(permute_bytes(runs[p], across(runs, p, 1), upper(p, 1) ? 0x3715 : 0x6240), p);
     }
   }
   // Here it is two codes, and the second word of a run is the half that the first round sends away.

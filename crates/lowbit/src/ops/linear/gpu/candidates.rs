@@ -1,11 +1,11 @@
 //! The tilings that could be the best for a problem. Benchmarks time them all, and a tuning names one.
 
-use super::choice::{PORTABLE, indexed, portable};
+use super::choice::{PORTABLE, PREFILLS, indexed, portable};
 use super::{Operand, Problem, Routing, Tiling};
 use crate::DType;
 
-/// The tokens and warpgroups of the prefill loop.
-const PREFILLS: [(usize, usize); 8] = [(32, 2), (32, 3), (64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2)];
+/// The tokens and warpgroups of the prefill loop for experts, whose jobs may take half the tokens.
+const ROUTED: [(usize, usize); 8] = [(32, 2), (32, 3), (64, 2), (64, 3), (64, 4), (128, 2), (128, 3), (256, 2)];
 
 impl Problem {
     /// They begin with the one that is chosen.
@@ -60,7 +60,9 @@ impl Problem {
     /// Those that the estimate puts within half as long again as the best.
     fn near_prefills(&self) -> impl Iterator<Item = Tiling> {
         let limit = 1.5 * self.prefill_time(self.choose_prefill());
-        self.prefills(&PREFILLS).filter(move |&tiling| self.m > 8 && self.prefill_time(tiling) < limit)
+        self.prefills(&PREFILLS)
+            .chain(self.prefills(&[(64, 4)]))
+            .filter(move |&tiling| self.m > 8 && self.prefill_time(tiling) < limit)
     }
 
     fn routed(&self, Routing { experts, top }: Routing) -> Vec<Tiling> {
@@ -71,7 +73,7 @@ impl Problem {
             all.extend(waves.filter_map(|(waves, k_split)| self.decode([1, waves, k_split, 1], [72 << 10, 36 << 10])));
         }
         if self.m > top && self.has_wgmma() {
-            all.extend(PREFILLS.map(|(tokens, warpgroups)| Tiling::Prefill { tokens, warpgroups, cluster: 1 }));
+            all.extend(ROUTED.map(|(tokens, warpgroups)| Tiling::Prefill { tokens, warpgroups, cluster: 1 }));
         } else if self.m > top {
             all.extend(PORTABLE);
         }

@@ -14,6 +14,10 @@ pub(super) const PORTABLE: [Tiling; 6] = [
     portable(64, [2, 4, 1]),
 ];
 
+/// The tokens and warpgroups of the prefill loop.
+pub(super) const PREFILLS: [(usize, usize); 10] =
+    [(32, 2), (32, 3), (64, 2), (64, 3), (96, 2), (96, 3), (128, 2), (128, 3), (192, 2), (256, 2)];
+
 pub(super) const fn portable(tokens: usize, [tiles, row_waves, k_split]: [usize; 3]) -> Tiling {
     Tiling::Portable { tokens, tiles, row_waves, k_split }
 }
@@ -28,9 +32,22 @@ impl Problem {
         if let Some(routing) = self.routing {
             return self.choose_routed(routing);
         }
-        let decode = (self.m <= if self.has_wgmma() { 32 } else { 16 }).then(|| self.choose_decode()).flatten();
+        let decode = (self.m <= self.most_to_decode()).then(|| self.choose_decode()).flatten();
         let prefill = || self.has_wgmma().then(|| self.choose_prefill());
         decode.or_else(prefill).or_else(|| self.skinny()).unwrap_or_else(|| self.choose_portable(self.m))
+    }
+
+    /// The most tokens for the decode loop. With many rows the prefill loop fills the chip, and so overtakes it sooner,
+    /// unless it has a lattice's runs to deal.
+    fn most_to_decode(&self) -> usize {
+        match (2 * self.row_tiles).div_ceil(self.units) {
+            _ if !self.has_wgmma() => 16,
+            _ if self.codebook_bytes > 0 => 32,
+            ..=7 => 32,
+            8..=28 => 24,
+            29..=64 => 16,
+            _ => 8,
+        }
     }
 
     /// Whether the main loop should round activations to MXFP4 itself. The portable loop does so again for each tile of
@@ -108,13 +125,16 @@ impl Problem {
             return None;
         }
         // With few rows a block would read more activations than weights, so pairs of blocks halve K.
-        let halves = self.routing.is_none() && self.m > 1 && self.row_tiles <= 2 * self.units && self.steps >= 8;
+        let halves = self.routing.is_none() && self.m > 1 && 2 * self.row_tiles <= 7 * self.units && self.steps >= 8;
         let cluster = if halves { 2 } else { 1 };
         let (blocks, most_waves, weight_ring) = match self.routing {
             // Experts cannot be loaded ahead, so both halves of a unit go to this kernel, and to its weights.
             Some(_) => (2 * self.units / self.m, 16, 72 << 10),
-            // Each turn along K needs slots of its own, which are large with many tokens.
-            None => (self.units / cluster, [16, 14, 8, 8][(self.m - 1) / 8], if self.m <= 16 { 54 << 10 } else { 0 }),
+            // Many tokens take more registers, and wait longer behind a deep ring of weights.
+            None => {
+                let weight_ring = if self.m <= 8 || self.chunks < 4 { 54 << 10 } else { 44 << 10 };
+                (self.units / cluster, [16, 14, 12, 12][(self.m - 1) / 8], weight_ring)
+            }
         };
         // Scaling the sums takes more registers than that many waves would leave.
         let most_waves = if self.has_wgmma() { most_waves } else { 6 };
@@ -125,7 +145,7 @@ impl Problem {
     }
 
     pub(super) fn choose_prefill(&self) -> Tiling {
-        let tilings = self.prefills(&[(32, 2), (64, 2), (64, 3), (128, 2), (256, 2)]);
+        let tilings = self.prefills(&PREFILLS);
         tilings.min_by(|&a, &b| self.prefill_time(a).total_cmp(&self.prefill_time(b))).expect("some have no cluster")
     }
 
@@ -141,14 +161,14 @@ impl Problem {
         })
     }
 
-    /// Microseconds after the launch, fitted to q4_k on an H100. Only the order of two estimates matters.
+    /// Microseconds after the launch, fitted to q4_k in ten shapes on an H200. Only the order of two estimates matters.
     pub(super) fn prefill_time(&self, tiling: Tiling) -> f64 {
         let Tiling::Prefill { tokens, warpgroups, cluster } = tiling else { return f64::INFINITY };
         let rounds = self.jobs(tokens, 4 * warpgroups).div_ceil(self.units) as f64;
         let depth = (self.steps.div_ceil(cluster) * self.chunks) as f64 / 4.0;
         let area = (tokens * warpgroups) as f64;
-        let (decoding, multiplying) = (0.3 + 0.24 * warpgroups as f64 + 0.0015 * area, 0.1 + 0.005 * area);
-        rounds * (depth * decoding.max(multiplying) + area * if cluster > 1 { 0.015 } else { 0.003 })
+        let (decoding, multiplying) = (0.29 + 0.24 * warpgroups as f64 + 0.002 * area, 0.2 + 0.0041 * area);
+        rounds * (depth * decoding.max(multiplying) + area * if cluster > 1 { 0.016 } else { 0.0055 })
     }
 }
 

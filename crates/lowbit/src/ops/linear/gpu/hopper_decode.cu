@@ -11,16 +11,18 @@ template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS,
           int CLUSTER_, int W_SLOTS, int X_SLOTS, int COPIES>
 struct HopperDecode {
   using As = typename Encoded<X>::As;
-  using Math = Arithmetic<F, As>;
+  using Math = decltype(arithmetic_for_few<F, As, TOKENS>());
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = (WAVES + 2) * WAVE, MIN_BLOCKS = 2, CLUSTER = CLUSTER_;
   static constexpr bool AWAITS_ITSELF = true, SPREADS = true, ENCODES = !SAME<X, As>;
   static constexpr int GROUPS = (TOKENS + 7) / 8, CHUNKS = F::DEPTH / 64;
-  // The tensor copy fetches 16 bytes too many of each token, which puts neighbouring tokens in different banks.
-  static constexpr int STEP_BYTES = CHUNKS * Math::CHUNK_BYTES, LINE = STEP_BYTES + 16;
+  static constexpr bool IN_16_BITS = SAME<As, f16> || SAME<As, bf16>, ONE_TOKEN = SAME<Math, OneToken<F, As>>;
+  // The tensor copy fetches a little too much of each token, which puts neighbouring tokens in different banks.
+  static constexpr int STEP_BYTES = CHUNKS * Math::CHUNK_BYTES;
+  static constexpr int LINE = STEP_BYTES + (IN_16_BITS && F::CODEBOOK_BYTES > 0 ? 64 : 16);
   static_assert(W_SLOTS % K_SPLIT == 0 && X_SLOTS % K_SPLIT == 0, "a wait on a parity needs one set of waves a slot");
   // Where registers are short, the loop tests each chunk for the end of K. That keeps the assembler from starting them
   // all at once, and spilling.
-  static constexpr bool CROWDED = !(SAME<As, f16> || SAME<As, bf16>) || (GROUPS > 1 && F::BYTES > 3 * 1024);
+  static constexpr bool CROWDED = !IN_16_BITS || ONE_TOKEN || (GROUPS > 1 && F::BYTES > 3 * 1024);
   using Job = Jobs<TOKENS, ROW_WAVES * TILES>;
   using Gather = Exchange<CLUSTER, K_SPLIT, ROW_WAVES * TILES * GROUPS>;
 
@@ -102,8 +104,16 @@ struct HopperDecode {
         if (!ENCODES) shared.x_ring.await(x);
         Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS - 1};
         if (CROWDED) lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
-        accumulate(sums, math, 0, CHUNKS, lines);
+        if constexpr (ONE_TOKEN) {
+          const typename Math::Spans spans(lines.first);
+          UNROLL for (int t = 0; t < TILES; t++) math[t].accumulate(sums[t][0], spans, lines.chunks);
+        } else {
+          accumulate(sums, math, 0, CHUNKS, lines);
+        }
         if (!ENCODES) shared.x_ring.release_loaded(x.slot);
+      }
+      if constexpr (ONE_TOKEN) {
+        UNROLL for (int t = 0; t < TILES; t++) Math::finish(sums[t][0], args.gain);
       }
     } else if (wave == WAVES && lane_index() == 0) {
       stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, job.tile, job.tiles);

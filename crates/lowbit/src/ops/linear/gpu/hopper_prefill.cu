@@ -23,8 +23,8 @@ struct HopperPrefill {
   // Otherwise the producers give up their registers.
   static constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
   static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
-  // The output is staged in boxes of a warpgroup's 64 rows by up to 64 tokens.
-  static constexpr int BOX_TOKENS = TOKENS < 64 ? TOKENS : 64, BOXES = TOKENS > 64 ? 2 : 1;
+  // The output is staged in boxes of a warpgroup's 64 rows by 32 or 64 tokens.
+  static constexpr int BOX_TOKENS = TOKENS % 64 ? 32 : 64, BOXES = TOKENS > 64 ? 2 : 1;
   using Job = Jobs<TOKENS, TILES>;
   using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
 
@@ -84,7 +84,7 @@ struct HopperPrefill {
   // One warp's part of a job.
   static DEV void work(const LinearArgs& args, Shared& shared, Share<CLUSTER> share, Cursors& at, Job job, int wave) {
     Sums sums[GROUPS] = {};
-    const u32 tile = min<u32>(wave, job.tiles - 1);
+    const u32 tile = uniform(min<u32>(wave, job.tiles - 1));  // or it would be worked out again for each step
     if (Job::ROUTED && uniform(job.tokens) <= TOKENS / 2) {
       multiply((Sums(&)[Job::ROUTED ? GROUPS / 2 : GROUPS]) sums, args, shared, tile, at, share.steps);
     } else {
@@ -129,6 +129,8 @@ struct HopperPrefill {
                            u32 steps) {
     // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
     constexpr bool OVERLAP = CHUNKS > 1;
+    // The cursor moves over as many slots at once as the ring's length allows.
+    constexpr int STRIDE = min(X_SLOTS & -X_SLOTS, CHUNKS);
     const bool leader = thread_index() % 128 == 0;
     u32 busy_slot = 0;
     UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
@@ -139,19 +141,22 @@ struct HopperPrefill {
       shared.weight_ring.release_loaded(at.w.slot);
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
-      UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++, at.x.advance()) {
+      UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        const typename Ring<X_SLOTS>::Cursor x = {at.x.slot + chunk % STRIDE, at.x.lap};
         typename Arithmetic<F, T>::Weights weights;
         math.prepare(weights, chunk);
         Vec<u32, 4> a[4];
         UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
         UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
-        shared.x_ring.await(at.x);
+        shared.x_ring.await(x);
         ptx::wgmma_fence();
-        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], ptx::swizzled_tile(shared.tiles.x[at.x.slot], s));
+        const u64 tokens = ptx::swizzled_tile(shared.tiles.x, x.slot * (TOKENS * 128 / 32));
+        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], tokens + 2 * s);
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<OVERLAP>();
-        if (leader && (step || chunk || !OVERLAP)) shared.x_ring.release(OVERLAP ? busy_slot : at.x.slot);
-        busy_slot = at.x.slot;
+        if (leader && (step || chunk || !OVERLAP)) shared.x_ring.release(OVERLAP ? busy_slot : x.slot);
+        busy_slot = x.slot;
+        if (chunk % STRIDE == STRIDE - 1) at.x.advance(STRIDE);
       }
     }
     ptx::wgmma_wait_group<0>();
@@ -166,6 +171,8 @@ struct HopperPrefill {
     const bool leader = thread_index() % 128 == 0;
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {
       auto& box = shared.tiles.boxes[warpgroup][b % BOXES];
+      // After an odd number of boxes, a job's first is in the place of the last job's last.
+      if (leader && b == 0 && TOKENS / BOX_TOKENS % BOXES) ptx::cp_async_bulk_wait_group_read<0>();
       if (leader) ptx::cp_async_bulk_wait_group_read<BOXES - 1>();
       ptx::bar_sync(warpgroup + 1, 128);
       UNROLL for (int token = 0; token < BOX_TOKENS; token += 16) {

@@ -154,14 +154,20 @@ struct Routed {
   // Stores a lane's sums for one tile in their routes' rows.
   template <class Y>
   struct Scatter {
-    u32 tile, tokens;
+    u32 tokens;
+    Y* places[Matrix::A_PARTS];               // in the first route's row; null for a row past the end
     u32 outputs[(TOKENS + WAVE - 1) / WAVE];  // a wave shares the routes, so that no store waits for a load
 
-    DEV Scatter(const LinearArgs& args, const Routed& job, int t) : tile(job.own_tile + t), tokens(job.tokens) {
+    DEV Scatter(const LinearArgs& args, const Routed& job, int t) : tokens(job.tokens) {
       UNROLL for (int i = 0; i < TOKENS; i += WAVE) {
         const u32 place = job.token + min<u32>(i + lane_index(), tokens - 1);
         // Ids that change while they are sorted can leave an entry unwritten.
         outputs[i / WAVE] = TOKENS == 1 ? job.route : min(((const u32*)args.routes)[place], args.m - 1);
+      }
+      const u32 height = args.gated ? 8 : 16;
+      UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+        const u32 line = Matrix::a_place(p).line, row = height * (job.own_tile + t) + line;
+        places[p] = line < height && row < args.n ? (Y*)args.y + row * args.y_strides[1] : nullptr;
       }
     }
     template <class Values>
@@ -171,11 +177,9 @@ struct Routed {
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = values[i] * args.inverse_gain;
       if (args.gated) apply_gates(sums);
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        const u32 line = Matrix::a_place(Matrix::sum_part(i)).line, token = first + Matrix::sum_column(i);
-        const u32 height = args.gated ? 8 : 16, row = height * tile + line;
+        const u32 token = first + Matrix::sum_column(i), p = Matrix::sum_part(i);
         const u32 output = TOKENS == 1 ? outputs[0] : shuffle(outputs[first / WAVE], token % WAVE);
-        Y* place = (Y*)args.y + output * args.y_strides[0] + row * args.y_strides[1];
-        if (token < tokens && line < height && row < args.n) *place = from_f32<Y>(sums[i]);
+        if (token < tokens && places[p]) places[p][output * args.y_strides[0]] = from_f32<Y>(sums[i]);
       }
     }
   };

@@ -22,6 +22,7 @@ macro_rules! decode {
             MergedArgs,
             "../../ring.cuh",
             "pipeline.cuh",
+            "few_tokens.cuh",
             "hopper_decode.cu",
             "merged.cuh",
             "merged_decode.cu"
@@ -97,7 +98,7 @@ pub(super) unsafe fn launch(stream: &Stream, calls: &[Call], y: DType, tiling: T
         }
         (&MERGED, vec![calls.len().into(), format(0), format(1), format(2)], first_job * cluster.unwrap_or(1))
     };
-    let params = [formats, vec![whole.arithmetic(), y.into()], whole.numbers(tiling)].concat();
+    let params = [&formats[..], &[whole.arithmetic(), y.into()], &whole.numbers(tiling)].concat();
     let kernel = gpu.kernel(if cluster.is_some() { decode } else { portable }, &params)?;
     // SAFETY: each block does what it would in its part's own launch, or in the two of a pair, which have one shape.
     Ok(unsafe { stream.launch(&kernel, blocks as u64, &args) }?)

@@ -9,14 +9,15 @@ mod skinny;
 mod tiling;
 mod tuning;
 
+use arrayvec::ArrayVec;
 use lowbit_gpu::{In, Out, Param, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
 pub(crate) use operand::Operand;
 pub(crate) use prepare::{Rows, prepare};
 pub(crate) use tiling::{Problem, Routing, Tiling};
 pub(crate) use tuning::Tunings;
 
-use super::Part;
 use super::stage::gpu::staged;
+use super::{MAX_PARTS, Part};
 use crate::ops::producer::Production;
 use crate::weight::Placed;
 use crate::weight::gpu::{DECODERS, Packed};
@@ -89,7 +90,7 @@ macro_rules! main_loop {
 use main_loop;
 static PORTABLE: Template = main_loop!("Portable", LinearArgs, "portable.cu");
 static HOPPER_DECODE: Template =
-    main_loop!("HopperDecode", LinearArgs, "../../ring.cuh", "pipeline.cuh", "hopper_decode.cu");
+    main_loop!("HopperDecode", LinearArgs, "../../ring.cuh", "pipeline.cuh", "few_tokens.cuh", "hopper_decode.cu");
 static HOPPER_PREFILL: Template =
     main_loop!("HopperPrefill", LinearArgs, "../../ring.cuh", "pipeline.cuh", "hopper_prefill.cu");
 
@@ -141,6 +142,9 @@ impl LinearArgs {
     }
 }
 
+/// One for each part. An eager call is short enough for allocations to show.
+pub(crate) type Each<T> = ArrayVec<T, MAX_PARTS>;
+
 /// A product that is ready for a main loop.
 struct Call<'a> {
     weight: &'a Packed,
@@ -180,13 +184,13 @@ fn run_alike(
     y: &mut ViewMut,
 ) -> Result<()> {
     let (gpu, m) = (stream.gpu(), x.view.shape()[0]);
-    let problems = Vec::from_iter(
+    let problems = Each::from_iter(
         parts.iter().map(|part| Problem { times_gate: part.times_gate, ..Problem::new(gpu, packed(part), m, operand) }),
     );
     // The other loops fill the chip with each part alone.
     let shared = (parts.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&problems)));
     let shared = shared.filter(|tiling| matches!(tiling, Tiling::Portable { .. } | Tiling::Decode { .. }));
-    let tilings = Vec::from_iter(parts.iter().zip(&problems).map(|(part, problem)| {
+    let tilings = Each::from_iter(parts.iter().zip(&problems).map(|(part, problem)| {
         let tuned = || Tunings::of_process().find(gpu, packed(part), problem);
         match shared.or(part.linear.tiling).or_else(tuned).unwrap_or_else(|| problem.choose()) {
             // Its second launch knows no gate.
@@ -207,30 +211,32 @@ fn run_alike(
     let reserved =
         problems.iter().zip(&tilings).map(|(problem, &tiling)| problem.partial_bytes(tiling)).max().unwrap_or(0);
     let (copies, scratch) = match encoding {
-        Some((_, rows)) => (vec![rows; parts.len()], None),
+        Some((_, rows)) => (parts.iter().map(|_| rows).collect(), None),
         None => {
-            staged(stream, (x, production), &Vec::from_iter(parts.iter().map(|part| part.stage)), operand, reserved)?
+            staged(stream, (x, production), &Each::from_iter(parts.iter().map(|part| part.stage)), operand, reserved)?
         }
     };
 
-    let mut calls = Vec::new();
-    for ((part, problem), x) in parts.iter().zip(problems).zip(copies) {
-        let (weight, problem) = (packed(part), Problem { encoding: encoding.map(|(name, _)| name), ..problem });
-        let mut args = LinearArgs::new(stream, weight, &problem, &x, &part.columns(y)?);
+    let call = |index: usize, y: &ViewMut| {
+        let (part, x) = (&parts[index], copies[index]);
+        let (weight, problem) = (packed(part), Problem { encoding: encoding.map(|(name, _)| name), ..problems[index] });
+        let mut args = LinearArgs::new(stream, weight, &problem, &x, y);
         args.partials = scratch.as_ref().map_or(Out::NULL, |scratch| stream.output(scratch, 0));
         args.gated = part.linear.weight.gated.into();
-        if let Some(bias) = part.linear.bias {
+        if let Some(bias) = &part.linear.bias {
             (args.bias, args.bias_stride) = (bias.input(stream), bias.strides()[0] as u64);
             args.bias_type = type_code(bias.dtype());
         }
-        calls.push(Call { weight, problem, x, args });
-    }
+        Call { weight, problem, x, args }
+    };
     if let Some(tiling) = shared {
+        let calls = parts.iter().enumerate().map(|(index, part)| Ok(call(index, &part.columns(y)?)));
         // SAFETY: the arguments describe the checked operands.
-        return unsafe { merged::launch(stream, &calls, y.dtype(), tiling) };
+        return unsafe { merged::launch(stream, &calls.collect::<Result<Each<_>>>()?, y.dtype(), tiling) };
     }
-    parts.iter().zip(calls).zip(tilings).try_for_each(|((part, call), tiling)| {
+    parts.iter().zip(tilings).enumerate().try_for_each(|(index, (part, tiling))| {
         let y = part.columns(y)?;
+        let call = call(index, &y);
         // SAFETY: as above, and the scratch was sized for any slices.
         unsafe {
             match tiling {
@@ -262,7 +268,8 @@ pub(crate) unsafe fn launch(
         None if problem.times_gate => "TimesGate",
         None => "Gated",
     };
-    let mut params = vec![problem.decoder(weight), problem.arithmetic(), y.dtype().into(), jobs.into()];
+    let mut params = ArrayVec::<Param, 12>::new();
+    params.extend([problem.decoder(weight), problem.arithmetic(), y.dtype().into(), jobs.into()]);
     params.extend(problem.numbers(tiling));
     args.x_map = x.map_for(gpu, problem, tiling)?;
     let template = match tiling {
@@ -273,7 +280,7 @@ pub(crate) unsafe fn launch(
             let can_stage = is_plain && cluster == 1 && y.dtype().size() == 2;
             let staged = Rows::of(&y.view(), args.y.into()).filter(|_| can_stage);
             if let Some(y) = &staged {
-                args.y_map = y.tensor_map(gpu, 2, [64, tokens.min(64)], Swizzle::Bytes128)?;
+                args.y_map = y.tensor_map(gpu, 2, [64, Tiling::box_tokens(tokens)], Swizzle::Bytes128)?;
             }
             params.push(if staged.is_some() { "Exit::STAGED" } else { "Exit::DIRECT" }.into());
             params.extend(problem.prefill_slots(tokens, warpgroups, staged.is_some()).map(Param::from));

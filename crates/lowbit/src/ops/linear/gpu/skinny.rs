@@ -38,7 +38,7 @@ impl Problem {
 pub(super) unsafe fn launch(stream: &Stream, call: Call, y: &ViewMut, slices: usize) -> Result<()> {
     let (gpu, Call { weight, problem, args, .. }) = (stream.gpu(), call);
     let (jobs, params) =
-        (problem.blocks(SLICE), [vec![problem.decoder(weight), problem.arithmetic()], problem.numbers(SLICE)]);
+        (problem.blocks(SLICE), [&[problem.decoder(weight), problem.arithmetic()], &problem.numbers(SLICE)[..]]);
     let (product, sum) = (gpu.kernel(&SKINNY, &params.concat())?, gpu.kernel(&ADD_SLICES, &[y.dtype().into()])?);
     let args = LinearArgs { jobs: jobs as u32, slices: slices as u32, ..args };
     // SAFETY: each slice reads its part of what the whole product would, and writes `m` by `n` sums. The second kernel

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use arrayvec::ArrayVec;
 use lowbit_gpu::{Gpu, Param};
 
 use super::Operand;
@@ -55,7 +56,7 @@ pub(crate) struct Problem {
     /// The chunks of 64 columns in a tile.
     pub chunks: usize,
     pub units: usize,
-    pub arch: lowbit_gpu::Arch,
+    pub arch: &'static lowbit_gpu::Arch,
 }
 
 /// Each token goes to `top` of the experts.
@@ -79,7 +80,7 @@ impl Problem {
             codebook_bytes: weight.layout.codebook.len(),
             chunks: weight.layout.depth / 64,
             units: gpu.units() as usize,
-            arch: *gpu.arch(),
+            arch: gpu.arch(),
         }
     }
 
@@ -120,21 +121,22 @@ impl Problem {
     }
 
     /// The template arguments that follow from the tiling alone.
-    pub fn numbers(&self, tiling: Tiling) -> Vec<Param> {
-        let numbers = match tiling {
-            Tiling::Portable { tokens, tiles, row_waves, k_split } => vec![tokens, tiles, row_waves, k_split],
+    pub fn numbers(&self, tiling: Tiling) -> ArrayVec<Param, 8> {
+        let numbers: &[usize] = match tiling {
+            Tiling::Portable { tokens, tiles, row_waves, k_split } => &[tokens, tiles, row_waves, k_split],
             Tiling::Skinny { .. } => return self.numbers(SLICE),
             Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
-                vec![tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots, self.codebook_copies()]
+                &[tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots, self.codebook_copies()]
             }
-            Tiling::Prefill { tokens, warpgroups, cluster } => vec![tokens, warpgroups, cluster],
+            Tiling::Prefill { tokens, warpgroups, cluster } => &[tokens, warpgroups, cluster],
         };
-        numbers.into_iter().map(Param::from).collect()
+        numbers.iter().copied().map(Param::from).collect()
     }
 
     /// The bytes of one token in a slot of the decode loop's ring.
     pub fn decode_line(&self) -> usize {
-        self.chunks * self.operand.chunk_bytes() + 16
+        let is_in_runs = self.codebook_bytes > 0 && matches!(self.operand, Operand::Float(_));
+        self.chunks * self.operand.chunk_bytes() + if is_in_runs { 64 } else { 16 }
     }
 
     /// The decode loop spreads a codebook over the banks where that takes at most 32 KiB.
@@ -151,7 +153,9 @@ impl Problem {
             (self.arch.shared_per_unit / 2).checked_sub(2048 + self.codebook_copies() * self.codebook_bytes + parts)?;
         let (fewest, most) = (k_split.max(2), 16usize.next_multiple_of(k_split));
         let slots = |bytes: usize, slot: usize| (bytes / slot / k_split * k_split).clamp(fewest, most);
-        let x_slots = slots(ring_bytes[1].min(room.checked_sub(fewest * slot_bytes[0])?), slot_bytes[1]);
+        // With one slot of activations a turn, each would wait for its next.
+        let x_bytes = ring_bytes[1].max(2 * k_split.max(2) * slot_bytes[1]);
+        let x_slots = slots(x_bytes.min(room.checked_sub(fewest * slot_bytes[0])?), slot_bytes[1]);
         let room = room.checked_sub(x_slots * slot_bytes[1]).filter(|&room| room >= fewest * slot_bytes[0])?;
         let slots = [slots(ring_bytes[0].min(room), slot_bytes[0]), x_slots];
         Some(Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots })
@@ -159,15 +163,22 @@ impl Problem {
 
     /// The depths of the prefill loop's rings, which share all the room that there is about equally along K.
     pub fn prefill_slots(&self, tokens: usize, warpgroups: usize, staged: bool) -> [usize; 2] {
-        let boxes = if staged { warpgroups * tokens.min(128) * 128 } else { 0 };
+        let boxes = if staged { warpgroups * tokens.min(2 * Tiling::box_tokens(tokens)) * 128 } else { 0 };
         let room = self.arch.shared_per_block - 4096 - self.codebook_bytes - boxes;
         let (w_slot, x_slot) = (4 * warpgroups * self.tile_bytes, 128 * tokens);
         let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).clamp(2, 8);
-        [w_slots, (room.saturating_sub(w_slots * w_slot) / x_slot).min(12)]
+        let x_slots = (room.saturating_sub(w_slots * w_slot) / x_slot).min(12);
+        // The loop has less to count in a ring of whole pairs or fours.
+        [w_slots, x_slots - x_slots % [1, 2, 4][x_slots.min(8) / 4].min(self.chunks)]
     }
 }
 
 impl Tiling {
+    /// The tokens of a box in which the prefill loop stages its output.
+    pub fn box_tokens(tokens: usize) -> usize {
+        if tokens.is_multiple_of(64) { 64 } else { 32 }
+    }
+
     /// The tokens of a job.
     pub fn tokens(self) -> usize {
         match self {
@@ -210,7 +221,9 @@ impl Tiling {
         let prefill = |(tokens, warpgroups, cluster)| Self::Prefill { tokens, warpgroups, cluster };
         let decodes =
             [decode(1, [1, 7, 2, 1]), decode(8, [1, 2, 4, 2]), decode(16, [2, 2, 1, 1]), decode(32, [1, 3, 2, 3])];
-        let prefills = [(32, 4, 1), (64, 3, 3), (64, 2, 4), (128, 2, 1), (128, 2, 2), (256, 2, 1)].map(prefill);
+        let prefills =
+            [(32, 4, 1), (64, 3, 3), (64, 2, 4), (96, 2, 1), (128, 2, 1), (128, 2, 2), (192, 2, 1), (256, 2, 1)]
+                .map(prefill);
         [&super::choice::PORTABLE[..], &[Self::ONE_WIDE_TILE, Self::Skinny { slices: 3 }], &decodes, &prefills].concat()
     }
 

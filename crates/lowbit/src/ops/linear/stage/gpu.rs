@@ -7,7 +7,7 @@ use super::Stage;
 use crate::error::require;
 use crate::ops::grid::{GRID, Grid};
 use crate::ops::linear::MAX_PARTS;
-use crate::ops::linear::gpu::{INT8, Operand, Rows};
+use crate::ops::linear::gpu::{Each, INT8, Operand, Rows};
 use crate::ops::link::{LINK, LinkArgs};
 use crate::ops::producer::Production;
 use crate::ops::producer::gpu::{PRODUCE, ProducerArgs};
@@ -65,10 +65,11 @@ pub(crate) fn staged<'a>(
     stages: &[Stage<'a>],
     operand: Operand,
     reserved: usize,
-) -> Result<(Vec<Rows>, Option<Scratch>)> {
+) -> Result<(Each<Rows>, Option<Scratch>)> {
     // An `Encoded` holds MXFP4's values, and encoding those again changes none.
     if stages.iter().all(|stage| !stage.is_needed) && operand != Operand::Mxfp4 {
-        return Rows::prepared(stream, x, operand, reserved).map(|(rows, scratch)| (vec![rows; stages.len()], scratch));
+        let (rows, scratch) = Rows::prepared(stream, x, operand, reserved)?;
+        return Ok((stages.iter().map(|_| rows).collect(), scratch));
     }
     let mut distinct = Vec::<Stage>::new();
     let mut copy_of = |&stage: &Stage<'a>| {

@@ -1,6 +1,6 @@
 // The formats whose nibbles select from a short table of levels.
 
-// Up to 16 signed bytes, which live in the operands of byte permutations.
+// Up to 16 signed bytes, which live in the operands of byte permutations. Of 16, each eight have one sign.
 template <int... LEVELS>
 struct Levels {
   static DEV constexpr u32 word(int index) {
@@ -12,10 +12,7 @@ struct Levels {
   // The codes of one step of a span, whose eight nibbles are `selectors`.
   static DEV u32 select(u32 selectors, int s) {
     constexpr u32 A = word(0), B = word(1), C = word(2), D = word(3);
-    if (sizeof...(LEVELS) <= 8) return permute_bytes(A, B, selectors >> 16 * s);
-    const u32 low = (selectors & 0x77777777) >> 16 * s,
-              which = and_or(selectors >> 1, 0x44444444, 0x32103210) >> 16 * s;
-    return permute_bytes(permute_bytes(A, B, low), permute_bytes(C, D, low), which);
+    return sizeof...(LEVELS) <= 8 ? look_up(Quad{A, B}, selectors, s) : look_up(Vec<u32, 4>{A, B, C, D}, selectors, s);
   }
 };
 
