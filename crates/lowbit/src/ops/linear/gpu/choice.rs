@@ -156,7 +156,9 @@ impl Problem {
         all.filter_map(|(tokens, warpgroups, cluster)| {
             // A cluster lies within one of the chip's parts, whose units come in pairs but are otherwise uneven.
             let room = if cluster <= 2 { self.units } else { self.units * 7 / 8 };
-            let fits = cluster == 1 || cluster <= self.steps && self.jobs(tokens, 4 * warpgroups) * cluster <= room;
+            let splits = cluster <= self.steps && self.jobs(tokens, 4 * warpgroups) * cluster <= room;
+            // The widest tile leaves no registers for sending its sums.
+            let fits = cluster == 1 || splits && tokens < 256;
             fits.then_some(Tiling::Prefill { tokens, warpgroups, cluster })
         })
     }
