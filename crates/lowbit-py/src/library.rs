@@ -27,7 +27,9 @@ impl<'a, 'py> From<&'a Option<Bound<'py, PyAny>>> for Kind<'a, 'py> {
 }
 
 pub fn is_torch(object: &Bound<PyAny>) -> PyResult<bool> {
-    object.get_type().hasattr(intern!(object.py(), "is_neg"))
+    // Asking the type is faster, but only the object knows what a proxy stands for.
+    let name = intern!(object.py(), "is_neg");
+    Ok(object.get_type().hasattr(name)? || object.hasattr(name)?)
 }
 
 /// Refuses a tensor of PyTorch's whose memory is not all of its meaning.

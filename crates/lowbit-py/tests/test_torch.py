@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -52,8 +53,10 @@ def test_a_tensor_that_is_not_aligned_is_copied():
 def test_a_tensor_that_is_more_than_its_memory_is_refused():
     with pytest.raises(ValueError, match="requires a gradient"):
         lowbit.softmax(torch.ones(4, requires_grad=True))
-    with pytest.raises(ValueError, match="negated"):
-        lowbit.softmax(torch.ones(4, dtype=torch.complex64).conj().imag)
+    negated = torch.ones(4, dtype=torch.complex64).conj().imag
+    for x in (negated, weakref.proxy(negated)):
+        with pytest.raises(ValueError, match="negated"):
+            lowbit.softmax(x)
     for odd in (torch.ones(4, device="meta"), torch.ones(4).to_sparse()):
         with pytest.raises((BufferError, RuntimeError)):
             lowbit.softmax(odd)

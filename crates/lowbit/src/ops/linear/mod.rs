@@ -106,7 +106,7 @@ impl<'a> Linear<'a> {
 
     /// Multiplies by the weight's exact values, as the CPU and [`Activations::Int8`] always do.
     ///
-    /// Otherwise a GPU rounds each to the activations' 16 bits, which a model notices most in its output layer. This
+    /// Otherwise a GPU may round each to the activations' 16 bits, which a model notices most in its output layer. This
     /// costs little for a few tokens, and several times the time for many.
     pub fn exact_weights(self) -> Self {
         Self { exact: true, ..self }

@@ -7,7 +7,7 @@ use crate::{Activations, DType, Format};
 /// What the main loop multiplies in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operand {
-    /// The weight is rounded to this type.
+    /// The weight is rounded to this type, but for narrow codes by one token on Hopper.
     Float(DType),
     /// The weight's codes meet activations of this type, and its scales meet the sums.
     Exact(DType),

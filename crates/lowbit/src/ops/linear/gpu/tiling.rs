@@ -144,7 +144,7 @@ impl Problem {
         if (1..=2048).contains(&self.codebook_bytes) { 16 } else { 1 }
     }
 
-    /// A decode tiling whose rings hold about these many bytes, if it can fit in half a multiprocessor.
+    /// A decode tiling whose rings hold about these many bytes, or what its turns need, if it can fit in half a multiprocessor.
     pub fn decode(&self, [tiles, row_waves, k_split, cluster]: [usize; 4], ring_bytes: [usize; 2]) -> Option<Tiling> {
         let tokens = if self.m == 1 || self.routing.is_some() { 1 } else { self.m.next_multiple_of(8) };
         let slot_bytes = [tiles * row_waves * self.tile_bytes, (tokens * self.decode_line()).next_multiple_of(128)];
@@ -166,7 +166,7 @@ impl Problem {
         let boxes = if staged { warpgroups * tokens.min(2 * Tiling::box_tokens(tokens)) * 128 } else { 0 };
         let room = self.arch.shared_per_block - 4096 - self.codebook_bytes - boxes;
         let (w_slot, x_slot) = (4 * warpgroups * self.tile_bytes, 128 * tokens);
-        let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).clamp(2, 8);
+        let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).min((room - 2 * x_slot) / w_slot).clamp(2, 8);
         let x_slots = (room.saturating_sub(w_slots * w_slot) / x_slot).min(12);
         // The loop has less to count in a ring of whole pairs or fours.
         [w_slots, x_slots - x_slots % [1, 2, 4][x_slots.min(8) / 4].min(self.chunks)]
