@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Llama-3-8B's projections, as `[N, K]`.
-const SHAPES: [[usize; 2]; 3] = [[4096, 4096], [14336, 4096], [4096, 14336]];
+const SHAPES: [[usize; 2]; 4] = [[4096, 4096], [6144, 4096], [14336, 4096], [4096, 14336]];
 const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
 
 /// Every kernel that the conformance suite and a model would launch on a typical card of this architecture.
@@ -51,7 +51,7 @@ fn products(device: &Device, format: Format) -> Result<()> {
             if dtype == DType::F16 {
                 linear.exact_weights().run(&stream, &x, &mut y)?;
             }
-            if dtype == DType::F16 && n > k {
+            if dtype == DType::F16 && n > 2 * k {
                 // SAFETY: as above.
                 let mut pair = unsafe { Weight::hollow(&stream, format, [n, k]) }?;
                 pair.gated = true;

@@ -352,7 +352,10 @@ fn weight_range(trial: &mut Trial) -> Result<()> {
 /// Activations at either end of their type's range, and with neighbours far apart in size.
 fn activation_range(trial: &mut Trial) -> Result<()> {
     let (n, k) = (64, 512);
-    let ranges = [(BF16, [1e-30; 2]), (BF16, [1e30; 2]), (BF16, [1e-6, 1e6]), (F16, [1e-6; 2]), (F16, [1e-2, 1e4])];
+    // gfx90a's matrix cores take f16's subnormals for zeros.
+    let flushes = trial.stream.device().0.as_ref().is_some_and(|gpu| gpu.arch().name == "gfx90a");
+    let least = if flushes { 1e-2 } else { 1e-6 };
+    let ranges = [(BF16, [1e-30; 2]), (BF16, [1e30; 2]), (BF16, [1e-6, 1e6]), (F16, [least; 2]), (F16, [1e-2, 1e4])];
     for format in [Format::Q4K, Format::Q5_0] {
         let known = Known::gaussian(trial, format, n, k, 0.05)?;
         for ((kind, scales), m) in ranges.into_iter().flat_map(|range| [(range, 1), (range, 4)]) {

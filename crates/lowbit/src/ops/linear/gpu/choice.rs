@@ -37,15 +37,16 @@ impl Problem {
         decode.or_else(prefill).or_else(|| self.skinny()).unwrap_or_else(|| self.choose_portable(self.m))
     }
 
-    /// The most tokens for the decode loop. With many rows the prefill loop fills the chip, and so overtakes it sooner,
-    /// unless it has a lattice's runs to deal.
+    /// The most tokens for the decode loop. The prefill loop overtakes it sooner where it fills the chip, with many
+    /// rows or with clusters of four, unless it has a lattice's runs to deal.
     fn most_to_decode(&self) -> usize {
-        match (2 * self.row_tiles).div_ceil(self.units) {
+        match (4 * self.row_tiles).div_ceil(self.units) {
             _ if !self.has_wgmma() => 16,
             _ if self.codebook_bytes > 0 => 32,
-            ..=7 => 32,
-            8..=28 => 24,
-            29..=64 => 16,
+            ..=7 if self.steps * self.chunks >= 32 => 24,
+            ..=14 => 32,
+            15..=56 => 24,
+            57..=128 => 16,
             _ => 8,
         }
     }
@@ -124,17 +125,11 @@ impl Problem {
         if !self.has_bulk_copies() {
             return None;
         }
-        // With few rows a block would read more activations than weights, so pairs of blocks halve K.
-        let halves = self.routing.is_none() && self.m > 1 && 2 * self.row_tiles <= 7 * self.units && self.steps >= 8;
-        let cluster = if halves { 2 } else { 1 };
+        let cluster = if self.halves_k() { 2 } else { 1 };
         let (blocks, most_waves, weight_ring) = match self.routing {
             // Experts cannot be loaded ahead, so both halves of a unit go to this kernel, and to its weights.
-            Some(_) => (2 * self.units / self.m, 16, 72 << 10),
-            // Many tokens take more registers, and wait longer behind a deep ring of weights.
-            None => {
-                let weight_ring = if self.m <= 8 || self.chunks < 4 { 54 << 10 } else { 44 << 10 };
-                (self.units / cluster, [16, 14, 12, 12][(self.m - 1) / 8], weight_ring)
-            }
+            Some(_) => ((2 * self.units / self.m).min(self.row_tiles.div_ceil(3)), 16, 72 << 10),
+            None => (self.units / cluster, self.most_decode_waves(), self.weight_ring_bytes()),
         };
         // Scaling the sums takes more registers than that many waves would leave.
         let most_waves = if self.has_wgmma() { most_waves } else { 6 };
@@ -142,6 +137,35 @@ impl Problem {
         let row_waves = each.div_ceil(each.div_ceil(most_waves.min(7)));
         let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= most_waves);
         k_splits.filter_map(|k_split| self.decode([1, row_waves, k_split, cluster], [weight_ring, 36 << 10])).next()
+    }
+
+    /// More tokens and larger tiles take more registers.
+    fn most_decode_waves(&self) -> usize {
+        match self.m {
+            ..=8 => 16,
+            9..=16 if self.tile_bytes < 4 << 10 => 14,
+            _ => 8,
+        }
+    }
+
+    /// Shallow tiles pass through the decode loop's ring faster, and many tokens wait longer behind a deep ring.
+    fn weight_ring_bytes(&self) -> usize {
+        match self.chunks {
+            ..4 => 72 << 10,
+            _ if self.m > 8 && self.tile_bytes < 3 << 10 => 44 << 10,
+            _ => 54 << 10,
+        }
+    }
+
+    /// Whether pairs of the decode loop's blocks share their rows. With few rows a block would otherwise read more
+    /// activations than weights. For one token it pays only with a short K, or to give a unit a second block where
+    /// the tiles are too large for one block's ring to keep the memory busy.
+    fn halves_k(&self) -> bool {
+        let pays = match (2 * self.row_tiles).div_ceil(self.units) {
+            halves if self.m > 1 => halves <= 7,
+            halves => halves <= 4 && self.steps <= 32 || (9..=14).contains(&halves) && self.tile_bytes >= 2 << 10,
+        };
+        pays && self.routing.is_none() && self.steps >= 8
     }
 
     pub(super) fn choose_prefill(&self) -> Tiling {

@@ -102,7 +102,7 @@ struct HopperDecode {
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
         if (!ENCODES) shared.x_ring.await(x);
-        Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS - 1};
+        Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS == 1 ? 0 : (int)job.tokens - 1};
         if (CROWDED) lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
         if constexpr (ONE_TOKEN) {
           const typename Math::Spans spans(lines.first);
@@ -120,7 +120,7 @@ struct HopperDecode {
     } else if (!ENCODES && lane_index() == 0) {
       await_previous_kernel();
       for (u32 step = share.first; step < share.first + share.steps; step++, x.advance()) {
-        u64* barrier = shared.x_ring.claim(x, TOKENS * LINE);
+        u64* barrier = shared.x_ring.claim(x, job.tokens * LINE);
         ptx::cp_async_bulk_tensor_load(shared.x + x.slot, args.x_map, step * (STEP_BYTES / 8), job.token, barrier);
       }
     }

@@ -48,8 +48,9 @@ impl Rows {
     pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
         match tiling {
             Tiling::Portable { .. } | Tiling::Skinny { .. } => Ok(TensorMap::NULL),
+            // Filling a row with zeros takes a tensor copy longer than reading it would.
             Tiling::Decode { tokens, .. } => {
-                self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens], Swizzle::None)
+                self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens.min(problem.m)], Swizzle::None)
             }
             Tiling::Prefill { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
         }

@@ -1,6 +1,6 @@
 // The lattice formats, in which an index into a codebook stands for a run of eight columns, or for half of one.
 //
-// A strand looks up one whole run of each span, and `Tile` deals each run's columns to the four strands of the row.
+// A strand looks up one whole run of each span, and `Tile` can deal each run's columns to the row's four strands.
 // A run is eight nibbles that select levels, as in table.cuh, or where there are more than eight levels, eight codes.
 
 // The string is the signs, then the indices, then the scales. A run takes ENTRIES words of the codebook.

@@ -1,6 +1,6 @@
 // The formats whose nibbles select from a short table of levels.
 
-// Up to 16 signed bytes, which live in the operands of byte permutations. Of 16, each eight have one sign.
+// Up to 16 signed bytes, which live in the operands of byte permutations. Of 16, the two eights differ in sign.
 template <int... LEVELS>
 struct Levels {
   static DEV constexpr u32 word(int index) {
