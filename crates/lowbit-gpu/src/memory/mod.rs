@@ -90,6 +90,7 @@ impl fmt::Debug for Buffer {
 
 impl Allocation {
     pub fn note_use(&self, timeline: &Arc<Timeline>) {
+        // Only the pool asks who has used memory, and borrowed memory never goes there.
         if self.block.is_none() || self.last_user.load(Ordering::Relaxed) == timeline.id {
             return;
         }

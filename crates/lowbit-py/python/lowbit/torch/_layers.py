@@ -85,7 +85,7 @@ def linear(
     )
     if is_recorded:
         return _linear(x, weight.handle, weight.shape[0], bias, activations, dtype or x.dtype)
-    # The dispatcher would take several times as long as the call.
+    # The dispatcher would take several times as long as the call, and even a keyword has to be parsed.
     if dtype is None:
         return lowbit.linear(x, weight.packed, bias, activations)
     return lowbit.linear(x, weight.packed, bias, activations, dtype=dtype)

@@ -43,7 +43,7 @@ pub struct Linear<'a> {
 /// Up to three products of one input, whose outputs lie side by side. Each has its own format, bias and rotation.
 ///
 /// On a GPU, neighbours that take the same kind of activations are one launch, after one more if those are rotated or
-/// encoded. Only Hopper gives each product a launch of its own, from 33 tokens on, or sooner for very many rows.
+/// encoded. Only Hopper gives each product a launch of its own, from 33 tokens on, or sooner in some shapes.
 ///
 /// ```
 /// # use lowbit::{DType, Device, Format, Linear, MergedLinear, Tensor, Weight};

@@ -144,7 +144,8 @@ impl Problem {
         if (1..=2048).contains(&self.codebook_bytes) { 16 } else { 1 }
     }
 
-    /// A decode tiling whose rings hold about these many bytes, or what its turns need, if it can fit in half a multiprocessor.
+    /// A decode tiling, if it can fit in half a multiprocessor. Its rings hold about these many bytes, or what its
+    /// turns need.
     pub fn decode(&self, [tiles, row_waves, k_split, cluster]: [usize; 4], ring_bytes: [usize; 2]) -> Option<Tiling> {
         let tokens = if self.m == 1 || self.routing.is_some() { 1 } else { self.m.next_multiple_of(8) };
         let slot_bytes = [tiles * row_waves * self.tile_bytes, (tokens * self.decode_line()).next_multiple_of(128)];
