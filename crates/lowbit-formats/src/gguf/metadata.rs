@@ -15,7 +15,7 @@ impl Metadata {
         Self::default()
     }
 
-    /// The value of `key` as a `T`, such as `usize`, `f32`, `&str` or `&[String]`. An error names the key.
+    /// The value of `key` as a `T`, such as `usize`, `f32`, `&str`, `&[i32]` or `&Strings`. An error names the key.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
         self.optional(key)?.ok_or_else(|| Error::MissingKey(key.into()))
     }

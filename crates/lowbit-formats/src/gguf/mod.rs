@@ -21,12 +21,14 @@
 
 mod header;
 mod metadata;
+mod strings;
 mod value;
 mod writer;
 
 use std::path::{Path, PathBuf};
 
 pub use metadata::{FromValue, Metadata};
+pub use strings::Strings;
 pub use value::{Array, Value};
 pub use writer::Writer;
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::FromValue;
+use super::{FromValue, Strings};
 use crate::error::{Error, Result};
 use crate::input::Cursor;
 
@@ -67,13 +67,25 @@ impl<T: Field> Field for Vec<T> {
     }
 }
 
+impl Field for Strings {
+    fn read(input: &mut Cursor) -> Result<Self> {
+        let count = input.u64()?;
+        (0..input.expect("an array", count, String::LEAST_BYTES)?).map(|_| String::read(input)).collect()
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        (self.iter().len() as u64).write(out);
+        self.iter().for_each(|text| text.to_owned().write(out));
+    }
+}
+
 fn write_with_id(id: u32, field: &impl Field, out: &mut Vec<u8>) {
     id.write(out);
     field.write(out);
 }
 
 macro_rules! values {
-    ($($id:literal $variant:ident($type:ty) $name:literal,)*) => {
+    ($($id:literal $variant:ident($type:ty) $name:literal in $array:ty as $view:ty,)*) => {
         /// The value of a metadata key. Any of the types inside, a `&str` and a `Vec` of them convert into one.
         ///
         /// Displays a number or a string as itself, and an array as its type and length.
@@ -89,7 +101,7 @@ macro_rules! values {
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Array {
-            $(#[doc = concat!("Of ", $name, ".")] $variant(Vec<$type>),)*
+            $(#[doc = concat!("Of ", $name, ".")] $variant($array),)*
         }
 
         impl Value {
@@ -106,7 +118,7 @@ macro_rules! values {
             pub fn to_json(&self) -> serde_json::Value {
                 match self {
                     $(Self::$variant(value) => value.to_owned().into(),)*
-                    $(Self::Array(Array::$variant(values)) => values.as_slice().into(),)*
+                    $(Self::Array(Array::$variant(values)) => values.iter().map(ToOwned::to_owned).collect(),)*
                 }
             }
         }
@@ -115,7 +127,7 @@ macro_rules! values {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
                     $(Self::$variant(value) => value.fmt(f),)*
-                    $(Self::Array(Array::$variant(values)) => write!(f, "[{}; {}]", $name, values.len()),)*
+                    $(Self::Array(Array::$variant(values)) => write!(f, "[{}; {}]", $name, values.iter().len()),)*
                 }
             }
         }
@@ -153,11 +165,11 @@ macro_rules! values {
 
             impl From<Vec<$type>> for Value {
                 fn from(values: Vec<$type>) -> Self {
-                    Self::Array(Array::$variant(values))
+                    Self::Array(Array::$variant(values.into_iter().collect()))
                 }
             }
 
-            impl<'a> FromValue<'a> for &'a [$type] {
+            impl<'a> FromValue<'a> for &'a $view {
                 const EXPECTED: &'static str = concat!("an array of ", $name);
 
                 fn from_value(value: &'a Value) -> Option<Self> {
@@ -169,18 +181,24 @@ macro_rules! values {
 }
 
 values! {
-    0 U8(u8) "u8",
-    1 I8(i8) "i8",
-    2 U16(u16) "u16",
-    3 I16(i16) "i16",
-    4 U32(u32) "u32",
-    5 I32(i32) "i32",
-    6 F32(f32) "f32",
-    7 Bool(bool) "bool",
-    8 String(String) "string",
-    10 U64(u64) "u64",
-    11 I64(i64) "i64",
-    12 F64(f64) "f64",
+    0 U8(u8) "u8" in Vec<u8> as [u8],
+    1 I8(i8) "i8" in Vec<i8> as [i8],
+    2 U16(u16) "u16" in Vec<u16> as [u16],
+    3 I16(i16) "i16" in Vec<i16> as [i16],
+    4 U32(u32) "u32" in Vec<u32> as [u32],
+    5 I32(i32) "i32" in Vec<i32> as [i32],
+    6 F32(f32) "f32" in Vec<f32> as [f32],
+    7 Bool(bool) "bool" in Vec<bool> as [bool],
+    8 String(String) "string" in Strings as Strings,
+    10 U64(u64) "u64" in Vec<u64> as [u64],
+    11 I64(i64) "i64" in Vec<i64> as [i64],
+    12 F64(f64) "f64" in Vec<f64> as [f64],
+}
+
+impl From<Strings> for Value {
+    fn from(texts: Strings) -> Self {
+        Self::Array(Array::String(texts))
+    }
 }
 
 impl From<&str> for Value {

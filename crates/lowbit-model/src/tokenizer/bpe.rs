@@ -7,6 +7,7 @@ use tokenizers::{
 };
 
 use super::pieces::Pieces;
+use super::vocabulary::Merges;
 use crate::{Error, Result};
 
 /// How a vocabulary spells its tokens.
@@ -66,10 +67,10 @@ pub(super) struct Bpe {
 }
 
 impl Bpe {
-    pub fn new(pieces: Pieces, merges: &[(String, String)], pipeline: Pipeline) -> Self {
-        let mut merges = Vec::from_iter((0..).zip(merges).filter_map(|(rank, (left, right))| {
+    pub fn new(pieces: Pieces, merges: &Merges, pipeline: Pipeline) -> Self {
+        let mut merges = Vec::from_iter((0..).zip(merges.iter()).filter_map(|(rank, [left, right, joined])| {
             pieces.id(left).and(pieces.id(right))?;
-            Some([pieces.id(&format!("{left}{right}"))?, left.len().try_into().ok()?, rank])
+            Some([pieces.id(joined)?, left.len().try_into().ok()?, rank])
         }));
         merges.sort_unstable();
         Self { pipeline, pieces, merges }

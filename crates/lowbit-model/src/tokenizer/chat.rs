@@ -54,7 +54,7 @@ const STEPS: u64 = 10_000_000;
 
 impl Template {
     pub fn new(vocabulary: &Vocabulary) -> Option<Self> {
-        let spell = |id: Option<u32>| id.map(|id| vocabulary.tokens[id as usize].text.clone()).unwrap_or_default();
+        let spell = |id: Option<u32>| id.map(|id| vocabulary.tokens.texts[id as usize].to_owned()).unwrap_or_default();
         let (bos, eos) = (spell(vocabulary.markers.bos), spell(vocabulary.markers.ends.first().copied()));
         Some(Self { source: vocabulary.template.clone()?, bos, eos })
     }

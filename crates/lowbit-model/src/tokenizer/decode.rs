@@ -13,14 +13,14 @@ impl Spellings {
     pub fn new(vocabulary: &Vocabulary) -> Self {
         let stood_for = bytes_by_stand_in();
         let (mut bytes, mut bounds) = (Vec::new(), vec![0]);
-        for token in &vocabulary.tokens {
+        for token in vocabulary.tokens.iter() {
             match (token.kind, vocabulary.alphabet()) {
                 (Kind::Word, _) => bytes.extend(token.text.bytes()),
                 (Kind::Byte, _) => bytes.extend(token.byte()),
                 (Kind::Normal, Alphabet::Characters) => bytes.extend(token.text.replace('▁', " ").bytes()),
                 (Kind::Normal, Alphabet::Bytes) => {
                     let mapped = token.text.chars().map(|c| stood_for.get(c as usize).copied().flatten());
-                    bytes.extend(mapped.collect::<Option<Vec<u8>>>().unwrap_or_else(|| token.text.clone().into()));
+                    bytes.extend(mapped.collect::<Option<Vec<u8>>>().unwrap_or_else(|| token.text.into()));
                 }
                 (Kind::Control | Kind::Unknown | Kind::Unused, _) => {}
             }

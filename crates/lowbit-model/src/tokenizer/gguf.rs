@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use lowbit_formats::gguf::Metadata;
+use lowbit_formats::gguf::{Metadata, Strings};
 
 use super::bpe::{Alphabet, Pipeline};
 use super::splits::{self, Rule};
-use super::vocabulary::{Algorithm, Kind, Markers, Token, Vocabulary, split_merge};
+use super::vocabulary::{Algorithm, Kind, Markers, Merges, Token, Tokens, Vocabulary};
 use crate::{Error, Result};
 
 const MODEL: &str = "tokenizer.ggml.model";
@@ -39,7 +39,8 @@ impl Vocabulary {
             (Algorithm::Scores { scores, space_prefix: metadata.optional(SPACE_PREFIX)?.unwrap_or(true) }, true)
         } else {
             let rule = Rule::named(metadata.get(PRE)?)?;
-            let merges = metadata.get::<&[String]>(MERGES)?.iter().map(|m| split_merge(m)).collect::<Result<_>>()?;
+            let mut merges = Merges::default();
+            metadata.get::<&Strings>(MERGES)?.iter().try_for_each(|merge| merges.push_spaced(merge))?;
             (Algorithm::Merges { merges, pipeline: rule.pipeline()?.into() }, rule.add_bos)
         };
 
@@ -72,11 +73,11 @@ impl Vocabulary {
             Algorithm::Merges { merges, pipeline } => {
                 metadata.insert(MODEL, "gpt2");
                 metadata.insert(PRE, splits::name_of(&pipeline).ok_or_else(|| unnamed(&pipeline))?);
-                metadata.insert(MERGES, merges.iter().map(|(a, b)| format!("{a} {b}")).collect::<Vec<_>>());
+                metadata.insert(MERGES, merges.iter().map(|[a, b, _]| format!("{a} {b}")).collect::<Strings>());
             }
         }
         metadata.insert(KINDS, tokens.iter().map(|token| token.kind as i32).collect::<Vec<_>>());
-        metadata.insert(TOKENS, tokens.into_iter().map(|token| token.text).collect::<Vec<_>>());
+        metadata.insert(TOKENS, tokens.texts);
         metadata.insert(ADD_BOS, markers.add_bos);
         let ends = ENDS.into_iter().zip(markers.ends);
         for (key, id) in
@@ -89,8 +90,8 @@ impl Vocabulary {
     }
 }
 
-fn read_tokens(metadata: &Metadata, size: usize) -> Result<Vec<Token>> {
-    let texts: &[String] = metadata.get(TOKENS)?;
+fn read_tokens(metadata: &Metadata, size: usize) -> Result<Tokens> {
+    let texts = metadata.get::<&Strings>(TOKENS)?.iter();
     if texts.len() > size {
         return Err(Error::Invalid(format!("the tokenizer has {} tokens, but the embedding {size}", texts.len())));
     }
@@ -99,7 +100,9 @@ fn read_tokens(metadata: &Metadata, size: usize) -> Result<Vec<Token>> {
         Some(kinds) => Kind::ALL.into_iter().find(|&kind| kind as i32 == kinds[id]).unwrap_or(Kind::Unused),
         None => Kind::Normal,
     };
-    Ok(texts.iter().enumerate().map(|(id, text)| Token::new(text.clone(), kind(id))).collect())
+    let mut tokens = Tokens::default();
+    texts.enumerate().for_each(|(id, text)| tokens.push(Token::new(text, kind(id))));
+    Ok(tokens)
 }
 
 fn one_each<'a, T>(key: &str, values: &'a [T], tokens: usize) -> Result<&'a [T]> {
@@ -108,10 +111,10 @@ fn one_each<'a, T>(key: &str, values: &'a [T], tokens: usize) -> Result<&'a [T]>
 }
 
 /// Scores that order the joins as the merges do: the earlier a token is first made, the higher.
-fn scores_from_ranks(tokens: &[Token], merges: &[(String, String)]) -> Vec<f32> {
-    let ranks: HashMap<_, _> =
-        merges.iter().enumerate().rev().map(|(rank, (a, b))| (format!("{a}{b}"), rank)).collect();
-    tokens.iter().map(|token| -(ranks.get(&token.text).copied().unwrap_or(merges.len()) as f32)).collect()
+fn scores_from_ranks(tokens: &Tokens, merges: &Merges) -> Vec<f32> {
+    let mut ranks = HashMap::new();
+    merges.iter().enumerate().for_each(|(rank, [.., joined])| _ = ranks.entry(joined).or_insert(rank));
+    tokens.iter().map(|token| -(ranks.get(token.text).copied().unwrap_or(merges.iter().len()) as f32)).collect()
 }
 
 fn unnamed(pipeline: &Pipeline) -> Error {

@@ -1,14 +1,17 @@
 //! The vocabulary of a Hugging Face folder: `tokenizer.json` and the small files beside it.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::fmt;
 use std::path::Path;
 
-use serde::Deserialize;
+use lowbit_formats::gguf::Strings;
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 
 use super::bpe::{Alphabet, Pipeline};
-use super::vocabulary::{Algorithm, Kind, Markers, Token, Trim, Vocabulary, split_merge};
+use super::vocabulary::{Algorithm, Kind, Markers, Merges, Token, Tokens, Trim, Vocabulary};
 use crate::checkpoint::folder;
 use crate::text::{read_json, read_optional_json, read_text};
 use crate::{Error, Result};
@@ -36,8 +39,10 @@ struct Added {
 
 #[derive(Deserialize)]
 struct Model {
-    vocab: HashMap<String, usize>,
-    merges: Vec<Merge>,
+    #[serde(deserialize_with = "visit")]
+    vocab: Vocab,
+    #[serde(deserialize_with = "visit")]
+    merges: Merges,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
@@ -52,6 +57,52 @@ struct Model {
 enum Merge {
     Joined(String),
     Pair(String, String),
+}
+
+/// The ordinary tokens, in the file's order.
+#[derive(Default)]
+struct Vocab {
+    texts: Strings,
+    ids: Vec<usize>,
+}
+
+/// Fills a compact list an item at a time. A `String` for each would stay in the allocator's heap after it is freed.
+fn visit<'de, D: Deserializer<'de>, T: Default + Visitor<'de, Value = T>>(input: D) -> Result<T, D::Error> {
+    input.deserialize_any(T::default())
+}
+
+impl<'de> Visitor<'de> for Vocab {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a map of tokens to ids")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((text, id)) = map.next_entry::<String, _>()? {
+            self.texts.push(&text);
+            self.ids.push(id);
+        }
+        Ok(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Merges {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list of merges")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(merge) = list.next_element()? {
+            match merge {
+                Merge::Joined(merge) => self.push_spaced(&merge).map_err(de::Error::custom)?,
+                Merge::Pair(left, right) => self.push(&left, &right),
+            }
+        }
+        Ok(self)
+    }
 }
 
 impl Vocabulary {
@@ -71,25 +122,17 @@ impl Vocabulary {
         } else if !pipeline.steps().iter().any(|step| matches!(step, PreTokenizerWrapper::ByteLevel(_))) {
             return Err(Error::Unsupported("tokenizer: BPE that is neither byte-level nor has byte fallback".into()));
         }
-        let merges = model.merges.into_iter().map(|merge| match merge {
-            Merge::Joined(merge) => split_merge(&merge),
-            Merge::Pair(left, right) => Ok((left, right)),
-        });
-        let merges: Vec<_> = merges.collect::<Result<_>>()?;
-        let is_known = |(left, right): &&(String, String)| {
-            [left, right, &format!("{left}{right}")].into_iter().all(|token| model.vocab.contains_key(token))
-        };
-        if let Some(merge) = merges.iter().find(|merge| !is_known(merge)) {
+        if let Some(merge) = unknown_merge(&model) {
             return Err(Error::file(&path, format!("the merge {merge:?} needs a token that is not in the vocabulary")));
         }
-        let algorithm = Algorithm::Merges { merges, pipeline: pipeline.into() };
-        let mut tokens = list_tokens(model.vocab, added_tokens, size)?;
+        let algorithm = Algorithm::Merges { merges: model.merges, pipeline: pipeline.into() };
+        let mut tokens = list_tokens(&model.vocab, &added_tokens, size)?;
 
         let settings: Value = read_optional_json(&dir.join(folder::TOKENIZER_CONFIG))?;
         let mut markers = markers(dir, &tokens, &settings, &post_processor)?;
         markers.unknown = model.unk_token.and_then(|text| find(&tokens, &text));
         if let Some(unknown) = markers.unknown.filter(|_| model.byte_fallback) {
-            tokens[unknown as usize].kind = Kind::Unknown;
+            tokens.kinds[unknown as usize] = Kind::Unknown;
         }
         Ok(Self { tokens, algorithm, markers, template: template(dir, &settings)? })
     }
@@ -102,32 +145,44 @@ fn other_algorithm(path: &Path) -> Option<Error> {
     Some(Error::Unsupported(format!("tokenizer {name:?}; only BPE is implemented")))
 }
 
+fn unknown_merge(model: &Model) -> Option<(&str, &str)> {
+    let known: HashSet<_> = model.vocab.texts.iter().collect();
+    let [left, right, _] = model.merges.iter().find(|merge| !merge.iter().all(|text| known.contains(text)))?;
+    Some((left, right))
+}
+
 /// One token for each row of the embedding, which is often longer than the vocabulary.
-fn list_tokens(vocab: HashMap<String, usize>, added: Vec<Added>, size: usize) -> Result<Vec<Token>> {
-    let ordinary = vocab.into_iter().map(|(text, id)| {
+fn list_tokens(vocab: &Vocab, added: &[Added], size: usize) -> Result<Tokens> {
+    let ordinary = vocab.texts.iter().zip(&vocab.ids).map(|(text, &id)| {
         let token = Token::new(text, Kind::Byte);
         (id, if token.byte().is_some() { token } else { Token { kind: Kind::Normal, ..token } })
     });
-    let added = added.into_iter().map(|added| {
+    let added = added.iter().map(|added| {
         // Some vocabularies leave the flag off their `<|…|>` tokens.
         let control = added.special || (added.content.starts_with("<|") && added.content.ends_with("|>"));
         let kind = if control { Kind::Control } else { Kind::Word };
-        (added.id, Token { text: added.content, kind, trim: Trim { before: added.lstrip, after: added.rstrip } })
+        (added.id, Token { text: &added.content, kind, trim: Trim { before: added.lstrip, after: added.rstrip } })
     });
-    let mut tokens = vec![None; size];
+    let mut by_id = vec![None; size];
     for (id, token) in ordinary.chain(added) {
         let outside = || Error::Invalid(format!("token {:?} has id {id}, but the model has {size} tokens", token.text));
-        *tokens.get_mut(id).ok_or_else(outside)? = Some(token.clone());
+        *by_id.get_mut(id).ok_or_else(outside)? = Some(token);
     }
-    let padding = |id| Token::new(format!("[PAD{id}]"), Kind::Unused);
-    Ok(tokens.into_iter().enumerate().map(|(id, token)| token.unwrap_or_else(|| padding(id))).collect())
+    let mut tokens = Tokens::default();
+    for (id, token) in by_id.into_iter().enumerate() {
+        match token {
+            Some(token) => tokens.push(token),
+            None => tokens.push(Token::new(&format!("[PAD{id}]"), Kind::Unused)),
+        }
+    }
+    Ok(tokens)
 }
 
-fn find(tokens: &[Token], text: &str) -> Option<u32> {
-    (0..).zip(tokens).find_map(|(id, token)| (token.text == text).then_some(id))
+fn find(tokens: &Tokens, text: &str) -> Option<u32> {
+    (0..).zip(tokens.iter()).find_map(|(id, token)| (token.text == text).then_some(id))
 }
 
-fn markers(dir: &Path, tokens: &[Token], settings: &Value, post_processor: &Value) -> Result<Markers> {
+fn markers(dir: &Path, tokens: &Tokens, settings: &Value, post_processor: &Value) -> Result<Markers> {
     let config: Value = read_json(&dir.join(folder::CONFIG))?;
     let generation: Value = read_optional_json(&dir.join(folder::GENERATION_CONFIG))?;
     let named = |key: &str| find(tokens, settings[key].as_str().or(settings[key]["content"].as_str())?);

@@ -18,10 +18,10 @@ pub(super) struct Literals {
 
 impl Literals {
     pub fn new(vocabulary: &Vocabulary, kinds: &[Kind]) -> Result<Self> {
-        let chosen = (0..).zip(&vocabulary.tokens).filter(|(_, t)| kinds.contains(&t.kind) && !t.text.is_empty());
+        let chosen = (0..).zip(vocabulary.tokens.iter()).filter(|(_, t)| kinds.contains(&t.kind) && !t.text.is_empty());
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
-            .build(chosen.clone().map(|(_, token)| &token.text))
+            .build(chosen.clone().map(|(_, token)| token.text))
             .map_err(|e| Error::Invalid(format!("special tokens: {e}")))?;
         Ok(Self { finder, tokens: chosen.map(|(id, token)| (id, token.trim)).collect() })
     }

@@ -49,7 +49,7 @@ impl Tokenizer {
         let spellings = decode::Spellings::new(&vocabulary);
         let template = chat::Template::new(&vocabulary);
         let Vocabulary { tokens, algorithm, markers, .. } = vocabulary;
-        let pieces = Pieces::new(&tokens, markers.unknown);
+        let pieces = Pieces::new(tokens, markers.unknown);
         let encoder = match algorithm {
             Algorithm::Merges { merges, pipeline } => Encoder::Bpe(Bpe::new(pieces, &merges, *pipeline).into()),
             Algorithm::Scores { scores, space_prefix } => {

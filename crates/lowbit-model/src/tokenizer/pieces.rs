@@ -6,13 +6,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
 use hashbrown::HashTable;
+use lowbit_formats::gguf::Strings;
 
-use super::vocabulary::Token;
+use super::vocabulary::Tokens;
 
-/// Spellings lie end to end, as a string for each would take a quarter of a small model's memory.
 pub(super) struct Pieces {
-    text: String,
-    bounds: Vec<usize>,
+    texts: Strings,
     /// Control tokens stay out, so that no join can make one from text.
     ids: HashTable<u32>,
     hasher: RandomState,
@@ -21,25 +20,22 @@ pub(super) struct Pieces {
 }
 
 impl Pieces {
-    pub fn new(tokens: &[Token], unknown: Option<u32>) -> Self {
-        let (text, mut bounds) = (String::from_iter(tokens.iter().map(|token| token.text.as_str())), vec![0]);
-        tokens.iter().for_each(|token| bounds.push(bounds[bounds.len() - 1] + token.text.len()));
+    pub fn new(tokens: Tokens, unknown: Option<u32>) -> Self {
         let (mut ids, hasher, mut bytes) =
             (HashTable::with_capacity(tokens.len()), RandomState::new(), vec![unknown; 256]);
-        let hash = |&id: &u32| hasher.hash_one(&tokens[id as usize].text);
-        for (id, token) in (0..).zip(tokens) {
+        let hash = |&id: &u32| hasher.hash_one(&tokens.texts[id as usize]);
+        for (id, token) in (0..).zip(tokens.iter()) {
             if let Some(byte) = token.byte() {
                 bytes[usize::from(byte)] = Some(id);
             } else if token.kind.is_text() {
-                ids.entry(hash(&id), |&other| tokens[other as usize].text == token.text, hash).insert(id);
+                ids.entry(hash(&id), |&other| &tokens.texts[other as usize] == token.text, hash).insert(id);
             }
         }
-        Self { text, bounds, ids, hasher, bytes }
+        Self { texts: tokens.texts, ids, hasher, bytes }
     }
 
     pub fn id(&self, text: &str) -> Option<u32> {
-        let spelling = |id: usize| &self.text[self.bounds[id]..self.bounds[id + 1]];
-        self.ids.find(self.hasher.hash_one(text), |&id| spelling(id as usize) == text).copied()
+        self.ids.find(self.hasher.hash_one(text), |&id| &self.texts[id as usize] == text).copied()
     }
 
     /// Starts from single characters and joins neighbours while any can join, the lowest rank and then the leftmost

@@ -1,5 +1,7 @@
 //! What defines a tokenizer, whichever kind of file it came from.
 
+use lowbit_formats::gguf::Strings;
+
 use super::bpe::{Alphabet, Pipeline};
 use crate::{Error, Result};
 
@@ -31,15 +33,15 @@ pub(super) struct Trim {
     pub after: bool,
 }
 
-#[derive(Clone)]
-pub(super) struct Token {
-    pub text: String,
+#[derive(Clone, Copy)]
+pub(super) struct Token<'a> {
+    pub text: &'a str,
     pub kind: Kind,
     pub trim: Trim,
 }
 
-impl Token {
-    pub fn new(text: String, kind: Kind) -> Self {
+impl<'a> Token<'a> {
+    pub fn new(text: &'a str, kind: Kind) -> Self {
         Self { text, kind, trim: Trim::default() }
     }
 
@@ -50,11 +52,67 @@ impl Token {
     }
 }
 
+/// The tokens in the order of their ids.
+#[derive(Default)]
+pub(super) struct Tokens {
+    pub texts: Strings,
+    pub kinds: Vec<Kind>,
+    trims: Vec<Trim>,
+}
+
+impl Tokens {
+    pub fn push(&mut self, token: Token) {
+        self.texts.push(token.text);
+        self.kinds.push(token.kind);
+        self.trims.push(token.trim);
+    }
+
+    pub fn len(&self) -> usize {
+        self.kinds.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Token<'_>> + Clone {
+        (0..self.len()).map(|id| Token { text: &self.texts[id], kind: self.kinds[id], trim: self.trims[id] })
+    }
+}
+
+/// Pairs to join, the earliest first.
+#[derive(Default)]
+pub(super) struct Merges {
+    joined: Strings,
+    left_lens: Vec<usize>,
+}
+
+impl Merges {
+    pub fn push(&mut self, left: &str, right: &str) {
+        self.joined.push(&[left, right].concat());
+        self.left_lens.push(left.len());
+    }
+
+    /// Adds a pair that is written with a space between its parts.
+    pub fn push_spaced(&mut self, merge: &str) -> Result<()> {
+        let (left, right) =
+            merge.split_once(' ').ok_or_else(|| Error::Invalid(format!("the merge {merge:?} is no pair")))?;
+        self.push(left, right);
+        Ok(())
+    }
+
+    /// The left part of each, its right part, and what they make.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = [&str; 3]> {
+        self.joined.iter().zip(&self.left_lens).map(|(joined, &len)| [&joined[..len], &joined[len..], joined])
+    }
+}
+
 pub(super) enum Algorithm {
-    /// Pairs to join, the earliest first.
-    Merges { merges: Vec<(String, String)>, pipeline: Box<Pipeline> },
+    Merges {
+        merges: Merges,
+        pipeline: Box<Pipeline>,
+    },
     /// A score for each token.
-    Scores { scores: Vec<f32>, space_prefix: bool },
+    Scores {
+        scores: Vec<f32>,
+        space_prefix: bool,
+    },
 }
 
 pub(super) struct Markers {
@@ -70,10 +128,10 @@ const END_SPELLINGS: [&str; 6] =
     ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"];
 
 impl Markers {
-    pub fn new(bos: Option<u32>, add_bos: bool, stated_ends: impl Iterator<Item = u32>, tokens: &[Token]) -> Self {
-        let is_end = |token: &Token| token.kind == Kind::Control && END_SPELLINGS.contains(&token.text.as_str());
+    pub fn new(bos: Option<u32>, add_bos: bool, stated_ends: impl Iterator<Item = u32>, tokens: &Tokens) -> Self {
+        let is_end = |token: Token| token.kind == Kind::Control && END_SPELLINGS.contains(&token.text);
         let mut ends = Vec::new();
-        for end in stated_ends.chain((0..).zip(tokens).filter_map(|(id, token)| is_end(token).then_some(id))) {
+        for end in stated_ends.chain((0..).zip(tokens.iter()).filter_map(|(id, token)| is_end(token).then_some(id))) {
             if !ends.contains(&end) {
                 ends.push(end);
             }
@@ -83,7 +141,7 @@ impl Markers {
 }
 
 pub(crate) struct Vocabulary {
-    pub(super) tokens: Vec<Token>,
+    pub(super) tokens: Tokens,
     pub(super) algorithm: Algorithm,
     pub(super) markers: Markers,
     pub(super) template: Option<String>,
@@ -96,10 +154,4 @@ impl Vocabulary {
             Algorithm::Scores { .. } => Alphabet::Characters,
         }
     }
-}
-
-pub(super) fn split_merge(merge: &str) -> Result<(String, String)> {
-    let (left, right) =
-        merge.split_once(' ').ok_or_else(|| Error::Invalid(format!("the merge {merge:?} is no pair")))?;
-    Ok((left.into(), right.into()))
 }
