@@ -65,6 +65,12 @@ impl Entry {
         self.rotated.is_some()
     }
 
+    /// Whether to have it in `format` by [`Checkpoint::read_strip`] saves a copy of the whole. Quantized modules can
+    /// only be read whole, and what stays as it is stored is not copied.
+    pub fn gains_by_strips(&self, format: Format) -> bool {
+        !self.is_modules && (format != self.format || self.slot.layout != Layout::Same)
+    }
+
     fn bytes(&self) -> usize {
         self.slot.bytes(self.format)
     }
@@ -83,17 +89,20 @@ impl Bytes<'_> {
     }
 
     pub fn encode(&self, format: Format, importance: Option<&[f32]>) -> Result<Self> {
-        let bytes = match importance {
-            Some(importance) => self.data()?.encode_with_importance(format, importance)?,
-            None => self.data()?.encode(format)?,
-        };
-        Ok(Self { slot: self.slot, format, bytes: bytes.into() })
+        Ok(Self { slot: self.slot, format, bytes: encode(self.data()?, format, importance)?.into() })
     }
 
     /// The same slot with other contents.
     pub fn replaced(&self, tensor: TensorBuf) -> Self {
         Self { slot: self.slot, format: tensor.data().format(), bytes: tensor.into_bytes().into() }
     }
+}
+
+fn encode(data: TensorData, format: Format, importance: Option<&[f32]>) -> Result<Vec<u8>> {
+    Ok(match importance {
+        Some(importance) => data.encode_with_importance(format, importance)?,
+        None => data.encode(format)?,
+    })
 }
 
 impl Checkpoint {
@@ -261,17 +270,43 @@ impl Checkpoint {
         importance: Option<&[f32]>,
     ) -> Result<Bytes<'a>> {
         const STRIPS: usize = 16;
-        let slot @ Slot { name, shape, layout, .. } = &entry.slot;
+        let slot @ Slot { shape, layout, .. } = &entry.slot;
         if *layout == Layout::Same || importance.is_some() || entry.is_modules {
             return self.read(entry)?.encode(format, importance);
         }
         let (mut bytes, step) =
             (Vec::with_capacity(format.row_bytes(shape.iter().product())?), shape[0].div_ceil(STRIPS));
         for part in (0..shape[0]).step_by(step).map(|first| first..shape[0].min(first + step)) {
-            let (name, shape) = (format!("{name}[{part:?}]"), [&[part.len()], &shape[1..]].concat());
-            bytes.extend(TensorData::new(&name, entry.format, &shape, &self.part(entry, part)?)?.encode(format)?);
+            bytes.extend(self.encode_part(entry, part, format, None)?);
         }
         Ok(Bytes { slot, format, bytes: bytes.into() })
+    }
+
+    /// Some rows of a matrix that [gains by strips](Entry::gains_by_strips), in `format`.
+    pub(crate) fn read_strip(
+        &self,
+        entry: &Entry,
+        rows: Range<usize>,
+        format: Format,
+        importance: Option<&[f32]>,
+    ) -> Result<Vec<u8>> {
+        if format == entry.format {
+            Ok(self.part(entry, rows)?.into())
+        } else {
+            self.encode_part(entry, rows, format, importance)
+        }
+    }
+
+    fn encode_part(
+        &self,
+        entry: &Entry,
+        part: Range<usize>,
+        format: Format,
+        importance: Option<&[f32]>,
+    ) -> Result<Vec<u8>> {
+        let Slot { name, shape, .. } = &entry.slot;
+        let (name, shape) = (format!("{name}[{part:?}]"), [&[part.len()], &shape[1..]].concat());
+        encode(TensorData::new(&name, entry.format, &shape, &self.part(entry, part)?)?, format, importance)
     }
 
     fn part(&self, entry: &Entry, part: Range<usize>) -> Result<Cow<'_, [u8]>> {

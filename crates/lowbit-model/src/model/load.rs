@@ -1,8 +1,6 @@
 //! From a checkpoint to packed weights, a tensor at a time.
 
-use std::borrow::Cow;
-
-use lowbit::{Activations, DType, DeviceKind, Experts, Format, Rotation, Router, Stream, Tensor, TensorData, Weight};
+use lowbit::{Activations, DType, DeviceKind, Experts, Format, Rotation, Router, Stream, Tensor, Weight};
 
 use super::ffn::{Dense, Expansion, ExpertProduct, FeedForward, Mixed};
 use super::layer::{Layer, Norm, Product, Projection};
@@ -63,7 +61,7 @@ impl Model {
         let (config, loader) = (checkpoint.config().clone(), Loader { stream, checkpoint, options, progress });
         progress.begin("loading", checkpoint.entries().iter().map(|entry| loader.size(entry)).sum(), Unit::Bytes);
 
-        // A tensor is in memory twice while it is packed, so the largest go first.
+        // The largest go first, while there is the most room for what packing them takes.
         let tied = checkpoint.entry(OUTPUT).is_none();
         let mut output = loader.projection(&[if tied { EMBEDDING } else { OUTPUT }.into()])?;
         // The rows share a large common part, which cancels among the logits but whose rounding errors would not.
@@ -153,8 +151,13 @@ impl<'a> Loader<'a> {
     }
 
     fn product(&self, entries: &[&'a Entry]) -> Result<Product> {
-        let (parts, rotation) = self.read_together(entries)?;
-        let weight = self.stack(&parts)?;
+        let (weight, rotation) = match entries {
+            [entry] if self.is_rotated(entry) => {
+                let (parts, rotation) = self.read_together(entries)?;
+                (Weight::load(self.stream, parts[0].data()?)?, rotation)
+            }
+            _ => (self.stack(entries)?, None),
+        };
         let bias = self.vector(&Vec::from_iter(entries.iter().copied().map(bias_of)))?;
         Ok(Product { activations: self.activations(weight.format()), weight, bias, rotation, exact: false })
     }
@@ -186,18 +189,36 @@ impl<'a> Loader<'a> {
     }
 
     fn table(&self, name: &str) -> Result<Option<Weight>> {
-        self.checkpoint.entry(name).map(|entry| self.stack(&[self.read(entry)?])).transpose()
+        self.checkpoint.entry(name).map(|entry| self.stack(&[entry])).transpose()
     }
 
     /// Matrices of one format and width, one under the other.
-    fn stack(&self, parts: &[Bytes]) -> Result<Weight> {
-        let parts = parts.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?;
-        let bytes: Cow<[u8]> = match parts.as_slice() {
-            [single] => single.bytes().into(),
-            several => Vec::from_iter(several.iter().map(TensorData::bytes)).concat().into(),
-        };
-        let shape = [parts.iter().map(|part| part.shape()[0]).sum(), parts[0].shape()[1]];
-        Ok(Weight::load(self.stream, TensorData::new(parts[0].name(), parts[0].format(), &shape, &bytes)?)?)
+    fn stack(&self, entries: &[&'a Entry]) -> Result<Weight> {
+        let (checkpoint, first, format) = (self.checkpoint, &entries[0].slot, self.format(entries[0]));
+        let whole = |&entry: &&'a Entry| (!entry.gains_by_strips(format)).then(|| self.read(entry)).transpose();
+        let wholes = entries.iter().map(whole).collect::<Result<Vec<_>>>()?;
+        if let [Some(single)] = &wholes[..] {
+            return Ok(Weight::load(self.stream, single.data()?)?);
+        }
+        checkpoint.release();
+        let shape = [entries.iter().map(|entry| entry.slot.shape[0]).sum(), first.shape[1]];
+        let row_bytes = format.row_bytes(shape[1])?;
+        Weight::load_strips(self.stream, &first.name, format, shape, |rows| {
+            let (mut blocks, mut top) = (Vec::with_capacity(rows.len() * row_bytes), 0);
+            for (entry, whole) in entries.iter().zip(&wholes) {
+                let bottom = top + entry.slot.shape[0];
+                let [start, end] = [rows.start, rows.end].map(|row| row.clamp(top, bottom) - top);
+                if let Some(whole) = whole {
+                    blocks.extend(&whole.data()?.bytes()[start * row_bytes..end * row_bytes]);
+                } else if start < end {
+                    let importance = self.importance(entry)?;
+                    blocks.extend(checkpoint.read_strip(entry, start..end, format, importance.as_deref())?);
+                    self.progress.advance(((end - start) * row_bytes) as u64);
+                }
+                top = bottom;
+            }
+            Ok(blocks)
+        })
     }
 
     /// Those of these vectors that are present, end to end in f32.
@@ -246,14 +267,17 @@ impl<'a> Loader<'a> {
         let (checkpoint, format) = (self.checkpoint, self.format(entry));
         // Or the whole model would be resident twice.
         checkpoint.release();
-        let bytes = match self.options.recipe {
-            Some(recipe) if format != entry.format || entry.is_rotated() => {
-                checkpoint.read_as(entry, format, recipe.importance(&entry.slot, checkpoint)?.as_deref())?
-            }
-            _ => checkpoint.read(entry)?,
+        let bytes = if format != entry.format || (self.options.recipe.is_some() && entry.is_rotated()) {
+            checkpoint.read_as(entry, format, self.importance(entry)?.as_deref())?
+        } else {
+            checkpoint.read(entry)?
         };
         self.progress.advance(self.size(entry));
         Ok(bytes)
+    }
+
+    fn importance(&self, entry: &Entry) -> Result<Option<Vec<f32>>> {
+        self.options.recipe.map_or(Ok(None), |recipe| recipe.importance(&entry.slot, self.checkpoint))
     }
 
     fn format(&self, entry: &Entry) -> Format {

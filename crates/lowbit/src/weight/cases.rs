@@ -1,5 +1,5 @@
 use crate::check::{Case, Trial};
-use crate::{Format, Result, TensorData, Weight};
+use crate::{Error, Format, Result, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {
     let case = |&format| Case::new(format!("weight/{format}"), move |trial| parts_keep_their_blocks(trial, format));
@@ -18,6 +18,11 @@ fn parts_keep_their_blocks(trial: &mut Trial, format: Format) -> Result<()> {
         let is_same = (part.rows(), part.columns(), part.to_blocks(trial.stream)?) == (rows.len(), columns.len(), want);
         trial.ensure(is_same, || format!("the part [{rows:?}, {columns:?}] came back changed"));
     }
+    let row_bytes = format.row_bytes(k)?;
+    let in_strips = Weight::load_strips(trial.stream, "whole", format, [n, k], |rows| {
+        Ok::<_, Error>(blocks[rows.start * row_bytes..rows.end * row_bytes].into())
+    })?;
+    trial.ensure(in_strips.to_blocks(trial.stream)? == blocks, || "the strips came back changed".into());
     Ok(())
 }
 
@@ -25,5 +30,6 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     let data = TensorData::new("whole", Format::Q4_0, &[2, 64], &[0; 4 * 18])?;
     trial.refused(Weight::load_part(trial.stream, data, 0..3, 0..64), "has no part [0..3, 0..64]");
     trial.refused(Weight::load_part(trial.stream, data, 0..2, 16..48), "cut a block of 32");
+    trial.refused(Weight::load_strips(trial.stream, "short", Format::Q4_0, [2, 64], |_| Ok(vec![0; 18])), "short");
     Ok(())
 }

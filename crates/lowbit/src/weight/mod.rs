@@ -9,6 +9,7 @@ pub(crate) mod gpu;
 mod rotation;
 
 use std::fmt;
+use std::ops::Range;
 
 pub use experts::Experts;
 pub(crate) use experts::{GATE_RUN, MAX_EXPERTS};
@@ -16,10 +17,15 @@ pub use rotation::Rotation;
 
 use crate::error::require;
 use crate::stream::Queue;
-use crate::{Device, Format, Result, Stream, TensorData, ViewMut};
+use crate::{Device, Error, Format, Result, Stream, TensorData, ViewMut};
 
 /// Kernels count rows and columns in 32 bits, with room to round them up. Offsets are 64 bits.
 pub(crate) const MAX_EXTENT: usize = 1 << 30;
+
+/// A strip is about a sixteenth of its matrix, and at most about this large: allocators keep what is freed.
+const STRIP_BYTES: usize = 1 << 20;
+// A strip of whole panels is one of whole tiles too.
+const _: () = assert!(cpu::PANEL.is_multiple_of(gpu::TILE_ROWS));
 
 /// Gives the blocks of a row, or nothing for a row of zeros.
 type Rows<'a> = &'a (dyn Fn(usize) -> &'a [u8] + Sync + 'a);
@@ -49,18 +55,65 @@ impl Weight {
         Self::load_part(stream, data, whole(0), whole(1))
     }
 
+    /// Like [`load`](Self::load), for a matrix that has yet to be converted or joined, and so need never be in memory
+    /// twice. `strip` is asked for the blocks of one range of rows after another.
+    ///
+    /// ```
+    /// # use lowbit::{Device, Format, TensorData, Weight};
+    /// # let stream = Device::cpu().stream()?;
+    /// let weight = Weight::load_strips(&stream, "up", Format::Q4_0, [100, 64], |rows| {
+    ///     let floats = vec![0; 4 * rows.len() * 64];
+    ///     let strip = TensorData::new("up", Format::F32, &[rows.len(), 64], &floats)?;
+    ///     Ok::<_, lowbit::Error>(strip.encode(Format::Q4_0)?)
+    /// })?;
+    /// assert_eq!(weight.rows(), 100);
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    pub fn load_strips<E: From<Error>>(
+        stream: &Stream,
+        name: &str,
+        format: Format,
+        shape @ [rows, columns]: [usize; 2],
+        mut strip: impl FnMut(Range<usize>) -> Result<Vec<u8>, E>,
+    ) -> Result<Self, E> {
+        let row_bytes = format.row_bytes(columns).map_err(Error::from)?;
+        let mut weight = Self::unfilled(stream, name, format, shape)?;
+        let step = (rows / 16).min(STRIP_BYTES / row_bytes.max(1)).max(1).next_multiple_of(cpu::PANEL);
+        for part in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
+            let blocks = strip(part.clone())?;
+            TensorData::new(name, format, &[part.len(), columns], &blocks).map_err(Error::from)?;
+            weight.fill(stream, part, &|row| &blocks[row * row_bytes..][..row_bytes])?;
+        }
+        Ok(weight)
+    }
+
     fn pack(stream: &Stream, name: &str, format: Format, shape: [usize; 2], source: Rows) -> Result<Self> {
+        let mut weight = Self::unfilled(stream, name, format, shape)?;
+        weight.fill(stream, 0..shape[0], source)?;
+        Ok(weight)
+    }
+
+    fn unfilled(stream: &Stream, name: &str, format: Format, shape: [usize; 2]) -> Result<Self> {
         let [rows, columns] = shape;
         require!(rows.max(columns) <= MAX_EXTENT, Shape, "load", "`{name}` is {shape:?}; a side may be {MAX_EXTENT}");
         let packed = match &stream.queue {
-            Queue::Cpu(cpu) => Packed::Cpu(cpu::Packed::new(cpu, format, rows, columns, source)?),
+            Queue::Cpu(cpu) => Packed::Cpu(cpu::Packed::zeros(cpu, format, rows, columns)?),
             Queue::Gpu(queue) => {
                 let unsupported = || stream.device().unsupported(format!("the format {format} of `{name}`"));
                 let layout = gpu::TileLayout::of(format).ok_or_else(unsupported)?;
-                Packed::Gpu(gpu::Packed::new(queue, layout, rows, columns, source)?)
+                Packed::Gpu(gpu::Packed::new(queue, layout, rows, columns)?)
             }
         };
         Ok(Self { format, rows, columns, gated: false, packed })
+    }
+
+    fn fill(&mut self, stream: &Stream, rows: Range<usize>, source: Rows) -> Result<()> {
+        match (&stream.queue, &mut self.packed) {
+            (Queue::Cpu(cpu), Packed::Cpu(packed)) => packed.fill(cpu, rows, source),
+            (Queue::Gpu(queue), Packed::Gpu(packed)) => packed.fill(queue, rows, source)?,
+            _ => unreachable!("the weight was made for this stream"),
+        }
+        Ok(())
     }
 
     /// Encodes row-major values of shape `[N, K]` and loads them.

@@ -7,6 +7,8 @@ pub(crate) mod decoders;
 mod interleave;
 mod shuffle;
 
+use std::ops::Range;
+
 pub(crate) use interleave::{Fields, Interleaving};
 
 use super::Rows;
@@ -27,16 +29,28 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
+    #[cfg(test)]
     pub fn new(cpu: &Cpu, format: Format, rows: usize, columns: usize, source: Rows) -> Result<Self> {
+        let mut packed = Self::zeros(cpu, format, rows, columns)?;
+        packed.fill(cpu, 0..rows, source);
+        Ok(packed)
+    }
+
+    pub fn zeros(cpu: &Cpu, format: Format, rows: usize, columns: usize) -> Result<Self> {
         let row_bytes = format.row_bytes(columns)?;
-        let (count, panel_bytes) = (rows.div_ceil(PANEL), PANEL * row_bytes);
-        let mut panels = cpu.plot(count * panel_bytes)?;
-        let share = cpu.share(count, 8);
-        cpu.run_chunks(&mut panels, share * panel_bytes, |task, panels| {
+        Ok(Self { format, rows, columns, row_bytes, panels: cpu.plot(rows.next_multiple_of(PANEL) * row_bytes)? })
+    }
+
+    /// Packs the rows of whole panels, which `source` counts from zero.
+    pub fn fill(&mut self, cpu: &Cpu, rows: Range<usize>, source: Rows) {
+        let (format, row_bytes, panel_bytes) = (self.format, self.row_bytes, PANEL * self.row_bytes);
+        let panels = &mut self.panels[rows.start * row_bytes..rows.end.next_multiple_of(PANEL) * row_bytes];
+        let share = cpu.share(rows.len().div_ceil(PANEL), 1);
+        cpu.run_chunks(panels, share * panel_bytes, |task, panels| {
             let mut gathered = Vec::with_capacity(panel_bytes);
             for (index, panel) in (task * share..).zip(panels.chunks_mut(panel_bytes)) {
                 gathered.clear();
-                for (line, row) in (index * PANEL..rows).take(PANEL).enumerate() {
+                for (line, row) in (index * PANEL..rows.len()).take(PANEL).enumerate() {
                     gathered.extend_from_slice(source(row));
                     gathered.resize((line + 1) * row_bytes, 0);
                 }
@@ -46,7 +60,6 @@ impl Packed {
                 }
             }
         });
-        Ok(Self { format, rows, columns, row_bytes, panels })
     }
 
     pub fn bytes(&self) -> usize {

@@ -7,6 +7,8 @@ mod formats;
 mod rule;
 mod tile;
 
+use std::ops;
+
 use lowbit_formats::Scale;
 use lowbit_gpu::{Buffer, In, Source};
 use rayon::prelude::*;
@@ -56,39 +58,47 @@ struct Range {
 }
 
 impl Packed {
-    pub fn new(
-        stream: &lowbit_gpu::Stream,
-        layout: &'static TileLayout,
-        rows: usize,
-        columns: usize,
-        source: Rows,
-    ) -> Result<Self> {
-        let row_tiles = rows.div_ceil(TILE_ROWS);
-        let tiles = row_tiles * columns.div_ceil(layout.depth);
-        let buffer = stream.alloc(tiles * layout.bytes())?;
-        let batch = UPLOAD_BYTES / layout.bytes();
-        let (mut staging, mut range) = (Vec::new(), Range::default());
+    /// Room for a weight, all of whose rows must be filled.
+    pub fn new(stream: &lowbit_gpu::Stream, layout: &'static TileLayout, rows: usize, columns: usize) -> Result<Self> {
+        let buffer = stream.alloc(rows.div_ceil(TILE_ROWS) * columns.div_ceil(layout.depth) * layout.bytes())?;
+        let codebook = stream.alloc(layout.codebook.len())?;
+        stream.upload(&codebook, 0, &layout.codebook)?;
+        Ok(Self { buffer, codebook, layout, rows, columns, range: Range::default() })
+    }
+
+    /// Packs the rows of whole tiles, which `source` counts from zero.
+    pub fn fill(&mut self, stream: &lowbit_gpu::Stream, rows: ops::Range<usize>, source: Rows) -> Result<()> {
+        let (layout, row_tiles) = (self.layout, rows.len().div_ceil(TILE_ROWS));
+        let (tiles, batch) = (row_tiles * self.steps(), UPLOAD_BYTES / layout.bytes());
+        // How many of these tiles are neighbours in the buffer.
+        let run = if row_tiles == self.row_tiles() { tiles } else { row_tiles };
+        let mut staging = Vec::new();
         for first in (0..tiles).step_by(batch) {
+            let end = tiles.min(first + batch);
             staging.clear();
-            staging.resize(batch.min(tiles - first) * layout.bytes(), 0);
+            staging.resize((end - first) * layout.bytes(), 0);
             let ranges = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
                 let (step, top) = ((first + index) / row_tiles, (first + index) % row_tiles * TILE_ROWS);
                 let mut range = Range::default();
-                for (line, row) in (top..rows).take(TILE_ROWS).map(source).enumerate() {
+                for (line, row) in (top..rows.len()).take(TILE_ROWS).map(source).enumerate() {
                     let Some(piece) = row.chunks(layout.row_bytes).nth(step) else { continue };
                     layout.pack_row(piece, line, tile);
                     range = range.join(Range::of(layout.format, piece));
                 }
                 range
             });
-            range = ranges.reduce(Range::default, Range::join).join(range);
-            stream.upload(&buffer, first * layout.bytes(), &staging)?;
+            self.range = ranges.reduce(Range::default, Range::join).join(self.range);
+            let mut tile = first;
+            while tile < end {
+                let next = end.min((tile + 1).next_multiple_of(run));
+                let place = tile / row_tiles * self.row_tiles() + rows.start / TILE_ROWS + tile % row_tiles;
+                let bytes = &staging[(tile - first) * layout.bytes()..(next - first) * layout.bytes()];
+                stream.upload(&self.buffer, place * layout.bytes(), bytes)?;
+                tile = next;
+            }
         }
-        let codebook = stream.alloc(layout.codebook.len())?;
-        stream.upload(&codebook, 0, &layout.codebook)?;
         // Kernels read a weight before they wait for earlier work, on whichever stream they run.
-        stream.record()?.synchronize()?;
-        Ok(Self { buffer, codebook, layout, rows, columns, range })
+        Ok(stream.record()?.synchronize()?)
     }
 
     /// Gives back every row as it was on disk, into blocks that began as zeros.
