@@ -29,13 +29,6 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
-    #[cfg(test)]
-    pub fn new(cpu: &Cpu, format: Format, rows: usize, columns: usize, source: Rows) -> Result<Self> {
-        let mut packed = Self::zeros(cpu, format, rows, columns)?;
-        packed.fill(cpu, 0..rows, source);
-        Ok(packed)
-    }
-
     pub fn zeros(cpu: &Cpu, format: Format, rows: usize, columns: usize) -> Result<Self> {
         let row_bytes = format.row_bytes(columns)?;
         Ok(Self { format, rows, columns, row_bytes, panels: cpu.plot(rows.next_multiple_of(PANEL) * row_bytes)? })

@@ -201,7 +201,9 @@ mod tests {
         let mut blocks = vec![0; PANEL * format.row_bytes(columns).unwrap()];
         format.encode(&values, &mut blocks).unwrap();
         let rows = Vec::from_iter(blocks.chunks(blocks.len() / PANEL));
-        let weight = Packed::new(&Cpu::new(), format, PANEL, columns, &|row| rows[row]).unwrap();
+        let cpu = Cpu::new();
+        let mut weight = Packed::zeros(&cpu, format, PANEL, columns).unwrap();
+        weight.fill(&cpu, 0..PANEL, &|row| rows[row]);
         for (isa, tokens) in Isa::available().flat_map(|isa| [(isa, 1), (isa, MANY + 1)]) {
             let x = &values[..tokens * columns];
             let want = product::<A>(isa, Kernel::of(format), &weight, weight.panel(0), x);
