@@ -86,6 +86,10 @@ DEV void cp_async_bulk_wait_group_read() {
   LOWBIT_PTX("cp.async.bulk.wait_group.read %0;", "n"(PENDING));
 }
 
+DEV void stmatrix_x4(void* shared, Vec<u32, 4> v) {
+  LOWBIT_PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0],{%1,%2,%3,%4};", "r"(shared_address(shared)), "r"(v[0]),
+             "r"(v[1]), "r"(v[2]), "r"(v[3]));
+}
 DEV void stmatrix_x4_trans(void* shared, Vec<u32, 4> v) {
   LOWBIT_PTX("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0],{%1,%2,%3,%4};", "r"(shared_address(shared)),
              "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
@@ -96,7 +100,13 @@ DEV u32 max_u16x2(u32 a, u32 b) {
   asm("max.u16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
   return r;
 }
+DEV u32 vabsdiff4(u32 a, u32 b) {
+  u32 r;
+  asm("vabsdiff4.u32.u32.u32 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(0));
+  return r;
+}
 // Of the whole warp.
+DEV bool vote_any(bool value) { return __any_sync(~0u, value); }
 DEV u32 redux_max(u32 value) { return __reduce_max_sync(~0u, value); }
 
 template <int REGISTERS>
@@ -155,6 +165,7 @@ DEV u64 transposed_tile(const void* shared, u32 panel_bytes, int step) {
 #define LOWBIT_WGMMA(...) LOWBIT_WGMMA_NAMED(wgmma, 0, __VA_ARGS__) LOWBIT_WGMMA_NAMED(wgmma_transposed, 1, __VA_ARGS__)
 LOWBIT_WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11},%12", LOWBIT_D2(0))
 LOWBIT_WGMMA(32, LOWBIT_R10 ",%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19},%20", LOWBIT_D4(0))
+LOWBIT_WGMMA(48, LOWBIT_R20 ",%20,%21,%22,%23", "{%24,%25,%26,%27},%28", LOWBIT_D4(0), LOWBIT_D2(4))
 LOWBIT_WGMMA(64, LOWBIT_R30 ",%30,%31", "{%32,%33,%34,%35},%36", LOWBIT_D8(0))
 LOWBIT_WGMMA(96, LOWBIT_R30 LOWBIT_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47", "{%48,%49,%50,%51},%52", LOWBIT_D8(0),
              LOWBIT_D4(8))
@@ -171,6 +182,12 @@ LOWBIT_WGMMA(256, LOWBIT_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128
 template <class T, bool ADDS> DEV void wgmma_shared(f32 (&d)[16][4], u64 a, u64 b) {
   if constexpr (SAME<T, f16>) LOWBIT_WGMMA_SHARED("f16");
   else LOWBIT_WGMMA_SHARED("bf16");
+}
+
+// d[64][64] += a[64][32] * b[64][32] in e4m3. Unless it ADDS, it replaces d.
+template <bool ADDS> DEV void wgmma_e4m3(f32 (&d)[8][4], Vec<u32, 4> a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" LOWBIT_R30 ",%30,%31},{%32,%33,%34,%35},%36,"
+               "%37,1,1;" : LOWBIT_D8(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADDS));
 }
 // clang-format on
 

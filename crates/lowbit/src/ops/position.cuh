@@ -2,9 +2,14 @@ DEV void report(const Bounded& position) {
   if (thread_index() == 0) *(u32*)position.fault_word = position.fault;
 }
 
-// Reads one item's position, plus `more`. If that is out of range, reports it and gives false.
+// One item's position, plus `more`.
+DEV u64 peek_position(const Bounded& position, u64 item, u64 more) {
+  return position.host + more + (position.tensor ? ((const u32*)position.tensor)[item * position.stride] : 0);
+}
+
+// The same, but if it is out of range, reports it and gives false.
 DEV bool read_position(const Bounded& position, u64 item, u64 more, u64& value) {
-  value = position.host + more + (position.tensor ? ((const u32*)position.tensor)[item * position.stride] : 0);
+  value = peek_position(position, item, more);
   if (value >= position.limit) report(position);
   return value < position.limit;
 }

@@ -19,6 +19,10 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("attention/refusals", refusals),
         Case::new("attention/edge/hidden-rows", hidden_rows),
         Case::new("attention/edge/huge-scores", huge_scores),
+        Case::new("attention/edge/drifting-scores", drifting_scores).needs(Needs::Hardware),
+        Case::new("attention/edge/length-from-the-last-op", length_from_the_last_op)
+            .needs(Needs::Hardware)
+            .needs(Needs::Gpu),
         Case::new("attention/edge/faint-keys", faint_keys),
         Case::new("attention/edge/nan-stays-in-its-rows", nan_stays_in_its_rows),
         Case::new("attention/edge/bad-length", bad_length),
@@ -135,7 +139,7 @@ fn hidden_rows(trial: &mut Trial) -> Result<()> {
 
 /// Scores whose exponentials overflow, and scores that are all far below zero.
 fn huge_scores(trial: &mut Trial) -> Result<()> {
-    for (queries, sign) in [(1, 1.0), (1, -1.0), (20, 1.0), (20, -1.0)] {
+    for (queries, sign) in [(1, 1.0), (1, -1.0), (70, 1.0), (70, -1.0)] {
         for (dtype, d) in KERNELS {
             let call = Call { scale: Some(0.125), ..Call::new(dtype, [1, 1], [queries, 1100], d) };
             let inputs = call.inputs(trial, &[300], |[q, k, _]| {
@@ -148,6 +152,44 @@ fn huge_scores(trial: &mut Trial) -> Result<()> {
             trial.close(&got, &call.reference(&inputs.values, &[300]).0, call.bound());
         }
     }
+    Ok(())
+}
+
+/// Each run of 128 keys has scores above or below the last's: by a little, which a kernel may let pass without moving
+/// its peak, or by much. There are too many rows for the keys to be split.
+fn drifting_scores(trial: &mut Trial) -> Result<()> {
+    let drifts = [(0.0, 1.0), (0.0, -1.0), (0.0, 9.0), (0.0, -9.0), (-40.0, 1.0), (40.0, -2.0)];
+    for ((start, slope), scale) in drifts.into_iter().flat_map(|drift| [(drift, 0.125), (drift, -0.125)]) {
+        let (dtype, d) = trial.random.pick(&KERNELS[..2]);
+        let call = Call { scale: Some(scale), ..Call::new(dtype, [4, 2], [40, 1000], d) };
+        let (call, lens) = (Call { batch: 40, ..call }, [1000; 40]);
+        let inputs = call.inputs(trial, &lens, |[q, k, _]| {
+            q.iter_mut().step_by(d).for_each(|q| *q = 16.0);
+            k.iter_mut().step_by(d).enumerate().for_each(|(key, k)| *k = start + slope * (key % 1000 / 128) as f32);
+        })?;
+        let got = call.run(trial, call.op(&inputs), &inputs)?;
+        for row in [0, 39, 170, 6399] {
+            trial.close(&got[row * d..][..d], &call.reference_row(&inputs.values, &lens, row).0, call.bound());
+        }
+    }
+    Ok(())
+}
+
+/// A kernel may start before the one that writes its length has ended.
+fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
+    let (stream, call, wanted) = (trial.stream, Call::new(DType::Bf16, [4, 1], [1, 1100], 64), [1100u32, 3, 600, 129]);
+    let (inputs, lens) = (call.inputs(trial, &[1100], |_| ())?, Tensor::from_slice(stream, &wanted, [4, 1])?);
+    let ([q, k, v], mut len) = (inputs.qkv.each_ref().map(Fenced::view), Tensor::zeros(stream, DType::U32, [1])?);
+    let mut out = trial.output(DType::Bf16, &[4, 1, 4, 1, 64], Placement::Plain)?;
+    let graph = stream.capture(|| {
+        (0..4).try_for_each(|turn| {
+            crate::copy(stream, lens.view().select(0, turn)?, &mut len)?;
+            call.op(&inputs).key_len(&len).run(stream, q, k, v, out.view_mut().select(0, turn)?)
+        })
+    })?;
+    (0..3).try_for_each(|_| stream.replay(&graph))?;
+    let (got, want) = (trial.read(&out)?, wanted.map(|len| call.reference(&inputs.values, &[len]).0));
+    got.chunks(4 * 64).zip(want).for_each(|(got, want)| trial.close(got, &want, call.bound()));
     Ok(())
 }
 

@@ -48,12 +48,13 @@ struct FlashAttention {
     commit_copies();
   }
 
-  // While few rows use one tile, the other alone does not keep the memory busy. This asks the cache for later keys.
-  static DEV void announce(const Job& job, i32 first) {
+  // While few rows use one tile, the other alone does not keep the memory busy. This asks the cache for another.
+  template <class Stored>
+  static DEV void announce(const Job& job, const Strided& from, i32 first) {
     constexpr int LANES = THREADS / KEYS;
     const i32 key = first + thread_index() / LANES;
-    if (!FEW_ROWS || !SAME<K, T> || job.args.table || key >= job.end) return;
-    const u8* row = Row(job.args.k, job.sequence, job.kv_head, key).start;
+    if (!FEW_ROWS || !SAME<Stored, T> || job.args.table || key >= job.end) return;
+    const u8* row = Row(from, job.sequence, job.kv_head, key).start;
     UNROLL for (u32 line = 0; 64 * line < D; line += LANES) {
       const u32 channel = 64 * (line + thread_index() % LANES);
       if (channel < job.args.d) prefetch(row + 2 * channel);
@@ -84,6 +85,11 @@ struct FlashAttention {
 
   static DEV void run(const AttentionArgs& args, Shared& shared) {
     Job job{args};
+    // Hopper's large blocks start while the previous kernel still runs, and the memory is then mostly idle.
+    if (FEW_ROWS && WAVES == 8 && !args.starts.tensor) {
+      job.guess(ROWS, args.splits, KEYS);
+      announce<K>(job, args.k, job.begin), announce<V>(job, args.v, job.begin);
+    }
     if (!job.take(ROWS, args.splits, KEYS)) return;
     fetch<K>(shared.tiles.k, job, args.k, job.begin);
     Move::fetch_queries(shared.q, job);
@@ -117,7 +123,7 @@ struct FlashAttention {
       }
       sync_block();
       fetch<K>(shared.tiles.k, job, args.k, first + KEYS);
-      announce(job, first + 2 * KEYS);
+      announce<K>(job, args.k, first + 2 * KEYS);
 
       u32 hidden = 0;  // a bit for each score
       if (ADJUSTED || !common.covers(first, first + KEYS)) {

@@ -1,107 +1,32 @@
 // Attention for many rows on Hopper, with wgmma, for queries, keys and values of the type T and heads of up to D.
 //
-// Two warpgroups have 64 rows each, and a third feeds them tiles of 128 keys through rings. Whole tiles come by tensor
-// copies. Plain asynchronous copies follow a page table, and stop at a length that is known only on the device. The
-// exponentials take half as long as the products, so they are hidden twice: a warpgroup softens one tile's scores while
-// the tile before meets its values, and the two take turns to start their products. A block takes job after job, so
-// the next one's operands load while this one's results are written.
+// Two warpgroups have 64 rows each, and a third feeds them job after job. A warpgroup softens one tile's scores while
+// the tile before meets its values.
 
 template <class T, int D>
 struct HopperAttention {
-  static constexpr int WARPGROUP = 4 * WAVE, THREADS = 3 * WARPGROUP, MIN_BLOCKS = 1;
-  static constexpr int WAVES = 8, ROWS = 16 * WAVES, KEYS = 128, SLOTS = 2;
+  using Feed = AttentionFeed<T, D>;
+  static constexpr int WAVES = 8, KEYS = Feed::KEYS, THREADS = (WAVES + 4) * WAVE, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
-  static constexpr int PRODUCER_REGISTERS = 56, REGISTERS = 224;
+  static constexpr int PRODUCER_REGISTERS = 72, REGISTERS = 216;
 
-  using Move = Mover<T, D, WARPGROUP>;
+  using Tile = typename Feed::Tile;
+  using Cursors = typename Feed::Cursors;
   using Rows = WaveRows<D, KEYS>;
   using Scores = typename Rows::Scores;
   using Weights = Vec<u32, 4>[KEYS / 16];
-  using Cursor = Ring<SLOTS>::Cursor;
 
-  // Panels of 64 channels, swizzled as wgmma wants them.
-  struct Tile {
-    static constexpr int LINES = KEYS, PITCH = 128;
-    alignas(1024) u8 panels[D / 64][LINES][PITCH];
-    DEV u8* at(u32 line, u32 channel) { return &panels[channel / 64][line][16 * (channel / 8 % 8 ^ line % 8)]; }
-  };
-  static_assert(ROWS == KEYS && Move::LINES_A_PASS % 8 == 0, "a thread's lines share a swizzle");
-
-  struct Shared {
-    Tile q, k[SLOTS], v[SLOTS];
+  struct Shared : Feed::Shared {
     Slab<64> slabs[WAVES];
-    alignas(4) bool spoiled[SLOTS][KEYS];
-    Ring<SLOTS> k_ring, v_ring;
   };
 
-  static DEV bool partly_hidden(const Job& job, Span common, i32 first) {
-    return !common.covers(first, min(first + KEYS, job.end));
-  }
-
-  struct Cursors {
-    Cursor k, v;
-  };
-
-  // Moves on to the block's next job, if it has one. Jobs grow shorter, so rounds of them are dealt to and fro.
-  static DEV bool advance(const HopperAttentionArgs& args, Job& job, u32& round) {
-    while (true) {
-      const u32 number = round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
-      if (number >= args.jobs) return false;
-      round++;
-      if (job.take(ROWS, args.common.splits, KEYS, number)) return true;
-    }
-  }
-
-  // Starts a tile's copies, which `filled` then waits for. The `map` may be null.
-  static DEV void fetch(Tile& tile, const Job& job, const Strided& from, const TensorMap* map, i32 first, u64* filled) {
-    if (!map || first + KEYS > job.end) {
-      Move::template fetch<T, 4>(tile, job, from, first);
-    } else if (thread_index() % WARPGROUP == 0) {
-      ptx::mbarrier_expect_tx(filled, sizeof(Tile));
-      UNROLL for (u32 panel = 0; panel < D / 64; panel++) {
-        ptx::cp_async_bulk_tensor_load(tile.panels[panel], *map, {64 * panel, (u32)first, job.kv_head, job.sequence},
-                                       filled);
-      }
-    }
-  }
-
-  // The keys run one tile ahead of the values.
-  static DEV void feed(const HopperAttentionArgs& args, const Job& job, Shared& shared, Cursors& at) {
-    const Span common = job.common_span(ROWS);
-    ROLLED for (i32 first = job.begin - KEYS; first < job.end; first += KEYS) {
-      if (first + KEYS < job.end) {
-        u64* filled = shared.k_ring.claim(at.k);
-        fetch(shared.k[at.k.slot], job, job.args.k, args.has_maps ? &args.k_map : nullptr, first + KEYS, filled);
-        ptx::cp_async_mbarrier_arrive_noinc(filled);
-        at.k.advance();
-      }
-      if (first < job.begin) continue;
-      u64* filled = shared.v_ring.claim(at.v);
-      const bool is_scanned = partly_hidden(job, common, first);
-      fetch(shared.v[at.v.slot], job, job.args.v, args.has_maps && !is_scanned ? &args.v_map : nullptr, first, filled);
-      if (is_scanned) {
-        commit_copies(), await_copies<0>();
-        Move::clear_spoiled(shared.v[at.v.slot], shared.spoiled[at.v.slot]);
-        ptx::mbarrier_arrive(filled);
-      } else {
-        ptx::cp_async_mbarrier_arrive_noinc(filled);
-      }
-      at.v.advance();
-    }
-  }
-
-  static DEV void sync_warpgroup(int wave) { ptx::bar_sync(3 + wave / 4, WARPGROUP); }
-
-  // Each wave brings its own rows, two lanes to a row.
-  static DEV void fetch_queries(Tile& tile, const Job& job, int wave) {
-    const u32 line = 16 * wave + lane_index() / 2;
-    const u8* row = job.row_of(job.args.q, line).start;
-    sync_warpgroup(wave);
-    UNROLL for (u32 first = 0; first < D; first += 2 * CHUNK) {
-      const u32 channel = first + lane_index() % 2 * CHUNK;
-      copy_async(tile.at(line, channel), row + (channel < job.args.d ? 2 * channel : 0), channel < job.args.d);
-    }
-    commit_copies();
+  // The compiler then knows that all lanes have the same.
+  static DEV Task read_uniform(const Task& task) {
+    struct Words {
+      u32 items[sizeof(Task) / 4];
+    } words = bit_cast<Words>(task);
+    UNROLL for (u32& word : words.items) word = uniform(word);
+    return bit_cast<Task>(words);
   }
 
   template <int TILES>
@@ -131,23 +56,44 @@ struct HopperAttention {
     ptx::wgmma_commit_group();
   }
 
+  // Whether this lane's products, times the scale, are at most 8 above the peaks so far. Those can then stay, which
+  // spares a third of the instructions. Under a huge peak the product's last bit would be worth too much.
+  static DEV bool keep_peaks(const Rows& rows, Scores& products, f32 scale) {
+    i32 most[2][2] = {};  // floats above zero compare as integers do, and three of those take one instruction
+    UNROLL for (int i = 0; i < KEYS / 4; i++) {
+      const auto bits = [&](int e) { return bit_cast<i32>(products[i / 2][i % 2 * 2 + e]); };
+      most[i % 2][i / 2 % 2] = max(max(most[i % 2][i / 2 % 2], bits(0)), bits(1));
+    }
+    const auto keeps = [&](int p) {
+      return fma(bit_cast<f32>(max(most[p][0], most[p][1])), scale, -8.f) <= rows.peaks[p] & rows.peaks[p] < 0x1p16f;
+    };
+    return keeps(0) & keeps(1) & scale > 0;
+  }
+
   static DEV void attend(Rows& rows, const Job& job, int warpgroup, Shared& shared, Cursors& at) {
-    const Span common = job.common_span(ROWS);
+    const Span common = job.common_span(Feed::ROWS);
     Scores scores = {};
     Weights weights;
-    Cursor &k = at.k, &v = at.v;
+    bool rises;
+    auto &k = at.k, &v = at.v;
 
     const auto soften = [&](i32 first) {
       pin(scores);
       shared.k_ring.release(k.slot);
       k.advance();
-      Rows::for_each(scores, [&](f32& score, int, int, int) { score *= job.args.scale; });
-      if (!common.covers(first, first + KEYS)) {
-        Rows::for_each(scores, [&](f32& score, int p, int key, int) {
-          score = rows.spans[p].holds(first + key) ? score : -INFINITE;
-        });
+      if (first == job.begin) shared.q_ring.release(0);
+      const bool is_whole = common.covers(first, first + KEYS);
+      rises = !is_whole || ptx::vote_any(!keep_peaks(rows, scores, job.args.scale));
+      if (rises) {
+        Rows::for_each(scores, [&](f32& score, int, int, int) { score *= job.args.scale; });
+        if (!is_whole) {
+          Rows::for_each(scores, [&](f32& score, int p, int key, int) {
+            score = rows.spans[p].holds(first + key) ? score : -INFINITE;
+          });
+        }
+        rows.raise_peaks(scores);
       }
-      rows.soften(scores);
+      rows.weigh(scores, rises ? 1 : job.args.scale);
       pin(scores);
     };
     const auto pack = [&] {
@@ -161,7 +107,7 @@ struct HopperAttention {
     const auto finish_values = [&](i32 first) {
       // This branch also keeps the assembler from moving the wait above the exponentials.
       const auto& spoiled = shared.spoiled[v.slot];
-      if (partly_hidden(job, common, first) && wave_max(((const u32*)spoiled)[lane_index()])) {
+      if (!common.covers(first, first + KEYS) && wave_max(((const u32*)spoiled)[lane_index()])) {
         ROLLED for (int key = 0; key < KEYS; key++) {
           UNROLL for (int p = 0; p < Rows::PARTS; p++) {
             if (spoiled[key] && rows.spans[p].holds(first + key)) rows.totals[p] = NOT_A_NUMBER;
@@ -174,69 +120,81 @@ struct HopperAttention {
       shared.v_ring.release(v.slot);
       v.advance();
     };
-    // Warpgroup w waits for its turn at barrier 1 + w. The last turn of all is given to nobody.
-    const auto give_turn = [&](i32 first) {
-      if (warpgroup == 0 || first + KEYS < job.end) ptx::bar_arrive(2 - warpgroup, 2 * WARPGROUP);
-    };
 
-    i32 first = job.begin;
-    if (warpgroup == 1) give_turn(first);
+    i32 first = Feed::last_tile(job);
     shared.k_ring.await(k);
     ptx::fence_proxy_async();
     start_scores(scores, shared.q, warpgroup, shared.k[k.slot]);
     ptx::wgmma_wait_group<0>();
     soften(first);
     pack();
-    for (first += KEYS; first < job.end; first += KEYS) {
+    for (first -= KEYS; first >= job.begin; first -= KEYS) {
       shared.k_ring.await(k);
       shared.v_ring.await(v);
       ptx::fence_proxy_async();
-      ptx::bar_sync(1 + warpgroup, 2 * WARPGROUP);
       start_scores(scores, shared.q, warpgroup, shared.k[k.slot]);
       start_values(rows, weights, shared.v[v.slot]);
-      give_turn(first);
       ptx::wgmma_wait_group<1>();
       soften(first);
-      finish_values(first - KEYS);
-      rows.rescale();
+      finish_values(first + KEYS);
+      if (rises) rows.rescale();
       pack();
     }
     shared.v_ring.await(v);
     ptx::fence_proxy_async();
     start_values(rows, weights, shared.v[v.slot]);
-    finish_values(first - KEYS);
+    finish_values(first + KEYS);
+  }
+
+  // Writes whole results of the type T. They pass through the slab, so that neighbouring lanes store one row.
+  static DEV void store(const Rows& rows, const Job& job, int first_row, Slab<64>& slab) {
+    constexpr u32 CHUNKS = D / CHUNK;
+    static_assert(sizeof slab.lines[0].sums >= 2 * D);
+    const u32 lane = lane_index(), own_row = first_row + lane % 16;
+    const u64 place = job.has(own_row) ? (u64)job.row_of(job.args.out, own_row).start : 0;
+    f32 factors[2];
+    UNROLL for (int p = 0; p < 2; p++) {
+      const u32 row = first_row + Matrix::a_place(p).line;
+      factors[p] = job.close(row, rows.peaks[p], wave_sum<4>(rows.totals[p]), job.has(row) && lane % 4 == 0);
+    }
+    UNROLL for (int step = 0; step < D / 16; step++) {
+      Matrix::A a;
+      pack_a<T>(a, [&](int t, int i) { return rows.sums[2 * step + t][i] * factors[i / 2]; });
+      ptx::stmatrix_x4(&slab.lines[lane % 16].sums[8 * step + lane / 16 * 4], Matrix::registers(a));
+    }
+    sync_wave();
+    UNROLL for (u32 first = 0; first < 16; first += WAVE / CHUNKS) {
+      const u32 line = first + lane / CHUNKS, chunk = lane % CHUNKS;
+      auto* row = (Vec<u32, 4>*)((u64)shuffle<u32>(place >> 32, line) << 32 | shuffle<u32>(place, line));
+      if (row && chunk * CHUNK < job.args.d) row[chunk] = ((const Vec<u32, 4>*)slab.lines[line].sums)[chunk];
+    }
+    sync_wave();
   }
 
   static DEV void run(const HopperAttentionArgs& args, Shared& shared) {
-    if (thread_index() == 0) shared.k_ring.init(WAVES * WAVE, WARPGROUP), shared.v_ring.init(WAVES * WAVE, WARPGROUP);
+    if (thread_index() == 0) shared.init();
     ptx::fence_mbarrier_init();
     sync_block();
 
     const int wave = wave_index();
-    Job job{args.common};
-    Cursors at;
-    u32 round = 0;
     if (wave >= WAVES) {
       ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
-      while (advance(args, job, round)) {
-        if (job.begin < job.end) feed(args, job, shared, at);
-      }
-      commit_copies(), await_copies<0>();
-    } else {
-      ptx::setmaxnreg_inc<REGISTERS>();
-      bool has_job = advance(args, job, round);
-      if (has_job) fetch_queries(shared.q, job, wave);
-      while (has_job) {
-        job.report_bad_pages(WAVES * WAVE);
-        Rows rows(job, 16 * wave);
-        await_copies<0>();
-        ptx::fence_proxy_async();
-        sync_warpgroup(wave);
-        if (job.begin < job.end) attend(rows, job, wave / 4, shared, at);
-        const Job done = job;
-        has_job = advance(args, job, round);
-        if (has_job) fetch_queries(shared.q, job, wave);
-        rows.finish(done, 16 * wave, shared.slabs[wave]);
+      return Feed::run(args, shared);
+    }
+    ptx::setmaxnreg_inc<REGISTERS>();
+    await_previous_kernel();
+    for (Cursors at;; at.q.advance()) {
+      shared.q_ring.await(at.q);
+      const Job job{args.common, read_uniform(shared.task)};
+      if (!job.queries) return;
+      job.report_bad_pages(WAVES * WAVE);
+      Rows rows(job, 16 * wave);
+      job.begin < job.end ? attend(rows, job, wave / 4, shared, at) : shared.q_ring.release(0);
+      const Row out(args.common.out);
+      if (args.common.splits == 1 && out.aligned && out.type == out.of<T>().type) {
+        store(rows, job, 16 * wave, shared.slabs[wave]);
+      } else {
+        rows.finish(job, 16 * wave, shared.slabs[wave]);
       }
     }
   }

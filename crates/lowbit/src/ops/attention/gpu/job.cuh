@@ -46,13 +46,18 @@ struct Partial {
 static_assert(sizeof(Partial) == 48);
 
 // A block's rows and keys.
-struct Job {
-  const AttentionArgs& args;
+struct Task {
   u32 sequence, kv_head, split, first_row;
   // The sequence's queries, where they start in a ragged batch, and its keys.
   u32 queries, start;
   i32 key_len;
   i32 begin, end;
+};
+
+struct Job : Task {
+  const AttentionArgs& args;
+
+  DEV Job(const AttentionArgs& args, const Task& task = {}) : Task(task), args(args) {}
 
   // Whether the job with this number has rows, and its sequence's figures are in range. The keys are divided in
   // multiples of `grain`, from their length on the device. This awaits the previous kernel as late as it can, and only
@@ -65,12 +70,7 @@ struct Job {
   }
 
   DEV bool find(u32 rows_a_block, u32 splits, i32 grain, u32 number, bool awaits) {
-    const u32 tiles = ceil_div(args.queries * args.group, rows_a_block);
-    const u32 head = number / splits, tile = head / args.kv_heads;
-    split = number % splits, kv_head = head % args.kv_heads, sequence = tile / tiles;
-    // Later rows see more keys, so they start first.
-    first_row = (tiles - 1 - tile % tiles) * rows_a_block;
-
+    locate(rows_a_block, splits, number);
     if (awaits) await_previous_kernel();
     u64 first = 0, last = args.queries, len;
     if (args.starts.tensor) {
@@ -82,11 +82,30 @@ struct Job {
     start = first, queries = last - first;
     if (!read_position(args.key_len, sequence, args.adds_queries ? queries : 0, len) || !has(0)) return false;
     key_len = len;
+    divide(rows_a_block, splits, grain);
+    return true;
+  }
 
+  // What the block's job will be if the previous kernel does not change the length. It is good only for hints.
+  DEV void guess(u32 rows_a_block, u32 splits, i32 grain) {
+    locate(rows_a_block, splits, block_index());
+    queries = args.queries;
+    key_len = min(peek_position(args.key_len, sequence, args.adds_queries ? queries : 0), args.key_len.limit - 1);
+    divide(rows_a_block, splits, grain);
+  }
+
+  DEV void locate(u32 rows_a_block, u32 splits, u32 number) {
+    const u32 tiles = ceil_div(args.queries * args.group, rows_a_block);
+    const u32 head = number / splits, tile = head / args.kv_heads;
+    split = number % splits, kv_head = head % args.kv_heads, sequence = tile / tiles;
+    // Later rows see more keys, so they start first.
+    first_row = (tiles - 1 - tile % tiles) * rows_a_block;
+  }
+
+  DEV void divide(u32 rows_a_block, u32 splits, i32 grain) {
     const Span all = {span(0).begin, span(rows_a_block - 1).end};
     const i32 share = ceil_div<i32>(max(0, all.end - all.begin), splits * grain) * grain;
     begin = all.begin + split * share, end = min(begin + share, all.end);
-    return true;
   }
 
   // Rows count from the block's first. Those past the last repeat it, and are never written.

@@ -57,7 +57,18 @@ static FLASH: Template = Template {
 };
 static HOPPER: Template = Template {
     name: "HopperAttention",
-    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, MOVER, ROWS, source!("../../ring.cuh"), source!("hopper.cu")],
+    sources: &[
+        STRIDED,
+        CACHE,
+        POSITION,
+        OPERANDS,
+        JOB,
+        MOVER,
+        ROWS,
+        source!("../../ring.cuh"),
+        source!("hopper_feed.cuh"),
+        source!("hopper.cu"),
+    ],
     args: HopperAttentionArgs::DECL,
 };
 static SCALAR: Template = Template {

@@ -65,10 +65,16 @@ struct Mover {
   // tile is partly hidden, such values are cleared and their keys marked, by the threads that moved them.
   template <class Tile>
   static DEV void clear_spoiled(Tile& tile, bool (&spoiled)[Tile::LINES]) {
-    _Pragma("unroll 4") for (int pass = 0; pass < Tile::LINES / LINES_A_PASS; pass++) {
-      const bool own = is_spoiled<T>(Words(*place(tile, pass))), any = wave_max<LINE_CHUNKS, u32>(own);
-      if (own) *place(tile, pass) = Words{};
-      if (channel() == 0) spoiled[line(pass)] = any;
+    constexpr int PASSES = Tile::LINES / LINES_A_PASS;
+    static_assert(PASSES <= 32);
+    u32 passes = 0;
+    _Pragma("unroll 4") for (int pass = 0; pass < PASSES; pass++) passes |= is_spoiled<T>(Words(*place(tile, pass)))
+                                                                            << pass;
+    ROLLED for (int pass = 0; pass < PASSES && passes; pass++) {
+      if (passes >> pass & 1) *place(tile, pass) = Words{};
     }
+    passes = wave_reduce<LINE_CHUNKS>(passes, [](u32 a, u32 b) { return a | b; });
+    ROLLED for (int pass = channel() / CHUNK; pass < PASSES; pass += LINE_CHUNKS) spoiled[line(pass)] =
+        passes >> pass & 1;
   }
 };

@@ -38,7 +38,9 @@ struct WaveRows {
   }
 
   // Turns scores into weights relative to the rows' new peaks. `rescale` must follow before they are used.
-  DEV void soften(Scores& scores) {
+  DEV void soften(Scores& scores) { raise_peaks(scores), weigh(scores, 1); }
+
+  DEV void raise_peaks(Scores& scores) {
     f32 own[PARTS];
     UNROLL for (int p = 0; p < PARTS; p++) own[p] = peaks[p];
     for_each(scores, [&](f32 score, int p, int, int) { own[p] = larger(own[p], score); });
@@ -48,7 +50,11 @@ struct WaveRows {
       peaks[p] = peak;
       totals[p] *= shrink[p];
     }
-    for_each(scores, [&](f32& score, int p, int, int) { totals[p] += score = exp2(score - peaks[p]); });
+  }
+
+  // The same, times a scale, under the peaks as they are.
+  DEV void weigh(Scores& scores, f32 scale) {
+    for_each(scores, [&](f32& score, int p, int, int) { totals[p] += score = exp2(fma(score, scale, -peaks[p])); });
   }
 
   // Brings the sums to the new peaks.
