@@ -121,6 +121,11 @@ DEV u32 cvt_f16x2(f32 high, f32 low) {
   asm("cvt.rn.f16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));
   return r;
 }
+DEV u32 cvt_e4m3x2(f32 high, f32 low) {
+  u16 r;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0,%1,%2;" : "=h"(r) : "f"(high), "f"(low));
+  return r;
+}
 DEV u32 cvt_bf16x2(f32 high, f32 low) {
   u32 r;
   asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));

@@ -114,8 +114,10 @@ pub fn run(args: Args) -> Result<()> {
 
 fn as_json(case: &Measurement, limits: &Limits) -> String {
     let ([m, n, k], seconds) = (case.shape, case.seconds);
+    let kind = case.activations.to_string();
+    let (numbers, scaled_by) = kind.split_once('_').map_or((&*kind, None), |(numbers, by)| (numbers, Some(by)));
     let line = json!({
-        "op": case.op, "format": case.format_name(), "activations": case.activations.to_string(),
+        "op": case.op, "format": case.format_name(), "activations": numbers, "scaled_by": scaled_by,
         "m": m, "n": n, "k": k, "us": seconds * 1e6, "err": case.error,
         "gb_per_s": case.bytes / seconds / 1e9, "gop_per_s": case.operations / seconds / 1e9,
         "share_of_limit": limits.share(case), "tiling": case.tiling,

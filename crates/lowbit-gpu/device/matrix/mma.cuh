@@ -80,6 +80,9 @@ struct Matrix {
     ptx::mma_m16n8k32_e4m3(sums, registers(a), b[0]);
   }
 
+  // Four such bytes, rounded to nearest even and to at most 448.
+  static DEV u32 pack_fp8(Vec<f32, 4> v) { return ptx::cvt_e4m3x2(v[1], v[0]) | ptx::cvt_e4m3x2(v[3], v[2]) << 16; }
+
   // The order in which both mma.sync and wgmma take a.
   static DEV Vec<u32, 4> registers(const A& a) { return {a[0][0], a[1][0], a[0][1], a[1][1]}; }
 };

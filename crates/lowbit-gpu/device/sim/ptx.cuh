@@ -67,6 +67,16 @@ DEV f32 ex2_approx(f32 x) { return sim::exp2_flushed(x); }
 DEV f32 cvt_f32_f16(u16 bits) { return bit_cast<_Float16>(bits); }
 DEV u16 cvt_f16_f32(f32 x) { return sim::round_pair(sim::Element::F16, x, 0); }
 DEV u32 cvt_f16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::F16, low, high); }
+DEV u32 cvt_e4m3x2(f32 high, f32 low) {
+  const auto code = [](f32 x) -> u32 {
+    if (x != x) return 0x7F;
+    f32 steps = __builtin_fminf(__builtin_fabsf(x), 448) * 512;
+    u32 binade = 0;
+    for (; steps >= 16; binade++) steps /= 2;
+    return (bit_cast<u32>(x) >> 31 << 7) + 8 * binade + (u32)cvt_rni(steps);
+  };
+  return code(high) << 8 | code(low);
+}
 DEV u32 cvt_bf16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::Bf16, low, high); }
 DEV u32 fma_f16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::F16, a, b, c); }
 DEV u32 fma_bf16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::Bf16, a, b, c); }

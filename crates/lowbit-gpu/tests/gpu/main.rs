@@ -38,12 +38,17 @@ fn main() -> ExitCode {
     for &(name, test) in primitives::MXFP4_TESTS {
         add(format!("card::{name}"), card_name().is_none() || !card().arch().mxfp4, Box::new(move || test(&card())));
     }
+    for &(name, test) in primitives::FP8_TESTS {
+        let suits = card_name().is_some() && card().arch().fp8 && card().arch().name.starts_with("sm_");
+        add(format!("card::{name}"), !suits, Box::new(move || test(&card())));
+    }
     for arch in Arch::ALL {
         // The runtime is the same for all, so one of each family stands for the rest.
         let tests = match arch.name {
             "sm_80" | "gfx942" => [&everywhere[..], mistakes::TESTS].concat(),
             "gfx1100" => [primitives::TESTS, mistakes::TESTS, builtins::TESTS].concat(),
             "gfx950" => [primitives::TESTS, primitives::MXFP4_TESTS].concat(),
+            "sm_89" => [primitives::TESTS, primitives::FP8_TESTS].concat(),
             // These have the primitives of sm_80 or of sm_89.
             "sm_86" | "sm_90a" | "sm_100" | "sm_120" => Vec::new(),
             _ => primitives::TESTS.to_vec(),

@@ -25,6 +25,7 @@ enum class Op {
   Log2,
   Unpack2,
   Pack2,
+  PackFp8,
   Fma2,
   Dot4,
   DotQuads,
@@ -49,6 +50,12 @@ struct Apply {
     const u32 above[] = {a | 0x80808080, b | 0x80808080}, below[] = {(a & 0x7F7F7F7F) + 0x01010101, 0x80017F02};
     const Vec<u32, 4> first = {above[0], above[1], below[0], below[1]}, last = {below[0], below[1], above[0], above[1]};
     return look_up(first, nibbles, 0) ^ look_up(last, nibbles, 1);
+  }
+
+  template <class M>
+  static DEV u32 pack_fp8(Vec<f32, 4> values) {
+    if constexpr (M::FP8 != Fp8::NONE && requires { M::pack_fp8(values); }) return M::pack_fp8(values);
+    return 0;
   }
 
   template <class T>
@@ -78,6 +85,7 @@ struct Apply {
       case Op::Log2: return bit_cast<u32>(log2(x));
       case Op::Unpack2: return bit_cast<u32>(b % 2 ? unpack2<T>(a)[1] : unpack2<T>(a)[0]);
       case Op::Pack2: return pack2<T>(x, y);
+      case Op::PackFp8: return pack_fp8<Matrix>({x, y, z, -x});
       case Op::Dot4: return dot4(a, b, (i32)c >> 1);
       case Op::DotQuads: return bit_cast<u32>(dot_quads<T>({a, b}, {c, a}, 1.f));
       case Op::Fma2:

@@ -25,6 +25,8 @@ pub const TESTS: Tests<Gpu> = tests![
     fp8_is_read_in_the_cards_own_dialect,
     sums_feed_a_product_with_a_transposed_operand,
 ];
+/// For a card of NVIDIA's that multiplies fp8.
+pub const FP8_TESTS: Tests<Gpu> = tests![pack_fp8_rounds_to_nearest_even];
 /// For a card that multiplies MXFP4.
 pub const MXFP4_TESTS: Tests<Gpu> = tests![mxfp4_is_rounded_and_scaled];
 
@@ -59,6 +61,7 @@ enum Op {
     Log2,
     Unpack2,
     Pack2,
+    PackFp8,
     Fma2,
     Dot4,
     DotQuads,
@@ -217,6 +220,17 @@ fn exact_fma(half: &Half, [a, b, c]: [u16; 3]) -> f32 {
         value(rough).is_finite() && (beyond_midpoint > 0.0 || (beyond_midpoint == 0.0 && other.is_multiple_of(2)))
     };
     (half.widen)([rough.wrapping_sub(1), rough.wrapping_add(1)].into_iter().find(|&x| is_nearer(x)).unwrap_or(rough))
+}
+
+/// Each magnitude, the tie above it, and the number just past that tie. The last two of the largest saturate.
+fn pack_fp8_rounds_to_nearest_even(gpu: &Gpu) {
+    let value = |code: u32| if code < 8 { code } else { (8 + code % 8) << (code / 8 - 1) } as f32 / 512.0;
+    let tie = |code| (value(code) + value(code + 1)) / 2.0;
+    let cases = Vec::from_iter((0..128).map(|code| [value(code), tie(code), tie(code).next_up()].map(f32::to_bits)));
+    check(gpu, Op::PackFp8, &cases, |code, _| {
+        let [own, even, next] = [code, code + code % 2, code + 1].map(|code| code.min(126) as u8);
+        u32::from_le_bytes([own, even, next, own | 0x80])
+    });
 }
 
 fn fma2_rounds_once(gpu: &Gpu) {

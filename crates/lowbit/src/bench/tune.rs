@@ -28,7 +28,7 @@ pub fn tune<E: From<Error>>(
     let gpu = stream.device().0.as_ref().ok_or_else(|| stream.device().unsupported("tuning: it has one tiling"))?;
     let case = |of: &Measurement| {
         let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights);
-        Tunings::case(gpu, of.format, operand, of.shape)
+        Tunings::case(gpu, of.format, operand.for_tokens(gpu.arch(), of.format, of.activations, of.shape[0]), of.shape)
     };
     let path = writable_path()?;
     let mut tokens = Vec::from_iter(super::or(&options.tokens, &TOKENS).iter().map(|&m| Tunings::tokens(m)));

@@ -35,10 +35,11 @@ fn products(device: &Device, format: Format) -> Result<()> {
     let stream = device.stream()?;
     let kinds =
         [(DType::Bf16, Activations::Native), (DType::F16, Activations::Native), (DType::Bf16, Activations::Int8)];
-    let narrow = match format {
-        Format::Mxfp4 => Some(Activations::Mxfp4),
-        Format::Int4 | Format::Int5 => Some(Activations::Fp8),
-        _ => None,
+    let narrow: &[_] = match format {
+        Format::Mxfp4 => &[Activations::Mxfp4],
+        Format::Int4 => &[Activations::Fp8, Activations::Fp8Token],
+        Format::Int5 => &[Activations::Fp8],
+        _ => &[],
     };
     for ([n, k], m) in SHAPES.into_iter().flat_map(|shape| TOKENS.map(|m| (shape, m))) {
         // SAFETY: a survey runs no kernel.
@@ -59,7 +60,7 @@ fn products(device: &Device, format: Format) -> Result<()> {
                 let pair = [linear, Linear::new(&common)];
                 MergedLinear::new(&pair).gated().run(&stream, &x, &mut y)?;
             }
-            if let (Some(narrow), Activations::Native) = (narrow, activations) {
+            for &narrow in narrow.iter().filter(|_| activations == Activations::Native) {
                 linear.activations(narrow).run(&stream, &x, &mut y)?;
             }
         }

@@ -36,7 +36,7 @@ pub(crate) struct Scaling {
 
 impl Grid {
     pub const MXFP4_BLOCK: usize = 32;
-    /// Tells a kernel to round nothing.
+    /// For a kernel that rounds nothing.
     pub const NONE: Self = Self { span: 0, ..Self::new(0.0, 0.0, 0) };
 
     pub fn of(activations: Activations) -> Option<Self> {

@@ -1,3 +1,5 @@
+use std::iter::repeat;
+
 use super::gpu::{Operand, Problem, Tiling, Tunings};
 use super::stage::cases::{Arrays, staged};
 use crate::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
@@ -17,12 +19,18 @@ type Shapes<'a> = &'a [(&'a [usize], [usize; 2])];
 
 /// The common formats, in the shapes of Llama-3-8B.
 pub(crate) fn linear(stream: &Stream, options: &Options, report: Report) -> Result<()> {
-    suite(stream, options, ("linear", Activations::Auto), (&COMMON, &llama(stream)), report)
+    suite(stream, options, ("linear", &[Activations::Auto]), (&COMMON, &llama(stream)), report)
 }
 
-/// ParoQuant's W4A8 with 8 rounds, in the same shapes.
+/// ParoQuant's W4A8 with 8 rounds, in the same shapes, with scales for groups and for tokens.
 pub(crate) fn paroquant(stream: &Stream, options: &Options, report: Report) -> Result<()> {
-    suite(stream, options, (ROTATED, Activations::Fp8), (&[Format::Int4], &llama(stream)), report)
+    suite(
+        stream,
+        options,
+        (ROTATED, &[Activations::Fp8, Activations::Fp8Token]),
+        (&[Format::Int4], &llama(stream)),
+        report,
+    )
 }
 
 /// MXFP4 on both sides, in the small shapes of a decoding batch.
@@ -34,7 +42,7 @@ pub(crate) fn mxfp4(stream: &Stream, options: &Options, report: Report) -> Resul
         (&[64], [7168, 2048]),
         (&[256], [3072, 1536]),
     ];
-    suite(stream, options, ("linear_a4", Activations::Mxfp4), (&[Format::Mxfp4], shapes), report)
+    suite(stream, options, ("linear_a4", &[Activations::Mxfp4]), (&[Format::Mxfp4], shapes), report)
 }
 
 fn llama(stream: &Stream) -> Vec<(&'static [usize], [usize; 2])> {
@@ -52,20 +60,20 @@ pub(crate) fn formats(stream: &Stream, options: &Options, report: Report) -> Res
         DeviceKind::Cpu => (&[1, 128], [4096, 4096]),
         _ => (&[1, 16, 512], [14336, 4096]),
     };
-    suite(stream, options, ("linear", Activations::Auto), (&formats, &[(tokens, shape)]), report)
+    suite(stream, options, ("linear", &[Activations::Auto]), (&formats, &[(tokens, shape)]), report)
 }
 
 fn suite(
     stream: &Stream,
     options: &Options,
-    (op, activations): (&'static str, Activations),
+    (op, kinds): (&'static str, &[Activations]),
     (formats, shapes): (&[Format], Shapes),
     report: Report,
 ) -> Result<()> {
     let (dtype, mut random) = (options.dtype(), Random::named("linear"));
-    let activations = if options.activations == Activations::Auto { activations } else { options.activations };
+    let kinds = if options.activations == Activations::Auto { kinds } else { &[options.activations] };
     let chosen = Vec::from_iter(options.shapes.iter().map(|&shape| (shapes[0].0, shape)));
-    for &(tokens, [n, k]) in or(&chosen, shapes) {
+    for (activations, &(tokens, [n, k])) in kinds.iter().flat_map(|&kind| repeat(kind).zip(or(&chosen, shapes))) {
         let tokens = or(&options.tokens, tokens);
         let most = tokens.iter().copied().max().unwrap_or(0);
         let mut x = Tensor::zeros(stream, dtype, [most, k])?;
@@ -97,8 +105,9 @@ fn suite(
                 let (problem, tuned) = match copies[0].on(stream, "bench")? {
                     Placed::Cpu(..) => (None, None),
                     Placed::Gpu(queue, packed) => {
-                        let operand =
-                            Operand::choose(queue.gpu().arch(), format, dtype, activations, options.exact_weights);
+                        let arch = queue.gpu().arch();
+                        let operand = Operand::choose(arch, format, dtype, activations, options.exact_weights);
+                        let operand = operand.for_tokens(arch, format, activations, m);
                         let problem = Problem::new(queue.gpu(), packed, m, operand);
                         (Some(problem), Tunings::of_process().find(queue.gpu(), packed, &problem))
                     }

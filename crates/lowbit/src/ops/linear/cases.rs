@@ -118,7 +118,7 @@ impl fmt::Display for Call {
 }
 
 impl Known {
-    fn from_blocks(trial: &Trial, format: Format, shape: [usize; 2], blocks: &[u8]) -> Result<Self> {
+    pub fn from_blocks(trial: &Trial, format: Format, shape: [usize; 2], blocks: &[u8]) -> Result<Self> {
         let data = TensorData::new("weight", format, &shape, blocks)?;
         Ok(Self { values: data.to_f32(), weight: Weight::load(trial.stream, data)? })
     }

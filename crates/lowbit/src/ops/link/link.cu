@@ -18,9 +18,9 @@ struct Header {
   u64 is_broken;
 };
 
-template <class Kind, class To, int TOKENS, bool BY_TOKEN, class X, class... Types>
+template <class Kind, class To, int TOKENS, Scales SCALES, int STAGES, class X, class... Types>
 struct LinkedStage {
-  using Inner = Stage<Kind, To, TOKENS, BY_TOKEN, X, Types...>;
+  using Inner = Stage<Kind, To, TOKENS, SCALES, STAGES, X, Types...>;
   static constexpr int THREADS = Inner::THREADS, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
   static_assert(TOKENS == 1);

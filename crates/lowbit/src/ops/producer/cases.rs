@@ -35,7 +35,7 @@ pub(crate) fn cases() -> Vec<Case> {
             fused(trial, step, many, [66, 256])
         }));
         let large = move |trial: &mut Trial| {
-            [1, 300].into_iter().try_for_each(|m| fused(trial, step, few, [m, 4224]))?;
+            [1, 300].into_iter().try_for_each(|m| fused(trial, step, few, [m, 5248]))?;
             fused(trial, step, many, [300, 1152])
         };
         cases.push(Case::new(format!("producer/{name}/large"), large).needs(Needs::Hardware));

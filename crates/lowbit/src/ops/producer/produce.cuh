@@ -28,7 +28,7 @@ struct Produced {
   }
 
   // The whole wave takes part.
-  static DEV void load(f32 (&values)[4], const StageArgs& args, u32 token, u32 column, f32 factor, bool writes) {
+  static DEV Four fetch(const StageArgs& args, u32 token, u32 column, f32 factor, bool writes) {
     const ProducerArgs& producer = args.producer;
     const u32 first = column / CHUNK * CHUNK, len = token < args.m ? args.k : 0;
     const u32 written = writes && column == first ? len : 0;
@@ -51,10 +51,15 @@ struct Produced {
       UNROLL for (int e = 0; e < CHUNK; e++) x[e] *= z[e];
     }
     const Chunk rounded = out.widen(out.store(first, written, x));
+    Four values;
     UNROLL for (int i = 0; i < 4; i++) {
       const f32 low = rounded[i], high = rounded[4 + i];
       values[i] = column >= len ? 0 : column == first ? low : high;
     }
+    return values;
+  }
+  static DEV void widen(f32 (&values)[4], const Four& fetched, bool) {
+    UNROLL for (int i = 0; i < 4; i++) values[i] = fetched[i];
   }
 
   // For a row's norm, x has the residual added, and before that any other rank's x.

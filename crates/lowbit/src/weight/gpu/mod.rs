@@ -55,6 +55,8 @@ struct Range {
     peak: f64,
     /// Nothing that decoding can meet is larger. It allows for a code of 128 under any scale.
     bound: f64,
+    /// Whether some offset is more than 16 times its factor.
+    has_far_offset: bool,
 }
 
 impl Packed {
@@ -135,6 +137,11 @@ impl Packed {
         self.range.bound <= (1024.0 * self.range.peak).min(2f64.powi(126))
     }
 
+    /// Whether it has codes, and e4m3 would hold those of int4 exactly with their zero points taken off.
+    pub fn fits_e4m3(&self) -> bool {
+        self.columns > 0 && !self.range.has_far_offset
+    }
+
     /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the sums by.
     ///
     /// It puts the largest values at the top of f16's range, so that no weight overflows and small ones keep their
@@ -159,7 +166,7 @@ impl Range {
             let values = &mut [0.0; tile::MAX_DEPTH][..len];
             format.decode(blocks, values).expect("the lengths agree");
             let peak = values.iter().fold(0f64, |peak, &value| peak.max(finite(value.into())));
-            return Self { peak, bound: peak };
+            return Self { peak, bound: peak, has_far_offset: false };
         }
         let codes = &mut [0; tile::MAX_DEPTH][..len];
         let scales = &mut [Scale::default(); tile::MAX_DEPTH / 16][..len / format.group_len()];
@@ -169,12 +176,14 @@ impl Range {
             let (least, most) =
                 codes.iter().fold((i8::MAX, i8::MIN), |(least, most), &code| (least.min(code), most.max(code)));
             let [first, last] = [least, most].map(|code| finite(factor * f64::from(code) - offset));
-            Self { peak: first.max(last), bound: 128.0 * finite(factor) + finite(offset) }
+            let has_far_offset = offset.abs() > 16.0 * factor.abs();
+            Self { peak: first.max(last), bound: 128.0 * finite(factor) + finite(offset), has_far_offset }
         });
         groups.fold(Self::default(), Self::join)
     }
 
     fn join(self, other: Self) -> Self {
-        Self { peak: self.peak.max(other.peak), bound: self.bound.max(other.bound) }
+        let has_far_offset = self.has_far_offset || other.has_far_offset;
+        Self { peak: self.peak.max(other.peak), bound: self.bound.max(other.bound), has_far_offset }
     }
 }

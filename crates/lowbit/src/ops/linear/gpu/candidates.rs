@@ -1,6 +1,6 @@
 //! The tilings that could be the best for a problem. Benchmarks time them all, and a tuning names one.
 
-use super::choice::{PORTABLE, PREFILLS, indexed, portable};
+use super::choice::{FOR_FP8, PORTABLE, PREFILLS, indexed, portable};
 use super::{Operand, Problem, Routing, Tiling};
 use crate::DType;
 
@@ -12,6 +12,7 @@ impl Problem {
     pub fn candidates(&self) -> Vec<Tiling> {
         let others = match self.routing {
             Some(routing) => self.routed(routing),
+            None if self.operand == Operand::TokenFp8 => self.prefills(&FOR_FP8).collect(),
             None if self.has_wgmma() => self.decodes().chain(self.near_prefills()).collect(),
             None => self.decodes().chain(self.portables()).collect(),
         };

@@ -18,6 +18,9 @@ pub(super) const PORTABLE: [Tiling; 6] = [
 pub(super) const PREFILLS: [(usize, usize); 10] =
     [(32, 2), (32, 3), (64, 2), (64, 3), (96, 2), (96, 3), (128, 2), (128, 3), (192, 2), (256, 2)];
 
+/// Those for e4m3, whose sums come 64 tokens at a time.
+pub(super) const FOR_FP8: [(usize, usize); 3] = [(128, 2), (192, 2), (256, 2)];
+
 pub(super) const fn portable(tokens: usize, [tiles, row_waves, k_split]: [usize; 3]) -> Tiling {
     Tiling::Portable { tokens, tiles, row_waves, k_split }
 }
@@ -31,6 +34,9 @@ impl Problem {
     pub fn choose(&self) -> Tiling {
         if let Some(routing) = self.routing {
             return self.choose_routed(routing);
+        }
+        if self.operand == Operand::TokenFp8 {
+            return self.choose_prefill();
         }
         let decode = (self.m <= self.most_to_decode()).then(|| self.choose_decode()).flatten();
         let prefill = || self.has_wgmma().then(|| self.choose_prefill());
@@ -169,7 +175,7 @@ impl Problem {
     }
 
     pub(super) fn choose_prefill(&self) -> Tiling {
-        let tilings = self.prefills(&PREFILLS);
+        let tilings = self.prefills(if self.operand == Operand::TokenFp8 { &FOR_FP8 } else { &PREFILLS });
         tilings.min_by(|&a, &b| self.prefill_time(a).total_cmp(&self.prefill_time(b))).expect("some have no cluster")
     }
 

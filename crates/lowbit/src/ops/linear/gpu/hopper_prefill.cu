@@ -1,16 +1,16 @@
 // The product for many tokens on Hopper, with wgmma.
 //
 // The weight is wgmma's first operand, the only one that may come from registers: each warp decodes one tile of 16
-// rows while its previous products run. The activations are the second, TOKENS wide, and come by tensor copies, which
-// also fill the edges with zeros. A block has WARPGROUPS that multiply, and one more whose two busy threads feed the
-// rings. With CLUSTER = 1 the grid is persistent; otherwise each cluster splits the K of one job.
+// rows. The activations are the second, TOKENS wide. A `Core` for their kind X multiplies them. A block has
+// WARPGROUPS that multiply, and one more whose two busy threads feed the rings. With CLUSTER = 1 the grid is
+// persistent; otherwise each cluster splits the K of one job.
 //
-// An expert's tokens vary in number, so a routed job with few of them takes products of half the width.
+// An expert's tokens vary in number, so a routed job with few of them takes narrower products.
 
 // How the sums leave. STAGED needs an aligned output of 16 bits.
 enum class Exit { DIRECT, STAGED };
 
-template <class F, class T, class Y, template <int, int> class Jobs, int TOKENS, int WARPGROUPS, int CLUSTER_,
+template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int WARPGROUPS, int CLUSTER_,
           Exit EXIT, int W_SLOTS, int X_SLOTS>
 struct HopperPrefill {
   // A small tile leaves registers over. A short kernel between two products can then start beside the first and end
@@ -19,19 +19,21 @@ struct HopperPrefill {
   static constexpr int TILES = 4 * WARPGROUPS, THREADS = (TILES + (LEAN ? 2 : 4)) * WAVE, MIN_BLOCKS = 1,
                        CLUSTER = CLUSTER_;
   static constexpr bool AWAITS_ITSELF = true;
-  static constexpr int GROUPS = TOKENS / 8, CHUNKS = F::DEPTH / 64;
+  static constexpr int GROUPS = TOKENS / 8;
   // Otherwise the producers give up their registers.
   static constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
   static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
   // The output is staged in boxes of a warpgroup's 64 rows by 32 or 64 tokens.
   static constexpr int BOX_TOKENS = TOKENS % 64 ? 32 : 64, BOXES = TOKENS > 64 ? 2 : 1;
+  using Math = Core<F, X>;
+  using Tokens = TokenFeed<TOKENS, X_SLOTS>;
   using Job = Jobs<TOKENS, TILES>;
   using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
 
   struct Shared {
     union {
       struct {
-        alignas(1024) u8 x[X_SLOTS][TOKENS][128];
+        typename Tokens::Slot x[X_SLOTS];
         alignas(1024) u8 boxes[WARPGROUPS][BOXES][EXIT == Exit::STAGED ? BOX_TOKENS : 1][128];
         alignas(16) u8 weights[W_SLOTS][TILES][F::BYTES];
       } tiles;
@@ -85,10 +87,19 @@ struct HopperPrefill {
   static DEV void work(const LinearArgs& args, Shared& shared, Share<CLUSTER> share, Cursors& at, Job job, int wave) {
     Sums sums[GROUPS] = {};
     const u32 tile = uniform(min<u32>(wave, job.tiles - 1));  // or it would be worked out again for each step
-    if (Job::ROUTED && uniform(job.tokens) <= TOKENS / 2) {
-      multiply((Sums(&)[Job::ROUTED ? GROUPS / 2 : GROUPS]) sums, args, shared, tile, at, share.steps);
+    const TileFeed<F, W_SLOTS, TILES> tiles{shared.weight_ring, at.w, shared.tiles.weights, shared.codebook.entries(),
+                                            tile};
+    const auto multiply = [&](auto& first_sums) {
+      Math::multiply(first_sums, args, Tokens{shared.x_ring, at.x, shared.tiles.x}, tiles, share.steps, job.token);
+    };
+    // Wider jobs have no registers for a third loop.
+    constexpr int NARROW = Job::ROUTED ? GROUPS / 2 : GROUPS, MIDDLE = Job::ROUTED && TOKENS == 64 ? 6 : GROUPS;
+    if (NARROW < GROUPS && uniform(job.tokens) <= 8 * NARROW) {
+      multiply((Sums(&)[NARROW])sums);
+    } else if (MIDDLE < GROUPS && uniform(job.tokens) <= 8 * MIDDLE) {
+      multiply((Sums(&)[MIDDLE])sums);
     } else {
-      multiply(sums, args, shared, tile, at, share.steps);
+      multiply(sums);
     }
     await_previous_kernel();
     const auto writer = job.template writer<Y>(args, wave);
@@ -115,53 +126,9 @@ struct HopperPrefill {
     typename Ring<X_SLOTS>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
     await_previous_kernel();
-    for_each_job(args, [&](Job job) {
-      for (u32 chunk = share.first * CHUNKS; chunk < (share.first + share.steps) * CHUNKS; chunk++, x.advance()) {
-        u64* barrier = shared.x_ring.claim(x, TOKENS * 128);
-        ptx::cp_async_bulk_tensor_load(shared.tiles.x[x.slot], args.x_map, 64 * chunk, job.token, barrier);
-      }
-    });
-  }
-
-  // The main loop, for one warp's tile of each slot.
-  template <int WIDTH>
-  static DEV void multiply(Sums (&sums)[WIDTH], const LinearArgs& args, Shared& shared, int tile, Cursors& at,
-                           u32 steps) {
-    // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
-    constexpr bool OVERLAP = CHUNKS > 1;
-    // The cursor moves over as many slots at once as the ring's length allows.
-    constexpr int STRIDE = min(X_SLOTS & -X_SLOTS, CHUNKS);
-    const bool leader = thread_index() % 128 == 0;
-    u32 busy_slot = 0;
-    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
-    for (u32 step = 0; step < steps; step++, at.w.advance()) {
-      Tile<F> loaded;
-      shared.weight_ring.await(at.w);
-      loaded.load(shared.tiles.weights[at.w.slot][tile], shared.codebook.entries());
-      shared.weight_ring.release_loaded(at.w.slot);
-      Arithmetic<F, T> math;
-      math.set(loaded, args.gain);
-      UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        const typename Ring<X_SLOTS>::Cursor x = {at.x.slot + chunk % STRIDE, at.x.lap};
-        typename Arithmetic<F, T>::Weights weights;
-        math.prepare(weights, chunk);
-        Vec<u32, 4> a[4];
-        UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
-        UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
-        shared.x_ring.await(x);
-        ptx::wgmma_fence();
-        const u64 tokens = ptx::swizzled_tile(shared.tiles.x, x.slot * (TOKENS * 128 / 32));
-        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], tokens + 2 * s);
-        ptx::wgmma_commit_group();
-        ptx::wgmma_wait_group<OVERLAP>();
-        if (leader && (step || chunk || !OVERLAP)) shared.x_ring.release(OVERLAP ? busy_slot : x.slot);
-        busy_slot = x.slot;
-        if (chunk % STRIDE == STRIDE - 1) at.x.advance(STRIDE);
-      }
-    }
-    ptx::wgmma_wait_group<0>();
-    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
-    if (OVERLAP && leader && steps) shared.x_ring.release(busy_slot);
+    const Tokens tokens{shared.x_ring, x, shared.tiles.x};
+    for_each_job(
+        args, [&](Job job) { tokens.copy(args, job.token, {share.first * Math::CHUNKS, share.steps * Math::CHUNKS}); });
   }
 
   // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.

@@ -22,3 +22,7 @@ struct Mxfp4Chunk {
   Vec<u32, 4> blocks[8];
   u8 scales[8];
 };
+
+// For Hopper's wgmma a row has no chunks. It is codes of e4m3 in the order of an `Int8Chunk`'s, and then their one
+// scale.
+struct TokenFp8;

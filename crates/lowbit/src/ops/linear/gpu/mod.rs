@@ -91,8 +91,16 @@ use main_loop;
 static PORTABLE: Template = main_loop!("Portable", LinearArgs, "portable.cu");
 static HOPPER_DECODE: Template =
     main_loop!("HopperDecode", LinearArgs, "../../ring.cuh", "pipeline.cuh", "few_tokens.cuh", "hopper_decode.cu");
-static HOPPER_PREFILL: Template =
-    main_loop!("HopperPrefill", LinearArgs, "../../ring.cuh", "pipeline.cuh", "hopper_prefill.cu");
+static HOPPER_PREFILL: Template = main_loop!(
+    "HopperPrefill",
+    LinearArgs,
+    "../../ring.cuh",
+    "pipeline.cuh",
+    "feed.cuh",
+    "wgmma_floats.cuh",
+    "wgmma_fp8.cuh",
+    "hopper_prefill.cu"
+);
 
 /// `BiasType` in product.cuh.
 fn type_code(dtype: DType) -> u32 {
@@ -162,9 +170,11 @@ pub(super) fn run(
     mut y: ViewMut,
 ) -> Result<()> {
     let kind = |part: &Part| {
-        let (weight, activations) = (packed(part), part.stage.activations);
-        let exact = part.linear.exact || !weight.can_be_rounded();
-        (Operand::choose(stream.gpu().arch(), weight.layout.format, x.view.dtype(), activations, exact), activations)
+        let (weight, activations, arch) = (packed(part), part.stage.activations, stream.gpu().arch());
+        let (format, exact) = (weight.layout.format, part.linear.exact || !weight.can_be_rounded());
+        let operand = Operand::choose(arch, format, x.view.dtype(), activations, exact);
+        let tokens = if weight.fits_e4m3() { x.view.shape()[0] } else { 0 };
+        (operand.for_tokens(arch, format, activations, tokens), activations)
     };
     parts
         .chunk_by(|a, b| kind(a) == kind(b))

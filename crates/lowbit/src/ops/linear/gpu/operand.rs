@@ -17,6 +17,8 @@ pub(crate) enum Operand {
     CoarseFp8,
     /// Both sides are MXFP4, and the matrix instruction takes their scales.
     Mxfp4,
+    /// Hopper's wgmma takes int4's codes, and codes of e4m3 with a scale for each token.
+    TokenFp8,
 }
 
 impl Operand {
@@ -43,11 +45,18 @@ impl Operand {
         }
     }
 
+    /// What takes its place for `m` tokens and a weight that [fits](crate::weight::gpu::Packed::fits_e4m3).
+    pub fn for_tokens(self, arch: &Arch, format: Format, activations: Activations, m: usize) -> Self {
+        let suits = arch.hopper
+            && (format, activations, self) == (Format::Int4, Activations::Fp8Token, Self::Float(DType::Bf16));
+        if suits && m > 128 { Self::TokenFp8 } else { self }
+    }
+
     /// The type of the activations, unless they are encoded.
     pub fn float(self) -> Option<DType> {
         match self {
             Self::Float(dtype) | Self::Exact(dtype) => Some(dtype),
-            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 | Self::Mxfp4 => None,
+            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 | Self::Mxfp4 | Self::TokenFp8 => None,
         }
     }
 
@@ -58,6 +67,7 @@ impl Operand {
             Self::Int8 | Self::CoarseInt8 => "i8".into(),
             Self::CoarseFp8 => "e4m3".into(),
             Self::Mxfp4 => "e2m1".into(),
+            Self::TokenFp8 => "TokenFp8".into(),
         }
     }
 
@@ -84,14 +94,24 @@ impl Operand {
 
     /// The bytes of 64 columns.
     pub fn chunk_bytes(self) -> usize {
-        self.float().map_or(if self == Self::Mxfp4 { 36 } else { 96 }, |dtype| 64 * dtype.size())
+        match self {
+            Self::Float(dtype) | Self::Exact(dtype) => 64 * dtype.size(),
+            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 => 96,
+            Self::Mxfp4 => 36,
+            Self::TokenFp8 => 64,
+        }
+    }
+
+    /// The bytes that follow a prepared row. Rows that begin at a line of the cache are copied fastest.
+    pub fn tail_bytes(self) -> usize {
+        if self == Self::TokenFp8 { 128 } else { 0 }
     }
 }
 
 impl From<Operand> for Param {
     fn from(operand: Operand) -> Self {
         match operand {
-            Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 => operand.element(),
+            Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 | Operand::TokenFp8 => operand.element(),
             Operand::Exact(DType::F16) => "Exact<f16>".into(),
             Operand::Exact(_) => "Exact<bf16>".into(),
             Operand::CoarseInt8 => "Coarse<i8>".into(),

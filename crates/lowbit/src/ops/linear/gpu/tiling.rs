@@ -167,10 +167,11 @@ impl Problem {
         let boxes = if staged { warpgroups * tokens.min(2 * Tiling::box_tokens(tokens)) * 128 } else { 0 };
         let room = self.arch.shared_per_block - 4096 - self.codebook_bytes - boxes;
         let (w_slot, x_slot) = (4 * warpgroups * self.tile_bytes, 128 * tokens);
-        let w_slots = (room / (w_slot + self.chunks * x_slot / 2)).min((room - 2 * x_slot) / w_slot).clamp(2, 8);
+        let chunks = self.chunks * self.operand.chunk_bytes() / 128;
+        let w_slots = (room / (w_slot + chunks * x_slot / 2)).min((room - 2 * x_slot) / w_slot).clamp(2, 8);
         let x_slots = (room.saturating_sub(w_slots * w_slot) / x_slot).min(12);
         // The loop has less to count in a ring of whole pairs or fours.
-        [w_slots, x_slots - x_slots % [1, 2, 4][x_slots.min(8) / 4].min(self.chunks)]
+        [w_slots, x_slots - x_slots % [1, 2, 4][x_slots.min(8) / 4].min(chunks)]
     }
 }
 

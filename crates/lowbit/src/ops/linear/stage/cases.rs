@@ -37,7 +37,15 @@ pub(crate) fn cases() -> Vec<Case> {
         let case = Case::new(format!("merged/gated/tiling/{tiling}"), move |trial| gated_tiled(trial, tiling));
         cases.push(case.needs(needs));
     }
+    for (tokens, cluster) in [(128, 1), (128, 3), (192, 1), (192, 2), (256, 1)] {
+        let tiling = Tiling::Prefill { tokens, warpgroups: 2, cluster };
+        cases.push(
+            Case::new(format!("rounded/tiling/{tiling}"), move |trial| fp8_tiled(trial, tiling)).needs(Needs::Hopper),
+        );
+    }
     cases.extend([
+        Case::new("rounded/edge/any-zero-point", any_zero_point),
+        Case::new("rotated/long-rows", long_rows).needs(Needs::Hardware),
         Case::new("rounded/mxfp4/calls", mxfp4_calls),
         Case::new("rounded/encoded", encoded),
         Case::new("rounded/edge/nan-stays-in-its-row", nan_stays_in_its_row),
@@ -200,6 +208,40 @@ fn rounded(trial: &mut Trial, format: Format, kind: Activations) -> Result<()> {
     [exact, other].into_iter().try_for_each(|call| call.check(trial, &[(&known, None, kind)]))?;
     let empty = Known::gaussian(trial, format, 5, 0, 1.0)?;
     exact.check(trial, &[(&empty, None, kind)])
+}
+
+/// Hopper's loop for e4m3, with a remainder in each direction and more jobs than units, and then with a gate.
+fn fp8_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
+    let call = |m| Call { tiling: Some(tiling), ..Call::new(m) };
+    for (m, n, k, y) in [(129, 16, 128, DType::F32), (259, 296, 2432, DType::Bf16), (700, 6200, 384, DType::F16)] {
+        let known = Known::gaussian(trial, Format::Int4, n, k, 0.03)?;
+        Call { y, ..call(m) }.check(trial, &[(&known, None, Fp8Token)])?;
+    }
+    let pair = weights(trial, 1024, [(Format::Int4, 200); 2])?;
+    Call { gated: true, ..call(300) }.check(trial, &pair.each_ref().map(|it| (it, None, Fp8Token)))
+}
+
+/// Up to 16, a code less its zero point is a number of e4m3. Past that it is not, unless its scale is zero.
+fn any_zero_point(trial: &mut Trial) -> Result<()> {
+    for (zeros, are_scaled) in [(17, true), (18, true), (256, true), (256, false)] {
+        let mut blocks = trial.random.encoded(Format::Int4, 24 * 256, 0.05)?;
+        for block in blocks.chunks_mut(Format::Int4.block_bytes()).step_by(2) {
+            block[2] = (zeros - 1 - trial.random.below(zeros) * trial.random.below(2)) as u8;
+            block[..2].iter_mut().for_each(|byte| *byte *= u8::from(are_scaled));
+        }
+        let known = Known::from_blocks(trial, Format::Int4, [24, 256], &blocks)?;
+        Call { y: DType::F32, ..Call::new(130) }.check(trial, &[(&known, None, Fp8Token)])?;
+    }
+    Ok(())
+}
+
+/// A GPU keeps only the start of such a row while it looks for the peak.
+fn long_rows(trial: &mut Trial) -> Result<()> {
+    for (m, k) in [(4, 21_632), (258, 5504)] {
+        let (known, rotation) = (Known::gaussian(trial, Format::Int4, 64, k, 0.02)?, Arrays::on(trial, 2, k)?);
+        Call::new(m).check(trial, &[(&known, Some(&rotation), Fp8Token)])?;
+    }
+    Ok(())
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
@@ -402,9 +444,9 @@ fn encoded(trial: &mut Trial) -> Result<()> {
 
 /// Rows 0 and 1 are spoiled, and row 2 is all zeros.
 fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
-    let (stream, [m, n, k]) = (trial.stream, [4, 20, 256]);
+    let (stream, [n, k]) = (trial.stream, [20, 256]);
     let (known, (arrays, rotation)) = (Known::gaussian(trial, Format::Int4, n, k, 0.05)?, Arrays::on(trial, 2, k)?);
-    for kind in [Fp8, Int8Token, Mxfp4] {
+    for (kind, m) in [(Fp8, 4), (Int8Token, 4), (Mxfp4, 4), (Fp8Token, 130)] {
         trial.context(kind);
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
         values[2 * k..3 * k].fill(0.0);

@@ -1,7 +1,7 @@
 //! On a GPU one launch stages the activations of all the parts of a product.
 
 use lowbit_formats::paro::GROUP;
-use lowbit_gpu::{In, Out, Scratch, Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Param, Scratch, Source, Stream, Template, kernel_args, source};
 
 use super::Stage;
 use crate::error::require;
@@ -24,7 +24,6 @@ kernel_args! {
         strides: [u64; 2],
         /// In bytes.
         out_stride: u64,
-        /// Its `largest` is zero if nothing is rounded.
         grid: Grid,
         stages: [u32; MAX_PARTS],
         m: u32,
@@ -42,12 +41,13 @@ kernel_args! {
 }
 
 const TURN: Source = source!("turn.cuh");
+const STORE: Source = source!("store.cuh");
 const BODY: Source = source!("stage.cu");
 static STAGE: Template =
-    Template { name: "Stage", sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, BODY], args: StageArgs::DECL };
+    Template { name: "Stage", sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY], args: StageArgs::DECL };
 static LINKED: Template = Template {
     name: "LinkedStage",
-    sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, BODY, LINK],
+    sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY, LINK],
     args: LinkedArgs::DECL,
 };
 
@@ -81,17 +81,29 @@ pub(crate) fn staged<'a>(
     };
     let copies = Vec::from_iter(stages.iter().map(&mut copy_of));
     let (count, bytes) = (x.view.shape()[0], row_bytes(operand, x.view.shape()[1]));
-    let start = |copy: usize| reserved.next_multiple_of(256) + copy * count * bytes;
+    let stride = bytes + operand.tail_bytes();
+    let start = |copy: usize| reserved.next_multiple_of(256) + copy * count * stride;
     let scratch = stream.scratch(start(distinct.len()))?;
     // SAFETY: the scratch was sized for it.
     unsafe { launch(stream, (x.view, production), &distinct, Some(operand), stream.output(&scratch, start(0))) }?;
-    let rows = |copy| Rows { start: stream.output(&scratch, start(copy)).into(), count, stride: bytes, bytes };
+    let rows = |copy| Rows { start: stream.output(&scratch, start(copy)).into(), count, stride, bytes };
     Ok((copies.into_iter().map(rows).collect(), Some(scratch)))
 }
 
 /// K is whole spans of 32, since it takes a block format or a rotation to need a stage.
 fn row_bytes(operand: Operand, k: usize) -> usize {
     operand.float().map_or(operand.row_bytes(k), |dtype| k * dtype.size())
+}
+
+/// `Scales` in store.cuh.
+fn scales(activations: Activations) -> &'static str {
+    match activations {
+        Activations::Auto | Activations::Native => "Scales::NONE",
+        Activations::Mxfp4 => "Scales::MXFP4",
+        Activations::Int8 => "Scales::BLOCK",
+        Activations::Int8Group | Activations::Fp8 => "Scales::GROUP",
+        Activations::Int8Token | Activations::Fp8Token => "Scales::TOKEN",
+    }
 }
 
 /// Runs a producer alone.
@@ -105,8 +117,8 @@ pub(crate) fn produce(stream: &Stream, production: &Production) -> Result<()> {
 /// one after another.
 ///
 /// # Safety
-/// With an operand, `out` is this stream's address of that many rows of `row_bytes`, aligned to 16, and 32 divides K.
-/// Any rotation has K channels.
+/// With an operand, `out` is this stream's address of that many rows of `row_bytes` with their tails, aligned to 16,
+/// and 32 divides K. Any rotation has K channels.
 pub(crate) unsafe fn launch(
     stream: &Stream,
     (x, production): (View, Option<&Production>),
@@ -134,7 +146,11 @@ pub(crate) unsafe fn launch(
     let link = production.and_then(Production::link);
     let shares = operand.is_some() && types.is_some() && m > few && link.is_none();
     let (source, tokens) = (production.map_or(x.dtype().into(), Production::kind), if shares { 4usize } else { 1 });
-    let mut params = vec![source, operand.map_or("void".into(), Operand::element), tokens.into(), by_token.into()];
+    let mut params = vec![source, operand.map_or("void".into(), Operand::element), tokens.into()];
+    let tables =
+        Each::from_iter(stages.iter().map(|stage| stage.rotation.map_or((In::NULL, 0), |it| it.tables(stream))));
+    let most_stages = tables.iter().map(|&(_, stages)| stages as usize).max().unwrap_or(0);
+    params.extend([Param::from(scales(stages[0].activations)), most_stages.into()]);
     params.extend(types.unwrap_or_else(|| vec!["Any".into(); if production.is_some() { 3 } else { 1 }]));
     let kernel = stream.gpu().kernel(if link.is_some() { &LINKED } else { &STAGE }, &params)?;
     let (batches, teams) = (m.div_ceil(tokens), kernel.threads() as usize / TEAM);
@@ -150,8 +166,8 @@ pub(crate) unsafe fn launch(
     let room = if link.is_some() { units / 2 } else { 2 * units };
     let wanted = if by_token { 1 } else { room / (stages.len() * batches) };
     let slices = wanted.clamp(1, groups.div_ceil(teams));
-    let turns = stages.iter().any(|stage| stage.rotation.is_some());
-    let repeats = if turns { batches.div_ceil((TEAMS_ALONE * units / (stages.len() * groups)).max(1)) } else { 1 };
+    let repeats =
+        if most_stages > 0 { batches.div_ceil((TEAMS_ALONE * units / (stages.len() * groups)).max(1)) } else { 1 };
     let part_blocks = if takes_rows { batches * slices } else { (batches.div_ceil(repeats) * groups).div_ceil(teams) };
 
     let mut args = StageArgs {
@@ -160,7 +176,7 @@ pub(crate) unsafe fn launch(
         out,
         tables: [In::NULL; MAX_PARTS],
         strides: [x.strides()[0] as u64, x.strides()[1] as u64],
-        out_stride: operand.map_or(0, |operand| row_bytes(operand, k)) as u64,
+        out_stride: operand.map_or(0, |operand| row_bytes(operand, k) + operand.tail_bytes()) as u64,
         grid: grid.unwrap_or(Grid::NONE),
         stages: [0; MAX_PARTS],
         m: m as u32,
@@ -170,8 +186,8 @@ pub(crate) unsafe fn launch(
         slices: slices as u32,
         repeats: repeats as u32,
     };
-    for (index, stage) in stages.iter().enumerate() {
-        (args.tables[index], args.stages[index]) = stage.rotation.map_or((In::NULL, 0), |it| it.tables(stream));
+    for (index, table) in tables.into_iter().enumerate() {
+        (args.tables[index], args.stages[index]) = table;
     }
     let (blocks, link) = ((stages.len() * part_blocks) as u64, link.map(|link| link.args(stream)).transpose()?);
     // SAFETY: the kernel touches `x` and the production's operands within their shape, reads the tables of its groups,

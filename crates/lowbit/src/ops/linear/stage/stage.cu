@@ -1,40 +1,56 @@
-// Scales, turns and rounds activations, and writes them as a main loop takes them: as floats, or with To i8, e4m3 or
-// e2m1 as chunks of codes with their scales. Each part of a merged product gets a copy of its own. X is the type of
-// the activations, or the kind of producer that computes them from its Types; with To void, that is all that happens.
+// Scales, turns and rounds activations, and stores them as To. Each part of a merged product gets a copy of its own. X
+// is the type of the activations, or the kind of producer that computes them from its Types; with To void, that is all
+// that happens. STAGES is the most that any part's rotation has.
 //
 // A team of 32 lanes takes one group of TOKENS tokens at a time, and has the group's table in its registers before the
 // previous kernel ends. It keeps to that group, and takes a run of the tokens. A norm needs the whole row, so a block
 // then keeps to its tokens and takes a slice of their groups. BY_TOKEN a scale needs it too: a block takes all the
 // groups, once for their peak and once more to write them.
 
-// Activations that lie in memory, in aligned rows unless there are Types. What is outside them is zero.
+// Activations that lie in memory, in aligned rows unless there are Types. Fetching them is apart from widening, so that
+// the next tokens can be on their way.
 template <class X, class... Types>
 struct Source {
   static constexpr bool MEASURES_ROWS = false;
+  using Words = Vec<u32, sizeof(X)>;
 
-  static DEV void load(f32 (&values)[4], const StageArgs& args, u32 token, u32 column, f32, bool) {
-    const X* row = (const X*)args.x + token * args.strides[0];
-    Vec<X, 4> loaded = {};
-    if (token < args.m && column < args.k) {
-      if constexpr (sizeof...(Types) == 0) {
-        loaded = *(const Vec<X, 4>*)(row + column);
+  // Past the last token it repeats that one.
+  static DEV Words fetch(const StageArgs& args, u32 token, u32 column, f32, bool) {
+    const X* row = (const X*)args.x + min(token, args.m - 1) * args.strides[0];
+    column = min(column, args.k - 4);
+    if constexpr (sizeof...(Types) == 0) {
+      return *(const Words*)(row + column);
+    } else {
+      Vec<X, 4> loaded;
+      UNROLL for (int i = 0; i < 4; i++) loaded[i] = row[(column + i) * args.strides[1]];
+      return bit_cast<Words>(loaded);
+    }
+  }
+  static DEV void widen(f32 (&values)[4], const Words& words, bool is_inside) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      const u32 word = is_inside ? words[i * sizeof(X) / 4] : 0;
+      if constexpr (SAME<X, f32>) {
+        values[i] = bit_cast<f32>(word);
       } else {
-        UNROLL for (int i = 0; i < 4; i++) loaded[i] = row[(column + i) * args.strides[1]];
+        values[i] = unpack2<X>(word)[i % 2];
       }
     }
-    UNROLL for (int i = 0; i < 4; i++) values[i] = to_f32(loaded[i]);
   }
 };
 template <class Kind, class X, class Y, class W>
 struct Source<Kind, X, Y, W> : Produced<Kind, X, Y, W> {};
 
-template <class X, class To, int TOKENS, bool BY_TOKEN, class... Types>
+template <class X, class To, int TOKENS, Scales SCALES, int STAGES, class... Types>
 struct Stage {
   using From = Source<X, Types...>;
+  static constexpr bool BY_TOKEN = SCALES == Scales::TOKEN;
   static constexpr bool MEASURES_ROWS = From::MEASURES_ROWS, TAKES_ROWS = BY_TOKEN || MEASURES_ROWS;
   static constexpr int THREADS = TAKES_ROWS ? 256 : 128, TEAMS = THREADS / GROUP_LANES, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
+  // So many rounds of a row's groups wait in shared memory for its peak. Any more are computed again.
+  static constexpr int HELD = BY_TOKEN ? 20 / TOKENS : 0;
   struct Shared {
+    Quad held[HELD ? HELD * TOKENS * THREADS : 1];
     u32 peaks[TOKENS][TEAMS];
     f32 squares[TOKENS][THREADS / WAVE];
   };
@@ -48,26 +64,32 @@ struct Stage {
     const u32 part = number / args.part_blocks, block = number % args.part_blocks;
     const u32 team = thread_index() / GROUP_LANES, groups = args.groups;
     const void* tables = part == 0 ? args.tables[0] : part == 1 ? args.tables[1] : args.tables[2];
-    const u32 stages = SAME<To, void> ? 0 : part == 0 ? args.stages[0] : part == 1 ? args.stages[1] : args.stages[2];
+    const u32 stages = part == 0 ? args.stages[0] : part == 1 ? args.stages[1] : args.stages[2];
     u8* out = (u8*)args.out + (u64)part * args.m * args.out_stride;
     const u32 job = block * TEAMS + team;
     u32 token = (TAKES_ROWS ? block / args.slices : job / groups * args.repeats) * TOKENS;
 
-    Turns turns;
+    Turns<STAGES> turns;
+    decltype(From::fetch(args, 0, 0, 0, false)) fetched[TOKENS];
     f32 values[TOKENS][4], factors[TOKENS] = {};
     u32 peaks[TOKENS] = {};
     const auto prepare = [&](u32 group) {
       turns.load(tables, stages, min(group, (args.k - 1) / GROUP));
       await_previous_kernel();
     };
-    const auto turn = [&](u32 group, bool is_first, bool is_final) {
+    const auto fetch = [&](u32 token, u32 group, bool is_first, bool is_final) {
       UNROLL for (int t = 0; t < TOKENS; t++) {
         if constexpr (MEASURES_ROWS) {
           if (is_first) factors[t] = From::measure(args, token + t, shared.squares[t]);
         }
-        From::load(values[t], args, token + t, column_of(group), factors[t], is_final && part == 0);
+        fetched[t] = From::fetch(args, token + t, column_of(group), factors[t], is_final && part == 0);
       }
-      turns.apply(values);
+    };
+    const auto widen = [&](u32 group) {
+      UNROLL for (int t = 0; t < TOKENS; t++) From::widen(values[t], fetched[t], column_of(group) < args.k);
+    };
+    const auto turn = [&](u32 group, bool is_first, bool is_final) {
+      prepare(group), fetch(token, group, is_first, is_final), widen(group), turns.apply(values);
     };
     const auto peak_of = [&](int t) {
       u32 peak = 0;
@@ -78,20 +100,27 @@ struct Stage {
       UNROLL for (int t = 0; t < TOKENS; t++) {
         if constexpr (BY_TOKEN) {
           UNROLL for (f32& value : values[t]) value = to_f32(from_f32<bf16>(value));
-        } else if (args.grid.span > 0) {
-          peaks[t] = wave_max<8>(peak_of(t));
-          if (args.grid.span == GROUP) peaks[t] = max(peaks[t], shuffle_xor(peaks[t], 8));
-          if (args.grid.span == GROUP) peaks[t] = max(peaks[t], shuffle_xor(peaks[t], 16));
+        } else if constexpr (SCALES != Scales::NONE) {
+          peaks[t] = wave_max<SCALES == Scales::GROUP ? GROUP_LANES : 8>(peak_of(t));
         }
-        if constexpr (!SAME<To, void>) store(values[t], peaks[t], args, out, token + t, column_of(group));
       }
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        if constexpr (!SAME<To, void>)
+          Store<To, SCALES>::four(values[t], peaks[t], args, out, token + t, column_of(group));
+      }
+    };
+    const auto held = [&](u32 first, int t) -> Quad& {
+      return shared.held[(first / TEAMS * TOKENS + t) * THREADS + thread_index()];
     };
 
     if constexpr (BY_TOKEN) {
       ROLLED for (u32 first = 0; first < groups; first += TEAMS) {
-        prepare(first + team);
-        turn(first + team, first == 0, false);
-        UNROLL for (int t = 0; t < TOKENS; t++) peaks[t] = max(peaks[t], peak_of(t));
+        turn(first + team, first == 0, first < HELD * TEAMS);
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+          peaks[t] = max(peaks[t], peak_of(t));
+          const auto pair = [&](int i) { return pack2<bf16>(values[t][i], values[t][i + 1]); };
+          if (first < HELD * TEAMS) held(first, t) = {pair(0), pair(2)};
+        }
       }
       UNROLL for (int t = 0; t < TOKENS; t++) {
         const u32 peak = wave_max<GROUP_LANES>(peaks[t]);
@@ -103,71 +132,25 @@ struct Stage {
     if constexpr (TAKES_ROWS) {
       const u32 start = block % args.slices * TEAMS;
       ROLLED for (u32 first = start; first < groups; first += args.slices * TEAMS) {
-        prepare(first + team);
-        turn(first + team, !BY_TOKEN && first == start, true);
+        if (BY_TOKEN && first < HELD * TEAMS) {
+          UNROLL for (int t = 0; t < TOKENS; t++) Source<bf16>::widen(values[t], held(first, t), true);
+        } else {
+          turn(first + team, !BY_TOKEN && first == start, true);
+        }
         write(first + team);
       }
     } else {
-      prepare(job % groups);
-      ROLLED for (u32 repeat = 0; repeat < args.repeats; repeat++, token += TOKENS) {
-        turn(job % groups, true, true);
-        write(job % groups);
+      const u32 group = job % groups;
+      // This branch also keeps the assembler from waiting first, and dividing after.
+      if (uniform(token) >= args.m) return;
+      prepare(group), fetch(token, group, true, true);
+      ROLLED for (u32 left = STAGES ? args.repeats : 1; left > 0; left--, token += TOKENS) {
+        widen(group);
+        if (left > 1) fetch(token + TOKENS, group, true, true);
+        turns.apply(values), write(group);
       }
     }
   }
 
   static DEV u32 column_of(u32 group) { return group * GROUP + thread_index() % GROUP_LANES * 4; }
-
-  static DEV void store(f32 (&values)[4], u32 peak, const StageArgs& args, u8* out, u32 token, u32 column) {
-    u8* row = out + token * args.out_stride;
-    if constexpr (SAME<To, i8> || SAME<To, e4m3>) {
-      const bool is_inside = token < args.m && column / 64 < ceil_div(args.k, 64u);
-      store_codes(values, scaling_of(args.grid, peak), args.grid, is_inside ? (Int8Chunk*)row + column / 64 : nullptr);
-    } else if constexpr (SAME<To, e2m1>) {
-      if (token < args.m && column / 256 < ceil_div(args.k, 256u)) {
-        store_mxfp4(values, scaling_of(args.grid, peak), ((Mxfp4Chunk*)row)[column / 256], column % 256);
-      }
-    } else {
-      if (args.grid.largest > 0) {
-        const Scaling scaling = scaling_of(args.grid, peak);
-        UNROLL for (f32& value : values) value = rounded(args.grid, value, scaling);
-      }
-      if (token >= args.m || column >= args.k) return;
-      if constexpr (SAME<To, f32>) {
-        ((Four*)row)[column / 4] = {values[0], values[1], values[2], values[3]};
-      } else {
-        ((Quad*)row)[column / 4] = {pack2<To>(values[0], values[1]), pack2<To>(values[2], values[3])};
-      }
-    }
-  }
-
-  template <class M = Matrix>
-  static DEV void store_mxfp4(const f32 (&values)[4], Scaling scaling, Mxfp4Chunk& chunk, u32 column) {
-    f32 scaled[8] = {};
-    UNROLL for (int i = 0; i < 4; i++) scaled[i] = values[i] * scaling.inverse;
-    const u32 codes = M::pack_fp4(scaled), pair = column % 32 / 2;
-    u8* first = (u8*)&chunk.blocks[column / 32] + pair % 4 * 4 + pair / 4;
-    first[0] = codes, first[4] = codes >> 8;
-    if (pair == 0) chunk.scales[column / 32] = scaling.byte;
-  }
-
-  // The whole wave takes part.
-  static DEV void store_codes(const f32 (&values)[4], Scaling scaling, const Grid& grid, Int8Chunk* chunk) {
-    u32 codes = 0;
-    f32 sum = 0;
-    UNROLL for (int i = 0; i < 4; i++) {
-      const auto [value, magnitude, negative] = nearest(grid, values[i], scaling);
-      // Zero has no sign, since FNUZ would read that as a NaN.
-      const u32 code = SAME<To, i8> ? (negative ? -magnitude : magnitude) : magnitude | (magnitude ? negative << 7 : 0);
-      codes |= (code & 0xFF) << 8 * i;
-      sum += value;
-    }
-    const int lane = lane_index(), source = lane / 4 * 4 + lane % 4 / 2;
-    const u32 word = permute_bytes(shuffle(codes, source), shuffle(codes, source + 2), lane % 2 ? 0x7362 : 0x5140);
-    const f32 own = wave_sum<4>(sum), other = shuffle_xor(own, 4), scale = scaling.scale;
-    if (!chunk) return;
-    chunk->codes[lane % 16] = word;
-    const f32 unit = SAME<To, i8> ? 1 : E4M3_UNIT;
-    if (lane % 8 == 0) chunk->spans[lane / 8 % 2] = {scale * unit, scale * (own + other), {scale * own, scale * other}};
-  }
 };

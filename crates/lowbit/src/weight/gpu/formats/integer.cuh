@@ -40,10 +40,17 @@ struct ZeroPoint : Strand<64 * BITS_, 48> {
   static constexpr bool HAS_OFFSET = true;
   static constexpr int BITS = BITS_, CENTRE = 1 << (BITS - 1), ODD_SHIFT = BITS == 4 ? 4 : 0, RUN = 128;
   DEV u32 codes(int step) const { return BITS == 4 ? this->own.words[step / 2] : this->template planes<4, 1>(step); }
+  struct Header {
+    f32 factor;
+    u32 zero;
+  };
+  DEV Header header(int block) const {
+    const u32 bits = this->common.at(24 * block);
+    return {to_f32(f16{(u16)bits}), (u8)(bits >> 16)};
+  }
   DEV Scale scale(int) const {
-    const u32 header = this->common.at(this->quarter / 2 * 24);
-    const f32 factor = to_f32(f16{(u16)header});
-    return {factor, factor * (u8)(header >> 16)};
+    const auto [factor, zero] = header(this->quarter / 2);
+    return {factor, factor * (u8)zero};
   }
 };
 using Int4 = ZeroPoint<4>;
