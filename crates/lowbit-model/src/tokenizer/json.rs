@@ -122,8 +122,8 @@ impl Vocabulary {
         } else if !pipeline.steps().iter().any(|step| matches!(step, PreTokenizerWrapper::ByteLevel(_))) {
             return Err(Error::Unsupported("tokenizer: BPE that is neither byte-level nor has byte fallback".into()));
         }
-        if let Some(merge) = unknown_merge(&model) {
-            return Err(Error::file(&path, format!("the merge {merge:?} needs a token that is not in the vocabulary")));
+        if let Some(fault) = inconsistency(&model) {
+            return Err(Error::file(&path, fault));
         }
         let algorithm = Algorithm::Merges { merges: model.merges, pipeline: pipeline.into() };
         let mut tokens = list_tokens(&model.vocab, &added_tokens, size)?;
@@ -145,10 +145,13 @@ fn other_algorithm(path: &Path) -> Option<Error> {
     Some(Error::Unsupported(format!("tokenizer {name:?}; only BPE is implemented")))
 }
 
-fn unknown_merge(model: &Model) -> Option<(&str, &str)> {
-    let known: HashSet<_> = model.vocab.texts.iter().collect();
+fn inconsistency(model: &Model) -> Option<String> {
+    let mut known = HashSet::with_capacity(model.vocab.ids.len());
+    if let Some(text) = model.vocab.texts.iter().find(|&text| !known.insert(text)) {
+        return Some(format!("the token {text:?} is in the vocabulary twice"));
+    }
     let [left, right, _] = model.merges.iter().find(|merge| !merge.iter().all(|text| known.contains(text)))?;
-    Some((left, right))
+    Some(format!("the merge {:?} needs a token that is not in the vocabulary", (left, right)))
 }
 
 /// One token for each row of the embedding, which is often longer than the vocabulary.

@@ -139,6 +139,15 @@ fn a_merge_outside_the_vocabulary_is_refused() {
 }
 
 #[test]
+fn a_token_with_two_ids_is_refused() {
+    let dir = Tiny::new("llama", 128).save(1);
+    let path = dir.path().join("tokenizer.json");
+    let text = std::fs::read_to_string(&path).unwrap().replacen(r#""vocab":{"#, r#""vocab":{"h":7,"#, 1);
+    std::fs::write(path, text).unwrap();
+    assert_refused(Checkpoint::open(dir.path()).unwrap().tokenizer(), r#""h" is in the vocabulary twice"#);
+}
+
+#[test]
 fn another_algorithm_is_refused_by_name() {
     let mut tiny = Tiny::new("llama", 128);
     tiny.tokenizer["model"] = json!({ "type": "Unigram", "vocab": [["a", 0.0]] });

@@ -1,5 +1,6 @@
+// Any wave may be the only one that reads a position.
 DEV void report(const Bounded& position) {
-  if (thread_index() == 0) *(u32*)position.fault_word = position.fault;
+  if (lane_index() == 0) *(u32*)position.fault_word = position.fault;
 }
 
 // One item's position, plus `more`.

@@ -27,7 +27,8 @@ pub enum Activations {
     Int8Token,
     /// E4M3 with a scale for each 128.
     Fp8,
-    /// E4M3 with a scale for each token. The values are rounded to bf16 first.
+    /// E4M3 with a scale for each token. The values are rounded to bf16 first. On Hopper it is the fastest kind for
+    /// many tokens by an int4 weight.
     Fp8Token,
     /// E2M1 with a power of two for each 32, chosen by [`ScaleRule::Rounded`](crate::ScaleRule::Rounded).
     Mxfp4,

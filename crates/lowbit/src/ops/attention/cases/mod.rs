@@ -228,16 +228,18 @@ fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
 
 /// The sequence with the bad length is left alone, and the other is done.
 fn bad_length(trial: &mut Trial) -> Result<()> {
-    for ((dtype, d), (capacity, bad)) in KERNELS.into_iter().zip([(1100, 1101), (20, u32::MAX), (1100, 1 << 31)]) {
-        let (stream, call) = (trial.stream, Call { batch: 2, ..Call::new(dtype, [1, 1], [1, capacity], d) });
+    // The last has many rows, and too few keys to split.
+    let shapes = [(1, 1100, 1101), (1, 20, u32::MAX), (1, 1100, 1 << 31), (70, 200, 201)];
+    for ((dtype, d), (queries, capacity, bad)) in KERNELS.into_iter().cycle().zip(shapes) {
+        let (stream, call) = (trial.stream, Call { batch: 2, ..Call::new(dtype, [1, 1], [queries, capacity], d) });
         let (inputs, lens) = (call.inputs(trial, &[9, 9], |_| ())?, Tensor::from_slice(stream, &[bad, 9], [2])?);
-        let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
-        let mut out = trial.in_place(dtype, &call.shapes()[0], Placement::Plain, &vec![7.0; 2 * d])?;
+        let ([q, k, v], each) = (inputs.qkv.each_ref().map(Fenced::view), queries * d);
+        let mut out = trial.in_place(dtype, &call.shapes()[0], Placement::Plain, &vec![7.0; 2 * each])?;
         call.op(&inputs).key_len(&lens).run(stream, q, k, v, out.view_mut())?;
         trial.refused(stream.synchronize(), "key length of an attention was out of range");
         let got = trial.read(&out)?;
-        trial.identical(&got[..d], &vec![7.0; d]);
-        trial.close(&got[d..], &call.reference_row(&inputs.values, &[9, 9], 1).0, call.bound());
+        trial.identical(&got[..each], &vec![7.0; each]);
+        trial.close(&got[each..], &call.reference(&inputs.values, &[9, 9]).0[each..], call.bound());
     }
     Ok(())
 }

@@ -20,6 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
     ];
     let mut cases = vec![
         sweep("attention", 5, anything),
+        Case::new("attention/unsplit", unsplit).needs(Needs::Hopper),
         Case::new("attention/encoded", encoded),
         Case::new("attention/large/encoded", large_encoded).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/refusals/settings", refusals),
@@ -96,6 +97,20 @@ fn together(trial: &mut Trial, call: Call) -> Result<()> {
     call.check(trial, &[500, 0, 41, 140]).map(drop)
 }
 
+/// So many heads that Hopper's kernel writes the results itself. In the last calls a block has several jobs, and some
+/// of those have no keys.
+fn unsplit(trial: &mut Trial) -> Result<()> {
+    let call = Call::new(DType::Bf16, [136, 68], [37, 320], 72);
+    Call { window: Some(150), ..call }.check(trial, &[2, 300])?;
+    Call { sinks: true, ..in_ragged(call) }.check(trial, &[300, 9, 20, 77])?;
+    Call { page_len: Some(16), ..call }.check(trial, &[290])?;
+    for out in [(DType::Bf16, Placement::Padded), (DType::F32, Placement::Plain)] {
+        let [q, k, v, _] = call.operands;
+        Call { queries: 200, operands: [q, k, v, out], ..call }.check(trial, &[131])?;
+    }
+    Ok(())
+}
+
 fn anything(trial: &mut Trial) -> Result<()> {
     let random = &mut trial.random;
     let (dtype, kv_heads, queries) = (random.pick(&DType::FLOATS), 1 + random.size(3), random.size(200));
@@ -145,19 +160,22 @@ fn large_encoded(trial: &mut Trial) -> Result<()> {
 
 /// The first sequence is done, and the second, whose range is too long, reversed or outside q, is left alone.
 fn bad_start(trial: &mut Trial, call: Call) -> Result<()> {
-    let call = Call { batch: 2, heads: 1, queries: 6, starts: Some(&[0, 3, 6]), ..call };
+    // Many rows have too few keys to split.
+    let (heads, capacity) = if call.queries > 8 { (33, 200) } else { (1, call.capacity) };
+    let call = Call { batch: 2, heads, capacity, queries: 6, starts: Some(&[0, 3, 6]), ..call };
     let (stream, inputs, d) = (trial.stream, call.inputs(trial, &[9, 9], |_| ())?, call.d);
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let (want, _) = call.reference(&inputs.values, &[9, 9]);
     for (starts, longest) in [([0, 3, 2], 3), ([0, 3, 7], 4), ([0, 3, u32::MAX], 6), ([1, 3, 6], 2)] {
         trial.context(format!("{starts:?}, at most {longest}"));
-        let mut out = trial.in_place(call.operands[3].0, &call.shapes()[0], Placement::Plain, &vec![7.0; 6 * d])?;
+        let mut out =
+            trial.in_place(call.operands[3].0, &call.shapes()[0], Placement::Plain, &vec![7.0; heads * 6 * d])?;
         let tensor = Tensor::from_slice(stream, &starts, [3])?;
         call.op(&inputs).query_starts(&tensor, longest).key_len(9).run(stream, q, k, v, out.view_mut())?;
         trial.refused(stream.synchronize(), "start of a sequence's queries was out of range");
         let got = trial.read(&out)?;
         trial.close(&got[d..3 * d], &want[d..3 * d], call.bound());
-        trial.identical(&got[3 * d..], &vec![7.0; 3 * d]);
+        trial.identical(&got[3 * d..6 * d], &vec![7.0; 3 * d]);
     }
     Ok(())
 }

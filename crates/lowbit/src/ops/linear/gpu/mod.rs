@@ -298,6 +298,7 @@ pub(crate) unsafe fn launch(
         }
     };
     let kernel = gpu.kernel(template, &params)?;
-    // SAFETY: the kernels read the weight's whole tiles and `x_row_bytes` of x's rows, and write `y` within `m` by `n`.
+    // SAFETY: the kernels read the weight's whole tiles, and `x_row_bytes` of x's rows with any tail that their operand
+    // has. They write `y` within `m` by `n`.
     Ok(unsafe { stream.launch(&kernel, problem.blocks(tiling) as u64, &args) }?)
 }

@@ -141,8 +141,8 @@ struct Stage {
       }
     } else {
       const u32 group = job % groups;
-      // This branch also keeps the assembler from waiting first, and dividing after.
-      if (uniform(token) >= args.m) return;
+      // A wave's first team has its lowest token. This branch also keeps the assembler from waiting before it divides.
+      if (shuffle(token, 0) >= args.m) return;
       prepare(group), fetch(token, group, true, true);
       ROLLED for (u32 left = STAGES ? args.repeats : 1; left > 0; left--, token += TOKENS) {
         widen(group);
