@@ -11,10 +11,13 @@ struct TokenFeed {
   Cursor& at;
   Slot* slots;
 
-  // For one thread.
+  // For one thread. Its wait is inside the loop, or the assembler would put it before the arithmetic that finds the
+  // job.
   DEV void copy(const LinearArgs& args, u32 token, Run chunks) const {
     for (u32 chunk = chunks.first; chunk < chunks.first + chunks.length; chunk++, at.advance()) {
-      ptx::cp_async_bulk_tensor_load(slots + at.slot, args.x_map, 64 * chunk, token, ring.claim(at, sizeof(Slot)));
+      u64* filled = ring.claim(at, sizeof(Slot));
+      await_previous_kernel();
+      ptx::cp_async_bulk_tensor_load(slots + at.slot, args.x_map, 64 * chunk, token, filled);
     }
   }
   // These are for a warpgroup.

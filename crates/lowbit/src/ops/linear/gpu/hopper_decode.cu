@@ -46,8 +46,8 @@ struct HopperDecode {
   static DEV void encode(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
     using Piece = Vec<u32, 4>;
     constexpr u32 PIECES = STEP_BYTES / sizeof(Piece), TEAM = WAVES * WAVE, BATCH = TOKENS > 16 ? 8 : GROUPS * 2;
-    await_previous_kernel();
     ROLLED for (u32 first = 0; first < share.steps * TOKENS * PIECES; first += BATCH * TEAM) {
+      await_previous_kernel();
       Piece pieces[BATCH] = {};
       const auto for_each = [&](auto visit) {
         UNROLL for (u32 i = 0; i < BATCH; i++) {
@@ -118,9 +118,9 @@ struct HopperDecode {
     } else if (wave == WAVES && lane_index() == 0) {
       stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, job.tile, job.tiles);
     } else if (!ENCODES && lane_index() == 0) {
-      await_previous_kernel();
       for (u32 step = share.first; step < share.first + share.steps; step++, x.advance()) {
         u64* barrier = shared.x_ring.claim(x, job.tokens * LINE);
+        await_previous_kernel();  // before the loop, it would hold up the arithmetic for the first copy
         ptx::cp_async_bulk_tensor_load(shared.x + x.slot, args.x_map, step * (STEP_BYTES / 8), job.token, barrier);
       }
     }

@@ -125,7 +125,6 @@ struct HopperPrefill {
   static DEV void feed_activations(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
     typename Ring<X_SLOTS>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
-    await_previous_kernel();
     const Tokens tokens{shared.x_ring, x, shared.tiles.x};
     for_each_job(
         args, [&](Job job) { tokens.copy(args, job.token, {share.first * Math::CHUNKS, share.steps * Math::CHUNKS}); });
