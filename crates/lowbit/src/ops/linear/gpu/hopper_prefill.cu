@@ -126,8 +126,8 @@ struct HopperPrefill {
     typename Ring<X_SLOTS>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
     const Tokens tokens{shared.x_ring, x, shared.tiles.x};
-    for_each_job(
-        args, [&](Job job) { tokens.copy(args, job.token, {share.first * Math::CHUNKS, share.steps * Math::CHUNKS}); });
+    const Run chunks = {share.first * Math::CHUNKS, share.steps * Math::CHUNKS};
+    for_each_job(args, [&](Job job) { tokens.copy(args, job.token, chunks); });
   }
 
   // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
