@@ -172,11 +172,13 @@ def main() -> None:
     ours = [line for line in map(json.loads, sys.stdin) if line["op"] in OPS]
     # The peers of a product do not depend on our weight's format, so those are held against q4_k's lines alone.
     ours = [line for line in ours if line["op"] != "linear" or line["format"] == "q4_k"]
+    keys = ("op", "format", "m", "n", "k")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for line in ours:
-            case = {key: line[key] for key in ("op", "format", "m", "n", "k")}
-            for peer, calls in OPS[case["op"]](case["op"], case["m"], case["n"], case["k"]):
-                print(json.dumps({**case, "peer": peer, "us": microseconds(calls)}), flush=True)
+        # A case has a line for each kind of activations.
+        for case in dict.fromkeys(tuple(line[key] for key in keys) for line in ours):
+            for peer, calls in OPS[case[0]](case[0], *case[2:]):
+                named = dict(zip(keys, case, strict=True))
+                print(json.dumps({**named, "peer": peer, "us": microseconds(calls)}), flush=True)
 
 
 if __name__ == "__main__":
