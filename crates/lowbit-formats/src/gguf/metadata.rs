@@ -57,10 +57,15 @@ impl Metadata {
     }
 }
 
-/// A type that a [`Value`] can be read as.
+/// A type that a [`Value`] can be read as: a number, `bool`, `&str`, a slice of numbers or bools, or `&Strings`.
 ///
 /// Writers disagree on widths, so an integer reads as any integer type that holds it, and a float as either float.
-pub trait FromValue<'a>: Sized {
+pub trait FromValue<'a>: Convert<'a> {}
+
+impl<'a, T: Convert<'a>> FromValue<'a> for T {}
+
+/// Not exported, so that no other crate can implement [`FromValue`].
+pub trait Convert<'a>: Sized {
     /// What an error says was wanted.
     const EXPECTED: &'static str;
 
@@ -92,7 +97,7 @@ fn float(value: &Value) -> Option<f64> {
 
 macro_rules! from_value {
     ($($type:ty),+: $expected:expr, |$value:ident| $convert:expr) => {$(
-        impl<'a> FromValue<'a> for $type {
+        impl<'a> Convert<'a> for $type {
             const EXPECTED: &'static str = $expected;
 
             fn from_value($value: &'a Value) -> Option<Self> {

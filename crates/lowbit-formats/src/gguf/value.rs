@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::{FromValue, Strings};
+use super::Strings;
+use super::metadata::Convert;
 use crate::error::{Error, Result};
 use crate::input::Cursor;
 
@@ -169,7 +170,7 @@ macro_rules! values {
                 }
             }
 
-            impl<'a> FromValue<'a> for &'a $view {
+            impl<'a> Convert<'a> for &'a $view {
                 const EXPECTED: &'static str = concat!("an array of ", $name);
 
                 fn from_value(value: &'a Value) -> Option<Self> {
