@@ -128,6 +128,15 @@ fn quantize_uses_the_matrix_that_imatrix_measures() {
     succeed(dir.path(), "quantize . weighed.gguf --type q4_k_m --imatrix imatrix.gguf");
     let [plain, weighed] = ["q.gguf", "weighed.gguf"].map(|name| fs::read(dir.path().join(name)).unwrap());
     assert!(plain.len() == weighed.len() && plain != weighed);
+
+    let wider = Tiny::new("llama", 256).save(1);
+    fs::copy(dir.path().join("imatrix.gguf"), wider.path().join("narrow.gguf")).unwrap();
+    for recipe in ["q4_k_m", "paro4"] {
+        let output = lowbit(wider.path(), &format!("quantize . out --type {recipe} --imatrix narrow.gguf")).output();
+        let log = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert!(log.contains("narrow.gguf: the importance matrix is another model's: it has 128 values"), "{log}");
+        assert!(!wider.path().join("out").exists());
+    }
 }
 
 #[test]

@@ -46,13 +46,17 @@ pub fn run(args: Args) -> Result<()> {
         );
         require_output(&args.out, &Vec::from_iter([&*args.model].into_iter().chain(args.imatrix.as_deref())))?;
     }
-    let imatrix = args.imatrix.map(imatrix::open).transpose()?;
+    let imatrix = args.imatrix.as_ref().map(imatrix::open).transpose()?;
     let mut checkpoint = open_model(&args.model)?;
     if let Some(layers) = args.layers {
         checkpoint.keep_layers(layers)?;
     }
     let options = imatrix.iter().fold(QuantizeOptions::new(recipe), QuantizeOptions::imatrix);
-    let report = quantize(&checkpoint, options, &args.out, &Bar::default())?;
+    let written = quantize(&checkpoint, options, &args.out, &Bar::default());
+    let report = match &args.imatrix {
+        Some(path) => written.with_context(|| format!("cannot quantize with {}", path.display()))?,
+        None => written?,
+    };
 
     let mut out = io::stdout().lock();
     let (size, bits) = (HumanBytes(report.bytes), report.bits_per_weight());

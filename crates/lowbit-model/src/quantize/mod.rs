@@ -10,6 +10,7 @@ use lowbit_formats::paro::Rotation;
 use lowbit_formats::{Format, TensorInfo, gguf};
 pub use recipe::Recipe;
 
+use crate::checkpoint::schema::Slot;
 use crate::checkpoint::{Bytes, Entry};
 use crate::{Checkpoint, Error, Progress, Result, Unit};
 
@@ -80,9 +81,7 @@ pub fn quantize(
     let (QuantizeOptions { recipe, imatrix }, out) = (options, out.as_ref());
     let (config, entries) = (checkpoint.config(), checkpoint.entries());
     let importance = |entry: &Entry| imatrix?.get(&entry.slot.name);
-    if imatrix.is_some() && entries.iter().all(|entry| importance(entry).is_none()) {
-        return Err(Error::Argument("the importance matrix has none of this model's tensors".into()));
-    }
+    imatrix.map(|imatrix| require_fit(imatrix, entries)).transpose()?;
 
     let (mut report, mut plan) = (Quantized::default(), Vec::new());
     for entry @ Entry { slot, .. } in entries {
@@ -118,6 +117,27 @@ pub fn quantize(
     writer.finish()?;
     progress.end();
     Ok(report)
+}
+
+/// Refuses an importance matrix that was measured on another model, before any time goes into encoding.
+fn require_fit(imatrix: &Imatrix, entries: &[Entry]) -> Result<()> {
+    let mut measured =
+        entries.iter().filter_map(|Entry { slot, .. }| Some((slot, imatrix.get(&slot.name)?))).peekable();
+    if measured.peek().is_none() {
+        return Err(Error::Argument("the importance matrix has none of this model's tensors".into()));
+    }
+    for (Slot { name, shape, .. }, importance) in measured {
+        let values = importance.len();
+        let fits = match shape[..] {
+            [experts, _, columns] => values == columns || values == experts * columns,
+            _ => shape.last() == Some(&values),
+        };
+        if !fits {
+            let cause = format!("it has {values} values for {name}, whose shape is {shape:?}");
+            return Err(Error::Argument(format!("the importance matrix is another model's: {cause}")));
+        }
+    }
+    Ok(())
 }
 
 /// Fits one rotation to tensors that share an input, and encodes each for it.
