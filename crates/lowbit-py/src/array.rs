@@ -52,11 +52,13 @@ impl<'py> FromPyObject<'_, 'py> for Array<'py> {
 
 impl<'py> Array<'py> {
     pub fn new(object: Bound<'py, PyAny>) -> Result<Self> {
-        let is_torch = library::is_torch(&object)?;
-        if is_torch {
-            library::require_plain(&object)?;
+        if !library::is_torch(&object)? {
+            return Self::plain(object, false);
         }
-        Self::plain(object, is_torch)
+        library::require_plain(&object)?;
+        let array = Self::plain(object, true)?;
+        library::require_stored(&array)?;
+        Ok(array)
     }
 
     /// For an array whose memory is known to be all of its meaning, such as a new one.

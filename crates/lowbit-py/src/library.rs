@@ -44,6 +44,15 @@ pub fn require_plain(tensor: &Bound<PyAny>) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a tensor of PyTorch's whose storage was freed, as sharded training does to parameters between their uses.
+pub fn require_stored(array: &Array) -> Result<()> {
+    // Such a storage starts at null. Asking for its size would cost a call several times as much.
+    let offset: usize = array.object.call_method0(intern!(array.object.py(), "storage_offset"))?.extract()?;
+    let is_freed = array.address == offset.wrapping_mul(array.dtype.size()) && !array.span().is_empty();
+    require!(!is_freed, PyValueError, "the tensor's storage was freed");
+    Ok(())
+}
+
 /// Tells autograd that a tensor which it may have saved is about to change.
 pub fn note_write(Array { object, is_torch, .. }: &Array) -> PyResult<()> {
     let py = object.py();

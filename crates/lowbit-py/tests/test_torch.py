@@ -62,6 +62,15 @@ def test_a_tensor_that_is_more_than_its_memory_is_refused():
             lowbit.softmax(odd)
 
 
+@pytest.mark.parametrize("start", [0, 32])
+def test_a_tensor_whose_storage_was_freed_is_refused(start):
+    whole = torch.ones(64)
+    view = whole[start:]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage was freed"):
+        lowbit.softmax(view)
+
+
 def test_every_op_passes_opcheck(place):
     layer, r = quantized(), torch.randn
     handle, x, heads, ids = layer.weight.handle, r(3, 64), r(1, 2, 3, 16), torch.tensor([2, 0, 1])
