@@ -33,11 +33,11 @@ pub fn linear_attention(q: &Tensor, k: &Tensor, v: &Tensor, op: LinearAttention)
     })
 }
 
-/// Turns `x`, which is `[tokens, heads, d]`. `positions` is u32: each token's, or the first one's.
-pub fn rope(x: &Tensor, positions: &Tensor, op: Rope) -> Result<Tensor> {
-    produce("rope", ([x, positions], []), (x.dtype(), x.dims()), |stream, [x, positions], [], mut out| {
+/// Turns `x`, which is `[tokens, heads, d]`. `position` is u32: each token's, or the first one's.
+pub fn rope(x: &Tensor, position: &Tensor, op: Rope) -> Result<Tensor> {
+    produce("rope", ([x, position], []), (x.dtype(), x.dims()), |stream, [x, position], [], mut out| {
         lowbit::copy(stream, x, &mut out)?;
-        op.run(stream, positions, out)
+        op.run_in_place(stream, position, out)
     })
 }
 

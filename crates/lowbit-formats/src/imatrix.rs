@@ -52,6 +52,7 @@ impl Imatrix {
     }
 
     /// How many matrices, over all stacks of experts, met no activations.
+    #[doc(hidden)]
     pub fn unreached(&self) -> usize {
         self.0.values().flat_map(|entry| &entry.counts).filter(|&&count| count == 0.0).count()
     }

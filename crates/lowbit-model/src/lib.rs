@@ -53,3 +53,7 @@ pub use {
     perplexity::log_sum_exp,
     text::{decode_text, read_text},
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/runner.md")]
+struct Manual;

@@ -39,7 +39,7 @@ pub use error::{Error, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
 pub use lowbit_formats as formats;
-pub use lowbit_formats::paro::Rotation as RotationData;
+pub use lowbit_formats::paro::RotationData;
 pub use lowbit_formats::{Format, TensorData};
 pub use ops::attention::Attention;
 pub use ops::conv::Conv;

@@ -7,7 +7,7 @@
 use half::f16;
 use rayon::prelude::*;
 
-use super::{GROUP, MAX_ROUNDS, Rotation, Turn};
+use super::{GROUP, MAX_ROUNDS, RotationData, Turn};
 use crate::TensorData;
 use crate::codec::{MAX_BLOCK, vectorised};
 use crate::error::{Result, ensure};
@@ -30,7 +30,7 @@ pub(super) fn column_importance(weight: TensorData, importance: Option<&[f32]>) 
     Ok((0..k).map(mean).collect())
 }
 
-impl Rotation {
+impl RotationData {
     /// One of 8 rounds that suits all these weights, of one K. Its numbers are exact in f16.
     ///
     /// `importance` is as in [`TensorData::encode_with_importance`], for the first of them.

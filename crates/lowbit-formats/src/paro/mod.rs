@@ -1,13 +1,13 @@
 //! ParoQuant and AWQ checkpoints.
 //!
-//! A ParoQuant layer computes `y = rot(x ⊙ scales) Qᵀ`. A [`Rotation`] is the first part, and Q is a weight in `int4`,
+//! A ParoQuant layer computes `y = rot(x ⊙ scales) Qᵀ`. A [`RotationData`] is the first part, and Q is a weight in `int4`,
 //! `int5` or `mxfp4`. An AWQ layer is an `int4` weight with no rotation.
 
 mod awq;
 mod fit;
 mod rotation;
 
-pub use rotation::{Rotation, Turn};
+pub use rotation::{RotationData, Turn};
 
 use crate::error::{Error, Result, ensure};
 use crate::mxfp4::{self, Array};

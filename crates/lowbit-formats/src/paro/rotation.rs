@@ -13,7 +13,7 @@ use crate::{Format, TensorBuf, TensorData};
 
 /// A scale for each of K channels, and then rounds in each of which every channel is turned with one of its group.
 #[derive(Clone, PartialEq)]
-pub struct Rotation {
+pub struct RotationData {
     scales: Vec<f32>,
     /// `[rounds, K / 2]`, as is `turns`.
     angles: Vec<f32>,
@@ -45,7 +45,7 @@ impl Turn {
     }
 }
 
-impl Rotation {
+impl RotationData {
     /// From the arrays of a checkpoint: `channel_scales` is `[K]`, `pairs` is `[krot, K]` and `theta`, in radians,
     /// `[krot, K / 2]`. K must be a positive multiple of 128 and `krot` from 1 to 8.
     pub fn new(channel_scales: &[f32], pairs: &[i16], theta: &[f32]) -> Result<Self> {
@@ -108,7 +108,7 @@ impl Rotation {
     }
 
     /// What each of the K channels is multiplied by.
-    pub fn scales(&self) -> &[f32] {
+    pub fn channel_scales(&self) -> &[f32] {
         &self.scales
     }
 
@@ -203,8 +203,8 @@ fn turn_group(group: &mut [f32; GROUP], round: &[Turn], of: impl Fn(Turn, [f32; 
     }
 }
 
-impl fmt::Debug for Rotation {
+impl fmt::Debug for RotationData {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Rotation({} channels, {} rounds)", self.scales.len(), self.rounds(0).len())
+        write!(f, "RotationData({} channels, {} rounds)", self.scales.len(), self.rounds(0).len())
     }
 }

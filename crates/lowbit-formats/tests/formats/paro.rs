@@ -1,7 +1,7 @@
 use std::f32::consts::FRAC_PI_2;
 
 use half::f16;
-use lowbit_formats::paro::{Rotation, export_weight, read_weight, weight_tensors};
+use lowbit_formats::paro::{RotationData, export_weight, read_weight, weight_tensors};
 use lowbit_formats::safetensors::RawInfo;
 use lowbit_formats::{Format, TensorInfo, gguf};
 
@@ -90,13 +90,14 @@ fn a_quarter_turn_follows_the_scales() {
     (row[5], row[0]) = (0.5, 1.0);
     pairs.swap(0, 5);
     pairs.swap(1, 5);
-    Rotation::new(&[2.0; 128], &pairs, &[FRAC_PI_2; 64]).unwrap().apply(&mut row).unwrap();
+    RotationData::new(&[2.0; 128], &pairs, &[FRAC_PI_2; 64]).unwrap().apply(&mut row).unwrap();
     assert_eq!([row[5], row[0]].map(f32::round), [2.0, -1.0]);
 }
 
 #[test]
 fn a_rotation_that_is_none_is_refused() {
-    let new = |rounds: usize, k: usize, pairs: &[i16]| Rotation::new(&vec![1.0; k], pairs, &vec![0.0; rounds * k / 2]);
+    let new =
+        |rounds: usize, k: usize, pairs: &[i16]| RotationData::new(&vec![1.0; k], pairs, &vec![0.0; rounds * k / 2]);
     for bad in [3, 128, -1] {
         let mut pairs = in_order(2, 256);
         pairs[256 + 128 + 7] = bad;
@@ -106,7 +107,7 @@ fn a_rotation_that_is_none_is_refused() {
     assert_refused(new(0, 128, &[]), &["krot is 0"]);
     assert_refused(new(9, 128, &in_order(9, 128)), &["krot is 9"]);
     assert_refused(new(1, 128, &in_order(2, 128)), &["128 angles"]);
-    assert_refused(Rotation::new(&[1.0; 128], &in_order(1, 128), &[f32::NAN; 64]), &["theta", "NaN"]);
+    assert_refused(RotationData::new(&[1.0; 128], &in_order(1, 128), &[f32::NAN; 64]), &["theta", "NaN"]);
 }
 
 #[test]
@@ -116,7 +117,7 @@ fn a_fitted_rotation_lowers_the_error_and_survives_a_file() {
     let bytes = bytes_of(&values);
     let weight = dense("w", &[n, k], &bytes);
     for importance in [vec![1.0; k], uneven] {
-        let rotation = Rotation::fit(&[weight], Some(&importance)).unwrap();
+        let rotation = RotationData::fit(&[weight], Some(&importance)).unwrap();
         let turned = rotation.encode(weight, Format::Int4, Some(&importance)).unwrap();
         let restored = rotation.restore(turned.data()).unwrap().data().to_f32();
         let mut plain = values.clone();
@@ -129,9 +130,9 @@ fn a_fitted_rotation_lowers_the_error_and_survives_a_file() {
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         assert!((dot(&rotated, &turned.data().to_f32()) / dot(x, &restored) - 1.0).abs() < 1e-5);
 
-        let file = raw_file(&Vec::from_iter(Rotation::tensors("m.", 8, k).into_iter().zip(rotation.export())));
-        assert_eq!(Rotation::read(&file, "m.", 8, k).unwrap(), rotation);
-        assert_refused(Rotation::read(&file, "m.", 4, k), &["m.pairs", "not i16 [4, 256]"]);
+        let file = raw_file(&Vec::from_iter(RotationData::tensors("m.", 8, k).into_iter().zip(rotation.export())));
+        assert_eq!(RotationData::read(&file, "m.", 8, k).unwrap(), rotation);
+        assert_refused(RotationData::read(&file, "m.", 4, k), &["m.pairs", "not i16 [4, 256]"]);
     }
 }
 
@@ -141,14 +142,17 @@ fn zeros_can_be_fitted_and_a_nan_is_named() {
     values[200] = f32::NAN;
     let bytes = bytes_of(&values);
     let weight = dense("w", &[3, 128], &bytes);
-    assert_refused(Rotation::fit(&[weight], None).unwrap().encode(weight, Format::Int4, None), &["\"w\"", "value 200"]);
-    assert_refused(Rotation::fit(&[dense("w", &[4, 96], &bytes)], None), &["128 divides"]);
+    assert_refused(
+        RotationData::fit(&[weight], None).unwrap().encode(weight, Format::Int4, None),
+        &["\"w\"", "value 200"],
+    );
+    assert_refused(RotationData::fit(&[dense("w", &[4, 96], &bytes)], None), &["128 divides"]);
 }
 
 #[test]
 fn a_part_of_a_rotation_turns_its_channels_as_the_whole_does() {
     let pairs = Vec::from_iter((0..3 * 384).map(|at| (at * (2 * (at / 128) + 1) % 128) as i16));
-    let (whole, mut row) = (Rotation::new(&weights(1, 384), &pairs, &weights(3, 192)).unwrap(), weights(2, 192));
+    let (whole, mut row) = (RotationData::new(&weights(1, 384), &pairs, &weights(3, 192)).unwrap(), weights(2, 192));
     let mut part = row[128..].to_vec();
     whole.part(128..384).unwrap().apply(&mut part).unwrap();
     whole.apply(&mut row).unwrap();

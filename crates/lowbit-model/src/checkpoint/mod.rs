@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use lowbit_formats::gguf::{self, Metadata};
-use lowbit_formats::paro::Rotation;
+use lowbit_formats::paro::RotationData;
 use lowbit_formats::{Format, TensorBuf, TensorData, TensorInfo, safetensors};
 
 use self::layout::Layout;
@@ -251,7 +251,7 @@ impl Checkpoint {
     }
 
     /// The tensor as it is stored, and the rotation that it expects.
-    pub(crate) fn read_stored<'a>(&'a self, entry: &'a Entry) -> Result<(Bytes<'a>, Option<Rotation>)> {
+    pub(crate) fn read_stored<'a>(&'a self, entry: &'a Entry) -> Result<(Bytes<'a>, Option<RotationData>)> {
         let Entry { slot, format, rotated, .. } = entry;
         let (bytes, rotation) = match &self.source {
             Source::Folder { weights, .. } if entry.is_modules => {

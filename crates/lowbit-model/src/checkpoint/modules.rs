@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lowbit_formats::paro::{self, Rotation};
+use lowbit_formats::paro::{self, RotationData};
 use lowbit_formats::{Format, safetensors};
 
 use super::Entry;
@@ -71,7 +71,7 @@ pub(super) fn find(
     let rotated = rounds.map(|rounds| Rotated { prefix: format!("{front}{}", slot.rotation_prefix()), rounds });
     if let Some(rotated) = &rotated {
         rotated.read(file, slot)?;
-        keys.extend(Rotation::tensors(&slot.rotation_prefix(), 0, 0).map(|tensor| tensor.name));
+        keys.extend(RotationData::tensors(&slot.rotation_prefix(), 0, 0).map(|tensor| tensor.name));
     }
     Ok(Some((Entry { slot: slot.clone(), format, stored_names, is_modules: true, rotated }, keys)))
 }
@@ -89,7 +89,7 @@ pub(super) fn read(file: &safetensors::File, Entry { slot, format, stored_names,
 }
 
 impl Rotated {
-    pub(super) fn read(&self, file: &safetensors::File, slot: &Slot) -> Result<Rotation> {
-        Rotation::read(file, &self.prefix, self.rounds, slot.matrix()[1]).map_err(Error::from)
+    pub(super) fn read(&self, file: &safetensors::File, slot: &Slot) -> Result<RotationData> {
+        RotationData::read(file, &self.prefix, self.rounds, slot.matrix()[1]).map_err(Error::from)
     }
 }

@@ -154,6 +154,7 @@ impl Config {
     }
 
     /// Refuses a sequence of more tokens than the model has positions.
+    #[doc(hidden)]
     pub fn require_room(&self, tokens: usize) -> Result<()> {
         if tokens <= self.context { Ok(()) } else { Err(Error::ContextExceeded { tokens, context: self.context }) }
     }

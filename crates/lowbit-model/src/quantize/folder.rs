@@ -6,7 +6,7 @@ use std::path::Path;
 
 use lowbit_formats::TensorData;
 use lowbit_formats::imatrix::Imatrix;
-use lowbit_formats::paro::{self, Rotation};
+use lowbit_formats::paro::{self, RotationData};
 use lowbit_formats::safetensors::{self, RawInfo};
 use serde_json::Value;
 
@@ -97,7 +97,9 @@ impl<'a> Job<'a> {
                     tensors.extend(paro::weight_tensors(&format!("{front}{module}"), format, slot.matrix())?);
                 }
                 let (prefix, k) = (format!("{front}{}", slot.rotation_prefix()), slot.matrix()[1]);
-                tensors.extend(self.scheme.rounds.into_iter().flat_map(|rounds| Rotation::tensors(&prefix, rounds, k)));
+                tensors.extend(
+                    self.scheme.rounds.into_iter().flat_map(|rounds| RotationData::tensors(&prefix, rounds, k)),
+                );
             }
             Ok(Piece { entries: entries.into(), is_quantized: !format.is_dense(), tensors })
         };
@@ -126,7 +128,7 @@ impl<'a> Job<'a> {
                 arrays.extend(paro::export_weight(TensorData::new(&slot.name, format, &slot.matrix(), matrix)?)?);
             }
         }
-        Ok(arrays.into_iter().chain(rotation.iter().flat_map(Rotation::export)).collect())
+        Ok(arrays.into_iter().chain(rotation.iter().flat_map(RotationData::export)).collect())
     }
 
     /// The model's own, with the layers that are kept and the way that they are stored.

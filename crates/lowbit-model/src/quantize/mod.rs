@@ -6,7 +6,7 @@ mod recipe;
 use std::path::Path;
 
 use lowbit_formats::imatrix::Imatrix;
-use lowbit_formats::paro::Rotation;
+use lowbit_formats::paro::RotationData;
 use lowbit_formats::{Format, TensorInfo, gguf};
 pub use recipe::Recipe;
 
@@ -146,9 +146,9 @@ pub(crate) fn encode_rotated<'a>(
     entries: &[&'a Entry],
     format: Format,
     importance: Option<&[f32]>,
-) -> Result<(Vec<Bytes<'a>>, Rotation)> {
+) -> Result<(Vec<Bytes<'a>>, RotationData)> {
     let plain = entries.iter().map(|entry| checkpoint.read(entry)).collect::<Result<Vec<_>>>()?;
-    let rotation = Rotation::fit(&plain.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?, importance)?;
+    let rotation = RotationData::fit(&plain.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?, importance)?;
     let encode = |plain: &Bytes<'a>| Ok(plain.replaced(rotation.encode(plain.data()?, format, importance)?));
     Ok((plain.iter().map(encode).collect::<Result<_>>()?, rotation))
 }

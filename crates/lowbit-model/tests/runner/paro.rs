@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use lowbit::Activations;
-use lowbit_formats::paro::{Rotation, read_weight};
+use lowbit_formats::paro::{RotationData, read_weight};
 use lowbit_formats::{Format, safetensors};
 use lowbit_model::{Checkpoint, LoadOptions, QuantizeOptions, quantize};
 use serde_json::{Value, json};
@@ -34,7 +34,7 @@ fn restore(tiny: &mut Tiny, folder: &Path, format: Format) {
     let dense = |module: &str, prefix: &str, shape: [usize; 2]| {
         let stored = read_weight(&file, module, format, shape).unwrap();
         let rotation =
-            file.contains(&format!("{prefix}pairs")).then(|| Rotation::read(&file, prefix, 8, shape[1]).unwrap());
+            file.contains(&format!("{prefix}pairs")).then(|| RotationData::read(&file, prefix, 8, shape[1]).unwrap());
         rotation.map_or(stored.clone(), |rotation| rotation.restore(stored.data()).unwrap()).data().to_f32()
     };
     let expert = |layer: &str, index: &str, part: &str, shape| {

@@ -174,7 +174,7 @@ pub fn rope<'py>(
     let op = with(with(op, rotary_dim, Rope::rotary_dim), factors.as_ref().map(Operand::view), Rope::factors);
     call.produce(Kind::Same, &x.shape, |stream, mut out| {
         lowbit::copy(stream, input.view(), &mut out)?;
-        op.run(stream, placed.position(), out)
+        op.run_in_place(stream, placed.position(), out)
     })
 }
 

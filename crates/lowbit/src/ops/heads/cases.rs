@@ -101,7 +101,7 @@ fn check_rope(
     let rope = partial.map_or(rope, |channels| rope.rotary_dim(channels).factors(tensor.view()));
     let got = trial.twice((dtype, &shape, placement), |mut x| {
         crate::copy(stream, &Tensor::from_slice(stream, &values, shape)?, &mut x)?;
-        rope.run(stream, positions.position()?, &mut x)
+        rope.run_in_place(stream, positions.position()?, &mut x)
     })?;
     trial.close(&got, &turned(&widened(&values), d, &positions.values, pairing, &factors), bound(&[dtype]));
     Ok(())
@@ -136,16 +136,16 @@ fn rope_refusals(trial: &mut Trial) -> Result<()> {
     let (stream, rope) = (trial.stream, Rope::new(BASE));
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
     let (mut x, three) = (zeros(DType::F32, &[2, 1, 8])?, zeros(DType::F32, &[3])?);
-    trial.refused(rope.run(stream, 0, &mut zeros(DType::F32, &[2, 8])?), "not [tokens, heads, d]");
-    trial.refused(rope.run(stream, 0, &mut zeros(DType::U32, &[2, 1, 8])?), "x is u32");
-    trial.refused(rope.run(stream, usize::MAX, &mut x), "do not fit");
-    trial.refused(rope.run(stream, &three, &mut x), "the position is f32");
-    trial.refused(rope.run(stream, &zeros(DType::U32, &[3])?, &mut x), "not one value or [2]");
-    trial.refused(rope.rotary_dim(10).run(stream, 0, &mut x), "rotary dimension is 10");
-    trial.refused(rope.rotary_dim(3).run(stream, 0, &mut x), "rotary dimension is 3");
-    trial.refused(rope.factors(&three).run(stream, 0, &mut x), "there are 4 pairs");
-    trial.refused(Rope::new(f32::NAN).run(stream, 0, &mut x), "the base is NaN");
-    trial.refuses_the_host(&[1], |position| rope.run(stream, position, &mut x))
+    trial.refused(rope.run_in_place(stream, 0, &mut zeros(DType::F32, &[2, 8])?), "not [tokens, heads, d]");
+    trial.refused(rope.run_in_place(stream, 0, &mut zeros(DType::U32, &[2, 1, 8])?), "x is u32");
+    trial.refused(rope.run_in_place(stream, usize::MAX, &mut x), "do not fit");
+    trial.refused(rope.run_in_place(stream, &three, &mut x), "the position is f32");
+    trial.refused(rope.run_in_place(stream, &zeros(DType::U32, &[3])?, &mut x), "not one value or [2]");
+    trial.refused(rope.rotary_dim(10).run_in_place(stream, 0, &mut x), "rotary dimension is 10");
+    trial.refused(rope.rotary_dim(3).run_in_place(stream, 0, &mut x), "rotary dimension is 3");
+    trial.refused(rope.factors(&three).run_in_place(stream, 0, &mut x), "there are 4 pairs");
+    trial.refused(Rope::new(f32::NAN).run_in_place(stream, 0, &mut x), "the base is NaN");
+    trial.refuses_the_host(&[1], |position| rope.run_in_place(stream, position, &mut x))
 }
 
 /// Two caches of `[capacity, heads, d]`, and what they should hold.

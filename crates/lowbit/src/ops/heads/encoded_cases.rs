@@ -61,7 +61,7 @@ fn blocks(trial: &mut Trial, dtype: DType) -> Result<()> {
 
         // Keys are encoded after they have been turned, with no rounding between.
         let (rope, mut turned) = (Rope::new(100.0), Tensor::from_slice(stream, &values, shape)?);
-        rope.run(stream, 0, &mut turned)?;
+        rope.run_in_place(stream, 0, &mut turned)?;
         let turned = written(trial, dtype, d, &turned.view().to_vec(stream)?)?;
         let (mut keys, mut cached) = (trial.output(dtype, &shape, placement)?, trial.output(dtype, &shape, placement)?);
         CacheWrite::new(0).rope(rope).run(stream, (x.view(), x.view()), (keys.view_mut(), cached.view_mut()))?;

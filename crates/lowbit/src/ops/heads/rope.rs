@@ -26,7 +26,7 @@ pub enum Pairing {
 /// # use lowbit::{Device, Rope, Tensor};
 /// # let stream = Device::cpu().stream()?;
 /// let mut x = Tensor::from_slice(&stream, &[1f32, 0.0], [1, 1, 2])?;
-/// Rope::new(10_000.0).run(&stream, 3, &mut x)?;
+/// Rope::new(10_000.0).run_in_place(&stream, 3, &mut x)?;
 /// assert!((x.view().to_vec::<f32>(&stream)?[1] - 3f32.sin()).abs() < 1e-6);
 /// # Ok::<(), lowbit::Error>(())
 /// ```
@@ -59,10 +59,15 @@ impl<'a> Rope<'a> {
         Self { factors: Some(factors.into()), ..self }
     }
 
-    /// Turns `x`, which is `[tokens, heads, d]` of f32, f16 or bf16, in place.
+    /// Turns `x`, which is `[tokens, heads, d]` of f32, f16 or bf16.
     ///
     /// `position` is the first token's, or a tensor of shape `[tokens]` with each token's. Positions are below 2³².
-    pub fn run<'b>(&self, stream: &Stream, position: impl Into<Position<'b>>, x: impl Into<ViewMut<'b>>) -> Result<()> {
+    pub fn run_in_place<'b>(
+        &self,
+        stream: &Stream,
+        position: impl Into<Position<'b>>,
+        x: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
         const OP: &str = "rope";
         let (out, position) = (x.into(), position.into());
         let [tokens, heads, d] = dimensions(OP, stream, "x", out.view())?;

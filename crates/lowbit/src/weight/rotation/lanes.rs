@@ -62,7 +62,7 @@ pub(super) fn table(data: &RotationData, group: usize) -> Vec<u32> {
         (results, first_route) = (earlier, route(&earlier, &operands, 0));
     }
     programs.push(program(&stages[0], &in_order, &results, first_route, &mut signs));
-    let scales = data.scales()[group * GROUP..].iter().zip(signs).map(|(scale, sign)| (scale * sign).to_bits());
+    let scales = data.channel_scales()[group * GROUP..].iter().zip(signs).map(|(scale, sign)| (scale * sign).to_bits());
     scales.chain(programs.into_iter().rev().flatten()).collect()
 }
 

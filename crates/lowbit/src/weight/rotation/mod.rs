@@ -41,7 +41,7 @@ enum Form {
 impl Rotation {
     /// Lays it out for the stream's device. When this returns, any stream may use it.
     pub fn load(stream: &Stream, data: &RotationData) -> Result<Self> {
-        let (columns, rounds) = (data.scales().len(), data.rounds(0).len());
+        let (columns, rounds) = (data.channel_scales().len(), data.rounds(0).len());
         let form = match &stream.queue {
             Queue::Cpu(_) => Form::Cpu(data.clone()),
             Queue::Gpu(queue) => {

@@ -54,8 +54,8 @@ impl Stage<'_> {
 /// Lanes are tokens, since any two channels of a group may be a pair.
 #[inline(always)]
 fn rotate(rotation: &RotationData, rows: &mut [f32]) {
-    let (k, mut channels) = (rotation.scales().len(), [[0.0; TOKENS]; GROUP]);
-    for (group, scales) in rotation.scales().as_chunks::<GROUP>().0.iter().enumerate() {
+    let (k, mut channels) = (rotation.channel_scales().len(), [[0.0; TOKENS]; GROUP]);
+    for (group, scales) in rotation.channel_scales().as_chunks::<GROUP>().0.iter().enumerate() {
         for (token, row) in (0..TOKENS).zip(rows.chunks(k)) {
             let values = row[group * GROUP..][..GROUP].iter().zip(scales);
             channels.iter_mut().zip(values).for_each(|(lanes, (value, scale))| lanes[token] = value * scale);
