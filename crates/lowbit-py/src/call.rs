@@ -77,8 +77,7 @@ impl<'a, 'py> Call<'a, 'py> {
     /// Integers of any type, as u32. A negative one becomes 2³¹ or more.
     pub fn indices(&mut self, name: &'static str, array: &'a Array<'py>) -> Result<Operand> {
         let (op, dtype) = (self.op, array.dtype);
-        let is_integer = matches!(dtype, DType::U8 | DType::U32 | DType::I16 | DType::I32 | DType::I64);
-        require!(is_integer, PyTypeError, "{op}: {name} must be integers, not {dtype}");
+        require!(dtype.is_integer(), PyTypeError, "{op}: {name} must be integers, not {dtype}");
         require!(!array.is_boolean, PyTypeError, "{op}: {name} must be integers, not booleans");
         self.claim(name, array, false)?;
         if dtype.size() == size_of::<u32>() {

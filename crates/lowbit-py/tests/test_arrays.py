@@ -67,6 +67,13 @@ def test_bad_arrays_name_their_cause(weight):
             call()
 
 
+def test_a_result_outlives_the_next_call_of_its_shape(weight, rng):
+    x = rng.standard_normal((7, 64), np.float32)
+    first = lowbit.linear(x, weight)
+    kept, second = first.copy(), lowbit.linear(-x, weight)
+    assert np.array_equal(first, kept) and not np.array_equal(first, second)
+
+
 def test_threads_get_their_own_results(weight, rng):
     inputs = list(rng.standard_normal((64, 7, 64), np.float32))
     with ThreadPoolExecutor(8) as pool:

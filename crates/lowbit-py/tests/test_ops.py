@@ -44,6 +44,9 @@ def test_a_rotation_comes_before_the_product(device, normal, error):
         lowbit.Rotation(scales, np.arange(128, dtype=np.int16)[None], theta.T)
     turned = ((x * scales).view("c8") * np.exp(-1j * theta.astype(float))).view(float)
     assert error(lowbit.linear(x, weight, None, "native", rotation=rotation), turned @ weight.dequantize().T) < 5e-3
+    experts = lowbit.Experts.from_blocks(weight.to_blocks(), weight.format, (1, *weight.shape), device)
+    y = lowbit.expert_linear(x, experts, np.zeros((len(x), 1), np.int32), activations="native", rotation=rotation)
+    assert error(y[:, 0], turned @ weight.dequantize().T) < 5e-3
 
 
 @pytest.mark.parametrize(("rule", "scale", "code"), [("rounded", 128, 6), ("floor", 127, 7)])

@@ -117,6 +117,12 @@ def test_casts_and_concat(draw):
         torch.testing.assert_close(ops.concat(parts, dim), torch.cat(parts, dim), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_sum_of_narrow_integers_does_not_wrap():
+    for dtype in (torch.bool, torch.uint8, torch.int16):
+        total = ops.reduce("sum", torch.ones(70_000, dtype=dtype))
+        assert (total.dtype, total.item()) == (torch.int64, 70_000)
+
+
 def test_reductions_and_sorts(draw):
     for _ in ROUNDS:
         x = draw.tensor(draw.shape(1), draw.choice(REALS + INTEGERS))

@@ -73,7 +73,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(start):
 
 def test_every_op_passes_opcheck(place):
     layer, r = quantized(), torch.randn
-    handle, x, heads, ids = layer.weight.handle, r(3, 64), r(1, 2, 3, 16), torch.tensor([2, 0, 1])
+    handle, x, heads, ids = layer.weight._handle, r(3, 64), r(1, 2, 3, 16), torch.tensor([2, 0, 1])
     packed = layer.weight.packed
     experts = lowbit.Experts.from_blocks(packed.to_blocks(), "q4_0", (4, 10, 64), x.device)
     experts = lt.QuantExperts(experts, activations="native")
@@ -81,7 +81,7 @@ def test_every_op_passes_opcheck(place):
     got = torch.compile(experts, fullgraph=True, backend="eager")(x, ids[:, None])
     torch.testing.assert_close(got, want, atol=2e-2, rtol=0)
     samples = {
-        "expert_linear": (x, experts.handle, 10, ids[:, None], "native"),
+        "expert_linear": (x, experts._handle, 10, ids[:, None], "native"),
         "fat_relu": (x, x),
         "mxfp4_encode": (x,),
         "linear": (r(2, 3, 64, requires_grad=True), handle, 40, layer.bias, "native", torch.float32),
@@ -167,7 +167,7 @@ def test_a_layer_is_saved_as_blocks(place):
     torch.save(layer, file := io.BytesIO())
     reloaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
     for same in (other, copy.deepcopy(layer), reloaded.to(place), copy.deepcopy(layer).cpu().to(place)):
-        assert torch.equal(same(x), layer(x)) and same.weight.handle != layer.weight.handle
+        assert torch.equal(same(x), layer(x)) and same.weight._handle != layer.weight._handle
     with pytest.raises(RuntimeError, match="weight.blocks: .*40 rows"):
         other.load_state_dict(state | {"weight.blocks": state["weight.blocks"].reshape(80, 22)})
     with pytest.raises(RuntimeError, match="Missing.*weight.format"):
@@ -223,6 +223,12 @@ def test_quantize_model_fits_each_layer_and_fails_whole():
     lt.quantize_model(model, "q4_k", skip="3")
     formats = [layer.weight.packed.format if isinstance(layer, lt.QuantLinear) else None for layer in model]
     assert formats == ["q4_k", "q8_0", None, None, None]
+
+
+def test_quantize_model_keeps_a_nested_output_layer():
+    inner = torch.nn.ModuleDict({name: torch.nn.Linear(32, 8) for name in ("up", "lm_head")})
+    lt.quantize_model(torch.nn.ModuleDict({"language_model": inner}), "q8_0")
+    assert [type(layer) for layer in inner.values()] == [lt.QuantLinear, torch.nn.Linear]
 
 
 @needs_card

@@ -1,6 +1,7 @@
 """The general tensor ops, with PyTorch's meaning, on any type of number and any strides.
 
-An op runs where its first array is. Nothing is promoted: a result has that array's type, unless `dtype` names another.
+An op runs where its first array is. Nothing is promoted: a result has that array's type, unless `dtype` names another
+or the function says otherwise.
 """
 
 from lowbit._native import (

@@ -61,8 +61,8 @@ pub fn unary<'py>(name: &str, x: Array<'py>, alpha: Option<f64>, beta: Option<f6
     call.produce(kind_of(&x, &dtype), &x.shape, |stream, out| op.run(stream, input.view(), out))
 }
 
-/// The function of this name of each pair of elements, with broadcasting. `axpy` is `a + alpha * b`, and a comparison
-/// gives uint8 by default.
+/// The function of this name of each pair of elements, with broadcasting. `axpy` is `a + alpha * b`, `div` into
+/// integers rounds towards zero, and a comparison gives uint8 by default.
 #[pyfunction]
 #[pyo3(signature = (name, a, b, *, alpha = None, dtype = None))]
 pub fn binary<'py>(name: &str, a: Array<'py>, b: Array<'py>, alpha: Option<f64>, dtype: Type<'py>) -> Returned<'py> {
@@ -109,7 +109,8 @@ pub fn concat<'py>(parts: Vec<Array<'py>>, dim: isize, dtype: Type<'py>) -> Retu
     })
 }
 
-/// The reduction of this name over `dims`, or over all. `argmin` and `argmax` give int64 by default.
+/// The reduction of this name over `dims`, or over all. By default `argmin`, `argmax` and a sum of integers give
+/// int64.
 #[pyfunction]
 #[pyo3(signature = (name, x, dims = None, *, dtype = None))]
 pub fn reduce<'py>(name: &str, x: Array<'py>, dims: Option<Vec<isize>>, dtype: Type<'py>) -> Returned<'py> {
@@ -121,9 +122,9 @@ pub fn reduce<'py>(name: &str, x: Array<'py>, dims: Option<Vec<isize>>, dtype: T
     let dims = dims.unwrap_or_else(|| (0..x.shape.len() as isize).collect());
     let dims = dims.into_iter().map(|dim| dimension("reduce", &x, dim)).collect::<Result<Vec<_>>>()?;
     let shape = Vec::from_iter((0..x.shape.len()).filter(|dim| !dims.contains(dim)).map(|dim| x.shape[dim]));
-    let places = dtype.is_none() && matches!(op, ArgMin | ArgMax);
+    let is_wide = dtype.is_none() && (matches!(op, ArgMin | ArgMax) || op == Sum && x.dtype.is_integer());
     let (mut call, kind) =
-        (Call::new("reduce", &x, None)?, if places { Kind::Fixed(DType::I64) } else { kind_of(&x, &dtype) });
+        (Call::new("reduce", &x, None)?, if is_wide { Kind::Fixed(DType::I64) } else { kind_of(&x, &dtype) });
     let input = call.input("x", &x)?;
     call.produce(kind, &shape, |stream, out| op.run(stream, input.view(), dims, out))
 }

@@ -82,21 +82,22 @@ pub fn route<'py>(
 }
 
 /// Each token times each of its experts: `[tokens, k, N]`. `ids` is `[tokens, k]`, and `x` is `[tokens, K]` or
-/// `[tokens, k, K]`.
+/// `[tokens, k, K]`. `activations` and `rotation` are as in `linear`.
 #[pyfunction]
-#[pyo3(signature = (x, experts, ids, *, activations = Named(Activations::Auto)))]
+#[pyo3(signature = (x, experts, ids, *, activations = Named(Activations::Auto), rotation = None))]
 pub fn expert_linear<'py>(
     x: Array<'py>,
     experts: &Experts,
     ids: Array<'py>,
     activations: Named<Activations>,
+    rotation: Option<&Rotation>,
 ) -> Returned<'py> {
     let mut call = Call::new("expert_linear", &x, Some(experts.0.device()))?;
     let (input, choice) = (call.rows("x", &x)?, call.indices("ids", &ids)?);
-    let (op, shape) = (ExpertLinear::new(&experts.0), [&ids.shape[..], &[experts.0.rows()]].concat());
-    call.produce(Kind::Same, &shape, |stream, y| {
-        op.activations(activations.0).run(stream, input.view(), choice.view(), y)
-    })
+    let op = ExpertLinear::new(&experts.0).activations(activations.0);
+    let op = with(op, rotation.map(|rotation| &rotation.0), ExpertLinear::rotation);
+    let shape = [&ids.shape[..], &[experts.0.rows()]].concat();
+    call.produce(Kind::Same, &shape, |stream, y| op.run(stream, input.view(), choice.view(), y))
 }
 
 /// The sum of each token's `outputs`, `[tokens, k, N]`, times its `weights`, `[tokens, k]`.

@@ -87,7 +87,8 @@ impl DType {
         Self::FLOATS.contains(&self)
     }
 
-    pub(crate) fn is_integer(self) -> bool {
+    /// Whether its values are whole numbers.
+    pub fn is_integer(self) -> bool {
         matches!(self, Self::U8 | Self::U32 | Self::I16 | Self::I32 | Self::I64)
     }
 

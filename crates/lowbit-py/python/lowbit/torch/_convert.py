@@ -17,14 +17,14 @@ def quantize_model(
     format: str,
     *,
     fallback: str = "q8_0",
-    skip: Iterable[str] = ("lm_head",),
+    skip: Iterable[str] = ("lm_head", "*.lm_head"),
     activations: str = "auto",
 ) -> _Model:
     """Replaces each `nn.Linear` and each `Conv1D` of `transformers` with a `QuantLinear`, and returns the model.
 
     A layer whose inputs are no whole number of the format's blocks takes `fallback`, or failing that stays as it is.
-    So do those that have forward hooks, and those whose names match a pattern of `skip`. If one layer cannot be encoded,
-    none is replaced.
+    So do those that have forward hooks, and those whose full dotted names match a glob of `skip`. If one layer cannot be
+    encoded, none is replaced.
     """
     blocks = [(name, block_len(name)) for name in (format, fallback)]
     patterns = [skip] if isinstance(skip, str) else list(skip)

@@ -32,4 +32,4 @@ class QuantExperts(Held[lowbit.Experts]):
         return lowbit.Experts.from_blocks(blocks[0], format, self.shape, device, up=blocks[1] if self.gated else None)
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        return _expert_linear(x, self.handle, self.shape[1], ids, self.activations)
+        return _expert_linear(x, self._handle, self.shape[1], ids, self.activations)

@@ -51,7 +51,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.weight.packed is not ctx.packed:
         raise RuntimeError("a quantized weight was replaced between the forward and the backward pass")
     (rows, columns), (x_dtype, bias_dtype) = ctx.weight.shape, ctx.dtypes
-    for_x = _linear_backward(grad, ctx.weight.handle, columns).to(x_dtype) if ctx.needs_input_grad[0] else None
+    for_x = _linear_backward(grad, ctx.weight._handle, columns).to(x_dtype) if ctx.needs_input_grad[0] else None
     for_bias = grad.sum_to_size(rows).to(bias_dtype, copy=True) if ctx.needs_input_grad[3] else None
     return for_x, None, None, for_bias, None, None
 
@@ -84,7 +84,7 @@ def linear(
         or torch._C._is_tracing()
     )
     if is_recorded:
-        return _linear(x, weight.handle, weight.shape[0], bias, activations, dtype or x.dtype)
+        return _linear(x, weight._handle, weight.shape[0], bias, activations, dtype or x.dtype)
     # The dispatcher would take several times as long as the call, and even a keyword has to be parsed.
     if dtype is None:
         return lowbit.linear(x, weight.packed, bias, activations)
@@ -146,4 +146,4 @@ class QuantEmbedding(nn.Module):
         self.num_embeddings, self.embedding_dim = self.weight.shape
 
     def forward(self, ids: Tensor) -> Tensor:
-        return _embedding(ids, self.weight.handle, self.embedding_dim, self.weight.dtype)
+        return _embedding(ids, self.weight._handle, self.embedding_dim, self.weight.dtype)

@@ -115,6 +115,7 @@ def combine(outputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """Writes `k` and `v` into the caches, as `lowbit.cache_write` does."""
     _require_untracked("cache_write", k, v, k_cache, v_cache)
     _cache_write(k, v, k_cache, v_cache, slots)
 

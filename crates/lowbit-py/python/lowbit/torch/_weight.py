@@ -60,14 +60,14 @@ class Held(nn.Module, Generic[_Packed]):
     Its state is `blocks`, the on-disk bytes with a row for each output, and `format`, that name in ASCII.
     """
 
-    marker: torch.Tensor
+    _marker: torch.Tensor
     packed: _Packed
 
     def __init__(self, packed: _Packed, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.shape = torch.Size(packed.shape)
         # It follows `.to()`, and so tells the device and the type of the model around it.
-        self.register_buffer("marker", torch.empty(0, dtype=dtype, device=torch_device(packed.device)), False)
+        self.register_buffer("_marker", torch.empty(0, dtype=dtype, device=torch_device(packed.device)), False)
         self._adopt(packed)
 
     def _pack(self, blocks: Any, format: str, device: str) -> _Packed:
@@ -75,25 +75,25 @@ class Held(nn.Module, Generic[_Packed]):
         raise NotImplementedError
 
     def _adopt(self, packed: _Packed) -> None:
-        self.packed, self.handle = packed, WEIGHTS.add(self)
+        self.packed, self._handle = packed, WEIGHTS.add(self)
 
     @property
     def device(self) -> torch.device:
-        return self.marker.device
+        return self._marker.device
 
     @property
     def dtype(self) -> torch.dtype:
         """The float type that the model computes in."""
-        return self.marker.dtype
+        return self._marker.dtype
 
     def extra_repr(self) -> str:
         return f"{self.packed.format}, {list(self.shape)}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        marker = fn(self.marker)
+        marker = fn(self._marker)
         if marker.device != self.device:
             self.packed = self._pack(self.packed.to_blocks(), self.packed.format, device_name(marker.device))
-        self.marker = marker
+        self._marker = marker
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
