@@ -1,9 +1,13 @@
 //! A decoding step under the loads of a server: many threads, a graph that is replayed for long, and a full card.
+//! And tensors of more than 2³¹ elements, which are too large for the conformance suite.
 
 use std::sync::Barrier;
 use std::{fs, thread};
 
-use lowbit::{Attention, DType, Device, Error, Format, Linear, Result, RmsNorm, Stream, Tensor, Weight, argmax};
+use lowbit::{
+    Attention, DType, Device, Embedding, Error, ExpertLinear, Experts, Format, Linear, Parameter, Result, RmsNorm, Sgd,
+    Stream, Tensor, TensorData, View, Weight, argmax,
+};
 
 const HEADS: usize = 16;
 const HEAD: usize = 64;
@@ -134,6 +138,48 @@ fn work_goes_on_when_the_card_was_full(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Only the last rows are not zeros, and they lie past 2³² bytes.
+fn huge_weights_keep_their_last_rows(stream: &Stream) -> Result<()> {
+    let [count, n, k] = [1000, 512, 8192];
+    let tail = Weight::quantize(stream, &noise(n * k, 0.02), [n, k], Format::Q8_0)?;
+    let (tail_blocks, rows) = (tail.to_blocks(stream)?, count * n);
+    let mut blocks = vec![0; count * tail_blocks.len()];
+    blocks[(count - 1) * tail_blocks.len()..].copy_from_slice(&tail_blocks);
+    let weight = Weight::load(stream, TensorData::new("huge", Format::Q8_0, &[rows, k], &blocks)?)?;
+    let experts = Experts::load(stream, TensorData::new("huge", Format::Q8_0, &[count, n, k], &blocks)?)?;
+    let floats = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
+    let agree = |got: View, want: &Tensor| -> Result<()> {
+        let (got, want) = (got.to_f32_vec(stream)?, want.view().to_f32_vec(stream)?);
+        let distance: f32 = got.iter().zip(&want).map(|(got, want)| (got - want).powi(2)).sum();
+        assert!((distance / want.iter().map(|want| want * want).sum::<f32>()).sqrt() < 5e-3);
+        Ok(())
+    };
+    for m in [1, 24, 300] {
+        let x = Tensor::from_f32(stream, DType::Bf16, &noise(m * k, 1.0), [m, k])?;
+        let (mut want, mut y, mut routed) = (floats(&[m, n])?, floats(&[m, rows])?, floats(&[m, 1, n])?);
+        Linear::new(&tail).run(stream, &x, &mut want)?;
+        Linear::new(&weight).run(stream, &x, &mut y)?;
+        agree(y.view().narrow(1, rows - n..rows)?, &want)?;
+        let ids = Tensor::from_slice(stream, &vec![count as u32 - 1; m], [m, 1])?;
+        ExpertLinear::new(&experts).run(stream, &x, &ids, &mut routed)?;
+        agree(routed.view(), &want)?;
+    }
+    let (mut want, mut found) = (floats(&[n, k])?, floats(&[n, k])?);
+    tail.dequantize(stream, &mut want)?;
+    let ids = Tensor::from_slice(stream, &Vec::from_iter((rows - n) as u32..rows as u32), [n])?;
+    Embedding::new(&weight).run(stream, &ids, &mut found)?;
+    agree(found.view(), &want)
+}
+
+fn a_step_reaches_the_end_of_a_huge_parameter(stream: &Stream) -> Result<()> {
+    let (len, zeros) = ((1 << 32) + 3, |len| Tensor::zeros(stream, DType::Bf16, [len]));
+    let (mut gradient, mut weights) = (zeros(len)?, zeros(len)?);
+    gradient.view_mut().narrow(0, len - 4..len)?.copy_from_f32(stream, &[2.0, 4.0, 6.0, 8.0])?;
+    Sgd::new(0.5).run(stream, [Parameter::new(&gradient, &mut weights)])?;
+    assert_eq!(weights.view().narrow(0, len - 4..len)?.to_f32_vec(stream)?, [-1.0, -2.0, -3.0, -4.0]);
+    Ok(())
+}
+
 #[test]
 fn eight_threads_on_the_cpu() -> Result<()> {
     eight_threads_agree_with_one(&Device::cpu(), 2)
@@ -146,5 +192,7 @@ fn on_a_card() -> Result<()> {
     let [card, .., _cpu] = &Device::all()?[..] else { panic!("there is no card") };
     eight_threads_agree_with_one(card, 500)?;
     replays_keep_their_bits_and_their_memory(card)?;
+    huge_weights_keep_their_last_rows(&card.stream()?)?;
+    a_step_reaches_the_end_of_a_huge_parameter(&card.stream()?)?;
     work_goes_on_when_the_card_was_full(card)
 }

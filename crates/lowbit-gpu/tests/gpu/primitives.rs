@@ -336,6 +336,19 @@ fn fp8_is_read_in_the_cards_own_dialect(gpu: &Gpu) {
     codes[0] = nan;
     let sums = tile(gpu, Element::Fp8, false, &codes);
     assert!(sums[..16].iter().all(|sum| sum.is_nan()) && sums[16..] == expected[16..]);
+
+    // Each code alone in a line, against lines that start with 0x38.
+    for first in (0..=255).step_by(16) {
+        codes.fill(0);
+        (0..32).for_each(|line| codes[64 * line] = if line < 16 { first + line as u8 } else { 0x38 });
+        for (code, &sum) in (first..=255).zip(tile(gpu, Element::Fp8, false, &codes).iter().step_by(16)) {
+            let (exponent, fraction) = (u32::from(code >> 3 & 15), u32::from(code & 7));
+            let magnitude = if exponent == 0 { fraction } else { (8 + fraction) << (exponent - 1) } as f32 / 512.0;
+            let value = if code < 0x80 { magnitude } else { -magnitude } * scale;
+            let is_nan = code == nan || (nan, code) == (0x7F, 0xFF);
+            assert!(if is_nan { sum.is_nan() } else { sum == 1.0 + value * scale }, "{code:#x} gave {sum}");
+        }
+    }
 }
 
 fn mxfp4_is_rounded_and_scaled(gpu: &Gpu) {

@@ -13,7 +13,7 @@ mod trial;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub(crate) use array::{Array, INTEGERS, Lie, NUMBERS, REALS, held, indices};
-pub(crate) use far::Far;
+pub(crate) use far::{Far, far};
 pub(crate) use fenced::{Fenced, Placement};
 pub(crate) use random::{Random, round_all, round_to};
 pub use survey::kernels;

@@ -1,12 +1,13 @@
 use DType::{Bf16, F16, F32};
 
-use crate::check::{Case, Lie, Needs, REALS, Random, Trial, indices, sweep};
+use crate::check::{Case, Lie, Needs, REALS, Random, Trial, far, indices, sweep};
 use crate::{Conv, DType, Result, Tensor};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("conv/layers", layers),
         sweep("conv", 3, anything),
+        far("conv", far_offsets),
         Case::new("conv/refusals", refusals),
         Case::new("conv/large", large).needs(Needs::Hardware),
     ];
@@ -206,4 +207,12 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(Conv::new().run(stream, &x, &zeros(&[2, 2, 3])?, &mut out), "the weight is [2, 2, 3]");
     trial.refused(Conv::new().run(stream, &x, &zeros(&[2, 2, 0, 3])?, &mut out), "is empty");
     trial.refuses_the_host(&[2, 2, 3, 3], |weight| Conv::new().run(stream, &x, weight, &mut out))
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, weight) = (trial.stream, trial.noise(Bf16, &[8, 8, 3], Lie::Plain, 1.0)?);
+    trial.far_as_alone([32, 16], |x, out| {
+        let images = x.shape()[0];
+        Conv::new().run(stream, x.reshape([images, 8, 4])?, weight.view(), out.reshape([images, 8, 2])?)
+    })
 }

@@ -1,8 +1,12 @@
-use crate::check::{Case, Placement, Trial, round_to};
+use crate::check::{Case, Placement, Trial, far, round_to};
 use crate::{DType, Embedding, Format, Result, Tensor, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {
-    let mut cases = vec![Case::new("embedding/bad-id", bad_id), Case::new("embedding/refusals", refusals)];
+    let mut cases = vec![
+        Case::new("embedding/bad-id", bad_id),
+        far("embedding", far_offsets),
+        Case::new("embedding/refusals", refusals),
+    ];
     for &format in Format::ALL {
         cases.push(Case::new(format!("dequantize/{format}"), move |trial| dequantize(trial, format)));
         cases.push(Case::new(format!("embedding/{format}"), move |trial| lookup(trial, format, DType::F32)));
@@ -73,4 +77,13 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(Embedding::new(&weight).run(stream, &floats, &mut out), "not u32");
     trial.refused(weight.dequantize(stream, &mut out), "but the weight is");
     Ok(())
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, values) = (trial.stream, trial.random.gaussian(2 * 64, DType::F32));
+    let weight = Weight::quantize(stream, &values, [2, 64], Format::Q8_0)?;
+    trial.far_as_alone([1, 64], |_, out| {
+        let count = out.shape()[0];
+        Embedding::new(&weight).run(stream, &Tensor::from_slice(stream, &vec![1u32; count], [count])?, out)
+    })
 }

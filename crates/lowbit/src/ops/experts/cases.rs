@@ -1,4 +1,4 @@
-use crate::check::{Case, Needs, Placement, Trial, sweep};
+use crate::check::{Case, Needs, Placement, Trial, far, sweep};
 use crate::ops::linear::cases::{BF16, F16, F32, INT8, Kind, any_kind, bound, dot};
 use crate::ops::linear::gpu::Tiling;
 use crate::{Activations, DType, Encoded, ExpertLinear, Experts, Format, Result, Tensor, TensorData};
@@ -26,6 +26,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("experts/encoded", encoded),
         Case::new("experts/bad-id", bad_id),
         Case::new("experts/graph", graph).needs(Needs::Gpu),
+        far("experts", far_offsets),
         Case::new("experts/edge/idle-expert", idle_expert),
         Case::new("experts/edge/most-experts", most_experts),
         Case::new("experts/edge/many-routes", many_routes).needs(Needs::Hardware),
@@ -279,4 +280,13 @@ fn many_routes(trial: &mut Trial) -> Result<()> {
     let known = Known::new(trial, Format::Q8_0, [16, 24, 64], true)?;
     let ids = known.ids(trial, 8193 * 8);
     [BF16, INT8].into_iter().try_for_each(|kind| known.check(trial, &ids, Call::new(8, kind)))
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, known) = (trial.stream, Known::new(trial, Format::Q4K, [2, 24, 256], false)?);
+    trial.far_as_alone([256, 24], |x, y| {
+        let tokens = x.shape()[0];
+        let ids = Tensor::from_slice(stream, &vec![1u32; tokens], [tokens, 1])?;
+        ExpertLinear::new(&known.experts).run(stream, x, &ids, y.reshape([tokens, 1, 24])?)
+    })
 }

@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, bound, round_to};
+use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, bound, far, round_to};
 use crate::ops::norm::cases::reference as norm;
 use crate::{CacheWrite, DType, Pairing, Position, Result, RmsNorm, Rope, Stream, Tensor};
 
@@ -17,7 +17,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("cache-write/edge/bad-position", bad_position),
         Case::new("cache-write/edge/nan-stays-in-its-head", nan_stays_in_its_head),
         Case::new("cache-write/edge/position-under-a-graph", position_under_a_graph).needs(Needs::Gpu),
-        Case::new("cache-write/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("cache-write", far_offsets),
     ];
     for dtype in DType::FLOATS {
         cases.push(Case::new(format!("rope/{dtype}"), move |trial| rope(trial, dtype)));

@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, INTEGERS, Lie, NUMBERS, Needs, Trial, indices, sweep};
+use crate::check::{Case, Far, INTEGERS, Lie, NUMBERS, Trial, far, indices, sweep};
 use crate::{DType, Result, Stream, Tensor, View, ViewMut, gather, index_add, index_select, scatter, scatter_add};
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub(crate) fn cases() -> Vec<Case> {
         sweep("index", 10, anything),
         Case::new("index/refusals", refusals),
         Case::new("index/edge/sums-in-order", sums_in_order),
-        Case::new("index/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("index", far_offsets),
     ];
     cases.extend(OPS.map(|op| Case::new(format!("index/{}", op.name), move |trial| views(trial, op))));
     cases

@@ -4,7 +4,7 @@ use std::fmt;
 use rayon::prelude::*;
 
 use super::gpu::Tiling;
-use crate::check::{Case, Needs, Placement, Trial, round_all, sweep};
+use crate::check::{Case, Needs, Placement, Trial, far, round_all, sweep};
 use crate::{Activations, DType, Device, Encoded, Format, Linear, MergedLinear, Result, Tensor, TensorData, Weight};
 
 /// What the activations are, and what they are rounded to.
@@ -54,7 +54,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/dependent-calls", dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
         Case::new("linear/edge/busy-rings", busy_rings).needs(Needs::Hopper),
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
-        Case::new("linear/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("linear", far_offsets),
     ]);
     cases.extend(super::cpu::cases::cases());
     cases

@@ -1,6 +1,6 @@
 use rayon::prelude::*;
 
-use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, bound, sweep};
+use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, bound, far, sweep};
 use crate::{DType, LinearAttention, Result, Tensor};
 
 /// Each of these is a kernel, so the cases that are simulated keep to them.
@@ -14,7 +14,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear-attention/edge/nan-stays-in-its-rows", nan_stays_in_its_rows),
         Case::new("linear-attention/edge/range-of-f16", range_of_f16),
         Case::new("linear-attention/edge/state-under-a-graph", state_under_a_graph).needs(Needs::Gpu),
-        Case::new("linear-attention/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("linear-attention", far_offsets),
     ];
     for kernel @ (dtype, _) in KERNELS {
         cases.push(Case::new(format!("linear-attention/{dtype}"), move |trial| lengths(trial, kernel)));

@@ -2,7 +2,7 @@ use DType::{Bf16, F16, F32, F64};
 use Lie::{Padded, Plain, Scattered};
 
 use super::library::Algorithm;
-use crate::check::{Array, Case, Far, Lie, Needs, REALS, Trial, indices, sweep};
+use crate::check::{Array, Case, Far, Lie, Needs, REALS, Trial, far, indices, sweep};
 use crate::{DType, Matmul, Result, Tensor, View};
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -11,7 +11,7 @@ pub(crate) fn cases() -> Vec<Case> {
         sweep("matmul", 5, anything),
         Case::new("matmul/refusals", refusals),
         Case::new("matmul/edge/nan-stays-in-its-lines", nans),
-        Case::new("matmul/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("matmul", far_offsets),
         Case::new("matmul/library", library).needs(Needs::Blas),
         Case::new("matmul/large", large).needs(Needs::Hardware),
     ];

@@ -1,11 +1,15 @@
-use crate::check::{Case, Placement, Trial, round_to};
-use crate::{DType, Result, ScaleRule, Tensor, mxfp4_encode};
+use crate::check::{Case, Placement, Trial, far, round_to};
+use crate::{DType, Result, ScaleRule, Tensor, copy, mxfp4_encode};
 
 pub(crate) const E2M1: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 pub(crate) fn cases() -> Vec<Case> {
     let by_rule = |rule| Case::new(format!("mxfp4-encode/{rule}"), move |trial| bytes(trial, rule));
-    let others = [Case::new("mxfp4-encode/edges", edges), Case::new("mxfp4-encode/refusals", refusals)];
+    let others = [
+        Case::new("mxfp4-encode/edges", edges),
+        far("mxfp4-encode", far_offsets),
+        Case::new("mxfp4-encode/refusals", refusals),
+    ];
     [ScaleRule::Rounded, ScaleRule::Floor].map(by_rule).into_iter().chain(others).collect()
 }
 
@@ -101,4 +105,14 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(call(&[], (DType::U8, &[]), &[]), "mxfp4_encode");
     trial.refused("ceiling".parse::<ScaleRule>(), "rounded or floor");
     Ok(())
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([64, 32], |x, out| {
+        let bytes = |len| Tensor::zeros(stream, DType::U8, [x.shape()[0], len]);
+        let mut codes = bytes(32)?;
+        mxfp4_encode(stream, x, ScaleRule::Rounded, &mut codes, &mut bytes(2)?)?;
+        copy(stream, &codes, out)
+    })
 }

@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial, bound, round_to, sweep};
+use crate::check::{Case, Far, Needs, Placement, Trial, bound, far, round_to, sweep};
 use crate::{DType, LayerNorm, Result, RmsNorm, Tensor};
 
 const EPSILON: f32 = 1e-2;
@@ -12,7 +12,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("norm/edge/huge-values", huge_values),
         Case::new("norm/edge/long-row", long_row).needs(Needs::Patience),
         Case::new("norm/edge/many-rows", many_rows).needs(Needs::Hardware),
-        Case::new("norm/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("norm", far_offsets),
     ];
     for dtype in DType::FLOATS {
         cases.push(Case::new(format!("norm/rms/{dtype}"), move |trial| sizes(trial, false, dtype)));

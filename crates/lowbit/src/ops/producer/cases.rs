@@ -1,4 +1,4 @@
-use crate::check::{Case, Fenced, Needs, Placement, Trial, bound, round_to};
+use crate::check::{Case, Fenced, Needs, Placement, Trial, bound, far, round_to};
 use crate::ops::linear::cases::Known;
 use crate::ops::linear::stage::cases::Arrays;
 use crate::ops::norm::cases::reference as norm;
@@ -27,7 +27,11 @@ pub(crate) fn cases() -> Vec<Case> {
         ("sigmoid-gate", Step::SigmoidGate, [Int8, Fp8]),
         ("gated-head-norm", Step::GatedHeadNorm, [Fp8Token, Int8Group]),
     ];
-    let mut cases = vec![Case::new("producer/refusals", refusals), Case::new("producer/edge/empty", empty)];
+    let mut cases = vec![
+        Case::new("producer/refusals", refusals),
+        far("producer", far_offsets),
+        Case::new("producer/edge/empty", empty),
+    ];
     for (name, step, [few, many]) in steps {
         cases.push(Case::new(format!("producer/{name}"), move |trial| alone(trial, step)));
         cases.push(Case::new(format!("producer/{name}/fused"), move |trial| {
@@ -175,4 +179,9 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     let product = Linear::new(&known.weight);
     trial.refused(product.run_after(stream, Producer::silu_mul(&x, &x), &mut out, &mut other), "128 columns");
     trial.refuses_the_host(&[2, 64], |gate| Producer::sigmoid_gate(&x, gate).run(stream, &mut out))
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([128, 128], |x, out| Producer::silu_mul(x, x).run(stream, out))
 }

@@ -1,4 +1,4 @@
-use crate::check::{Array, Case, Lie, REALS, Trial, indices};
+use crate::check::{Array, Case, Lie, REALS, Trial, far, indices};
 use crate::ops::reduce::cases::reference;
 use crate::{DType, Pool, Reduce, Result, Tensor, Upsample};
 
@@ -6,9 +6,11 @@ pub(crate) fn cases() -> Vec<Case> {
     vec![
         Case::new("pool/max", |trial| pools(trial, Reduce::Max)),
         Case::new("pool/average", |trial| pools(trial, Reduce::Sum)),
+        far("pool", far_pool),
         Case::new("pool/refusals", pool_refusals),
         Case::new("upsample/nearest", |trial| upsamples(trial, &[Upsample::Nearest])),
         Case::new("upsample/bilinear", |trial| upsamples(trial, &[Upsample::Bilinear, Upsample::BilinearAligned])),
+        far("upsample", far_upsample),
         Case::new("upsample/refusals", upsample_refusals),
     ]
 }
@@ -151,4 +153,20 @@ fn upsample_refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(nearest.run_with_concat(stream, &x, &x, &mut out), "skip is [1, 2, 2, 2]");
     trial.refused(nearest.run_with_concat(stream, &x, &zeros(&[2, 1, 4, 4])?, &mut out), "skip is [2, 1, 4, 4]");
     trial.refuses_the_host(&[1, 3, 2, 2], |x| nearest.run(stream, x, &mut out))
+}
+
+fn far_pool(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([16, 8], |x, out| {
+        let images = x.shape()[0];
+        Pool::max([2]).run(stream, x.reshape([images, 2, 8])?, out.reshape([images, 2, 4])?)
+    })
+}
+
+fn far_upsample(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([8, 16], |x, out| {
+        let images = x.shape()[0];
+        Upsample::Bilinear.run(stream, x.reshape([images, 2, 4])?, out.reshape([images, 2, 8])?)
+    })
 }

@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial, bound, sweep};
+use crate::check::{Case, Far, Needs, Placement, Trial, bound, far, sweep};
 use crate::{DType, Result, Router, Tensor, combine};
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -8,9 +8,10 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("router/edge/ties-and-extremes", ties_and_extremes),
         Case::new("router/edge/nan-stays-in-its-row", nan_stays_in_its_row),
         Case::new("router/edge/many-tokens", many_tokens).needs(Needs::Hardware),
+        far("router", far_logits),
         Case::new("combine/refusals", combine_refusals),
         Case::new("combine/edge/nan-stays-in-its-row", combined_nan),
-        Case::new("combine/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("combine", far_offsets),
     ];
     for dtype in DType::FLOATS {
         cases.push(Case::new(format!("router/{dtype}"), move |trial| routes(trial, dtype)));
@@ -181,4 +182,11 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
     combine(stream, x.view()?.reshape([Far::ROWS, 2, 32])?, x.view()?.narrow(1, 0..2)?, y.view_mut()?)?;
     trial.close(&y.last(stream)?, &weighted(&last, &last, [1, 2, 32]), bound(&[DType::Bf16]));
     Ok(())
+}
+
+fn far_logits(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([32, 4], |logits, weights| {
+        Router::new().run(stream, logits, &mut Tensor::zeros(stream, DType::U32, weights.shape())?, weights)
+    })
 }

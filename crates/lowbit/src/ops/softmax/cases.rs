@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial, bound, sweep};
+use crate::check::{Case, Far, Needs, Placement, Trial, bound, far, sweep};
 use crate::{DType, Result, Softmax, Tensor, causal_mask};
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -10,7 +10,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("softmax/edge/extremes", extremes),
         Case::new("softmax/edge/long-row", long_row).needs(Needs::Patience),
         Case::new("softmax/edge/many-rows", many_rows).needs(Needs::Hardware),
-        Case::new("softmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("softmax", far_offsets),
     ];
     typed.into_iter().chain(others).collect()
 }

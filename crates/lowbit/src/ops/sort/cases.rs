@@ -1,6 +1,6 @@
 use std::cmp::Ordering;
 
-use crate::check::{Case, Lie, NUMBERS, Trial, indices, sweep};
+use crate::check::{Case, Lie, NUMBERS, Trial, far, indices, sweep};
 use crate::{DType, Result, Sort, Tensor};
 
 pub(crate) fn cases() -> Vec<Case> {
@@ -8,6 +8,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("sort/views", views),
         Case::new("sort/long", long),
         sweep("sort", 5, anything),
+        far("sort", far_offsets),
         Case::new("sort/refusals", refusals),
     ]
 }
@@ -87,4 +88,11 @@ fn refusals(trial: &mut Trial) -> Result<()> {
         .refused(sort.run_with_values(stream, &x, 1, (&mut zeros(DType::F16, &[2, 3])?, &mut places)), "values is f16");
     trial.refused(sort.run_with_values(stream, &x, 1, (&mut zeros(DType::F32, &[2])?, &mut places)), "values is [2]");
     trial.refuses_the_host(&[2, 5], |x| sort.run(stream, x, 1, &mut places))
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([8, 8], |x, sorted| {
+        Sort::Ascending.run_with_values(stream, x, 1, (sorted, &mut Tensor::zeros(stream, DType::U32, x.shape())?))
+    })
 }

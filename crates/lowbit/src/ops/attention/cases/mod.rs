@@ -3,7 +3,7 @@ mod serving;
 
 pub(super) use call::{Call, Values};
 
-use crate::check::{Case, Far, Fenced, Needs, Placement, Trial};
+use crate::check::{Case, Far, Fenced, Needs, Placement, Trial, far};
 use crate::cpu::simd::Isa;
 use crate::stream::Queue;
 use crate::{Attention, DType, Device, Result, Tensor};
@@ -29,7 +29,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("attention/edge/position-under-a-graph", position_under_a_graph).needs(Needs::Gpu),
         Case::new("attention/edge/many-sequences", many_sequences).needs(Needs::Hardware),
         Case::new("attention/edge/long-context", long_context).needs(Needs::Hardware).needs(Needs::Gpu),
-        Case::new("attention/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("attention", far_offsets),
     ];
     for (dtype, d) in KERNELS {
         cases.push(Case::new(format!("attention/prefill/{dtype}"), move |trial| prefill(trial, dtype, d)));

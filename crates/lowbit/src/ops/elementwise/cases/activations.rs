@@ -1,6 +1,6 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use crate::check::{Case, Far, Needs, Placement, Trial, bound, round_to};
+use crate::check::{Case, Far, Needs, Placement, Trial, bound, far, round_to};
 use crate::{
     DType, FatRelu, Gelu, Result, Stream, SwiGlu, Tensor, View, ViewMut, add, add_in_place, copy, repeat_heads,
 };
@@ -39,7 +39,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("elementwise/refusals", refusals),
         Case::new("elementwise/edge/rounding", rounding),
         Case::new("elementwise/edge/many-blocks", many_blocks).needs(Needs::Hardware),
-        Case::new("elementwise/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("elementwise", far_offsets),
     ];
     for (name, function) in FUNCTIONS {
         cases.push(Case::new(format!("elementwise/{name}"), move |trial| views(trial, function)));

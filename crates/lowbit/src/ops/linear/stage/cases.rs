@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rayon::prelude::*;
 
-use crate::check::{Case, Needs, Placement, Random, Trial, round_to, sweep};
+use crate::check::{Case, Needs, Placement, Random, Trial, far, round_to, sweep};
 use crate::ops::linear::cases::{Known, any_shape, dot, reference};
 use crate::ops::linear::gpu::Tiling;
 use crate::ops::mxfp4::cases::{self as mxfp4, E2M1, nearest_place};
@@ -49,6 +49,8 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("rounded/mxfp4/calls", mxfp4_calls),
         Case::new("rounded/encoded", encoded),
         Case::new("rounded/edge/nan-stays-in-its-row", nan_stays_in_its_row),
+        Case::new("rounded/edge/negative-zero", negative_zero),
+        far("rotated", far_offsets),
         sweep("rotated", 5, anything),
         Case::new("rotated/f32", in_f32),
         Case::new("rotated/experts", experts),
@@ -476,4 +478,26 @@ fn refusals(trial: &mut Trial) -> Result<()> {
         trial.refused(linear.rotation(&on_host).run(stream, &x, &mut y), "the rotation is on cpu");
     }
     Ok(())
+}
+
+/// FNUZ has a NaN where OCP's fp8 has −0, which is what a tiny negative value would round to.
+fn negative_zero(trial: &mut Trial) -> Result<()> {
+    let (stream, [n, k]) = (trial.stream, [20, 128]);
+    let (known, mut values) = (Known::gaussian(trial, Format::Int4, n, k, 0.05)?, vec![0.0; k]);
+    values[..3].copy_from_slice(&[448.0, -1e-6, -0.0]);
+    let x = trial.input(DType::F32, &[1, k], Placement::Plain, &values)?;
+    for kind in [Fp8, Fp8Token] {
+        trial.context(kind);
+        let linear = Linear::new(&known.weight).activations(kind);
+        let got = trial.twice((DType::F32, &[1, n], Placement::Plain), |y| linear.run(stream, x.view(), y))?;
+        trial.close(&got, &reference(&values, &known.values, [1, n, k]), 5e-3);
+    }
+    Ok(())
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let (stream, known) = (trial.stream, Known::gaussian(trial, Format::Int4, 24, 128, 0.05)?);
+    let (_, rotation) = Arrays::on(trial, 2, 128)?;
+    let linear = Linear::new(&known.weight).rotation(&rotation).activations(Fp8);
+    trial.far_as_alone([128, 24], |x, y| linear.run(stream, x, y))
 }

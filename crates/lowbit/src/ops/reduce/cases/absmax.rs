@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial, round_to};
+use crate::check::{Case, Far, Placement, Trial, far, round_to};
 use crate::{DType, Result, Tensor, block_absmax};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -6,7 +6,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("reduce/block-absmax/sizes", sizes),
         Case::new("reduce/block-absmax/refusals", refusals),
         Case::new("reduce/block-absmax/edge/nan-stays-in-its-block", nan_stays_in_its_block),
-        Case::new("reduce/block-absmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("reduce/block-absmax", far_offsets),
     ]
 }
 

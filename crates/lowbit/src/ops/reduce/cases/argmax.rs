@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial};
+use crate::check::{Case, Far, Needs, Placement, Trial, far};
 use crate::{DType, Result, Tensor, View, argmax};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -8,7 +8,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("reduce/argmax/refusals", refusals),
         Case::new("reduce/argmax/edge/ties-and-nans", ties_and_nans),
         Case::new("reduce/argmax/edge/many-rows", many_rows).needs(Needs::Hardware),
-        Case::new("reduce/argmax/edge/offsets-past-32-bits", far_offsets).needs(Needs::Hardware),
+        far("reduce/argmax", far_offsets),
     ];
     typed.into_iter().chain(others).collect()
 }

@@ -1,7 +1,7 @@
 mod absmax;
 mod argmax;
 
-use crate::check::{Array, Case, Lie, NUMBERS, Needs, Trial, indices, sweep};
+use crate::check::{Array, Case, Lie, NUMBERS, Needs, Trial, far, indices, sweep};
 use crate::{DType, Reduce, Result, Tensor, fill};
 
 const REDUCTIONS: [(&str, Reduce); 7] = [
@@ -19,6 +19,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("reduce/long", long),
         sweep("reduce", 10, anything),
         Case::new("reduce/refusals", refusals),
+        far("reduce", far_offsets),
         Case::new("reduce/edge/empty-piece", empty_piece),
         Case::new("reduce/edge/exact-integers", exact_integers),
         Case::new("reduce/edge/past-f32-integers", many_ones).needs(Needs::Hardware),
@@ -161,4 +162,9 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     let (one, mut place) = (zeros(DType::F32, &[])?, zeros(DType::I32, &[])?);
     trial.refused(Reduce::ArgMax.run(stream, one.view().broadcast([1 << 33])?, [0], &mut place), "8589934592 places");
     trial.refuses_the_host(&[2, 5], |x| Reduce::Sum.run(stream, x, [1], &mut out))
+}
+
+fn far_offsets(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    trial.far_as_alone([40, 1], |x, out| Reduce::Sum.run(stream, x, [1], out))
 }
