@@ -222,11 +222,15 @@ fn exact_fma(half: &Half, [a, b, c]: [u16; 3]) -> f32 {
     (half.widen)([rough.wrapping_sub(1), rough.wrapping_add(1)].into_iter().find(|&x| is_nearer(x)).unwrap_or(rough))
 }
 
+/// The value of a code without its sign, with OCP's bias and no code set aside for NaN.
+fn e4m3(code: u32) -> f32 {
+    (if code < 8 { code } else { (8 + code % 8) << (code / 8 - 1) }) as f32 / 512.0
+}
+
 /// Each magnitude, the tie above it, and the number just past that tie. The last two of the largest saturate.
 fn pack_fp8_rounds_to_nearest_even(gpu: &Gpu) {
-    let value = |code: u32| if code < 8 { code } else { (8 + code % 8) << (code / 8 - 1) } as f32 / 512.0;
-    let tie = |code| (value(code) + value(code + 1)) / 2.0;
-    let cases = Vec::from_iter((0..128).map(|code| [value(code), tie(code), tie(code).next_up()].map(f32::to_bits)));
+    let tie = |code| (e4m3(code) + e4m3(code + 1)) / 2.0;
+    let cases = Vec::from_iter((0..128).map(|code| [e4m3(code), tie(code), tie(code).next_up()].map(f32::to_bits)));
     check(gpu, Op::PackFp8, &cases, |code, _| {
         let [own, even, next] = [code, code + code % 2, code + 1].map(|code| code.min(126) as u8);
         u32::from_le_bytes([own, even, next, own | 0x80])
@@ -342,8 +346,7 @@ fn fp8_is_read_in_the_cards_own_dialect(gpu: &Gpu) {
         codes.fill(0);
         (0..32).for_each(|line| codes[64 * line] = if line < 16 { first + line as u8 } else { 0x38 });
         for (code, &sum) in (first..=255).zip(tile(gpu, Element::Fp8, false, &codes).iter().step_by(16)) {
-            let (exponent, fraction) = (u32::from(code >> 3 & 15), u32::from(code & 7));
-            let magnitude = if exponent == 0 { fraction } else { (8 + fraction) << (exponent - 1) } as f32 / 512.0;
+            let magnitude = e4m3(u32::from(code & 0x7F));
             let value = if code < 0x80 { magnitude } else { -magnitude } * scale;
             let is_nan = code == nan || (nan, code) == (0x7F, 0xFF);
             assert!(if is_nan { sum.is_nan() } else { sum == 1.0 + value * scale }, "{code:#x} gave {sum}");
