@@ -1,5 +1,5 @@
 //! A decoding step under the loads of a server: many threads, a graph that is replayed for long, and a full card.
-//! And tensors of more than 2³¹ elements, which are too large for the conformance suite.
+//! And weights and parameters past 2³² bytes, which are too large for the conformance suite.
 
 use std::sync::Barrier;
 use std::{fs, thread};
