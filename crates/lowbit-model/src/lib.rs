@@ -47,6 +47,12 @@ pub use progress::{Progress, Unit};
 pub use quantize::{Fallback, QuantizeOptions, Quantized, Recipe, quantize};
 pub use sampler::Sampler;
 pub use tokenizer::{Decoder, Message, Role, Tokenizer};
+// For the Python module.
+#[doc(hidden)]
+pub use {
+    checkpoint::schema::Role as TensorRole,
+    quantize::{Formats, Placement, Proportions},
+};
 // For the `lowbit` command.
 #[doc(hidden)]
 pub use {

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
@@ -20,7 +21,7 @@ pub struct Args {
     out: PathBuf,
     /// A format such as q4_k or bf16, or a recipe such as q4_k_m or paro4
     #[arg(long = "type", value_name = "TYPE")]
-    recipe: Recipe,
+    recipe: TypeName,
     /// Give every matrix the format TYPE, even where a recipe of that name would keep some finer
     #[arg(long)]
     pure: bool,
@@ -32,11 +33,26 @@ pub struct Args {
     layers: Option<usize>,
 }
 
+/// A name such as `q4_k` is a recipe's, and with `--pure` a format's.
+#[derive(Clone)]
+struct TypeName {
+    recipe: Recipe,
+    format: Option<Format>,
+}
+
+impl FromStr for TypeName {
+    type Err = lowbit_model::Error;
+
+    fn from_str(name: &str) -> lowbit_model::Result<Self> {
+        Ok(Self { recipe: name.parse()?, format: name.parse().ok() })
+    }
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let format = args.recipe.to_string().parse::<Format>().ok();
+    let format = args.recipe.format;
     let recipe = match args.pure {
         true => Recipe::uniform(format.context("--pure takes a format, not a recipe")?),
-        false => args.recipe,
+        false => args.recipe.recipe,
     };
     if !recipe.makes_a_folder() {
         let fits_gguf = format.is_none_or(|format| format.ggml_id().is_some());
@@ -78,6 +94,9 @@ pub fn run(args: Args) -> Result<()> {
     }
     if let all @ [first, ..] = &report.without_importance[..] {
         writeln!(io::stderr(), "warning: the importance matrix lacks {} of the matrices, such as {first}", all.len())?;
+    }
+    for caveat in &report.caveats {
+        writeln!(io::stderr(), "warning: {caveat}")?;
     }
     if format == Some(Format::Q8_1) {
         writeln!(io::stderr(), "note: llama.cpp cannot run weights in q8_1; q8_0 has the same values")?;

@@ -327,13 +327,13 @@ impl Checkpoint {
         Ok(slot.layout.undo(&stored, &slot.shape, format.block_bytes(), part))
     }
 
-    /// The keys of a GGUF file of this model.
-    pub(crate) fn metadata(&self) -> Result<Metadata> {
+    /// The keys of a GGUF file of this model. Where llama.cpp will not read them as lowbit does, `caveats` says so.
+    pub(crate) fn metadata(&self, caveats: &mut Vec<String>) -> Result<Metadata> {
         let mut metadata = match &self.source {
             Source::Gguf(file) => file.metadata().clone(),
             Source::Folder { .. } | Source::Random(_) => Metadata::new(),
         };
-        self.config.write_gguf(&mut metadata);
+        self.config.write_gguf(&mut metadata, caveats);
         if let Source::Folder { dir, .. } = &self.source {
             Vocabulary::from_folder(dir, self.config.vocab)?.write_gguf(&mut metadata)?;
         }

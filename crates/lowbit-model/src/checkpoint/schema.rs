@@ -3,22 +3,28 @@
 use lowbit_formats::Format;
 
 use super::layout::Layout;
-use crate::{Architecture, Config, Mixture};
+use crate::{Architecture, Config, Mixture, Placement, Proportions};
 
 /// What a tensor is for. Recipes choose formats by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+pub enum Role {
+    /// The tokens' embedding.
     Embedding,
+    /// Learned position embeddings.
     Positions,
     /// The output matrix, or an embedding that is also that.
     Output,
+    /// The projection of the queries or of the keys.
     QueryOrKey,
     /// The values, or GPT-2's one matrix of queries, keys and values.
     Value,
+    /// The projection after attention.
     AttentionOutput,
     /// The matrix that scores the experts.
     Router,
+    /// The gate or up projection of an MLP or of experts.
     GateOrUp,
+    /// Their down projection.
     Down,
     /// A norm's weight, a bias or RoPE's divisors.
     Vector,
@@ -37,6 +43,15 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
+    pub fn placement(&self, config: &Config) -> Placement<'_> {
+        let model = Proportions {
+            layers: config.layers,
+            query_heads_per_kv_head: config.heads / config.kv_heads,
+            experts: config.mixture.map_or(0, |mixture| mixture.experts),
+        };
+        Placement { role: self.role, layer: self.layer, shape: &self.shape, model }
+    }
+
     /// Whether it holds a matrix for each expert.
     pub fn is_stack(&self) -> bool {
         self.shape.len() == 3

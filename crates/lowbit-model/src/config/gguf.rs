@@ -105,7 +105,7 @@ impl Config {
         Ok(())
     }
 
-    pub(crate) fn write_gguf(&self, metadata: &mut Metadata) {
+    pub(crate) fn write_gguf(&self, metadata: &mut Metadata, caveats: &mut Vec<String>) {
         let full = |key: &str| format!("{}.{key}", self.architecture.name());
         metadata.insert(ARCHITECTURE, self.architecture.name());
         let sizes = [
@@ -132,7 +132,7 @@ impl Config {
             let sizes = [(EXPERTS, experts), (EXPERTS_USED, used), (EXPERT_WIDTH, self.ffn_width)];
             sizes.into_iter().for_each(|(key, size)| metadata.insert(full(key), size as u32));
             if !renormalize {
-                tracing::warn!("the model does not renormalize its experts' weights, but llama.cpp always will");
+                caveats.push("llama.cpp will renormalize the experts' weights, which this model does not".into());
                 metadata.insert(full(RENORMALIZE), false);
             }
         }

@@ -8,7 +8,7 @@ use std::path::Path;
 use lowbit_formats::imatrix::Imatrix;
 use lowbit_formats::paro::RotationData;
 use lowbit_formats::{Format, TensorInfo, gguf};
-pub use recipe::Recipe;
+pub use recipe::{Formats, Placement, Proportions, Recipe};
 
 use crate::checkpoint::schema::Slot;
 use crate::checkpoint::{Bytes, Entry};
@@ -45,6 +45,8 @@ pub struct Quantized {
     pub fallbacks: Vec<Fallback>,
     /// The layers' quantized matrices that the importance matrix, if there is one, says nothing of.
     pub without_importance: Vec<String>,
+    /// Sentences that say where llama.cpp will read the file differently, or not at all.
+    pub caveats: Vec<String>,
 }
 
 impl Quantized {
@@ -85,7 +87,7 @@ pub fn quantize(
 
     let (mut report, mut plan) = (Quantized::default(), Vec::new());
     for entry @ Entry { slot, .. } in entries {
-        let (wanted, used) = (recipe.wanted(slot, config), recipe.format(slot, config));
+        let Formats { wanted, used } = recipe.formats(&slot.placement(config));
         let info = TensorInfo::new(&slot.name, used, &slot.shape);
         report.weights += slot.shape.iter().product::<usize>() as u64;
         report.bytes += info.byte_len()? as u64;
@@ -100,7 +102,7 @@ pub fn quantize(
         return folder::Job { checkpoint, recipe, scheme, imatrix }.write(out, &mut report, progress).map(|()| report);
     }
 
-    let mut metadata = checkpoint.metadata()?;
+    let mut metadata = checkpoint.metadata(&mut report.caveats)?;
     metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
     match recipe.file_type() {
         Some(file_type) => metadata.insert("general.file_type", file_type),

@@ -13,6 +13,39 @@ use crate::checkpoint::schema::Slot;
 use crate::config::Scheme;
 use crate::{Checkpoint, Config, Error};
 
+/// What a recipe knows of a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement<'a> {
+    /// What it is for.
+    pub role: Role,
+    /// The layer that it is in.
+    pub layer: Option<usize>,
+    /// `[N, K]`, or `[experts, N, K]`.
+    pub shape: &'a [usize],
+    /// The model that it is in.
+    pub model: Proportions,
+}
+
+/// What a recipe knows of a model.
+#[derive(Clone, Copy, Debug)]
+pub struct Proportions {
+    /// How many layers there are.
+    pub layers: usize,
+    /// The size of a GQA group.
+    pub query_heads_per_kv_head: usize,
+    /// The experts in a layer; zero in a dense model.
+    pub experts: usize,
+}
+
+/// A recipe's choice for a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Formats {
+    /// What the recipe asks for.
+    pub wanted: Format,
+    /// That, or a fallback if the rows are no whole number of its blocks.
+    pub used: Format,
+}
+
 /// The tensors, layers or models in which a rule holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum When {
@@ -33,17 +66,19 @@ enum When {
 }
 
 impl When {
-    fn holds(self, slot: &Slot, config: &Config) -> bool {
-        let (layer, eighth) = (slot.layer.unwrap_or(0), config.layers / 8);
+    fn holds(self, tensor: &Placement) -> bool {
+        let Proportions { layers, query_heads_per_kv_head, experts } = tensor.model;
+        let layer = tensor.layer.unwrap_or(0);
+        let eighth = layers / 8;
         match self {
             Always => true,
             FirstLayers(count) => layer < count,
-            FirstPart(n) => layer < config.layers / n,
-            Middle => (eighth..7 * config.layers / 8).contains(&layer),
-            Sensitive => !Middle.holds(slot, config) || (layer - eighth) % 3 == 2,
-            SharedValues => config.heads >= 4 * config.kv_heads,
-            ManyExperts => config.mixture.is_some_and(|mixture| mixture.experts >= 4),
-            Stacked => slot.is_stack(),
+            FirstPart(n) => layer < layers / n,
+            Middle => (eighth..7 * layers / 8).contains(&layer),
+            Sensitive => !Middle.holds(tensor) || (layer - eighth) % 3 == 2,
+            SharedValues => query_heads_per_kv_head >= 4,
+            ManyExperts => experts >= 4,
+            Stacked => tensor.shape.len() == 3,
         }
     }
 }
@@ -54,7 +89,7 @@ type Rule = (Role, When, Format);
 struct Mix {
     name: &'static str,
     /// GGUF's `general.file_type`.
-    file_type: u32,
+    file_type: Option<u32>,
     base: Format,
     output: Format,
     /// The first that holds wins.
@@ -62,7 +97,7 @@ struct Mix {
 }
 
 const fn mix(name: &'static str, file_type: u32, base: Format, output: Format, rules: &'static [Rule]) -> Mix {
-    Mix { name, file_type, base, output, rules }
+    Mix { name, file_type: Some(file_type), base, output, rules }
 }
 
 #[rustfmt::skip]
@@ -105,8 +140,12 @@ const MIXES: &[Mix] = &[
     mix("tq1_0",   36, Tq1_0,  Q6K,  &[(Embedding, Always, Q4K)]),
     mix("tq2_0",   37, Tq2_0,  Q6K,  &[(Embedding, Always, Q4K)]),
     mix("nvfp4",   39, Nvfp4,  Q6K,  &[]),
+    mix("q1_0",    40, Q1_0,   Q6K,  &[]),
     mix("mxfp4_moe", 38, Q8_0, Q8_0, &[(GateOrUp, Stacked, Mxfp4), (Down, Stacked, Mxfp4)]),
 ];
+
+/// Formats whose names stand for a mix, as in `llama-quantize`.
+const ALIASES: [(&str, &str); 3] = [("q3_k", "q3_k_m"), ("q4_k", "q4_k_m"), ("q5_k", "q5_k_m")];
 
 const ABOVE_TWO_BITS: &[Rule] = &[
     (Value, SharedValues, Q4K),
@@ -136,14 +175,16 @@ const SCHEMES: [(&str, Scheme); 4] = [
 
 /// A choice of format for every tensor of a model. Norms, biases and routers always stay f32.
 ///
-/// It is parsed from the name of a mix, such as `q4_k_m` or `paro4`, or else from that of a format.
+/// It is parsed from the name of a mix, such as `q4_k_m` or `paro4`, or else from that of a format. `q4_k`
+/// stands for `q4_k_m`, as in llama.cpp, and no name gives the output matrix a coarse format: only
+/// [`uniform`](Self::uniform) does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recipe(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Uniform(Format),
-    Mixed(&'static Mix),
+    Mixed(Mix),
     Folder(&'static str, Scheme),
 }
 
@@ -151,6 +192,13 @@ impl Recipe {
     /// Every matrix in one format, even where a mix has the format's name.
     pub fn uniform(format: Format) -> Self {
         Self(Kind::Uniform(format))
+    }
+
+    /// The mix for a format that llama.cpp has none for: the output matrix is in `q6_k`, unless the format is finer.
+    fn with_fine_output(base: Format) -> Self {
+        let is_coarser = base.block_bytes() * Q6K.block_len() < Q6K.block_bytes() * base.block_len();
+        let output = if is_coarser { Q6K } else { base };
+        Self(Kind::Mixed(Mix { name: base.name(), file_type: None, base, output, rules: &[] }))
     }
 
     /// Whether [`quantize`](crate::quantize()) writes an AWQ or ParoQuant folder for it, and not a GGUF file.
@@ -170,29 +218,45 @@ impl Recipe {
     /// GGUF's `general.file_type`: for one format, that of the nearest mix.
     pub(crate) fn file_type(self) -> Option<u32> {
         match self.0 {
-            Kind::Mixed(mix) => Some(mix.file_type),
+            Kind::Mixed(mix) => mix.file_type,
             Kind::Folder(..) => None,
             Kind::Uniform(format) => {
-                MIXES.iter().filter(|mix| mix.base == format).min_by_key(|mix| mix.rules.len()).map(|mix| mix.file_type)
+                MIXES.iter().filter(|mix| mix.base == format).min_by_key(|mix| mix.rules.len())?.file_type
             }
         }
     }
 
-    /// The format that the recipe asks for, whether or not the tensor's rows can take it.
-    pub(crate) fn wanted(self, slot: &Slot, config: &Config) -> Format {
-        match (self.0, slot.role) {
+    /// Whether it has under three bits a weight, at which a model is ruined without an importance matrix.
+    pub fn needs_imatrix(self) -> bool {
+        let base = match self.0 {
+            Kind::Uniform(format) => format,
+            Kind::Mixed(mix) => mix.base,
+            Kind::Folder(_, scheme) => scheme.format,
+        };
+        8 * base.block_bytes() < 3 * base.block_len()
+    }
+
+    /// The format that it asks for in a tensor, and the one that the tensor can have.
+    #[doc(hidden)]
+    pub fn formats(self, tensor: &Placement) -> Formats {
+        let wanted = self.wanted(tensor);
+        Formats { wanted, used: self.fitted(wanted, tensor) }
+    }
+
+    /// The format that the tensor gets.
+    pub(crate) fn format(self, slot: &Slot, config: &Config) -> Format {
+        self.formats(&slot.placement(config)).used
+    }
+
+    fn wanted(self, tensor: &Placement) -> Format {
+        match (self.0, tensor.role) {
             (_, Vector | Router) | (Kind::Mixed(_), Positions) => F32,
             (Kind::Uniform(format), _) => format,
-            (Kind::Folder(_, scheme), _) => {
-                if slot.is_projection() {
-                    scheme.format
-                } else {
-                    F16
-                }
-            }
+            (Kind::Folder(..), Embedding | Positions | Output) => F16,
+            (Kind::Folder(_, scheme), _) => scheme.format,
             (Kind::Mixed(mix), Output) => mix.output,
             (Kind::Mixed(mix), role) => {
-                let applies = |&&(of, when, _): &&Rule| of == role && when.holds(slot, config);
+                let applies = |&&(of, when, _): &&Rule| of == role && when.holds(tensor);
                 mix.rules.iter().find(applies).map_or(mix.base, |&(.., format)| format)
             }
         }
@@ -214,21 +278,21 @@ impl Recipe {
         Ok(squares.iter().all(|square| square.is_finite()).then_some(squares))
     }
 
-    /// The format that the tensor gets: the wanted one, or if its block does not divide a row, one at least as fine.
-    pub(crate) fn format(self, slot: &Slot, config: &Config) -> Format {
-        let wanted = self.wanted(slot, config);
+    /// `wanted`, or if its block does not divide a row, a format at least as fine.
+    fn fitted(self, wanted: Format, tensor: &Placement) -> Format {
         if self.makes_a_folder() && !wanted.is_dense() {
-            return if paro::weight_tensors("", wanted, slot.matrix()).is_ok() { wanted } else { F16 };
+            let fits = tensor.shape.last_chunk().is_some_and(|&matrix| paro::weight_tensors("", wanted, matrix).is_ok());
+            return if fits { wanted } else { F16 };
         }
         let with_small_blocks = match wanted {
-            _ if slot.role == Output && matches!(self.0, Kind::Mixed(_)) => Q8_0,
+            _ if tensor.role == Output && matches!(self.0, Kind::Mixed(_)) => Q8_0,
             Q6K => Q8_0,
             Q5K => Q5_1,
             Q4K => Q5_0,
             _ if wanted.name().starts_with("iq") => Iq4Nl,
             _ => Q4_0,
         };
-        let row = slot.shape[slot.shape.len() - 1];
+        let row = tensor.shape.last().copied().unwrap_or(1);
         [wanted, with_small_blocks].into_iter().find(|format| row.is_multiple_of(format.block_len())).unwrap_or(F16)
     }
 }
@@ -237,13 +301,15 @@ impl FromStr for Recipe {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        if let Some(mix) = MIXES.iter().find(|mix| mix.name.eq_ignore_ascii_case(name)) {
+        let alias = ALIASES.into_iter().find(|(short, _)| short.eq_ignore_ascii_case(name));
+        let name = alias.map_or(name, |(_, full)| full);
+        if let Some(&mix) = MIXES.iter().find(|mix| mix.name.eq_ignore_ascii_case(name)) {
             return Ok(Self(Kind::Mixed(mix)));
         }
         if let Some((name, scheme)) = SCHEMES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             return Ok(Self(Kind::Folder(name, scheme)));
         }
-        name.parse().map(Self::uniform).map_err(|_| {
+        name.parse().map(Self::with_fine_output).map_err(|_| {
             let mut names: Vec<_> =
                 MIXES.iter().map(|mix| mix.name).chain(Format::ALL.iter().map(|f| f.name())).collect();
             names.extend(SCHEMES.map(|(name, _)| name));

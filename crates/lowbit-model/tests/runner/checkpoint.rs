@@ -68,7 +68,8 @@ fn recipes_choose_formats_as_llama_cpp_does() {
         (256, "q4_k_m", [Q6K, Q4K, Q4K, Q6K, Q6K, F32], 0),
         (128, "q4_k_m", [Q8_0, Q5_0, Q5_0, Q8_0, Q6K, F32], 13),
         (256, "q4_0", [Q6K, Q4_0, Q4_0, Q4_0, Q4_0, F32], 0),
-        (256, "q4_k", [Q4K, Q4K, Q4K, Q4K, Q4K, F32], 0),
+        (256, "Q4_K", [Q6K, Q4K, Q4K, Q6K, Q6K, F32], 0),
+        (256, "mxfp4", [Q6K, Mxfp4, Mxfp4, Mxfp4, Mxfp4, F32], 0),
         (128, "bf16", [Bf16, Bf16, Bf16, Bf16, Bf16, F32], 0),
     ] {
         let dir = Tiny::new("llama", width).save(1);
