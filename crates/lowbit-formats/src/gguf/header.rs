@@ -87,10 +87,11 @@ fn read_entry(name: &str, input: &mut Cursor) -> Result<Entry> {
     let id = input.u32()?;
     let (format, len) = if let Some(format) = Format::from_ggml_id(id) {
         (Ok(format), tensor::byte_len(format, &shape)?)
-    } else {
-        let other = OTHER_TYPES.iter().find(|other| other.0 == id);
-        let &(_, name, values, bytes) = other.ok_or_else(|| Error::Unsupported(format!("type id {id}")))?;
+    } else if let Some(&(_, name, values, bytes)) = OTHER_TYPES.iter().find(|other| other.0 == id) {
         (Err(name.into()), tensor::value_count(&shape)?.div_ceil(values) * bytes)
+    } else {
+        // A type that is newer than this code has no known size, but its offset is enough to find the other tensors.
+        (Err(format!("id {id}")), 0)
     };
     Ok(Entry { name: name.into(), format, shape, offset: input.u64()?, len })
 }

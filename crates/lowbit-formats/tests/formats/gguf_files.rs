@@ -54,7 +54,7 @@ fn a_file_of_ggml_is_written_back_byte_for_byte() {
 #[test]
 fn each_fault_is_named() {
     let huge = &u64::MAX.to_le_bytes()[..];
-    let faults: [(&str, usize, &[u8], &str); 21] = [
+    let faults: [(&str, usize, &[u8], &str); 20] = [
         ("GGUF", 0, b"GGML", "not a GGUF file"),
         ("GGUF", 0, b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("GGUF", 4, &[1], "version 1"),
@@ -72,7 +72,6 @@ fn each_fault_is_named() {
         ("one", 3, &[5], "rank 5"),
         ("one", 7, &[33], "33 values"),
         ("one", 15, huge, "overflows"),
-        ("one", 23, &[31], "\"one\": type id 31"),
         ("two", 0, b"one", "occurs twice"),
         ("two", 19, &[32], "overlaps"),
         ("two", 19, &[37], "not aligned"),
@@ -107,6 +106,13 @@ fn version_2_and_integer_tensors_open() {
     assert_eq!((file.tensors().count(), Vec::from_iter(file.other_tensors())), (1, vec![("two", "i32")]));
     assert_refused(file.tensor("two"), &["\"two\"", "i32"]);
     assert_refused(file.tensor("three"), &["no tensor \"three\""]);
+}
+
+#[test]
+fn a_tensor_of_an_unknown_type_leaves_the_others_readable() {
+    let file = patched("one", 23, &[43]).unwrap();
+    assert_refused(file.tensor("one"), &["\"one\"", "type id 43"]);
+    assert_eq!(file.tensor("two").unwrap().bytes(), open_bytes(&sample()).unwrap().tensor("two").unwrap().bytes());
 }
 
 #[test]
