@@ -4,12 +4,12 @@ use std::env::consts;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use lowbit::{Activations, DType, Device, Stream};
 use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Recipe, read_text};
 
-use crate::progress::Bar;
+use crate::progress::{Bar, warn};
 
 #[derive(clap::Args)]
 pub struct DeviceArg {
@@ -45,7 +45,10 @@ pub struct StreamArgs {
 impl StreamArgs {
     pub fn open(&self) -> Result<Stream> {
         let stream = self.device.open()?.stream()?;
-        self.threads.into_iter().try_fold(stream, Stream::with_threads).context("--threads")
+        match self.threads {
+            Some(threads) => stream.with_threads(threads).context("--threads"),
+            None => Ok(stream),
+        }
     }
 }
 
@@ -59,16 +62,16 @@ pub fn dtype(names: &'static [&'static str]) -> impl TypedValueParser<Value = DT
 
 #[derive(clap::Args)]
 pub struct LoadArgs {
-    /// Encode the weights as they are loaded, in a format such as q4_k or by a recipe such as q4_k_m
+    /// Encode the weights as they are loaded, as `quantize --type` would: q4_k_m, q8_0, paro4, ...
     #[arg(long, value_name = "TYPE")]
     quant: Option<Recipe>,
-    /// The type of activations [default: f32 on the CPU, f16 on a GPU]
+    /// The type of activations [default: f32 on the CPU, f16 on a GPU, bf16 on gfx90a]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(FLOATS))]
     dtype: Option<DType>,
     /// The type of the KV cache [default: that of activations]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(CACHED))]
     kv_type: Option<DType>,
-    /// What a product rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
+    /// What a GEMM rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
 }
@@ -76,11 +79,28 @@ pub struct LoadArgs {
 impl LoadArgs {
     /// Takes the checkpoint, so that its files are unmapped once the weights are packed.
     pub fn load(&self, stream: &Stream, checkpoint: Checkpoint) -> Result<Model> {
-        let options = LoadOptions::default().activations(self.activations);
-        let options = self.quant.map_or(options, |recipe| options.recipe(recipe));
-        let options = self.dtype.map_or(options, |dtype| options.dtype(dtype));
-        let options = self.kv_type.map_or(options, |kv_type| options.kv_type(kv_type));
+        let mut options = LoadOptions::default().activations(self.activations);
+        if let Some(recipe) = self.quant {
+            warn_without_imatrix(recipe);
+            options = options.recipe(recipe);
+        }
+        if let Some(dtype) = self.dtype {
+            options = options.dtype(dtype);
+        }
+        if let Some(kv_type) = self.kv_type {
+            options = options.kv_type(kv_type);
+        }
         Ok(Model::load(stream, &checkpoint, options, &Bar::default())?)
+    }
+}
+
+/// For a recipe that is about to be used without an importance matrix.
+pub fn warn_without_imatrix(recipe: Recipe) {
+    if recipe.needs_imatrix() {
+        warn(format_args!(
+            "{recipe} needs an importance matrix, and without one can ruin a model. Make one with \
+             `lowbit imatrix MODEL --text FILE`, and give it to `lowbit quantize` with `--imatrix imatrix.gguf`."
+        ));
     }
 }
 
@@ -112,28 +132,4 @@ impl TextArgs {
 /// Opens a GGUF file, a Hugging Face folder or a model on the hub.
 pub fn open_model(model: &Path) -> Result<Checkpoint> {
     Ok(Checkpoint::open(Hub::from_env().resolve(model, &Bar::default())?)?)
-}
-
-/// Refuses, before any long work, an output that cannot be written or would replace one of the command's inputs.
-pub fn require_output(output: &Path, inputs: &[&Path]) -> Result<()> {
-    let (name, folder) = (output.display(), output.parent().filter(|folder| !folder.as_os_str().is_empty()));
-    ensure!(folder.is_none_or(Path::is_dir), "{name}: there is no such folder to write it in");
-    let Ok(existing) = output.canonicalize() else { return Ok(()) };
-    ensure!(existing.is_file(), "{name} is not a regular file");
-    for input in inputs.iter().filter_map(|input| input.canonicalize().ok()) {
-        ensure!(input != existing, "{name} is both the input and the output");
-        let is_part = split_family(&input).is_some_and(|family| Some(family) == split_family(&existing));
-        ensure!(!is_part, "{name} is a part of the input");
-        let beside = folder.unwrap_or(Path::new(".")).canonicalize().is_ok_and(|folder| folder == input);
-        let is_gguf = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
-        ensure!(!beside || is_gguf, "{name} is one of the model's own files");
-    }
-    Ok(())
-}
-
-/// What the parts of a split file have in common: the paths around the number in `NAME-00001-of-00003.gguf`.
-fn split_family(path: &Path) -> Option<(&str, &str)> {
-    let (start, end) = path.to_str()?.rsplit_once("-of-")?;
-    let (stem, number) = start.rsplit_once('-')?;
-    (number.len() == 5 && number.parse::<u32>().is_ok()).then_some((stem, end))
 }

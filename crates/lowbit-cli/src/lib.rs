@@ -4,6 +4,7 @@
 
 mod args;
 mod commands;
+mod output;
 mod progress;
 
 use std::ffi::OsString;
@@ -28,7 +29,9 @@ struct Cli {
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let cli = Cli::parse_from(arguments);
     let level = [Level::WARN, Level::DEBUG].get(usize::from(cli.verbose)).copied().unwrap_or(Level::TRACE);
-    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level).without_time().with_target(false).init();
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level).without_time().with_target(false);
+    // Reporting that standard error is closed, on standard error, would panic.
+    log.log_internal_errors(false).init();
 
     match cli.command.run().and_then(|()| Ok(io::stdout().flush()?)) {
         Ok(()) => 0,

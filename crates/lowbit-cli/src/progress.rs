@@ -1,10 +1,16 @@
-//! Progress on standard error.
+//! Progress and warnings on standard error.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use lowbit_model::{Progress, Unit};
+
+/// The work goes on even if nobody reads standard error.
+pub fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "warning: {message}");
+}
 
 /// A bar on a terminal, cleared when its job ends. A log gets one line for each large job instead.
 #[derive(Default)]
@@ -28,7 +34,9 @@ impl Progress for Bar {
     }
 
     fn advance(&self, units: u64) {
-        self.0.borrow().iter().for_each(|bar| bar.inc(units));
+        if let Some(bar) = &*self.0.borrow() {
+            bar.inc(units);
+        }
     }
 
     fn end(&self) {

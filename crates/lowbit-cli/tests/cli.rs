@@ -4,10 +4,13 @@
 #[path = "../../lowbit-model/tests/runner/tiny.rs"]
 mod tiny;
 
-use std::fs;
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use lowbit_formats::{gguf, safetensors};
@@ -163,9 +166,6 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
     fs::write(dir.path().join("cut.gguf"), &whole[..whole.len() / 2]).unwrap();
     fs::create_dir(dir.path().join("other")).unwrap();
     fs::write(dir.path().join("other/config.json"), r#"{ "model_type": "mamba" }"#).unwrap();
-    for part in ["p-00001-of-00002.gguf", "p-00002-of-00002.gguf"] {
-        fs::write(dir.path().join(part), &whole).unwrap();
-    }
     let long = format!("run q.gguf --raw -p {}", "x".repeat(tiny::CONTEXT + 1));
     for (args, status, cause) in [
         ("run missing.gguf -p hi", 1, "missing.gguf: no such file"),
@@ -192,16 +192,12 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("perplexity q.gguf --text text.txt", 1, "two chunks of 512"),
         ("perplexity q.gguf --text text.txt --ctx 0", 1, "at least"),
         ("perplexity q.gguf --text text.txt --ctx 9999", 1, "context of 700"),
-        ("quantize q.gguf ./q.gguf --type q8_0", 1, "both the input and the output"),
-        ("quantize p-00001-of-00002.gguf p-00002-of-00002.gguf --type q8_0", 1, "a part of the input"),
         ("quantize q.gguf nowhere/out.gguf --type q8_0", 1, "nowhere"),
         ("quantize q.gguf out.gguf --type q4_k_m --pure", 1, "not a recipe"),
         ("quantize q.gguf out.gguf --type int5", 1, "paro5"),
         ("quantize q.gguf out.gguf --type int4 --pure", 1, "without --pure"),
         ("quantize q.gguf out.gguf --type q4_0 --imatrix text.txt", 1, "importance matrix"),
         ("quantize q.gguf out.gguf --type q4_0 --layers 3", 1, "2 layers"),
-        ("quantize . model.safetensors --type q4_0", 1, "one of the model's own files"),
-        ("imatrix q.gguf text.txt --text text.txt", 1, "both the input and the output"),
         ("dequantize cut.gguf out.safetensors", 1, "cut.gguf"),
         ("inspect missing.gguf", 1, "missing.gguf"),
     ] {
@@ -252,4 +248,122 @@ fn tune_saves_the_winners_that_it_prints() {
     let saved = fs::read_to_string(dir.path().join("kernels/tunings.txt")).unwrap();
     assert!(saved.contains(&format!("q8_0 bf16 1x16x32 = {}\n", winners[0])), "{saved}");
     assert!(saved.contains(&format!(" = {}\n", winners[1])), "{saved}");
+}
+
+/// Every file in `dir`, with its contents.
+fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap_or_default())).collect()
+}
+
+/// Splits a GGUF file into `p-0000N-of-00002.gguf` beside it.
+fn write_in_two_parts(path: &Path) {
+    let file = gguf::open(path).unwrap();
+    let tensors = Vec::from_iter(file.tensors());
+    for (number, part) in (0_u16..).zip(tensors.chunks(tensors.len().div_ceil(2))) {
+        let mut metadata = file.metadata().clone();
+        metadata.insert("split.no", number);
+        metadata.insert("split.count", 2_u16);
+        metadata.insert("split.tensors.count", tensors.len() as i32);
+        let name = path.with_file_name(format!("p-0000{}-of-00002.gguf", number + 1));
+        let mut writer = gguf::Writer::create(name, &metadata, part.iter().map(|&tensor| tensor.into())).unwrap();
+        part.iter().for_each(|&tensor| writer.write(tensor).unwrap());
+        writer.finish().unwrap();
+    }
+}
+
+#[test]
+fn no_output_replaces_a_file_of_its_model_or_a_model_of_another_kind() {
+    let (dir, blobs) = (workspace(), Tiny::new("llama", 128).save(2));
+    // A folder of links, as in the hub's cache.
+    fs::create_dir(dir.path().join("s")).unwrap();
+    for blob in contents(blobs.path()).into_keys() {
+        symlink(&blob, dir.path().join("s").join(blob.file_name().unwrap())).unwrap();
+    }
+    symlink("q.gguf", dir.path().join("link.gguf")).unwrap();
+    fs::copy(dir.path().join("q.gguf"), dir.path().join("other.gguf")).unwrap();
+    write_in_two_parts(&dir.path().join("q.gguf"));
+    let [reads, hides, kind] = ["files that this command reads", "one of the model's own files", "another kind"];
+    let all = || [dir.path(), blobs.path(), &dir.path().join("s")].map(contents);
+    let before = all();
+    for (args, cause) in [
+        ("quantize q.gguf ./q.gguf --type q8_0", reads),
+        ("quantize q.gguf link.gguf --type q8_0", reads),
+        ("quantize p-00001-of-00002.gguf p-00002-of-00002.gguf --type q8_0", reads),
+        ("quantize . model.safetensors --type q8_0", reads),
+        ("quantize config.json model.safetensors --type q8_0", reads),
+        ("quantize model.safetensors tokenizer.json --type q8_0", reads),
+        ("quantize s/model-0.safetensors s/model-1.safetensors --type q8_0", reads),
+        (&format!("quantize s {}/model-1.safetensors --type q8_0", blobs.path().display()), reads),
+        ("quantize s s/model.safetensors --type q8_0", hides),
+        ("quantize q.gguf model.safetensors --type q8_0", kind),
+        ("quantize q.gguf s/config.json --type q8_0", kind),
+        ("imatrix q.gguf text.txt --text text.txt", reads),
+        ("imatrix q.gguf other.gguf --text text.txt", kind),
+        ("dequantize q.gguf link.gguf", reads),
+        ("dequantize q.gguf other.gguf", kind),
+        ("dequantize q.gguf s/model-0.safetensors", kind),
+    ] {
+        let output = lowbit(dir.path(), args).output().unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && log.contains(cause), "{args}: {log}");
+    }
+    assert!(all() == before);
+}
+
+#[test]
+fn an_output_replaces_one_of_its_kind_and_keeps_its_permissions() {
+    let dir = workspace();
+    for (args, name) in [
+        ("quantize . out.gguf --type q8_0", "out.gguf"),
+        ("imatrix q.gguf --device cpu --text text.txt --ctx 16", "imatrix.gguf"),
+        ("dequantize q.gguf out.safetensors", "out.safetensors"),
+    ] {
+        let path = dir.path().join(name);
+        succeed(dir.path(), args);
+        fs::set_permissions(&path, Permissions::from_mode(0o640)).unwrap();
+        let first = fs::metadata(&path).unwrap().ino();
+        succeed(dir.path(), args);
+        let second = fs::metadata(&path).unwrap();
+        assert!(second.ino() != first && second.mode() & 0o777 == 0o640, "{args}");
+    }
+}
+
+#[test]
+fn a_signal_leaves_no_partial_output() {
+    let dir = Tiny::new("llama", 1024).save(1);
+    let names = || Vec::from_iter(fs::read_dir(dir.path()).unwrap().map(|entry| entry.unwrap().file_name()));
+    let before = names().len();
+    for (recipe, signal, number) in [("iq2_xxs", "-INT", 2), ("paro4", "-TERM", 15)] {
+        let mut child = lowbit(dir.path(), &format!("quantize . out --type {recipe}")).spawn().unwrap();
+        while names().len() == before && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(number), "{recipe}");
+        assert_eq!(names().len(), before, "{:?}", names());
+    }
+}
+
+#[test]
+fn a_closed_standard_error_does_not_stop_the_work() {
+    let dir = workspace();
+    for args in ["-vv run q.gguf --device sim:sm_80 --raw -p h -n 1", "quantize . coarse.gguf --type q2_k"] {
+        let (_, writer) = std::io::pipe().unwrap();
+        let output = lowbit(dir.path(), args).stderr(writer).output().unwrap();
+        assert!(output.status.success() && !output.stdout.is_empty(), "{args}: {output:?}");
+    }
+}
+
+#[test]
+fn a_type_is_a_mix_unless_it_is_pure_and_the_coarsest_ask_for_an_importance_matrix() {
+    let dir = Tiny::new("llama", 256).save(1);
+    for (arguments, embedding, warns) in
+        [("Q4_K", "q6_k", false), ("q4_k --pure", "q4_k", false), ("q2_k", "q6_k", true)]
+    {
+        let (_, log) = succeed(dir.path(), &format!("quantize . out.gguf --type {arguments}"));
+        assert_eq!(json(dir.path(), "inspect out.gguf --json")["tensors"][0]["format"], embedding, "{arguments}");
+        assert_eq!(log.contains("lowbit imatrix"), warns, "{arguments}: {log}");
+    }
+    assert!(succeed(dir.path(), "run . --device cpu --quant q1_0 -p hi -n 1").1.contains("lowbit imatrix"));
 }

@@ -1,6 +1,8 @@
 //! What the readers of files share: mapping, a cursor that trusts no length, and the index of tensors.
 
-use std::{fs, ops::Range, path::Path};
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use memmap2::Mmap;
@@ -97,11 +99,12 @@ struct Located {
 #[derive(Debug, Default)]
 pub(crate) struct Store {
     parts: Vec<Mmap>,
+    pub paths: Vec<PathBuf>,
     tensors: IndexMap<String, Located>,
 }
 
 impl Store {
-    pub fn add(&mut self, map: Mmap, data_start: usize, entries: Vec<Entry>) -> Result<()> {
+    pub fn add(&mut self, path: &Path, map: Mmap, data_start: usize, entries: Vec<Entry>) -> Result<()> {
         let left = map.len().saturating_sub(data_start);
         let data_start = map.len() - left;
         for Entry { name, format, shape, offset, len } in entries {
@@ -117,6 +120,7 @@ impl Store {
             self.tensors.insert(name, Located { format, shape, part: self.parts.len(), bytes: start..start + len });
         }
         self.parts.push(map);
+        self.paths.push(path.into());
         Ok(())
     }
 
@@ -170,6 +174,11 @@ macro_rules! tensor_methods {
         /// On Linux, takes what has been read out of the process's memory. It is mapped again when it is next read.
         pub fn release(&self) {
             self.store.release();
+        }
+
+        /// The files that hold the tensors.
+        pub fn paths(&self) -> &[std::path::PathBuf] {
+            &self.store.paths
         }
 
         /// Whether there is a tensor of this name, of any type.

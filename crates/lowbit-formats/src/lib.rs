@@ -26,6 +26,7 @@ mod input;
 pub mod mxfp4;
 mod output;
 pub mod paro;
+mod partial;
 pub mod safetensors;
 mod search;
 mod tensor;
@@ -34,4 +35,6 @@ pub use codec::Scale;
 pub use error::{Error, Result};
 pub use format::Format;
 pub use output::TensorInfo;
+#[doc(hidden)]
+pub use partial::Partial;
 pub use tensor::{MAX_RANK, TensorBuf, TensorData};

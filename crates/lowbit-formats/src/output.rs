@@ -1,15 +1,14 @@
-//! What the writers of files share: tensors declared ahead, and a file that appears whole or not at all.
+//! What the writers of files share: tensors that are declared ahead, and then written in order.
 
 use std::collections::{HashSet, VecDeque};
 use std::fmt::Debug;
+use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
-
 use crate::error::{Error, Result, ensure, expect_len, in_file, within_limit};
 use crate::input::{MAX_HEADER, MAX_TENSORS};
-use crate::{Format, TensorData, tensor};
+use crate::{Format, Partial, TensorData, tensor};
 
 /// A tensor that a writer is told of before it has the bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,7 +74,8 @@ pub(crate) fn lay_out(tensors: &[impl Declared], alignment: usize) -> Result<Vec
 #[derive(Debug)]
 pub(crate) struct Output<T = TensorInfo> {
     path: PathBuf,
-    file: BufWriter<NamedTempFile>,
+    file: BufWriter<File>,
+    partial: Partial,
     alignment: usize,
     pending: VecDeque<T>,
     /// Set while a tensor is partly written, so that a caller who carries on after an error cannot finish the file.
@@ -87,13 +87,9 @@ impl<T: Declared> Output<T> {
         within_limit("bytes of header", header.len() as u64, MAX_HEADER)?;
         // Renaming would put a plain file in the place of a device or a pipe, and fails on a folder only at the end.
         ensure!(path.is_file() || !path.exists(), "this is not a regular file");
-        let mut builder = tempfile::Builder::new();
-        // A temporary file is private; the result should have the usual permissions.
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let folder = path.parent().unwrap_or(path);
-        let file = BufWriter::new(builder.prefix(".lowbit-").suffix(".partial").tempfile_in(folder)?);
-        let mut output = Self { path: path.into(), file, alignment, pending: tensors.into(), torn: false };
+        let (partial, file) = Partial::file(path)?;
+        let file = BufWriter::new(file);
+        let mut output = Self { path: path.into(), file, partial, alignment, pending: tensors.into(), torn: false };
         output.append([header])?;
         Ok(output)
     }
@@ -129,9 +125,8 @@ impl<T: Declared> Output<T> {
                 self.pending[0].name_and_shape().0
             );
             let file = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
-            file.as_file().sync_all()?;
-            file.persist(&self.path).map_err(|failure| failure.error)?;
-            Ok(())
+            file.sync_all()?;
+            Ok(self.partial.finish()?)
         })
     }
 }

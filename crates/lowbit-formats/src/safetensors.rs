@@ -96,7 +96,7 @@ fn read_shard(path: &Path, store: &mut Store) -> Result<()> {
         within_limit("tensors", entries.len() as u64, MAX_TENSORS)?;
         entries.sort_by(|a, b| (a.offset, a.len, &a.name).cmp(&(b.offset, b.len, &b.name)));
         let data_start = input.position();
-        store.add(map, data_start, entries)
+        store.add(path, map, data_start, entries)
     })
 }
 

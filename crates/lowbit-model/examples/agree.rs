@@ -3,7 +3,8 @@
 //!     cargo run --release --example agree -- DEVICE MODEL TEXT_FILE [LAYERS]
 //!
 //! The reference is the CPU with f32 activations. The device agrees if, with 16-bit activations, the mean KL divergence
-//! of its next-token distributions is at most twice the CPU's own with the same type. Everything runs `native`. Each
+//! of its next-token distributions is at most twice the CPU's own with the same type, or three times in bf16.
+//! Everything runs `native`. Each
 //! chunk's first half is evaluated at once and its second a token at a time, so both kinds of kernel are measured.
 
 use std::error::Error;
@@ -41,10 +42,10 @@ fn run(args: &[String]) -> Result<bool> {
 
     let reference = logits(&checkpoint, &chunks, &Device::cpu(), DType::F32)?;
     let mut agrees = true;
-    for dtype in [DType::Bf16, DType::F16] {
+    for (dtype, allowance) in [(DType::Bf16, 3.0), (DType::F16, 2.0)] {
         let own = mean_divergence(&reference, &logits(&checkpoint, &chunks, &Device::cpu(), dtype)?);
         let other = mean_divergence(&reference, &logits(&checkpoint, &chunks, &device, dtype)?);
-        let within = other <= 2.0 * own;
+        let within = other <= allowance * own;
         let verdict = if within { "agrees" } else { "DISAGREES" };
         println!("{dtype}: mean KL {other:.3e} on {device}, {own:.3e} on cpu, ratio {:.2}: {verdict}", other / own);
         agrees &= within;

@@ -51,6 +51,11 @@ pub enum Error {
     /// The model's output is not a number.
     #[error("the model computes a NaN or an infinity: a weight is damaged, or activations overflow their type")]
     NotFinite,
+    /// The same with activations in f16, whose largest value is 65,504.
+    #[error(
+        "the model computes a NaN or an infinity: activations overflow f16 (use --dtype bf16), or a weight is damaged"
+    )]
+    NotFiniteInF16,
     /// A GGUF or safetensors file is bad.
     #[error(transparent)]
     Format(#[from] lowbit_formats::Error),

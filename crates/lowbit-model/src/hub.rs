@@ -11,7 +11,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, RequestBuilder};
 
 use crate::checkpoint::folder::{self, weight_files};
-use crate::{Config, Error, Progress, Result, Unit, read_text};
+use crate::checkpoint::require_supported;
+use crate::{Error, Progress, Result, Unit, read_text};
 
 /// Where models come from and where they are kept.
 #[derive(Clone)]
@@ -133,7 +134,7 @@ impl Download<'_> {
 
         require(folder::CONFIG)?;
         // An unsupported model is refused before its weights are fetched.
-        Config::read_json(&snapshot.join(folder::CONFIG))?;
+        require_supported(&snapshot.join(folder::CONFIG))?;
         // The optional files come first, so a snapshot that has the required ones is complete.
         for file in [folder::TOKENIZER_CONFIG, folder::GENERATION_CONFIG, folder::CHAT_TEMPLATE, folder::INDEX] {
             self.fetch(&commit, file)?;

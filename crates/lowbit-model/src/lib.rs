@@ -24,38 +24,48 @@
 //! # Ok::<(), lowbit_model::Error>(())
 //! ```
 
+mod arch;
 mod checkpoint;
 mod config;
+mod engine;
 mod error;
 mod hub;
+mod layers;
+mod layout;
 mod model;
 mod perplexity;
 mod progress;
 mod quantize;
+mod recipe;
 mod sampler;
+mod schema;
+mod spec;
 mod text;
 mod tokenizer;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Architecture, Config, Mixture, Multipliers};
+pub use engine::Session;
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use lowbit;
-pub use model::{LoadOptions, Model, Session};
+pub use model::{LoadOptions, Model};
 pub use perplexity::{Chunks, Perplexity, perplexity};
 pub use progress::{Progress, Unit};
-pub use quantize::{Fallback, QuantizeOptions, Quantized, Recipe, quantize};
+pub use quantize::{Fallback, QuantizeOptions, Quantized, quantize};
+pub use recipe::Recipe;
 pub use sampler::Sampler;
+pub use spec::Config;
 pub use tokenizer::{Decoder, Message, Role, Tokenizer};
 // For the Python module.
 #[doc(hidden)]
 pub use {
-    checkpoint::schema::Role as TensorRole,
-    quantize::{Formats, Placement, Proportions},
+    recipe::{Formats, Placement, Proportions},
+    schema::Role as TensorRole,
 };
 // For the `lowbit` command.
 #[doc(hidden)]
 pub use {
+    checkpoint::folder::is_member as is_folder_member,
     perplexity::log_sum_exp,
     text::{decode_text, read_text},
 };

@@ -4,14 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 
 use lowbit_formats::Format::{self, *};
-
 use lowbit_formats::paro;
 
 use self::When::*;
-use crate::checkpoint::schema::Role::{self, *};
-use crate::checkpoint::schema::Slot;
+use crate::Error;
 use crate::config::Scheme;
-use crate::{Checkpoint, Config, Error};
+use crate::schema::Role::{self, *};
+use crate::schema::Slot;
+use crate::spec::{FfnSpec, MixerSpec, ModelSpec};
 
 /// What a recipe knows of a tensor.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,19 @@ pub struct Placement<'a> {
     pub shape: &'a [usize],
     /// The model that it is in.
     pub model: Proportions,
+}
+
+impl<'a> Placement<'a> {
+    pub(crate) fn of(slot: &'a Slot, spec: &ModelSpec) -> Self {
+        let layer = &spec.layers[slot.layer.unwrap_or(0)];
+        let MixerSpec::Attention(attention) = layer.mixer;
+        let model = Proportions {
+            layers: spec.layers.len(),
+            query_heads_per_kv_head: attention.heads / attention.kv_heads,
+            experts: if let FfnSpec::Moe(moe) = layer.ffn { moe.experts } else { 0 },
+        };
+        Self { role: slot.role, layer: slot.layer, shape: &slot.shape, model }
+    }
 }
 
 /// What a recipe knows of a model.
@@ -206,13 +219,17 @@ impl Recipe {
         self.scheme().is_some()
     }
 
+    pub(crate) fn is_mix(self) -> bool {
+        matches!(self.0, Kind::Mixed(_))
+    }
+
     pub(crate) fn scheme(self) -> Option<Scheme> {
         if let Kind::Folder(_, scheme) = self.0 { Some(scheme) } else { None }
     }
 
     /// Whether the tensor gets a rotation.
-    pub(crate) fn rotates(self, slot: &Slot, config: &Config) -> bool {
-        self.scheme().is_some_and(|scheme| scheme.rounds.is_some()) && !self.format(slot, config).is_dense()
+    pub(crate) fn rotates(self, slot: &Slot, spec: &ModelSpec) -> bool {
+        self.scheme().is_some_and(|scheme| scheme.rounds.is_some()) && !self.format(slot, spec).is_dense()
     }
 
     /// GGUF's `general.file_type`: for one format, that of the nearest mix.
@@ -244,8 +261,8 @@ impl Recipe {
     }
 
     /// The format that the tensor gets.
-    pub(crate) fn format(self, slot: &Slot, config: &Config) -> Format {
-        self.formats(&slot.placement(config)).used
+    pub(crate) fn format(self, slot: &Slot, spec: &ModelSpec) -> Format {
+        self.formats(&Placement::of(slot, spec)).used
     }
 
     fn wanted(self, tensor: &Placement) -> Format {
@@ -262,30 +279,15 @@ impl Recipe {
         }
     }
 
-    /// The importance of the tensor's columns where none was measured.
-    ///
-    /// A mix guesses it for the output matrix, whose errors go straight to the logits: the last norm makes a column's
-    /// mean square about that of its weight and bias, and in GPT-2 a few are hundreds of times the rest.
-    pub(crate) fn importance(self, slot: &Slot, checkpoint: &Checkpoint) -> Result<Option<Vec<f32>>, Error> {
-        if slot.role != Output || !matches!(self.0, Kind::Mixed(_)) {
-            return Ok(None);
-        }
-        let mut squares = vec![0.0; checkpoint.config().width];
-        for entry in ["output_norm.weight", "output_norm.bias"].into_iter().filter_map(|name| checkpoint.entry(name)) {
-            squares.iter_mut().zip(checkpoint.read(entry)?.data()?.to_f32()).for_each(|(sum, x)| *sum += x * x);
-        }
-        // A damaged norm is reported under its own name, when it is encoded.
-        Ok(squares.iter().all(|square| square.is_finite()).then_some(squares))
-    }
-
     /// `wanted`, or if its block does not divide a row, a format at least as fine.
     fn fitted(self, wanted: Format, tensor: &Placement) -> Format {
         if self.makes_a_folder() && !wanted.is_dense() {
-            let fits = tensor.shape.last_chunk().is_some_and(|&matrix| paro::weight_tensors("", wanted, matrix).is_ok());
+            let fits =
+                tensor.shape.last_chunk().is_some_and(|&matrix| paro::weight_tensors("", wanted, matrix).is_ok());
             return if fits { wanted } else { F16 };
         }
         let with_small_blocks = match wanted {
-            _ if tensor.role == Output && matches!(self.0, Kind::Mixed(_)) => Q8_0,
+            _ if tensor.role == Output && self.is_mix() => Q8_0,
             Q6K => Q8_0,
             Q5K => Q5_1,
             Q4K => Q5_0,

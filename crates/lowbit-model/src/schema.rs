@@ -1,9 +1,15 @@
-//! The tensors that an architecture has: their GGUF names and shapes, and how a Hugging Face folder stores them.
+//! The tensors that a [`ModelSpec`] implies, with the names and shapes that they have in GGUF.
 
+use lowbit::Pairing;
 use lowbit_formats::Format;
 
-use super::layout::Layout;
-use crate::{Architecture, Config, Mixture, Placement, Proportions};
+use crate::spec::{
+    AttentionSpec, FfnSpec, MixerSpec, MlpActivation, MlpSpec, ModelSpec, MoeSpec, NormSpec, QkvSpec, RopeSpec,
+};
+
+pub(crate) const EMBEDDING: &str = "token_embd.weight";
+pub(crate) const OUTPUT: &str = "output.weight";
+pub(crate) const ROPE_FACTORS: &str = "rope_freqs.weight";
 
 /// What a tensor is for. Recipes choose formats by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +22,7 @@ pub enum Role {
     Output,
     /// The projection of the queries or of the keys.
     QueryOrKey,
-    /// The values, or GPT-2's one matrix of queries, keys and values.
+    /// That of the values, or a fused one of queries, keys and values.
     Value,
     /// The projection after attention.
     AttentionOutput,
@@ -26,32 +32,26 @@ pub enum Role {
     GateOrUp,
     /// Their down projection.
     Down,
-    /// A norm's weight, a bias or RoPE's divisors.
+    /// A norm's weight, a bias or RoPE's factors.
     Vector,
 }
 
+/// A tensor that a model must have.
 #[derive(Clone, Debug)]
 pub(crate) struct Slot {
+    /// Such as `blk.0.attn_q.weight`.
     pub name: String,
-    /// Without the `model.` or `transformer.` that most folders put in front.
-    pub folder_name: String,
+    /// Such as `attn_q`.
+    pub stem: &'static str,
+    pub is_bias: bool,
     pub shape: Vec<usize>,
     pub role: Role,
     pub layer: Option<usize>,
-    pub layout: Layout,
-    pub required: bool,
+    /// The head size, if its rows are channels that RoPE pairs with their neighbours.
+    pub interleaved_head: Option<usize>,
 }
 
 impl Slot {
-    pub fn placement(&self, config: &Config) -> Placement<'_> {
-        let model = Proportions {
-            layers: config.layers,
-            query_heads_per_kv_head: config.heads / config.kv_heads,
-            experts: config.mixture.map_or(0, |mixture| mixture.experts),
-        };
-        Placement { role: self.role, layer: self.layer, shape: &self.shape, model }
-    }
-
     /// Whether it holds a matrix for each expert.
     pub fn is_stack(&self) -> bool {
         self.shape.len() == 3
@@ -66,123 +66,142 @@ impl Slot {
     pub fn bytes(&self, format: Format) -> usize {
         self.shape.iter().product::<usize>() / format.block_len() * format.block_bytes()
     }
-}
 
-pub(crate) const EMBEDDING: &str = "token_embd.weight";
-pub(crate) const POSITIONS: &str = "position_embd.weight";
-pub(crate) const OUTPUT: &str = "output.weight";
-pub(crate) const ROPE_DIVISORS: &str = "rope_freqs.weight";
-
-/// Whether a weight comes with a bias.
-#[derive(Clone, Copy, PartialEq)]
-enum Bias {
-    Never,
-    Maybe,
-    Always,
-}
-
-/// Every slot, a layer at a time, so that an absurd count of layers fails at the first missing one.
-pub(super) fn slots(config: &Config) -> impl Iterator<Item = Slot> {
-    outer(config).into_iter().chain((0..config.layers).flat_map(|layer| layer_slots(config, layer)))
-}
-
-fn outer(config: &Config) -> Vec<Slot> {
-    let Config { width, vocab, context, head_size, .. } = *config;
-    let mut slots = Slots { list: Vec::new(), layer: None, folder_prefix: String::new() };
-    if config.architecture == Architecture::Gpt2 {
-        slots.add("token_embd", "wte", &[vocab, width], Role::Embedding, Layout::Same, Bias::Never);
-        slots.add("position_embd", "wpe", &[context, width], Role::Positions, Layout::Same, Bias::Never);
-        slots.vector("output_norm", "ln_f", width, Bias::Always);
-    } else {
-        slots.add("token_embd", "embed_tokens", &[vocab, width], Role::Embedding, Layout::Same, Bias::Never);
-        slots.vector("output_norm", "norm", width, Bias::Never);
+    /// `[N, K]` of its matrix, or of each expert's.
+    pub fn matrix(&self) -> [usize; 2] {
+        *self.shape.last_chunk().expect("a vector has no matrix")
     }
-    slots.add("output", "lm_head", &[vocab, width], Role::Output, Layout::Same, Bias::Never);
-    if config.rope_base.is_some() {
-        slots.vector("rope_freqs", "rope_freqs", head_size / 2, Bias::Never);
+}
+
+pub(crate) fn weight_name(layer: Option<usize>, stem: &str) -> String {
+    full_name(layer, stem, "weight")
+}
+
+pub(crate) fn bias_name(layer: Option<usize>, stem: &str) -> String {
+    full_name(layer, stem, "bias")
+}
+
+fn full_name(layer: Option<usize>, stem: &str, suffix: &str) -> String {
+    match layer {
+        Some(layer) => format!("blk.{layer}.{stem}.{suffix}"),
+        None => format!("{stem}.{suffix}"),
     }
-    slots.list.iter_mut().for_each(|slot| slot.required = ![OUTPUT, ROPE_DIVISORS].contains(&slot.name.as_str()));
+}
+
+/// Every slot: those outside the layers, and then each layer's.
+pub(crate) fn slots(spec: &ModelSpec) -> impl Iterator<Item = Slot> {
+    outer_slots(spec).into_iter().chain((0..spec.layers.len()).flat_map(|layer| layer_slots(spec, layer)))
+}
+
+fn outer_slots(spec: &ModelSpec) -> Vec<Slot> {
+    let mut slots = Slots { list: Vec::new(), layer: None, width: spec.config.width };
+    let table = [spec.config.vocab, spec.config.width];
+    slots.add("token_embd", &table, if spec.tied { Role::Output } else { Role::Embedding }, false);
+    if spec.learned_positions {
+        slots.add("position_embd", &[spec.config.context, spec.config.width], Role::Positions, false);
+    }
+    slots.norm("output_norm", spec.output_norm);
+    if !spec.tied {
+        slots.add("output", &table, Role::Output, false);
+    }
+    if spec.output_bias {
+        slots.add_bias("output", spec.config.vocab);
+    }
+    if let Some((_, head_size)) = spec.rope_with_pair_factors() {
+        slots.add("rope_freqs", &[head_size / 2], Role::Vector, false);
+    }
     slots.list
 }
 
-pub(crate) fn layer_slots(config: &Config, layer: usize) -> Vec<Slot> {
-    use Bias::{Always, Maybe, Never};
-    use Layout::{HalfOfRows, PerExpert, Same, Transposed};
-
-    let Config { architecture, width, ffn_width, head_size, .. } = *config;
-    let folder_prefix = format!("{}.{layer}.", if architecture == Architecture::Gpt2 { "h" } else { "layers" });
-    let mut slots = Slots { list: Vec::new(), layer: Some(layer), folder_prefix };
-    if architecture == Architecture::Gpt2 {
-        slots.vector("attn_norm", "ln_1", width, Always);
-        slots.add("attn_qkv", "attn.c_attn", &[3 * width, width], Role::Value, Transposed, Always);
-        slots.add("attn_output", "attn.c_proj", &[width, width], Role::AttentionOutput, Transposed, Always);
-        slots.vector("ffn_norm", "ln_2", width, Always);
-        slots.add("ffn_up", "mlp.c_fc", &[ffn_width, width], Role::GateOrUp, Transposed, Always);
-        slots.add("ffn_down", "mlp.c_proj", &[width, ffn_width], Role::Down, Transposed, Always);
-        return slots.list;
+pub(crate) fn layer_slots(spec: &ModelSpec, index: usize) -> Vec<Slot> {
+    let layer = &spec.layers[index];
+    let mut slots = Slots { list: Vec::new(), layer: Some(index), width: spec.config.width };
+    slots.norm("attn_norm", layer.mixer_norm);
+    match &layer.mixer {
+        MixerSpec::Attention(attention) => slots.attention(attention),
     }
-
-    let (queries, keys) = (config.heads * head_size, config.kv_heads * head_size);
-    let rotated = if architecture.interleaves_pairs() { Layout::SplitPairs(head_size) } else { Same };
-    let qkv_bias = if architecture == Architecture::Qwen2 { Always } else { Maybe };
-    slots.vector("attn_norm", "input_layernorm", width, Never);
-    slots.add("attn_q", "self_attn.q_proj", &[queries, width], Role::QueryOrKey, rotated, qkv_bias);
-    slots.add("attn_k", "self_attn.k_proj", &[keys, width], Role::QueryOrKey, rotated, qkv_bias);
-    slots.add("attn_v", "self_attn.v_proj", &[keys, width], Role::Value, Same, qkv_bias);
-    if matches!(architecture, Architecture::Qwen3 | Architecture::Qwen3Moe) {
-        slots.vector("attn_q_norm", "self_attn.q_norm", head_size, Never);
-        slots.vector("attn_k_norm", "self_attn.k_norm", head_size, Never);
-    }
-    slots.add("attn_output", "self_attn.o_proj", &[width, queries], Role::AttentionOutput, Same, Maybe);
-    slots.vector("ffn_norm", "post_attention_layernorm", width, Never);
-    let Some(Mixture { experts, .. }) = config.mixture else {
-        slots.add("ffn_gate", "mlp.gate_proj", &[ffn_width, width], Role::GateOrUp, Same, Maybe);
-        slots.add("ffn_up", "mlp.up_proj", &[ffn_width, width], Role::GateOrUp, Same, Maybe);
-        slots.add("ffn_down", "mlp.down_proj", &[width, ffn_width], Role::Down, Same, Maybe);
-        return slots.list;
-    };
-
-    let (up, down) = ([experts, ffn_width, width], [experts, width, ffn_width]);
-    if architecture == Architecture::GraniteMoe {
-        slots.add("ffn_gate_inp", "block_sparse_moe.router.layer", &[experts, width], Role::Router, Same, Never);
-        slots.add("ffn_gate_exps", "block_sparse_moe.input_linear", &up, Role::GateOrUp, HalfOfRows(0), Never);
-        slots.add("ffn_up_exps", "block_sparse_moe.input_linear", &up, Role::GateOrUp, HalfOfRows(1), Never);
-        slots.add("ffn_down_exps", "block_sparse_moe.output_linear", &down, Role::Down, Same, Never);
-    } else {
-        slots.add("ffn_gate_inp", "mlp.gate", &[experts, width], Role::Router, Same, Never);
-        slots.add("ffn_gate_exps", "mlp.experts.*.gate_proj", &up, Role::GateOrUp, PerExpert, Never);
-        slots.add("ffn_up_exps", "mlp.experts.*.up_proj", &up, Role::GateOrUp, PerExpert, Never);
-        slots.add("ffn_down_exps", "mlp.experts.*.down_proj", &down, Role::Down, PerExpert, Never);
+    slots.norm("ffn_norm", layer.ffn_norm);
+    match &layer.ffn {
+        FfnSpec::Mlp(mlp) => slots.mlp(mlp),
+        FfnSpec::Moe(moe) => slots.moe(moe),
     }
     slots.list
+}
+
+impl ModelSpec {
+    /// The RoPE and head size of the layers that share [`ROPE_FACTORS`], if any do.
+    pub fn rope_with_pair_factors(&self) -> Option<(RopeSpec, usize)> {
+        self.layers.iter().find_map(|layer| {
+            let MixerSpec::Attention(attention) = &layer.mixer;
+            Some((attention.rope.filter(|rope| rope.pair_factors.is_some())?, attention.head_size))
+        })
+    }
 }
 
 struct Slots {
     list: Vec<Slot>,
     layer: Option<usize>,
-    folder_prefix: String,
+    /// The model's.
+    width: usize,
 }
 
 impl Slots {
-    fn vector(&mut self, stem: &str, folder_stem: &str, len: usize, bias: Bias) {
-        self.add(stem, folder_stem, &[len], Role::Vector, Layout::Same, bias);
+    fn attention(&mut self, spec: &AttentionSpec) {
+        match spec.qkv {
+            QkvSpec::Fused { bias } => self.add("attn_qkv", &[spec.qkv_width(), self.width], Role::Value, bias),
+            QkvSpec::Separate { query_bias, key_bias, value_bias } => {
+                let first = self.list.len();
+                self.add("attn_q", &[spec.query_width(), self.width], Role::QueryOrKey, query_bias);
+                self.add("attn_k", &[spec.kv_width(), self.width], Role::QueryOrKey, key_bias);
+                if spec.rope.is_some_and(|rope| rope.pairing == Pairing::Interleaved) {
+                    self.list[first..].iter_mut().for_each(|slot| slot.interleaved_head = Some(spec.head_size));
+                }
+                self.add("attn_v", &[spec.kv_width(), self.width], Role::Value, value_bias);
+            }
+        }
+        if spec.qk_norm.is_some() {
+            self.add("attn_q_norm", &[spec.head_size], Role::Vector, false);
+            self.add("attn_k_norm", &[spec.head_size], Role::Vector, false);
+        }
+        self.add("attn_output", &[self.width, spec.query_width()], Role::AttentionOutput, spec.output_bias);
     }
 
-    fn add(&mut self, stem: &str, folder_stem: &str, shape: &[usize], role: Role, layout: Layout, bias: Bias) {
-        let prefix = self.layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        let slot = |suffix: &str, shape: &[usize], role, layout, required| Slot {
-            name: format!("{prefix}{stem}.{suffix}"),
-            folder_name: format!("{}{folder_stem}.{suffix}", self.folder_prefix),
-            shape: shape.into(),
-            role,
-            layer: self.layer,
-            layout,
-            required,
-        };
-        self.list.push(slot("weight", shape, role, layout, true));
-        if bias != Bias::Never {
-            let layout = if layout == Layout::Transposed { Layout::Same } else { layout };
-            self.list.push(slot("bias", &shape[..1], Role::Vector, layout, bias == Bias::Always));
+    fn mlp(&mut self, spec: &MlpSpec) {
+        if let MlpActivation::SwiGlu { gate_bias } = spec.activation {
+            self.add("ffn_gate", &[spec.width, self.width], Role::GateOrUp, gate_bias);
         }
+        self.add("ffn_up", &[spec.width, self.width], Role::GateOrUp, spec.up_bias);
+        self.add("ffn_down", &[self.width, spec.width], Role::Down, spec.down_bias);
+    }
+
+    fn moe(&mut self, spec: &MoeSpec) {
+        self.add("ffn_gate_inp", &[spec.experts, self.width], Role::Router, false);
+        self.add("ffn_gate_exps", &[spec.experts, spec.width, self.width], Role::GateOrUp, false);
+        self.add("ffn_up_exps", &[spec.experts, spec.width, self.width], Role::GateOrUp, false);
+        self.add("ffn_down_exps", &[spec.experts, self.width, spec.width], Role::Down, false);
+    }
+
+    fn norm(&mut self, stem: &'static str, spec: NormSpec) {
+        self.add(stem, &[self.width], Role::Vector, matches!(spec, NormSpec::Layer { .. }));
+    }
+
+    fn add(&mut self, stem: &'static str, shape: &[usize], role: Role, has_bias: bool) {
+        let (name, layer) = (weight_name(self.layer, stem), self.layer);
+        self.list.push(Slot { name, stem, is_bias: false, shape: shape.into(), role, layer, interleaved_head: None });
+        if has_bias {
+            self.add_bias(stem, shape[0]);
+        }
+    }
+
+    fn add_bias(&mut self, stem: &'static str, len: usize) {
+        self.list.push(Slot {
+            name: bias_name(self.layer, stem),
+            stem,
+            is_bias: true,
+            shape: vec![len],
+            role: Role::Vector,
+            layer: self.layer,
+            interleaved_head: None,
+        });
     }
 }

@@ -1,156 +1,34 @@
-//! A model's architecture and sizes.
+//! What a model computes, as data. An [architecture](crate::arch) makes a [`ModelSpec`] of a model's settings; the
+//! tensors that its files must hold and the layers that run it both follow from that.
 
-mod gguf;
-mod json;
-mod scheme;
+use std::f64::consts::TAU;
 
-pub(crate) use json::FolderSettings;
-pub(crate) use scheme::Scheme;
+use lowbit::Pairing;
 
 use crate::{Error, Result};
 
-/// A family of models that share one layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Architecture {
-    /// RMSNorm, RoPE, grouped-query attention and SwiGLU.
-    Llama,
-    /// LayerNorm, learned positions, GELU, and a bias everywhere.
-    Gpt2,
-    /// Llama with biases on queries, keys and values.
-    Qwen2,
-    /// Llama with an RMSNorm on each head of the queries and keys.
-    Qwen3,
-    /// Qwen 3 with a mixture of experts for each feed-forward block.
-    Qwen3Moe,
-    /// Llama with a mixture of experts for each feed-forward block, and [`Multipliers`].
-    GraniteMoe,
-}
-
-impl Architecture {
-    const ALL: [Self; 6] = [Self::Llama, Self::Gpt2, Self::Qwen2, Self::Qwen3, Self::Qwen3Moe, Self::GraniteMoe];
-
-    /// Its name in GGUF. The one in `config.json` differs only by underscores.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Llama => "llama",
-            Self::Gpt2 => "gpt2",
-            Self::Qwen2 => "qwen2",
-            Self::Qwen3 => "qwen3",
-            Self::Qwen3Moe => "qwen3moe",
-            Self::GraniteMoe => "granitemoe",
-        }
-    }
-
-    /// Whether GGUF reorders the rows of the queries and keys, to make neighbours of the channels that RoPE pairs.
-    pub(crate) fn interleaves_pairs(self) -> bool {
-        matches!(self, Self::Llama | Self::GraniteMoe)
-    }
-
-    fn has_experts(self) -> bool {
-        matches!(self, Self::Qwen3Moe | Self::GraniteMoe)
-    }
-
-    fn named(name: &str) -> Result<Self> {
-        let plain = name.replace('_', "");
-        Self::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(&plain)).ok_or_else(|| {
-            let known = Self::ALL.map(Self::name).join(", ");
-            Error::Unsupported(format!("architecture {name:?}; the known ones are {known}"))
-        })
-    }
-}
-
-/// A model's architecture and sizes, known to be consistent.
-#[derive(Clone, Debug, PartialEq)]
+/// A model's architecture and overall sizes.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
-    /// What a layer does.
-    pub architecture: Architecture,
+    /// The architecture, as `model_type` in `config.json` names it.
+    pub architecture: &'static str,
     /// How many layers there are.
     pub layers: usize,
-    /// Channels between layers.
+    /// Channels between layers: the hidden size.
     pub width: usize,
-    /// Channels inside a feed-forward block, or inside each of its experts.
-    pub ffn_width: usize,
-    /// Query heads.
-    pub heads: usize,
-    /// Key and value heads, which divide the query heads.
-    pub kv_heads: usize,
-    /// Channels in a head.
-    pub head_size: usize,
     /// Rows of the embedding.
     pub vocab: usize,
     /// The most tokens in a sequence.
     pub context: usize,
-    /// What a norm adds to the variance.
-    pub norm_epsilon: f32,
-    /// The base of RoPE's wavelengths. A model with learned positions has none.
-    pub rope_base: Option<f32>,
-    /// The experts of each feed-forward block, if it has any.
-    pub mixture: Option<Mixture>,
-    /// Constant factors on the way through the model.
-    pub multipliers: Multipliers,
-}
-
-/// How tokens are routed to experts: by the largest probabilities of a softmax over all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Mixture {
-    /// Experts in a layer.
-    pub experts: usize,
-    /// Those that each token goes to.
-    pub used: usize,
-    /// Whether their probabilities are scaled to add up to one.
-    pub renormalize: bool,
-}
-
-/// Granite's constant factors. The default, which other architectures have, changes nothing.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Multipliers {
-    /// Multiplies a token's embedding.
-    pub embedding: f32,
-    /// Multiplies attention's scores, in place of one over the root of the head size.
-    pub attention: Option<f32>,
-    /// Multiplies what each block adds to the residual sum.
-    pub residual: f32,
-    /// Divides the logits.
-    pub logit_divisor: f32,
-}
-
-impl Default for Multipliers {
-    fn default() -> Self {
-        Self { embedding: 1.0, attention: None, residual: 1.0, logit_divisor: 1.0 }
-    }
-}
-
-/// Far above any model's sizes, and small enough that no product of two overflows.
-const MAX_SIZE: usize = 1 << 30;
-
-const DEFAULT_ROPE_BASE: f32 = 10_000.0;
-
-/// Checks a size as it is read, so that the error has the key's name.
-fn size(key: &str, value: Option<u64>) -> Result<usize> {
-    let size = value.and_then(|value| usize::try_from(value).ok()).filter(|size| (1..=MAX_SIZE).contains(size));
-    size.ok_or_else(|| Error::Invalid(format!("{key} must be a whole number from 1 to {MAX_SIZE}")))
-}
-
-fn positive(key: &str, value: Option<f64>) -> Result<f32> {
-    let value = value.map(|value| value as f32).filter(|value| value.is_finite() && *value > 0.0);
-    value.ok_or_else(|| Error::Invalid(format!("{key} must be a positive number")))
-}
-
-/// The head size of a model that does not state one.
-fn even_share(width: usize, heads: usize) -> Result<usize> {
-    let uneven = || Error::Invalid(format!("{heads} heads do not divide {width} channels"));
-    width.is_multiple_of(heads).then_some(width / heads).ok_or_else(uneven)
 }
 
 impl Config {
     pub(crate) fn require_tokens(&self, tokens: &[u32]) -> Result<()> {
-        let outside =
-            |token| Err(Error::Argument(format!("token {token} is outside the vocabulary of {}", self.vocab)));
-        tokens.iter().find(|&&token| token as usize >= self.vocab).map_or(Ok(()), outside)
+        match tokens.iter().find(|&&token| token as usize >= self.vocab) {
+            Some(token) => Err(Error::Argument(format!("token {token} is outside the vocabulary of {}", self.vocab))),
+            None => Ok(()),
+        }
     }
 
     /// Refuses a sequence of more tokens than the model has positions.
@@ -158,18 +36,179 @@ impl Config {
     pub fn require_room(&self, tokens: usize) -> Result<()> {
         if tokens <= self.context { Ok(()) } else { Err(Error::ContextExceeded { tokens, context: self.context }) }
     }
+}
 
-    fn validated(self) -> Result<Self> {
-        let Self { heads, kv_heads, head_size, .. } = self;
+/// A decoder-only transformer.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ModelSpec {
+    pub config: Config,
+    /// Multiplies a token's embedding.
+    pub embedding_scale: f32,
+    /// Whether a learned embedding of each position is added to the token's.
+    pub learned_positions: bool,
+    /// Multiplies what each mixer and each feed-forward block adds to the residual stream.
+    pub residual_scale: f32,
+    pub layers: Vec<LayerSpec>,
+    pub output_norm: NormSpec,
+    /// Whether the embedding is also the output matrix.
+    pub tied: bool,
+    pub output_bias: bool,
+    /// Divides the logits.
+    pub logit_divisor: f32,
+}
+
+/// `x += mixer(mixer_norm(x))`, and then `x += ffn(ffn_norm(x))`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LayerSpec {
+    pub mixer_norm: NormSpec,
+    pub mixer: MixerSpec,
+    pub ffn_norm: NormSpec,
+    pub ffn: FfnSpec,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum NormSpec {
+    /// With a weight.
+    Rms { epsilon: f32 },
+    /// With a weight and a bias.
+    Layer { epsilon: f32 },
+}
+
+/// The half of a layer that passes information between tokens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MixerSpec {
+    Attention(AttentionSpec),
+}
+
+/// Causal attention, with GQA if there are fewer KV heads than query heads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// Multiplies the scores, in place of one over the root of the head size.
+    pub scale: Option<f32>,
+    /// The epsilon of an RMSNorm on each head of the queries and keys, before RoPE.
+    pub qk_norm: Option<f32>,
+    pub rope: Option<RopeSpec>,
+    pub qkv: QkvSpec,
+    pub output_bias: bool,
+}
+
+impl AttentionSpec {
+    /// The channels of all query heads.
+    pub fn query_width(&self) -> usize {
+        self.heads * self.head_size
+    }
+
+    /// The channels of all key heads, or of all value heads.
+    pub fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_size
+    }
+
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+}
+
+/// How the projections of the queries, keys and values are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum QkvSpec {
+    Fused { bias: bool },
+    Separate { query_bias: bool, key_bias: bool, value_bias: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct RopeSpec {
+    pub base: f32,
+    /// In a GGUF file. A folder always pairs channels that are half a head apart.
+    pub pairing: Pairing,
+    /// Divides every position.
+    pub linear_factor: f32,
+    /// What divides each pair's frequency besides.
+    pub pair_factors: Option<PairFactors>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum PairFactors {
+    /// A GGUF file has them as a tensor.
+    Stored,
+    Llama3(Llama3Scaling),
+}
+
+/// Slows the pairs that turn fewer than `low` times in the original context by `factor`, and spares those that turn
+/// more than `high` times.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Llama3Scaling {
+    pub factor: f64,
+    pub low: f64,
+    pub high: f64,
+    pub original_context: f64,
+}
+
+impl Llama3Scaling {
+    pub fn pair_factors(&self, base: f32, head_size: usize) -> Vec<f32> {
+        let Self { factor, low, high, original_context } = *self;
+        let pair_factor = |pair: usize| {
+            let turns = original_context * f64::from(base).powf(-2.0 * pair as f64 / head_size as f64) / TAU;
+            let spared = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+            (1.0 / ((1.0 - spared) / factor + spared)) as f32
+        };
+        (0..head_size / 2).map(pair_factor).collect()
+    }
+}
+
+/// The half of a layer that works on each token alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum FfnSpec {
+    Mlp(MlpSpec),
+    Moe(MoeSpec),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct MlpSpec {
+    /// Channels inside: the intermediate size.
+    pub width: usize,
+    pub activation: MlpActivation,
+    pub up_bias: bool,
+    pub down_bias: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MlpActivation {
+    /// `silu(gate(x)) · up(x)`.
+    SwiGlu { gate_bias: bool },
+    /// `gelu(up(x))`, in the approximation by tanh.
+    Gelu,
+}
+
+/// SwiGLU experts. A token goes to those with the largest probabilities in a softmax over all of them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct MoeSpec {
+    pub experts: usize,
+    /// The experts that each token goes to.
+    pub top_k: usize,
+    /// Channels inside each expert.
+    pub width: usize,
+    /// Whether the chosen experts' probabilities are scaled to add up to one.
+    pub renormalize: bool,
+}
+
+impl LayerSpec {
+    /// Refuses sizes that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        let MixerSpec::Attention(AttentionSpec { heads, kv_heads, head_size, rope, .. }) = self.mixer;
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::Invalid(format!("{kv_heads} key/value heads do not divide {heads} query heads")));
         }
-        if self.rope_base.is_some() && !head_size.is_multiple_of(2) {
-            return Err(Error::Invalid(format!("RoPE turns pairs of channels, but a head has {head_size}")));
+        if rope.is_some() && !head_size.is_multiple_of(2) {
+            return Err(Error::Invalid(format!("RoPE rotates pairs of channels, but a head has {head_size}")));
         }
-        if let Some(Mixture { experts, used, .. }) = self.mixture.filter(|mixture| mixture.used > mixture.experts) {
-            return Err(Error::Invalid(format!("a token cannot go to {used} of {experts} experts")));
+        if let FfnSpec::Moe(MoeSpec { experts, top_k, .. }) = self.ffn
+            && top_k > experts
+        {
+            return Err(Error::Invalid(format!("a token cannot go to {top_k} of {experts} experts")));
         }
-        Ok(self)
+        Ok(())
     }
 }

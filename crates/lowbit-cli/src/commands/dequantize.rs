@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use lowbit_formats::{gguf, safetensors};
 use lowbit_model::{Progress, Unit};
 
-use crate::args::require_output;
+use crate::output::{self, Output};
 use crate::progress::Bar;
 
 /// Decode a GGUF file's tensors to f32, under the same names
@@ -18,11 +18,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    require_output(&args.out, &[&args.input])?;
+    output::require_writable(&args.out)?;
     let file = gguf::open(&args.input)?;
+    output::require_harmless(&args.out, Output::Dump(&file), file.paths())?;
     if let Some((name, kind)) = file.other_tensors().next() {
         bail!("tensor {name:?} is of type {kind}, which is no format of weights");
     }
+    output::clean_up_on_signal()?;
     let mut writer = safetensors::Writer::create(&args.out, file.tensors().map(Into::into))?;
     let bar = Bar::default();
     bar.begin("decoding", file.tensors().map(|tensor| tensor.bytes().len() as u64).sum(), Unit::Bytes);

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use lowbit_formats::imatrix::Sample;
 
-use crate::args::{LoadArgs, StreamArgs, TextArgs, open_model, require_output};
+use crate::args::{LoadArgs, StreamArgs, TextArgs, open_model};
+use crate::output::{self, Output};
 use crate::progress::Bar;
 
 /// Measure an importance matrix on a text, as llama-imatrix does
@@ -24,16 +25,21 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    require_output(&args.out, &[&args.model, &args.text.path])?;
+    output::require_writable(&args.out)?;
     let text = args.text.read()?;
     let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
+    let inputs = [checkpoint.files(), vec![args.text.path.clone()]].concat();
+    output::require_harmless(&args.out, Output::Imatrix, &inputs)?;
     let chunks = args.text.cut(&text, &checkpoint)?;
     let imatrix = args.load.load(&stream, checkpoint)?.imatrix(&stream, &chunks, &Bar::default())?;
 
-    let (name, count, len) = (args.text.path.file_name().unwrap_or_default(), chunks.iter().len(), chunks.chunk_len());
+    let name = args.text.path.file_name().unwrap_or_default();
+    let (count, len) = (chunks.iter().len(), chunks.chunk_len());
+    output::clean_up_on_signal()?;
     imatrix.save(&args.out, &Sample::new(name.to_string_lossy(), count as u32, len as u32))?;
-    let (mut out, tensors) = (io::stdout().lock(), imatrix.tensors().count());
+    let mut out = io::stdout().lock();
+    let tensors = imatrix.tensors().count();
     writeln!(out, "{}: {tensors} tensors, measured on {count} chunks of {len} tokens", args.out.display())?;
     if let unreached @ 1.. = imatrix.unreached() {
         writeln!(out, "{unreached} experts' matrices met no token, and are encoded as without importance.")?;

@@ -1,16 +1,17 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
 use lowbit::Format;
 use lowbit_formats::imatrix;
-use lowbit_model::{QuantizeOptions, Recipe, quantize};
+use lowbit_model::{QuantizeOptions, Quantized, Recipe, quantize};
 
-use crate::args::{open_model, require_output};
-use crate::progress::Bar;
+use crate::args::{open_model, warn_without_imatrix};
+use crate::output::{self, Output};
+use crate::progress::{Bar, warn};
 
 /// Write a model in another format, as a GGUF file or an AWQ or ParoQuant folder
 #[derive(clap::Args)]
@@ -19,10 +20,10 @@ pub struct Args {
     model: PathBuf,
     /// The GGUF file to write, or for int4, paro4, paro5 and paro_mxfp4 a new folder
     out: PathBuf,
-    /// A format such as q4_k or bf16, or a recipe such as q4_k_m or paro4
+    /// A recipe such as q4_k_m (also q4_k) or paro4, or a format such as q8_0 or bf16
     #[arg(long = "type", value_name = "TYPE")]
-    recipe: TypeName,
-    /// Give every matrix the format TYPE, even where a recipe of that name would keep some finer
+    type_name: TypeName,
+    /// Give every matrix the format TYPE, the output matrix included
     #[arg(long)]
     pure: bool,
     /// An importance matrix from `lowbit imatrix` or llama-imatrix
@@ -49,34 +50,47 @@ impl FromStr for TypeName {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let format = args.recipe.format;
-    let recipe = match args.pure {
-        true => Recipe::uniform(format.context("--pure takes a format, not a recipe")?),
-        false => args.recipe.recipe,
-    };
+    let TypeName { mut recipe, format } = args.type_name;
+    if args.pure {
+        recipe = Recipe::uniform(format.context("--pure takes a format, not a recipe")?);
+    }
     if !recipe.makes_a_folder() {
         let fits_gguf = format.is_none_or(|format| format.ggml_id().is_some());
         ensure!(
             fits_gguf,
             "GGUF has no type for {recipe}: --type int4, paro4 or paro5, without --pure, writes a folder"
         );
-        require_output(&args.out, &Vec::from_iter([&*args.model].into_iter().chain(args.imatrix.as_deref())))?;
+        output::require_writable(&args.out)?;
     }
     let imatrix = args.imatrix.as_ref().map(imatrix::open).transpose()?;
     let mut checkpoint = open_model(&args.model)?;
+    let inputs = Vec::from_iter(checkpoint.files().into_iter().chain(args.imatrix.clone()));
+    output::require_harmless(&args.out, Output::Model, &inputs)?;
     if let Some(layers) = args.layers {
         checkpoint.keep_layers(layers)?;
     }
-    let options = imatrix.iter().fold(QuantizeOptions::new(recipe), QuantizeOptions::imatrix);
+    let mut options = QuantizeOptions::new(recipe);
+    match &imatrix {
+        Some(imatrix) => options = options.imatrix(imatrix),
+        None => warn_without_imatrix(recipe),
+    }
+    output::clean_up_on_signal()?;
     let written = quantize(&checkpoint, options, &args.out, &Bar::default());
     let report = match &args.imatrix {
         Some(path) => written.with_context(|| format!("cannot quantize with {}", path.display()))?,
         None => written?,
     };
+    if let all @ [first, ..] = &report.without_importance[..] {
+        warn(format_args!("the importance matrix lacks {} of the matrices, such as {first}", all.len()));
+    }
+    report.caveats.iter().for_each(warn);
+    print(&report, &args.out)
+}
 
+fn print(report: &Quantized, path: &Path) -> Result<()> {
     let mut out = io::stdout().lock();
     let (size, bits) = (HumanBytes(report.bytes), report.bits_per_weight());
-    writeln!(out, "{}: {} weights in {size}, {bits:.2} bits a weight", args.out.display(), report.weights)?;
+    writeln!(out, "{}: {} weights in {size}, {bits:.2} bits a weight", path.display(), report.weights)?;
 
     // A tensor that falls back usually does so in every layer, so the layers are counted rather than listed.
     let mut fallbacks = BTreeMap::<_, usize>::new();
@@ -91,15 +105,6 @@ pub fn run(args: Args) -> Result<()> {
     }
     for ((tensor, wanted, used), count) in fallbacks {
         writeln!(out, "{count:>5} × {tensor}: {used} instead of {wanted}")?;
-    }
-    if let all @ [first, ..] = &report.without_importance[..] {
-        writeln!(io::stderr(), "warning: the importance matrix lacks {} of the matrices, such as {first}", all.len())?;
-    }
-    for caveat in &report.caveats {
-        writeln!(io::stderr(), "warning: {caveat}")?;
-    }
-    if format == Some(Format::Q8_1) {
-        writeln!(io::stderr(), "note: llama.cpp cannot run weights in q8_1; q8_0 has the same values")?;
     }
     Ok(())
 }

@@ -87,7 +87,7 @@ fn read_part(path: &Path, store: &mut Store) -> Result<(Metadata, Option<Split>)
     in_file(path, || {
         let map = input::map(path)?;
         let Header { mut metadata, tensors, data_start } = Header::read(&map)?;
-        store.add(map, data_start, tensors)?;
+        store.add(path, map, data_start, tensors)?;
         let split = Split::take(&mut metadata)?;
         Ok((metadata, split))
     })

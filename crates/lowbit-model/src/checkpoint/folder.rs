@@ -16,6 +16,21 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The output matrix, which has no prefix.
+pub(super) const OUTPUT: &str = "lm_head.weight";
+
+/// The files of the tokenizer and of generation that a folder may have.
+pub(crate) const COMPANIONS: [&str; 8] = [
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    GENERATION_CONFIG,
+    CHAT_TEMPLATE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+];
 
 /// The names of the files that hold the weights: the one file, or else the shards that the index lists.
 pub(crate) fn weight_files(dir: &Path) -> Result<Vec<String>> {
@@ -35,14 +50,26 @@ pub(crate) fn weight_files(dir: &Path) -> Result<Vec<String>> {
     }
 }
 
-/// A folder's name for a tensor without its optional prefix, or nothing for a buffer that the config implies.
-pub(super) fn parameter_name(name: &str) -> Option<&str> {
-    let is_buffer = [".attn.bias", ".attn.masked_bias", ".inv_freq"].iter().any(|suffix| name.ends_with(suffix));
-    (!is_buffer).then(|| name.strip_prefix("model.").or(name.strip_prefix("transformer.")).unwrap_or(name))
+/// The optional prefix of a tensor's name, and the rest.
+pub(crate) fn split_prefix(name: &str) -> (&str, &str) {
+    let prefix = ["model.", "transformer."].into_iter().find(|prefix| name.starts_with(prefix));
+    name.split_at(prefix.map_or(0, str::len))
 }
 
-/// Whether `path` is a folder's configuration, index or shard, and so stands for the folder.
-pub(super) fn is_member(path: &Path) -> bool {
+/// Whether a tensor is no weight, but follows from the configuration.
+pub(super) fn is_buffer(name: &str) -> bool {
+    [".attn.bias", ".attn.masked_bias", ".inv_freq"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+/// Whether `path` is the configuration, the index or a shard of the model in `dir`.
+pub(super) fn stands_for_folder(path: &Path, dir: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_shard = || weight_files(dir).is_ok_and(|files| files.iter().any(|file| *file == name));
+    path.is_file() && (name.eq_ignore_ascii_case(CONFIG) || name.eq_ignore_ascii_case(INDEX) || is_shard())
+}
+
+/// Whether a file's name is one by which `transformers` finds a part of a model in its folder.
+pub fn is_member(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    path.is_file() && (name == CONFIG || name == INDEX || name.ends_with(".safetensors"))
+    [CONFIG, INDEX, WEIGHTS, ADAPTER_CONFIG].contains(&&*name) || COMPANIONS.contains(&&*name)
 }

@@ -5,11 +5,9 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::Entry;
-use super::schema::Role;
+use crate::schema::Role;
 use crate::{Error, Result};
 
-/// As in a file.
-pub(super) const MAX_TENSORS: usize = 1 << 20;
 /// Encoders are searches, so only this many values are encoded, and their blocks are drawn again and again.
 const DISTINCT: usize = 1 << 16;
 /// The blocks by which a tensor's start is past that of the one before it.

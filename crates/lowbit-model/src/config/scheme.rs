@@ -18,7 +18,7 @@ const BIT_PLANE: &str = "int5-bitplane";
 
 impl Scheme {
     /// A key that is absent has ParoQuant's default.
-    pub(super) fn parse(json: &Value) -> Result<Option<Self>> {
+    pub fn parse(json: &Value) -> Result<Option<Self>> {
         if json.is_null() {
             return Ok(None);
         }

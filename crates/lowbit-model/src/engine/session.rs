@@ -2,8 +2,10 @@
 
 use lowbit::{DType, DeviceKind, Element, Graph, Stream, Tensor, View, ViewMut};
 
-use super::{Cache, Model, Workspace};
-use crate::{Config, Error, Result, Sampler};
+use super::batch::Batch;
+use super::kv_cache::KvCache;
+use crate::model::Workspace;
+use crate::{Config, Error, Model, Result, Sampler};
 
 /// The most tokens in one pass, which bounds the memory that a long prompt takes.
 const CHUNK: usize = 512;
@@ -15,9 +17,9 @@ pub struct Session<'a> {
     model: &'a Model,
     stream: &'a Stream,
     tokens: Vec<u32>,
-    cache: Cache,
-    /// The memory of a one-token step.
-    step: Workspace,
+    cache: KvCache,
+    /// The inputs and the memory of a one-token step.
+    step: (Batch, Workspace),
     /// That step on a GPU, for as long as the cache stays where it is.
     graph: Option<Graph>,
     prediction: Prediction,
@@ -40,13 +42,13 @@ impl Prediction {
 impl Model {
     /// An empty sequence, whose work goes on `stream`.
     pub fn session<'a>(&'a self, stream: &'a Stream) -> Result<Session<'a>> {
-        let logits = Tensor::zeros(stream, DType::F32, [1, self.config.vocab])?;
+        let logits = Tensor::zeros(stream, DType::F32, [1, self.config().vocab])?;
         Ok(Session {
             model: self,
             stream,
             tokens: Vec::new(),
-            cache: Cache::new(stream, self)?,
-            step: Workspace::new(stream, self, 1)?,
+            cache: KvCache::new(stream, self)?,
+            step: (Batch::new(stream, 1)?, self.workspace(stream, 1)?),
             graph: None,
             prediction: Prediction { logits, best: Tensor::zeros(stream, DType::U32, [1])? },
             predicted: false,
@@ -57,7 +59,7 @@ impl Model {
 impl Session<'_> {
     /// The model's architecture and sizes.
     pub fn config(&self) -> &Config {
-        &self.model.config
+        self.model.config()
     }
 
     /// Empties the sequence and keeps its memory.
@@ -98,17 +100,17 @@ impl Session<'_> {
     pub fn append_with(&mut self, tokens: &[u32], mut visit: impl FnMut(usize, &[f32])) -> Result<()> {
         let (model, stream, mut indices) = (self.model, self.stream, 0..);
         self.in_chunks(tokens, SCORED_CHUNK, |work| {
-            let mut logits = Tensor::zeros(stream, DType::F32, [work.rows(), model.config.vocab])?;
+            let mut logits = Tensor::zeros(stream, DType::F32, [work.buffers.hidden.tokens(), model.config().vocab])?;
             model.predict(stream, work, logits.view_mut())?;
-            let logits = finite(logits.view().to_vec(stream)?)?;
-            logits.chunks(model.config.vocab).zip(&mut indices).for_each(|(row, index)| visit(index, row));
+            let logits = model.finite(logits.view().to_vec(stream)?)?;
+            logits.chunks(model.config().vocab).zip(&mut indices).for_each(|(row, index)| visit(index, row));
             Ok(())
         })
     }
 
     /// The logits of the next token.
     pub fn logits(&self) -> Result<Vec<f32>> {
-        finite(self.prediction()?.logits.view().to_vec(self.stream)?)
+        self.model.finite(self.prediction()?.logits.view().to_vec(self.stream)?)
     }
 
     /// Chooses the next token, without adding it. A greedy choice is made on the device.
@@ -120,7 +122,7 @@ impl Session<'_> {
         let best = only_element(self.stream, best.view(), 0u32)?;
         // A NaN counts as the largest value, so the winner shows whether there is one.
         let logit = only_element(self.stream, logits.view().select(1, best as usize)?, 0f32)?;
-        if logit.is_finite() { Ok(best) } else { Err(Error::NotFinite) }
+        if logit.is_finite() { Ok(best) } else { Err(self.model.not_finite()) }
     }
 
     /// The tokens that follow, until the context is full or there is an error. It is for the caller to stop at an end
@@ -161,13 +163,11 @@ impl Session<'_> {
         }
         self.admit(tokens)?;
         let (model, stream) = (self.model, self.stream);
-        let mut work = Workspace::new(stream, model, tokens.len().min(most))?;
+        let mut batch = Batch::new(stream, tokens.len().min(most))?;
+        let mut work = model.workspace(stream, tokens.len().min(most))?;
         for chunk in tokens.chunks(most) {
-            if chunk.len() < work.rows() {
-                work = Workspace::new(stream, model, chunk.len())?;
-            }
-            work.set_inputs(stream, chunk, self.tokens.len())?;
-            model.forward(stream, Some(self.tokens.len()), &mut work, &mut self.cache, |_, _, _| Ok(()))?;
+            batch.set(stream, chunk, self.tokens.len())?;
+            model.forward(stream, batch.inputs()?, &mut work, &mut self.cache.layers, |_, _, _| Ok(()))?;
             self.tokens.extend(chunk);
             each(&work)?;
         }
@@ -178,11 +178,11 @@ impl Session<'_> {
 
     fn step(&mut self, token: u32) -> Result<()> {
         self.admit(&[token])?;
-        let Self { model, stream, cache, step, prediction, .. } = self;
-        step.set_inputs(stream, &[token], self.tokens.len())?;
+        let Self { model, stream, cache, step: (batch, work), prediction, .. } = self;
+        batch.set(stream, &[token], self.tokens.len())?;
         let mut run = || {
-            model.forward(stream, None, step, cache, |_, _, _| Ok(()))?;
-            prediction.update(stream, model, step)
+            model.forward(stream, batch.replayable_inputs()?, work, &mut cache.layers, |_, _, _| Ok(()))?;
+            prediction.update(stream, model, work)
         };
         match &self.graph {
             Some(graph) => stream.replay(graph)?,
@@ -208,8 +208,4 @@ fn only_element<T: Element>(stream: &Stream, view: View, any: T) -> Result<T> {
     lowbit::copy(stream, view, ViewMut::from_slice(&mut element, [1])?)?;
     stream.synchronize()?;
     Ok(element[0])
-}
-
-pub(super) fn finite(values: Vec<f32>) -> Result<Vec<f32>> {
-    if values.iter().all(|value| value.is_finite()) { Ok(values) } else { Err(Error::NotFinite) }
 }

@@ -1,148 +1,132 @@
-//! The feed-forward block of a layer: one network, or a mixture of experts.
+//! The feed-forward block of an MoE.
 
-use lowbit::{
-    Activations, DType, ExpertLinear, Experts, Gelu, Producer, Rotation, Router, Stream, SwiGlu, Tensor, View, ViewMut,
-};
+use lowbit::{Activations, DType, ExpertLinear, Experts, Rotation, Router, Stream, SwiGlu, View, ViewMut};
 
-use super::Model;
-use super::layer::{Buffers, Norm, Projection, Sums};
+use super::{Buffer, Hidden, Loader, Norm, Projection};
 use crate::Result;
+use crate::checkpoint::Entry;
+use crate::spec::MoeSpec;
 
-pub(super) enum FeedForward {
-    Dense(Dense),
-    Mixed(Box<Mixed>),
-}
-
-pub(super) struct Dense {
-    /// The gate, if there is one, and the up projection: side by side if they are rotated, and otherwise gated.
-    pub expand: Projection,
-    pub contract: Projection,
-}
-
-pub(super) struct Mixed {
+pub(super) struct Moe {
+    spec: MoeSpec,
     /// Gives a logit for each expert.
-    pub scorer: Projection,
-    pub router: Router,
-    pub expand: Expansion,
-    pub contract: ExpertProduct,
+    pub router: Projection,
+    gate_up: GateUp,
+    down: ExpertProjection,
 }
 
 /// The experts' gates and up projections, which take one pass if they have one format.
-pub(super) enum Expansion {
-    Fused(Box<ExpertProduct>),
-    Apart(Box<[ExpertProduct; 2]>),
+enum GateUp {
+    Fused(Box<ExpertProjection>),
+    Separate(Box<[ExpertProjection; 2]>),
 }
 
-pub(super) struct ExpertProduct {
-    pub experts: Experts,
-    pub rotation: Option<Rotation>,
-    pub activations: Activations,
+struct ExpertProjection {
+    experts: Experts,
+    rotation: Option<Rotation>,
+    activations: Activations,
 }
 
-/// What the block works in. A buffer that the model has no use for is empty.
-pub(super) struct Scratch {
-    /// For each token, or each of its experts, the gate and the up projection where they are stored before they meet.
-    expanded: Tensor,
-    /// The input of the contraction: `[tokens, channels]`, or `[tokens, experts used, channels]`.
-    pub activated: Tensor,
-    /// The experts that each token goes to.
-    pub chosen: Tensor,
-    logits: Tensor,
-    shares: Tensor,
-    outputs: Tensor,
+/// But for `logits`, each has a row for each expert that each token goes to.
+pub(super) struct Buffers {
+    logits: Buffer,
+    chosen: Buffer,
+    /// The weights of the chosen experts' outputs.
+    shares: Buffer,
+    /// The results of separate gates and up projections.
+    gate_up: Buffer,
+    activated: Buffer,
+    outputs: Buffer,
 }
 
-impl Scratch {
-    pub fn new(stream: &Stream, model: &Model, rows: usize) -> Result<Self> {
-        let config = &model.config;
-        let (experts, used) = config.mixture.map_or((0, 0), |mixture| (mixture.experts, mixture.used));
-        let stored = model.layers.iter().map(|layer| layer.ffn.stored_expansions()).max().unwrap_or(0);
-        let (expanded, activated) = match config.mixture {
-            None => (vec![rows, stored * config.ffn_width], vec![rows, config.ffn_width]),
-            Some(_) => (vec![stored, rows, used, config.ffn_width], vec![rows, used, config.ffn_width]),
+impl Buffers {
+    /// `width` is the model's.
+    pub fn new(stream: &Stream, layers: &[&Moe], width: usize, dtype: DType, max_tokens: usize) -> Result<Self> {
+        let for_each_choice = |dtype, width: &dyn Fn(&Moe) -> usize| {
+            Buffer::new(stream, dtype, max_tokens, layers.iter().map(|moe| moe.spec.top_k * width(moe)))
         };
+        let separate_width =
+            |moe: &Moe| if matches!(moe.gate_up, GateUp::Separate(_)) { 2 * moe.spec.width } else { 0 };
         Ok(Self {
-            expanded: Tensor::zeros(stream, model.dtype, expanded)?,
-            activated: Tensor::zeros(stream, model.dtype, activated)?,
-            chosen: Tensor::zeros(stream, DType::U32, [rows, used])?,
-            logits: Tensor::zeros(stream, DType::F32, [rows, experts])?,
-            shares: Tensor::zeros(stream, DType::F32, [rows, used])?,
-            outputs: Tensor::zeros(stream, DType::F32, [rows, used, config.width])?,
+            logits: Buffer::new(stream, DType::F32, max_tokens, layers.iter().map(|moe| moe.spec.experts))?,
+            chosen: for_each_choice(DType::U32, &|_| 1)?,
+            shares: for_each_choice(DType::F32, &|_| 1)?,
+            gate_up: for_each_choice(dtype, &separate_width)?,
+            activated: for_each_choice(dtype, &|moe| moe.spec.width)?,
+            outputs: for_each_choice(DType::F32, &|_| width)?,
         })
     }
 }
 
-impl FeedForward {
-    /// From the sum, through its norm, to the next `update`.
-    pub fn run(&self, stream: &Stream, norm: &Norm, Buffers { sums, ffn: scratch, .. }: &mut Buffers) -> Result<()> {
-        match self {
-            Self::Dense(dense) => dense.run(stream, norm, sums, scratch),
-            Self::Mixed(mixed) => {
-                norm.run(stream, true, sums)?;
-                mixed.run(stream, sums.normed.view(), scratch, sums.update.view_mut())
-            }
-        }
+impl Moe {
+    pub fn load(loader: &Loader, spec: MoeSpec) -> Result<Self> {
+        let (gate, up) = (loader.weight("ffn_gate_exps")?, loader.weight("ffn_up_exps")?);
+        let load = |entries: &[&Entry]| ExpertProjection::load(loader, entries);
+        let gate_up = if loader.format(gate) == loader.format(up) {
+            GateUp::Fused(load(&[gate, up])?.into())
+        } else {
+            GateUp::Separate([load(&[gate])?, load(&[up])?].into())
+        };
+        let router = loader.projection(&[("ffn_gate_inp", false)])?;
+        Ok(Self { spec, router, gate_up, down: load(&[loader.weight("ffn_down_exps")?])? })
     }
 
-    pub fn projections(&self) -> Vec<&Projection> {
-        match self {
-            Self::Dense(dense) => vec![&dense.expand, &dense.contract],
-            Self::Mixed(mixed) => vec![&mixed.scorer],
-        }
-    }
+    pub fn run(&self, stream: &Stream, norm: &Norm, hidden: &mut Hidden, buffers: &mut Buffers) -> Result<()> {
+        let MoeSpec { experts, top_k, width, renormalize } = self.spec;
+        let Buffers { logits, chosen, shares, gate_up, activated, outputs } = buffers;
+        norm.run(stream, hidden)?;
+        let x = hidden.normed()?;
+        let (tokens, model_width) = (x.shape()[0], x.shape()[1]);
 
-    /// How many of the gate and the up projection pass through [`Scratch::expanded`].
-    fn stored_expansions(&self) -> usize {
-        match self {
-            Self::Dense(dense) if dense.expand.gated => 0,
-            Self::Dense(dense) => dense.expand.rows() / dense.contract.first_weight().columns(),
-            Self::Mixed(mixed) if matches!(mixed.expand, Expansion::Apart(_)) => 2,
-            Self::Mixed(_) => 0,
-        }
-    }
-}
+        let choices = [tokens, top_k];
+        self.router.run(stream, x, logits.view_mut([tokens, experts])?)?;
+        let router = if renormalize { Router::new().renormalize() } else { Router::new() };
+        router.run(stream, logits.view([tokens, experts])?, chosen.view_mut(choices)?, shares.view_mut(choices)?)?;
+        let chosen = chosen.view(choices)?;
 
-impl Dense {
-    fn run(&self, stream: &Stream, norm: &Norm, sums: &mut Sums, scratch: &mut Scratch) -> Result<()> {
-        let Scratch { expanded, activated, .. } = scratch;
-        if self.expand.gated {
-            norm.feed(stream, true, sums, &self.expand, activated.view_mut())?;
-            return self.contract.run(stream, activated.view(), sums.update.view_mut());
-        }
-        norm.feed(stream, true, sums, &self.expand, expanded.view_mut())?;
-        let (expanded, width, y) = (expanded.view(), activated.shape()[1], sums.update.view_mut());
-        if expanded.shape()[1] == width {
-            Gelu::Tanh.run(stream, expanded, &mut *activated)?;
-            return self.contract.run(stream, activated.view(), y);
-        }
-        let (gate, up) = (expanded.narrow(1, 0..width)?, expanded.narrow(1, width..2 * width)?);
-        self.contract.run_after(stream, Producer::silu_mul(gate, up), activated.view_mut(), y)
-    }
-}
-
-impl Mixed {
-    fn run(&self, stream: &Stream, x: View, scratch: &mut Scratch, y: ViewMut) -> Result<()> {
-        let Scratch { expanded, activated, chosen, logits, shares, outputs } = scratch;
-        self.scorer.run(stream, x, logits.view_mut())?;
-        self.router.run(stream, &*logits, &mut *chosen, &mut *shares)?;
-        match &self.expand {
-            Expansion::Fused(both) => both.run(stream, x, chosen, activated.view_mut())?,
-            Expansion::Apart(parts) => {
+        let inner = [tokens, top_k, width];
+        match &self.gate_up {
+            GateUp::Fused(both) => both.run(stream, x, chosen, activated.view_mut(inner)?)?,
+            GateUp::Separate(parts) => {
+                let both = [2, tokens, top_k, width];
                 for (index, part) in parts.iter().enumerate() {
-                    part.run(stream, x, chosen, expanded.view_mut().select(0, index)?)?;
+                    part.run(stream, x, chosen, gate_up.view_mut(both)?.select(0, index)?)?;
                 }
-                let (gate, up) = (expanded.view().select(0, 0)?, expanded.view().select(0, 1)?);
-                SwiGlu::new().run(stream, gate, up, &mut *activated)?;
+                let both = gate_up.view(both)?;
+                SwiGlu::new().run(stream, both.select(0, 0)?, both.select(0, 1)?, activated.view_mut(inner)?)?;
             }
         }
-        self.contract.run(stream, activated.view(), chosen, outputs.view_mut())?;
-        Ok(lowbit::combine(stream, &*outputs, &*shares, y)?)
+        let outer = [tokens, top_k, model_width];
+        self.down.run(stream, activated.view(inner)?, chosen, outputs.view_mut(outer)?)?;
+        Ok(lowbit::combine(stream, outputs.view(outer)?, shares.view(choices)?, hidden.update()?)?)
+    }
+
+    /// The input of the down projections.
+    pub fn activated<'a>(&self, buffers: &'a Buffers, tokens: usize) -> Result<View<'a>> {
+        buffers.activated.view([tokens, self.spec.top_k, self.spec.width])
+    }
+
+    pub fn chosen<'a>(&self, buffers: &'a Buffers, tokens: usize) -> Result<View<'a>> {
+        buffers.chosen.view([tokens, self.spec.top_k])
     }
 }
 
-impl ExpertProduct {
-    fn run(&self, stream: &Stream, x: View, chosen: &Tensor, y: ViewMut) -> Result<()> {
-        let product = self.rotation.iter().fold(ExpertLinear::new(&self.experts), ExpertLinear::rotation);
-        Ok(product.activations(self.activations).run(stream, x, chosen, y)?)
+impl ExpertProjection {
+    /// One stack, or a gate and an up projection of one format.
+    fn load(loader: &Loader, entries: &[&Entry]) -> Result<Self> {
+        let (parts, rotation) = loader.read_together(entries)?;
+        let experts = match &parts[..] {
+            [gate, up] => Experts::load_gated(loader.stream, gate.data()?, up.data()?)?,
+            _ => Experts::load(loader.stream, parts[0].data()?)?,
+        };
+        Ok(Self { activations: loader.activations(experts.format()), experts, rotation })
+    }
+
+    fn run(&self, stream: &Stream, x: View, chosen: View, y: ViewMut) -> Result<()> {
+        let mut linear = ExpertLinear::new(&self.experts).activations(self.activations);
+        if let Some(rotation) = &self.rotation {
+            linear = linear.rotation(rotation);
+        }
+        Ok(linear.run(stream, x, chosen, y)?)
     }
 }

@@ -4,30 +4,19 @@ use std::borrow::Cow;
 use std::fs;
 use std::path::Path;
 
-use lowbit_formats::TensorData;
 use lowbit_formats::imatrix::Imatrix;
 use lowbit_formats::paro::{self, RotationData};
 use lowbit_formats::safetensors::{self, RawInfo};
+use lowbit_formats::{Partial, TensorData};
 use serde_json::Value;
 
-use super::{Quantized, Recipe, encode_rotated};
-use crate::checkpoint::schema::{ROPE_DIVISORS, Role};
-use crate::checkpoint::{Entry, folder};
+use super::Quantized;
+use crate::checkpoint::{Entry, Modules, Stored, folder};
 use crate::config::Scheme;
+use crate::layout::Layout;
+use crate::schema::Role;
 use crate::text::read_json;
-use crate::{Checkpoint, Error, Progress, Result, Unit};
-
-/// What is copied from the model's folder, if it is there.
-const COMPANIONS: [&str; 8] = [
-    folder::TOKENIZER,
-    folder::TOKENIZER_CONFIG,
-    folder::GENERATION_CONFIG,
-    folder::CHAT_TEMPLATE,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-];
+use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit};
 
 /// Entries that are encoded together, and the tensors that they become.
 struct Piece<'a> {
@@ -56,12 +45,10 @@ impl<'a> Job<'a> {
         report.bytes = tensors.iter().map(RawInfo::byte_len).sum::<Result<usize, _>>()? as u64;
 
         let failed = |error| Error::file(out, error);
-        let mut builder = tempfile::Builder::new();
-        let partial =
-            builder.prefix(".lowbit-").suffix(".partial").tempdir_in(out.parent().unwrap_or(out)).map_err(failed)?;
-        fs::write(partial.path().join(folder::CONFIG), format!("{:#}\n", self.config(dir, &pieces)?))
-            .map_err(failed)?;
-        for name in COMPANIONS.into_iter().filter(|name| dir.join(name).is_file()) {
+        let partial = Partial::folder(out).map_err(failed)?;
+        let config = format!("{:#}\n", self.config(dir, &pieces)?);
+        fs::write(partial.path().join(folder::CONFIG), config).map_err(failed)?;
+        for name in folder::COMPANIONS.into_iter().filter(|name| dir.join(name).is_file()) {
             fs::read(dir.join(name)).and_then(|bytes| fs::write(partial.path().join(name), bytes)).map_err(failed)?;
         }
         let mut writer = safetensors::Writer::create_raw(partial.path().join(folder::WEIGHTS), tensors)?;
@@ -73,58 +60,71 @@ impl<'a> Job<'a> {
             }
         }
         writer.finish()?;
-        fs::rename(partial.path(), out).map_err(failed)?;
+        partial.finish().map_err(failed)?;
         progress.end();
         Ok(())
     }
 
     fn plan(&self, weights: &safetensors::File) -> Result<Vec<Piece<'a>>> {
-        let entries = Vec::from_iter(self.checkpoint.entries().iter().filter(|entry| entry.slot.name != ROPE_DIVISORS));
-        let expands = |entry: &Entry| entry.slot.is_stack() && entry.slot.role == Role::GateOrUp;
-        let piece = |entries: &[&'a Entry]| {
-            let (slot, stored) = (&entries[0].slot, &entries[0].stored_names[0]);
-            let (format, mut tensors) = (self.recipe.format(slot, self.checkpoint.config()), Vec::new());
-            if format.is_dense() {
-                // One stored tensor may hold two entries.
-                let mut names = Vec::from_iter(entries.iter().flat_map(|entry| &entry.stored_names));
-                names.dedup();
-                for name in names {
-                    tensors.push(RawInfo::new(name, format.name(), weights.tensor(name)?.shape()));
-                }
-            } else {
-                let front = stored.strip_suffix(&slot.folder_name.replace('*', "0")).unwrap_or_default();
-                for module in entries.iter().flat_map(|entry| entry.slot.modules()) {
-                    tensors.extend(paro::weight_tensors(&format!("{front}{module}"), format, slot.matrix())?);
-                }
-                let (prefix, k) = (format!("{front}{}", slot.rotation_prefix()), slot.matrix()[1]);
-                tensors.extend(
-                    self.scheme.rounds.into_iter().flat_map(|rounds| RotationData::tensors(&prefix, rounds, k)),
-                );
+        let is_stored = |entry: &&Entry| matches!(entry.stored, Stored::Tensors { .. });
+        let entries = Vec::from_iter(self.checkpoint.entries().iter().filter(is_stored));
+        // The experts' gates and up projections share a rotation.
+        let is_gate_or_up = |entry: &Entry| entry.slot.is_stack() && entry.slot.role == Role::GateOrUp;
+        let pieces = entries.chunk_by(|a, b| is_gate_or_up(a) && is_gate_or_up(b));
+        pieces.map(|entries| self.piece(weights, entries)).collect()
+    }
+
+    fn piece(&self, weights: &safetensors::File, entries: &[&'a Entry]) -> Result<Piece<'a>> {
+        let slot = &entries[0].slot;
+        let format = self.recipe.format(slot, self.checkpoint.spec());
+        let mut tensors = Vec::new();
+        if format.is_dense() {
+            // One stored tensor may hold two entries.
+            let mut names = Vec::from_iter(entries.iter().flat_map(|entry| stored(entry).0));
+            names.dedup();
+            for name in names {
+                tensors.push(RawInfo::new(name, format.name(), weights.tensor(name)?.shape()));
             }
-            Ok(Piece { entries: entries.into(), is_quantized: !format.is_dense(), tensors })
-        };
-        entries.chunk_by(|a, b| expands(a) && expands(b)).map(piece).collect()
+        } else {
+            for entry in entries {
+                for module in self.modules(entry).names() {
+                    tensors.extend(paro::weight_tensors(&module, format, slot.matrix())?);
+                }
+            }
+            if let Some(rounds) = self.scheme.rounds {
+                let prefix = self.modules(entries[0]).rotation_prefix;
+                tensors.extend(RotationData::tensors(&prefix, rounds, slot.matrix()[1]));
+            }
+        }
+        Ok(Piece { entries: entries.into(), is_quantized: !format.is_dense(), tensors })
+    }
+
+    /// The modules that an entry becomes.
+    fn modules(&self, entry: &Entry) -> Modules {
+        let (prefix, _) = folder::split_prefix(&stored(entry).0[0]);
+        Modules::new(&entry.slot, &self.checkpoint.architecture().folder_names(&entry.slot), prefix)
     }
 
     /// The bytes of each of a piece's tensors.
     fn encode(&self, weights: &safetensors::File, piece: &Piece) -> Result<Vec<Vec<u8>>> {
         let Self { checkpoint, recipe, scheme, imatrix } = *self;
-        let format = recipe.format(&piece.entries[0].slot, checkpoint.config());
+        let format = recipe.format(&piece.entries[0].slot, checkpoint.spec());
         if !piece.is_quantized {
             return piece.tensors.iter().map(|tensor| Ok(weights.tensor(&tensor.name)?.encode(format)?)).collect();
         }
         let importance = |entry: &Entry| imatrix?.get(&entry.slot.name);
         let (encoded, rotation) = if scheme.rounds.is_some() {
-            let (encoded, rotation) = encode_rotated(checkpoint, &piece.entries, format, importance(piece.entries[0]))?;
+            let (encoded, rotation) = checkpoint.read_rotated(&piece.entries, format, importance(piece.entries[0]))?;
             (encoded, Some(rotation))
         } else {
             let each = piece.entries.iter().map(|entry| checkpoint.read_as(entry, format, importance(entry)));
             (each.collect::<Result<_>>()?, None)
         };
         let mut arrays = Vec::new();
-        for (Entry { slot, .. }, bytes) in piece.entries.iter().zip(encoded) {
-            let bytes: Cow<[u8]> = slot.layout.redo_rows(bytes.data()?.bytes(), slot.shape[0]);
-            for matrix in bytes.chunks(bytes.len() / slot.modules().count()) {
+        for (entry, bytes) in piece.entries.iter().zip(encoded) {
+            let slot = &entry.slot;
+            let bytes: Cow<[u8]> = stored(entry).1.redo_rows(bytes.data()?.bytes(), slot.shape[0]);
+            for matrix in bytes.chunks(bytes.len() / self.modules(entry).names().len()) {
                 arrays.extend(paro::export_weight(TensorData::new(&slot.name, format, &slot.matrix(), matrix)?)?);
             }
         }
@@ -133,11 +133,17 @@ impl<'a> Job<'a> {
 
     /// The model's own, with the layers that are kept and the way that they are stored.
     fn config(&self, dir: &Path, pieces: &[Piece]) -> Result<Value> {
-        let (mut json, layers) = (read_json::<Value>(&dir.join(folder::CONFIG))?, self.checkpoint.config().layers);
+        let mut json: Value = read_json(&dir.join(folder::CONFIG))?;
+        json["tie_word_embeddings"] = self.checkpoint.spec().tied.into();
+        let layers = self.checkpoint.config().layers;
         for key in ["num_hidden_layers", "n_layer"] {
-            json.get_mut(key).into_iter().for_each(|count| *count = layers.into());
+            if let Some(count) = json.get_mut(key) {
+                *count = layers.into();
+            }
         }
-        json.get_mut("layer_types").and_then(Value::as_array_mut).into_iter().for_each(|kinds| kinds.truncate(layers));
+        if let Some(kinds) = json.get_mut("layer_types").and_then(Value::as_array_mut) {
+            kinds.truncate(layers);
+        }
         let is_left = |piece: &&Piece| {
             let slot = &piece.entries[0].slot;
             !piece.is_quantized && slot.layer.is_some() && slot.role != Role::Vector
@@ -147,4 +153,10 @@ impl<'a> Job<'a> {
         json["quantization_config"] = self.scheme.to_json(&dense);
         Ok(json)
     }
+}
+
+/// The names and layout of an entry of a piece.
+fn stored(entry: &Entry) -> (&[String], Layout) {
+    let Stored::Tensors { names, layout } = &entry.stored else { unreachable!("a piece has only stored tensors") };
+    (names, *layout)
 }

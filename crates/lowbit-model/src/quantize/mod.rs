@@ -1,18 +1,15 @@
 //! A model in other formats, written a tensor at a time.
 
 mod folder;
-mod recipe;
 
 use std::path::Path;
 
 use lowbit_formats::imatrix::Imatrix;
-use lowbit_formats::paro::RotationData;
 use lowbit_formats::{Format, TensorInfo, gguf};
-pub use recipe::{Formats, Placement, Proportions, Recipe};
 
-use crate::checkpoint::schema::Slot;
-use crate::checkpoint::{Bytes, Entry};
-use crate::{Checkpoint, Error, Progress, Result, Unit};
+use crate::checkpoint::Entry;
+use crate::schema::{EMBEDDING, Slot};
+use crate::{Checkpoint, Error, Formats, Placement, Progress, Recipe, Result, Unit};
 
 /// What [`quantize`] makes.
 #[derive(Clone, Copy, Debug)]
@@ -80,18 +77,24 @@ pub fn quantize(
     out: impl AsRef<Path>,
     progress: &dyn Progress,
 ) -> Result<Quantized> {
-    let (QuantizeOptions { recipe, imatrix }, out) = (options, out.as_ref());
-    let (config, entries) = (checkpoint.config(), checkpoint.entries());
+    let QuantizeOptions { recipe, imatrix } = options;
+    let out = out.as_ref();
+    let entries = checkpoint.entries();
     let importance = |entry: &Entry| imatrix?.get(&entry.slot.name);
-    imatrix.map(|imatrix| require_fit(imatrix, entries)).transpose()?;
+    if let Some(imatrix) = imatrix {
+        require_fit(imatrix, entries)?;
+    }
 
-    let (mut report, mut plan) = (Quantized::default(), Vec::new());
+    let mut report = Quantized::default();
+    let mut plan = Vec::new();
     for entry @ Entry { slot, .. } in entries {
-        let Formats { wanted, used } = recipe.formats(&slot.placement(config));
+        let Formats { wanted, used } = recipe.formats(&Placement::of(slot, checkpoint.spec()));
         let info = TensorInfo::new(&slot.name, used, &slot.shape);
         report.weights += slot.shape.iter().product::<usize>() as u64;
         report.bytes += info.byte_len()? as u64;
-        report.fallbacks.extend((used != wanted).then(|| Fallback { tensor: slot.name.clone(), wanted, used }));
+        if used != wanted {
+            report.fallbacks.push(Fallback { tensor: slot.name.clone(), wanted, used });
+        }
         if imatrix.is_some() && slot.is_projection() && !used.is_dense() && importance(entry).is_none() {
             report.without_importance.push(slot.name.clone());
         }
@@ -103,6 +106,7 @@ pub fn quantize(
     }
 
     let mut metadata = checkpoint.metadata(&mut report.caveats)?;
+    report.caveats.extend(format_caveat(&plan, checkpoint.spec().tied));
     metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
     match recipe.file_type() {
         Some(file_type) => metadata.insert("general.file_type", file_type),
@@ -112,13 +116,23 @@ pub fn quantize(
     let mut writer = gguf::Writer::create(out, &metadata, plan.clone())?;
     progress.begin(&format!("encoding as {recipe}"), report.bytes, Unit::Bytes);
     for (entry, info) in entries.iter().zip(plan) {
-        let guessed = recipe.importance(&entry.slot, checkpoint)?;
+        let guessed = checkpoint.guessed_importance(&entry.slot, recipe)?;
         writer.write(checkpoint.read(entry)?.encode(info.format, importance(entry).or(guessed.as_deref()))?.data()?)?;
         progress.advance(info.byte_len()? as u64);
     }
     writer.finish()?;
     progress.end();
     Ok(report)
+}
+
+/// Why llama.cpp cannot run tensors in these formats, if it cannot.
+fn format_caveat(tensors: &[TensorInfo], tied: bool) -> Option<String> {
+    if tensors.iter().any(|tensor| tensor.format == Format::Q8_1) {
+        return Some("llama.cpp cannot run weights in q8_1; q8_0 has the same values".into());
+    }
+    let has_nvfp4_embedding = tensors.iter().any(|tensor| tensor.name == EMBEDDING && tensor.format == Format::Nvfp4);
+    (tied && has_nvfp4_embedding)
+        .then(|| "llama.cpp cannot run an nvfp4 embedding that is the output matrix too".into())
 }
 
 /// Refuses an importance matrix that was measured on another model, before any time goes into encoding.
@@ -140,17 +154,4 @@ fn require_fit(imatrix: &Imatrix, entries: &[Entry]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Fits one rotation to tensors that share an input, and encodes each for it.
-pub(crate) fn encode_rotated<'a>(
-    checkpoint: &'a Checkpoint,
-    entries: &[&'a Entry],
-    format: Format,
-    importance: Option<&[f32]>,
-) -> Result<(Vec<Bytes<'a>>, RotationData)> {
-    let plain = entries.iter().map(|entry| checkpoint.read(entry)).collect::<Result<Vec<_>>>()?;
-    let rotation = RotationData::fit(&plain.iter().map(Bytes::data).collect::<Result<Vec<_>>>()?, importance)?;
-    let encode = |plain: &Bytes<'a>| Ok(plain.replaced(rotation.encode(plain.data()?, format, importance)?));
-    Ok((plain.iter().map(encode).collect::<Result<_>>()?, rotation))
 }

@@ -1,14 +1,16 @@
 //! Opening models, refusing bad ones, and writing them as GGUF.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use lowbit_formats::{Format, TensorData, TensorInfo, gguf};
-use lowbit_model::{Checkpoint, QuantizeOptions, Quantized, Recipe, quantize};
+use lowbit_model::{Checkpoint, LoadOptions, QuantizeOptions, Quantized, Recipe, quantize};
 use serde_json::json;
 
 use crate::assert_refused;
-use crate::tiny::{ARCHITECTURES, EXPERTS, Tiny};
+use crate::forward::{assert_close, logits, tokens, with_session};
+use crate::tiny::{ARCHITECTURES, EXPERTS, Tiny, VOCAB};
 
 /// Writes the folder's model into it as a GGUF file.
 pub fn convert(dir: &Path, recipe: &str) -> (PathBuf, Quantized) {
@@ -136,7 +138,13 @@ fn a_bad_config_is_refused_by_name() {
         ("num_key_value_heads", json!(3), "3 key/value heads"),
         ("rms_norm_eps", json!(-1), "rms_norm_eps"),
         ("vocab_size", json!(1 << 29), "embed_tokens.weight has shape"),
-        ("num_hidden_layers", json!(1 << 29), "layers.2.input_layernorm.weight is missing"),
+        ("num_hidden_layers", json!(1 << 29), "the limit is 512"),
+        ("num_hidden_layers", json!(3), "layers.2.input_layernorm.weight is missing"),
+        ("rope_scaling", json!({ "full_attention": { "rope_theta": 50 } }), "full_attention"),
+        ("layer_types", json!(["sliding_attention", "full_attention"]), "sliding_attention"),
+        ("transformers_weights", json!("other.safetensors"), "transformers_weights"),
+        ("attention_bias", json!(true), "q_proj.bias is missing"),
+        ("tie_word_embeddings", json!("false"), "true or false"),
         ("num_hidden_layers", json!(1), "model.layers.1."),
         ("tie_word_embeddings", json!(false), "lm_head.weight is missing"),
     ] {
@@ -163,7 +171,9 @@ fn bad_gguf_metadata_is_refused_by_name() {
     let path = convert(dir.path(), "q8_0").0;
     for (key, value, cause) in [
         ("general.architecture", gguf::Value::from("mamba"), "architecture \"mamba\""),
-        ("llama.expert_count", 8u32.into(), "llama.expert_count = 8"),
+        ("llama.expert_count", 8u32.into(), "llama.expert_used_count"),
+        ("llama.attention.clamp_kqv", 8f32.into(), "llama.attention.clamp_kqv = 8"),
+        ("prism.hadamard.version", 1u32.into(), "prism.hadamard.version"),
         ("llama.rope.dimension_count", 32u32.into(), "llama.rope.dimension_count"),
         ("llama.rope.scaling.type", "yarn".into(), "yarn"),
         ("llama.attention.head_count", 0u32.into(), "llama.attention.head_count"),
@@ -202,4 +212,111 @@ pub fn with_one_format_changed(path: &Path, name: &str, format: Format) -> PathB
     }
     writer.finish().unwrap();
     copy
+}
+
+/// A copy of an f32 GGUF file, beside it, with other tensors. Each is a shape and bytes.
+fn with_tensors(path: &Path, edit: impl FnOnce(&mut BTreeMap<String, (Vec<usize>, Vec<u8>)>)) -> PathBuf {
+    let (file, copy) = (gguf::open(path).unwrap(), path.with_file_name("tensors.gguf"));
+    let mut tensors = file.tensors().map(|it| (it.name().into(), (it.shape().into(), it.bytes().into()))).collect();
+    edit(&mut tensors);
+    let plan = tensors.iter().map(|(name, (shape, _))| TensorInfo::new(name, Format::F32, shape));
+    let mut writer = gguf::Writer::create(&copy, file.metadata(), plan).unwrap();
+    for (name, (shape, bytes)) in &tensors {
+        writer.write(TensorData::new(name, Format::F32, shape, bytes).unwrap()).unwrap();
+    }
+    writer.finish().unwrap();
+    copy
+}
+
+fn f32_tensor(values: &[f32]) -> (Vec<usize>, Vec<u8>) {
+    (vec![values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
+}
+
+fn logits_of(path: &Path) -> Vec<f64> {
+    with_session(path, "cpu", LoadOptions::default(), |session| logits(session, &tokens(12), 9))
+}
+
+#[test]
+fn queries_keys_and_values_may_be_one_tensor() {
+    for architecture in ["llama", "qwen2", "qwen3"] {
+        let dir = Tiny::new(architecture, 128).save(1);
+        let path = convert(dir.path(), "f32").0;
+        let fused = with_tensors(&path, |tensors| {
+            for suffix in ["weight", "bias"] {
+                let parts = ["q", "k", "v"].map(|part| tensors.remove(&format!("blk.1.attn_{part}.{suffix}")));
+                let [Some(mut all), Some(k), Some(v)] = parts else { continue };
+                all.0[0] += k.0[0] + v.0[0];
+                all.1.extend([k.1, v.1].concat());
+                tensors.insert(format!("blk.1.attn_qkv.{suffix}"), all);
+            }
+        });
+        assert_eq!(logits_of(&fused), logits_of(&path), "{architecture}");
+    }
+}
+
+/// Release 0.1.0 wrote linear scaling as the tensor.
+#[test]
+fn linear_rope_scaling_is_a_key_or_a_tensor_and_they_multiply() {
+    let mut tiny = Tiny::new("qwen2", 128);
+    let plain = tiny.save(1);
+    tiny.config["rope_scaling"] = json!({ "type": "linear", "factor": 4 });
+    let (unscaled, expected) = (convert(plain.path(), "f32").0, logits_of(tiny.save(1).path()));
+    assert_ne!(logits_of(&unscaled), expected);
+    let with_keys = |path: &Path, keys: &[(&str, gguf::Value)]| {
+        edited(path, |all| keys.iter().for_each(|(key, value)| all.insert(format!("qwen2.rope.{key}"), value.clone())))
+            .unwrap();
+        logits_of(&path.with_file_name("edited.gguf"))
+    };
+    let with_factors =
+        |factor| with_tensors(&unscaled, |all| drop(all.insert("rope_freqs.weight".into(), f32_tensor(&[factor; 32]))));
+
+    assert_eq!(with_keys(&unscaled, &[("scaling.factor", 4f32.into())]), expected);
+    assert_eq!(with_keys(&unscaled, &[("scale_linear", 4f32.into())]), expected);
+    assert_eq!(with_keys(&unscaled, &[("scale_linear", 8f32.into()), ("scaling.factor", 4f32.into())]), expected);
+    assert_eq!(logits_of(&with_factors(4.0)), expected);
+    assert_eq!(with_keys(&with_factors(2.0), &[("scaling.factor", 2f32.into())]), expected);
+    let switched_off = [("scaling.factor", 4f32.into()), ("scaling.type", "none".into())];
+    assert_eq!(with_keys(&unscaled, &switched_off), logits_of(&unscaled));
+}
+
+#[test]
+fn an_output_bias_is_added_to_the_logits() {
+    let dir = Tiny::new("gpt2", 128).save(1);
+    let (path, bias) = (convert(dir.path(), "f32").0, Vec::from_iter((0..VOCAB).map(|token| token as f32 / 64.0)));
+    let biased = with_tensors(&path, |all| drop(all.insert("output.bias".into(), f32_tensor(&bias))));
+    let expected = logits_of(&path).into_iter().zip(bias.iter().cycle()).map(|(logit, &bias)| logit + f64::from(bias));
+    assert_close(&logits_of(&biased), &Vec::from_iter(expected), 1e-6, "the logits");
+}
+
+#[test]
+fn what_transformers_would_use_or_ignore_is_not_passed_over() {
+    let mut tiny = Tiny::new("llama", 128);
+    let dir = tiny.save(1);
+    fs::write(dir.path().join("adapter_config.json"), "{}").unwrap();
+    assert_refused(Checkpoint::open(dir.path()), "PEFT adapter");
+    tiny.random("model.layers.0.self_attn.q_proj.bias", &[128], 0.0, 1.0);
+    assert_refused(Checkpoint::open(tiny.save(1).path()), "q_proj.bias, which this configuration has no use for");
+    tiny.random("norm.weight", &[128], 0.0, 1.0);
+    assert_refused(Checkpoint::open(tiny.save(1).path()), "two tensors for one weight");
+
+    let mut tiny = Tiny::new("gpt2", 128);
+    tiny.config["num_attention_heads"] = 4.into();
+    assert_refused(Checkpoint::open(tiny.save(1).path()), "n_head = 2 name one setting");
+
+    let mut tiny = Tiny::new("llama", 128);
+    tiny.set(json!({ "model_type": "mistral", "max_position_embeddings": 4096 }));
+    Checkpoint::open(tiny.save(1).path()).unwrap();
+    tiny.config["max_position_embeddings"] = 4097.into();
+    assert_refused(Checkpoint::open(tiny.save(1).path()), "sliding_window = 4096");
+}
+
+#[test]
+fn weights_that_are_named_are_the_ones_that_run() {
+    let mut tiny = Tiny::new("llama", 128);
+    let sharded = tiny.save(2);
+    tiny.random("model.norm.weight", &[128], 2.0, 1.0);
+    let (tuned, copy) = (tiny.save(1), sharded.path().join("tuned.safetensors"));
+    fs::copy(tuned.path().join("model.safetensors"), &copy).unwrap();
+    assert_eq!(logits_of(&copy), logits_of(tuned.path()));
+    assert_eq!(logits_of(&sharded.path().join("model-1.safetensors")), logits_of(sharded.path()));
 }

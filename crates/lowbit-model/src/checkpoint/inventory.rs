@@ -1,0 +1,103 @@
+//! Matches the tensors that a file holds with the slots of its model. None may be missing or left over.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use lowbit_formats::{TensorData, gguf, safetensors};
+
+use super::{Entry, Stored, folder};
+use crate::arch::FolderName;
+use crate::schema::Slot;
+use crate::{Error, Result};
+
+pub(super) struct Inventory<'a> {
+    file: File<'a>,
+    /// Each tensor's stored name, under its name without a folder's optional prefix.
+    names: BTreeMap<String, &'a str>,
+    taken: BTreeSet<&'a str>,
+}
+
+enum File<'a> {
+    Gguf(&'a gguf::File),
+    Safetensors(&'a safetensors::File),
+}
+
+impl<'a> Inventory<'a> {
+    pub fn of_gguf(file: &'a gguf::File) -> Self {
+        let names = file.tensors().map(|tensor| tensor.name()).chain(file.other_tensors().map(|(name, _)| name));
+        Self { file: File::Gguf(file), names: names.map(|name| (name.into(), name)).collect(), taken: BTreeSet::new() }
+    }
+
+    pub fn of_folder(file: &'a safetensors::File) -> Result<Self> {
+        let mut names = BTreeMap::new();
+        for name in file.tensors().map(|tensor| tensor.name()).chain(file.other_tensors().map(|(name, _)| name)) {
+            if folder::is_buffer(name) {
+                continue;
+            }
+            if let Some(twin) = names.insert(folder::split_prefix(name).1.into(), name) {
+                return Err(Error::Invalid(format!("{twin} and {name} are two tensors for one weight")));
+            }
+        }
+        Ok(Self { file: File::Safetensors(file), names, taken: BTreeSet::new() })
+    }
+
+    /// The stored name of a tensor, if there is one.
+    pub fn find(&self, name: &str) -> Option<&'a str> {
+        self.names.get(name).copied()
+    }
+
+    /// Leaves one tensor, under the name `embedding`, unless there are two that differ. Says whether there is one.
+    pub fn tie(&mut self, embedding: &str, output: &str) -> Result<bool> {
+        let Some(stored_output) = self.find(output) else { return Ok(true) };
+        if let Some(stored_embedding) = self.find(embedding) {
+            let (a, b) = (self.tensor(stored_embedding)?, self.tensor(stored_output)?);
+            if a.format() != b.format() || a.shape() != b.shape() || a.bytes() != b.bytes() {
+                return Ok(false);
+            }
+        }
+        self.names.remove(output);
+        self.names.entry(embedding.into()).or_insert(stored_output);
+        Ok(true)
+    }
+
+    /// Fills a slot from the first of `ways` in which the file has it.
+    pub fn take(&mut self, slot: Slot, ways: &[FolderName]) -> Result<Entry> {
+        let is_present = |way: &&FolderName| self.find(&way.name.replace('*', "0")).is_some();
+        let FolderName { name, layout } = ways.iter().find(is_present).unwrap_or(&ways[0]);
+        let expected = layout.stored_shape(&slot.shape);
+        let mut parts = Vec::<TensorData>::new();
+        for name in layout.stored_names(name, &slot.shape) {
+            let name = self.find(&name).ok_or_else(|| Error::Invalid(format!("the tensor {name} is missing")))?;
+            let part = self.tensor(name)?;
+            if part.shape() != expected {
+                let cause = format!("{name} has shape {:?}, but the configuration implies {expected:?}", part.shape());
+                return Err(Error::Invalid(cause));
+            }
+            if let Some(first) = parts.first().filter(|first| first.format() != part.format()) {
+                let cause = format!("{name} is {}, but {} is {}", part.format(), first.name(), first.format());
+                return Err(Error::Invalid(cause));
+            }
+            self.taken.insert(name);
+            parts.push(part);
+        }
+        let names = parts.iter().map(|part| part.name().into()).collect();
+        Ok(Entry { slot, format: parts[0].format(), stored: Stored::Tensors { names, layout: *layout } })
+    }
+
+    pub fn mark_taken(&mut self, stored_name: &str) {
+        self.taken.extend(self.find(folder::split_prefix(stored_name).1));
+    }
+
+    pub fn require_all_taken(self) -> Result<()> {
+        match self.names.values().find(|name| !self.taken.contains(*name)) {
+            Some(name) => Err(Error::Unsupported(format!("tensor {name}, which this configuration has no use for"))),
+            None => Ok(()),
+        }
+    }
+
+    fn tensor(&self, stored_name: &str) -> Result<TensorData<'a>> {
+        Ok(match self.file {
+            File::Gguf(file) => file.tensor(stored_name)?,
+            File::Safetensors(file) => file.tensor(stored_name)?,
+        })
+    }
+}

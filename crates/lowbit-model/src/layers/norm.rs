@@ -1,0 +1,126 @@
+//! The residual stream, and the norms that read it.
+//!
+//! A block leaves its result as an update, which the next norm adds to the stream in the same launch. The stream is kept
+//! divided by [`ModelSpec::residual_scale`](crate::spec::ModelSpec), so that updates need no scaling. Only norms read
+//! it, and their epsilon makes up for the difference.
+
+use std::mem;
+
+use lowbit::{DType, LayerNorm, Producer, RmsNorm, Stream, Tensor, View, ViewMut};
+
+use super::{Buffer, Loader, Projection};
+use crate::Result;
+use crate::spec::NormSpec;
+
+/// What lies between two blocks, with a row for each token of the pass.
+pub(crate) struct Hidden {
+    /// `[tokens, width]`.
+    shape: [usize; 2],
+    /// It and `update` are f32, as a few channels grow very large.
+    residual: Buffer,
+    /// Where a prologue writes the next `residual`. It is empty if the model has none.
+    spare: Buffer,
+    update: Buffer,
+    /// Whether `update` is still to be added.
+    has_update: bool,
+    normed: Buffer,
+}
+
+impl Hidden {
+    pub(super) fn new(stream: &Stream, width: usize, dtype: DType, max_tokens: usize, spare: bool) -> Result<Self> {
+        Ok(Self {
+            shape: [0, width],
+            residual: Buffer::new(stream, DType::F32, max_tokens, [width])?,
+            spare: Buffer::new(stream, DType::F32, max_tokens, spare.then_some(width))?,
+            update: Buffer::new(stream, DType::F32, max_tokens, [width])?,
+            has_update: false,
+            normed: Buffer::new(stream, dtype, max_tokens, [width])?,
+        })
+    }
+
+    /// Begins a pass. Gives the residual stream, to be filled, and scratch of the same shape.
+    pub fn begin(&mut self, tokens: usize) -> Result<(ViewMut<'_>, ViewMut<'_>)> {
+        self.shape[0] = tokens;
+        self.has_update = false;
+        Ok((self.residual.view_mut(self.shape)?, self.update.view_mut(self.shape)?))
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.shape[0]
+    }
+
+    /// The result of the latest norm.
+    pub fn normed(&self) -> Result<View<'_>> {
+        self.normed.view(self.shape)
+    }
+
+    /// Where a block writes what it adds to the stream.
+    pub(super) fn update(&mut self) -> Result<ViewMut<'_>> {
+        self.has_update = true;
+        self.update.view_mut(self.shape)
+    }
+}
+
+pub(crate) enum Norm {
+    Rms { epsilon: f32, weight: Tensor },
+    Layer { epsilon: f32, weight: Tensor, bias: Tensor },
+}
+
+impl Norm {
+    /// Its result is divided by `divisor`.
+    pub fn load(loader: &Loader, stem: &str, spec: NormSpec, divisor: f32) -> Result<Self> {
+        let upload = |values: Vec<f32>| loader.upload(&Vec::from_iter(values.iter().map(|value| value / divisor)));
+        let weight = upload(loader.values(loader.weight(stem)?)?)?;
+        let scaled = |epsilon: f32| epsilon / loader.spec().residual_scale.powi(2);
+        Ok(match spec {
+            NormSpec::Rms { epsilon } => Self::Rms { epsilon: scaled(epsilon), weight },
+            NormSpec::Layer { epsilon } => {
+                Self::Layer { epsilon: scaled(epsilon), weight, bias: upload(loader.values(loader.bias(stem)?)?)? }
+            }
+        })
+    }
+
+    /// Adds any update to the residual stream, and writes the stream's norm.
+    pub fn run(&self, stream: &Stream, hidden: &mut Hidden) -> Result<()> {
+        let adds = mem::take(&mut hidden.has_update);
+        let update = hidden.update.view(hidden.shape)?;
+        let residual = hidden.residual.view_mut(hidden.shape)?;
+        let normed = hidden.normed.view_mut(hidden.shape)?;
+        match self {
+            Self::Rms { epsilon, weight } => {
+                let norm = RmsNorm::new(*epsilon).weight(weight);
+                match adds {
+                    true => norm.run_with_residual(stream, update, residual, normed)?,
+                    false => norm.run(stream, residual.view(), normed)?,
+                }
+            }
+            Self::Layer { epsilon, weight, bias } => {
+                let norm = LayerNorm::new(*epsilon).weight(weight).bias(bias);
+                match adds {
+                    true => norm.run_with_residual(stream, update, residual, normed)?,
+                    false => norm.run(stream, residual.view(), normed)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The same, and on through a projection to `y`. An RMSNorm joins the projection's prologue, if it has one.
+    pub fn project(&self, stream: &Stream, hidden: &mut Hidden, projection: &Projection, y: ViewMut) -> Result<()> {
+        let norm = match self {
+            Self::Rms { epsilon, weight } if projection.has_prologue() => RmsNorm::new(*epsilon).weight(weight),
+            _ => {
+                self.run(stream, hidden)?;
+                return projection.run(stream, hidden.normed()?, y);
+            }
+        };
+        let Hidden { shape, residual, spare, update, has_update, normed } = hidden;
+        let producer = if mem::take(has_update) {
+            mem::swap(residual, spare);
+            Producer::add_rms_norm(norm, update.view(*shape)?, spare.view(*shape)?, residual.view_mut(*shape)?)
+        } else {
+            Producer::rms_norm(norm, residual.view(*shape)?)
+        };
+        projection.run_after(stream, producer, normed.view_mut(*shape)?, y)
+    }
+}
