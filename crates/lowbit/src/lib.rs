@@ -15,58 +15,58 @@
 //! # Ok::<(), lowbit::Error>(())
 //! ```
 
-// What is hidden serves the `lowbit` command, and may change in any release.
-#[cfg(feature = "diagnostics")]
-#[doc(hidden)]
-pub mod bench;
-#[cfg(feature = "diagnostics")]
-#[doc(hidden)]
-pub mod check;
+mod activations;
 mod cpu;
 mod device;
 mod error;
-mod group;
+mod kernel;
 mod ops;
-#[cfg(feature = "diagnostics")]
-#[doc(hidden)]
-pub mod rehearsal;
 mod stream;
 mod tensor;
+#[cfg(feature = "diagnostics")]
+pub mod testing;
+#[cfg(feature = "diagnostics")]
+mod tools;
 mod weight;
 
+// What is hidden serves the `lowbit` command, and may change in any release.
+pub use activations::Activations;
 pub use device::{Device, DeviceKind, Memory};
 pub use error::{Error, Result};
-pub use group::Group;
 pub use half::{bf16, f16};
 pub use lowbit_formats as formats;
 pub use lowbit_formats::paro::RotationData;
 pub use lowbit_formats::{Format, TensorData};
-pub use ops::attention::Attention;
-pub use ops::conv::Conv;
-pub use ops::elementwise::{
+pub use ops::attention::flash::Attention;
+pub use ops::attention::kv_append::{CacheWrite, Pairing, Rope};
+pub use ops::attention::linear::LinearAttention;
+pub use ops::attention::position::Position;
+pub use ops::comm::group::Group;
+pub use ops::comm::link::Link;
+pub use ops::embedding::Embedding;
+pub use ops::linear::prologue::producer::Producer;
+pub use ops::linear::{Encoded, Input, Linear, MergedLinear};
+pub use ops::moe::experts::ExpertLinear;
+pub use ops::moe::router::{Router, combine};
+pub use ops::norm::{LayerNorm, RmsNorm};
+pub use ops::quantize::mxfp4::{ScaleRule, mxfp4_encode};
+pub use ops::softmax::{Softmax, causal_mask};
+pub use ops::tensor::conv::Conv;
+pub use ops::tensor::elementwise::{
     Bias, Binary, FatRelu, Gelu, SwiGlu, Unary, add, add_in_place, concat, copy, fill, repeat_heads, where_cond,
 };
-pub use ops::embedding::Embedding;
-pub use ops::experts::ExpertLinear;
-pub use ops::heads::{CacheWrite, Pairing, Rope};
-pub use ops::index::{gather, index_add, index_select, scatter, scatter_add};
-pub use ops::linear::{Activations, Encoded, Input, Linear, MergedLinear};
-pub use ops::linear_attention::LinearAttention;
-pub use ops::link::Link;
-pub use ops::matmul::Matmul;
-pub use ops::mxfp4::{ScaleRule, mxfp4_encode};
-pub use ops::norm::{LayerNorm, RmsNorm};
-pub use ops::optim::{Adam, LossScale, Parameter, Sgd, SquaredError, cast_all};
-pub use ops::position::Position;
-pub use ops::producer::Producer;
-pub use ops::reduce::{Reduce, argmax, block_absmax};
-pub use ops::resample::{Pool, Upsample};
-pub use ops::router::{Router, combine};
-pub use ops::softmax::{Softmax, causal_mask};
-pub use ops::sort::Sort;
+pub use ops::tensor::index::{gather, index_add, index_select, scatter, scatter_add};
+pub use ops::tensor::matmul::Matmul;
+pub use ops::tensor::reduce::{Reduce, argmax, block_absmax};
+pub use ops::tensor::resample::{Pool, Upsample};
+pub use ops::tensor::sort::Sort;
+pub use ops::train::{Adam, LossScale, Parameter, Sgd, SquaredError, cast_all};
 pub use stream::{Event, Graph, Stream};
 pub use tensor::{DType, Element, Foreign, Tensor, View, ViewMut};
 pub use weight::{Experts, Rotation, Weight};
+#[cfg(feature = "diagnostics")]
+#[doc(hidden)]
+pub use {testing as check, tools::bench, tools::rehearsal};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/ops.md")]

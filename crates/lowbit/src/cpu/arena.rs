@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
-use super::bytes::CACHE_LINE;
 use crate::Result;
+use crate::tensor::host_bytes::CACHE_LINE;
 
 /// The first mapping is too small for a huge page, so a few small weights cost no more than their size.
 const FIRST_MAPPING: usize = 1 << 20;

@@ -1,7 +1,6 @@
 //! What ops on the CPU share: threads, scratch memory and vector instructions.
 
 mod arena;
-mod bytes;
 mod floats;
 mod host;
 pub(crate) mod math;
@@ -16,13 +15,13 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use arena::Arena;
 pub(crate) use arena::Plot;
 use bytemuck::Pod;
-pub(crate) use bytes::HostBytes;
 pub(crate) use floats::{Reader, Writer};
 use pool::Pool;
 use simd::Isa;
 
 use crate::Result;
 use crate::error::Fault;
+use crate::tensor::host_bytes::HostBytes;
 
 /// Several tasks for each thread let the others make up for one that is late.
 const TASKS_PER_THREAD: usize = 4;

@@ -2,34 +2,15 @@
 //! conformance cases with their plain reference.
 
 pub(crate) mod attention;
-pub(crate) mod conv;
-mod elements;
-pub(crate) mod elementwise;
+pub(crate) mod comm;
 pub(crate) mod embedding;
-pub(crate) mod experts;
-mod fold;
-mod grid;
-pub(crate) mod heads;
-mod image;
-pub(crate) mod index;
 pub(crate) mod linear;
-pub(crate) mod linear_attention;
-pub(crate) mod link;
-pub(crate) mod matmul;
-pub(crate) mod mxfp4;
+pub(crate) mod moe;
 pub(crate) mod norm;
-pub(crate) mod optim;
-pub(crate) mod position;
-pub(crate) mod producer;
-mod product;
-mod rank;
-pub(crate) mod reduce;
-pub(crate) mod resample;
-pub(crate) mod router;
+pub(crate) mod quantize;
 pub(crate) mod softmax;
-pub(crate) mod sort;
-mod strided;
-mod team;
+pub(crate) mod tensor;
+pub(crate) mod train;
 
 use crate::error::require;
 use crate::{Result, Stream, View};

@@ -3,6 +3,7 @@
 pub(crate) mod codec;
 mod dtype;
 mod foreign;
+pub(crate) mod host_bytes;
 mod layout;
 mod transfer;
 mod view;
@@ -18,7 +19,7 @@ use lowbit_gpu::Buffer;
 use view::{Memory, layout_of};
 pub use view::{View, ViewMut};
 
-use crate::cpu::HostBytes;
+use self::host_bytes::HostBytes;
 use crate::stream::Queue;
 use crate::{Device, Result, Stream};
 

@@ -1,4 +1,4 @@
-use crate::check::{Case, Trial};
+use crate::testing::{Case, Trial};
 use crate::{Error, Format, Result, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {

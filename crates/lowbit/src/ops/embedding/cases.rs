@@ -1,4 +1,4 @@
-use crate::check::{Case, Placement, Trial, far, round_to};
+use crate::testing::{Case, Placement, Trial, far, round_to};
 use crate::{DType, Embedding, Format, Result, Tensor, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {

@@ -1,9 +1,9 @@
 use std::iter::repeat;
 
 use super::gpu::{Operand, Problem, Tiling, Tunings};
-use super::stage::cases::{Arrays, staged};
-use crate::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
-use crate::check::Random;
+use super::prologue::cases::{Arrays, staged};
+use crate::testing::Random;
+use crate::tools::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
 use crate::weight::Placed;
 use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Rotation, Stream, Tensor, TensorData, Weight};
 

@@ -4,7 +4,7 @@ use std::fmt;
 use rayon::prelude::*;
 
 use super::gpu::Tiling;
-use crate::check::{Case, Needs, Placement, Trial, far, round_all, sweep};
+use crate::testing::{Case, Needs, Placement, Trial, far, round_all, sweep};
 use crate::{Activations, DType, Device, Encoded, Format, Linear, MergedLinear, Result, Tensor, TensorData, Weight};
 
 /// What the activations are, and what they are rounded to.

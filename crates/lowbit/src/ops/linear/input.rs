@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::stage::{self, Stage};
+use super::prologue::{self, Stage};
 use super::{Activations, cpu, gpu};
 use crate::error::require;
 use crate::stream::Queue;
@@ -73,7 +73,7 @@ impl Encoded {
             (Queue::Cpu(cpu), Some(stage)) => stage.write_rows(cpu, x, words),
             // SAFETY: the words are bf16 of this shape, whose rows are whole blocks.
             (Queue::Gpu(queue), Some(stage)) => unsafe {
-                stage::gpu::launch(
+                prologue::gpu::launch(
                     queue,
                     (x, None),
                     &[stage],

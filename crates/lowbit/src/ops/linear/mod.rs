@@ -1,6 +1,5 @@
 //! The product of activations with a weight.
 
-mod activations;
 #[cfg(feature = "diagnostics")]
 pub(crate) mod bench;
 #[cfg(feature = "diagnostics")]
@@ -9,20 +8,20 @@ pub(crate) mod cpu;
 mod gated;
 pub(crate) mod gpu;
 mod input;
-pub(crate) mod stage;
+pub(crate) mod operand;
+pub(crate) mod prologue;
 
 use std::slice;
 
-pub use activations::Activations;
 use arrayvec::ArrayVec;
 pub use input::{Encoded, Input};
-use stage::Stage;
+use prologue::Stage;
 
 use crate::error::require;
-use crate::ops::producer::Production;
+use crate::ops::linear::prologue::producer::Production;
 use crate::stream::Queue;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{Producer, Result, Rotation, Stream, View, ViewMut, Weight};
+use crate::{Activations, Producer, Result, Rotation, Stream, View, ViewMut, Weight};
 
 const OP: &str = "linear";
 /// Queries, keys and values.

@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial, bound, far, round_to, sweep};
+use crate::testing::{Case, Far, Needs, Placement, Trial, bound, far, round_to, sweep};
 use crate::{DType, LayerNorm, Result, RmsNorm, Tensor};
 
 const EPSILON: f32 = 1e-2;

@@ -3,7 +3,7 @@ use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, sum_row};
 use crate::cpu::simd::with_simd;
-use crate::ops::fold::row;
+use crate::kernel::fold::row;
 
 /// A norm that any thread can apply.
 pub(crate) struct RowNorm<'a> {

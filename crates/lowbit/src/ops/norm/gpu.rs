@@ -2,8 +2,8 @@ use lowbit_gpu::{Stream, Template, kernel_args, source};
 
 use super::{Norm, Operands};
 use crate::Result;
-use crate::ops::strided::{STRIDED, Strided};
-use crate::ops::team::{TEAM, TeamRows};
+use crate::kernel::strided::{STRIDED, Strided};
+use crate::kernel::team::{TEAM, TeamRows};
 
 kernel_args! {
     struct NormalizeArgs {

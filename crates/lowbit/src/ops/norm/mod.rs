@@ -5,8 +5,8 @@ pub(crate) mod cases;
 pub(super) mod cpu;
 mod gpu;
 
-use super::fold::fold;
 use crate::error::require;
+use crate::kernel::fold::fold;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
 use crate::{Result, Stream, View, ViewMut};

@@ -1,4 +1,4 @@
-use crate::check::{Case, Far, Needs, Placement, Trial, bound, far, sweep};
+use crate::testing::{Case, Far, Needs, Placement, Trial, bound, far, sweep};
 use crate::{DType, Result, Softmax, Tensor, causal_mask};
 
 pub(crate) fn cases() -> Vec<Case> {

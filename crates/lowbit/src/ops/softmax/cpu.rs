@@ -6,7 +6,7 @@ use crate::cpu::Cpu;
 use crate::cpu::math::exp;
 use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, peak, sum_row};
 use crate::cpu::simd::with_simd;
-use crate::ops::fold::row;
+use crate::kernel::fold::row;
 
 /// Gives `work` where each row starts, how many of its scores are not in its future, and room for all of them.
 fn each_row(

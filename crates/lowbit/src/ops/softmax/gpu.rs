@@ -2,8 +2,8 @@ use lowbit_gpu::{Source, Stream, Template, kernel_args, source};
 
 use super::Scores;
 use crate::Result;
-use crate::ops::strided::{STRIDED, Strided};
-use crate::ops::team::{TEAM, TeamRows};
+use crate::kernel::strided::{STRIDED, Strided};
+use crate::kernel::team::{TEAM, TeamRows};
 
 kernel_args! {
     struct SoftmaxArgs { x: Strided, y: Strided, rows: TeamRows, queries: u64, scale: f32 }

@@ -7,8 +7,8 @@ pub(crate) mod cases;
 mod cpu;
 mod gpu;
 
-use super::fold::fold;
 use crate::error::require;
+use crate::kernel::fold::fold;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
 use crate::{Result, Stream, View, ViewMut};

@@ -12,7 +12,7 @@ kernel_args! {
 
 macro_rules! portable {
     ($name:literal) => {
-        main_loop!($name, MergedArgs, "portable.cu", "merged.cuh", "merged_portable.cu")
+        main_loop!($name, MergedArgs, "gemm_portable.cu", "merged.cuh", "merged_portable.cu")
     };
 }
 macro_rules! decode {
@@ -20,12 +20,12 @@ macro_rules! decode {
         main_loop!(
             $name,
             MergedArgs,
-            "../../ring.cuh",
-            "pipeline.cuh",
-            "few_tokens.cuh",
-            "hopper_decode.cu",
+            "../../../kernel/pipeline.cuh",
+            "tma_pipeline.cuh",
+            "gemv_arithmetic.cuh",
+            "gemv_tma.cu",
             "merged.cuh",
-            "merged_decode.cu"
+            "merged_gemv.cu"
         )
     };
 }

@@ -1,24 +1,20 @@
 //! Launching the product on a GPU.
 
-mod candidates;
-mod choice;
+mod heuristics;
 mod merged;
-mod operand;
-mod prepare;
-mod skinny;
+mod split_k;
 mod tiling;
-mod tuning;
 
+pub(crate) use super::operand::Operand;
+pub(crate) use super::prologue::prepare::{Rows, prepare};
+pub(crate) use crate::kernel::tunings::Tunings;
 use arrayvec::ArrayVec;
 use lowbit_gpu::{In, Out, Param, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
-pub(crate) use operand::Operand;
-pub(crate) use prepare::{Rows, prepare};
 pub(crate) use tiling::{Problem, Routing, Tiling};
-pub(crate) use tuning::Tunings;
 
-use super::stage::gpu::staged;
+use super::prologue::gpu::staged;
 use super::{MAX_PARTS, Part};
-use crate::ops::producer::Production;
+use crate::ops::linear::prologue::producer::Production;
 use crate::weight::Placed;
 use crate::weight::gpu::{DECODERS, Packed};
 use crate::{DType, Input, Result, ViewMut};
@@ -71,35 +67,41 @@ kernel_args! {
     }
 }
 
-pub(super) const INT8: Source = source!("int8.cuh");
+pub(super) const INT8: Source = source!("../prologue/encoded.cuh");
 pub(crate) const ROUTES: Source = source!("routes.cuh");
 
 const ARITHMETIC: Source = source!("arithmetic.cuh");
 const MXFP4: Source = source!("mxfp4.cuh");
-const PRODUCT: Source = source!("product.cuh");
-const JOBS: Source = source!("jobs.cuh");
+const PRODUCT: Source = source!("epilogue.cuh");
+const JOBS: Source = source!("scheduler.cuh");
 
 macro_rules! main_loop {
     ($name:literal, $args:ty, $($file:literal),+) => {{
         use crate::ops::linear::gpu::{ARITHMETIC, DECODERS, INT8, JOBS, MXFP4, PRODUCT, ROUTES};
-        use crate::ops::grid::GRID;
+        use crate::ops::quantize::grid::GRID;
         let sources = &[DECODERS, INT8, GRID, ROUTES, ARITHMETIC, MXFP4, PRODUCT, JOBS, $(source!($file)),+];
         Template { name: $name, sources, args: <$args>::DECL }
     }};
 }
 use main_loop;
-static PORTABLE: Template = main_loop!("Portable", LinearArgs, "portable.cu");
-static HOPPER_DECODE: Template =
-    main_loop!("HopperDecode", LinearArgs, "../../ring.cuh", "pipeline.cuh", "few_tokens.cuh", "hopper_decode.cu");
+static PORTABLE: Template = main_loop!("Portable", LinearArgs, "gemm_portable.cu");
+static HOPPER_DECODE: Template = main_loop!(
+    "HopperDecode",
+    LinearArgs,
+    "../../../kernel/pipeline.cuh",
+    "tma_pipeline.cuh",
+    "gemv_arithmetic.cuh",
+    "gemv_tma.cu"
+);
 static HOPPER_PREFILL: Template = main_loop!(
     "HopperPrefill",
     LinearArgs,
-    "../../ring.cuh",
-    "pipeline.cuh",
-    "feed.cuh",
+    "../../../kernel/pipeline.cuh",
+    "tma_pipeline.cuh",
+    "wgmma_feed.cuh",
     "wgmma_floats.cuh",
     "wgmma_fp8.cuh",
-    "hopper_prefill.cu"
+    "gemm_wgmma.cu"
 );
 
 /// `BiasType` in product.cuh.
@@ -204,7 +206,7 @@ fn run_alike(
         let tuned = || Tunings::of_process().find(gpu, packed(part), problem);
         match shared.or(part.linear.tiling).or_else(tuned).unwrap_or_else(|| problem.choose()) {
             // Its second launch knows no gate.
-            Tiling::Skinny { .. } if part.times_gate => skinny::SLICE,
+            Tiling::Skinny { .. } if part.times_gate => split_k::SLICE,
             tiling => tiling,
         }
     }));
@@ -250,7 +252,7 @@ fn run_alike(
         // SAFETY: as above, and the scratch was sized for any slices.
         unsafe {
             match tiling {
-                Tiling::Skinny { slices } => skinny::launch(stream, call, &y, slices),
+                Tiling::Skinny { slices } => split_k::launch(stream, call, &y, slices),
                 _ => launch(stream, call.weight, &call.problem, tiling, &call.x, &y, call.args),
             }
         }

@@ -6,7 +6,7 @@ use arrayvec::ArrayVec;
 use lowbit_gpu::{Gpu, Param};
 
 use super::Operand;
-use super::skinny::SLICE;
+use super::split_k::SLICE;
 use crate::weight::gpu::Packed;
 
 /// A main loop with its template arguments. The kernels' opening comments explain them.
@@ -208,7 +208,7 @@ impl fmt::Display for Tiling {
 #[cfg(feature = "diagnostics")]
 impl Tiling {
     /// What a wave without the registers for two tiles takes for many tokens.
-    const ONE_WIDE_TILE: Self = super::choice::portable(64, [1, 4, 1]);
+    const ONE_WIDE_TILE: Self = super::heuristics::portable(64, [1, 4, 1]);
 
     /// Tilings that between them take every branch of the main loops, on any block format.
     pub fn samples() -> Vec<Self> {
@@ -226,16 +226,17 @@ impl Tiling {
         let prefills =
             [(32, 4, 1), (64, 3, 3), (64, 2, 4), (96, 2, 1), (128, 2, 1), (128, 2, 2), (192, 2, 1), (256, 2, 1)]
                 .map(prefill);
-        [&super::choice::PORTABLE[..], &[Self::ONE_WIDE_TILE, Self::Skinny { slices: 3 }], &decodes, &prefills].concat()
+        [&super::heuristics::PORTABLE[..], &[Self::ONE_WIDE_TILE, Self::Skinny { slices: 3 }], &decodes, &prefills]
+            .concat()
     }
 
     /// The same for experts.
     pub fn routed_samples() -> Vec<Self> {
-        let indexed = [2, 8].map(|k_split| super::choice::indexed(8, k_split));
+        let indexed = [2, 8].map(|k_split| super::heuristics::indexed(8, k_split));
         let decode = Self::Decode { tokens: 1, tiles: 1, row_waves: 3, k_split: 2, cluster: 1, slots: [2, 4] };
         let prefill = |(tokens, warpgroups)| Self::Prefill { tokens, warpgroups, cluster: 1 };
         let prefills = [(64, 3), (128, 3), (256, 2)].map(prefill);
-        [&indexed[..], &super::choice::PORTABLE, &[Self::ONE_WIDE_TILE, decode], &prefills].concat()
+        [&indexed[..], &super::heuristics::PORTABLE, &[Self::ONE_WIDE_TILE, decode], &prefills].concat()
     }
 
     pub fn is_hopper(self) -> bool {

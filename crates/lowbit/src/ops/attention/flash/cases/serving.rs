@@ -1,0 +1,244 @@
+//! The settings beyond plain and causal attention, alone and together.
+
+use super::Call;
+use crate::testing::{Case, Fenced, Needs, Placement, Trial, sweep};
+use crate::{Attention, DType, Result, Tensor};
+
+type Body = fn(&mut Trial, Call) -> Result<()>;
+
+pub(super) fn cases() -> Vec<Case> {
+    let bodies: [(&str, Body); 9] = [
+        ("window", window),
+        ("soft-cap", soft_cap),
+        ("sinks", sinks),
+        ("mask", mask),
+        ("ragged", ragged),
+        ("paged", paged),
+        ("together", together),
+        ("edge/bad-start", bad_start),
+        ("edge/bad-page", bad_page),
+    ];
+    let mut cases = vec![
+        sweep("attention", 5, anything),
+        Case::new("attention/unsplit", unsplit).needs(Needs::Hopper),
+        Case::new("attention/encoded", encoded),
+        Case::new("attention/large/encoded", large_encoded).needs(Needs::Hardware).needs(Needs::Gpu),
+        Case::new("attention/refusals/settings", refusals),
+        Case::new("attention/edge/batch-under-a-graph", batch_under_a_graph).needs(Needs::Gpu),
+    ];
+    // Many rows and few on the matrix cores, and the kernel that uses none. All have room to split their keys.
+    let calls = [(DType::Bf16, 37), (DType::Bf16, 3), (DType::F32, 5)];
+    let calls = calls.map(|(dtype, queries)| Call::new(dtype, [2, 1], [queries, 512], 64));
+    for (name, body) in bodies {
+        cases.push(Case::new(format!("attention/{name}"), move |t| calls.iter().try_for_each(|&call| body(t, call))));
+    }
+    cases
+}
+
+fn window(trial: &mut Trial, call: Call) -> Result<()> {
+    for (size, causal) in [(1, true), (20, true), (300, true), (1 << 40, true), (2, false), (70, false)] {
+        Call { window: Some(size), causal, ..call }.check(trial, &[2, 450])?;
+    }
+    Ok(())
+}
+
+/// A cap that flattens most scores, and one so high that their ratio to it is lost beside 1.
+fn soft_cap(trial: &mut Trial, call: Call) -> Result<()> {
+    for cap in [0.5, 4.0, 1e6] {
+        Call { soft_cap: Some(cap), ..call }.check(trial, &[150])?;
+    }
+    Ok(())
+}
+
+/// A sink counts once, however the keys are split, and also for a query with no key.
+fn sinks(trial: &mut Trial, call: Call) -> Result<()> {
+    for lens in [&[2][..], &[300], &[0, 1, 2, 3, 4, 5, 6]] {
+        Call { sinks: true, ..call }.check(trial, lens)?;
+    }
+    Ok(())
+}
+
+fn mask(trial: &mut Trial, call: Call) -> Result<()> {
+    let masks = [
+        (DType::U8, Placement::Odd, [true; 4]),
+        (DType::U8, Placement::Plain, [true, false, false, true]),
+        (DType::U8, Placement::Plain, [false, true, true, false]),
+        (DType::F32, Placement::Transposed, [false, false, true, true]),
+        (DType::Bf16, Placement::Padded, [false, true, true, true]),
+    ];
+    for (mask, causal) in masks.into_iter().zip([false, true].into_iter().cycle()) {
+        Call { mask: Some(mask), causal, ..call }.check(trial, &[3, 200])?;
+    }
+    Ok(())
+}
+
+/// Sequences of different numbers of queries, one with none, that go to the same kernel as the call.
+fn in_ragged(call: Call) -> Call {
+    let starts: &[u32] = if call.queries > 8 { &[0, 1, 1, 41, 50] } else { &[0, 3, 3, 4, 10] };
+    Call { batch: 4, starts: Some(starts), queries: starts[4] as usize, ..call }
+}
+
+fn ragged(trial: &mut Trial, call: Call) -> Result<()> {
+    in_ragged(call).check(trial, &[300, 9, 40, 77])?;
+    Call { causal: false, ..in_ragged(call) }.check(trial, &[0, 0, 5, 512]).map(drop)
+}
+
+fn paged(trial: &mut Trial, call: Call) -> Result<()> {
+    for (page_len, placement) in [(1, Placement::Plain), (16, Placement::Padded), (256, Placement::Plain)] {
+        let operands = call.operands.map(|(dtype, _)| (dtype, placement));
+        Call { page_len: Some(page_len), heads: 4, kv_heads: 2, operands, ..call }.check(trial, &[45, 290])?;
+    }
+    Ok(())
+}
+
+fn together(trial: &mut Trial, call: Call) -> Result<()> {
+    let mask = Some((DType::F32, Placement::Plain, [true; 4]));
+    let call = Call { window: Some(90), soft_cap: Some(3.0), sinks: true, page_len: Some(8), mask, ..in_ragged(call) };
+    call.check(trial, &[500, 0, 41, 140]).map(drop)
+}
+
+/// So many heads that Hopper's kernel writes the results itself. In the last calls a block has several jobs, and some
+/// of those have no keys.
+fn unsplit(trial: &mut Trial) -> Result<()> {
+    let call = Call::new(DType::Bf16, [136, 68], [37, 320], 72);
+    Call { window: Some(150), ..call }.check(trial, &[2, 300])?;
+    Call { sinks: true, ..in_ragged(call) }.check(trial, &[300, 9, 20, 77])?;
+    Call { page_len: Some(16), ..call }.check(trial, &[290])?;
+    for out in [(DType::Bf16, Placement::Padded), (DType::F32, Placement::Plain)] {
+        let [q, k, v, _] = call.operands;
+        Call { queries: 200, operands: [q, k, v, out], ..call }.check(trial, &[131])?;
+    }
+    Ok(())
+}
+
+fn anything(trial: &mut Trial) -> Result<()> {
+    let random = &mut trial.random;
+    let (dtype, kv_heads, queries) = (random.pick(&DType::FLOATS), 1 + random.size(3), random.size(200));
+    let heads = [kv_heads * (1 + random.size(7)), kv_heads];
+    let (d, capacity) = (random.pick(&[64, 128, 128, 0]), random.size(400_000 / heads[0] / queries.max(10)));
+    let (d, capacity) =
+        (if d == 0 { 8 * (1 + random.below(32)) } else { d }, (queries + capacity).next_multiple_of(16));
+    let call = Call {
+        causal: random.below(3) > 0,
+        window: (random.below(4) == 0).then(|| random.size(capacity)),
+        sinks: random.below(4) == 0,
+        page_len: (random.below(4) == 0).then_some(16),
+        operands: [(dtype, random.placement()); 4],
+        ..Call::new(dtype, heads, [queries, capacity], d)
+    };
+    let lens = Vec::from_iter((0..random.size(3)).map(|_| (queries + random.below(capacity - queries + 1)) as u32));
+    call.check(trial, &lens).map(drop)
+}
+
+fn with_cache(call: Call, [k, v]: [DType; 2], placement: Placement) -> Call {
+    Call { operands: [call.operands[0], (k, placement), (v, placement), call.operands[3]], ..call }
+}
+
+fn encoded(trial: &mut Trial) -> Result<()> {
+    let (bf16, f16, fp8, q8, q4) = (DType::Bf16, DType::F16, DType::Fp8, DType::Q8_0, DType::Q4_0);
+    // Each pairing on the matrix cores is a kernel, so only a few are simulated.
+    for (dtype, cache, queries, d) in [(bf16, [q8, q4], 1, 64), (f16, [fp8, q8], 19, 96), (bf16, [bf16, fp8], 2, 40)] {
+        let call = Call::new(dtype, [4, 2], [queries, 320], d);
+        with_cache(call, cache, Placement::Padded).check(trial, &[300])?;
+        Call { page_len: Some(16), ..with_cache(call, cache, Placement::Plain) }.check(trial, &[20, 67])?;
+    }
+    for (cache, placement) in [[q8, q4], [fp8, q8], [q4, fp8], [DType::F32, q8]].into_iter().zip(Placement::ALL) {
+        with_cache(Call::new(DType::F32, [4, 2], [3, 40], 96), cache, placement).check(trial, &[33, 40])?;
+    }
+    Ok(())
+}
+
+fn large_encoded(trial: &mut Trial) -> Result<()> {
+    for (dtype, d) in [(DType::Q8_0, 128), (DType::Q4_0, 256), (DType::Fp8, 128)] {
+        for (queries, lens) in [(1, [8191, 100]), (130, [333, 130])] {
+            let call = Call { page_len: Some(32), ..Call::new(DType::Bf16, [8, 2], [queries, 8192], d) };
+            with_cache(call, [dtype; 2], Placement::Plain).check(trial, &lens)?;
+        }
+    }
+    Ok(())
+}
+
+/// The first sequence is done, and the second, whose range is too long, reversed or outside q, is left alone.
+fn bad_start(trial: &mut Trial, call: Call) -> Result<()> {
+    // Many rows have too few keys to split.
+    let (heads, capacity) = if call.queries > 8 { (33, 200) } else { (1, call.capacity) };
+    let call = Call { batch: 2, heads, capacity, queries: 6, starts: Some(&[0, 3, 6]), ..call };
+    let (stream, inputs, d) = (trial.stream, call.inputs(trial, &[9, 9], |_| ())?, call.d);
+    let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+    let (want, _) = call.reference(&inputs.values, &[9, 9]);
+    for (starts, longest) in [([0, 3, 2], 3), ([0, 3, 7], 4), ([0, 3, u32::MAX], 6), ([1, 3, 6], 2)] {
+        trial.context(format!("{starts:?}, at most {longest}"));
+        let mut out =
+            trial.in_place(call.operands[3].0, &call.shapes()[0], Placement::Plain, &vec![7.0; heads * 6 * d])?;
+        let tensor = Tensor::from_slice(stream, &starts, [3])?;
+        call.op(&inputs).query_starts(&tensor, longest).key_len(9).run(stream, q, k, v, out.view_mut())?;
+        trial.refused(stream.synchronize(), "start of a sequence's queries was out of range");
+        let got = trial.read(&out)?;
+        trial.close(&got[d..3 * d], &want[d..3 * d], call.bound());
+        trial.identical(&got[3 * d..6 * d], &vec![7.0; 3 * d]);
+    }
+    Ok(())
+}
+
+fn bad_page(trial: &mut Trial, call: Call) -> Result<()> {
+    let (stream, call) = (trial.stream, Call { page_len: Some(16), ..call });
+    for bad in [512 / 16, u32::MAX] {
+        let mut inputs = call.inputs(trial, &[200], |_| ())?;
+        let table = inputs.table.as_mut().expect("the call is paged");
+        table.view_mut().select(0, 12)?.copy_from_slice(stream, &[bad])?;
+        inputs.values.qkv[1..].iter_mut().for_each(|cache| cache[12 * 16 * call.d..].fill(0.0));
+        let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+        let mut out = trial.output(call.operands[3].0, &call.shapes()[0], Placement::Plain)?;
+        call.op(&inputs).key_len(200).run(stream, q, k, v, out.view_mut())?;
+        trial.refused(stream.synchronize(), "page of a cache was out of range");
+        let got = trial.read(&out)?;
+        trial.close(&got, &call.reference(&inputs.values, &[200]).0, call.bound());
+    }
+    Ok(())
+}
+
+/// One graph serves batches that are divided in different ways.
+fn batch_under_a_graph(trial: &mut Trial) -> Result<()> {
+    let call = Call::new(DType::Bf16, [2, 1], [8, 512], 64);
+    let (stream, call) = (trial.stream, Call { batch: 2, starts: Some(&[0, 7, 8]), page_len: Some(16), ..call });
+    let (mut inputs, mut lens) = (call.inputs(trial, &[512; 2], |_| ())?, Tensor::zeros(stream, DType::U32, [2])?);
+    let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
+    let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+    let graph = stream.capture(|| call.op(&inputs).key_len(&lens).run(stream, q, k, v, out.view_mut()))?;
+    for (starts, new_lens) in [(&[0, 2, 8], [400, 6]), (&[0, 5, 8], [17, 512])] {
+        lens.view_mut().copy_from_slice(stream, &new_lens)?;
+        inputs.starts.as_mut().expect("the call is ragged").view_mut().copy_from_slice(stream, starts)?;
+        stream.replay(&graph)?;
+        let (got, call) = (trial.read(&out)?, Call { starts: Some(starts), ..call });
+        trial.close(&got, &call.reference(&inputs.values, &new_lens).0, call.bound());
+    }
+    Ok(())
+}
+
+fn refusals(trial: &mut Trial) -> Result<()> {
+    let (stream, op) = (trial.stream, Attention::new());
+    let floats = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
+    let indices = |shape: &[usize]| Tensor::zeros(stream, DType::U32, shape);
+    let (q, k) = (floats(&[2, 4, 3, 32])?, floats(&[2, 2, 6, 32])?);
+    let run_on = |op: Attention, k: &Tensor| op.run(stream, &q, k, k, &mut floats(q.shape())?);
+    let run = |op: Attention| run_on(op, &k);
+    trial.refused(run(op.window(0)), "a window of 0");
+    trial.refused(run(op.soft_cap(0.0)), "the soft cap is 0");
+    trial.refused(run(op.soft_cap(f32::NAN)), "the soft cap is NaN");
+    trial.refused(run(op.sinks(&floats(&[2])?)), "there are 4 heads");
+    trial.refused(run(op.mask(&floats(&[3, 6])?)), "must be 1 or as in [2, 4, 3, 6]");
+    trial.refused(run(op.mask(&floats(&[1, 2, 3, 6])?)), "the mask is [1, 2, 3, 6]");
+    trial.refused(run(op.mask(&indices(&[1, 1, 3, 6])?)), "the mask is u32");
+    trial.refused(run(op.query_starts(&indices(&[3])?, 3)), "ragged queries are [1,");
+    trial.refused(run(op.query_starts(&indices(&[0])?, 3)), "not [batch + 1]");
+    trial.refused(run(op.query_starts(&floats(&[3])?, 3)), "starts is f32");
+    trial.refused(run(op.pages(&indices(&[2, 1])?)), "not a power of two");
+    trial.refused(run(op.pages(&indices(&[3, 1])?)), "not [2, entries]");
+    trial.refused(run_on(op.pages(&indices(&[2, 1])?), &floats(&[0, 2, 4, 32])?), "no pages");
+    trial.refused(run_on(op.pages(&indices(&[2, 2])?).key_len(9), &floats(&[5, 2, 4, 32])?), "past the 8 keys");
+    trial.refused(run_on(op, &Tensor::zeros(stream, DType::Q8_0, [2, 2, 6, 32])?), "k is [2, 2, 6, 1024]");
+    trial.refused(run_on(op, &Tensor::zeros(stream, DType::U8, k.shape())?), "k is u8");
+    let outputs = (&mut floats(q.shape())?, &mut floats(&[2, 4])?);
+    trial.refused(op.run_with_log_sum_exp(stream, &q, &k, &k, outputs), "log_sum_exp is [2, 4]");
+    trial.refuses_the_host(&[1, 1, 3, 6], |mask| run(op.mask(mask)))
+}

@@ -1,0 +1,144 @@
+//! Two ranks that add their rows by writing to each other's memory. link.cu is the kernel's side.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use lowbit_gpu::{Buffer, Driver, Out, PeerBuffer, Source, kernel_args, source};
+
+use crate::error::{Fault, require};
+use crate::ops::linear::MAX_PARTS;
+use crate::stream::Queue;
+use crate::weight::MAX_EXTENT;
+use crate::{Error, Result, Stream};
+
+const OP: &str = "link";
+pub(crate) const LINK: Source = source!("../linear/prologue/linked.cu");
+
+/// A launch's blocks are counted in 20 bits.
+const MAX_TOKENS: usize = 1 << 16;
+/// The size of `Label` in link.cu, and how much of the first one starts as zeros.
+const LABEL_BYTES: usize = 128;
+const HEADER_BYTES: usize = 16;
+
+kernel_args! {
+    pub(crate) struct LinkArgs {
+        own: Out,
+        theirs: Out,
+        fault_word: Out,
+        slot_bytes: u64,
+        /// In nanoseconds.
+        patience: u64,
+        fault: u32,
+    }
+}
+
+/// One end of a one-shot all-reduce between two streams, for [`Producer::summed_over`](crate::Producer::summed_over).
+///
+/// The streams are in one process, on NVIDIA cards with peer access or on one card. Both ranks make the same calls in
+/// the same order, and a call can be captured in a graph. If the other rank is later than the link's patience, or its
+/// rows differ in shape or type, the results are NaN and the stream's next synchronization is
+/// [`Error::LinkBroken`]. So is every later call, at both ends.
+///
+/// Give each rank a thread: a call may wait for its card, as when it loads a kernel. Links have run with both ranks on
+/// one H100, and not between two cards.
+///
+/// ```no_run
+/// # use std::{thread, time::Duration};
+/// # use lowbit::{DType, Device, Link, Producer, RmsNorm, Stream, Tensor};
+/// fn rank(stream: Stream, mut link: Link) -> lowbit::Result<()> {
+///     # let [partial, residual, mut sum, mut out] = [(); 4].map(|()| Tensor::zeros(&stream, DType::Bf16, [8, 4096]).unwrap());
+///     let norm = Producer::add_rms_norm(RmsNorm::new(1e-5), &partial, &residual, &mut sum);
+///     norm.summed_over(&mut link).run(&stream, &mut out)?;
+///     stream.synchronize()
+/// }
+/// let (first, second) = (Device::cuda(0)?.stream()?, Device::cuda(1)?.stream()?);
+/// let [near, far] = Link::pair([&first, &second], [8, 4096], Duration::from_secs(10))?;
+/// let other = thread::spawn(move || rank(second, far));
+/// rank(first, near).and(other.join().unwrap())?;
+/// # Ok::<(), lowbit::Error>(())
+/// ```
+pub struct Link {
+    own: Buffer,
+    theirs: PeerBuffer,
+    stream: Arc<()>,
+    room: [usize; 2],
+    patience: Duration,
+}
+
+impl Link {
+    /// The two ends, in the streams' order, with room for `[tokens, columns]`. It waits for both streams.
+    ///
+    /// The `patience` should cover a first call's compiling, unless the kernels are in the cache.
+    ///
+    /// Ranks that share a card have room for one token for every six compute units, since a waiting rank must not fill
+    /// it. They must allocate and load their kernels before they start, which capturing a graph does.
+    pub fn pair(streams: [&Stream; 2], room: [usize; 2], patience: Duration) -> Result<[Self; 2]> {
+        let ([first, second], [tokens, columns]) = (streams, room);
+        require!(!std::ptr::eq(first, second), Argument, OP, "both ends are on one stream");
+        require!(tokens <= MAX_TOKENS, Shape, OP, "there are {tokens} tokens; the limit is {MAX_TOKENS}");
+        require!(columns <= MAX_EXTENT, Shape, OP, "there are {columns} columns; the limit is {MAX_EXTENT}");
+        let (own, other) = (mailbox(first, room)?, mailbox(second, room)?);
+        let card = own.gpu();
+        if card == other.gpu() && card.driver() == Driver::Cuda {
+            let most = card.units() as usize / (2 * MAX_PARTS);
+            require!(
+                tokens <= most,
+                Shape,
+                OP,
+                "there are {tokens} tokens; with both ranks on {card} the limit is {most}"
+            );
+        }
+        let reached = |buffer: &Buffer, from: &Buffer| {
+            buffer.reached_from(from.gpu()).map_err(|error| match error {
+                lowbit_gpu::Error::Unsupported { device, what } => Error::Unsupported { device, what },
+                error => error.into(),
+            })
+        };
+        let ends = [(reached(&other, &own)?, first), (reached(&own, &other)?, second)];
+        let end = |own, (theirs, of): (_, &Stream)| Self { own, theirs, stream: of.identity.clone(), room, patience };
+        let [near, far] = ends;
+        Ok([end(own, near), end(other, far)])
+    }
+
+    /// Refuses a call that this end cannot serve.
+    pub(crate) fn check(&self, op: &'static str, stream: &Stream, shape @ [m, k]: [usize; 2]) -> Result<()> {
+        let room @ [tokens, columns] = self.room;
+        require!(Arc::ptr_eq(&self.stream, &stream.identity), Argument, op, "the link is another stream's");
+        // It would take no turn, and the other rank's call would meet the next one.
+        require!(m > 0 && k > 0, Shape, op, "x is {shape:?}, but a link cannot sum nothing");
+        require!(m <= tokens && k <= columns, Shape, op, "x is {shape:?}, but the link has room for {room:?}");
+        Ok(())
+    }
+
+    pub(crate) fn args(&self, stream: &lowbit_gpu::Stream) -> Result<LinkArgs> {
+        Ok(LinkArgs {
+            theirs: stream.peer_output(&self.theirs)?,
+            own: stream.output(&self.own, 0),
+            fault_word: stream.fault_word(),
+            slot_bytes: slot_bytes(self.room[1]) as u64,
+            patience: self.patience.as_nanos().try_into().unwrap_or(u64::MAX),
+            fault: Fault::Link as u32,
+        })
+    }
+}
+
+fn slot_bytes(columns: usize) -> usize {
+    LABEL_BYTES + (columns * size_of::<f32>()).next_multiple_of(LABEL_BYTES)
+}
+
+/// All ones but for the header: no label names a turn, and every row is NaN in any type.
+fn mailbox(stream: &Stream, [tokens, columns]: [usize; 2]) -> Result<Buffer> {
+    let Queue::Gpu(queue) = &stream.queue else { return Err(stream.device().unsupported("links")) };
+    let buffer = queue.alloc((1 + 2 * tokens) * slot_bytes(columns))?;
+    queue.fill(&buffer, 0, buffer.len(), 0xFF)?;
+    queue.fill(&buffer, 0, HEADER_BYTES, 0)?;
+    queue.synchronize()?;
+    Ok(buffer)
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a link for {:?} on {}", self.room, self.own.gpu())
+    }
+}

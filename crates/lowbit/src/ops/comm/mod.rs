@@ -1,0 +1,4 @@
+//! Communication between GPUs.
+
+pub(crate) mod group;
+pub(crate) mod link;

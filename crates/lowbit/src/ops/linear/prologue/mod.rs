@@ -1,0 +1,61 @@
+//! What happens to activations on their way to a weight: ParoQuant's rotation, and rounding to narrow numbers.
+
+#[cfg(feature = "diagnostics")]
+pub(crate) mod cases;
+pub(super) mod cpu;
+pub(crate) mod gpu;
+pub(crate) mod prepare;
+pub(crate) mod producer;
+
+use super::{Activations, Input};
+use crate::error::require;
+use crate::{Format, Result, Rotation, Stream};
+
+/// The checked treatment of one product's activations.
+#[derive(Clone, Copy)]
+pub(crate) struct Stage<'a> {
+    /// Never `Auto`.
+    pub activations: Activations,
+    rotation: Option<&'a Rotation>,
+    /// Whether it takes a pass of its own. The products round to floats and to `Int8` themselves.
+    pub is_needed: bool,
+}
+
+impl<'a> Stage<'a> {
+    /// For a weight of this format, whose columns `x` is known to have.
+    pub fn new(
+        stream: &Stream,
+        op: &'static str,
+        x: &Input,
+        format: Format,
+        (asked, rotation): (Activations, Option<&'a Rotation>),
+    ) -> Result<Self> {
+        let activations = x.encoding.unwrap_or(asked.resolve(stream, format));
+        require!(asked == activations || asked == Activations::Auto, Argument, op, "x is {activations}, not {asked}");
+        let is_native = activations == Activations::Native;
+        require!(
+            is_native || !format.is_dense(),
+            Argument,
+            op,
+            "{activations} activations need a block format, not {format}"
+        );
+        if let Some(rotation) = rotation {
+            stream.require_here(op, "the rotation", rotation.gpu())?;
+            require!(x.encoding.is_none(), Argument, op, "x is encoded already, and cannot be rotated");
+            let channels = rotation.columns();
+            require!(x.columns() == Some(channels), Shape, op, "x is {x}, but the rotation has {channels} channels");
+        }
+        let rounds = x.encoding.is_none() && !is_native && activations != Activations::Int8;
+        Ok(Self { activations, rotation, is_needed: rounds || rotation.is_some() })
+    }
+
+    /// Whether all that it does is round to MXFP4.
+    pub(super) fn is_plain_mxfp4(&self) -> bool {
+        self.activations == Activations::Mxfp4 && self.is_needed && self.rotation.is_none()
+    }
+
+    /// With no rotation.
+    pub(super) fn rounding(activations: Activations) -> Self {
+        Self { activations, rotation: None, is_needed: true }
+    }
+}

@@ -1,0 +1,85 @@
+//! Activations in the form that the main loops copy.
+
+use lowbit_gpu::{Gpu, In, Out, Scratch, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
+
+use crate::ops::linear::gpu::{INT8, Operand, Problem, Tiling};
+use crate::{Input, Result, View};
+
+kernel_args! {
+    struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, quads: u32 }
+}
+
+static PREPARE: Template =
+    Template { name: "Prepare", sources: &[INT8, source!("prepare.cu")], args: PrepareArgs::DECL };
+
+/// Rows of bytes whose address, stride and length are all multiples of 16.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub start: In,
+    pub count: usize,
+    pub stride: usize,
+    pub bytes: usize,
+}
+
+impl Rows {
+    /// The rows of a matrix as they are, if they are so aligned.
+    pub fn of(view: &View, start: In) -> Option<Self> {
+        let (size, [m, k]) = (view.dtype().size(), [view.shape()[0], view.shape()[1]]);
+        let (bytes, stride) = (k * size, if m == 1 { k } else { view.strides()[0] } * size);
+        let aligned = view.strides()[1] == 1 && (start.address() as usize | stride | bytes).is_multiple_of(16);
+        (aligned && stride >= bytes).then_some(Self { start, count: m, stride, bytes })
+    }
+
+    /// Gives `x` as it is if the main loop can take it so, and otherwise a copy in the stream's scratch memory. The
+    /// first `reserved` bytes of that memory are the caller's.
+    pub fn prepared(stream: &Stream, x: Input, operand: Operand, reserved: usize) -> Result<(Self, Option<Scratch>)> {
+        let (view, reserved) = (x.view, reserved.next_multiple_of(256));
+        let is_ready = x.is_encoded() || operand.float() == Some(view.dtype());
+        if let Some(rows) = Self::of(&view, view.input(stream)).filter(|_| is_ready) {
+            return Ok((rows, (reserved > 0).then(|| stream.scratch(reserved)).transpose()?));
+        }
+        let scratch = stream.scratch(reserved + view.shape()[0] * operand.row_bytes(view.shape()[1]))?;
+        // SAFETY: the scratch was sized for it.
+        let rows = unsafe { prepare(stream, view, operand, stream.output(&scratch, reserved)) }?;
+        Ok((rows, Some(scratch)))
+    }
+
+    /// How a main loop of this tiling copies them, if it does so by tensor copies.
+    pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
+        match tiling {
+            Tiling::Portable { .. } | Tiling::Skinny { .. } => Ok(TensorMap::NULL),
+            // Filling a row with zeros takes a tensor copy longer than reading it would.
+            Tiling::Decode { tokens, .. } => {
+                self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens.min(problem.m)], Swizzle::None)
+            }
+            Tiling::Prefill { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
+        }
+    }
+
+    /// For copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.
+    pub fn tensor_map(&self, gpu: &Gpu, element_bytes: usize, tile: [usize; 2], swizzle: Swizzle) -> Result<TensorMap> {
+        Ok(gpu.tensor_map(&TensorMapSpec {
+            address: self.start.address(),
+            element_bytes: element_bytes as u32,
+            dims: &[self.bytes / element_bytes, self.count].map(|dim| dim as u64),
+            stride_bytes: &[self.stride as u64],
+            tile: tile.map(|side| side as u32),
+            swizzle,
+        })?)
+    }
+}
+
+/// Writes the matrix `x` to `out`, as rows of `operand.row_bytes`.
+///
+/// # Safety
+/// `out` is this stream's address of that many bytes, aligned to 16.
+pub(crate) unsafe fn prepare(stream: &Stream, x: View, operand: Operand, out: Out) -> Result<Rows> {
+    let (m, k) = (x.shape()[0], x.shape()[1]);
+    let (bytes, kernel) =
+        (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.element()])?);
+    let (strides, quads) = ([x.strides()[0] as u64, x.strides()[1] as u64], 16 * k.div_ceil(64) as u32);
+    let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, quads };
+    // SAFETY: the kernel reads `x` within its shape, and writes the rows that the caller has room for.
+    unsafe { stream.launch(&kernel, (args.m * u64::from(quads)).div_ceil(kernel.threads().into()), &args) }?;
+    Ok(Rows { start: out.into(), count: m, stride: bytes, bytes })
+}

@@ -1,0 +1,50 @@
+use std::cmp::Reverse;
+
+use arrayvec::ArrayVec;
+
+use crate::cpu::Cpu;
+use crate::cpu::math::exp;
+use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, load, store};
+use crate::cpu::simd::with_simd;
+use crate::kernel::rank::rank;
+use crate::weight::MAX_EXPERTS;
+use crate::{Result, View, ViewMut};
+
+pub(super) fn route(cpu: &Cpu, logits: View, sharing: usize, mut ids: ViewMut, mut weights: ViewMut) -> Result<()> {
+    let (experts, k, strides) = (logits.shape()[1], ids.shape()[1], [ids.strides()[0], ids.strides()[1]]);
+    let (mut room, ids) = (cpu.scratch(experts + sharing)?, ids.host::<u32>());
+    let (row, shares) = room.split_at_mut(experts);
+    for token in 0..logits.shape()[0] {
+        load(&logits, &[token, 0], row);
+        let mut order: ArrayVec<_, MAX_EXPERTS> = row.iter().map(|&logit| Reverse(rank(logit))).zip(0u32..).collect();
+        order.sort_unstable();
+        let logit = |&(_, expert): &(_, u32)| row[expert as usize];
+        shares.iter_mut().zip(&order).for_each(|(share, own)| *share = logit(own) - logit(&order[0]));
+        shares.iter_mut().for_each(|share| *share = exp(*share));
+        let total = shares.iter().rev().sum::<f32>();
+        shares[..k].iter_mut().for_each(|share| *share /= total);
+        store(&mut weights, &[token, 0], &shares[..k]);
+        for (place, &(_, expert)) in order[..k].iter().enumerate() {
+            ids[token * strides[0] + place * strides[1]] = expert;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn combine(cpu: &Cpu, outputs: View, weights: View, mut y: ViewMut) -> Result<()> {
+    let (isa, [tokens, k, n]) = (cpu.isa, [0, 1, 2].map(|dim| outputs.shape()[dim]));
+    let (outputs, weights, y) = (Rows::new(outputs), Rows::new(weights), RowsMut::new(&mut y));
+    cpu.run_ranges(tokens, LEAST_VALUES / (n * k.max(1)), 2 * n + k, |tokens, room| {
+        let (rows, shares) = room.split_at_mut(2 * n);
+        let (row, sums) = rows.split_at_mut(n);
+        with_simd!(isa, _ => for token in tokens {
+            sums.fill(0.0);
+            weights.load([token, 0], shares);
+            for (place, share) in shares.iter().enumerate() {
+                sums.iter_mut().zip(outputs.get([token, place, 0], row)).for_each(|(sum, value)| *sum += share * value);
+            }
+            // SAFETY: the token's row belongs to this task alone.
+            unsafe { y.store([token, 0], sums) };
+        });
+    })
+}

@@ -1,0 +1,49 @@
+use lowbit_gpu::{Out, Stream, Template, kernel_args, source};
+
+use super::MAX_EXPERTS;
+use crate::kernel::rank::RANK;
+use crate::kernel::strided::{CHUNK, STRIDED, Strided};
+use crate::{Result, View, ViewMut};
+
+kernel_args! {
+    struct RouteArgs {
+        logits: Strided,
+        weights: Strided,
+        ids: Out,
+        id_strides: [u64; 2],
+        experts: u32,
+        k: u32,
+        sharing: u32,
+    }
+
+    struct CombineArgs { outputs: Strided, weights: Strided, y: Strided, tokens: u64, k: u64, n: u64 }
+}
+
+static ROUTE: Template =
+    Template { name: "Route", sources: &[STRIDED, RANK, source!("route.cu")], args: RouteArgs::DECL };
+static COMBINE: Template =
+    Template { name: "Combine", sources: &[STRIDED, source!("combine.cu")], args: CombineArgs::DECL };
+
+pub(super) fn route(stream: &Stream, logits: View, sharing: usize, ids: ViewMut, weights: ViewMut) -> Result<()> {
+    let kernel = stream.gpu().kernel(&ROUTE, &[MAX_EXPERTS.into()])?;
+    let args = RouteArgs {
+        logits: Strided::input(stream, logits),
+        weights: Strided::output(stream, &weights),
+        ids: ids.output(stream),
+        id_strides: [0, 1].map(|dim| ids.strides()[dim] as u64),
+        experts: logits.shape()[1] as u32,
+        k: ids.shape()[1] as u32,
+        sharing: sharing as u32,
+    };
+    // SAFETY: a block reads one token's `experts` logits, at most `MAX_EXPERTS`, and writes its `k` ids and weights.
+    Ok(unsafe { stream.launch(&kernel, logits.shape()[0] as u64, &args) }?)
+}
+
+pub(super) fn combine(stream: &Stream, outputs: View, weights: View, y: ViewMut) -> Result<()> {
+    let kernel = stream.gpu().kernel(&COMBINE, &[])?;
+    let [tokens, k, n] = std::array::from_fn(|dim| outputs.shape()[dim] as u64);
+    let (outputs, weights) = (Strided::input(stream, outputs), Strided::input(stream, weights));
+    let args = CombineArgs { outputs, weights, y: Strided::output(stream, &y), tokens, k, n };
+    // SAFETY: the kernel touches the three views within `tokens`, `k` and `n`, which are their shapes.
+    Ok(unsafe { stream.launch(&kernel, (tokens * n.div_ceil(CHUNK as u64)).div_ceil(kernel.threads().into()), &args) }?)
+}

@@ -1,0 +1,4 @@
+//! Quantizing activations to narrow numbers.
+
+pub(crate) mod grid;
+pub(crate) mod mxfp4;

@@ -1,0 +1,204 @@
+//! A task takes a block of the output. For each stretch of k it converts its part of both operands into memory of its
+//! own, and multiplies that. A vector's lanes are rows: neighbouring pixels of a convolution.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::{Axis, Product};
+use crate::cpu::Cpu;
+use crate::cpu::simd::{Isa, Simd, with_simd};
+use crate::kernel::elements::host::{Compute, Elements};
+use crate::kernel::elements::walk::Walk;
+use crate::{DType, Result};
+
+/// A block's rows and columns, and a stretch of k. Together they fit in the second cache.
+const ROWS: usize = 256;
+const COLUMNS: usize = 40 * TILE;
+const DEPTH: usize = 128;
+/// The columns whose sums are in registers at once.
+const TILE: usize = 6;
+/// What the rows of a block are rounded up to: a multiple of any tile's.
+const ROW_UNIT: usize = 64;
+/// Keeps the lines of a stretch out of each other's sets in the first cache.
+const PADDING: usize = 16;
+
+/// A product, with its operands in memory.
+struct Work<'a> {
+    a: Elements<'a>,
+    b: Elements<'a>,
+    out: Elements<'a>,
+    bias: Option<Elements<'a>>,
+    /// Between rows and between columns.
+    bias_steps: [usize; 2],
+    relu: bool,
+    axes: [Axis; 2],
+    /// Through the rows: a's image, the place on each axis, and out.
+    rows: Walk<4>,
+    /// Through k: a's channel, the tap on each axis, and b.
+    depth: Walk<4>,
+    /// Between the columns of b and of out.
+    column_steps: [usize; 2],
+}
+
+pub(super) fn run(cpu: &Cpu, product: Product) -> Result<()> {
+    if product.a.dtype() == DType::F64 { run_in::<f64>(cpu, product) } else { run_in::<f32>(cpu, product) }
+}
+
+fn run_in<C: Compute>(cpu: &Cpu, product: Product) -> Result<()> {
+    let axes @ [y, x] = product.axes();
+    let Product { mut a, mut b, epilogue, mut out, mut batches, mut images, columns, mut channels, .. } = product;
+    let (mut columns, [b_step, out_step, bias_step]) = columns;
+    let (mut column_steps, mut bias_steps) = ([b_step, out_step], [0, bias_step]);
+    // A plain product is transposed where that makes its rows neighbours in the output.
+    if product.axes.is_none() && columns > 1 && (out_step < images.1[1] || images.0 == 1) {
+        (a, b, batches, bias_steps) = (b, a, batches.of([1, 0, 2, 3]), [bias_step, 0]);
+        (images, (columns, column_steps)) = ((columns, column_steps), images);
+        channels.1.reverse();
+    }
+    let pair = |(count, [first, last]): (usize, [usize; 2])| (count, [first, 0, 0, last]);
+    let rows = [pair(images), (y.places, [0, 1, 0, y.steps[2]]), (x.places, [0, 0, 1, x.steps[2]])];
+    let depth = [pair(channels), (y.taps, [0, 1, 0, y.steps[1]]), (x.taps, [0, 0, 1, x.steps[1]])];
+    let [rows, depth] = [rows, depth].map(|dims| Walk::new(dims.into_iter()));
+    let (a, b, out) = (Elements::input(a), Elements::input(b), Elements::output(&mut out));
+    let (bias, relu) = (epilogue.bias.map(Elements::input), epilogue.relu);
+    let work = Work { a, b, out, bias, bias_steps, relu, axes, rows, depth, column_steps };
+
+    let (row_blocks, column_blocks) = (rows.count().div_ceil(ROWS), columns.div_ceil(COLUMNS));
+    let (height, width) =
+        (rows.count().min(ROWS).next_multiple_of(ROW_UNIT), columns.min(COLUMNS).next_multiple_of(TILE));
+    let room = DEPTH * (height + PADDING + width) + width * height;
+    let (blocks, isa) = (batches.count() * row_blocks * column_blocks, cpu.isa);
+    let share = cpu.share(blocks, (1 << 20) / (height * width * depth.count().max(8)));
+    cpu.run_chunks(&mut cpu.scratch::<C>(blocks.div_ceil(share) * room)?, room, |task, room| {
+        for block in task * share..blocks.min((task + 1) * share) {
+            let (row, column) = (block / column_blocks % row_blocks * ROWS, block % column_blocks * COLUMNS);
+            let counts = [ROWS.min(rows.count() - row), COLUMNS.min(columns - column)];
+            work.block(isa, batches.locate(block / column_blocks / row_blocks), [row, column], counts, room);
+        }
+    });
+    Ok(())
+}
+
+impl Work<'_> {
+    fn block<C: Compute>(
+        &self,
+        isa: Isa,
+        at: [usize; 4],
+        [row, column]: [usize; 2],
+        [rows, columns]: [usize; 2],
+        room: &mut [C],
+    ) {
+        let (height, width) = (rows.next_multiple_of(ROW_UNIT), columns.next_multiple_of(TILE));
+        let (a, room) = room.split_at_mut(DEPTH * (height + PADDING));
+        let (b, room) = room.split_at_mut(DEPTH * width);
+        let (sums, weights, zero) = (&mut room[..width * height], self.depth.of([3]), C::default());
+        sums.fill(zero);
+        for first in (0..self.depth.count()).step_by(DEPTH) {
+            let depth = DEPTH.min(self.depth.count() - first);
+            for (k, line) in a.chunks_mut(height + PADDING).take(depth).enumerate() {
+                self.read_rows(at[0], first + k, row, &mut line[..rows]);
+                line[rows..].fill(zero);
+            }
+            for (index, line) in b.chunks_mut(DEPTH).take(columns).enumerate() {
+                let start = at[1] + (column + index) * self.column_steps[0];
+                for ([offset], part) in weights.runs(first..first + depth) {
+                    self.b.read(start + offset, weights.steps()[0], &mut line[part]);
+                }
+            }
+            b[DEPTH * columns..].fill(zero);
+            let a = &a[..depth * (height + PADDING)];
+            match C::DTYPE {
+                DType::F32 => narrow(isa, cast_slice(a), cast_slice(b), cast_slice_mut(sums), height),
+                _ => wide(isa, cast_slice(a), cast_slice(b), cast_slice_mut(sums), height),
+            }
+        }
+        let mut biases = [zero; ROWS];
+        for (sums, column) in sums.chunks_mut(height).zip(column..column + columns) {
+            let (sums, [row_step, column_step]) = (&mut sums[..rows], self.bias_steps);
+            if let Some(bias) = self.bias {
+                bias.read(at[3] + row * row_step + column * column_step, row_step, &mut biases[..rows]);
+                sums.iter_mut().zip(&biases).for_each(|(sum, &bias)| *sum = sum.plus(bias));
+            }
+            if self.relu {
+                sums.iter_mut().for_each(|sum| *sum = if *sum < zero { zero } else { *sum });
+            }
+            for ([.., offset], part) in self.rows.runs(row..row + rows) {
+                // SAFETY: it is an output, and each block belongs to one task.
+                unsafe {
+                    self.out.write(at[2] + column * self.column_steps[1] + offset, self.rows.steps()[3], &sums[part])
+                };
+            }
+        }
+    }
+
+    /// The values that some rows of a have for one k.
+    fn read_rows<C: Compute>(&self, start: usize, k: usize, row: usize, values: &mut [C]) {
+        let ([channel, taps @ .., _], [image_step, moves @ .., _]) = (self.depth.locate(k), self.rows.steps());
+        for ([image, places @ .., _], part) in self.rows.runs(row..row + values.len()) {
+            let (values, mut at, mut step) = (&mut values[part], (start + channel + image) as isize, image_step);
+            let mut inside = 0..values.len();
+            for (dim, axis) in self.axes.iter().enumerate() {
+                let first = axis.origin + (places[dim] * axis.stride) as isize + taps[dim] as isize * axis.dilation;
+                // How many of the run lie before a pixel.
+                let before = |pixel: usize| match (pixel as isize - first, moves[dim] * axis.stride) {
+                    (..=0, _) => 0,
+                    (_, 0) => values.len(),
+                    (distance, 1) => distance as usize,
+                    (distance, stride) => (distance as usize).div_ceil(stride),
+                };
+                inside = inside.start.max(before(0))..inside.end.min(before(axis.len));
+                at = at.wrapping_add(first.wrapping_mul(axis.steps[0] as isize));
+                step = step.wrapping_add((moves[dim] * axis.stride).wrapping_mul(axis.steps[0]));
+            }
+            if inside.len() < values.len() {
+                values.fill(C::default());
+            }
+            if !inside.is_empty() {
+                self.a.read((at as usize).wrapping_add(inside.start.wrapping_mul(step)), step, &mut values[inside]);
+            }
+        }
+    }
+}
+
+/// Adds the product of a stretch to `sums`, which has `height` for each column.
+fn narrow(isa: Isa, a: &[f32], b: &[f32], sums: &mut [f32], height: usize) {
+    with_simd!(isa, simd => narrow_with(simd, a, b, sums, height));
+}
+
+#[inline(always)]
+fn narrow_with<S: Simd>(simd: S, a: &[f32], b: &[f32], sums: &mut [f32], height: usize) {
+    for row in (0..height).step_by(2 * S::LANES) {
+        for (b, sums) in b.as_chunks::<DEPTH>().0.as_chunks::<TILE>().0.iter().zip(sums.chunks_mut(TILE * height)) {
+            let mut tile = [[simd.float(0.0); 2]; TILE];
+            for (k, line) in (0..DEPTH).zip(a.chunks_exact(height + PADDING)) {
+                let line = &line[row..row + 2 * S::LANES];
+                let (low, high) = (simd.load(line), simd.load(&line[S::LANES..]));
+                for (tile, b) in tile.iter_mut().zip(b) {
+                    let b = simd.float(b[k]);
+                    *tile = [simd.mul_add(low, b, tile[0]), simd.mul_add(high, b, tile[1])];
+                }
+            }
+            for (column, vectors) in tile.into_iter().enumerate() {
+                for (half, vector) in vectors.into_iter().enumerate() {
+                    let sums = &mut sums[column * height + row + half * S::LANES..];
+                    simd.store(simd.load(sums) + vector, sums);
+                }
+            }
+        }
+    }
+}
+
+/// The same in f64, for the compiler to put into vectors.
+fn wide(isa: Isa, a: &[f64], b: &[f64], sums: &mut [f64], height: usize) {
+    const LANES: usize = 32;
+    with_simd!(isa, _ => for row in (0..height).step_by(LANES) {
+        for (b, sums) in b.chunks(DEPTH).zip(sums.chunks_mut(height)) {
+            let mut tile = [0.0; LANES];
+            for (b, line) in b.iter().zip(a.chunks_exact(height + PADDING)) {
+                for (sum, a) in tile.iter_mut().zip(&line[row..row + LANES]) {
+                    *sum += a * b;
+                }
+            }
+            sums[row..].iter_mut().zip(tile).for_each(|(sum, part)| *sum += part);
+        }
+    });
+}

@@ -1,0 +1,157 @@
+use lowbit_gpu::{Gpu, Param, Source, Stream, Template, kernel_args, source};
+
+use super::{Axis, Product};
+use crate::kernel::elements::device::{DeviceWalk, Divisor, ELEMENTS, Operand, STRIDED, WALK};
+use crate::kernel::strided::OPERANDS;
+use crate::{DType, Result};
+
+kernel_args! {
+    struct WindowAxis { places: Divisor, taps: u32, origin: i32, stride: i32, dilation: i32, len: u32, steps: [u64; 3] }
+
+    /// a or b. Its lines are the rows or the columns.
+    struct Side { values: Operand, lines: u64, line_step: u64, channel_step: u64 }
+
+    struct ProductArgs {
+        sides: [Side; 2],
+        /// Its step, like the bias's, is between columns.
+        out: Operand,
+        bias: Operand,
+        out_image_step: u64,
+        relu: u32,
+        /// Whether rows are nearer to each other in the output than columns are.
+        down: u32,
+        channels: u32,
+        /// The stretches of k.
+        stretches: u32,
+        axes: [WindowAxis; 2],
+        /// The two fastest dimensions of the grid.
+        grid: [Divisor; 2],
+        batches: DeviceWalk,
+    }
+}
+
+const WINDOWS: Source = source!("windows.cuh");
+macro_rules! tiled {
+    ($sums:literal) => {{
+        let sources =
+            &[STRIDED, ELEMENTS, WALK, OPERANDS, WINDOWS, source!("tiles.cuh"), source!($sums), source!("tiled.cu")];
+        Template { name: "TiledProduct", sources, args: ProductArgs::DECL }
+    }};
+}
+static TILED: Template = tiled!("accumulators.cuh");
+static HOPPER: Template = tiled!("wgmma.cuh");
+static DIRECT: Template = Template {
+    name: "DirectProduct",
+    sources: &[STRIDED, ELEMENTS, WALK, WINDOWS, source!("direct.cu")],
+    args: ProductArgs::DECL,
+};
+
+/// A tile's line in shared memory: its bytes of k, and those with its padding.
+const STRETCH_BYTES: usize = 64;
+const LINE_BYTES: usize = 80;
+const HOPPER_STRETCH_BYTES: usize = 128;
+
+struct Tiling {
+    template: &'static Template,
+    sums: &'static str,
+    tile: [usize; 2],
+    stages: usize,
+    stretch_bytes: usize,
+}
+
+impl Tiling {
+    /// The largest that still gives every unit a block. The product `is_regular` if both sides are whole chunks along k.
+    fn choose(gpu: &Gpu, product: &Product, is_regular: bool) -> Self {
+        let (arch, dtype, rows, columns) = (gpu.arch(), product.a.dtype(), product.rows(), product.columns.0);
+        let cores = dtype.size() == 2 && arch.matrix_cores;
+        let count =
+            |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * product.batches.count();
+        let units = gpu.units() as usize;
+        // These are so much faster that half the units will do.
+        let wide = [[256, 128], [256, 64]].into_iter().find(|&tile| 2 * columns > tile[1] && 2 * count(tile) >= units);
+        if let Some(tile) = wide.filter(|_| arch.hopper && cores && is_regular && rows > 128) {
+            let stages = arch.shared_per_block / ((tile[0] + tile[1]) * HOPPER_STRETCH_BYTES);
+            return Self { template: &HOPPER, sums: "HopperSums", tile, stages, stretch_bytes: HOPPER_STRETCH_BYTES };
+        }
+        // The largest tile needs the registers of a wide wave, or of a card with asynchronous copies.
+        let roomy = cores && (arch.wave == 64 || arch.shared_per_block > 64 << 10);
+        let tiles = [([128, 128], roomy && columns > 64), ([128, 64], dtype != DType::F64)];
+        let fills = |&(tile, fits): &([usize; 2], bool)| fits && rows > 64 && count(tile) >= units;
+        let tile @ [height, width] = tiles.into_iter().find(fills).map_or([64, 64], |(tile, _)| tile);
+        let stages = if roomy { (arch.shared_per_unit / 2 / ((height + width) * LINE_BYTES)).clamp(2, 4) } else { 2 };
+        let sums = if cores { "MatrixSums" } else { "ScalarSums" };
+        Self { template: &TILED, sums, tile, stages, stretch_bytes: STRETCH_BYTES }
+    }
+}
+
+pub(super) fn run(stream: &Stream, product: Product) -> Result<()> {
+    let (gpu, dtype, out_type) = (stream.gpu(), product.a.dtype(), product.out.dtype());
+    let (rows, columns, batches) = (product.rows(), product.columns.0, product.batches.count());
+    let (mut args, along) = arguments(stream, &product);
+    // A tile would be nearly empty, as in a depthwise convolution.
+    let (kernel, blocks) = if columns <= 4 && product.taps() * product.channels.0 <= 256 {
+        let kernel = gpu.kernel(&DIRECT, &[dtype.into(), out_type.into()])?;
+        let blocks = (rows * columns * batches).div_ceil(kernel.threads() as usize);
+        args.grid = if args.down != 0 { [rows, columns] } else { [columns, batches] }.map(Divisor::new);
+        (kernel, blocks)
+    } else {
+        let items = 16 / dtype.size();
+        let ends = |side: usize| if along[side] { product.channels.0 } else { args.sides[side].lines as usize };
+        let whole = (0..2).all(|side| args.sides[side].values.aligned != 0 && ends(side).is_multiple_of(items));
+        let Tiling { template, sums, tile: [height, width], stages, stretch_bytes } =
+            Tiling::choose(gpu, &product, whole && along == [true; 2]);
+        let numbers = [dtype.into(), out_type.into(), height.into(), width.into(), stages.into(), sums.into()];
+        let flags = [along[0], along[1], product.axes.is_some(), whole].map(Param::from);
+        let grid = [columns.div_ceil(width), rows.div_ceil(height)];
+        let depth = product.taps() * product.channels.0.next_multiple_of(items);
+        (args.grid, args.stretches) = (grid.map(Divisor::new), (depth * dtype.size()).div_ceil(stretch_bytes) as u32);
+        (gpu.kernel(template, &[&numbers[..], &flags].concat())?, grid[0] * grid[1] * batches)
+    };
+    // SAFETY: the kernel touches the product's indices, which lie inside its views.
+    Ok(unsafe { stream.launch(&kernel, blocks as u64, &args) }?)
+}
+
+/// Also says of each side whether it is loaded along k.
+fn arguments(stream: &Stream, product: &Product) -> (ProductArgs, [bool; 2]) {
+    let Product { a, b, epilogue, ref out, batches, images: (_, images), columns: (count, columns), channels, .. } =
+        *product;
+    let (axes, size, lines) = (product.axes(), a.dtype().size(), [product.rows(), count]);
+    // All the steps of an operand but those between its lines and its channels.
+    let others = |operand: usize| {
+        let batches = Vec::from_iter(batches.dims().iter().map(|(_, strides)| strides[operand]));
+        batches.into_iter().chain(axes.map(|axis| axis.steps[operand]))
+    };
+    let line_steps = [images[0], columns[0]];
+    let along =
+        [0, 1].map(|side| product.axes.is_some() || channels.1[side] == 1 || channels.1[side] < line_steps[side]);
+    let sides = [0, 1].map(|side| {
+        let (line_step, channel_step) = (line_steps[side], channels.1[side]);
+        let (step, across) = if along[side] { (channel_step, line_step) } else { (line_step, channel_step) };
+        let values = Operand::input(stream, [a, b][side]).in_vectors(16 / size, step, others(side).chain([across]));
+        Side { values, lines: lines[side] as u64, line_step: line_step as u64, channel_step: channel_step as u64 }
+    });
+    let row_step = if product.axes.is_some() { axes[1].steps[2] } else { images[1] };
+    let column_step = if count > 1 { columns[1] } else { batches.steps()[2] };
+    let args = ProductArgs {
+        sides,
+        out: Operand::output(stream, out).in_vectors(8, columns[1], others(2).chain([images[1]])),
+        bias: Operand { step: columns[2] as u64, ..Operand::optional(stream, epilogue.bias) },
+        out_image_step: images[1] as u64,
+        relu: epilogue.relu.into(),
+        down: (row_step < column_step).into(),
+        channels: channels.0 as u32,
+        stretches: 0,
+        axes: axes.map(|Axis { places, taps, origin, stride, dilation, len, steps }| WindowAxis {
+            places: Divisor::new(places),
+            taps: taps as u32,
+            origin: origin as i32,
+            stride: stride as i32,
+            dilation: dilation as i32,
+            len: len as u32,
+            steps: steps.map(|step| step as u64),
+        }),
+        grid: [Divisor::new(1); 2],
+        batches: batches.on_device(1),
+    };
+    (args, along)
+}

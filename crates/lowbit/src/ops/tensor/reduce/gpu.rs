@@ -1,0 +1,192 @@
+use lowbit_gpu::{In, Out, Param, Source, Stream, Template, kernel_args, source};
+
+use super::{Call, Reduce};
+use crate::kernel::elements::device::{DeviceWalk, ELEMENTS, FEW, MATH, Operand, STRIDED, WALK};
+use crate::kernel::elements::walk::Walk;
+use crate::{DType, Result};
+
+kernel_args! {
+    struct ReduceArgs {
+        x: Operand,
+        out: Operand,
+        /// The places that go with `x` and with `out`, where those are partial results.
+        places_in: In,
+        places_out: Out,
+        /// The bits of an f64.
+        divisor: u64,
+        piece_len: u64,
+        pieces: u32,
+        lanes: u32,
+        lane_step: u32,
+        kept: DeviceWalk,
+        over: DeviceWalk,
+    }
+
+    struct BothArgs { first: ReduceArgs, second: ReduceArgs, first_blocks: u32 }
+}
+
+const BODY: Source = source!("reduce.cu");
+static REDUCE: Template =
+    Template { name: "Reduce", sources: &[STRIDED, ELEMENTS, WALK, MATH, BODY], args: ReduceArgs::DECL };
+static BOTH: Template = Template {
+    name: "ReduceBoth",
+    sources: &[STRIDED, ELEMENTS, WALK, MATH, BODY, source!("both.cu")],
+    args: BothArgs::DECL,
+};
+
+const THREADS: usize = 256;
+/// The blocks that fit on a unit at once, when vectors lie along a result's elements and when across results.
+const BLOCKS_A_UNIT: [usize; 2] = [5, 4];
+/// The vectors that a thread should have, to pay for joining its result with others.
+const SHARE: usize = 8;
+
+/// One launch's view of a reduction.
+#[derive(Clone, Copy)]
+struct Pass {
+    reduce: Reduce,
+    compute: DType,
+    x: Operand,
+    out: Operand,
+    kept: Walk<2>,
+    over: Walk<1>,
+    /// What the sum is divided by.
+    divisor: usize,
+}
+
+/// How a pass is cut up. reduce.cu explains the terms.
+struct Plan {
+    known: bool,
+    across: bool,
+    width: usize,
+    lanes: usize,
+    /// Blocks for each piece.
+    blocks: usize,
+    vectors: usize,
+}
+
+/// A reduction that is ready to launch.
+pub(super) struct Job {
+    pass: Pass,
+    plan: Plan,
+    /// The bytes of an element of x.
+    size: usize,
+    pieces: usize,
+}
+
+impl Job {
+    pub fn new(stream: &Stream, Call { reduce, x, out, kept, over }: Call) -> Self {
+        let (compute, size) = (reduce.compute_type(x.dtype(), out.dtype()), x.dtype().size());
+        let divisor = if reduce == Reduce::Mean { over.count() } else { 1 };
+        let (x, out) = (Operand::input(stream, x), Operand::output(stream, &out));
+        let pass = Pass { reduce, compute, x, out, kept, over, divisor };
+        let plan = pass.plan(size, kept.count() * over.count() >= FEW);
+        let wanted = BLOCKS_A_UNIT[usize::from(plan.across)] * stream.gpu().units() as usize / plan.blocks;
+        // Two pieces would not pay for the second launch.
+        let pieces = Some(wanted.min(plan.vectors / (plan.lanes * SHARE / 2))).filter(|&pieces| pieces > 2);
+        Self { pass, plan, size, pieces: pieces.unwrap_or(1) }
+    }
+}
+
+/// Two reductions of one kind and the same types, which share a launch unless one is cut into pieces.
+pub(super) fn run_both(stream: &Stream, jobs: [Job; 2]) -> Result<()> {
+    if jobs.iter().any(|job| job.pieces > 1) {
+        return jobs.into_iter().try_for_each(|job| run(stream, job));
+    }
+    let [params, more] = jobs.each_ref().map(|job| job.pass.params(&job.plan));
+    let [first, second] = jobs.each_ref().map(|job| job.pass.args(&job.plan, 1, (In::NULL, Out::NULL)));
+    let [blocks, more_blocks] = jobs.map(|job| job.plan.blocks);
+    let kernel = stream.gpu().kernel(&BOTH, &[&params, &more[2..]].concat())?;
+    let args = BothArgs { first, second, first_blocks: blocks as u32 };
+    // SAFETY: each block does what it would in its own job's launch.
+    Ok(unsafe { stream.launch(&kernel, (blocks + more_blocks) as u64, &args) }?)
+}
+
+pub(super) fn run(stream: &Stream, Job { pass, plan, size, pieces }: Job) -> Result<()> {
+    let Pass { compute, kept, .. } = pass;
+    if pieces == 1 {
+        return pass.launch(stream, &plan, 1, (In::NULL, Out::NULL));
+    }
+
+    // Each result's pieces lie side by side, and the results in the order of the walk.
+    let (mut dims, mut partials) = (kept.dims().to_vec(), pieces);
+    let mut firsts = dims.clone();
+    for ((size, second), (_, first)) in dims.iter_mut().zip(&mut firsts) {
+        (first[1], second[0]) = (partials, partials);
+        partials *= *size;
+    }
+    let [first, second] = [firsts, dims].map(|dims| Walk::new(dims.into_iter().rev()));
+    let scratch = stream.scratch(partials * (compute.size() + size_of::<u32>()))?;
+    let values = Operand::new(stream.output(&scratch, 0), compute);
+    let places = stream.output(&scratch, partials * compute.size());
+    let first = Pass { out: values, kept: first, divisor: 1, ..pass };
+    first.launch(stream, &first.plan(size, plan.known), pieces, (In::NULL, places))?;
+    let x = Operand::new(stream.input(&scratch, 0), compute);
+    let second = Pass { x, kept: second, over: Walk::new([(pieces, [1])].into_iter()), ..pass };
+    second.launch(stream, &second.plan(compute.size(), false), 1, (places.into(), Out::NULL))
+}
+
+impl Pass {
+    fn plan(&self, size: usize, known: bool) -> Plan {
+        let Self { kept, over, .. } = self;
+        let across = over.count() == 1 || kept.row_len() > 1 && kept.steps()[0] < over.steps()[0];
+        let line = (16 / size).min(8);
+        let in_lines = known && (if across { kept.row_len() } else { over.row_len() }) >= line;
+        let width = if in_lines && self.input(across, line).aligned != 0 { line } else { 1 };
+        let (results, vectors) = self.walks(across, width);
+        let (results, vectors) = (results.count as usize, vectors.count as usize);
+        let useful = vectors.div_ceil(if known { SHARE } else { 1 }).next_power_of_two();
+        // Neighbouring threads read neighbouring memory.
+        let lanes = match across {
+            true => useful.min(THREADS / results.next_power_of_two().min(32)),
+            false => useful.max(vectors.next_power_of_two().min(8)).min(THREADS),
+        };
+        Plan { known, across, width, lanes, blocks: results.div_ceil(THREADS / lanes), vectors }
+    }
+
+    fn input(&self, across: bool, width: usize) -> Operand {
+        let kept = self.kept.dims().iter().map(|(_, strides)| strides[0]).skip(across.into());
+        let over = self.over.dims().iter().map(|(_, strides)| strides[0]).skip((!across).into());
+        self.x.in_vectors(width, if across { self.kept.steps()[0] } else { self.over.steps()[0] }, kept.chain(over))
+    }
+
+    fn walks(&self, across: bool, width: usize) -> (DeviceWalk, DeviceWalk) {
+        (self.kept.on_device(if across { width } else { 1 }), self.over.on_device(if across { 1 } else { width }))
+    }
+
+    fn launch(&self, stream: &Stream, plan: &Plan, pieces: usize, places: (In, Out)) -> Result<()> {
+        let (kernel, args) = (stream.gpu().kernel(&REDUCE, &self.params(plan))?, self.args(plan, pieces, places));
+        // SAFETY: the kernel reads the elements of both walks, and writes `pieces` for each of `kept`. The walks were
+        // made from the views, or from the scratch memory's size.
+        Ok(unsafe { stream.launch(&kernel, (plan.blocks * pieces) as u64, &args) }?)
+    }
+
+    fn params(&self, &Plan { known, across, width, .. }: &Plan) -> [Param; 5] {
+        let name = match self.reduce {
+            Reduce::Sum | Reduce::Mean => "Reduction::Sum",
+            Reduce::Min => "Reduction::Min",
+            Reduce::Max => "Reduction::Max",
+            Reduce::AbsMax => "Reduction::AbsMax",
+            Reduce::ArgMin => "Reduction::ArgMin",
+            Reduce::ArgMax => "Reduction::ArgMax",
+        };
+        [name.into(), self.compute.into(), self.x.param(known), width.into(), (across && width > 1).into()]
+    }
+
+    fn args(&self, plan: &Plan, pieces: usize, (places_in, places_out): (In, Out)) -> ReduceArgs {
+        let &Plan { across, width, lanes, vectors, .. } = plan;
+        let (kept, over) = self.walks(across, width);
+        ReduceArgs {
+            x: self.input(across, width),
+            out: Operand { step: self.kept.steps()[1] as u64, ..self.out },
+            places_in,
+            places_out,
+            divisor: (self.divisor as f64).to_bits(),
+            piece_len: vectors.div_ceil(pieces).next_multiple_of(lanes) as u64,
+            pieces: pieces as u32,
+            lanes: lanes as u32,
+            lane_step: if across { THREADS / lanes } else { 1 } as u32,
+            kept,
+            over,
+        }
+    }
+}

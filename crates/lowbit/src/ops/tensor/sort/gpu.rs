@@ -1,0 +1,69 @@
+use lowbit_gpu::{Buffer, In, Out, Source, Stream, Template, kernel_args, source};
+
+use super::{Call, Size};
+use crate::Result;
+use crate::kernel::elements::device::{DeviceWalk, Divisor, ELEMENTS, Operand, STRIDED, WALK};
+
+kernel_args! {
+    struct SortArgs {
+        x: Operand,
+        places: Operand,
+        /// Entries, `len` for each row. The last launch has no `to`, and writes `places`.
+        from: In,
+        to: Out,
+        len: u32,
+        kept: u32,
+        descending: u32,
+        /// The length of a run, the runs in a row, and the entries that are kept of a whole one.
+        span: u32,
+        runs: Divisor,
+        slots: Divisor,
+        rows: DeviceWalk,
+    }
+}
+
+const SOURCES: &[Source] = &[STRIDED, ELEMENTS, WALK, source!("sort.cu")];
+static SORT: Template = Template { name: "SortRuns", sources: SOURCES, args: SortArgs::DECL };
+static MERGE: Template = Template { name: "MergeRuns", sources: SOURCES, args: SortArgs::DECL };
+
+/// The entries that a block sorts.
+const TILE: usize = 1024;
+
+/// The bytes that a sort works in: two arrays of entries, unless a block holds a whole row.
+pub(in crate::ops) fn room(Size { rows, len, compute }: Size) -> usize {
+    if len > TILE { 2 * rows * len * 2 * compute.size() } else { 0 }
+}
+
+pub(in crate::ops) fn run(stream: &Stream, call: Call, size: Size, scratch: &Buffer) -> Result<()> {
+    let (Call { descending, x, places, rows, steps, len, kept }, mut half) = (call, 0);
+    // Launches over runs of `span`, and says whether that left whole rows.
+    let mut pass = |span: usize, merges: bool| -> Result<bool> {
+        let (runs, slots, last) = (len.div_ceil(span), span.min(kept), len <= span << usize::from(merges));
+        let kernel = stream.gpu().kernel(if merges { &MERGE } else { &SORT }, &[size.compute.into(), TILE.into()])?;
+        let (from, to) = (half, room(size) / 2 - half);
+        half = to;
+        let args = SortArgs {
+            x: Operand { step: steps[0] as u64, ..Operand::input(stream, x) },
+            places: Operand { step: steps[1] as u64, ..Operand::output(stream, &places) },
+            from: if merges { stream.input(scratch, from) } else { In::NULL },
+            to: if last { Out::NULL } else { stream.output(scratch, to) },
+            len: len as u32,
+            kept: kept as u32,
+            descending: descending.into(),
+            span: span as u32,
+            runs: Divisor::new(runs),
+            slots: Divisor::new(slots),
+            rows: rows.on_device(1),
+        };
+        let (each, block) = if merges { (slots, kernel.threads() as usize) } else { (span, TILE) };
+        // SAFETY: the kernels touch the rows of the walk, which was made from these views, and `room` bytes of scratch.
+        unsafe { stream.launch(&kernel, (size.rows * runs * each).div_ceil(block) as u64, &args) }?;
+        Ok(last)
+    };
+    let mut span = len.next_power_of_two().min(TILE);
+    let mut done = pass(span, false)?;
+    while !done {
+        (done, span) = (pass(span, true)?, 2 * span);
+    }
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Finds the kernels that a card would be asked for, by running the cases and a model's products on a stand-in for it.
+
+use std::time::Duration;
+
+use lowbit_gpu::{Gpu, Instance};
+use rayon::prelude::*;
+
+use crate::{
+    Activations, Conv, DType, Device, Error, Format, Linear, Link, Matmul, MergedLinear, Producer, Result, RmsNorm,
+    Tensor, Weight,
+};
+
+/// Llama-3-8B's projections, as `[N, K]`.
+const SHAPES: [[usize; 2]; 4] = [[4096, 4096], [6144, 4096], [14336, 4096], [4096, 14336]];
+const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
+
+/// Every kernel that the conformance suite and a model would launch on a typical card of this architecture.
+#[doc(hidden)]
+pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
+    let gpu = Gpu::survey(arch)?;
+    let device = Device(Some(gpu.clone()));
+    // Some cases force a tiling. Only Hopper has any that are chosen and that the rest does not reach.
+    let mut cases = crate::testing::cases();
+    cases.retain(|case| gpu.arch().hopper || !case.name().contains("/tiling/"));
+    // Nothing is computed here, so the outcomes mean nothing.
+    cases.par_iter().for_each(|case| drop(case.run(&device)));
+    Format::ALL.iter().try_for_each(|&format| products(&device, format))?;
+    dense_products(&device)?;
+    links(&device)?;
+    Ok(gpu.instances())
+}
+
+/// The product's tiling follows from its shape, and the cases' shapes are too small to call for all that a model does.
+fn products(device: &Device, format: Format) -> Result<()> {
+    let stream = device.stream()?;
+    let kinds =
+        [(DType::Bf16, Activations::Native), (DType::F16, Activations::Native), (DType::Bf16, Activations::Int8)];
+    let narrow: &[_] = match format {
+        Format::Mxfp4 => &[Activations::Mxfp4],
+        Format::Int4 => &[Activations::Fp8, Activations::Fp8Token],
+        Format::Int5 => &[Activations::Fp8],
+        _ => &[],
+    };
+    for ([n, k], m) in SHAPES.into_iter().flat_map(|shape| TOKENS.map(|m| (shape, m))) {
+        // SAFETY: a survey runs no kernel.
+        let [weight, common] = [format, Format::Q4K].map(|format| unsafe { Weight::hollow(&stream, format, [n, k]) });
+        let (weight, common) = (weight?, common?);
+        for &(dtype, activations) in &kinds[..if format.is_dense() { 2 } else { 3 }] {
+            let (x, mut y) = (Tensor::zeros(&stream, dtype, [m, k])?, Tensor::zeros(&stream, dtype, [m, n])?);
+            let linear = Linear::new(&weight).activations(activations);
+            linear.run(&stream, &x, &mut y)?;
+            if dtype == DType::F16 {
+                linear.exact_weights().run(&stream, &x, &mut y)?;
+            }
+            if dtype == DType::F16 && n > 2 * k {
+                // SAFETY: as above.
+                let mut pair = unsafe { Weight::hollow(&stream, format, [n, k]) }?;
+                pair.gated = true;
+                Linear::new(&pair).run(&stream, &x, y.view_mut().narrow(1, 0..n / 2)?)?;
+                let pair = [linear, Linear::new(&common)];
+                MergedLinear::new(&pair).gated().run(&stream, &x, &mut y)?;
+            }
+            for &narrow in narrow.iter().filter(|_| activations == Activations::Native) {
+                linear.activations(narrow).run(&stream, &x, &mut y)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Likewise for the largest tiles of the dense product, with whole chunks and with ragged ones.
+fn dense_products(device: &Device) -> Result<()> {
+    let stream = device.stream()?;
+    for (dtype, len) in [(DType::Bf16, 4096), (DType::F16, 4097), (DType::F32, 4096)] {
+        let zeros = |shape: &[usize]| Tensor::zeros(&stream, dtype, shape);
+        let (x, mut out) = (zeros(&[len, len])?, zeros(&[len, len])?);
+        Matmul::new().run(&stream, &x, &x, &mut out)?;
+        Matmul::new().run(&stream, x.view().transpose(0, 1)?, x.view().transpose(0, 1)?, &mut out)?;
+        let (image, weight) = (zeros(&[64, len / 32 + len % 2, 32, 32])?, zeros(&[128, len / 32 + len % 2, 3, 3])?);
+        Conv::new().run(&stream, &image, &weight, &mut zeros(&[64, 128, 30, 30])?)?;
+    }
+    Ok(())
+}
+
+/// The cases have no links, whose ranks must not be held up by other work on their card.
+fn links(device: &Device) -> Result<()> {
+    let (stream, other) = (&device.stream()?, &device.stream()?);
+    let [mut link, _] = match Link::pair([stream, other], [2, 4096], Duration::ZERO) {
+        Err(Error::Unsupported { .. }) => return Ok(()),
+        links => links?,
+    };
+    // SAFETY: a survey runs no kernel.
+    let weight = unsafe { Weight::hollow(stream, Format::Int4, [4096, 4096]) }?;
+    for activations in [Activations::Native, Activations::Fp8, Activations::Int8Token] {
+        let zeros = || Tensor::zeros(stream, DType::Bf16, [2, 4096]);
+        let (x, mut normed, mut y) = (zeros()?, zeros()?, zeros()?);
+        let norm = Producer::rms_norm(RmsNorm::new(0.0), &x).summed_over(&mut link);
+        Linear::new(&weight).activations(activations).run_after(stream, norm, &mut normed, &mut y)?;
+    }
+    Ok(())
+}
