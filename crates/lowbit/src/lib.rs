@@ -24,7 +24,7 @@ mod ops;
 mod stream;
 mod tensor;
 #[cfg(feature = "diagnostics")]
-pub mod testing;
+mod testing;
 #[cfg(feature = "diagnostics")]
 mod tools;
 mod weight;
@@ -63,10 +63,10 @@ pub use ops::tensor::sort::Sort;
 pub use ops::train::{Adam, LossScale, Parameter, Sgd, SquaredError, cast_all};
 pub use stream::{Event, Graph, Stream};
 pub use tensor::{DType, Element, Foreign, Tensor, View, ViewMut};
-pub use weight::{Experts, Rotation, Weight};
 #[cfg(feature = "diagnostics")]
 #[doc(hidden)]
-pub use {testing as check, tools::bench, tools::rehearsal};
+pub use tools::{bench, check, rehearsal};
+pub use weight::{Experts, Rotation, Weight};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/ops.md")]

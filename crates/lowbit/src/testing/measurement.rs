@@ -1,37 +1,66 @@
-//! What the benchmarks of the general tensor ops share.
+//! What a benchmark is asked for, and what it reports.
 
-use crate::testing::Random;
-use crate::tools::bench::{Measurement, Report, sampled_rows_error};
-use crate::{Activations, DType, DeviceKind, Format, Result, Stream, Tensor, View, copy};
+use std::ops::ControlFlow;
 
-/// A prime, so that no shape's rows are alike.
-const PERIOD: usize = 65_521;
+use super::sampled_rows_error;
+use crate::{Activations, DType, DeviceKind, Format, Result, Stream, View};
 
-/// A tensor of Gaussian values that repeat, so that a large one is quick to make and to look up.
-pub(crate) struct Noise {
-    pub tensor: Tensor,
-    pub values: Period,
+/// Narrows or changes a suite's cases. An empty list leaves the suite's own.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The weights' formats.
+    pub formats: Vec<Format>,
+    /// The numbers of tokens.
+    pub tokens: Vec<usize>,
+    /// The weights' shapes, as `[N, K]`.
+    pub shapes: Vec<[usize; 2]>,
+    /// The type of a product's activations and output, in place of bf16.
+    pub dtype: Option<DType>,
+    /// The kind of activations.
+    pub activations: Activations,
+    /// Whether a `Linear` asks for [exact weights](crate::Linear::exact_weights).
+    pub exact_weights: bool,
+    /// Whether to time every tiling that could serve a case, after the built-in choice.
+    pub tilings: bool,
 }
 
-pub(crate) struct Period(Vec<f32>);
-
-impl Period {
-    /// The element with this row-major index.
-    pub fn at(&self, index: usize) -> f64 {
-        self.0[index % PERIOD].into()
+impl Options {
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype.unwrap_or(DType::Bf16)
     }
 }
 
-impl Noise {
-    pub fn new(stream: &Stream, name: &str, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let (values, count) = (Random::named(name).gaussian(PERIOD, dtype), shape.iter().product());
-        let period = Tensor::from_slice(stream, &values, [PERIOD])?;
-        let (mut tensor, whole) = (Tensor::zeros(stream, dtype, shape)?, [count / PERIOD, PERIOD]);
-        let (mut flat, end) = (tensor.view_mut().reshape([count])?, count - count % PERIOD);
-        copy(stream, period.view().broadcast(whole)?, flat.view_mut().narrow(0, 0..end)?.reshape(whole)?)?;
-        copy(stream, period.view().narrow(0, 0..count - end)?, flat.narrow(0, end..count)?)?;
-        Ok(Self { tensor, values: Period(values) })
-    }
+/// One timed case.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The op's name.
+    pub op: &'static str,
+    /// The format of the weight, or of the keys and values.
+    pub format: Format,
+    /// What the activations were rounded to.
+    pub activations: Activations,
+    /// M, N and K. For attention they are the queries, the keys and the head size.
+    pub shape: [usize; 3],
+    /// The GPU kernel and its tiling.
+    pub tiling: Option<String>,
+    /// The time of a call.
+    pub seconds: f64,
+    /// The relative error against f64.
+    pub error: f64,
+    /// The bytes that a call must move.
+    pub bytes: f64,
+    /// Its multiplications and additions.
+    pub operations: f64,
+}
+
+/// Takes each case as it ends, and says whether to go on.
+pub(crate) type Report<'a> = &'a mut dyn FnMut(Measurement) -> ControlFlow<()>;
+
+/// The caller's choice, or else the suite's own.
+pub(crate) fn or<'a, T>(chosen: &'a [T], default: &'a [T]) -> &'a [T] {
+    if chosen.is_empty() { default } else { chosen }
 }
 
 /// One size for the CPU and another for a GPU.

@@ -1,174 +1,26 @@
-//! The conformance suite: every op on any device, against plain f64 references.
+//! The harness of the conformance suite and the benchmarks: trials, guard zones and timing. It knows no op.
 //!
 //! Outputs start as NaN between guard zones, and inputs lie among NaNs, so an element that is missed, overrun or read
 //! from outside shows in the result.
 
-pub(crate) mod accuracy;
+mod accuracy;
 mod array;
+mod case;
 mod far;
 mod fenced;
-pub(crate) mod measurement;
+mod measurement;
 mod random;
+mod timing;
 mod trial;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-pub use crate::tools::survey::kernels;
+pub(crate) use accuracy::{SAMPLED_ROWS, poison, sampled_rows_error, spread};
 pub(crate) use array::{Array, INTEGERS, Lie, NUMBERS, REALS, held, indices};
+pub use case::{Case, Outcome, with_wave_order};
+pub(crate) use case::{Needs, sweep};
 pub(crate) use far::{Far, far};
 pub(crate) use fenced::{Fenced, Placement};
+pub use measurement::{Measurement, Options};
+pub(crate) use measurement::{Report, Timed, by_device, or};
 pub(crate) use random::{Random, round_all, round_to};
+pub(crate) use timing::{COLD_BYTES, on_all_cores, time};
 pub(crate) use trial::{Trial, bound, relative_error};
-
-use crate::cpu::simd::Isa;
-use crate::stream::Queue;
-use crate::{Device, Error, Result, ops};
-
-/// One check, named `op/what`. Its random inputs follow from its name.
-pub struct Case {
-    name: String,
-    needs: Vec<Needs>,
-    body: Box<Body>,
-}
-
-type Body = dyn Fn(&mut Trial) -> Result<()> + Send + Sync;
-
-/// How a case went.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// Every comparison held.
-    Passed {
-        /// The largest relative error among them.
-        error: f64,
-    },
-    /// What went wrong first.
-    Failed(String),
-    /// Why the case does not apply to the device.
-    Skipped(&'static str),
-}
-
-/// What a case asks of a device.
-#[derive(Clone, Copy)]
-pub(crate) enum Needs {
-    /// A GPU, real or simulated.
-    Gpu,
-    /// Hopper's instructions.
-    Hopper,
-    /// The vendor's BLAS library.
-    Blas,
-    /// The speed of real hardware.
-    Hardware,
-    /// Real hardware, or a user who has given a seed: simulating it takes minutes.
-    Patience,
-    /// The CPU, with the instruction set of this name, which the case's stream then uses.
-    Instructions(&'static str),
-}
-
-/// A case that makes so many calls, of which `call` draws the shapes, types and layouts.
-pub(crate) fn sweep(op: &str, calls: usize, call: fn(&mut Trial) -> Result<()>) -> Case {
-    Case::new(format!("{op}/sweep"), move |trial| (0..calls).try_for_each(|_| call(trial))).needs(Needs::Patience)
-}
-
-/// All cases.
-pub fn cases() -> Vec<Case> {
-    let families = [
-        crate::weight::cases::cases,
-        ops::embedding::cases::cases,
-        ops::linear::cases::cases,
-        ops::linear::prologue::cases::cases,
-        ops::quantize::mxfp4::cases::cases,
-        ops::linear::prologue::producer::cases::cases,
-        ops::moe::experts::cases::cases,
-        ops::norm::cases::cases,
-        ops::attention::kv_append::cases::cases,
-        ops::attention::flash::cases::cases,
-        ops::attention::linear::cases::cases,
-        ops::tensor::elementwise::cases::cases,
-        ops::softmax::cases::cases,
-        ops::tensor::reduce::cases::cases,
-        ops::moe::router::cases::cases,
-        ops::tensor::resample::cases::cases,
-        ops::tensor::matmul::cases::cases,
-        ops::tensor::conv::cases::cases,
-        ops::tensor::index::cases::cases,
-        ops::tensor::sort::cases::cases,
-        ops::train::cases::cases,
-    ];
-    families.iter().flat_map(|cases| cases()).collect()
-}
-
-/// The same device, which if it is simulated runs its waves in that order.
-#[doc(hidden)]
-pub fn with_wave_order(device: &Device, order: lowbit_gpu::WaveOrder) -> Device {
-    Device(device.0.as_ref().map(|gpu| gpu.with_wave_order(order)))
-}
-
-impl Case {
-    pub(crate) fn new(
-        name: impl Into<String>,
-        body: impl Fn(&mut Trial) -> Result<()> + Send + Sync + 'static,
-    ) -> Self {
-        Self { name: name.into(), needs: Vec::new(), body: Box::new(body) }
-    }
-
-    pub(crate) fn needs(mut self, needs: Needs) -> Self {
-        self.needs.push(needs);
-        self
-    }
-
-    /// What filters are matched against.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Why the case does not apply to a device, if it does not.
-    pub fn obstacle(&self, device: &Device, seed: u64) -> Option<&'static str> {
-        let is_simulated = device.kind() == crate::DeviceKind::Simulator;
-        self.needs.iter().find_map(|needs| match (needs, &device.0) {
-            (Needs::Gpu, None) => Some("needs a GPU"),
-            (Needs::Hopper, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().hopper) => Some("needs a Hopper GPU"),
-            (Needs::Blas, gpu) if gpu.as_ref().is_none_or(|gpu| gpu.blas() == Ok(None)) => {
-                Some("needs the vendor's BLAS")
-            }
-            (Needs::Hardware, _) if is_simulated => Some("too large to simulate"),
-            (Needs::Patience, _) if is_simulated && seed == 0 => Some("simulated only with a seed other than 0"),
-            (Needs::Instructions(_), Some(_)) => Some("needs the CPU"),
-            (Needs::Instructions(name), None) if Isa::named(name).is_none() => Some("the CPU lacks the instructions"),
-            _ => None,
-        })
-    }
-
-    /// Runs the case on a stream of its own.
-    pub fn run(&self, device: &Device) -> Outcome {
-        self.run_seeded(device, 0)
-    }
-
-    /// The same with other random inputs for each seed but 0, and in a `sweep` case with other shapes too.
-    pub fn run_seeded(&self, device: &Device, seed: u64) -> Outcome {
-        if let Some(obstacle) = self.obstacle(device, seed) {
-            return Outcome::Skipped(obstacle);
-        }
-        let attempt = || {
-            let mut stream = device.stream()?;
-            for needs in &self.needs {
-                if let (Needs::Instructions(name), Queue::Cpu(cpu)) = (needs, &mut stream.queue) {
-                    cpu.isa = Isa::named(name).expect("or it would be an obstacle");
-                }
-            }
-            let mut trial = Trial::new(&stream, Random::seeded(&self.name, seed));
-            trial.random.hollow = device.0.as_ref().is_some_and(|gpu| gpu.driver() == lowbit_gpu::Driver::Survey);
-            (self.body)(&mut trial)?;
-            stream.synchronize()?;
-            Ok(trial.outcome())
-        };
-        match catch_unwind(AssertUnwindSafe(attempt)) {
-            Ok(Ok(outcome)) => outcome,
-            Ok(Err(Error::OutOfMemory { .. })) if self.needs.iter().any(|needs| matches!(needs, Needs::Hardware)) => {
-                Outcome::Skipped("needs more free memory")
-            }
-            Ok(Err(error)) => Outcome::Failed(error.to_string()),
-            Err(_) => Outcome::Failed("panicked".to_owned()),
-        }
-    }
-}

@@ -1,7 +1,8 @@
 //! What stands behind the `lowbit` command's `check`, `bench`, `tune` and `warm`.
 
 pub mod bench;
+pub mod check;
 mod limits;
 pub mod rehearsal;
-pub(crate) mod survey;
+mod survey;
 mod tune;

@@ -15,12 +15,11 @@ const SHAPES: [[usize; 2]; 4] = [[4096, 4096], [6144, 4096], [14336, 4096], [409
 const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
 
 /// Every kernel that the conformance suite and a model would launch on a typical card of this architecture.
-#[doc(hidden)]
 pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     let gpu = Gpu::survey(arch)?;
     let device = Device(Some(gpu.clone()));
     // Some cases force a tiling. Only Hopper has any that are chosen and that the rest does not reach.
-    let mut cases = crate::testing::cases();
+    let mut cases = super::check::cases();
     cases.retain(|case| gpu.arch().hopper || !case.name().contains("/tiling/"));
     // Nothing is computed here, so the outcomes mean nothing.
     cases.par_iter().for_each(|case| drop(case.run(&device)));

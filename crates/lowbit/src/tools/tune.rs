@@ -2,9 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::ops::linear::gpu::{Operand, Tunings};
+use super::bench::{LINEAR, require_floats, run};
+use crate::kernel::tunings::Tunings;
+use crate::ops::linear::gpu::TunedTilings;
+use crate::ops::linear::operand::Operand;
 use crate::ops::tensor::matmul;
-use crate::tools::bench::{LINEAR, Measurement, Options, run};
+use crate::testing::{Measurement, Options, or};
 use crate::{Error, Result, Stream};
 
 /// A rival must beat the chosen tiling by more than the noise.
@@ -28,11 +31,15 @@ pub fn tune<E: From<Error>>(
     let gpu = stream.device().0.as_ref().ok_or_else(|| stream.device().unsupported("tuning: it has one tiling"))?;
     let case = |of: &Measurement| {
         let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights);
-        Tunings::case(gpu, of.format, operand.for_tokens(gpu.arch(), of.format, of.activations, of.shape[0]), of.shape)
+        TunedTilings::case(
+            gpu,
+            of.format,
+            operand.for_tokens(gpu.arch(), of.format, of.activations, of.shape[0]),
+            of.shape,
+        )
     };
     let path = writable_path()?;
-    let mut tokens =
-        Vec::from_iter(crate::tools::bench::or(&options.tokens, &TOKENS).iter().map(|&m| Tunings::tokens(m)));
+    let mut tokens = Vec::from_iter(or(&options.tokens, &TOKENS).iter().map(|&m| TunedTilings::tokens(m)));
     tokens.sort_unstable();
     tokens.dedup();
 
@@ -60,7 +67,7 @@ pub fn tune_matmul<E: From<Error>>(
 ) -> Result<(), E> {
     let library = stream.device().0.as_ref().map(|gpu| gpu.blas()).transpose().map_err(Error::from)?.flatten();
     library.ok_or_else(|| stream.device().unsupported("tuning dense products: it has no BLAS library"))?;
-    crate::tools::bench::require_floats(options)?;
+    require_floats(options)?;
     let (path, mut all) = (writable_path()?, Vec::<(String, Vec<Measurement>)>::new());
     matmul::bench::with_cases(stream, &Options { tilings: true, ..options.clone() }, &mut |case, next| {
         match all.last_mut() {

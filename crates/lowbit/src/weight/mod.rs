@@ -17,7 +17,7 @@ pub use rotation::Rotation;
 
 use crate::error::require;
 use crate::stream::Queue;
-use crate::{Device, Error, Format, Result, Stream, TensorData, ViewMut};
+use crate::{Device, Error, Format, Result, Stream, TensorData};
 
 /// Kernels count rows and columns in 32 bits, with room to round them up. Offsets are 64 bits.
 pub(crate) const MAX_EXTENT: usize = 1 << 30;
@@ -133,11 +133,6 @@ impl Weight {
             (weight.rows, packed.rows) = (rows, rows);
         }
         Ok(weight)
-    }
-
-    /// Writes the decoded values to `out`, of shape `[N, K]`. In f32 they are exact.
-    pub fn dequantize<'a>(&self, stream: &Stream, out: impl Into<ViewMut<'a>>) -> Result<()> {
-        crate::ops::embedding::dequantize(self, stream, out.into())
     }
 
     /// The format that it was loaded in.

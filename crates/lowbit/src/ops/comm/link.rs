@@ -1,23 +1,23 @@
-//! Two ranks that add their rows by writing to each other's memory. link.cu is the kernel's side.
+//! Two ranks that add their rows by writing to each other's memory. The kernel is the linear op's linked.cu.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lowbit_gpu::{Buffer, Driver, Out, PeerBuffer, Source, kernel_args, source};
+use lowbit_gpu::{Buffer, Driver, Out, PeerBuffer, kernel_args};
 
 use crate::error::{Fault, require};
-use crate::ops::linear::MAX_PARTS;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
 use crate::{Error, Result, Stream};
 
 const OP: &str = "link";
-pub(crate) const LINK: Source = source!("../linear/prologue/linked.cu");
 
+/// The blocks of a launch that may wait for one token of the other rank: one for each part of a merged matmul.
+pub(crate) const MAX_WAITING_BLOCKS: usize = 3;
 /// A launch's blocks are counted in 20 bits.
 const MAX_TOKENS: usize = 1 << 16;
-/// The size of `Label` in link.cu, and how much of the first one starts as zeros.
+/// The size of `Label` in linked.cu, and how much of the first one starts as zeros.
 const LABEL_BYTES: usize = 128;
 const HEADER_BYTES: usize = 16;
 
@@ -81,7 +81,7 @@ impl Link {
         let (own, other) = (mailbox(first, room)?, mailbox(second, room)?);
         let card = own.gpu();
         if card == other.gpu() && card.driver() == Driver::Cuda {
-            let most = card.units() as usize / (2 * MAX_PARTS);
+            let most = card.units() as usize / (2 * MAX_WAITING_BLOCKS);
             require!(
                 tokens <= most,
                 Shape,

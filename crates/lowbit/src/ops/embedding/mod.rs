@@ -45,11 +45,15 @@ impl<'a> Embedding<'a> {
     }
 }
 
-pub(crate) fn dequantize(weight: &Weight, stream: &Stream, out: ViewMut) -> Result<()> {
-    const OP: &str = "dequantize";
-    let shape = [weight.rows(), weight.columns()];
-    require!(out.shape() == shape, Shape, OP, "out is {:?}, but the weight is {shape:?}", out.shape());
-    decode_rows(OP, weight, stream, None, out)
+impl Weight {
+    /// Writes the decoded values to `out`, of shape `[N, K]`. In f32 they are exact.
+    pub fn dequantize<'a>(&self, stream: &Stream, out: impl Into<ViewMut<'a>>) -> Result<()> {
+        const OP: &str = "dequantize";
+        let out = out.into();
+        let shape = [self.rows(), self.columns()];
+        require!(out.shape() == shape, Shape, OP, "out is {:?}, but the weight is {shape:?}", out.shape());
+        decode_rows(OP, self, stream, None, out)
+    }
 }
 
 fn decode_rows(op: &'static str, weight: &Weight, stream: &Stream, ids: Option<View>, out: ViewMut) -> Result<()> {

@@ -1,11 +1,18 @@
 use std::iter::repeat;
 
-use super::gpu::{Operand, Problem, Tiling, Tunings};
-use super::prologue::cases::{Arrays, staged};
-use crate::testing::Random;
-use crate::tools::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
+use rayon::prelude::*;
+
+use super::cases::prologue::{Arrays, staged};
+use super::gpu::{Problem, Tiling, TunedTilings};
+use super::operand::Operand;
+use crate::testing::{
+    COLD_BYTES, Measurement, Options, Random, Report, SAMPLED_ROWS, on_all_cores, or, poison, relative_error, spread,
+    time,
+};
 use crate::weight::Placed;
-use crate::{Activations, DType, DeviceKind, Format, Linear, Result, Rotation, Stream, Tensor, TensorData, Weight};
+use crate::{
+    Activations, DType, DeviceKind, Format, Linear, Result, Rotation, Stream, Tensor, TensorData, View, Weight,
+};
 
 /// The formats that most files use.
 const COMMON: [Format; 7] =
@@ -13,6 +20,9 @@ const COMMON: [Format; 7] =
 
 /// The op whose activations are rotated.
 pub(crate) const ROTATED: &str = "linear_a8";
+
+/// The outputs that are held against the reference.
+const SAMPLED_OUTPUTS: usize = 1024;
 
 /// The tokens that are timed for each shape.
 type Shapes<'a> = &'a [(&'a [usize], [usize; 2])];
@@ -109,7 +119,7 @@ fn suite(
                         let operand = Operand::choose(arch, format, dtype, activations, options.exact_weights);
                         let operand = operand.for_tokens(arch, format, activations, m);
                         let problem = Problem::new(queue.gpu(), packed, m, operand);
-                        (Some(problem), Tunings::of_process().find(queue.gpu(), packed, &problem))
+                        (Some(problem), TunedTilings::of_process().find(queue.gpu(), packed, &problem))
                     }
                 };
                 cases.extend(tilings(problem, tuned, options).into_iter().map(|tiling| (m, tiling)));
@@ -150,4 +160,27 @@ pub(crate) fn tilings(problem: Option<Problem>, tuned: Option<Tiling>, options: 
         Some(problem) if options.tilings => problem.candidates().into_iter().map(Some).collect(),
         Some(problem) => vec![tuned.or(Some(problem.choose()))],
     }
+}
+
+/// The error of the matrix `y`. For each of its rows, `operands` gives the activations and the weight's blocks.
+pub(crate) fn sampled_error<'a>(
+    stream: &Stream,
+    format: Format,
+    y: View,
+    operands: impl Fn(usize) -> Result<(View<'a>, &'a [u8])>,
+) -> Result<f64> {
+    let tokens = spread(y.shape()[0], SAMPLED_ROWS);
+    let rows = spread(y.shape()[1], SAMPLED_OUTPUTS / tokens.len().max(1));
+    let (mut got, mut want) = (Vec::new(), Vec::new());
+    for token in tokens {
+        let (x, blocks) = operands(token)?;
+        let (x, outputs) = (x.to_f32_vec(stream)?, y.select(0, token)?.to_f32_vec(stream)?);
+        let (row_bytes, mut weight) = (format.row_bytes(x.len())?, vec![0.0; rows.len() * x.len()]);
+        let decode =
+            |(values, row): (&mut [f32], &usize)| format.decode(&blocks[row * row_bytes..][..row_bytes], values);
+        weight.par_chunks_mut(x.len().max(1)).zip(&rows).try_for_each(decode)?;
+        got.extend(rows.iter().map(|&row| outputs[row]));
+        want.extend(super::cases::reference(&x, &weight, [1, rows.len(), x.len()]));
+    }
+    Ok(relative_error(&got, &want))
 }

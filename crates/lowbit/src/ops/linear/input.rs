@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use super::cpu;
+use super::operand::Operand;
 use super::prologue::{self, Stage};
-use super::{Activations, cpu, gpu};
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
-use crate::{DType, Result, Stream, Tensor, View};
+use crate::{Activations, DType, Result, Stream, Tensor, View};
 
 /// Activations that are encoded once for several products. Each gives the same bits as if it had encoded them itself.
 ///
@@ -53,7 +54,7 @@ impl Encoded {
         }
         let row_bytes = match stream.queue {
             Queue::Cpu(_) => cpu::encoded_bytes(columns),
-            Queue::Gpu(_) => gpu::Operand::Int8.row_bytes(columns),
+            Queue::Gpu(_) => Operand::Int8.row_bytes(columns),
         };
         let words = [&shape[..shape.len() - 1], &[row_bytes / size_of::<u32>()]].concat();
         Ok(Self { words: Tensor::zeros(stream, DType::U32, words)?, activations, shape: shape.to_vec() })
@@ -77,14 +78,14 @@ impl Encoded {
                     queue,
                     (x, None),
                     &[stage],
-                    Some(gpu::Operand::Float(DType::Bf16)),
+                    Some(Operand::Float(DType::Bf16)),
                     words.output(queue),
                 )
             },
             (Queue::Cpu(cpu), None) => cpu::encode(cpu, x, words),
             (Queue::Gpu(queue), None) => {
                 // SAFETY: `zeros` gave the words a row for each of this shape's.
-                unsafe { gpu::prepare(queue, x, gpu::Operand::Int8, words.output(queue)) }.map(drop)
+                unsafe { prologue::prepare::prepare(queue, x, Operand::Int8, words.output(queue)) }.map(drop)
             }
         }
     }

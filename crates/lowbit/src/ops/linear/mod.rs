@@ -18,14 +18,17 @@ pub use input::{Encoded, Input};
 use prologue::Stage;
 
 use crate::error::require;
-use crate::ops::linear::prologue::producer::Production;
 use crate::stream::Queue;
 use crate::weight::{MAX_EXTENT, Placed};
 use crate::{Activations, Producer, Result, Rotation, Stream, View, ViewMut, Weight};
+use prologue::producer::Production;
 
 const OP: &str = "linear";
 /// Queries, keys and values.
-pub(super) const MAX_PARTS: usize = 3;
+const MAX_PARTS: usize = 3;
+
+/// One for each part. An eager call is short enough for allocations to show.
+type Each<T> = ArrayVec<T, MAX_PARTS>;
 
 /// `y = x Wᵀ + bias`, for a weight of N rows and K columns. With a [gated](Weight::load_gated) one it is SwiGLU.
 #[derive(Clone, Copy, Debug)]

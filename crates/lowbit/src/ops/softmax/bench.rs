@@ -1,7 +1,6 @@
 use super::cases::reference as softmax;
 use crate::ops::norm::cases::reference as norm;
-use crate::testing::Random;
-use crate::tools::bench::{COLD_BYTES, Measurement, Options, Report, or, poison, sampled_rows_error, time};
+use crate::testing::{COLD_BYTES, Measurement, Options, Random, Report, or, poison, sampled_rows_error, time};
 use crate::{Activations, DType, DeviceKind, Format, Result, RmsNorm, Softmax, Stream, Tensor};
 
 const WIDTH: usize = 4096;

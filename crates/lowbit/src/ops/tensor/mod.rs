@@ -6,6 +6,8 @@ mod gemm;
 mod image;
 pub(crate) mod index;
 pub(crate) mod matmul;
+#[cfg(feature = "diagnostics")]
+pub(crate) mod noise;
 pub(crate) mod reduce;
 pub(crate) mod resample;
 pub(crate) mod sort;

@@ -1,4 +1,5 @@
-use crate::tools::bench::{Noise, Options, Report, Timed, by_device, time};
+use crate::ops::tensor::noise::Noise;
+use crate::testing::{Options, Report, Timed, by_device, time};
 use crate::{Adam, DType, Parameter, Result, Stream, Tensor, copy};
 
 const RATE: f64 = 1e-2;

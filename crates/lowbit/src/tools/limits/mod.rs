@@ -4,11 +4,11 @@ use std::hint::black_box;
 
 use lowbit_gpu::{In, Out, Template, kernel_args, source};
 
+use super::bench::require_hardware;
 use crate::cpu::Cpu;
 use crate::cpu::simd::{Simd, with_simd};
 use crate::stream::Queue;
-use crate::testing::Random;
-use crate::tools::bench::{COLD_BYTES, Measurement, require_hardware, time};
+use crate::testing::{COLD_BYTES, Measurement, Random, time};
 use crate::{DType, Format, Linear, Result, Stream, Tensor, Weight};
 
 /// A device's ceilings, as measured.

@@ -1,8 +1,9 @@
 use super::cases::{Call, Values};
 use crate::error::require;
 use crate::ops::attention::linear;
-use crate::testing::{Random, round_all};
-use crate::tools::bench::{COLD_BYTES, Measurement, Options, Report, or, poison, sampled_rows_error, time};
+use crate::testing::{
+    COLD_BYTES, Measurement, Options, Random, Report, or, poison, round_all, sampled_rows_error, time,
+};
 use crate::{Activations, Attention, DType, DeviceKind, Format, Result, Stream, Tensor};
 
 /// As in Llama-3-8B.

@@ -1,6 +1,5 @@
 use super::cases::Call;
-use crate::testing::Random;
-use crate::tools::bench::{COLD_BYTES, Measurement, poison, sampled_rows_error, time};
+use crate::testing::{COLD_BYTES, Measurement, Random, poison, sampled_rows_error, time};
 use crate::{Activations, DType, Format, LinearAttention, Result, Stream, Tensor};
 
 /// Causal linear attention in bf16, over `len` tokens.

@@ -5,8 +5,6 @@
 //! by memory, which a core reads faster from several places at once, so it takes two panels in step. Each sum is taken
 //! by one thread in the order of the columns, so a result depends neither on the threads nor on the other tokens.
 
-#[cfg(feature = "diagnostics")]
-pub(super) mod cases;
 mod int8;
 mod native;
 mod panel;

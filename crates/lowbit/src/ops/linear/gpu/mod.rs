@@ -5,15 +5,15 @@ mod merged;
 mod split_k;
 mod tiling;
 
-pub(crate) use super::operand::Operand;
-pub(crate) use super::prologue::prepare::{Rows, prepare};
-pub(crate) use crate::kernel::tunings::Tunings;
+use super::operand::Operand;
+use super::prologue::prepare::{INT8, Rows};
 use arrayvec::ArrayVec;
-use lowbit_gpu::{In, Out, Param, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
+pub(crate) use heuristics::TunedTilings;
+use lowbit_gpu::{Gpu, In, Out, Param, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
 pub(crate) use tiling::{Problem, Routing, Tiling};
 
 use super::prologue::gpu::staged;
-use super::{MAX_PARTS, Part};
+use super::{Each, Part};
 use crate::ops::linear::prologue::producer::Production;
 use crate::weight::Placed;
 use crate::weight::gpu::{DECODERS, Packed};
@@ -67,7 +67,6 @@ kernel_args! {
     }
 }
 
-pub(super) const INT8: Source = source!("../prologue/encoded.cuh");
 pub(crate) const ROUTES: Source = source!("routes.cuh");
 
 const ARITHMETIC: Source = source!("arithmetic.cuh");
@@ -152,9 +151,6 @@ impl LinearArgs {
     }
 }
 
-/// One for each part. An eager call is short enough for allocations to show.
-pub(crate) type Each<T> = ArrayVec<T, MAX_PARTS>;
-
 /// A product that is ready for a main loop.
 struct Call<'a> {
     weight: &'a Packed,
@@ -203,7 +199,7 @@ fn run_alike(
     let shared = (parts.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&problems)));
     let shared = shared.filter(|tiling| matches!(tiling, Tiling::Portable { .. } | Tiling::Decode { .. }));
     let tilings = Each::from_iter(parts.iter().zip(&problems).map(|(part, problem)| {
-        let tuned = || Tunings::of_process().find(gpu, packed(part), problem);
+        let tuned = || TunedTilings::of_process().find(gpu, packed(part), problem);
         match shared.or(part.linear.tiling).or_else(tuned).unwrap_or_else(|| problem.choose()) {
             // Its second launch knows no gate.
             Tiling::Skinny { .. } if part.times_gate => split_k::SLICE,
@@ -303,4 +299,18 @@ pub(crate) unsafe fn launch(
     // SAFETY: the kernels read the weight's whole tiles, and `x_row_bytes` of x's rows with any tail that their operand
     // has. They write `y` within `m` by `n`.
     Ok(unsafe { stream.launch(&kernel, problem.blocks(tiling) as u64, &args) }?)
+}
+
+impl Rows {
+    /// How a main loop of this tiling copies them, if it does so by tensor copies.
+    pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
+        match tiling {
+            Tiling::Portable { .. } | Tiling::Skinny { .. } => Ok(TensorMap::NULL),
+            // Filling a row with zeros takes a tensor copy longer than reading it would.
+            Tiling::Decode { tokens, .. } => {
+                self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens.min(problem.m)], Swizzle::None)
+            }
+            Tiling::Prefill { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
+        }
+    }
 }

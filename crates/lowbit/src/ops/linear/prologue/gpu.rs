@@ -4,13 +4,14 @@ use lowbit_formats::paro::GROUP;
 use lowbit_gpu::{In, Out, Param, Scratch, Source, Stream, Template, kernel_args, source};
 
 use super::Stage;
+use super::prepare::{INT8, Rows};
+use super::producer::Production;
+use super::producer::gpu::{PRODUCE, ProducerArgs};
 use crate::error::require;
 use crate::kernel::strided::STRIDED;
-use crate::ops::comm::link::{LINK, LinkArgs};
-use crate::ops::linear::MAX_PARTS;
-use crate::ops::linear::gpu::{Each, INT8, Operand, Rows};
-use crate::ops::linear::prologue::producer::Production;
-use crate::ops::linear::prologue::producer::gpu::{PRODUCE, ProducerArgs};
+use crate::ops::comm::link::{LinkArgs, MAX_WAITING_BLOCKS};
+use crate::ops::linear::operand::Operand;
+use crate::ops::linear::{Each, MAX_PARTS};
 use crate::ops::quantize::grid::{GRID, Grid};
 use crate::{Activations, Input, Result, View};
 
@@ -40,6 +41,9 @@ kernel_args! {
     struct LinkedArgs { stage: StageArgs, link: LinkArgs }
 }
 
+const _: () = assert!(MAX_PARTS <= MAX_WAITING_BLOCKS);
+
+const LINK: Source = source!("linked.cu");
 const TURN: Source = source!("rotate.cuh");
 const STORE: Source = source!("store.cuh");
 const BODY: Source = source!("prologue.cu");

@@ -1,7 +1,5 @@
 //! What happens to activations on their way to a weight: ParoQuant's rotation, and rounding to narrow numbers.
 
-#[cfg(feature = "diagnostics")]
-pub(crate) mod cases;
 pub(super) mod cpu;
 pub(crate) mod gpu;
 pub(crate) mod prepare;

@@ -1,13 +1,17 @@
 //! Activations in the form that the main loops copy.
 
-use lowbit_gpu::{Gpu, In, Out, Scratch, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
+use lowbit_gpu::{
+    Gpu, In, Out, Scratch, Source, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
+};
 
-use crate::ops::linear::gpu::{INT8, Operand, Problem, Tiling};
+use crate::ops::linear::operand::Operand;
 use crate::{Input, Result, View};
 
 kernel_args! {
     struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, quads: u32 }
 }
+
+pub(crate) const INT8: Source = source!("encoded.cuh");
 
 static PREPARE: Template =
     Template { name: "Prepare", sources: &[INT8, source!("prepare.cu")], args: PrepareArgs::DECL };
@@ -42,18 +46,6 @@ impl Rows {
         // SAFETY: the scratch was sized for it.
         let rows = unsafe { prepare(stream, view, operand, stream.output(&scratch, reserved)) }?;
         Ok((rows, Some(scratch)))
-    }
-
-    /// How a main loop of this tiling copies them, if it does so by tensor copies.
-    pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
-        match tiling {
-            Tiling::Portable { .. } | Tiling::Skinny { .. } => Ok(TensorMap::NULL),
-            // Filling a row with zeros takes a tensor copy longer than reading it would.
-            Tiling::Decode { tokens, .. } => {
-                self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens.min(problem.m)], Swizzle::None)
-            }
-            Tiling::Prefill { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
-        }
     }
 
     /// For copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.

@@ -1,8 +1,7 @@
 use super::gpu::problem;
-use crate::ops::linear::bench::tilings;
-use crate::ops::linear::gpu::Operand;
-use crate::testing::Random;
-use crate::tools::bench::{COLD_BYTES, Measurement, Options, Report, on_all_cores, or, poison, sampled_error, time};
+use crate::ops::linear::bench::{sampled_error, tilings};
+use crate::ops::linear::operand::Operand;
+use crate::testing::{COLD_BYTES, Measurement, Options, Random, Report, on_all_cores, or, poison, time};
 use crate::weight::Placed;
 use crate::{ExpertLinear, Experts, Format, Result, Stream, Tensor, TensorData};
 

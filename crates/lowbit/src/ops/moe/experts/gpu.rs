@@ -4,9 +4,11 @@ use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
 
 use super::Operands;
 use crate::error::Fault;
-use crate::ops::linear::gpu::{LinearArgs, Operand, Problem, ROUTES, Routing, Rows, Tiling, launch};
+use crate::ops::linear::gpu::{LinearArgs, Problem, ROUTES, Routing, Tiling, launch};
+use crate::ops::linear::operand::Operand;
 use crate::ops::linear::prologue::Stage;
 use crate::ops::linear::prologue::gpu::staged;
+use crate::ops::linear::prologue::prepare::Rows;
 use crate::weight::MAX_EXPERTS;
 use crate::weight::gpu::{Packed, TILE_ROWS};
 use crate::{Experts, Result, View};

@@ -1,4 +1,5 @@
-use crate::tools::bench::{Noise, Options, Report, Timed, by_device, or, poison, time};
+use crate::ops::tensor::noise::Noise;
+use crate::testing::{Options, Report, Timed, by_device, or, poison, time};
 use crate::{Conv, Result, Stream, Tensor};
 
 /// The channels and the side of the image in ResNet-50's four stages.

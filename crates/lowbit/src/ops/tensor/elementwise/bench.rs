@@ -1,5 +1,6 @@
+use crate::ops::tensor::noise::Noise;
 use crate::ops::tensor::reduce::cases::reference;
-use crate::tools::bench::{Noise, Options, Report, Timed, by_device, or, poison, time};
+use crate::testing::{Options, Report, Timed, by_device, or, poison, time};
 use crate::{Bias, Binary, DType, Reduce, Result, Stream, Tensor, Unary, View, ViewMut, copy};
 
 const WIDTH: usize = 8192;

@@ -1,6 +1,7 @@
 use super::Matmul;
 use super::library::{Algorithm, Translation, case};
-use crate::tools::bench::{Measurement, Noise, Options, Report, Timed, by_device, or, poison, time};
+use crate::ops::tensor::noise::Noise;
+use crate::testing::{Measurement, Options, Report, Timed, by_device, or, poison, time};
 use crate::{Result, Stream, Tensor};
 
 /// A layer's product without and with a bias, and those of its two gradients: the op's name, whether a and b lie

@@ -5,7 +5,7 @@ use std::fmt;
 use lowbit_gpu::{BlasMatrix, BlasProduct, BlasType, Gpu, In, Stream};
 
 use crate::kernel::elements::device::Operand;
-use crate::ops::linear::gpu::Tunings;
+use crate::kernel::tunings::Tunings;
 use crate::ops::tensor::gemm::Product;
 use crate::{DType, Result};
 
@@ -43,7 +43,7 @@ pub(super) fn case(gpu: &Gpu, product: &BlasProduct) -> String {
     let BlasProduct { types: [from, to], shape: [m, n, k], batches, matrices, bias } = *product;
     let [a, b, _] = matrices.map(|matrix| if matrix.transposed { 't' } else { 'n' });
     let (library, bias) = (gpu.blas().ok().flatten().unwrap_or_default(), if bias { " with bias" } else { "" });
-    format!("{}: {library} {from:?} to {to:?} {a}{b} {batches}x{m}x{n}x{k}{bias}", Tunings::card(gpu)).to_lowercase()
+    format!("{}: {library} {from:?} to {to:?} {a}{b} {batches}x{m}x{n}x{k}{bias}", Tunings::gpu_key(gpu)).to_lowercase()
 }
 
 /// A product that the library can take. It is column-major, so a row-major output is the transposed product.

@@ -11,7 +11,7 @@ use library::{Algorithm, Translation};
 use super::gemm::{Epilogue, Product, require_operands};
 use crate::error::require;
 use crate::kernel::elements::walk::{Walk, dims};
-use crate::ops::linear::gpu::Tunings;
+use crate::kernel::tunings::Tunings;
 use crate::stream::Queue;
 use crate::{Result, Stream, Unary, View, ViewMut};
 

@@ -1,6 +1,9 @@
 //! Choosing a tiling from the shape and the device's capabilities.
 
 mod candidates;
+mod tuned;
+
+pub(crate) use tuned::TunedTilings;
 
 use super::{Operand, Problem, Routing, Tiling};
 use crate::DType;

@@ -1,7 +1,5 @@
 //! The steps that make a product's input, which can share a launch with its rotation and rounding.
 
-#[cfg(feature = "diagnostics")]
-pub(crate) mod cases;
 mod cpu;
 pub(super) mod gpu;
 

@@ -1,7 +1,7 @@
 //! Every format on every instruction set, over seeded shapes.
 
+use super::reference;
 use crate::cpu::simd::Isa;
-use crate::ops::linear::cases::reference;
 use crate::testing::{Case, Needs, Trial};
 use crate::weight::cpu::PANEL;
 use crate::{Activations, Format, Linear, Result, Stream, TensorData, View, ViewMut, Weight};

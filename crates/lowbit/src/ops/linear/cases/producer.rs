@@ -1,5 +1,5 @@
-use crate::ops::linear::cases::Known;
-use crate::ops::linear::prologue::cases::Arrays;
+use super::Known;
+use super::prologue::Arrays;
 use crate::ops::norm::cases::reference as norm;
 use crate::testing::{Case, Fenced, Needs, Placement, Trial, bound, far, round_to};
 use crate::{Activations, DType, Format, Linear, MergedLinear, Producer, Result, RmsNorm, Tensor, ViewMut};
@@ -161,7 +161,7 @@ fn empty(trial: &mut Trial) -> Result<()> {
         product.run_after(stream, inputs.producer(unused.view_mut()), hidden.view_mut(), y.view_mut())?;
         let (hidden, y) = (trial.read(&hidden)?, trial.read(&y)?);
         trial.close(&hidden, &inputs.reference(DType::F32), 1e-5);
-        trial.close(&y, &crate::ops::linear::cases::reference(&hidden, &known.values, [m, n, k]), 5e-3);
+        trial.close(&y, &super::reference(&hidden, &known.values, [m, n, k]), 5e-3);
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rayon::prelude::*;
 
-use crate::ops::linear::cases::{Known, any_shape, dot, reference};
+use super::{Known, any_shape, dot, reference};
 use crate::ops::linear::gpu::Tiling;
 use crate::ops::quantize::mxfp4::cases::{self as mxfp4, E2M1, nearest_place};
 use crate::testing::{Case, Needs, Placement, Random, Trial, far, round_to, sweep};

@@ -1,3 +1,7 @@
+mod cpu;
+pub(crate) mod producer;
+pub(crate) mod prologue;
+
 use std::collections::BTreeSet;
 use std::fmt;
 
@@ -56,7 +60,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
         far("linear", far_offsets),
     ]);
-    cases.extend(super::cpu::cases::cases());
+    cases.extend(cpu::cases());
     cases
 }
 

@@ -1,0 +1,88 @@
+//! The tilings that `lowbit tune` saved.
+
+use std::collections::BTreeMap;
+use std::sync::{LazyLock, OnceLock};
+
+use lowbit_gpu::{Gpu, Param};
+
+use crate::Format;
+use crate::kernel::tunings::Tunings;
+use crate::ops::linear::gpu::{Problem, Tiling};
+use crate::ops::linear::operand::Operand;
+use crate::weight::gpu::Packed;
+
+pub(crate) struct TunedTilings(BTreeMap<String, Entry>);
+
+struct Entry {
+    name: String,
+    /// The candidate of that name, once a call has looked for it.
+    tiling: OnceLock<Option<Tiling>>,
+}
+
+impl TunedTilings {
+    pub fn of_process() -> &'static Self {
+        static TILINGS: LazyLock<TunedTilings> = LazyLock::new(|| TunedTilings::new(Tunings::of_process()));
+        &TILINGS
+    }
+
+    fn new(tunings: &Tunings) -> Self {
+        let entry = |name: &str| Entry { name: name.to_owned(), tiling: OnceLock::new() };
+        Self(tunings.iter().map(|(case, name)| (case.to_owned(), entry(name))).collect())
+    }
+
+    /// The largest M that shares a tuning with `m`.
+    pub fn tokens(m: usize) -> usize {
+        if m == 1 { 1 } else { m.next_power_of_two().clamp(8, 4096) }
+    }
+
+    /// Names all that the candidates and their times depend on.
+    pub fn case(gpu: &Gpu, format: Format, operand: Operand, [m, n, k]: [usize; 3]) -> String {
+        let (gpu, operand) = (Tunings::gpu_key(gpu), Param::from(operand));
+        format!("{gpu}: {format} {operand} {}x{n}x{k}", Self::tokens(m)).to_lowercase()
+    }
+
+    pub fn find(&self, gpu: &Gpu, weight: &Packed, problem: &Problem) -> Option<Tiling> {
+        if self.0.is_empty() {
+            return None;
+        }
+        let case = Self::case(gpu, weight.layout.format, problem.operand, [problem.m, weight.rows, weight.columns]);
+        let entry = self.0.get(&case)?;
+        *entry.tiling.get_or_init(|| {
+            let widest = Problem { m: Self::tokens(problem.m), ..*problem };
+            widest.candidates().into_iter().find(|tiling| tiling.to_string() == entry.name)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::weight::Placed;
+    use crate::{DType, Device, Weight};
+
+    #[test]
+    fn a_line_selects_among_the_candidates_of_its_own_case() {
+        let gpu = Gpu::survey("gfx1100").unwrap();
+        let stream = Device(Some(gpu.clone())).stream().unwrap();
+        let weight = Weight::quantize(&stream, &[0.0; 64 * 256], [64, 256], Format::Q4K).unwrap();
+        let Ok(Placed::Gpu(_, packed)) = weight.on(&stream, "test") else { panic!("not on the GPU") };
+        let problem = |m| Problem::new(&gpu, packed, m, Operand::Float(DType::F16));
+        let case = |format, m| TunedTilings::case(&gpu, format, Operand::Float(DType::F16), [m, 64, 256]);
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new").join("tunings.txt");
+        let find = |m| TunedTilings::new(&Tunings::read(&path)).find(&gpu, packed, &problem(m));
+
+        let winner = *problem(16).candidates().last().unwrap();
+        assert_eq!(find(16), None);
+        Tunings::keep(&path, &case(Format::Q4K, 16), &winner.to_string()).unwrap();
+        Tunings::keep(&path, &case(Format::Q4K, 64), "portable-m4096-t9x9-k9").unwrap();
+        Tunings::keep(&path, &case(Format::Q4_0, 8), &problem(8).choose().to_string()).unwrap();
+        assert_eq!([8, 9, 16, 17, 64].map(find), [None, Some(winner), Some(winner), None, None]);
+
+        let edited = fs::read_to_string(&path).unwrap().to_uppercase().replace('\n', "\r\n");
+        fs::write(&path, [b"\xEF\xBB\xBF", edited.as_bytes(), b"\xFF=\n= =\nrubbish"].concat()).unwrap();
+        assert_eq!(find(16), Some(winner));
+    }
+}
