@@ -40,10 +40,10 @@ DEV void keep(T& value) {
 DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
 
 // For kernels that run at once, on one card or two; AMD has none of these. If `observe` gives what was `publish`ed,
-// what preceded a `sync_cards` before the one is visible after a `sync_cards` that follows the other.
+// what preceded a `sync_gpus` before the one is visible after a `sync_gpus` that follows the other.
 DEV void publish(u64* word, u64 value) { ptx::st_volatile(word, value); }
 DEV u64 observe(const u64* word) { return ptx::ld_volatile(word); }
-DEV void sync_cards() { ptx::membar_sys(); }
+DEV void sync_gpus() { ptx::membar_sys(); }
 DEV u64 atomic_add(u64* word, u64 value) { return ptx::atom_add(word, value); }
 DEV u64 nanoseconds() { return ptx::globaltimer(); }
 

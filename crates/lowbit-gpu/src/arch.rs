@@ -13,9 +13,9 @@ pub struct Arch {
     /// The most shared memory that one block may have, in bytes.
     pub shared_per_block: usize,
     /// The shared memory of one multiprocessor or compute unit, in bytes. On RDNA a unit is a workgroup processor.
-    pub shared_per_unit: usize,
+    pub shared_per_sm: usize,
     /// The 32-bit vector registers of one unit.
-    pub registers_per_unit: usize,
+    pub registers_per_sm: usize,
     /// The bytes of the largest tile of weights of which a wave can multiply two at once without spilling.
     pub paired_tile_bytes: usize,
     /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
@@ -24,12 +24,16 @@ pub struct Arch {
     pub fp8: bool,
     /// Whether they multiply MXFP4 with its scales.
     pub mxfp4: bool,
-    /// Whether a kernel can start before the previous one has ended.
-    pub dependent_launch: bool,
-    /// Whether it has Hopper's bulk copies, clusters and `wgmma`.
-    pub hopper: bool,
+    /// Whether it has programmatic dependent launch (PDL): a kernel can start before the previous one has ended.
+    pub pdl: bool,
+    /// Whether kernels use its Tensor Memory Accelerator (TMA), with the barriers that count its bytes.
+    pub tma: bool,
+    /// Whether kernels use its thread block clusters, with their distributed shared memory.
+    pub clusters: bool,
+    /// Whether it has the warpgroup matrix instruction, `wgmma`. That implies `tma` and `clusters`.
+    pub wgmma: bool,
     /// The units of its best-known card.
-    pub(crate) typical_units: u32,
+    pub(crate) typical_sms: u32,
     pub(crate) family: Family,
     /// `ISA` in device code: the first target of the family that has the same primitives.
     pub(crate) isa: u32,
@@ -75,15 +79,25 @@ impl Arch {
         found.ok_or_else(|| Error::UnknownArch { name: name.to_owned() })
     }
 
+    /// Whether its kernels may hold instructions of ptx_sm90.cuh.
+    pub(crate) fn uses_sm90_instructions(&self) -> bool {
+        self.tma || self.clusters || self.wgmma
+    }
+
+    /// Whether the simulator has all its instructions.
+    pub fn can_be_simulated(&self) -> bool {
+        !self.uses_sm90_instructions()
+    }
+
     pub(crate) fn names() -> String {
         Self::ALL.iter().map(|arch| arch.name).collect::<Vec<_>>().join(", ")
     }
 
     /// The row for an NVIDIA card, made up from the card's own figures if the table has none.
-    pub(crate) fn of_nvidia_card(capability: u32, shared_per_unit: usize) -> Option<&'static Arch> {
+    pub(crate) fn of_nvidia_gpu(capability: u32, shared_per_sm: usize) -> Option<&'static Arch> {
         let name = format!("sm_{capability}");
         let listed = Self::ALL.iter().find(|arch| arch.name.trim_end_matches('a') == name);
-        let unlisted = || &*Box::leak(Box::new(Self::nvidia(name.leak(), capability, shared_per_unit, 0)));
+        let unlisted = || &*Box::leak(Box::new(Self::nvidia(name.leak(), capability, shared_per_sm, 0)));
         (capability >= OLDEST_NVIDIA).then(|| listed.unwrap_or_else(unlisted))
     }
 
@@ -94,7 +108,7 @@ impl Arch {
     }
 
     /// The row for an AMD card, which has the card's own target for a name.
-    pub(crate) fn of_amd_card(target: &str) -> Option<&'static Arch> {
+    pub(crate) fn of_amd_gpu(target: &str) -> Option<&'static Arch> {
         let like = Self::like_amd_target(target)?;
         Some(if like.name == target {
             like
@@ -103,25 +117,28 @@ impl Arch {
         })
     }
 
-    const fn nvidia(name: &'static str, capability: u32, shared_per_unit: usize, typical_units: u32) -> Self {
+    const fn nvidia(name: &'static str, capability: u32, shared_per_sm: usize, typical_sms: u32) -> Self {
         Self {
             name,
             wave: 32,
             shared_per_block: match capability {
                 ..70 => 48 * KIB,
-                70..80 => shared_per_unit,
+                70..80 => shared_per_sm,
                 // The driver keeps 1 KiB of each block's shared memory.
-                80.. => shared_per_unit.saturating_sub(KIB),
+                80.. => shared_per_sm.saturating_sub(KIB),
             },
-            shared_per_unit,
-            registers_per_unit: 64 * KIB,
+            shared_per_sm,
+            registers_per_sm: 64 * KIB,
             paired_tile_bytes: usize::MAX,
             matrix_cores: capability >= 75,
             fp8: capability >= 89,
             mxfp4: false,
-            dependent_launch: capability >= 90,
-            hopper: capability == 90,
-            typical_units,
+            pdl: capability >= 90,
+            // Blackwell has these two as well, but no kernel that uses them has been run there.
+            tma: capability == 90,
+            clusters: capability == 90,
+            wgmma: capability == 90,
+            typical_sms,
             family: Family::Nvidia,
             isa: match capability {
                 ..80 => capability,
@@ -131,14 +148,14 @@ impl Arch {
         }
     }
 
-    const fn cdna(name: &'static str, isa: u32, shared: usize, typical_units: u32) -> Self {
+    const fn cdna(name: &'static str, isa: u32, shared: usize, typical_sms: u32) -> Self {
         Self {
             name,
             wave: 64,
             shared_per_block: shared,
-            shared_per_unit: shared,
+            shared_per_sm: shared,
             // gfx908 has as many again, but only for the sums of matrix instructions.
-            registers_per_unit: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
+            registers_per_sm: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
             paired_tile_bytes: match isa {
                 // RDNA 3 wants its operands in both halves of a wave, which takes twice the registers.
                 0x1100 => 0,
@@ -148,18 +165,20 @@ impl Arch {
             matrix_cores: true,
             fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
             mxfp4: isa == 0x950,
-            dependent_launch: false,
-            hopper: false,
-            typical_units,
+            pdl: false,
+            tma: false,
+            clusters: false,
+            wgmma: false,
+            typical_sms,
             family: Family::Cdna,
             isa,
         }
     }
 
-    const fn rdna(name: &'static str, isa: u32, typical_units: u32) -> Self {
-        let cdna = Self::cdna(name, isa, 64 * KIB, typical_units);
-        let (matrix_cores, registers_per_unit) = (isa >= 0x1100, if isa >= 0x1100 { 192 * KIB } else { 128 * KIB });
-        Self { wave: 32, shared_per_unit: 128 * KIB, registers_per_unit, matrix_cores, family: Family::Rdna, ..cdna }
+    const fn rdna(name: &'static str, isa: u32, typical_sms: u32) -> Self {
+        let cdna = Self::cdna(name, isa, 64 * KIB, typical_sms);
+        let (matrix_cores, registers_per_sm) = (isa >= 0x1100, if isa >= 0x1100 { 192 * KIB } else { 128 * KIB });
+        Self { wave: 32, shared_per_sm: 128 * KIB, registers_per_sm, matrix_cores, family: Family::Rdna, ..cdna }
     }
 }
 
@@ -169,20 +188,20 @@ mod tests {
 
     #[test]
     fn nvidia_cards_map_to_rows() {
-        assert_eq!(Arch::of_nvidia_card(90, 0), Arch::named("SM_90A").ok());
-        assert_eq!(Arch::of_nvidia_card(52, 96 * KIB), None);
-        let newer = Arch::of_nvidia_card(121, 100 * KIB).unwrap();
-        assert_eq!((newer.name, newer.shared_per_block, newer.hopper), ("sm_121", 99 * KIB, false));
+        assert_eq!(Arch::of_nvidia_gpu(90, 0), Arch::named("SM_90A").ok());
+        assert_eq!(Arch::of_nvidia_gpu(52, 96 * KIB), None);
+        let newer = Arch::of_nvidia_gpu(121, 100 * KIB).unwrap();
+        assert_eq!((newer.name, newer.shared_per_block, newer.wgmma), ("sm_121", 99 * KIB, false));
     }
 
     #[test]
     fn amd_cards_map_to_rows() {
-        assert_eq!(Arch::of_amd_card("gfx90a"), Arch::named("gfx90a").ok());
+        assert_eq!(Arch::of_amd_gpu("gfx90a"), Arch::named("gfx90a").ok());
         for (target, isa) in [("gfx1036", 0x1030), ("gfx1103", 0x1100), ("gfx1150", 0x1100), ("gfx1200", 0x1200)] {
-            assert_eq!(Arch::of_amd_card(target).map(|arch| (arch.name, arch.isa)), Some((target, isa)));
+            assert_eq!(Arch::of_amd_gpu(target).map(|arch| (arch.name, arch.isa)), Some((target, isa)));
         }
         for target in ["gfx906", "gfx90c", "gfx1010", "gfx1250", "gfx11", "", "gfx110é"] {
-            assert_eq!(Arch::of_amd_card(target), None);
+            assert_eq!(Arch::of_amd_gpu(target), None);
         }
     }
 }

@@ -96,7 +96,7 @@ impl Gpu {
     ///
     /// It compiles nothing, its work does nothing, and its memory reads as zeros.
     pub fn survey(arch: &str) -> Result<Self> {
-        Arch::named(arch).and_then(|arch| Self::survey_with(arch, arch.typical_units))
+        Arch::named(arch).and_then(|arch| Self::survey_with(arch, arch.typical_sms))
     }
 
     pub(crate) fn survey_with(arch: &'static Arch, units: u32) -> Result<Self> {
@@ -166,7 +166,7 @@ impl Gpu {
     }
 
     /// The number of multiprocessors or compute units.
-    pub fn units(&self) -> u32 {
+    pub fn sm_count(&self) -> u32 {
         self.device.description.units
     }
 
@@ -215,10 +215,10 @@ impl Gpu {
         self.device.kernels.compilations()
     }
 
-    /// Describes a matrix for bulk copies, which only [`Arch::hopper`] devices have.
+    /// Describes a matrix for TMA copies, on a device that has [`Arch::tma`].
     pub fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
         spec.check()?;
-        let map = self.arch().hopper.then(|| self.device.backend.tensor_map(spec)).flatten();
+        let map = self.arch().tma.then(|| self.device.backend.tensor_map(spec)).flatten();
         map.unwrap_or_else(|| Err(Error::Unsupported { device: self.to_string(), what: "tensor maps".into() }))
     }
 }

@@ -28,7 +28,7 @@ pub use arch::Arch;
 pub use args::{ArgsDecl, In, KernelArgs, Out};
 #[doc(hidden)]
 pub use args::{Field, FieldDecl, FieldType};
-pub use blas::{BlasMatrix, BlasProduct, BlasType};
+pub use blas::{BlasGemm, BlasMatrix, BlasType};
 pub use collective::{Group, GroupId, Summand};
 pub use compile::{Compiled, Target, cache_folder, compile, compile_with_hiprtc};
 pub use error::{Error, Result};

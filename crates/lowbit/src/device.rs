@@ -89,7 +89,7 @@ impl Device {
             None => crate::cpu::description(),
             Some(gpu) => {
                 let release = gpu.release().map(|release| format!(", {release}")).unwrap_or_default();
-                format!("{}, {}, {} compute units{release}", gpu.name(), gpu.arch().name, gpu.units())
+                format!("{}, {}, {} compute units{release}", gpu.name(), gpu.arch().name, gpu.sm_count())
             }
         }
     }

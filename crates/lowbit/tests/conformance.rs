@@ -50,7 +50,9 @@ fn main() -> lowbit::Result<ExitCode> {
 fn devices() -> lowbit::Result<Vec<Device>> {
     let list = std::env::var("LOWBIT_TEST_DEVICE").unwrap_or_else(|_| "cpu,sim:sm_80,sim:gfx942".to_owned());
     let named = |name: &str| match name {
-        "sim" => Arch::ALL.iter().filter(|arch| !arch.hopper).map(|arch| Device::simulator(arch.name)).collect(),
+        "sim" => {
+            Arch::ALL.iter().filter(|arch| arch.can_be_simulated()).map(|arch| Device::simulator(arch.name)).collect()
+        }
         _ => vec![name.parse()],
     };
     list.split(',').flat_map(named).collect()

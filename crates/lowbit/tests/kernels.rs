@@ -20,13 +20,13 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 const MAIN_TARGETS: [&str; 2] = ["sm_80", "sm_90a"];
 /// The templates that multiply, and which of their parameters is the type that they multiply in.
 const MULTIPLYING: [(&str, usize); 7] = [
-    ("Portable", 1),
-    ("Skinny", 1),
+    ("GemmPortable", 1),
+    ("GemmSplitK", 1),
     ("MergedPortable", 4),
     ("PairedPortable", 2),
     ("FlashAttention", 0),
     ("ChunkedPass", 0),
-    ("TiledProduct", 0),
+    ("TiledGemm", 0),
 ];
 
 #[derive(Clone, Copy)]
@@ -119,7 +119,7 @@ impl Job {
 
     fn multiplies_in(&self) -> Option<String> {
         let (_, index) = MULTIPLYING.iter().find(|(name, _)| *name == self.instance.template.name)?;
-        if self.instance.params.iter().any(|param| param.to_string() == "ScalarSums") {
+        if self.instance.params.iter().any(|param| param.to_string() == "ScalarAccumulators") {
             return None;
         }
         Some(self.instance.params[*index].to_string().replace("Exact<", "").replace("Coarse<", "").replace('>', ""))
@@ -139,7 +139,7 @@ impl Job {
         if self.instruction().is_some() {
             tags.push(format!("{template} with AMD's instructions"));
         }
-        if template == "Portable" || template == "FlashAttention" && !hiprtc {
+        if template == "GemmPortable" || template == "FlashAttention" && !hiprtc {
             tags.push(format!("{template} for {}", self.target.name()));
         }
         tags.extend(self.instruction().filter(|_| !hiprtc).map(|name| format!("{name} for {}", arch.name)));

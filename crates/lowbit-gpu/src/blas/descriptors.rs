@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::sys::{EPILOGUE_BIAS, Library, Object, PREF_MAX_WORKSPACE_BYTES, Proposal, RESULT_TAIL, call};
-use super::{BlasProduct, BlasType};
+use super::{BlasGemm, BlasType};
 use crate::Result;
 
 /// What NVIDIA advises from Hopper on.
@@ -28,8 +28,8 @@ macro_rules! set {
 }
 
 impl Descriptors {
-    pub fn new(library: &'static Library, product: &BlasProduct, bias_address: u64) -> Result<Self> {
-        let BlasProduct { types: [input, output], shape: [m, n, k], batches, matrices, bias } = *product;
+    pub fn new(library: &'static Library, product: &BlasGemm, bias_address: u64) -> Result<Self> {
+        let BlasGemm { types: [input, output], shape: [m, n, k], batches, matrices, bias } = *product;
         let mut all = Self { library, operation: 0, layouts: [0; 3], preference: 0 };
         let (dialect, wide) = (library.dialect, input == BlasType::F64);
         let scalars = if wide { BlasType::F64 } else { BlasType::F32 };

@@ -38,7 +38,7 @@ pub struct BlasMatrix {
 
 /// `out = a b + bias`, with sums in f32 or f64. The bias is a column, of the output's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlasProduct {
+pub struct BlasGemm {
     /// Of a and b, and of the output.
     pub types: [BlasType; 2],
     /// The output's rows and columns, and the depth.
@@ -51,7 +51,7 @@ pub struct BlasProduct {
     pub bias: bool,
 }
 
-impl BlasProduct {
+impl BlasGemm {
     /// What every address must be a multiple of.
     pub const ALIGNMENT: u64 = 16;
 }
@@ -60,7 +60,7 @@ impl BlasProduct {
 pub(crate) struct Session {
     library: &'static Library,
     handle: Object,
-    proposals: FxHashMap<BlasProduct, Vec<Proposal>>,
+    proposals: FxHashMap<BlasGemm, Vec<Proposal>>,
 }
 
 impl Gpu {
@@ -78,7 +78,7 @@ impl Stream {
     /// # Safety
     /// This stream gave the addresses of a, b, the bias and the output for this call, and the product's elements lie
     /// inside their buffers. No size is zero, and the output overlaps nothing.
-    pub unsafe fn blas(&self, product: &BlasProduct, rank: usize, [a, b, bias]: [In; 3], out: Out) -> Result<bool> {
+    pub unsafe fn blas(&self, product: &BlasGemm, rank: usize, [a, b, bias]: [In; 3], out: Out) -> Result<bool> {
         self.take_refusal()?;
         let (Some(library), Some(stream)) = (search::library(self.gpu())?, self.handle()) else { return Ok(false) };
         let (mut session, mut chosen) = (self.blas.borrow_mut(), None);
@@ -123,13 +123,13 @@ impl Session {
         Ok(Self { library, handle, proposals: FxHashMap::default() })
     }
 
-    fn proposals(&mut self, product: &BlasProduct) -> Result<&[Proposal]> {
+    fn proposals(&mut self, product: &BlasGemm) -> Result<&[Proposal]> {
         if !self.proposals.contains_key(product) {
             if self.proposals.len() == REMEMBERED {
                 self.proposals.clear();
             }
             // The library takes the alignment of every later bias from this one's address.
-            let proposals = Descriptors::new(self.library, product, BlasProduct::ALIGNMENT)?.proposals(self.handle)?;
+            let proposals = Descriptors::new(self.library, product, BlasGemm::ALIGNMENT)?.proposals(self.handle)?;
             self.proposals.insert(*product, proposals);
         }
         Ok(&self.proposals[product])

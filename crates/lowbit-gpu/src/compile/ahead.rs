@@ -25,14 +25,14 @@ impl Target {
         if let Some(arch) = name.strip_prefix("sim:") {
             return Ok(Self { arch: Arch::named(arch)?, toolchain: Toolchain::Simulator });
         }
-        let sibling = |error| Arch::named(&format!("{name}a")).ok().or(Arch::of_amd_card(&name)).ok_or(error);
+        let sibling = |error| Arch::named(&format!("{name}a")).ok().or(Arch::of_amd_gpu(&name)).ok_or(error);
         let arch = Arch::named(&name).or_else(sibling)?;
-        Ok(Self { arch, toolchain: Toolchain::without_card(arch) })
+        Ok(Self { arch, toolchain: Toolchain::without_gpu(arch) })
     }
 
     /// Like [`Gpu::survey`]. Kernels are chosen by the number of compute units too.
     pub fn survey(self, units: Option<u32>) -> Result<Gpu> {
-        let typical = if self.toolchain == Toolchain::Simulator { sim::UNITS } else { self.arch.typical_units };
+        let typical = if self.toolchain == Toolchain::Simulator { sim::UNITS } else { self.arch.typical_sms };
         Gpu::survey_with(self.arch, units.unwrap_or(typical).max(1))
     }
 

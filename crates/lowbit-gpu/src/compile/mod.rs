@@ -25,7 +25,7 @@ use crate::{Arch, Error, Param, Result, Template};
 
 /// Compiles a kernel for a card, which need not be present. NVIDIA's targets need NVRTC, and AMD's need clang.
 pub fn compile(arch: &Arch, template: &'static Template, params: &[Param]) -> Result<Compiled> {
-    Ok(Toolchain::without_card(arch).kernel(arch, template, params)?.0)
+    Ok(Toolchain::without_gpu(arch).kernel(arch, template, params)?.0)
 }
 
 /// Compiles a kernel as the HIP driver would, with ROCm's own compiler.
@@ -120,7 +120,7 @@ pub(crate) enum Toolchain {
 }
 
 impl Toolchain {
-    fn without_card(arch: &Arch) -> Self {
+    fn without_gpu(arch: &Arch) -> Self {
         match arch.family {
             Family::Nvidia => Self::Nvrtc,
             Family::Cdna | Family::Rdna => Self::ClangAmd,
@@ -147,7 +147,7 @@ impl Toolchain {
         if needed > limit {
             return Err(Error::SharedMemory { kernel, arch: arch.name, needed, limit });
         }
-        if shape.cluster > 1 && !arch.hopper {
+        if shape.cluster > 1 && !arch.clusters {
             return Err(Error::Unsupported { device: arch.name.into(), what: format!("the clusters of {kernel}") });
         }
         Ok((Compiled { output, shape }, origin))

@@ -18,7 +18,9 @@ const SIM_INTERFACE: Source = device!("sim/interface.h");
 /// The source of `instance`, a type made from `template`.
 pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, instance: &str) -> String {
     let primitives: &[Source] = match (arch.family, toolchain == Toolchain::Simulator) {
-        (Family::Nvidia, false) if arch.hopper => &[device!("ptx.cuh"), device!("ptx_sm90.cuh"), device!("nvidia.cuh")],
+        (Family::Nvidia, false) if arch.uses_sm90_instructions() => {
+            &[device!("ptx.cuh"), device!("ptx_sm90.cuh"), device!("nvidia.cuh")]
+        }
         (Family::Nvidia, false) => &[device!("ptx.cuh"), device!("nvidia.cuh")],
         (Family::Nvidia, true) => &[SIM_INTERFACE, device!("sim/ptx.cuh"), device!("nvidia.cuh")],
         (Family::Cdna | Family::Rdna, false) => &[device!("amd.cuh")],

@@ -11,7 +11,7 @@ pub const TESTS: Tests<Arch> =
     tests![the_primitives_compile_cleanly, figures_are_reported, messages_name_the_file_and_line];
 
 fn figures_are_reported(arch: &Arch) {
-    let cluster = if arch.hopper { 2 } else { 1 };
+    let cluster = if arch.clusters { 2 } else { 1 };
     let small = compile(arch, &REVERSE, &[4096.into(), cluster.into()]).unwrap();
     assert!(small.binary().starts_with(b"\x7fELF"));
     assert_eq!((small.threads(), small.shared_bytes(), small.cluster()), (128, 4096, cluster));

@@ -21,7 +21,7 @@ pub const TESTS: Tests<Gpu> = tests![
     bad_launches_are_refused,
     other_devices_objects_are_refused,
     a_kernel_may_fill_shared_memory,
-    clusters_and_tensor_maps_need_hopper,
+    clusters_and_tensor_maps_need_their_abilities,
     a_fault_is_returned_once,
     events_order_streams,
     a_dropped_buffer_outlasts_its_work,
@@ -174,16 +174,17 @@ fn a_kernel_may_fill_shared_memory(gpu: &Gpu) {
     assert!(matches!(reverse(gpu, limit + 4, 1), Err(Error::SharedMemory { needed, .. }) if needed == limit + 4));
 }
 
-fn clusters_and_tensor_maps_need_hopper(gpu: &Gpu) {
+fn clusters_and_tensor_maps_need_their_abilities(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
     let matrix = stream.alloc(4096).unwrap();
     let (address, swizzle) = (stream.input(&matrix, 0).address(), Swizzle::Bytes128);
     let spec =
         TensorMapSpec { address, element_bytes: 2, dims: &[128, 16], stride_bytes: &[256], tile: [64, 8], swizzle };
-    for result in [reverse(gpu, 512, 2), gpu.tensor_map(&spec).map(drop)] {
+    let arch = gpu.arch();
+    for (result, is_able) in [(reverse(gpu, 512, 2), arch.clusters), (gpu.tensor_map(&spec).map(drop), arch.tma)] {
         match result {
-            Err(Error::Unsupported { .. }) => assert!(!gpu.arch().hopper),
-            result => assert_eq!((result, gpu.arch().hopper), (Ok(()), true)),
+            Err(Error::Unsupported { .. }) => assert!(!is_able),
+            result => assert_eq!((result, is_able), (Ok(()), true)),
         }
     }
 }

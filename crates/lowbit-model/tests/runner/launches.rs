@@ -43,7 +43,8 @@ fn a_dense_layer_decodes_in_nine_launches_and_a_rotated_one_in_eleven() {
     // The values of q3_k_m are finer than its queries and keys.
     let mixed = with_one_format_changed(&convert(dir.path(), "q3_k_m").0, "blk.1.ffn_up.weight", Format::Q5K);
     let (stored, rotated) = (LoadOptions::default(), LoadOptions::default().recipe("paro4".parse().unwrap()));
-    for (path, options, most, kernel) in [(&*mixed, stored, 9, "PairedPortable"), (dir.path(), rotated, 11, "Stage")] {
+    for (path, options, most, kernel) in [(&*mixed, stored, 9, "PairedPortable"), (dir.path(), rotated, 11, "Prologue")]
+    {
         let mut checkpoint = Checkpoint::open(path).unwrap();
         let two_layers = step(&checkpoint, options);
         checkpoint.keep_layers(1).unwrap();

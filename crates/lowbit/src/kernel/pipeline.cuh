@@ -1,6 +1,6 @@
 // Slots in Hopper's shared memory that are filled and read in turn.
 template <int SLOTS>
-struct Ring {
+struct Pipeline {
   // A thread's place in the ring.
   struct Cursor {
     u32 slot = 0, lap = 0;

@@ -37,7 +37,7 @@ impl Tunings {
 
     /// How the name of a case begins. Saved files have this spelling.
     pub fn gpu_key(gpu: &Gpu) -> String {
-        format!("{}, {}, {} units", gpu.name(), gpu.arch().name, gpu.units())
+        format!("{}, {}, {} units", gpu.name(), gpu.arch().name, gpu.sm_count())
     }
 
     /// Each case with its choice.

@@ -36,8 +36,8 @@ pub enum Outcome {
 pub(crate) enum Needs {
     /// A GPU, real or simulated.
     Gpu,
-    /// Hopper's instructions.
-    Hopper,
+    /// `wgmma`, and with it TMA and clusters.
+    Wgmma,
     /// The vendor's BLAS library.
     Blas,
     /// The speed of real hardware.
@@ -81,7 +81,7 @@ impl Case {
         let is_simulated = device.kind() == crate::DeviceKind::Simulator;
         self.needs.iter().find_map(|needs| match (needs, &device.0) {
             (Needs::Gpu, None) => Some("needs a GPU"),
-            (Needs::Hopper, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().hopper) => Some("needs a Hopper GPU"),
+            (Needs::Wgmma, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().wgmma) => Some("needs a Hopper GPU"),
             (Needs::Blas, gpu) if gpu.as_ref().is_none_or(|gpu| gpu.blas() == Ok(None)) => {
                 Some("needs the vendor's BLAS")
             }

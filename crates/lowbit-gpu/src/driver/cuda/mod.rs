@@ -22,7 +22,7 @@ const PORTABLE_CLUSTER: u32 = 8;
 
 struct Cuda {
     context: Context,
-    dependent_launch: bool,
+    pdl: bool,
     /// Whether shared memory is cut from the L1 cache, as it is from Volta on.
     shares_cache: bool,
     units: u32,
@@ -59,18 +59,18 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
 
     let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
         + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    let shared_per_unit = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as usize;
-    let arch = Arch::of_nvidia_card(capability, shared_per_unit).ok_or_else(|| Error::Unsupported {
+    let shared_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as usize;
+    let arch = Arch::of_nvidia_gpu(capability, shared_per_sm).ok_or_else(|| Error::Unsupported {
         device: format!("{name} (sm_{capability})"),
         what: "lowbit's kernels, which need sm_60 or newer".into(),
     })?;
     let units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     let version = version()?;
     let release = Some(format!("CUDA {}.{}", version / 1000, version % 1000 / 10));
-    let dependent_launch = arch.dependent_launch && version >= DEPENDENT_LAUNCH_VERSION;
-    let over_half = shared_per_unit as u32 / 2 - attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)? + 1;
+    let pdl = arch.pdl && version >= DEPENDENT_LAUNCH_VERSION;
+    let over_half = shared_per_sm as u32 / 2 - attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)? + 1;
     let (context, shares_cache) = (Context::retain(device)?, capability >= 70);
-    let cuda = Cuda { context, dependent_launch, shares_cache, units, over_half };
+    let cuda = Cuda { context, pdl, shares_cache, units, over_half };
     Ok((Box::new(cuda), Description { name, release, arch, units, toolchain: Some(Toolchain::Nvrtc), guard_bytes: 0 }))
 }
 

@@ -61,7 +61,7 @@ impl Stream {
     /// none. Asking for over half a unit prevents that. Where each unit holds a spread block there is no need, and the
     /// smaller block can start beside it.
     fn shared_bytes(&self, shape: Shape, blocks: u32) -> u32 {
-        let spreads = shape.spreads && self.cuda.dependent_launch && blocks <= self.cuda.units;
+        let spreads = shape.spreads && self.cuda.pdl && blocks <= self.cuda.units;
         let was_covered = self.is_covered.swap(spreads && blocks == self.cuda.units, Ordering::Relaxed);
         if spreads && !was_covered { shape.shared_bytes.max(self.cuda.over_half) } else { shape.shared_bytes }
     }
@@ -81,7 +81,7 @@ impl Stream {
 
         let mut attributes = [cluster, dependent];
         let first = if shape.cluster > 1 { 0 } else { 1 };
-        let end = if self.cuda.dependent_launch && overlap == Overlap::Yes { 2 } else { 1 };
+        let end = if self.cuda.pdl && overlap == Overlap::Yes { 2 } else { 1 };
         let attributes = &mut attributes[first..end];
         let config = sys::CUlaunchConfig {
             gridDimX: blocks,

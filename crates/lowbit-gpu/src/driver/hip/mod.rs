@@ -66,7 +66,7 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
     }
     let (properties, target) = describe(api, ordinal)?;
     let (name, units) = (properties.text(sys::NAME_AT), properties.int(sys::UNITS_AT) as u32);
-    let arch = Arch::of_amd_card(&target).ok_or_else(|| Error::Unsupported {
+    let arch = Arch::of_amd_gpu(&target).ok_or_else(|| Error::Unsupported {
         device: format!("{name} ({target})"),
         what: "lowbit's kernels, which need CDNA, or RDNA 2, 3 or 4".into(),
     })?;

@@ -32,7 +32,7 @@ struct Sim {
 
 pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description)> {
     let unsupported = |what: &str| Err(Error::Unsupported { device: "the simulator".into(), what: what.into() });
-    if arch.hopper {
+    if !arch.can_be_simulated() {
         return unsupported("Hopper's own instructions; sim:sm_80 runs the portable kernels");
     }
     if !host_is_supported() {

@@ -81,7 +81,7 @@ impl Link {
         let (own, other) = (mailbox(first, room)?, mailbox(second, room)?);
         let card = own.gpu();
         if card == other.gpu() && card.driver() == Driver::Cuda {
-            let most = card.units() as usize / (2 * MAX_WAITING_BLOCKS);
+            let most = card.sm_count() as usize / (2 * MAX_WAITING_BLOCKS);
             require!(
                 tokens <= most,
                 Shape,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::cpu;
 use super::operand::Operand;
-use super::prologue::{self, Stage};
+use super::prologue::{self, Prologue};
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
@@ -68,7 +68,7 @@ impl Encoded {
         words.require_on(stream, OP, "the encoding")?;
         require!(x.shape() == shape, Shape, OP, "x is {:?}, but the encoding is {shape:?}", x.shape());
         let (x, words) = (x.rows(OP)?, words.rows(OP)?);
-        let stage = (self.activations == Activations::Mxfp4).then(|| Stage::rounding(self.activations));
+        let stage = (self.activations == Activations::Mxfp4).then(|| Prologue::rounding(self.activations));
         match (&stream.queue, stage) {
             _ if x.layout.count() == 0 => Ok(()),
             (Queue::Cpu(cpu), Some(stage)) => stage.write_rows(cpu, x, words),

@@ -15,7 +15,7 @@ use std::slice;
 
 use arrayvec::ArrayVec;
 pub use input::{Encoded, Input};
-use prologue::Stage;
+use prologue::Prologue;
 
 use crate::error::require;
 use crate::stream::Queue;
@@ -79,7 +79,7 @@ pub(crate) struct Operands<'a> {
 struct Part<'a> {
     linear: &'a Linear<'a>,
     placed: Placed<'a>,
-    stage: Stage<'a>,
+    stage: Prologue<'a>,
     first: usize,
     /// Whether the part before is its gate, and has the same columns.
     times_gate: bool,
@@ -193,7 +193,7 @@ impl<'a> MergedLinear<'a> {
                     bias.shape()
                 );
             }
-            let stage = Stage::new(stream, OP, x, weight.format(), (linear.activations, linear.rotation))?;
+            let stage = Prologue::new(stream, OP, x, weight.format(), (linear.activations, linear.rotation))?;
             let first = if times_gate { 0 } else { n };
             parts.extend((rows > 0).then_some(Part { linear, placed, stage, first, times_gate }));
             n = first + rows;

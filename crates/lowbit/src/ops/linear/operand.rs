@@ -24,7 +24,7 @@ pub(crate) enum Operand {
 impl Operand {
     pub fn choose(arch: &Arch, format: Format, x: DType, activations: Activations, exact: bool) -> Self {
         // ParoQuant's grids meet its codes as they are. Hopper's fast loops take 16 bits, so there they meet the values.
-        let takes_codes = matches!(format, Format::Int4 | Format::Int5 | Format::Mxfp4) && !arch.hopper;
+        let takes_codes = matches!(format, Format::Int4 | Format::Int5 | Format::Mxfp4) && !arch.wgmma;
         let x = match activations {
             Activations::Auto | Activations::Native => x,
             Activations::Int8 => return Self::Int8,
@@ -47,7 +47,7 @@ impl Operand {
 
     /// What takes its place for `m` tokens and a weight that [fits](crate::weight::gpu::Packed::fits_e4m3).
     pub fn for_tokens(self, arch: &Arch, format: Format, activations: Activations, m: usize) -> Self {
-        let suits = arch.hopper
+        let suits = arch.wgmma
             && (format, activations, self) == (Format::Int4, Activations::Fp8Token, Self::Float(DType::Bf16));
         if suits && m > 128 { Self::TokenFp8 } else { self }
     }

@@ -30,8 +30,8 @@ const fn limit(name: &'static str) -> Template {
 }
 static READ: Template = limit("Read");
 static MULTIPLY: Template = limit("Multiply");
-static HOPPER_MULTIPLY: Template =
-    Template { name: "HopperMultiply", sources: &[source!("wgmma_limit.cu")], args: LimitArgs::DECL };
+static WGMMA_MULTIPLY: Template =
+    Template { name: "WgmmaMultiply", sources: &[source!("wgmma_limit.cu")], args: LimitArgs::DECL };
 
 impl Limits {
     /// Takes about a second.
@@ -60,11 +60,11 @@ impl Limits {
             })?;
             Ok::<_, crate::Error>((time, f64::from(blocks * kernel.threads() / gpu.arch().wave)))
         };
-        let bandwidth = bytes as f64 / seconds(&READ, 16 * gpu.units(), bytes / 16)?.0;
+        let bandwidth = bytes as f64 / seconds(&READ, 16 * gpu.sm_count(), bytes / 16)?.0;
         // Each round, a wave of either kernel multiplies 16 rows by 64 tokens by 64 columns.
         let rounds = 2000;
         let (time, waves) =
-            seconds(if gpu.arch().hopper { &HOPPER_MULTIPLY } else { &MULTIPLY }, 2 * gpu.units(), rounds)?;
+            seconds(if gpu.arch().wgmma { &WGMMA_MULTIPLY } else { &MULTIPLY }, 2 * gpu.sm_count(), rounds)?;
         Ok(Self { bandwidth, rate: waves * (rounds * 2 * 16 * 64 * 64) as f64 / time })
     }
 

@@ -1,5 +1,5 @@
 // `Multiply` of limits.cu with wgmma, which alone reaches Hopper's full rate.
-struct HopperMultiply {
+struct WgmmaMultiply {
   static constexpr int THREADS = 256;
   struct Shared {
     alignas(1024) Vec<u32, 4> b[64 * 8];

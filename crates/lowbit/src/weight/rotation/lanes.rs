@@ -18,7 +18,7 @@ use crate::RotationData;
 const LANES: usize = 32;
 const SLOTS: usize = 2 * LANES;
 
-/// The flags in a lane's word, above a byte for the source lane of each shuffle. `Turns` in turn.cuh reads them.
+/// The flags in a lane's word, above a byte for the source lane of each shuffle. `Rotation` in turn.cuh reads them.
 const SENDS_SWAPPED: u32 = 1 << 16;
 const RECEIVES_SWAPPED: u32 = 1 << 17;
 

@@ -28,7 +28,7 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
-/// Turns `[tokens, heads, d]`, with a factor for each pair that turns.
+/// Rotates `[tokens, heads, d]`, with a factor for each pair that turns.
 fn turned(x: &[f64], d: usize, positions: &[u32], pairing: Pairing, factors: &[f32]) -> Vec<f64> {
     let (mut y, pairs) = (x.to_vec(), factors.len());
     for (start, pair) in (0..x.len()).step_by(d.max(1)).flat_map(|start| (0..pairs).map(move |pair| (start, pair))) {

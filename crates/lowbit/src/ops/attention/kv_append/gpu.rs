@@ -20,7 +20,7 @@ kernel_args! {
         epsilon: f32,
     }
 
-    struct HeadsArgs {
+    struct KvAppendArgs {
         parts: [PartArgs; 3],
         position: Bounded,
         slot: Bounded,
@@ -39,11 +39,14 @@ kernel_args! {
     }
 }
 
-static HEADS: Template =
-    Template { name: "Heads", sources: &[STRIDED, CACHE, POSITION, source!("kv_append.cu")], args: HeadsArgs::DECL };
+static KV_APPEND: Template = Template {
+    name: "KvAppend",
+    sources: &[STRIDED, CACHE, POSITION, source!("kv_append.cu")],
+    args: KvAppendArgs::DECL,
+};
 
 /// Blocks that keep a unit's memory pipeline full.
-const BLOCKS_A_UNIT: usize = 8;
+const BLOCKS_PER_SM: usize = 8;
 
 fn part_args(stream: &Stream, part: &Part) -> PartArgs {
     PartArgs {
@@ -60,15 +63,15 @@ fn part_args(stream: &Stream, part: &Part) -> PartArgs {
 
 pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
     let (gpu, heads, d) = (stream.gpu(), pass.heads(), pass.d);
-    let kernel = gpu.kernel(&HEADS, &[MAX_PAIRS.into(), MAX_ENCODED.into()])?;
+    let kernel = gpu.kernel(&KV_APPEND, &[MAX_PAIRS.into(), MAX_ENCODED.into()])?;
     // Few tokens get a wave for each head. Many get one block each, and work out their angles once.
-    let wanted = (BLOCKS_A_UNIT * gpu.units() as usize).div_ceil(pass.tokens);
+    let wanted = (BLOCKS_PER_SM * gpu.sm_count() as usize).div_ceil(pass.tokens);
     let heads_a_block = heads.div_ceil(wanted).next_multiple_of((kernel.threads() / gpu.arch().wave) as usize);
 
     let rope = pass.rope.filter(|rope| rope.pairs(d) > 0);
     let [first, second] = [0, 1].map(|pair| rope.map_or(1.0, |rope| rope.frequency(d, pair)));
     let slots = pass.slots.unwrap_or(pass.position);
-    let args = HeadsArgs {
+    let args = KvAppendArgs {
         // The kernel never counts past the last part, so any will do for those that are missing.
         parts: std::array::from_fn(|i| part_args(stream, pass.parts.get(i).unwrap_or(&pass.parts[0]))),
         position: pass.position.bounded(stream, pass.position_limit(), Fault::Position),

@@ -27,14 +27,14 @@ DEV double power(double base, u32 exponent) {
 }
 
 template <int MAX_PAIRS, int MAX_ENCODED>
-struct Heads {
+struct KvAppend {
   static constexpr int THREADS = 256, MIN_BLOCKS = 4;
   struct Shared {
     Angle angles[MAX_PAIRS];
     f32 staged[THREADS / WAVE][MAX_ENCODED];
   };
 
-  static DEV void move_head(const HeadsArgs& args, const Shared& shared, const PartArgs& part, const Row& x,
+  static DEV void move_head(const KvAppendArgs& args, const Shared& shared, const PartArgs& part, const Row& x,
                             const Row& out) {
     const Row weight(part.weight);
     f32 scale = 1;
@@ -56,7 +56,7 @@ struct Heads {
     for (u32 i = 2 * pairs + lane_index(); i < args.d; i += WAVE) out.set(i, normalised(i));
   }
 
-  static DEV void run(const HeadsArgs& args, Shared& shared) {
+  static DEV void run(const KvAppendArgs& args, Shared& shared) {
     const u32 blocks_a_token = ceil_div(args.heads, args.heads_a_block), token = block_index() / blocks_a_token;
     u64 position, slot;
     if (!read_position(args.position, token, token * args.position_step, position)) return;

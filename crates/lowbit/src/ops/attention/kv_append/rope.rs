@@ -49,7 +49,7 @@ impl<'a> Rope<'a> {
         Self { pairing, ..self }
     }
 
-    /// Turns only the first R channels of a head. R is even and at most 1024.
+    /// Rotates only the first R channels of a head. R is even and at most 1024.
     pub fn rotary_dim(self, channels: usize) -> Self {
         Self { rotary_dim: Some(channels), ..self }
     }
@@ -59,7 +59,7 @@ impl<'a> Rope<'a> {
         Self { factors: Some(factors.into()), ..self }
     }
 
-    /// Turns `x`, which is `[tokens, heads, d]` of f32, f16 or bf16.
+    /// Rotates `x`, which is `[tokens, heads, d]` of f32, f16 or bf16.
     ///
     /// `position` is the first token's, or a tensor of shape `[tokens]` with each token's. Positions are below 2³².
     pub fn run_in_place<'b>(

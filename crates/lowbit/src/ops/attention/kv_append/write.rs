@@ -30,7 +30,7 @@ impl<'a> CacheWrite<'a> {
         Self { slots: Some(slots.into()), ..self }
     }
 
-    /// Turns keys and queries by their positions, after any norm.
+    /// Rotates keys and queries by their positions, after any norm.
     pub fn rope(self, rope: Rope<'a>) -> Self {
         Self { rope: Some(rope), ..self }
     }

@@ -33,7 +33,7 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("linear/{format}/exact"), move |trial| exact(trial, format)));
     }
     for tiling in Tiling::samples() {
-        let needs = if tiling.is_hopper() { Needs::Hopper } else { Needs::Gpu };
+        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         cases.push(Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
     }
     cases.extend([
@@ -56,7 +56,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/nan-stays-in-its-row", nan_stays_in_its_row),
         Case::new("linear/edge/scratch-under-a-graph", scratch_under_a_graph).needs(Needs::Gpu),
         Case::new("linear/edge/dependent-calls", dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
-        Case::new("linear/edge/busy-rings", busy_rings).needs(Needs::Hopper),
+        Case::new("linear/edge/busy-rings", busy_rings).needs(Needs::Wgmma),
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
         far("linear", far_offsets),
     ]);
@@ -244,7 +244,7 @@ fn skinny(trial: &mut Trial) -> Result<()> {
     known.check(trial, Call { bias: Some(DType::F32), ..Call::new(1, BF16) })?;
     known.check(
         trial,
-        Call { tiling: Some(Tiling::Skinny { slices: 5 }), placements: [Placement::Odd; 2], ..Call::new(64, BF16) },
+        Call { tiling: Some(Tiling::SplitK { slices: 5 }), placements: [Placement::Odd; 2], ..Call::new(64, BF16) },
     )
 }
 
@@ -256,7 +256,7 @@ fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> 
     let (gate, up) = (gate?, up?);
     let weight = Weight::load_gated(stream, gate, up)?;
     let linear = Linear::new(&weight).activations(Activations::Native);
-    for (m, tiling) in tokens.iter().map(|&m| (m, None)).chain([(3, Some(Tiling::Skinny { slices: 2 }))]) {
+    for (m, tiling) in tokens.iter().map(|&m| (m, None)).chain([(3, Some(Tiling::SplitK { slices: 2 }))]) {
         let (linear, placement) = (Linear { tiling, ..linear }, trial.random.pick(&Placement::ALL));
         trial.context(format!("M = {m}, {placement:?}"));
         let (values, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
@@ -505,7 +505,7 @@ fn busy_rings(trial: &mut Trial) -> Result<()> {
     let (m, n, k) = (256, 1536, 1024);
     let weight = Known::gaussian(trial, Format::F32, n, k, 0.03)?.weight;
     let (_, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
-    let tiling = Some(Tiling::Prefill { tokens: 128, warpgroups: 3, cluster: 1 });
+    let tiling = Some(Tiling::GemmWgmma { tokens: 128, warpgroups: 3, cluster: 1 });
     let mut y = Tensor::zeros(trial.stream, DType::F32, [m, n])?;
     let mut first = None;
     for _ in 0..200 {

@@ -28,19 +28,18 @@ pub(crate) fn cases() -> Vec<Case> {
     for kind in [Native, Int8, Fp8, Fp8Token, Int8Group, Mxfp4] {
         cases.push(Case::new(format!("rotated/{kind}/large"), move |trial| large(trial, kind)).needs(Needs::Hardware));
     }
-    for tiling in Tiling::samples().into_iter().filter(|tiling| matches!(tiling, Tiling::Decode { .. })) {
-        cases
-            .push(Case::new(format!("merged/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(Needs::Hopper));
+    for tiling in Tiling::samples().into_iter().filter(|tiling| matches!(tiling, Tiling::GemvTma { .. })) {
+        cases.push(Case::new(format!("merged/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(Needs::Wgmma));
     }
     for tiling in Tiling::samples() {
-        let needs = if tiling.is_hopper() { Needs::Hopper } else { Needs::Gpu };
+        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         let case = Case::new(format!("merged/gated/tiling/{tiling}"), move |trial| gated_tiled(trial, tiling));
         cases.push(case.needs(needs));
     }
     for (tokens, cluster) in [(128, 1), (128, 3), (192, 1), (192, 2), (256, 1)] {
-        let tiling = Tiling::Prefill { tokens, warpgroups: 2, cluster };
+        let tiling = Tiling::GemmWgmma { tokens, warpgroups: 2, cluster };
         cases.push(
-            Case::new(format!("rounded/tiling/{tiling}"), move |trial| fp8_tiled(trial, tiling)).needs(Needs::Hopper),
+            Case::new(format!("rounded/tiling/{tiling}"), move |trial| fp8_tiled(trial, tiling)).needs(Needs::Wgmma),
         );
     }
     cases.extend([

@@ -3,7 +3,7 @@
 // The unit is a chunk of 64 columns, which is CHUNK_BYTES of a token's row. A kind prepares a chunk of weights, loads
 // a chunk of Matrix::COLUMNS tokens, and multiplies the two; the main loops share each side among many of the other.
 
-using Sums = f32[Matrix::SUMS];
+using Accumulator = f32[Matrix::SUMS];
 
 // The columns of a chunk, which is a whole tile where the instruction takes whole blocks.
 template <class F>
@@ -37,7 +37,7 @@ struct Arithmetic {
   static DEV void load(Tokens& x, Lines lines, int token) {
     UNROLL for (int j = 0; j < 2; j++) Matrix::load_b(x.spans[j], lines[token + Matrix::load_column()] + 64 * j);
   }
-  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
     UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(sums, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
   }
 };
@@ -69,11 +69,11 @@ struct Arithmetic<F, Exact<T>> {
     }
   }
   static DEV void load(Tokens& x, Lines lines, int token) { Rounded::load(x, lines, token); }
-  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
     Matrix::A ones;
     UNROLL for (Quad& quad : ones) quad = {pack2<T>(1, 1), pack2<T>(1, 1)};
     UNROLL for (int first = 0; first < 4; first += STEPS) {
-      Sums dots = {}, totals = {};
+      Accumulator dots = {}, totals = {};
       UNROLL for (int s = first; s < first + STEPS; s++) {
         Matrix::multiply<T>(dots, w.codes[s / 2][s % 2], x.spans[s / 2][s % 2]);
         if (F::HAS_OFFSET) Matrix::multiply<T>(totals, ones, x.spans[s / 2][s % 2]);
@@ -113,7 +113,7 @@ struct Arithmetic<F, i8> {
     Matrix::load_b(x.codes, lines[token + Matrix::load_column()]);
     UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.chunks[i] = (const Int8Chunk*)lines[token + Matrix::sum_column(i)];
   }
-  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
     UNROLL for (int j = 0; j < 2; j++) {
       UNROLL for (int g = 0; g < GROUPS; g++) {
         // The instruction is 32 deep, so a group of 16 is multiplied with the other half cleared.
@@ -140,8 +140,9 @@ struct Arithmetic<F, i8> {
   }
 };
 
-// i8 or e4m3, as `Stage` writes them, with one scale for a whole chunk. If the weight has one too, the chunk's sums are
-// scaled once. The zero point meets only the sum of the activations. For e4m3 no code is further than 16 from CENTRE.
+// i8 or e4m3, as `Prologue` writes them, with one scale for a whole chunk. If the weight has one too, the chunk's sums
+// are scaled once. The zero point meets only the sum of the activations. For e4m3 no code is further than 16 from
+// CENTRE.
 template <class T>
 struct Coarse;
 template <class F, class T>
@@ -168,10 +169,10 @@ struct Arithmetic<F, Coarse<T>> : Arithmetic<F, i8> {
   }
 
   template <class M = Matrix>
-  static DEV void multiply(Sums& sums, const typename Fine::Weights& w, const typename Fine::Tokens& x) {
+  static DEV void multiply(Accumulator& sums, const typename Fine::Weights& w, const typename Fine::Tokens& x) {
     UNROLL for (int first = 0; first < 2; first += SPANS) {
       i32 integers[Matrix::SUMS] = {};
-      Sums floats = {};
+      Accumulator floats = {};
       UNROLL for (int j = first; j < first + SPANS; j++) {
         if constexpr (SAME<T, i8>) M::multiply_i8(integers, w.codes[j], x.codes[j]);
         if constexpr (SAME<T, e4m3>) M::multiply_fp8(floats, w.codes[j], x.codes[j]);
@@ -205,8 +206,8 @@ struct Arithmetic<F, f32> {
   static DEV void load(Tokens& x, Lines lines, int token) {
     UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.pairs[i] = (const Vec<f32, 2>*)lines[token + Matrix::sum_column(i)];
   }
-  static DEV void multiply(Sums& sums, const Weights& w, const Tokens& x) {
-    Sums chunk = {};
+  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
+    Accumulator chunk = {};
     UNROLL for (int column = 0; column < 64; column++) {
       u32 own[PARTS];
       f32 weights[PARTS];
@@ -225,7 +226,7 @@ struct Arithmetic<F, f32> {
 // Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`. Groups of
 // tokens past the last are left out if it pays to be SPARING.
 template <bool SPARING = false, class Math, int TILES, int GROUPS>
-DEV void accumulate(Sums (&sums)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
+DEV void accumulate(Accumulator (&sums)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
   UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
     if (chunk > first && chunk - first >= lines.chunks) break;
     typename Math::Weights weights[TILES];

@@ -46,15 +46,15 @@ struct Writer {
   }
 };
 
-// Sums over PARTS ranges of K, for UNITS matrix instructions. They are added in order, so every run gives the same
-// bits.
+// Accumulator over PARTS ranges of K, for UNITS matrix instructions. They are added in order, so every run gives the
+// same bits.
 template <int PARTS, int UNITS>
 struct Partials {
   using Part = Vec<f32, Matrix::SUMS>;
   Part parts[PARTS][UNITS][WAVE];
 
   DEV Part& at(int part, int unit) { return parts[part][unit][lane_index()]; }
-  DEV void put(int part, int unit, const Sums& sums) {
+  DEV void put(int part, int unit, const Accumulator& sums) {
     Part values;
     UNROLL for (int i = 0; i < Matrix::SUMS; i++) values[i] = sums[i];
     at(part, unit) = values;

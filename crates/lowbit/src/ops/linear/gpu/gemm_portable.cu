@@ -5,7 +5,7 @@
 // With few tokens there are too few rows to fill the chip, so K_SPLIT sets of waves take turns along K.
 
 template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
-struct Portable {
+struct GemmPortable {
   using Math = Arithmetic<F, X>;
   using Job = Jobs<TOKENS, ROW_WAVES * TILES>;
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = WAVES * WAVE;
@@ -68,7 +68,7 @@ struct Portable {
     if (!Job::ROUTED) await_previous_kernel();
     if (rounds) fetch_activations(0);
 
-    Sums sums[TILES][GROUPS] = {};
+    Accumulator sums[TILES][GROUPS] = {};
     for (u32 round = 0; round < rounds; round++) {
       Math tiles[TILES];
       UNROLL for (int s = 0; s < SLICES; s++) {

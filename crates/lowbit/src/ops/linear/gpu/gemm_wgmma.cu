@@ -11,8 +11,8 @@
 enum class Exit { DIRECT, STAGED };
 
 template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int WARPGROUPS, int CLUSTER_,
-          Exit EXIT, int W_SLOTS, int X_SLOTS>
-struct HopperPrefill {
+          Exit EXIT, int W_STAGES, int X_STAGES>
+struct GemmWgmma {
   // A small tile leaves registers over. A short kernel between two products can then start beside the first and end
   // beside the second, whose weights load meanwhile.
   static constexpr bool LEAN = TOKENS * WARPGROUPS <= 128 && WARPGROUPS == 2;
@@ -26,28 +26,28 @@ struct HopperPrefill {
   // The output is staged in boxes of a warpgroup's 64 rows by 32 or 64 tokens.
   static constexpr int BOX_TOKENS = TOKENS % 64 ? 32 : 64, BOXES = TOKENS > 64 ? 2 : 1;
   using Math = Core<F, X>;
-  using Tokens = TokenFeed<TOKENS, X_SLOTS>;
+  using Tokens = TokenFeed<TOKENS, X_STAGES>;
   using Job = Jobs<TOKENS, TILES>;
   using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
 
   struct Shared {
     union {
       struct {
-        typename Tokens::Slot x[X_SLOTS];
+        typename Tokens::Slot x[X_STAGES];
         alignas(1024) u8 boxes[WARPGROUPS][BOXES][EXIT == Exit::STAGED ? BOX_TOKENS : 1][128];
-        alignas(16) u8 weights[W_SLOTS][TILES][F::BYTES];
+        alignas(16) u8 weights[W_STAGES][TILES][F::BYTES];
       } tiles;
       typename Gather::Parts parts;
     };
     Codebook<F> codebook;
     Gather gather;
-    Ring<W_SLOTS> weight_ring;
-    Ring<X_SLOTS> x_ring;
+    Pipeline<W_STAGES> weight_pipeline;
+    Pipeline<X_STAGES> x_pipeline;
   };
 
   struct Cursors {
-    typename Ring<W_SLOTS>::Cursor w;
-    typename Ring<X_SLOTS>::Cursor x;
+    typename Pipeline<W_STAGES>::Cursor w;
+    typename Pipeline<X_STAGES>::Cursor x;
   };
 
   template <class Body>
@@ -60,8 +60,8 @@ struct HopperPrefill {
     const Share<CLUSTER> share(args);
 
     start_next_kernel();
-    if (thread_index() == 0) shared.weight_ring.init(TILES * WAVE);
-    if (thread_index() == WAVE) shared.x_ring.init(WARPGROUPS);
+    if (thread_index() == 0) shared.weight_pipeline.init(TILES * WAVE);
+    if (thread_index() == WAVE) shared.x_pipeline.init(WARPGROUPS);
     if (thread_index() == 2 * WAVE) shared.gather.init();
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
@@ -85,19 +85,19 @@ struct HopperPrefill {
 
   // One warp's part of a job.
   static DEV void work(const LinearArgs& args, Shared& shared, Share<CLUSTER> share, Cursors& at, Job job, int wave) {
-    Sums sums[GROUPS] = {};
+    Accumulator sums[GROUPS] = {};
     const u32 tile = uniform(min<u32>(wave, job.tiles - 1));  // or it would be worked out again for each step
-    const TileFeed<F, W_SLOTS, TILES> tiles{shared.weight_ring, at.w, shared.tiles.weights, shared.codebook.entries(),
-                                            tile};
+    const TileFeed<F, W_STAGES, TILES> tiles{shared.weight_pipeline, at.w, shared.tiles.weights,
+                                             shared.codebook.entries(), tile};
     const auto multiply = [&](auto& first_sums) {
-      Math::multiply(first_sums, args, Tokens{shared.x_ring, at.x, shared.tiles.x}, tiles, share.steps, job.token);
+      Math::multiply(first_sums, args, Tokens{shared.x_pipeline, at.x, shared.tiles.x}, tiles, share.steps, job.token);
     };
     // Wider jobs have no registers for a third loop.
     constexpr int NARROW = Job::ROUTED ? GROUPS / 2 : GROUPS, MIDDLE = Job::ROUTED && TOKENS == 64 ? 6 : GROUPS;
     if (NARROW < GROUPS && uniform(job.tokens) <= 8 * NARROW) {
-      multiply((Sums(&)[NARROW])sums);
+      multiply((Accumulator(&)[NARROW])sums);
     } else if (MIDDLE < GROUPS && uniform(job.tokens) <= 8 * MIDDLE) {
-      multiply((Sums(&)[MIDDLE])sums);
+      multiply((Accumulator(&)[MIDDLE])sums);
     } else {
       multiply(sums);
     }
@@ -116,23 +116,23 @@ struct HopperPrefill {
   }
 
   static DEV void feed_weights(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
-    typename Ring<W_SLOTS>::Cursor w;
+    typename Pipeline<W_STAGES>::Cursor w;
     for_each_job(args, [&](Job job) {
-      stream_tiles<F, TOKENS <= 64>(args, shared.weight_ring, w, shared.tiles.weights, share, job.tile, job.tiles);
+      stream_tiles<F, TOKENS <= 64>(args, shared.weight_pipeline, w, shared.tiles.weights, share, job.tile, job.tiles);
     });
   }
 
   static DEV void feed_activations(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
-    typename Ring<X_SLOTS>::Cursor x;
+    typename Pipeline<X_STAGES>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
-    const Tokens tokens{shared.x_ring, x, shared.tiles.x};
+    const Tokens tokens{shared.x_pipeline, x, shared.tiles.x};
     const Run chunks = {share.first * Math::CHUNKS, share.steps * Math::CHUNKS};
     for_each_job(args, [&](Job job) { tokens.copy(args, job.token, chunks); });
   }
 
   // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
-  static DEV void store_staged(Sums (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared,
-                               Job job, int wave) {
+  static DEV void store_staged(Accumulator (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args,
+                               Shared& shared, Job job, int wave) {
     const int lane = lane_index(), warpgroup = wave / 4;
     const bool leader = thread_index() % 128 == 0;
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {

@@ -53,9 +53,9 @@ struct OneToken {
   DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
 
   // Each lane adds up its own two spans. Only so many `chunks` of the tile hold any of the weight's columns.
-  DEV void accumulate(Sums& sums, const Spans& x, int chunks) const {
+  DEV void accumulate(Accumulator& sums, const Spans& x, int chunks) const {
     const auto twice = [](u32 code, int s) { return (code << (LIFT + s * F::ODD_SHIFT)) * 0x10001; };
-    Sums dots[2] = {}, centres = {};
+    Accumulator dots[2] = {}, centres = {};
     UNROLL for (int span = 0; span < 8; span++) {
       if (span == 4 && chunks <= 2) break;
       Matrix::A codes, a;
@@ -84,7 +84,7 @@ struct OneToken {
   }
 
   // Makes them the usual sums of the first token.
-  static DEV void finish(Sums& sums, f32 gain) {
+  static DEV void finish(Accumulator& sums, f32 gain) {
     constexpr f32 UNIT = 1 << (BIAS + FRACTION_BITS - 1 - TOP - LIFT);
     UNROLL for (int p = 0; p < 2; p++) sums[2 * p] = wave_sum<4>(sums[2 * p]) * (UNIT * gain);
   }

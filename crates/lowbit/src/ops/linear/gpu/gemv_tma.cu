@@ -8,8 +8,8 @@
 // Activations that it encodes itself must fit in their ring all at once. The warps that multiply then bring them.
 
 template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT,
-          int CLUSTER_, int W_SLOTS, int X_SLOTS, int COPIES>
-struct HopperDecode {
+          int CLUSTER_, int W_STAGES, int X_STAGES, int COPIES>
+struct GemvTma {
   using As = typename Encoded<X>::As;
   using Math = decltype(arithmetic_for_few<F, As, TOKENS>());
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = (WAVES + 2) * WAVE, MIN_BLOCKS = 2, CLUSTER = CLUSTER_;
@@ -19,7 +19,7 @@ struct HopperDecode {
   // The tensor copy fetches a little too much of each token, which puts neighbouring tokens in different banks.
   static constexpr int STEP_BYTES = CHUNKS * Math::CHUNK_BYTES;
   static constexpr int LINE = STEP_BYTES + (IN_16_BITS && F::CODEBOOK_BYTES > 0 ? 64 : 16);
-  static_assert(W_SLOTS % K_SPLIT == 0 && X_SLOTS % K_SPLIT == 0, "a wait on a parity needs one set of waves a slot");
+  static_assert(W_STAGES % K_SPLIT == 0 && X_STAGES % K_SPLIT == 0, "a wait on a parity needs one set of waves a slot");
   // Where registers are short, the loop tests each chunk for the end of K. That keeps the assembler from starting them
   // all at once, and spilling.
   static constexpr bool CROWDED = !IN_16_BITS || ONE_TOKEN || (GROUPS > 1 && F::BYTES > 3 * 1024);
@@ -31,13 +31,13 @@ struct HopperDecode {
   };
   union Shared {
     struct {
-      Activations x[X_SLOTS];
-      alignas(16) u8 weights[W_SLOTS][ROW_WAVES * TILES][F::BYTES];
+      Activations x[X_STAGES];
+      alignas(16) u8 weights[W_STAGES][ROW_WAVES * TILES][F::BYTES];
       typename Gather::Parts parts;
       Codebook<F, COPIES> codebook;
       Gather gather;
-      Ring<W_SLOTS> weight_ring;
-      Ring<X_SLOTS> x_ring;
+      Pipeline<W_STAGES> weight_pipeline;
+      Pipeline<X_STAGES> x_pipeline;
     };
     // With room for a third block, a multiprocessor could be given two of the same product.
     u8 over_a_third[76 * 1024];
@@ -73,8 +73,8 @@ struct HopperDecode {
     const Share<CLUSTER> share(args);
 
     start_next_kernel();
-    if (thread_index() == 0) shared.weight_ring.init(ROW_WAVES * WAVE);
-    if (thread_index() == WAVE) shared.x_ring.init(ROW_WAVES * WAVE);
+    if (thread_index() == 0) shared.weight_pipeline.init(ROW_WAVES * WAVE);
+    if (thread_index() == WAVE) shared.x_pipeline.init(ROW_WAVES * WAVE);
     if (thread_index() == 2 * WAVE) shared.gather.init();
     if (thread_index() == WAVE && !ENCODES) ptx::prefetch_tensormap(args.x_map);
     shared.codebook.template fill<THREADS>(args.codebook);
@@ -85,23 +85,23 @@ struct HopperDecode {
     if (Job::ROUTED && job.tokens == 0) return;
     if (CLUSTER > 1) ptx::barrier_cluster_arrive();
 
-    Sums sums[TILES][GROUPS] = {};
+    Accumulator sums[TILES][GROUPS] = {};
     const u32 own_tile = wave % ROW_WAVES * TILES, turn = wave / ROW_WAVES;
-    typename Ring<W_SLOTS>::Cursor w;
-    typename Ring<X_SLOTS>::Cursor x;
+    typename Pipeline<W_STAGES>::Cursor w;
+    typename Pipeline<X_STAGES>::Cursor x;
     if (wave < WAVES) {
       if constexpr (ENCODES) encode(args, shared, share);
       w.slot = x.slot = turn;
       for (u32 step = turn; step < share.steps; step += K_SPLIT, w.advance(K_SPLIT), x.advance(K_SPLIT)) {
         Tile<F> loaded[TILES];
-        shared.weight_ring.await(w);
+        shared.weight_pipeline.await(w);
         // A wave with no tile of its own repeats the last, so that it reads nothing unwritten.
         UNROLL for (int t = 0; t < TILES; t++) loaded[t].load(shared.weights[w.slot][min(own_tile + t, job.tiles - 1)],
                                                               shared.codebook.entries());
-        shared.weight_ring.release_loaded(w.slot);
+        shared.weight_pipeline.release_loaded(w.slot);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
-        if (!ENCODES) shared.x_ring.await(x);
+        if (!ENCODES) shared.x_pipeline.await(x);
         Lines lines{shared.x[x.slot].lines[0], LINE, TOKENS == 1 ? 0 : (int)job.tokens - 1};
         if (CROWDED) lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (share.first + step) * CHUNKS;
         if constexpr (ONE_TOKEN) {
@@ -110,16 +110,16 @@ struct HopperDecode {
         } else {
           accumulate(sums, math, 0, CHUNKS, lines);
         }
-        if (!ENCODES) shared.x_ring.release_loaded(x.slot);
+        if (!ENCODES) shared.x_pipeline.release_loaded(x.slot);
       }
       if constexpr (ONE_TOKEN) {
         UNROLL for (int t = 0; t < TILES; t++) Math::finish(sums[t][0], args.gain);
       }
     } else if (wave == WAVES && lane_index() == 0) {
-      stream_tiles<F, true>(args, shared.weight_ring, w, shared.weights, share, job.tile, job.tiles);
+      stream_tiles<F, true>(args, shared.weight_pipeline, w, shared.weights, share, job.tile, job.tiles);
     } else if (!ENCODES && lane_index() == 0) {
       for (u32 step = share.first; step < share.first + share.steps; step++, x.advance()) {
-        u64* barrier = shared.x_ring.claim(x, job.tokens * LINE);
+        u64* barrier = shared.x_pipeline.claim(x, job.tokens * LINE);
         await_previous_kernel();  // before the loop, it would hold up the arithmetic for the first copy
         ptx::cp_async_bulk_tensor_load(shared.x + x.slot, args.x_map, step * (STEP_BYTES / 8), job.token, barrier);
       }
@@ -143,7 +143,7 @@ struct HopperDecode {
   // Frees the shared memory for another loop. The whole block calls it, after a barrier that follows `run`.
   static DEV void retire(Shared& shared) {
     if (thread_index() == 0) {
-      shared.weight_ring.retire(), shared.x_ring.retire();
+      shared.weight_pipeline.retire(), shared.x_pipeline.retire();
       ptx::mbarrier_inval(&shared.gather.arrived);
     }
     ptx::fence_proxy_async();

@@ -29,8 +29,8 @@ macro_rules! decode {
         )
     };
 }
-static MERGED: [Template; 2] = [portable!("MergedPortable"), decode!("MergedDecode")];
-static PAIRED: [Template; 2] = [portable!("PairedPortable"), decode!("PairedDecode")];
+static MERGED: [Template; 2] = [portable!("MergedPortable"), decode!("MergedGemv")];
+static PAIRED: [Template; 2] = [portable!("PairedPortable"), decode!("PairedGemv")];
 
 /// A problem whose tilings suit all the parts: it has all their outputs, and the largest of their tiles.
 fn whole(parts: impl IntoIterator<Item = Problem>) -> Problem {
@@ -60,7 +60,7 @@ pub(super) fn choose(parts: &[Problem]) -> Tiling {
 /// Each part's jobs. The decode loop wants the same number for every unit, and the spare ones go to the most loaded.
 fn deal(calls: &[Call], tiling: Tiling) -> Vec<usize> {
     let problems = Vec::from_iter(calls.iter().map(|call| call.problem));
-    let Tiling::Decode { tiles, row_waves, cluster, .. } = tiling else {
+    let Tiling::GemvTma { tiles, row_waves, cluster, .. } = tiling else {
         return problems.iter().map(|part| part.blocks(tiling)).collect();
     };
     let mut jobs = Vec::from_iter(problems.iter().map(|part| part.row_tiles.div_ceil(tiles * row_waves)));
@@ -87,7 +87,7 @@ pub(super) unsafe fn launch(stream: &Stream, calls: &[Call], y: DType, tiling: T
         *part = LinearArgs { x_map: call.x.map_for(gpu, &call.problem, tiling)?, ..call.args };
     }
     let format = |index: usize| whole.decoder(calls[index.min(calls.len() - 1)].weight);
-    let cluster = if let Tiling::Decode { cluster, .. } = tiling { Some(cluster) } else { None };
+    let cluster = if let Tiling::GemvTma { cluster, .. } = tiling { Some(cluster) } else { None };
     let ([portable, decode], formats, blocks) = if whole.times_gate {
         (&PAIRED, vec![format(0), format(1)], whole.blocks(tiling))
     } else {
@@ -112,7 +112,7 @@ mod tests {
 
     #[test]
     fn queries_keys_and_values_of_two_formats_are_one_launch() {
-        for (arch, kernel) in [("sm_90a", "MergedDecode"), ("sm_75", "MergedPortable"), ("gfx942", "MergedPortable")] {
+        for (arch, kernel) in [("sm_90a", "MergedGemv"), ("sm_75", "MergedPortable"), ("gfx942", "MergedPortable")] {
             let gpu = Gpu::survey(arch).unwrap();
             let stream = Device(Some(gpu.clone())).stream().unwrap();
             // SAFETY: a survey runs no kernel.

@@ -83,17 +83,17 @@ macro_rules! main_loop {
     }};
 }
 use main_loop;
-static PORTABLE: Template = main_loop!("Portable", LinearArgs, "gemm_portable.cu");
-static HOPPER_DECODE: Template = main_loop!(
-    "HopperDecode",
+static GEMM_PORTABLE: Template = main_loop!("GemmPortable", LinearArgs, "gemm_portable.cu");
+static GEMV_TMA: Template = main_loop!(
+    "GemvTma",
     LinearArgs,
     "../../../kernel/pipeline.cuh",
     "tma_pipeline.cuh",
     "gemv_arithmetic.cuh",
     "gemv_tma.cu"
 );
-static HOPPER_PREFILL: Template = main_loop!(
-    "HopperPrefill",
+static GEMM_WGMMA: Template = main_loop!(
+    "GemmWgmma",
     LinearArgs,
     "../../../kernel/pipeline.cuh",
     "tma_pipeline.cuh",
@@ -197,12 +197,12 @@ fn run_alike(
     );
     // The other loops fill the chip with each part alone.
     let shared = (parts.len() > 1).then(|| parts[0].linear.tiling.unwrap_or_else(|| merged::choose(&problems)));
-    let shared = shared.filter(|tiling| matches!(tiling, Tiling::Portable { .. } | Tiling::Decode { .. }));
+    let shared = shared.filter(|tiling| matches!(tiling, Tiling::GemmPortable { .. } | Tiling::GemvTma { .. }));
     let tilings = Each::from_iter(parts.iter().zip(&problems).map(|(part, problem)| {
         let tuned = || TunedTilings::of_process().find(gpu, packed(part), problem);
         match shared.or(part.linear.tiling).or_else(tuned).unwrap_or_else(|| problem.choose()) {
             // Its second launch knows no gate.
-            Tiling::Skinny { .. } if part.times_gate => split_k::SLICE,
+            Tiling::SplitK { .. } if part.times_gate => split_k::SLICE,
             tiling => tiling,
         }
     }));
@@ -248,7 +248,7 @@ fn run_alike(
         // SAFETY: as above, and the scratch was sized for any slices.
         unsafe {
             match tiling {
-                Tiling::Skinny { slices } => split_k::launch(stream, call, &y, slices),
+                Tiling::SplitK { slices } => split_k::launch(stream, call, &y, slices),
                 _ => launch(stream, call.weight, &call.problem, tiling, &call.x, &y, call.args),
             }
         }
@@ -281,10 +281,10 @@ pub(crate) unsafe fn launch(
     params.extend(problem.numbers(tiling));
     args.x_map = x.map_for(gpu, problem, tiling)?;
     let template = match tiling {
-        Tiling::Portable { .. } => &PORTABLE,
-        Tiling::Skinny { .. } => unreachable!("it has a launch of its own, and experts never take it"),
-        Tiling::Decode { .. } => &HOPPER_DECODE,
-        Tiling::Prefill { tokens, warpgroups, cluster } => {
+        Tiling::GemmPortable { .. } => &GEMM_PORTABLE,
+        Tiling::SplitK { .. } => unreachable!("it has a launch of its own, and experts never take it"),
+        Tiling::GemvTma { .. } => &GEMV_TMA,
+        Tiling::GemmWgmma { tokens, warpgroups, cluster } => {
             let can_stage = is_plain && cluster == 1 && y.dtype().size() == 2;
             let staged = Rows::of(&y.view(), args.y.into()).filter(|_| can_stage);
             if let Some(y) = &staged {
@@ -292,7 +292,7 @@ pub(crate) unsafe fn launch(
             }
             params.push(if staged.is_some() { "Exit::STAGED" } else { "Exit::DIRECT" }.into());
             params.extend(problem.prefill_slots(tokens, warpgroups, staged.is_some()).map(Param::from));
-            &HOPPER_PREFILL
+            &GEMM_WGMMA
         }
     };
     let kernel = gpu.kernel(template, &params)?;
@@ -305,12 +305,12 @@ impl Rows {
     /// How a main loop of this tiling copies them, if it does so by tensor copies.
     pub fn map_for(&self, gpu: &Gpu, problem: &Problem, tiling: Tiling) -> Result<TensorMap> {
         match tiling {
-            Tiling::Portable { .. } | Tiling::Skinny { .. } => Ok(TensorMap::NULL),
+            Tiling::GemmPortable { .. } | Tiling::SplitK { .. } => Ok(TensorMap::NULL),
             // Filling a row with zeros takes a tensor copy longer than reading it would.
-            Tiling::Decode { tokens, .. } => {
+            Tiling::GemvTma { tokens, .. } => {
                 self.tensor_map(gpu, 8, [problem.decode_line() / 8, tokens.min(problem.m)], Swizzle::None)
             }
-            Tiling::Prefill { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
+            Tiling::GemmWgmma { tokens, .. } => self.tensor_map(gpu, 2, [64, tokens], Swizzle::Bytes128),
         }
     }
 }

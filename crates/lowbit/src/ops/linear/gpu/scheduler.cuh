@@ -74,8 +74,8 @@ struct TimesGate : Unrouted<TOKENS, TILES> {
 };
 
 // A gated tile is 8 rows of gate over the same 8 of up. This leaves its outputs in the first 8; the wave takes part.
-DEV void apply_gates(Sums& sums) {
-  Sums ups;
+DEV void apply_gates(Accumulator& sums) {
+  Accumulator ups;
   UNROLL for (int i = 0; i < Matrix::SUMS; i++) ups[i] = Matrix::sum_below(sums, i);
   UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = times_sigmoid(sums[i], sums[i]) * ups[i];
 }
@@ -94,7 +94,7 @@ struct Gated : Unrouted<TOKENS, TILES> {
 
     template <class Values>
     DEV void store(const LinearArgs& args, const Values& values, u32 first) const {
-      Sums sums;
+      Accumulator sums;
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = values[i] * args.inverse_gain;
       apply_gates(sums);
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
@@ -173,7 +173,7 @@ struct Routed {
     template <class Values>
     DEV void store(const LinearArgs& args, const Values& values, u32 first) const {
       if (first >= tokens) return;
-      Sums sums;
+      Accumulator sums;
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] = values[i] * args.inverse_gain;
       if (args.gated) apply_gates(sums);
       UNROLL for (int i = 0; i < Matrix::SUMS; i++) {

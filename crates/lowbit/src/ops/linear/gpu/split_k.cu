@@ -2,8 +2,8 @@
 // sums go to scratch memory. A second launch adds them in order.
 
 template <class F, class X, int... TILING>
-struct Skinny : Portable<F, X, f32, Part, TILING...> {
-  using Loop = Portable<F, X, f32, Part, TILING...>;
+struct GemmSplitK : GemmPortable<F, X, f32, Part, TILING...> {
+  using Loop = GemmPortable<F, X, f32, Part, TILING...>;
 
   static DEV void run(const LinearArgs& args, typename Loop::Shared& shared) {
     const u32 slice = job_of_block() / args.jobs, first = (u64)slice * args.steps / args.slices;
@@ -19,7 +19,7 @@ struct Skinny : Portable<F, X, f32, Part, TILING...> {
 
 // A thread takes one output.
 template <class Y>
-struct AddSlices {
+struct ReduceSplitK {
   static constexpr int THREADS = 128;
   struct Shared {};
 

@@ -6,8 +6,8 @@ use super::heuristics::PORTABLE;
 use super::{Call, LinearArgs, Problem, Tiling, main_loop};
 use crate::{Result, ViewMut};
 
-static SKINNY: Template = main_loop!("Skinny", LinearArgs, "gemm_portable.cu", "split_k.cu");
-static ADD_SLICES: Template = main_loop!("AddSlices", LinearArgs, "gemm_portable.cu", "split_k.cu");
+static GEMM_SPLIT_K: Template = main_loop!("GemmSplitK", LinearArgs, "gemm_portable.cu", "split_k.cu");
+static REDUCE_SPLIT_K: Template = main_loop!("ReduceSplitK", LinearArgs, "gemm_portable.cu", "split_k.cu");
 
 /// The tiling of each slice.
 pub(super) const SLICE: Tiling = PORTABLE[0];
@@ -23,12 +23,12 @@ impl Problem {
         let (is_dense, rounds) = (self.chunks == 1, self.steps / ROUND);
         let slices = (self.units / self.blocks(SLICE).max(1)).min(rounds);
         let is_skinny = is_dense && self.routing.is_none() && self.m <= MOST_TOKENS && rounds >= LEAST_ROUNDS;
-        (is_skinny && slices >= 2).then_some(Tiling::Skinny { slices })
+        (is_skinny && slices >= 2).then_some(Tiling::SplitK { slices })
     }
 
     /// The scratch memory that a tiling needs for its slices' sums.
     pub(super) fn partial_bytes(&self, tiling: Tiling) -> usize {
-        let Tiling::Skinny { slices } = tiling else { return 0 };
+        let Tiling::SplitK { slices } = tiling else { return 0 };
         slices * self.m * self.row_tiles * 16 * size_of::<f32>()
     }
 }
@@ -39,7 +39,8 @@ pub(super) unsafe fn launch(stream: &Stream, call: Call, y: &ViewMut, slices: us
     let (gpu, Call { weight, problem, args, .. }) = (stream.gpu(), call);
     let (jobs, params) =
         (problem.blocks(SLICE), [&[problem.decoder(weight), problem.arithmetic()], &problem.numbers(SLICE)[..]]);
-    let (product, sum) = (gpu.kernel(&SKINNY, &params.concat())?, gpu.kernel(&ADD_SLICES, &[y.dtype().into()])?);
+    let (product, sum) =
+        (gpu.kernel(&GEMM_SPLIT_K, &params.concat())?, gpu.kernel(&REDUCE_SPLIT_K, &[y.dtype().into()])?);
     let args = LinearArgs { jobs: jobs as u32, slices: slices as u32, ..args };
     // SAFETY: each slice reads its part of what the whole product would, and writes `m` by `n` sums. The second kernel
     // reads those and the bias, and writes `y` within its shape.

@@ -12,17 +12,17 @@ use crate::weight::gpu::Packed;
 /// A main loop with its template arguments. The kernels' opening comments explain them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Tiling {
-    Portable {
+    GemmPortable {
         tokens: usize,
         tiles: usize,
         row_waves: usize,
         k_split: usize,
     },
-    Skinny {
+    SplitK {
         slices: usize,
     },
     /// `slots` are the depths of the rings of weights and of activations.
-    Decode {
+    GemvTma {
         tokens: usize,
         tiles: usize,
         row_waves: usize,
@@ -30,7 +30,7 @@ pub(crate) enum Tiling {
         cluster: usize,
         slots: [usize; 2],
     },
-    Prefill {
+    GemmWgmma {
         tokens: usize,
         warpgroups: usize,
         cluster: usize,
@@ -79,7 +79,7 @@ impl Problem {
             tile_bytes: weight.layout.bytes(),
             codebook_bytes: weight.layout.codebook.len(),
             chunks: weight.layout.depth / 64,
-            units: gpu.units() as usize,
+            units: gpu.sm_count() as usize,
             arch: gpu.arch(),
         }
     }
@@ -95,10 +95,10 @@ impl Problem {
 
     pub fn blocks(&self, tiling: Tiling) -> usize {
         match tiling {
-            Tiling::Portable { tokens, tiles, row_waves, .. } => self.jobs(tokens, tiles * row_waves),
-            Tiling::Skinny { slices } => slices * self.blocks(SLICE),
+            Tiling::GemmPortable { tokens, tiles, row_waves, .. } => self.jobs(tokens, tiles * row_waves),
+            Tiling::SplitK { slices } => slices * self.blocks(SLICE),
             // A whole number of blocks for each multiprocessor, or one would get two while another has none.
-            Tiling::Decode { tiles, row_waves, cluster, .. } => {
+            Tiling::GemvTma { tiles, row_waves, cluster, .. } => {
                 let fewest = self.row_tiles.div_ceil(tiles * row_waves);
                 let dealt = match self.routing {
                     None => fewest.next_multiple_of((self.units / cluster).max(1)).min(self.row_tiles),
@@ -106,8 +106,8 @@ impl Problem {
                 };
                 dealt * cluster
             }
-            Tiling::Prefill { tokens, warpgroups, cluster: 1 } => self.jobs(tokens, 4 * warpgroups).min(self.units),
-            Tiling::Prefill { tokens, warpgroups, cluster } => self.jobs(tokens, 4 * warpgroups) * cluster,
+            Tiling::GemmWgmma { tokens, warpgroups, cluster: 1 } => self.jobs(tokens, 4 * warpgroups).min(self.units),
+            Tiling::GemmWgmma { tokens, warpgroups, cluster } => self.jobs(tokens, 4 * warpgroups) * cluster,
         }
     }
 
@@ -123,12 +123,12 @@ impl Problem {
     /// The template arguments that follow from the tiling alone.
     pub fn numbers(&self, tiling: Tiling) -> ArrayVec<Param, 8> {
         let numbers: &[usize] = match tiling {
-            Tiling::Portable { tokens, tiles, row_waves, k_split } => &[tokens, tiles, row_waves, k_split],
-            Tiling::Skinny { .. } => return self.numbers(SLICE),
-            Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
+            Tiling::GemmPortable { tokens, tiles, row_waves, k_split } => &[tokens, tiles, row_waves, k_split],
+            Tiling::SplitK { .. } => return self.numbers(SLICE),
+            Tiling::GemvTma { tokens, tiles, row_waves, k_split, cluster, slots: [w_slots, x_slots] } => {
                 &[tokens, tiles, row_waves, k_split, cluster, w_slots, x_slots, self.codebook_copies()]
             }
-            Tiling::Prefill { tokens, warpgroups, cluster } => &[tokens, warpgroups, cluster],
+            Tiling::GemmWgmma { tokens, warpgroups, cluster } => &[tokens, warpgroups, cluster],
         };
         numbers.iter().copied().map(Param::from).collect()
     }
@@ -151,7 +151,7 @@ impl Problem {
         let slot_bytes = [tiles * row_waves * self.tile_bytes, (tokens * self.decode_line()).next_multiple_of(128)];
         let parts = cluster * k_split * (tiles * row_waves * tokens.div_ceil(8)).div_ceil(cluster) * 512;
         let room =
-            (self.arch.shared_per_unit / 2).checked_sub(2048 + self.codebook_copies() * self.codebook_bytes + parts)?;
+            (self.arch.shared_per_sm / 2).checked_sub(2048 + self.codebook_copies() * self.codebook_bytes + parts)?;
         let (fewest, most) = (k_split.max(2), 16usize.next_multiple_of(k_split));
         let slots = |bytes: usize, slot: usize| (bytes / slot / k_split * k_split).clamp(fewest, most);
         // With one slot of activations a turn, each would wait for its next.
@@ -159,7 +159,7 @@ impl Problem {
         let x_slots = slots(x_bytes.min(room.checked_sub(fewest * slot_bytes[0])?), slot_bytes[1]);
         let room = room.checked_sub(x_slots * slot_bytes[1]).filter(|&room| room >= fewest * slot_bytes[0])?;
         let slots = [slots(ring_bytes[0].min(room), slot_bytes[0]), x_slots];
-        Some(Tiling::Decode { tokens, tiles, row_waves, k_split, cluster, slots })
+        Some(Tiling::GemvTma { tokens, tiles, row_waves, k_split, cluster, slots })
     }
 
     /// The depths of the prefill loop's rings, which share all the room that there is about equally along K.
@@ -184,8 +184,8 @@ impl Tiling {
     /// The tokens of a job.
     pub fn tokens(self) -> usize {
         match self {
-            Self::Portable { tokens, .. } | Self::Decode { tokens, .. } | Self::Prefill { tokens, .. } => tokens,
-            Self::Skinny { .. } => SLICE.tokens(),
+            Self::GemmPortable { tokens, .. } | Self::GemvTma { tokens, .. } | Self::GemmWgmma { tokens, .. } => tokens,
+            Self::SplitK { .. } => SLICE.tokens(),
         }
     }
 }
@@ -193,14 +193,14 @@ impl Tiling {
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
-            Self::Portable { tokens, tiles, row_waves, k_split } => {
+            Self::GemmPortable { tokens, tiles, row_waves, k_split } => {
                 write!(f, "portable-m{tokens}-t{tiles}x{row_waves}-k{k_split}")
             }
-            Self::Skinny { slices } => write!(f, "skinny-s{slices}"),
-            Self::Decode { tokens, tiles, row_waves, k_split, cluster, slots: [w, x] } => {
+            Self::SplitK { slices } => write!(f, "skinny-s{slices}"),
+            Self::GemvTma { tokens, tiles, row_waves, k_split, cluster, slots: [w, x] } => {
                 write!(f, "decode-m{tokens}-t{tiles}x{row_waves}-k{k_split}-c{cluster}-w{w}-x{x}")
             }
-            Self::Prefill { tokens, warpgroups, cluster } => write!(f, "prefill-m{tokens}-g{warpgroups}-c{cluster}"),
+            Self::GemmWgmma { tokens, warpgroups, cluster } => write!(f, "prefill-m{tokens}-g{warpgroups}-c{cluster}"),
         }
     }
 }
@@ -212,7 +212,7 @@ impl Tiling {
 
     /// Tilings that between them take every branch of the main loops, on any block format.
     pub fn samples() -> Vec<Self> {
-        let decode = |tokens, [tiles, row_waves, k_split, cluster]: [usize; 4]| Self::Decode {
+        let decode = |tokens, [tiles, row_waves, k_split, cluster]: [usize; 4]| Self::GemvTma {
             tokens,
             tiles,
             row_waves,
@@ -220,31 +220,31 @@ impl Tiling {
             cluster,
             slots: [k_split.max(2), 2 * k_split],
         };
-        let prefill = |(tokens, warpgroups, cluster)| Self::Prefill { tokens, warpgroups, cluster };
+        let prefill = |(tokens, warpgroups, cluster)| Self::GemmWgmma { tokens, warpgroups, cluster };
         let decodes =
             [decode(1, [1, 7, 2, 1]), decode(8, [1, 2, 4, 2]), decode(16, [2, 2, 1, 1]), decode(32, [1, 3, 2, 3])];
         let prefills =
             [(32, 4, 1), (64, 3, 3), (64, 2, 4), (96, 2, 1), (128, 2, 1), (128, 2, 2), (192, 2, 1), (256, 2, 1)]
                 .map(prefill);
-        [&super::heuristics::PORTABLE[..], &[Self::ONE_WIDE_TILE, Self::Skinny { slices: 3 }], &decodes, &prefills]
+        [&super::heuristics::PORTABLE[..], &[Self::ONE_WIDE_TILE, Self::SplitK { slices: 3 }], &decodes, &prefills]
             .concat()
     }
 
     /// The same for experts.
     pub fn routed_samples() -> Vec<Self> {
         let indexed = [2, 8].map(|k_split| super::heuristics::indexed(8, k_split));
-        let decode = Self::Decode { tokens: 1, tiles: 1, row_waves: 3, k_split: 2, cluster: 1, slots: [2, 4] };
-        let prefill = |(tokens, warpgroups)| Self::Prefill { tokens, warpgroups, cluster: 1 };
+        let decode = Self::GemvTma { tokens: 1, tiles: 1, row_waves: 3, k_split: 2, cluster: 1, slots: [2, 4] };
+        let prefill = |(tokens, warpgroups)| Self::GemmWgmma { tokens, warpgroups, cluster: 1 };
         let prefills = [(64, 3), (128, 3), (256, 2)].map(prefill);
         [&indexed[..], &super::heuristics::PORTABLE, &[Self::ONE_WIDE_TILE, decode], &prefills].concat()
     }
 
-    pub fn is_hopper(self) -> bool {
-        matches!(self, Self::Decode { .. } | Self::Prefill { .. })
+    pub fn needs_tma(self) -> bool {
+        matches!(self, Self::GemvTma { .. } | Self::GemmWgmma { .. })
     }
 
     /// The most tokens that a call may have.
     pub fn limit(self) -> usize {
-        if let Self::Decode { tokens, .. } = self { tokens } else { usize::MAX }
+        if let Self::GemvTma { tokens, .. } = self { tokens } else { usize::MAX }
     }
 }

@@ -13,7 +13,7 @@ struct Share {
 // Copies a run of tiles into a ring, for each step of a share. Weights that are read only ONCE should be the first to
 // leave the L2 cache.
 template <class F, bool ONCE, int SLOTS, int TILES, int CLUSTER>
-DEV void stream_tiles(const LinearArgs& args, Ring<SLOTS>& ring, typename Ring<SLOTS>::Cursor& at,
+DEV void stream_tiles(const LinearArgs& args, Pipeline<SLOTS>& ring, typename Pipeline<SLOTS>::Cursor& at,
                       u8 (&slots)[SLOTS][TILES][F::BYTES], Share<CLUSTER> share, u32 first_tile, u32 tiles) {
   const u32 bytes = tiles * F::BYTES;
   for (u32 step = share.first; step < share.first + share.steps; step++, at.advance()) {
@@ -32,9 +32,9 @@ struct Exchange {
   // For one thread, after the block's barrier that follows `init`.
   DEV void expect(u32 rank) {
     const u32 pieces = CLUSTER * TURNS * ceil_div<u32>(UNITS - rank, CLUSTER) * WAVE;
-    if (CLUSTER > 1) ptx::mbarrier_arrive_expect_tx(&arrived, pieces * sizeof(Sums));
+    if (CLUSTER > 1) ptx::mbarrier_arrive_expect_tx(&arrived, pieces * sizeof(Accumulator));
   }
-  DEV void send(Parts& parts, u32 rank, int turn, int unit, const Sums& sums) {
+  DEV void send(Parts& parts, u32 rank, int turn, int unit, const Accumulator& sums) {
     if constexpr (CLUSTER == 1) {
       parts.put(turn, unit, sums);
       ptx::mbarrier_arrive(&arrived);

@@ -3,11 +3,11 @@
 // Activations pass in chunks of 128 bytes a token. The tensor copies fill what is outside x with zeros.
 template <int TOKENS, int SLOTS>
 struct TokenFeed {
-  using Cursor = typename Ring<SLOTS>::Cursor;
+  using Cursor = typename Pipeline<SLOTS>::Cursor;
   struct alignas(1024) Slot {
     u8 lines[TOKENS][128];  // swizzled
   };
-  Ring<SLOTS>& ring;
+  Pipeline<SLOTS>& ring;
   Cursor& at;
   Slot* slots;
 
@@ -30,8 +30,8 @@ struct TokenFeed {
 // A warp takes the same `tile` of each slot of weights.
 template <class F, int SLOTS, int TILES>
 struct TileFeed {
-  Ring<SLOTS>& ring;
-  typename Ring<SLOTS>::Cursor& at;
+  Pipeline<SLOTS>& ring;
+  typename Pipeline<SLOTS>::Cursor& at;
   const u8 (&slots)[SLOTS][TILES][F::BYTES];
   Entries codebook;
   u32 tile;

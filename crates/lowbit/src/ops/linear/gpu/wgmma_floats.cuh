@@ -7,7 +7,7 @@ struct Core {
 
   // Adds so many `steps` along K to a warp's sums for the tokens from `token` on.
   template <int WIDTH, int TOKENS, int SLOTS, class Tiles>
-  static DEV void multiply(Sums (&sums)[WIDTH], const LinearArgs& args, TokenFeed<TOKENS, SLOTS> x, Tiles tiles,
+  static DEV void multiply(Accumulator (&sums)[WIDTH], const LinearArgs& args, TokenFeed<TOKENS, SLOTS> x, Tiles tiles,
                            u32 steps, u32 token) {
     // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
     constexpr bool OVERLAP = CHUNKS > 1;
@@ -21,7 +21,7 @@ struct Core {
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        const typename Ring<SLOTS>::Cursor at = {x.at.slot + chunk % STRIDE, x.at.lap};
+        const typename Pipeline<SLOTS>::Cursor at = {x.at.slot + chunk % STRIDE, x.at.lap};
         typename Arithmetic<F, T>::Weights weights;
         math.prepare(weights, chunk);
         Vec<u32, 4> a[4];

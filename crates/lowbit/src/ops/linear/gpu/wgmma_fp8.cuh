@@ -32,14 +32,14 @@ struct Core<Int4, TokenFp8> {
       UNROLL for (int i = 0; i < 16; i++) ptx::pin(spans[i / 4][i % 4]);
     }
 
-    DEV void start(Sums (&dots)[8], u64 tokens) const {
+    DEV void start(Accumulator (&dots)[8], u64 tokens) const {
       ptx::wgmma_fence();
       ptx::wgmma_e4m3<false>(dots, spans[0], tokens);
       UNROLL for (int span = 1; span < 4; span++) ptx::wgmma_e4m3<true>(dots, spans[span], tokens + 2 * span);
       ptx::wgmma_commit_group();
     }
 
-    DEV void add(Sums* sums, Sums (&dots)[8]) const {
+    DEV void add(Accumulator* sums, Accumulator (&dots)[8]) const {
       UNROLL for (int i = 0; i < 32; i++) ptx::pin(dots[i / 4][i % 4]);
       UNROLL for (int i = 0; i < 32; i++) {
         f32& sum = sums[i / 4][i % 4];
@@ -50,13 +50,13 @@ struct Core<Int4, TokenFp8> {
   };
 
   template <int TOKENS, int SLOTS, class Tiles>
-  static DEV void multiply(Sums (&sums)[TOKENS / 8], const LinearArgs& args, TokenFeed<TOKENS, SLOTS> x, Tiles tiles,
-                           u32 steps, u32 token) {
+  static DEV void multiply(Accumulator (&sums)[TOKENS / 8], const LinearArgs& args, TokenFeed<TOKENS, SLOTS> x,
+                           Tiles tiles, u32 steps, u32 token) {
     constexpr int UNITS = TOKENS / 64;
     ROLLED for (u32 step = 0; step < steps; step++) {
       Tile<Int4> tile;
       tiles.next(tile);
-      Sums dots[2][8];
+      Accumulator dots[2][8];
       UNROLL for (int index = 0; index < CHUNKS; index++, x.at.advance()) {
         Block block;
         block.set(tile, index);

@@ -3,7 +3,7 @@
 use half::bf16;
 use lowbit_formats::paro::{GROUP, Turn};
 
-use super::Stage;
+use super::Prologue;
 use crate::cpu::Cpu;
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::with_simd;
@@ -15,7 +15,7 @@ const LEAST_VALUES: usize = 1 << 12;
 /// Tokens that are rotated together.
 const TOKENS: usize = 8;
 
-impl Stage<'_> {
+impl Prologue<'_> {
     /// Calls `product` with the staged matrix, and whether it is to round that to int8.
     pub(crate) fn on_cpu(&self, cpu: &Cpu, x: Input, product: impl FnOnce(Input, bool) -> Result<()>) -> Result<()> {
         let (int8, shape) = (self.activations == Activations::Int8, x.view.shape());

@@ -3,7 +3,7 @@
 use lowbit_formats::paro::GROUP;
 use lowbit_gpu::{In, Out, Param, Scratch, Source, Stream, Template, kernel_args, source};
 
-use super::Stage;
+use super::Prologue;
 use super::prepare::{INT8, Rows};
 use super::producer::Production;
 use super::producer::gpu::{PRODUCE, ProducerArgs};
@@ -16,7 +16,7 @@ use crate::ops::quantize::grid::{GRID, Grid};
 use crate::{Activations, Input, Result, View};
 
 kernel_args! {
-    struct StageArgs {
+    struct PrologueArgs {
         producer: ProducerArgs,
         x: In,
         out: Out,
@@ -38,7 +38,7 @@ kernel_args! {
         repeats: u32,
     }
 
-    struct LinkedArgs { stage: StageArgs, link: LinkArgs }
+    struct LinkedArgs { stage: PrologueArgs, link: LinkArgs }
 }
 
 const _: () = assert!(MAX_PARTS <= MAX_WAITING_BLOCKS);
@@ -47,10 +47,13 @@ const LINK: Source = source!("linked.cu");
 const TURN: Source = source!("rotate.cuh");
 const STORE: Source = source!("store.cuh");
 const BODY: Source = source!("prologue.cu");
-static STAGE: Template =
-    Template { name: "Stage", sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY], args: StageArgs::DECL };
+static PROLOGUE: Template = Template {
+    name: "Prologue",
+    sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY],
+    args: PrologueArgs::DECL,
+};
 static LINKED: Template = Template {
-    name: "LinkedStage",
+    name: "LinkedPrologue",
     sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY, LINK],
     args: LinkedArgs::DECL,
 };
@@ -66,7 +69,7 @@ const TEAMS_ALONE: usize = 16;
 pub(crate) fn staged<'a>(
     stream: &Stream,
     (x, production): (Input, Option<&Production>),
-    stages: &[Stage<'a>],
+    stages: &[Prologue<'a>],
     operand: Operand,
     reserved: usize,
 ) -> Result<(Each<Rows>, Option<Scratch>)> {
@@ -75,9 +78,9 @@ pub(crate) fn staged<'a>(
         let (rows, scratch) = Rows::prepared(stream, x, operand, reserved)?;
         return Ok((stages.iter().map(|_| rows).collect(), scratch));
     }
-    let mut distinct = Vec::<Stage>::new();
-    let mut copy_of = |&stage: &Stage<'a>| {
-        let address = |stage: &Stage| stage.rotation.map(std::ptr::from_ref);
+    let mut distinct = Vec::<Prologue>::new();
+    let mut copy_of = |&stage: &Prologue<'a>| {
+        let address = |stage: &Prologue| stage.rotation.map(std::ptr::from_ref);
         distinct.iter().position(|other| address(other) == address(&stage)).unwrap_or_else(|| {
             distinct.push(stage);
             distinct.len() - 1
@@ -114,7 +117,7 @@ fn scales(activations: Activations) -> &'static str {
 pub(crate) fn produce(stream: &Stream, production: &Production) -> Result<()> {
     let x = (production.out.view(), Some(production));
     // SAFETY: with no operand there is no copy.
-    unsafe { launch(stream, x, &[Stage::rounding(Activations::Native)], None, Out::NULL) }
+    unsafe { launch(stream, x, &[Prologue::rounding(Activations::Native)], None, Out::NULL) }
 }
 
 /// Runs the production of the matrix `x` if it has one, and if there is an operand writes a copy of `x` for each stage,
@@ -126,7 +129,7 @@ pub(crate) fn produce(stream: &Stream, production: &Production) -> Result<()> {
 pub(crate) unsafe fn launch(
     stream: &Stream,
     (x, production): (View, Option<&Production>),
-    stages: &[Stage],
+    stages: &[Prologue],
     operand: Option<Operand>,
     out: Out,
 ) -> Result<()> {
@@ -138,7 +141,7 @@ pub(crate) unsafe fn launch(
     let is_aligned = Rows::of(&x, x.input(stream)).is_some();
     let types = producer.map_or(is_aligned.then(Vec::new), |producer| producer.types(k));
     let groups = k.next_multiple_of(operand.map_or(1, Operand::chunk_depth)).div_ceil(GROUP);
-    let (units, by_token) = (stream.gpu().units() as usize, grid.is_some_and(|grid| grid.span == 0));
+    let (units, by_token) = (stream.gpu().sm_count() as usize, grid.is_some_and(|grid| grid.span == 0));
     let takes_rows = by_token || production.is_some_and(Production::measures_rows);
     // Several tokens share the reading of a table, once there are enough of them to fill the chip. Types that are
     // known only at run time leave no registers for that.
@@ -156,7 +159,7 @@ pub(crate) unsafe fn launch(
     let most_stages = tables.iter().map(|&(_, stages)| stages as usize).max().unwrap_or(0);
     params.extend([Param::from(scales(stages[0].activations)), most_stages.into()]);
     params.extend(types.unwrap_or_else(|| vec!["Any".into(); if production.is_some() { 3 } else { 1 }]));
-    let kernel = stream.gpu().kernel(if link.is_some() { &LINKED } else { &STAGE }, &params)?;
+    let kernel = stream.gpu().kernel(if link.is_some() { &LINKED } else { &PROLOGUE }, &params)?;
     let (batches, teams) = (m.div_ceil(tokens), kernel.threads() as usize / TEAM);
     require!(
         batches * groups <= 1 << 30,
@@ -174,7 +177,7 @@ pub(crate) unsafe fn launch(
         if most_stages > 0 { batches.div_ceil((TEAMS_ALONE * units / (stages.len() * groups)).max(1)) } else { 1 };
     let part_blocks = if takes_rows { batches * slices } else { (batches.div_ceil(repeats) * groups).div_ceil(teams) };
 
-    let mut args = StageArgs {
+    let mut args = PrologueArgs {
         producer: producer.unwrap_or(ProducerArgs::ABSENT),
         x: x.input(stream),
         out,

@@ -1,4 +1,4 @@
-// A `Stage` whose norm first adds the other rank's x to its own.
+// A `Prologue` whose norm first adds the other rank's x to its own.
 //
 // Each rank has a mailbox of slots, and a slot is a label and a row. The first holds the mailbox's header and a row of
 // NaNs. Then a token has two, which the launches use in turn: a rank ends a turn only when the other has begun it, so
@@ -19,8 +19,8 @@ struct Header {
 };
 
 template <class Kind, class To, int TOKENS, Scales SCALES, int STAGES, class X, class... Types>
-struct LinkedStage {
-  using Inner = Stage<Kind, To, TOKENS, SCALES, STAGES, X, Types...>;
+struct LinkedPrologue {
+  using Inner = Prologue<Kind, To, TOKENS, SCALES, STAGES, X, Types...>;
   static constexpr int THREADS = Inner::THREADS, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
   static_assert(TOKENS == 1);
@@ -32,7 +32,7 @@ struct LinkedStage {
 
   static DEV void run(const LinkedArgs& both, Shared& shared) {
     const LinkArgs& link = both.link;
-    StageArgs args = both.stage;
+    PrologueArgs args = both.stage;
     Header* header = (Header*)link.own;
     await_previous_kernel();
     if (thread_index() == 0) {
@@ -53,12 +53,12 @@ struct LinkedStage {
     Inner::work(args, shared.inner, block);
   }
 
-  static DEV Strided row_in(u8* slot, const StageArgs& args) {
+  static DEV Strided row_in(u8* slot, const PrologueArgs& args) {
     return {slot + sizeof(Label), {}, 1, args.producer.x.element, true};
   }
 
   // The whole block takes part.
-  static DEV void send(const StageArgs& args, u32 token, const Label& label, u8* slot) {
+  static DEV void send(const PrologueArgs& args, u32 token, const Label& label, u8* slot) {
     const Row from = Row(args.producer.x, token).of<X>(), to = Row(row_in(slot, args)).of<X>();
     for (u32 column = thread_index() * CHUNK; column < args.k; column += THREADS * CHUNK) {
       to.store(column, args.k, from.load(column, args.k));
@@ -66,7 +66,7 @@ struct LinkedStage {
     sync_block();
     if (thread_index() != 0) return;
     ((Label*)slot)->shape = label.shape;
-    sync_cards();
+    sync_gpus();
     publish(&((Label*)slot)->turn, label.turn);
   }
 
@@ -75,7 +75,7 @@ struct LinkedStage {
     u64* is_broken = &((Header*)link.own)->is_broken;
     for (const u64 start = nanoseconds(); !observe(is_broken);) {
       if (observe(&label->turn) == wanted.turn) {
-        sync_cards();
+        sync_gpus();
         if (label->shape == wanted.shape) return true;
         break;
       }

@@ -11,7 +11,7 @@ use crate::{Format, Result, Rotation, Stream};
 
 /// The checked treatment of one product's activations.
 #[derive(Clone, Copy)]
-pub(crate) struct Stage<'a> {
+pub(crate) struct Prologue<'a> {
     /// Never `Auto`.
     pub activations: Activations,
     rotation: Option<&'a Rotation>,
@@ -19,7 +19,7 @@ pub(crate) struct Stage<'a> {
     pub is_needed: bool,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> Prologue<'a> {
     /// For a weight of this format, whose columns `x` is known to have.
     pub fn new(
         stream: &Stream,

@@ -15,7 +15,7 @@ struct Source {
   using Words = Vec<u32, sizeof(X)>;
 
   // Past the last token it repeats that one.
-  static DEV Words fetch(const StageArgs& args, u32 token, u32 column, f32, bool) {
+  static DEV Words fetch(const PrologueArgs& args, u32 token, u32 column, f32, bool) {
     const X* row = (const X*)args.x + min(token, args.m - 1) * args.strides[0];
     column = min(column, args.k - 4);
     if constexpr (sizeof...(Types) == 0) {
@@ -41,7 +41,7 @@ template <class Kind, class X, class Y, class W>
 struct Source<Kind, X, Y, W> : Produced<Kind, X, Y, W> {};
 
 template <class X, class To, int TOKENS, Scales SCALES, int STAGES, class... Types>
-struct Stage {
+struct Prologue {
   using From = Source<X, Types...>;
   static constexpr bool BY_TOKEN = SCALES == Scales::TOKEN;
   static constexpr bool MEASURES_ROWS = From::MEASURES_ROWS, TAKES_ROWS = BY_TOKEN || MEASURES_ROWS;
@@ -55,12 +55,12 @@ struct Stage {
     f32 squares[TOKENS][THREADS / WAVE];
   };
 
-  static DEV void run(const StageArgs& args, Shared& shared) {
+  static DEV void run(const PrologueArgs& args, Shared& shared) {
     start_next_kernel();
     work(args, shared, block_index());
   }
 
-  static DEV void work(const StageArgs& args, Shared& shared, u32 number) {
+  static DEV void work(const PrologueArgs& args, Shared& shared, u32 number) {
     const u32 part = number / args.part_blocks, block = number % args.part_blocks;
     const u32 team = thread_index() / GROUP_LANES, groups = args.groups;
     const void* tables = part == 0 ? args.tables[0] : part == 1 ? args.tables[1] : args.tables[2];
@@ -69,7 +69,7 @@ struct Stage {
     const u32 job = block * TEAMS + team;
     u32 token = (TAKES_ROWS ? block / args.slices : job / groups * args.repeats) * TOKENS;
 
-    Turns<STAGES> turns;
+    Rotation<STAGES> turns;
     decltype(From::fetch(args, 0, 0, 0, false)) fetched[TOKENS];
     f32 values[TOKENS][4], factors[TOKENS] = {};
     u32 peaks[TOKENS] = {};

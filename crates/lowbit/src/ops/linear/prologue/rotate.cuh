@@ -4,28 +4,28 @@ constexpr int GROUP_LANES = 32, GROUP = 4 * GROUP_LANES;
 using Four = Vec<f32, 4>;
 
 // A lane's part of a group's table.
-template <int STAGES>
-struct Turns {
+template <int ROUNDS>
+struct Rotation {
   static constexpr u32 SENDS_SWAPPED = 1 << 16, RECEIVES_SWAPPED = 1 << 17;
-  struct Stage {
+  struct Round {
     Four coefficients[GROUP_LANES];
     u32 words[GROUP_LANES];
   };
 
-  u32 words[STAGES];
-  f32 scales[4], coefficients[STAGES][4];
+  u32 words[ROUNDS];
+  f32 scales[4], coefficients[ROUNDS][4];
 
-  // The table may have fewer stages, or none. The rest then change nothing.
-  DEV void load(const void* tables, u32 stages, u32 group) {
+  // The table may have fewer rounds, or none. The rest then change nothing.
+  DEV void load(const void* tables, u32 rounds, u32 group) {
     const int lane = thread_index() % GROUP_LANES;
-    const Four* table = (const Four*)((const u8*)tables + group * (GROUP * sizeof(f32) + stages * sizeof(Stage)));
+    const Four* table = (const Four*)((const u8*)tables + group * (GROUP * sizeof(f32) + rounds * sizeof(Round)));
     const auto take = [](f32(&to)[4], Four from) { UNROLL for (int i = 0; i < 4; i++) to[i] = from[i]; };
     take(scales, {1, 1, 1, 1});
-    if (stages > 0) take(scales, table[lane]);
-    UNROLL for (int s = 0; s < STAGES; s++) {
-      const Stage& stage = ((const Stage*)(table + GROUP_LANES))[s];
+    if (rounds > 0) take(scales, table[lane]);
+    UNROLL for (int s = 0; s < ROUNDS; s++) {
+      const Round& round = ((const Round*)(table + GROUP_LANES))[s];
       take(coefficients[s], {1, 0, 1, 0}), words[s] = lane * 0x101;
-      if (s < stages) take(coefficients[s], stage.coefficients[lane]), words[s] = stage.words[lane];
+      if (s < rounds) take(coefficients[s], round.coefficients[lane]), words[s] = round.words[lane];
     }
   }
 
@@ -35,7 +35,7 @@ struct Turns {
     UNROLL for (int i = 0; i < 4 * TOKENS; i++) values[i / 4][i % 4] *= scales[i % 4];
     turn(values, 0);
     move(values, 0, words[0]);
-    UNROLL for (int s = 1; s < STAGES; s++) move(values, 1, words[s]), turn(values, s);
+    UNROLL for (int s = 1; s < ROUNDS; s++) move(values, 1, words[s]), turn(values, s);
   }
 
   template <int TOKENS>
@@ -64,7 +64,7 @@ struct Turns {
 };
 
 template <>
-struct Turns<0> {
+struct Rotation<0> {
   DEV void load(const void*, u32, u32) {}
   template <int TOKENS>
   DEV void apply(f32 (&)[TOKENS][4]) const {}

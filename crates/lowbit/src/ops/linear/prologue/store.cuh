@@ -1,4 +1,4 @@
-// The end of a `Stage`: each lane rounds four neighbouring values, and writes them as a main loop takes them.
+// The end of a `Prologue`: each lane rounds four neighbouring values, and writes them as a main loop takes them.
 
 // The values that share a scale when they are rounded, if they are. A block has 32, and so has MXFP4's.
 enum class Scales { NONE, MXFP4, BLOCK, GROUP, TOKEN };
@@ -6,7 +6,7 @@ enum class Scales { NONE, MXFP4, BLOCK, GROUP, TOKEN };
 // To is a float type, or with i8, e4m3 or e2m1 chunks of codes with their scales, or TokenFp8.
 template <class To, Scales SCALES>
 struct Store {
-  static DEV auto grid_of(const StageArgs& args) {
+  static DEV auto grid_of(const PrologueArgs& args) {
     if constexpr (SCALES == Scales::MXFP4) {
       return Mxfp4Grid();
     } else {
@@ -16,7 +16,7 @@ struct Store {
 
   // The whole wave takes part. `peak` is the bits of the largest magnitude among those that share their scale.
   template <class M = Matrix>
-  static DEV void four(f32 (&values)[4], u32 peak, const StageArgs& args, u8* out, u32 token, u32 column) {
+  static DEV void four(f32 (&values)[4], u32 peak, const PrologueArgs& args, u8* out, u32 token, u32 column) {
     u8* row = out + token * args.out_stride;
     const auto grid = grid_of(args);
     const Scaling scaling = scaling_of(grid, peak);

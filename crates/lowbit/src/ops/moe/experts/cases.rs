@@ -15,7 +15,7 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("experts/q4_k/{name}"), move |trial| both_ways(trial, Format::Q4K, kind)));
     }
     for tiling in Tiling::routed_samples() {
-        let needs = if tiling.is_hopper() { Needs::Hopper } else { Needs::Gpu };
+        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         cases.push(Case::new(format!("experts/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
     }
     cases.extend([
@@ -163,7 +163,7 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     let shares = [1, 0, tokens / 4, tokens / 4 + 1, tokens / 2 + 1, tokens, 2 * tokens + 3];
     let mut ids: Vec<u32> = (0..).zip(shares).flat_map(|(expert, share)| vec![expert; share]).collect();
     (1..ids.len()).for_each(|i| ids.swap(i, trial.random.below(i + 1)));
-    let rows = if tiling.is_hopper() { 296 } else { 72 };
+    let rows = if tiling.needs_tma() { 296 } else { 72 };
     for (n, k, gated) in [(rows, 800, false), (20, 32, true), (rows / 2, 2336, true)] {
         let call = Call { tiling: Some(tiling), ..Call::new(1, BF16) };
         Known::new(trial, format, [shares.len(), n, k], gated)?.check(trial, &ids, call)?;

@@ -6,7 +6,7 @@ use super::Operands;
 use crate::error::Fault;
 use crate::ops::linear::gpu::{LinearArgs, Problem, ROUTES, Routing, Tiling, launch};
 use crate::ops::linear::operand::Operand;
-use crate::ops::linear::prologue::Stage;
+use crate::ops::linear::prologue::Prologue;
 use crate::ops::linear::prologue::gpu::staged;
 use crate::ops::linear::prologue::prepare::Rows;
 use crate::weight::MAX_EXPERTS;
@@ -50,7 +50,7 @@ pub(super) fn run(
     stream: &Stream,
     weight: &Packed,
     operands: Operands,
-    stage: Stage,
+    stage: Prologue,
     tiling: Option<Tiling>,
 ) -> Result<()> {
     let Operands { experts, x, ids, y, fan_out } = operands;

@@ -12,7 +12,7 @@ mod gpu;
 
 use crate::error::require;
 use crate::ops::linear::gpu::Tiling;
-use crate::ops::linear::prologue::Stage;
+use crate::ops::linear::prologue::Prologue;
 use crate::weight::{MAX_EXTENT, Placed};
 use crate::{Activations, DType, Experts, Input, Result, Rotation, Stream, View, ViewMut};
 
@@ -89,7 +89,7 @@ impl<'a> ExpertLinear<'a> {
         require!(is_shared || x.leading() == [tokens, top], Shape, OP, "x is {x}, but ids is {:?}", ids.shape());
         require!(y.shape() == shape, Shape, OP, "y is {:?}, but ids and the experts make {shape:?}", y.shape());
         require!(tokens * top <= MAX_EXTENT, Shape, OP, "ids is {:?}; it may hold {MAX_EXTENT}", ids.shape());
-        let stage = Stage::new(stream, OP, &x, experts.format(), (self.activations, self.rotation))?;
+        let stage = Prologue::new(stream, OP, &x, experts.format(), (self.activations, self.rotation))?;
 
         let fan_out = if is_shared { top } else { 1 };
         let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };

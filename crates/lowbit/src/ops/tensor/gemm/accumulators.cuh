@@ -14,7 +14,7 @@ struct FourWaves {
 
 // On matrix cores. A wave has half the columns, and half the rows of each band.
 template <class T, int ROWS, int COLUMNS>
-struct MatrixSums : FourWaves {
+struct MatrixAccumulators : FourWaves {
   static constexpr int BANDS = ROWS / BAND, SLICES = COLUMNS / 2 / 16;
   // Whether a step's quarters stand for the same values in both of the ways that b is loaded.
   static constexpr bool ONE_ORDER = Matrix::quarter_column(1, 0) == 2 && Matrix::quarter_column(0, 2) == 8;
@@ -80,7 +80,7 @@ struct MatrixSums : FourWaves {
 
 // With scalar arithmetic. A thread has every eighth column, and every APART-th row.
 template <class T, int ROWS, int COLUMNS>
-struct ScalarSums : FourWaves {
+struct ScalarAccumulators : FourWaves {
   using C = SumOf<T>;
   static constexpr int APART = 4 * WAVE / 8, RUN = 16 / sizeof(C);
 

@@ -1,12 +1,12 @@
 // A thread for each result, for products with few columns and a short k. Neighbouring threads write neighbours.
 template <class T, class Out>
-struct DirectProduct {
+struct DirectGemm {
   // Left to itself, NVRTC would spill to fit more blocks.
   static constexpr int THREADS = 256, MIN_BLOCKS = 4;
   struct Shared {};
   using C = SumOf<T>;
 
-  static DEV void run(const ProductArgs& args, Shared&) {
+  static DEV void run(const GemmArgs& args, Shared&) {
     const Side &a = args.sides[0], &b = args.sides[1];
     u64 third = (u64)block_index() * THREADS + thread_index();
     const u64 first = take_digit(third, args.grid[0]), second = take_digit(third, args.grid[1]);

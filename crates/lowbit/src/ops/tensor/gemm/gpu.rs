@@ -11,7 +11,7 @@ kernel_args! {
     /// a or b. Its lines are the rows or the columns.
     struct Side { values: Operand, lines: u64, line_step: u64, channel_step: u64 }
 
-    struct ProductArgs {
+    struct GemmArgs {
         sides: [Side; 2],
         /// Its step, like the bias's, is between columns.
         out: Operand,
@@ -35,21 +35,21 @@ macro_rules! tiled {
     ($sums:literal) => {{
         let sources =
             &[STRIDED, ELEMENTS, WALK, OPERANDS, WINDOWS, source!("tiles.cuh"), source!($sums), source!("tiled.cu")];
-        Template { name: "TiledProduct", sources, args: ProductArgs::DECL }
+        Template { name: "TiledGemm", sources, args: GemmArgs::DECL }
     }};
 }
 static TILED: Template = tiled!("accumulators.cuh");
-static HOPPER: Template = tiled!("wgmma.cuh");
+static WGMMA: Template = tiled!("wgmma.cuh");
 static DIRECT: Template = Template {
-    name: "DirectProduct",
+    name: "DirectGemm",
     sources: &[STRIDED, ELEMENTS, WALK, WINDOWS, source!("direct.cu")],
-    args: ProductArgs::DECL,
+    args: GemmArgs::DECL,
 };
 
 /// A tile's line in shared memory: its bytes of k, and those with its padding.
 const STRETCH_BYTES: usize = 64;
 const LINE_BYTES: usize = 80;
-const HOPPER_STRETCH_BYTES: usize = 128;
+const WGMMA_STRETCH_BYTES: usize = 128;
 
 struct Tiling {
     template: &'static Template,
@@ -66,20 +66,26 @@ impl Tiling {
         let cores = dtype.size() == 2 && arch.matrix_cores;
         let count =
             |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * product.batches.count();
-        let units = gpu.units() as usize;
+        let units = gpu.sm_count() as usize;
         // These are so much faster that half the units will do.
         let wide = [[256, 128], [256, 64]].into_iter().find(|&tile| 2 * columns > tile[1] && 2 * count(tile) >= units);
-        if let Some(tile) = wide.filter(|_| arch.hopper && cores && is_regular && rows > 128) {
-            let stages = arch.shared_per_block / ((tile[0] + tile[1]) * HOPPER_STRETCH_BYTES);
-            return Self { template: &HOPPER, sums: "HopperSums", tile, stages, stretch_bytes: HOPPER_STRETCH_BYTES };
+        if let Some(tile) = wide.filter(|_| arch.wgmma && cores && is_regular && rows > 128) {
+            let stages = arch.shared_per_block / ((tile[0] + tile[1]) * WGMMA_STRETCH_BYTES);
+            return Self {
+                template: &WGMMA,
+                sums: "WgmmaAccumulators",
+                tile,
+                stages,
+                stretch_bytes: WGMMA_STRETCH_BYTES,
+            };
         }
         // The largest tile needs the registers of a wide wave, or of a card with asynchronous copies.
         let roomy = cores && (arch.wave == 64 || arch.shared_per_block > 64 << 10);
         let tiles = [([128, 128], roomy && columns > 64), ([128, 64], dtype != DType::F64)];
         let fills = |&(tile, fits): &([usize; 2], bool)| fits && rows > 64 && count(tile) >= units;
         let tile @ [height, width] = tiles.into_iter().find(fills).map_or([64, 64], |(tile, _)| tile);
-        let stages = if roomy { (arch.shared_per_unit / 2 / ((height + width) * LINE_BYTES)).clamp(2, 4) } else { 2 };
-        let sums = if cores { "MatrixSums" } else { "ScalarSums" };
+        let stages = if roomy { (arch.shared_per_sm / 2 / ((height + width) * LINE_BYTES)).clamp(2, 4) } else { 2 };
+        let sums = if cores { "MatrixAccumulators" } else { "ScalarAccumulators" };
         Self { template: &TILED, sums, tile, stages, stretch_bytes: STRETCH_BYTES }
     }
 }
@@ -112,7 +118,7 @@ pub(super) fn run(stream: &Stream, product: Product) -> Result<()> {
 }
 
 /// Also says of each side whether it is loaded along k.
-fn arguments(stream: &Stream, product: &Product) -> (ProductArgs, [bool; 2]) {
+fn arguments(stream: &Stream, product: &Product) -> (GemmArgs, [bool; 2]) {
     let Product { a, b, epilogue, ref out, batches, images: (_, images), columns: (count, columns), channels, .. } =
         *product;
     let (axes, size, lines) = (product.axes(), a.dtype().size(), [product.rows(), count]);
@@ -132,7 +138,7 @@ fn arguments(stream: &Stream, product: &Product) -> (ProductArgs, [bool; 2]) {
     });
     let row_step = if product.axes.is_some() { axes[1].steps[2] } else { images[1] };
     let column_step = if count > 1 { columns[1] } else { batches.steps()[2] };
-    let args = ProductArgs {
+    let args = GemmArgs {
         sides,
         out: Operand::output(stream, out).in_vectors(8, columns[1], others(2).chain([images[1]])),
         bias: Operand { step: columns[2] as u64, ..Operand::optional(stream, epilogue.bias) },

@@ -1,11 +1,11 @@
-// A block computes ROWS × COLUMNS results, in the way of SumsOf. Stretches of k pass through a ring of STAGES tiles of
-// each side. The sums then go through the same shared memory a band at a time, so that neighbouring threads write
-// neighbours whichever way the output lies.
+// A block computes ROWS × COLUMNS results, in the way of AccumulatorsOf. Stretches of k pass through a ring of STAGES
+// tiles of each side. The sums then go through the same shared memory a band at a time, so that neighbouring threads
+// write neighbours whichever way the output lies.
 
-template <class T, class Out, int ROWS, int COLUMNS, int STAGES, template <class, int, int> class SumsOf, bool A_ALONG,
-          bool B_ALONG, bool WINDOWS, bool WHOLE>
-struct TiledProduct {
-  using Sums = SumsOf<T, ROWS, COLUMNS>;
+template <class T, class Out, int ROWS, int COLUMNS, int STAGES, template <class, int, int> class AccumulatorsOf,
+          bool A_ALONG, bool B_ALONG, bool WINDOWS, bool WHOLE>
+struct TiledGemm {
+  using Sums = AccumulatorsOf<T, ROWS, COLUMNS>;
   static constexpr int THREADS = Sums::THREADS, MIN_BLOCKS = Sums::MIN_BLOCKS, BAND = Sums::BAND;
   static constexpr int AHEAD = STAGES - 1 - Sums::BUSY;
   using C = SumOf<T>;
@@ -23,8 +23,7 @@ struct TiledProduct {
     alignas(16) C bias[COLUMNS];
   };
 
-  static DEV void store_band(const ProductArgs& args, const Shared& shared, u64 start, u64 first_row,
-                             u64 first_column) {
+  static DEV void store_band(const GemmArgs& args, const Shared& shared, u64 start, u64 first_row, u64 first_column) {
     constexpr int CHUNKS = COLUMNS / CHUNK;
     ROLLED for (u32 index = thread_index(); index < BAND * CHUNKS; index += THREADS) {
       const u32 row = args.down ? index % BAND : index / CHUNKS;
@@ -39,7 +38,7 @@ struct TiledProduct {
     }
   }
 
-  static DEV void run(const ProductArgs& args, Shared& shared) {
+  static DEV void run(const GemmArgs& args, Shared& shared) {
     u64 index = block_index();
     const u64 column = take_digit(index, args.grid[0]) * COLUMNS, row = take_digit(index, args.grid[1]) * ROWS;
     const Spot<4> batch(args.batches, index);

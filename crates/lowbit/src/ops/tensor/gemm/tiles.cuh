@@ -20,7 +20,7 @@ struct Cursor {
   u32 stretch = 0, channel = 0;
   Tap tap;
 
-  DEV void skip(const ProductArgs& args, u32 count) {
+  DEV void skip(const GemmArgs& args, u32 count) {
     const u32 padded = max<u32>(ceil_div<u32>(args.channels, ITEMS), 1) * ITEMS;
     for (channel += count; WINDOWS && channel >= padded; channel -= padded) tap.advance(args);
   }
@@ -39,7 +39,7 @@ struct Loader {
   static DEV u32 own_chunk() { return thread_index() % To::CHUNKS; }
   static DEV u32 own_line(int i) { return thread_index() / To::CHUNKS + i * APART; }
 
-  DEV Loader(const ProductArgs& args, u64 start, u64 first_line) {
+  DEV Loader(const GemmArgs& args, u64 start, u64 first_line) {
     const Side& side = args.sides[SIDE];
     UNROLL for (int i = 0; i < (To::ALONG ? SHARE : 1); i++) {
       const u64 wanted = first_line + (To::ALONG ? own_line(i) : own_chunk() * ITEMS),
@@ -56,7 +56,7 @@ struct Loader {
     }
   }
 
-  DEV void fetch(const ProductArgs& args, const Cursor<ITEMS, WINDOWS>& cursor, To& tile) const {
+  DEV void fetch(const GemmArgs& args, const Cursor<ITEMS, WINDOWS>& cursor, To& tile) const {
     const Side& side = args.sides[SIDE];
     u64 shift = (To::ALONG ? cursor.channel * side.channel_step : 0) + (WINDOWS ? cursor.tap.offset(args, SIDE) : 0);
     keep(shift);

@@ -12,7 +12,7 @@ struct SwizzledTile {
 };
 
 template <class T, int ROWS, int COLUMNS>
-struct HopperSums {
+struct WgmmaAccumulators {
   static_assert(ROWS == 256);
   static constexpr int THREADS = 8 * WAVE, MIN_BLOCKS = 1, BAND = ROWS, BUSY = 1, PANELS = COLUMNS / 64;
   template <class Of, int LINES, bool ALONG>
@@ -21,7 +21,7 @@ struct HopperSums {
   SumTile sums[PANELS][16] = {};
   const int row = wave_index() / 4 * 128, column = wave_index() % 4 * 16;
 
-  DEV HopperSums() { pin(); }
+  DEV WgmmaAccumulators() { pin(); }
   DEV void pin() { UNROLL for (int i = 0; i < 64 * PANELS; i++) ptx::pin(sums[i / 64][i / 4 % 16][i % 4]); }
 
   static DEV void publish() {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use lowbit_gpu::{BlasMatrix, BlasProduct, BlasType, Gpu, In, Stream};
+use lowbit_gpu::{BlasGemm, BlasMatrix, BlasType, Gpu, In, Stream};
 
 use crate::kernel::elements::device::Operand;
 use crate::kernel::tunings::Tunings;
@@ -30,7 +30,7 @@ impl fmt::Display for Algorithm {
 
 impl Algorithm {
     /// What `lowbit tune` found, or else the library's own favourite.
-    pub fn choose(tunings: &Tunings, gpu: &Gpu, product: &BlasProduct) -> Self {
+    pub fn choose(tunings: &Tunings, gpu: &Gpu, product: &BlasGemm) -> Self {
         match tunings.name(|| case(gpu, product)) {
             Some("own") => Self::Own,
             name => Self::Library(name.and_then(|name| name.strip_prefix("library-")?.parse().ok()).unwrap_or(0)),
@@ -39,8 +39,8 @@ impl Algorithm {
 }
 
 /// What a product's tuning is kept under.
-pub(super) fn case(gpu: &Gpu, product: &BlasProduct) -> String {
-    let BlasProduct { types: [from, to], shape: [m, n, k], batches, matrices, bias } = *product;
+pub(super) fn case(gpu: &Gpu, product: &BlasGemm) -> String {
+    let BlasGemm { types: [from, to], shape: [m, n, k], batches, matrices, bias } = *product;
     let [a, b, _] = matrices.map(|matrix| if matrix.transposed { 't' } else { 'n' });
     let (library, bias) = (gpu.blas().ok().flatten().unwrap_or_default(), if bias { " with bias" } else { "" });
     format!("{}: {library} {from:?} to {to:?} {a}{b} {batches}x{m}x{n}x{k}{bias}", Tunings::gpu_key(gpu)).to_lowercase()
@@ -48,7 +48,7 @@ pub(super) fn case(gpu: &Gpu, product: &BlasProduct) -> String {
 
 /// A product that the library can take. It is column-major, so a row-major output is the transposed product.
 pub(super) struct Translation {
-    pub product: BlasProduct,
+    pub product: BlasGemm,
     swapped: bool,
 }
 
@@ -83,7 +83,7 @@ impl Translation {
             let (a, b) = (sides[usize::from(swapped)], sides[usize::from(!swapped)]);
             let out = matrix([a.0, b.0], [a.2, b.2], strides[2]).filter(|out| !out.transposed)?;
             let matrices = [matrix([a.0, k], [a.1, a.3], a.4)?, matrix([k, b.0], [b.3, b.1], b.4)?, out];
-            Some(Self { product: BlasProduct { types, shape: [a.0, b.0, k], batches, matrices, bias }, swapped })
+            Some(Self { product: BlasGemm { types, shape: [a.0, b.0, k], batches, matrices, bias }, swapped })
         })
     }
 
@@ -92,7 +92,7 @@ impl Translation {
         let (a, b) = if self.swapped { (product.b, product.a) } else { (product.a, product.b) };
         let inputs = [Some(a), Some(b), product.epilogue.bias].map(|view| Operand::optional(stream, view).data);
         let out = product.out.output(stream);
-        let aligned = |address: &In| address.address().is_multiple_of(BlasProduct::ALIGNMENT);
+        let aligned = |address: &In| address.address().is_multiple_of(BlasGemm::ALIGNMENT);
         // SAFETY: the matrices were made from the product's sizes and steps, which lie inside its views.
         Ok(inputs.iter().all(aligned)
             && aligned(&out.into())
@@ -108,8 +108,7 @@ mod tests {
     fn a_tuning_serves_its_own_product() {
         let (gpu, folder) = (Gpu::survey("sm_80").unwrap(), tempfile::tempdir().unwrap());
         let (path, matrices) = (folder.path().join("tunings.txt"), [matrix([8, 8], [1, 8], 0).unwrap(); 3]);
-        let product =
-            |m| BlasProduct { types: [BlasType::F16; 2], shape: [m, 8, 8], batches: 1, matrices, bias: false };
+        let product = |m| BlasGemm { types: [BlasType::F16; 2], shape: [m, 8, 8], batches: 1, matrices, bias: false };
         for (m, name) in [(1, Algorithm::Own.to_string()), (2, Algorithm::Library(5).to_string()), (3, "junk".into())] {
             Tunings::keep(&path, &case(&gpu, &product(m)), &name).unwrap();
         }

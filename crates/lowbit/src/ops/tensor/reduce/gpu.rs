@@ -36,7 +36,7 @@ static BOTH: Template = Template {
 
 const THREADS: usize = 256;
 /// The blocks that fit on a unit at once, when vectors lie along a result's elements and when across results.
-const BLOCKS_A_UNIT: [usize; 2] = [5, 4];
+const BLOCKS_PER_SM: [usize; 2] = [5, 4];
 /// The vectors that a thread should have, to pay for joining its result with others.
 const SHARE: usize = 8;
 
@@ -80,7 +80,7 @@ impl Job {
         let (x, out) = (Operand::input(stream, x), Operand::output(stream, &out));
         let pass = Pass { reduce, compute, x, out, kept, over, divisor };
         let plan = pass.plan(size, kept.count() * over.count() >= FEW);
-        let wanted = BLOCKS_A_UNIT[usize::from(plan.across)] * stream.gpu().units() as usize / plan.blocks;
+        let wanted = BLOCKS_PER_SM[usize::from(plan.across)] * stream.gpu().sm_count() as usize / plan.blocks;
         // Two pieces would not pay for the second launch.
         let pieces = Some(wanted.min(plan.vectors / (plan.lanes * SHARE / 2))).filter(|&pieces| pieces > 2);
         Self { pass, plan, size, pieces: pieces.unwrap_or(1) }

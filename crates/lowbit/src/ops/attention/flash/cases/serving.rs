@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
     ];
     let mut cases = vec![
         sweep("attention", 5, anything),
-        Case::new("attention/unsplit", unsplit).needs(Needs::Hopper),
+        Case::new("attention/unsplit", unsplit).needs(Needs::Wgmma),
         Case::new("attention/encoded", encoded),
         Case::new("attention/large/encoded", large_encoded).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/refusals/settings", refusals),

@@ -4,7 +4,7 @@
 // the tile before meets its values.
 
 template <class T, int D>
-struct HopperAttention {
+struct FlashWgmma {
   using Feed = AttentionFeed<T, D>;
   static constexpr int WAVES = 8, KEYS = Feed::KEYS, THREADS = (WAVES + 4) * WAVE, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
@@ -171,7 +171,7 @@ struct HopperAttention {
     sync_wave();
   }
 
-  static DEV void run(const HopperAttentionArgs& args, Shared& shared) {
+  static DEV void run(const FlashWgmmaArgs& args, Shared& shared) {
     if (thread_index() == 0) shared.init();
     ptx::fence_mbarrier_init();
     sync_block();

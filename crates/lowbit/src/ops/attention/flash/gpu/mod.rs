@@ -43,7 +43,7 @@ kernel_args! {
         hiding_bias: f32,
     }
 
-    struct HopperAttentionArgs { k_map: TensorMap, v_map: TensorMap, common: AttentionArgs, has_maps: u32, jobs: u32 }
+    struct FlashWgmmaArgs { k_map: TensorMap, v_map: TensorMap, common: AttentionArgs, has_maps: u32, jobs: u32 }
 }
 
 const JOB: Source = source!("job.cuh");
@@ -55,8 +55,8 @@ static FLASH: Template = Template {
     sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, MOVER, ROWS, source!("flash.cu")],
     args: AttentionArgs::DECL,
 };
-static HOPPER: Template = Template {
-    name: "HopperAttention",
+static WGMMA: Template = Template {
+    name: "FlashWgmma",
     sources: &[
         STRIDED,
         CACHE,
@@ -69,7 +69,7 @@ static HOPPER: Template = Template {
         source!("wgmma_feed.cuh"),
         source!("flash_wgmma.cu"),
     ],
-    args: HopperAttentionArgs::DECL,
+    args: FlashWgmmaArgs::DECL,
 };
 static SCALAR: Template = Template {
     name: "ScalarAttention",
@@ -84,12 +84,12 @@ static MERGE: Template = Template {
 
 /// The rows of one matrix instruction.
 const WAVE_ROWS: usize = 16;
-const HOPPER_ROWS: usize = 128;
+const WGMMA_ROWS: usize = 128;
 const SCALAR_ROWS: usize = 4;
 /// The size of `Partial`.
 const PARTIAL_BYTES: usize = 48;
 /// Blocks of the portable kernels that run on a unit at once.
-const BLOCKS_A_UNIT: usize = 3;
+const BLOCKS_PER_SM: usize = 3;
 /// With fewer keys than this, a split costs more to merge than it saves.
 const SPLIT_KEYS: usize = 128;
 
@@ -106,41 +106,41 @@ fn choose(stream: &Stream, problem: &Problem) -> Result<(Kernel, usize, usize)> 
     let (gpu, &Problem { q, k, v, .. }) = (stream.gpu(), problem);
     // Made of dot products, the tiles would not fit in registers.
     let Some(dtype) = operand_type(stream, problem).filter(|_| gpu.arch().matrix_cores) else {
-        return Ok((gpu.kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS, BLOCKS_A_UNIT));
+        return Ok((gpu.kernel(&SCALAR, &[SCALAR_ROWS.into()])?, SCALAR_ROWS, BLOCKS_PER_SM));
     };
     let (d, rows) = (problem.d.next_power_of_two().max(64), problem.queries * problem.group);
     let (few_rows, adjusted) = (rows <= WAVE_ROWS, problem.mask.is_some() || problem.cap.is_some());
     let alike = Strided::common_type(&[q, k, v].map(|view| Strided::input(stream, view))).is_some();
-    if gpu.arch().hopper && alike && !adjusted && d <= 128 && rows > HOPPER_ROWS / 2 {
-        return Ok((gpu.kernel(&HOPPER, &[dtype.into(), d.into()])?, HOPPER_ROWS, 1));
+    if gpu.arch().wgmma && alike && !adjusted && d <= 128 && rows > WGMMA_ROWS / 2 {
+        return Ok((gpu.kernel(&WGMMA, &[dtype.into(), d.into()])?, WGMMA_ROWS, 1));
     }
     // Each wave adds 16 lines to the tiles of queries, keys and values. They stay within what most cards have.
     let room = gpu.arch().shared_per_block.min(64 << 10);
     let waves = [4, 2].into_iter().find(|waves| 3 * 16 * waves * (2 * d + 16) < room).unwrap_or(1);
     // A few long caches go fastest in one large block a unit, which spreads evenly and leaves half as much to merge.
     let is_large =
-        gpu.arch().hopper && few_rows && d <= 128 && problem.batch * problem.kv_heads <= gpu.units() as usize;
-    let (waves, blocks_a_unit) = if is_large { (8, 1) } else { (waves, BLOCKS_A_UNIT) };
+        gpu.arch().tma && few_rows && d <= 128 && problem.batch * problem.kv_heads <= gpu.sm_count() as usize;
+    let (waves, blocks_per_sm) = if is_large { (8, 1) } else { (waves, BLOCKS_PER_SM) };
     let [t, k, v] = [dtype, k.dtype(), v.dtype()].map(Into::into);
     let kernel = gpu.kernel(&FLASH, &[t, k, v, d.into(), waves.into(), few_rows.into(), adjusted.into()])?;
-    Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }, blocks_a_unit))
+    Ok((kernel, if few_rows { WAVE_ROWS } else { waves * WAVE_ROWS }, blocks_per_sm))
 }
 
 /// Keys or values as Hopper's tensor copies take them, if their layout allows.
 fn tensor_map(stream: &Stream, view: View) -> Result<Option<TensorMap>> {
     let dims = [3, 2, 1, 0].map(|dim| view.shape()[dim] as u64);
     let stride_bytes = [2, 1, 0].map(|dim| if view.shape()[dim] == 1 { 16 } else { 2 * view.strides()[dim] as u64 });
-    if dims[1] < HOPPER_ROWS as u64 || stride_bytes.iter().any(|stride| !(1..1 << 40).contains(stride)) {
+    if dims[1] < WGMMA_ROWS as u64 || stride_bytes.iter().any(|stride| !(1..1 << 40).contains(stride)) {
         return Ok(None);
     }
-    let (address, tile, swizzle) = (view.input(stream).address(), [64, HOPPER_ROWS as u32], Swizzle::Bytes128);
+    let (address, tile, swizzle) = (view.input(stream).address(), [64, WGMMA_ROWS as u32], Swizzle::Bytes128);
     let spec = TensorMapSpec { address, element_bytes: 2, dims: &dims, stride_bytes: &stride_bytes, tile, swizzle };
     Ok(Some(stream.gpu().tensor_map(&spec)?))
 }
 
 /// # Safety
 /// The arguments are those of the problem.
-unsafe fn launch_hopper(
+unsafe fn launch_wgmma(
     stream: &Stream,
     kernel: &Kernel,
     problem: &Problem,
@@ -153,22 +153,22 @@ unsafe fn launch_hopper(
     };
     let (k_map, v_map) = maps.unwrap_or((TensorMap::NULL, TensorMap::NULL));
     require!(jobs <= i32::MAX as usize, Shape, "attention", "q is {:?}, which is too large", problem.q.shape());
-    let args = HopperAttentionArgs { k_map, v_map, common, has_maps: maps.is_some().into(), jobs: jobs as u32 };
+    let args = FlashWgmmaArgs { k_map, v_map, common, has_maps: maps.is_some().into(), jobs: jobs as u32 };
     // Only the card itself can deal evenly the jobs of sequences whose lengths it alone knows.
     let is_uneven = problem.starts.is_some() || problem.key_len.stride() != 0;
-    let blocks = if is_uneven { jobs } else { jobs.min(stream.gpu().units() as usize) };
+    let blocks = if is_uneven { jobs } else { jobs.min(stream.gpu().sm_count() as usize) };
     // SAFETY: the caller's promise, and the maps cover the keys and the values.
     Ok(unsafe { stream.launch(kernel, blocks as u64, &args) }?)
 }
 
 pub(super) fn run(stream: &Stream, problem: &Problem, Outputs { out, log_sum_exp }: Outputs) -> Result<()> {
     let (gpu, rows, chunks) = (stream.gpu(), problem.queries * problem.group, problem.d / CHUNK);
-    let (kernel, rows_a_block, blocks_a_unit) = choose(stream, problem)?;
+    let (kernel, rows_a_block, blocks_per_sm) = choose(stream, problem)?;
     let heads = problem.batch * problem.kv_heads;
     let blocks = heads * rows.div_ceil(rows_a_block);
     // The key length plays no part, so a length on the host and one on the device give the same bits.
     let keys = problem.capacity.min(problem.before + problem.queries);
-    let splits = (blocks_a_unit * gpu.units() as usize / blocks).min(keys / SPLIT_KEYS).max(1);
+    let splits = (blocks_per_sm * gpu.sm_count() as usize / blocks).min(keys / SPLIT_KEYS).max(1);
     let partials = (splits > 1).then(|| stream.scratch(heads * rows * splits * chunks * PARTIAL_BYTES)).transpose()?;
 
     let args = || {
@@ -207,8 +207,8 @@ pub(super) fn run(stream: &Stream, problem: &Problem, Outputs { out, log_sum_exp
     // SAFETY: the kernels touch the views within their shapes, having held each key length, start of queries and page
     // against them, and one partial for each chunk of each split of each row.
     unsafe {
-        if rows_a_block == HOPPER_ROWS {
-            launch_hopper(stream, &kernel, problem, blocks * splits, args())?;
+        if rows_a_block == WGMMA_ROWS {
+            launch_wgmma(stream, &kernel, problem, blocks * splits, args())?;
         } else {
             stream.launch(&kernel, (blocks * splits) as u64, &args())?;
         }

@@ -21,8 +21,8 @@ struct AttentionFeed {
     Tile q, k[SLOTS], v[SLOTS];
     alignas(4) bool spoiled[SLOTS][KEYS];
     Task task;  // comes with q, and has no queries after the last
-    Ring<1> q_ring;
-    Ring<SLOTS> k_ring, v_ring;
+    Pipeline<1> q_ring;
+    Pipeline<SLOTS> k_ring, v_ring;
     u64 landed;  // for values that are to be scanned
 
     DEV void init() {
@@ -31,13 +31,13 @@ struct AttentionFeed {
     }
   };
   struct Cursors {
-    Ring<1>::Cursor q, landed;
-    Ring<SLOTS>::Cursor k, v;
+    Pipeline<1>::Cursor q, landed;
+    Pipeline<SLOTS>::Cursor k, v;
   };
 
   static DEV i32 last_tile(const Job& job) { return job.begin + (job.end - job.begin - 1) / KEYS * KEYS; }
 
-  static DEV void run(const HopperAttentionArgs& args, Shared& shared) {
+  static DEV void run(const FlashWgmmaArgs& args, Shared& shared) {
     Job job{args.common};
     Cursors at;
     u32 round = 0;
@@ -48,7 +48,7 @@ struct AttentionFeed {
   }
 
   // Moves on to the block's next job, if it has one. Jobs grow shorter, so rounds of them are dealt to and fro.
-  static DEV bool advance(const HopperAttentionArgs& args, Job& job, u32& round) {
+  static DEV bool advance(const FlashWgmmaArgs& args, Job& job, u32& round) {
     while (true) {
       const u32 number = round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
       if (number >= args.jobs) return false;
@@ -71,13 +71,13 @@ struct AttentionFeed {
     ptx::cp_async_mbarrier_arrive_noinc(landed);
   }
 
-  static DEV void feed_keys(const HopperAttentionArgs& args, const Job& job, Shared& shared, Cursors& at, i32 first) {
+  static DEV void feed_keys(const FlashWgmmaArgs& args, const Job& job, Shared& shared, Cursors& at, i32 first) {
     fetch(shared.k[at.k.slot], job, job.args.k, args.has_maps ? &args.k_map : nullptr, first,
           shared.k_ring.claim(at.k));
     at.k.advance();
   }
 
-  static DEV void feed_values(const HopperAttentionArgs& args, const Job& job, Shared& shared, Cursors& at, i32 first,
+  static DEV void feed_values(const FlashWgmmaArgs& args, const Job& job, Shared& shared, Cursors& at, i32 first,
                               bool is_whole) {
     u64* filled = shared.v_ring.claim(at.v);
     fetch(shared.v[at.v.slot], job, job.args.v, args.has_maps ? &args.v_map : nullptr, first,
@@ -93,7 +93,7 @@ struct AttentionFeed {
   }
 
   // The keys run one tile ahead of the values.
-  static DEV void feed(const HopperAttentionArgs& args, const Job& job, Shared& shared, Cursors& at) {
+  static DEV void feed(const FlashWgmmaArgs& args, const Job& job, Shared& shared, Cursors& at) {
     if (job.begin >= job.end) return feed_queries(job, shared, at);
     const Span common = job.common_span(ROWS);
     ROLLED for (i32 first = last_tile(job) + KEYS; first >= job.begin; first -= KEYS) {

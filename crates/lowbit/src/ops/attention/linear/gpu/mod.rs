@@ -61,7 +61,7 @@ fn choose(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Result<Kernel> 
 pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
     let (kernel, Problem { q, k, v, state, out, causal }) = (choose(stream, &problem)?, problem);
     let ([batch, heads, queries, d], keys, e) = (std::array::from_fn(|dim| q.shape()[dim]), k.shape()[2], v.shape()[3]);
-    let most = (stream.gpu().units() as usize / (batch * heads)).max(1);
+    let most = (stream.gpu().sm_count() as usize / (batch * heads)).max(1);
     let segment_len = |len: usize| len.div_ceil(most).next_multiple_of(GRAIN).max(GRAIN);
     let input = |view, used: bool| Strided::optional(stream, used.then_some(view));
     let own = || state.as_ref().map_or(Strided::ABSENT, |state| Strided::output(stream, state));

@@ -47,7 +47,7 @@ impl Problem {
     }
 
     fn decodes(&self) -> impl Iterator<Item = Tiling> {
-        let shapes = [(1, 1), (1, 2), (2, 1), (2, 2)].into_iter().filter(|_| self.m <= 32 && self.has_bulk_copies());
+        let shapes = [(1, 1), (1, 2), (2, 1), (2, 2)].into_iter().filter(|_| self.m <= 32 && self.has_tma());
         shapes.flat_map(move |(cluster, tiles)| {
             let row_waves = self.row_tiles.div_ceil((self.units / cluster).max(1)).div_ceil(tiles).min(8);
             let k_splits = [8, 4, 2, 1].into_iter().filter(move |k_split| k_split * row_waves * tiles <= 16).take(2);
@@ -70,11 +70,11 @@ impl Problem {
         let mut all = Vec::new();
         if self.m <= top.max(2 * experts) {
             all.extend([(4, 2), (8, 4), (8, 8)].map(|(waves, k_split)| indexed(waves, k_split)));
-            let waves = [(1, 8), (2, 8), (3, 4), (4, 4), (6, 2), (8, 2)].into_iter().filter(|_| self.has_bulk_copies());
+            let waves = [(1, 8), (2, 8), (3, 4), (4, 4), (6, 2), (8, 2)].into_iter().filter(|_| self.has_tma());
             all.extend(waves.filter_map(|(waves, k_split)| self.decode([1, waves, k_split, 1], [72 << 10, 36 << 10])));
         }
         if self.m > top && self.has_wgmma() {
-            all.extend(ROUTED.map(|(tokens, warpgroups)| Tiling::Prefill { tokens, warpgroups, cluster: 1 }));
+            all.extend(ROUTED.map(|(tokens, warpgroups)| Tiling::GemmWgmma { tokens, warpgroups, cluster: 1 }));
         } else if self.m > top {
             all.extend(PORTABLE);
         }

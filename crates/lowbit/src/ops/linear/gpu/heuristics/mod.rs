@@ -27,7 +27,7 @@ pub(crate) const PREFILLS: [(usize, usize); 10] =
 pub(crate) const FOR_FP8: [(usize, usize); 3] = [(128, 2), (192, 2), (256, 2)];
 
 pub(crate) const fn portable(tokens: usize, [tiles, row_waves, k_split]: [usize; 3]) -> Tiling {
-    Tiling::Portable { tokens, tiles, row_waves, k_split }
+    Tiling::GemmPortable { tokens, tiles, row_waves, k_split }
 }
 
 /// A job for each route.
@@ -67,20 +67,20 @@ impl Problem {
     pub(crate) fn encodes_in_loop(&self, tiling: Tiling) -> bool {
         let groups = self.m.div_ceil(if self.operand == Operand::Mxfp4 { 16 } else { 8 });
         let blocks = self.row_tiles * groups * self.steps * self.chunks * 2;
-        let is_small = self.m <= 32 && blocks <= self.units * if self.arch.dependent_launch { 128 } else { 512 };
+        let is_small = self.m <= 32 && blocks <= self.units * if self.arch.pdl { 128 } else { 512 };
         match tiling {
-            Tiling::Portable { .. } => is_small && self.arch.matrix_cores,
-            Tiling::Decode { cluster, slots: [_, x_slots], .. } => self.steps.div_ceil(cluster) <= x_slots,
-            Tiling::Skinny { .. } | Tiling::Prefill { .. } => false,
+            Tiling::GemmPortable { .. } => is_small && self.arch.matrix_cores,
+            Tiling::GemvTma { cluster, slots: [_, x_slots], .. } => self.steps.div_ceil(cluster) <= x_slots,
+            Tiling::SplitK { .. } | Tiling::GemmWgmma { .. } => false,
         }
     }
 
-    pub(crate) fn has_bulk_copies(&self) -> bool {
-        self.arch.hopper && self.steps > 0 && self.operand != Operand::Float(DType::F32)
+    pub(crate) fn has_tma(&self) -> bool {
+        self.arch.tma && self.steps > 0 && self.operand != Operand::Float(DType::F32)
     }
 
     pub(crate) fn has_wgmma(&self) -> bool {
-        self.has_bulk_copies() && matches!(self.operand, Operand::Float(_))
+        self.arch.wgmma && self.has_tma() && matches!(self.operand, Operand::Float(_))
     }
 
     fn choose_routed(&self, Routing { experts, top }: Routing) -> Tiling {
@@ -91,9 +91,9 @@ impl Problem {
         }
         match self.m.div_ceil(experts.max(1)) {
             mean if !self.has_wgmma() => self.choose_portable(mean),
-            ..=48 => Tiling::Prefill { tokens: 64, warpgroups: 3, cluster: 1 },
-            49..=512 => Tiling::Prefill { tokens: 128, warpgroups: 3, cluster: 1 },
-            _ => Tiling::Prefill { tokens: 256, warpgroups: 2, cluster: 1 },
+            ..=48 => Tiling::GemmWgmma { tokens: 64, warpgroups: 3, cluster: 1 },
+            49..=512 => Tiling::GemmWgmma { tokens: 128, warpgroups: 3, cluster: 1 },
+            _ => Tiling::GemmWgmma { tokens: 256, warpgroups: 2, cluster: 1 },
         }
     }
 
@@ -115,7 +115,7 @@ impl Problem {
     fn default_portables(&self) -> [Tiling; 6] {
         let is_cramped = self.tile_bytes > self.arch.paired_tile_bytes;
         PORTABLE.map(|tiling| match tiling {
-            Tiling::Portable { tokens, tiles: 2.., row_waves, k_split } if is_cramped => {
+            Tiling::GemmPortable { tokens, tiles: 2.., row_waves, k_split } if is_cramped => {
                 portable(tokens, [1, row_waves, k_split])
             }
             _ => tiling,
@@ -124,20 +124,20 @@ impl Problem {
 
     /// How many waves of the portable loop a unit's registers and shared memory hold at once, by estimate.
     fn resident_waves(&self, tiling: Tiling) -> usize {
-        let Tiling::Portable { tokens, tiles, row_waves, k_split } = tiling else { return 0 };
+        let Tiling::GemmPortable { tokens, tiles, row_waves, k_split } = tiling else { return 0 };
         // A wave holds its sums and two rounds of tiles, and each lane about 64 other words.
         let registers = tiles * (16 * tokens + self.tile_bytes / 2) + 64 * self.arch.wave as usize;
         let slice = (self.chunks * self.operand.chunk_bytes() * k_split * tokens).min(18 << 10);
         let (shared, waves) = (2 * slice + self.codebook_bytes, row_waves * k_split);
-        waves * (self.arch.registers_per_unit / (waves * registers)).min(self.arch.shared_per_unit / shared)
+        waves * (self.arch.registers_per_sm / (waves * registers)).min(self.arch.shared_per_sm / shared)
     }
 
     fn choose_decode(&self) -> Option<Tiling> {
-        if !self.has_bulk_copies() {
+        if !self.has_tma() {
             return None;
         }
         let cluster = if self.halves_k() { 2 } else { 1 };
-        let (blocks, most_waves, weight_ring) = match self.routing {
+        let (blocks, most_waves, weight_pipeline) = match self.routing {
             // Experts cannot be loaded ahead, so both halves of a unit go to this kernel, and to its weights.
             Some(_) => ((2 * self.units / self.m).min(self.row_tiles.div_ceil(3)), 16, 72 << 10),
             None => (self.units / cluster, self.most_decode_waves(), self.weight_ring_bytes()),
@@ -147,7 +147,7 @@ impl Problem {
         let each = self.row_tiles.div_ceil(blocks.max(1));
         let row_waves = each.div_ceil(each.div_ceil(most_waves.min(7)));
         let k_splits = [8, 4, 2, 1].into_iter().filter(|k_split| k_split * row_waves <= most_waves);
-        k_splits.filter_map(|k_split| self.decode([1, row_waves, k_split, cluster], [weight_ring, 36 << 10])).next()
+        k_splits.filter_map(|k_split| self.decode([1, row_waves, k_split, cluster], [weight_pipeline, 36 << 10])).next()
     }
 
     /// More tokens and larger tiles take more registers.
@@ -176,7 +176,7 @@ impl Problem {
             halves if self.m > 1 => halves <= 7,
             halves => halves <= 4 && self.steps <= 32 || (9..=14).contains(&halves) && self.tile_bytes >= 2 << 10,
         };
-        pays && self.routing.is_none() && self.steps >= 8
+        pays && self.arch.clusters && self.routing.is_none() && self.steps >= 8
     }
 
     pub(crate) fn choose_prefill(&self) -> Tiling {
@@ -194,13 +194,13 @@ impl Problem {
             let splits = cluster <= self.steps && self.jobs(tokens, 4 * warpgroups) * cluster <= room;
             // The widest tile leaves no registers for sending its sums.
             let fits = cluster == 1 || splits && tokens < 256;
-            fits.then_some(Tiling::Prefill { tokens, warpgroups, cluster })
+            fits.then_some(Tiling::GemmWgmma { tokens, warpgroups, cluster })
         })
     }
 
     /// Microseconds after the launch, fitted to q4_k in ten shapes on an H200. Only the order of two estimates matters.
     pub(crate) fn prefill_time(&self, tiling: Tiling) -> f64 {
-        let Tiling::Prefill { tokens, warpgroups, cluster } = tiling else { return f64::INFINITY };
+        let Tiling::GemmWgmma { tokens, warpgroups, cluster } = tiling else { return f64::INFINITY };
         let rounds = self.jobs(tokens, 4 * warpgroups).div_ceil(self.units) as f64;
         let depth = (self.steps.div_ceil(cluster) * self.chunks) as f64 / 4.0;
         let area = (tokens * warpgroups) as f64;
@@ -230,8 +230,8 @@ mod tests {
     fn a_deep_dense_weight_of_few_rows_is_split_among_blocks() {
         for (arch, m) in [("sm_86", 1), ("sm_89", 64), ("gfx90a", 64)] {
             let of = |shape| kernels(arch, Format::Bf16, Activations::Native, shape);
-            assert_eq!(of([m, 4096, 5120]), ["Portable"], "{arch}");
-            assert!(of([m, 32, 5120]).contains(&"Skinny"), "{arch}");
+            assert_eq!(of([m, 4096, 5120]), ["GemmPortable"], "{arch}");
+            assert!(of([m, 32, 5120]).contains(&"GemmSplitK"), "{arch}");
         }
     }
 
@@ -240,7 +240,7 @@ mod tests {
         for arch in ["sm_100", "gfx950", "gfx1201"] {
             let of = |shape| kernels(arch, Format::Mxfp4, Activations::Mxfp4, shape);
             assert_eq!(of([16, 2880, 512]).len(), 1, "{arch}");
-            assert!(of([256, 3072, 1536]).contains(&"Stage"), "{arch}");
+            assert!(of([256, 3072, 1536]).contains(&"Prologue"), "{arch}");
         }
     }
 }

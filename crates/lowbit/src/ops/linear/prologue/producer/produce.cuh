@@ -1,4 +1,4 @@
-// The producers, as sources for `Stage`. A pair of lanes computes a chunk, and each keeps half of it.
+// The producers, as sources for `Prologue`. A pair of lanes computes a chunk, and each keeps half of it.
 //
 // No product here meets a sum outside an explicit `fma`, so a compiler cannot round two kernels differently.
 
@@ -15,7 +15,7 @@ struct Produced {
 
   // What a token's norm multiplies by. The whole block takes part.
   template <int WAVES>
-  static DEV f32 measure(const StageArgs& args, u32 token, f32 (&of_waves)[WAVES]) {
+  static DEV f32 measure(const PrologueArgs& args, u32 token, f32 (&of_waves)[WAVES]) {
     const u32 len = token < args.m ? args.k : 0;
     f32 sum = 0;
     for (u32 column = thread_index() * CHUNK; column < len; column += WAVES * WAVE * CHUNK) {
@@ -28,7 +28,7 @@ struct Produced {
   }
 
   // The whole wave takes part.
-  static DEV Four fetch(const StageArgs& args, u32 token, u32 column, f32 factor, bool writes) {
+  static DEV Four fetch(const PrologueArgs& args, u32 token, u32 column, f32 factor, bool writes) {
     const ProducerArgs& producer = args.producer;
     const u32 first = column / CHUNK * CHUNK, len = token < args.m ? args.k : 0;
     const u32 written = writes && column == first ? len : 0;
