@@ -1,6 +1,7 @@
-// Types that every kernel uses. Device code includes no header: a kernel's source is this file, its vendor's
-// primitives, common.cuh, its card's `Matrix` and the kernel's own files, concatenated inside `namespace lowbit`. The
-// namespace lets our `min`, `fma` and `exp2` hide those that NVRTC declares.
+// Types that every kernel uses. Device code includes no header but lowbit's own. A kernel's source is this file, its
+// vendor's primitives, common.cuh, its GPU's `Matrix`, its arguments, and then the kernel's file with what that
+// includes, all inside `namespace lowbit`. The namespace lets our `min`, `fma` and `exp2` hide those that NVRTC
+// declares.
 //
 // Two constants come from the table of architectures: WAVE, the lanes in a wave, and ISA, which only primitives read.
 

@@ -15,9 +15,9 @@ macro_rules! source {
 /// One file of device code.
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
-    /// The name that the compiler's messages use.
+    /// Its path, with forward slashes, by which an `#include` finds it and the compiler's messages name it.
     pub name: &'static str,
-    /// Header-free C++20.
+    /// C++20, without any header of the language's or of a vendor's.
     pub text: &'static str,
 }
 
@@ -40,8 +40,11 @@ pub struct Source {
 pub struct Template {
     /// The name of the struct, which profilers show as the kernel's.
     pub name: &'static str,
-    /// The files that define it, in order. They follow the device primitives and the struct of arguments.
-    pub sources: &'static [Source],
+    /// The file that defines it. It follows the device primitives and the struct of arguments.
+    pub source: Source,
+    /// The files that `#include "path"` can name, by a path from the including file. Each is included at most once, and
+    /// whatever `#if` stands around the line.
+    pub headers: &'static [Source],
     /// What `run` takes, from [`kernel_args!`](crate::kernel_args).
     pub args: &'static ArgsDecl,
 }

@@ -73,8 +73,12 @@ fn jobs(arch: &'static Arch, filter: &str) -> Result<Vec<Job>> {
     kernel_args! {
         struct Words { x: In, y: Out, len: u32 }
     }
-    static SPILL: Template =
-        Template { name: "Spill", sources: &[source!("../../lowbit-gpu/tests/gpu/runtime.cu")], args: Words::DECL };
+    static SPILL: Template = Template {
+        name: "Spill",
+        source: source!("../../lowbit-gpu/tests/gpu/runtime.cu"),
+        headers: &[],
+        args: Words::DECL,
+    };
 
     let mut instances = lowbit::check::kernels(arch.name)?;
     instances.retain(|kernel| kernel.to_string().contains(filter));

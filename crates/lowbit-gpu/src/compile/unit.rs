@@ -1,6 +1,7 @@
 //! Joins files into the one text that a compiler reads.
-
-use std::fmt::Write;
+//!
+//! Includes are followed here and not by the compilers. So all of them see the same text, none reads the disk, and a
+//! hash of that text is a complete key for the cache.
 
 use super::Toolchain;
 use crate::arch::Family;
@@ -32,7 +33,7 @@ pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, ins
         Family::Cdna => device!("matrix/mfma.cuh"),
         Family::Rdna => device!("matrix/wmma.cuh"),
     };
-    let Template { name, sources, args } = template;
+    let Template { name, source, headers, args } = template;
     let choice = format!(
         "namespace entry {{ using Kernel = lowbit::{instance}; using Args = lowbit::{}; }}\n#define LOWBIT_ENTRY {name}",
         args.name
@@ -41,7 +42,7 @@ pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, ins
     let mut unit = Unit::default();
     unit.file("architecture", &format!("constexpr int WAVE = {}, ISA = {};", arch.wave, arch.isa));
     unit.files(&[BASE]).files(primitives).files(&[device!("common.cuh"), matrix]);
-    unit.file(args.name, &args.to_string()).files(sources);
+    unit.file(args.name, &args.to_string()).file_with_includes(source, headers);
     unit.file("parameters", &choice).files(&[device!("entry.cuh")]).finish()
 }
 
@@ -59,20 +60,120 @@ pub(super) fn simulator_library() -> String {
 }
 
 #[derive(Default)]
-struct Unit(String);
+struct Unit {
+    text: String,
+    included: Vec<&'static str>,
+}
 
 impl Unit {
     fn file(&mut self, name: &str, text: &str) -> &mut Self {
-        // Rust quotes a path as C++ does. A byte order mark is legal only at the very start.
-        let _ = writeln!(self.0, "#line 1 {name:?}\n{}", text.trim_start_matches('\u{feff}'));
+        self.mark_line(name, 1);
+        self.push_line(without_byte_order_mark(text));
         self
     }
 
     fn files(&mut self, sources: &[Source]) -> &mut Self {
-        sources.iter().fold(self, |unit, source| unit.file(source.name, source.text))
+        for source in sources {
+            self.file(source.name, source.text);
+        }
+        self
+    }
+
+    /// Adds a file unless it is there already, with the text of each of the `headers` that it includes.
+    fn file_with_includes(&mut self, source: &Source, headers: &[Source]) {
+        if self.included.contains(&source.name) {
+            return;
+        }
+        self.included.push(source.name);
+        self.mark_line(source.name, 1);
+        for (line, number) in without_byte_order_mark(source.text).lines().zip(1..) {
+            if let Some(path) = included_path(line) {
+                let name = resolve(source.name, path);
+                match headers.iter().find(|header| header.name == name) {
+                    Some(header) => self.file_with_includes(header, headers),
+                    None => self.push_line(&format!("#error there is no file {name:?} to include")),
+                }
+                self.mark_line(source.name, number + 1);
+            } else if line.trim() == "#pragma once" {
+                // It is there for editors. A compiler would warn of it in the one file that it sees.
+                self.push_line("");
+            } else {
+                self.push_line(line);
+            }
+        }
+    }
+
+    /// Makes the compiler's messages count the next line as this one.
+    fn mark_line(&mut self, file: &str, number: usize) {
+        // Rust quotes a path as C++ does.
+        self.push_line(&format!("#line {number} {file:?}"));
+    }
+
+    fn push_line(&mut self, line: &str) {
+        self.text.push_str(line);
+        self.text.push('\n');
     }
 
     fn finish(&self) -> String {
-        format!("namespace lowbit {{\n{}}}\n", self.0)
+        format!("namespace lowbit {{\n{}}}\n", self.text)
+    }
+}
+
+/// The mark is legal only at the very start of the whole text.
+fn without_byte_order_mark(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}')
+}
+
+/// The path in a line `#include "path"`.
+fn included_path(line: &str) -> Option<&str> {
+    let directive = line.trim_start().strip_prefix('#')?.trim_start();
+    let quoted = directive.strip_prefix("include")?.trim_start().strip_prefix('"')?;
+    Some(quoted.split_once('"')?.0)
+}
+
+/// The name of the file that `path` leads to from the folder of the file `from`.
+fn resolve(from: &str, path: &str) -> String {
+    let mut parts: Vec<_> = from.split('/').collect();
+    parts.pop();
+    for part in path.split('/') {
+        if part == ".." && parts.last().is_some_and(|&folder| folder != "..") {
+            parts.pop();
+        } else if part != "." {
+            parts.push(part);
+        }
+    }
+    parts.join("/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn joined(files: &[Source]) -> String {
+        let mut unit = Unit::default();
+        unit.file_with_includes(&files[0], files);
+        unit.text
+    }
+
+    #[test]
+    fn each_include_is_followed_once_from_its_own_folder() {
+        let text = joined(&[
+            Source {
+                name: "op/gpu/main.cu",
+                text: "#include \"../a.cuh\"\r\n#include \"../../b.cuh\"  // why\r\nmain",
+            },
+            Source { name: "op/a.cuh", text: "#pragma once\n#include \"../b.cuh\"\na" },
+            Source { name: "b.cuh", text: "\u{feff}#include \"op/a.cuh\"\nb" },
+            Source { name: "op/gpu/b.cuh", text: "unused" },
+        ]);
+        let code = Vec::from_iter(text.lines().filter(|line| !line.is_empty() && !line.starts_with("#line")));
+        assert_eq!(code, ["b", "a", "main"]);
+        assert!(text.contains("#line 3 \"op/a.cuh\"\na\n") && text.ends_with("#line 3 \"op/gpu/main.cu\"\nmain\n"));
+    }
+
+    #[test]
+    fn a_path_that_leads_nowhere_is_an_error_on_its_line() {
+        let text = joined(&[Source { name: "main.cu", text: "\n#include \"../main.cu\"" }]);
+        assert!(text.starts_with("#line 1 \"main.cu\"\n\n#error there is no file \"../main.cu\""), "{text}");
     }
 }

@@ -40,10 +40,12 @@ fn the_primitives_compile_cleanly(arch: &Arch) {
 fn messages_name_the_file_and_line(arch: &Arch) {
     const FIRST: Source =
         Source { name: "first.cuh", text: "\u{feff}// As Windows saves it.\r\n#warning heed this\r\n" };
-    const BROKEN: Source = Source { name: "broken.cu", text: "\n\nint x = unknown;" };
-    static WARNS: Template =
-        Template { name: "Report", sources: &[FIRST, lowbit_gpu::source!("runtime.cu")], args: Words::DECL };
-    static FAILS: Template = Template { name: "Report", sources: &[FIRST, BROKEN], args: Words::DECL };
+    const HEADERS: &[Source] = &[FIRST, lowbit_gpu::source!("runtime.cu")];
+    const fn report(name: &'static str, text: &'static str) -> Template {
+        Template { name: "Report", source: Source { name, text }, headers: HEADERS, args: Words::DECL }
+    }
+    static WARNS: Template = report("warns.cu", "#include \"first.cuh\"\n#include \"runtime.cu\"");
+    static FAILS: Template = report("broken.cu", "#include \"first.cuh\"\n\nint x = unknown;");
 
     assert!(compile(arch, &WARNS, &[]).unwrap().log().contains("heed this"));
     let Err(Error::Compile { log, .. }) = compile(arch, &FAILS, &[]) else { panic!("a broken kernel compiled") };

@@ -36,7 +36,7 @@ kernel_args! {
     }
 }
 
-pub static ECHO: Template = Template { name: "Echo", sources: &[source!("fields.cu")], args: Fields::DECL };
+pub static ECHO: Template = Template { name: "Echo", source: source!("fields.cu"), headers: &[], args: Fields::DECL };
 
 fn handles_to_one_device_are_equal(gpu: &Gpu) {
     assert_eq!(open(&gpu.to_string()).as_ref(), Ok(gpu));

@@ -15,7 +15,7 @@ macro_rules! templates {
     ($file:literal: $($constant:ident = $name:literal),+ $(,)?) => {$(
         pub static $constant: lowbit_gpu::Template = lowbit_gpu::Template {
             name: $name,
-            sources: &[lowbit_gpu::source!($file)],
+            source: lowbit_gpu::source!($file), headers: &[],
             args: $crate::support::Words::DECL,
         };
     )+};

@@ -1,5 +1,9 @@
 // Operands of the matrix instruction that attention and the dense product make.
 
+#pragma once
+
+#include "strided.cuh"
+
 // The tiles of sums that span one step of depth.
 constexpr int STEP_TILES = 16 / Matrix::COLUMNS;
 using SumTile = f32[Matrix::SUMS];

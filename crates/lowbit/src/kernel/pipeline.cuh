@@ -1,3 +1,5 @@
+#pragma once
+
 // Slots in Hopper's shared memory that are filled and read in turn.
 template <int SLOTS>
 struct Pipeline {

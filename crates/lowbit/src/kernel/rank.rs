@@ -1,9 +1,5 @@
 //! The order in which ops choose among values: a NaN is above every number, and the two zeros are equal.
 
-use lowbit_gpu::{Source, source};
-
-pub(crate) const RANK: Source = source!("rank.cuh");
-
 /// An integer that is larger for a larger value.
 pub(crate) fn rank(value: f32) -> i32 {
     let magnitude = value.abs().to_bits() as i32;

@@ -4,6 +4,8 @@
 // every mix of types. A kernel that cannot spare the registers names the types with `Row::of`. Fetching is apart from
 // widening so that a thread can have several loads in flight.
 
+#pragma once
+
 // Stands for the peak of no scores. It is finite, so that a difference of peaks is never NaN.
 [[maybe_unused]] constexpr f32 LOWEST = -3.40282347e38f;
 

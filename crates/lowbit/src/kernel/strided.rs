@@ -1,12 +1,8 @@
 //! A view as a kernel's argument. strided.cuh reads and writes through it.
 
-use lowbit_gpu::{In, Out, Param, Source, Stream, kernel_args, source};
+use lowbit_gpu::{In, Out, Param, Stream, kernel_args};
 
 use crate::{DType, View, ViewMut};
-
-pub(crate) const STRIDED: Source = source!("strided.cuh");
-pub(crate) const CACHE: Source = source!("../ops/attention/kv_cache.cuh");
-pub(crate) const OPERANDS: Source = source!("operands.cuh");
 
 /// The values that a thread moves at once.
 pub(crate) const CHUNK: usize = 8;

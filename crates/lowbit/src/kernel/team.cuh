@@ -3,6 +3,10 @@
 // A thread keeps its first HELD chunks in registers, so a row of up to SIZE * HELD chunks is read once. It reads the
 // rest of a longer row again in each pass. No other thread touches its chunks, so the output may be the input.
 
+#pragma once
+
+#include "strided.cuh"
+
 template <int SIZE>
 struct Team {
   static constexpr int THREADS = 256, HELD = 2, STRIDE = SIZE * CHUNK;

@@ -1,11 +1,9 @@
 //! Launching kernels in which a team of threads takes a row. team.cuh is their side.
 
-use lowbit_gpu::{Gpu, Kernel, Param, Source, Template, kernel_args, source};
+use lowbit_gpu::{Gpu, Kernel, Param, Template, kernel_args};
 
 use super::strided::{CHUNK, Strided};
 use crate::Result;
-
-pub(crate) const TEAM: Source = source!("team.cuh");
 
 /// The small team holds a row of this length in its registers.
 const SHORT: u32 = 256;

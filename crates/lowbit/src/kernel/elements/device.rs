@@ -1,17 +1,10 @@
 //! Walks and views of numbers as a kernel's arguments. elements.cuh is their other side.
 
-use lowbit_gpu::{In, Param, Source, Stream, kernel_args, source};
+use lowbit_gpu::{In, Param, Stream, kernel_args};
 
 use super::walk::Walk;
 use crate::tensor::MAX_RANK;
 use crate::{DType, View, ViewMut};
-
-pub(crate) use crate::kernel::strided::STRIDED;
-/// It follows `STRIDED`.
-pub(crate) const ELEMENTS: Source = source!("elements.cuh");
-pub(crate) const WALK: Source = source!("walk.cuh");
-/// It follows `ELEMENTS`.
-pub(crate) const MATH: Source = source!("math.cuh");
 
 /// Below this many elements, a kernel learns its function and its operands' types when it runs, so that few need compiling.
 pub(crate) const FEW: usize = 512;

@@ -1,5 +1,9 @@
 // An operand's elements, converted to and from the type that an op computes in, as in host.rs.
 
+#pragma once
+
+#include "../strided.cuh"
+
 struct fp8 {
   u8 bits;
 };

@@ -1,6 +1,10 @@
 // Elementary functions of f32 and f64, since device code has no library. Each reduces its argument and sums a Taylor
 // series, whose length follows the type.
 
+#pragma once
+
+#include "elements.cuh"
+
 template <class T>
 constexpr bool WIDE = SAME<T, f64>;
 template <class T>

@@ -1,5 +1,7 @@
 // From the number of a vector to its place in each operand. walk.rs builds the walk.
 
+#pragma once
+
 DEV u64 quotient(u64 n, const Divisor& by) {
   const u64 n_low = (u32)n, n_high = n >> 32, low = (u32)by.magic, high = by.magic >> 32;
   const u64 middle = n_high * low + (n_low * low >> 32);

@@ -1,5 +1,9 @@
 // Rows of keys and values, which may also be in the types that only caches have. tensor/codec.rs defines those.
 
+#pragma once
+
+#include "../../kernel/strided.cuh"
+
 struct fp8;
 struct q8_0;
 struct q4_0;

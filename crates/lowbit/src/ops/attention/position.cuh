@@ -1,3 +1,5 @@
+#pragma once
+
 // Any wave may be the only one that reads a position.
 DEV void report(const Bounded& position) {
   if (lane_index() == 0) *(u32*)position.fault_word = position.fault;

@@ -1,6 +1,6 @@
 //! Places in a sequence, given on the host or read on the device.
 
-use lowbit_gpu::{In, Out, Source, kernel_args, source};
+use lowbit_gpu::{In, Out, kernel_args};
 
 use crate::error::Fault;
 use crate::error::require;
@@ -16,8 +16,6 @@ pub struct Position<'a> {
     pub(crate) host: usize,
     pub(crate) tensor: Option<View<'a>>,
 }
-
-pub(crate) const POSITION: Source = source!("position.cuh");
 
 kernel_args! {
     /// A position for a kernel, with its range and where to report it.

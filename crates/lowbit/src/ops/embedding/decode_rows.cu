@@ -3,6 +3,8 @@
 // A wave takes 16 output rows over one tile's depth. Each strand is loaded from whichever tile holds its row, so a
 // lookup reads no more than the rows that it wants.
 
+#include "../../weight/gpu/decoders.cuh"
+
 template <class F, class T>
 struct DecodeRows {
   static constexpr int THREADS = 256, PARTS = Matrix::A_PARTS;

@@ -1,7 +1,8 @@
-use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Stream, Template, kernel_args};
 
 use crate::error::Fault;
-use crate::weight::gpu::{DECODERS, Packed, TILE_ROWS};
+use crate::kernel::template;
+use crate::weight::gpu::{Packed, TILE_ROWS};
 use crate::{Result, View, ViewMut};
 
 kernel_args! {
@@ -20,8 +21,7 @@ kernel_args! {
     }
 }
 
-static DECODE_ROWS: Template =
-    Template { name: "DecodeRows", sources: &[DECODERS, source!("decode_rows.cu")], args: DecodeRowsArgs::DECL };
+static DECODE_ROWS: Template = template("DecodeRows", "ops/embedding/decode_rows.cu", DecodeRowsArgs::DECL);
 
 pub(super) fn run(stream: &Stream, weight: &Packed, ids: Option<View>, out: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&DECODE_ROWS, &[weight.layout.decoder.into(), out.dtype().into()])?;

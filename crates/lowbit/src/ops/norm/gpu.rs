@@ -1,9 +1,10 @@
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
 use super::{Norm, Operands};
 use crate::Result;
-use crate::kernel::strided::{STRIDED, Strided};
-use crate::kernel::team::{TEAM, TeamRows};
+use crate::kernel::strided::Strided;
+use crate::kernel::team::TeamRows;
+use crate::kernel::template;
 
 kernel_args! {
     struct NormalizeArgs {
@@ -18,8 +19,7 @@ kernel_args! {
     }
 }
 
-static NORMALIZE: Template =
-    Template { name: "Normalize", sources: &[STRIDED, TEAM, source!("normalize.cu")], args: NormalizeArgs::DECL };
+static NORMALIZE: Template = template("Normalize", "ops/norm/normalize.cu", NormalizeArgs::DECL);
 
 pub(super) fn run(stream: &Stream, norm: &Norm, Operands { x, residual, y }: Operands) -> Result<()> {
     let adds = residual.is_some();

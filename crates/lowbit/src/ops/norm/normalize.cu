@@ -1,6 +1,9 @@
 // RMSNorm and LayerNorm. X is the type of x and the residual, Y of y, and W of the weight and the bias. Unless it
 // ADDS to a residual, it needs fewer registers, and more blocks fit on a unit.
 
+#include "../../kernel/strided.cuh"
+#include "../../kernel/team.cuh"
+
 template <int SIZE, class X, class Y, class W, bool ADDS>
 struct Normalize {
   using Own = Team<SIZE>;

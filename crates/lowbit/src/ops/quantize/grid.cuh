@@ -1,5 +1,7 @@
 // Rounding to a `Grid`, as grid.rs does and explains.
 
+#pragma once
+
 // MXFP4's under the rounded rule, for kernels that have no other.
 struct Mxfp4Grid {
   static constexpr f32 largest = 6, least_normal = 1, least_scale = 0, inverse_largest = 1.f / 6;

@@ -1,11 +1,9 @@
 //! The narrow numbers that activations are rounded to, and the scales that they share. grid.cuh does the same on a
 //! GPU, to the bit.
 
-use lowbit_gpu::{Source, kernel_args, source};
+use lowbit_gpu::kernel_args;
 
 use crate::{Activations, ScaleRule};
-
-pub(crate) const GRID: Source = source!("grid.cuh");
 
 const EXPONENT: u32 = 0x7F80_0000;
 

@@ -1,17 +1,17 @@
-use lowbit_gpu::{Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
 use super::Scores;
 use crate::Result;
-use crate::kernel::strided::{STRIDED, Strided};
-use crate::kernel::team::{TEAM, TeamRows};
+use crate::kernel::strided::Strided;
+use crate::kernel::team::TeamRows;
+use crate::kernel::template;
 
 kernel_args! {
     struct SoftmaxArgs { x: Strided, y: Strided, rows: TeamRows, queries: u64, scale: f32 }
 }
 
-const SOURCES: &[Source] = &[STRIDED, TEAM, source!("softmax.cu")];
-static SOFTMAX: Template = Template { name: "Softmax", sources: SOURCES, args: SoftmaxArgs::DECL };
-static CAUSAL_MASK: Template = Template { name: "CausalMask", sources: SOURCES, args: SoftmaxArgs::DECL };
+static SOFTMAX: Template = template("Softmax", "ops/softmax/softmax.cu", SoftmaxArgs::DECL);
+static CAUSAL_MASK: Template = template("CausalMask", "ops/softmax/softmax.cu", SoftmaxArgs::DECL);
 
 /// The softmax, whose `scale` makes scores in base 2, or without one only the mask.
 pub(super) fn run(stream: &Stream, Scores { x, y, queries }: Scores, scale: Option<f32>) -> Result<()> {

@@ -1,3 +1,6 @@
+#include "../../kernel/strided.cuh"
+#include "../../kernel/team.cuh"
+
 // The rows of `queries` by `len` scores are aligned at the end: this many of a row's scores are not in its future.
 DEV u32 visible(const SoftmaxArgs& args, u64 row, u32 len) {
   return args.queries > 1 ? len - min<u64>(len, args.queries - 1 - row % args.queries) : len;

@@ -1,7 +1,8 @@
-use lowbit_gpu::{In, Out, Param, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Param, Stream, Template, kernel_args};
 
 use super::{Entry, Rule, Settings, Sweep};
-use crate::kernel::elements::device::{ELEMENTS, MATH, Operand, STRIDED};
+use crate::kernel::elements::device::Operand;
+use crate::kernel::template;
 use crate::{DType, Result, View};
 
 /// The entries of one launch: a power of two, for which the arguments stay under 4 KiB.
@@ -22,9 +23,8 @@ kernel_args! {
     struct CountArgs { skip: In, steps: Out }
 }
 
-static SWEEP: Template =
-    Template { name: "Sweep", sources: &[STRIDED, ELEMENTS, MATH, source!("sweep.cu")], args: SweepArgs::DECL };
-static COUNT: Template = Template { name: "CountStep", sources: &[source!("count_step.cu")], args: CountArgs::DECL };
+static SWEEP: Template = template("Sweep", "ops/train/sweep.cu", SweepArgs::DECL);
+static COUNT: Template = template("CountStep", "ops/train/count_step.cu", CountArgs::DECL);
 
 /// The operands that the kernel takes.
 fn operands<'a>(entry: &'a Entry) -> [Option<View<'a>>; 5] {

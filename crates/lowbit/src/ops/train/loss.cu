@@ -1,3 +1,6 @@
+#include "../../kernel/elements/elements.cuh"
+#include "../../kernel/elements/walk.cuh"
+
 // Writes the gradient of the squared error, and each block's share of the loss, for a reduction to add up.
 template <int WIDTH, class Gradient, class Prediction, class Target>
 struct SquaredError {

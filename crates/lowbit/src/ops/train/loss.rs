@@ -1,13 +1,14 @@
 //! The squared-error loss and its gradient, in one pass.
 
-use lowbit_gpu::{In, Out, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Template, kernel_args};
 
 use super::require_scalar;
 use crate::cpu::Cpu;
 use crate::error::require;
-use crate::kernel::elements::device::{DeviceWalk, ELEMENTS, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, Operand};
 use crate::kernel::elements::host::{Elements, PIECE, TASK};
 use crate::kernel::elements::walk::{Walk, dims};
+use crate::kernel::template;
 use crate::ops::require_alike;
 use crate::stream::Queue;
 use crate::{DType, Reduce, Result, Stream, View, ViewMut};
@@ -20,8 +21,7 @@ kernel_args! {
     struct LossArgs { operands: [Operand; 3], scale: In, shares: Out, inverse_count: f32, walk: DeviceWalk }
 }
 
-static LOSS: Template =
-    Template { name: "SquaredError", sources: &[STRIDED, ELEMENTS, WALK, source!("loss.cu")], args: LossArgs::DECL };
+static LOSS: Template = template("SquaredError", "ops/train/loss.cu", LossArgs::DECL);
 
 /// The mean of `(prediction − target)²`, and its gradient with respect to the prediction.
 #[derive(Clone, Copy, Debug, Default)]

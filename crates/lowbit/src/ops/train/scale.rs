@@ -1,9 +1,10 @@
 //! Dynamic loss scaling.
 
-use lowbit_gpu::{Out, Template, kernel_args, source};
+use lowbit_gpu::{Out, Template, kernel_args};
 
 use super::{Entry, Rule, Sweep};
 use crate::error::require;
+use crate::kernel::template;
 use crate::stream::Queue;
 use crate::{DType, Result, Stream, Tensor, View, ViewMut};
 
@@ -13,7 +14,7 @@ kernel_args! {
     struct AdaptArgs { scale: Out, overflow: Out, streak: Out, interval: u32 }
 }
 
-static ADAPT: Template = Template { name: "Adapt", sources: &[source!("adapt.cu")], args: AdaptArgs::DECL };
+static ADAPT: Template = template("Adapt", "ops/train/adapt.cu", AdaptArgs::DECL);
 
 /// A factor for the loss that keeps 16-bit gradients from vanishing. It lives on the device, and adapts there.
 ///

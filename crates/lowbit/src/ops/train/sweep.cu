@@ -1,6 +1,9 @@
 // One pass over a list of tensors, which travels in the arguments. Each tensor has a run of blocks, and a thread takes
 // VECTORS vectors of WIDTH elements, starting all its loads before it computes.
 
+#include "../../kernel/elements/elements.cuh"
+#include "../../kernel/elements/math.cuh"
+
 enum class Rule { Copy, Unscale, Sgd, Adam };
 
 template <Rule R, int WIDTH, int VECTORS, class Out, class In, class First, class Second, class Copy>

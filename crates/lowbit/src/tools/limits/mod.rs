@@ -2,11 +2,12 @@
 
 use std::hint::black_box;
 
-use lowbit_gpu::{In, Out, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Template, kernel_args};
 
 use super::bench::require_hardware;
 use crate::cpu::Cpu;
 use crate::cpu::simd::{Simd, with_simd};
+use crate::kernel::template;
 use crate::stream::Queue;
 use crate::testing::{COLD_BYTES, Measurement, Random, time};
 use crate::{DType, Format, Linear, Result, Stream, Tensor, Weight};
@@ -25,13 +26,9 @@ kernel_args! {
     struct LimitArgs { data: In, sink: Out, count: u32 }
 }
 
-const fn limit(name: &'static str) -> Template {
-    Template { name, sources: &[source!("limits.cu")], args: LimitArgs::DECL }
-}
-static READ: Template = limit("Read");
-static MULTIPLY: Template = limit("Multiply");
-static WGMMA_MULTIPLY: Template =
-    Template { name: "WgmmaMultiply", sources: &[source!("wgmma_limit.cu")], args: LimitArgs::DECL };
+static READ: Template = template("Read", "tools/limits/limits.cu", LimitArgs::DECL);
+static MULTIPLY: Template = template("Multiply", "tools/limits/limits.cu", LimitArgs::DECL);
+static WGMMA_MULTIPLY: Template = template("WgmmaMultiply", "tools/limits/wgmma_limit.cu", LimitArgs::DECL);
 
 impl Limits {
     /// Takes about a second.

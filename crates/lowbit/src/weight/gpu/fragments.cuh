@@ -1,5 +1,9 @@
 // A tile as operands of the 16-bit type T, multiplied by the gain that `Packed::gain` chose.
 
+#pragma once
+
+#include "tile.cuh"
+
 // This is the general way, through f32.
 template <class F, class T>
 struct Fragments {

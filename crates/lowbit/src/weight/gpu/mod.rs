@@ -10,31 +10,12 @@ mod tile;
 use std::ops;
 
 use lowbit_formats::Scale;
-use lowbit_gpu::{Buffer, In, Source};
+use lowbit_gpu::{Buffer, In};
 use rayon::prelude::*;
 pub(crate) use tile::{TILE_ROWS, TileLayout};
 
 use super::Rows;
 use crate::{DType, Format, Result};
-
-/// The text of several files, each under its own name in the compiler's messages.
-macro_rules! joined {
-    ($($file:literal),+) => { concat!($("#line 1 \"", $file, "\"\n", include_str!($file)),+) };
-}
-
-/// The device code that reads tiles.
-pub(crate) const DECODERS: Source = Source {
-    name: "decoders",
-    text: joined!(
-        "strand.cuh",
-        "formats/dense.cuh",
-        "formats/integer.cuh",
-        "formats/table.cuh",
-        "formats/lattice.cuh",
-        "tile.cuh",
-        "fragments.cuh"
-    ),
-};
 
 /// How much is packed on the host before it is sent on.
 const UPLOAD_BYTES: usize = 16 << 20;

@@ -3,6 +3,8 @@
 // A decoder holds one strand, a quarter of one row of a tile, as the two strings of bits that its rule makes (rule.rs).
 // It knows nothing of memory, waves or matrix instructions. Columns come in steps of 16, and in spans of two steps.
 
+#pragma once
+
 // Shifts a word so that bit `from` becomes bit `to`.
 DEV u32 shift_bit(u32 word, int from, int to) { return from > to ? word >> (from - to) : word << (to - from); }
 

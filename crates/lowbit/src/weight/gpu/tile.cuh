@@ -1,5 +1,9 @@
 // A lane's share of a tile of 16 rows by F::DEPTH columns: one strand for each part of a matrix operand.
 
+#pragma once
+
+#include "strand.cuh"
+
 template <class F>
 struct Tile {
   static constexpr int PARTS = Matrix::A_PARTS;

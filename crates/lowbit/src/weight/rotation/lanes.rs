@@ -1,4 +1,4 @@
-//! A group's rotation as a program for 32 lanes, which turn.cuh runs in registers.
+//! A group's rotation as a program for 32 lanes, which rotate.cuh runs in registers.
 //!
 //! Each lane has two of the 64 *slots*, and in every stage a slot holds one pair. The first and last stages have the
 //! channels in their own order, and those between are the rounds. Two neighbouring stages' pairs join the channels in
@@ -18,7 +18,7 @@ use crate::RotationData;
 const LANES: usize = 32;
 const SLOTS: usize = 2 * LANES;
 
-/// The flags in a lane's word, above a byte for the source lane of each shuffle. `Rotation` in turn.cuh reads them.
+/// The flags in a lane's word, above a byte for the source lane of each shuffle. `Rotation` in rotate.cuh reads them.
 const SENDS_SWAPPED: u32 = 1 << 16;
 const RECEIVES_SWAPPED: u32 = 1 << 17;
 

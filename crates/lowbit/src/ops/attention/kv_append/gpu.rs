@@ -1,12 +1,13 @@
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
 use super::rope::MAX_PAIRS;
 use super::write::MAX_ENCODED;
 use super::{Part, Pass, step};
 use crate::Result;
 use crate::error::Fault;
-use crate::kernel::strided::{CACHE, STRIDED, Strided};
-use crate::ops::attention::position::{Bounded, POSITION};
+use crate::kernel::strided::Strided;
+use crate::kernel::template;
+use crate::ops::attention::position::Bounded;
 
 kernel_args! {
     struct PartArgs {
@@ -39,11 +40,7 @@ kernel_args! {
     }
 }
 
-static KV_APPEND: Template = Template {
-    name: "KvAppend",
-    sources: &[STRIDED, CACHE, POSITION, source!("kv_append.cu")],
-    args: KvAppendArgs::DECL,
-};
+static KV_APPEND: Template = template("KvAppend", "ops/attention/kv_append/kv_append.cu", KvAppendArgs::DECL);
 
 /// Blocks that keep a unit's memory pipeline full.
 const BLOCKS_PER_SM: usize = 8;

@@ -4,6 +4,10 @@
 // and cosines, which all its heads share. A lane reads both channels of a pair before it writes them, so the output
 // may be the input. A head for an encoded cache waits in shared memory until its blocks are whole.
 
+#include "../../../kernel/strided.cuh"
+#include "../kv_cache.cuh"
+#include "../position.cuh"
+
 struct Angle {
   f32 sin, cos;
 };

@@ -3,6 +3,14 @@
 // The unit is a chunk of 64 columns, which is CHUNK_BYTES of a token's row. A kind prepares a chunk of weights, loads
 // a chunk of Matrix::COLUMNS tokens, and multiplies the two; the main loops share each side among many of the other.
 
+#pragma once
+
+#include "../../../weight/gpu/formats/table.cuh"
+#include "../../../weight/gpu/fragments.cuh"
+#include "../../../weight/gpu/strand.cuh"
+#include "../../../weight/gpu/tile.cuh"
+#include "../prologue/encoded.cuh"
+
 using Accumulator = f32[Matrix::SUMS];
 
 // The columns of a chunk, which is a whole tile where the instruction takes whole blocks.

@@ -1,5 +1,9 @@
 // What the main loops share: the way out for their sums, and the way to their weights.
 
+#pragma once
+
+#include "arithmetic.cuh"
+
 // The bias is read once, so its type can be an argument.
 enum class BiasType : u32 { F32, F16, BF16 };
 

@@ -4,6 +4,14 @@
 // straight to registers, one tile ahead. Activations are shared, and pass through two buffers in shared memory.
 // With few tokens there are too few rows to fill the chip, so K_SPLIT sets of waves take turns along K.
 
+#pragma once
+
+#include "../../../weight/gpu/decoders.cuh"
+#include "arithmetic.cuh"
+#include "epilogue.cuh"
+#include "mxfp4.cuh"
+#include "scheduler.cuh"
+
 template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT>
 struct GemmPortable {
   using Math = Arithmetic<F, X>;

@@ -7,6 +7,15 @@
 //
 // An expert's tokens vary in number, so a routed job with few of them takes narrower products.
 
+#include "../../../kernel/pipeline.cuh"
+#include "../../../weight/gpu/decoders.cuh"
+#include "arithmetic.cuh"
+#include "scheduler.cuh"
+#include "tma_pipeline.cuh"
+#include "wgmma_feed.cuh"
+#include "wgmma_floats.cuh"
+#include "wgmma_fp8.cuh"
+
 // How the sums leave. STAGED needs an aligned output of 16 bits.
 enum class Exit { DIRECT, STAGED };
 

@@ -1,6 +1,12 @@
 // The arithmetic of Hopper's decode loop for a block format and activations of the 16-bit type T. Its time is that of
 // its instructions, and these two kinds need fewer than `Arithmetic<F, T>`.
 
+#pragma once
+
+#include "../../../weight/gpu/strand.cuh"
+#include "../../../weight/gpu/tile.cuh"
+#include "arithmetic.cuh"
+
 // For a lattice. Its runs are not dealt to the lanes of a row: each lane reads the activations of its own instead.
 template <class F, class T>
 struct InRuns : Arithmetic<F, T> {

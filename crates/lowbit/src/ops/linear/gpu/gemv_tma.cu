@@ -7,6 +7,16 @@
 //
 // Activations that it encodes itself must fit in their ring all at once. The warps that multiply then bring them.
 
+#pragma once
+
+#include "../../../kernel/pipeline.cuh"
+#include "../../../weight/gpu/decoders.cuh"
+#include "arithmetic.cuh"
+#include "gemv_arithmetic.cuh"
+#include "mxfp4.cuh"
+#include "scheduler.cuh"
+#include "tma_pipeline.cuh"
+
 template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int TILES, int ROW_WAVES, int K_SPLIT,
           int CLUSTER_, int W_STAGES, int X_STAGES, int COPIES>
 struct GemvTma {

@@ -1,5 +1,9 @@
 // Several products in one launch. Each has its own format and arguments, and all have one tiling.
 
+#pragma once
+
+#include "scheduler.cuh"
+
 // Of three main loops the first PARTS have a run of the jobs each, and a job has JOB_BLOCKS blocks.
 template <int PARTS, int JOB_BLOCKS, class First, class Second, class Third>
 struct Merged : First {

@@ -1,8 +1,9 @@
 //! Several products of one input in one launch. merged.cuh is the kernel's side.
 
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
-use super::{Call, LinearArgs, Problem, Tiling, main_loop};
+use super::{Call, LinearArgs, Problem, Tiling};
+use crate::kernel::template;
 use crate::ops::linear::MAX_PARTS;
 use crate::{DType, Result};
 
@@ -10,27 +11,14 @@ kernel_args! {
     struct MergedArgs { parts: [LinearArgs; MAX_PARTS] }
 }
 
-macro_rules! portable {
-    ($name:literal) => {
-        main_loop!($name, MergedArgs, "gemm_portable.cu", "merged.cuh", "merged_portable.cu")
-    };
-}
-macro_rules! decode {
-    ($name:literal) => {
-        main_loop!(
-            $name,
-            MergedArgs,
-            "../../../kernel/pipeline.cuh",
-            "tma_pipeline.cuh",
-            "gemv_arithmetic.cuh",
-            "gemv_tma.cu",
-            "merged.cuh",
-            "merged_gemv.cu"
-        )
-    };
-}
-static MERGED: [Template; 2] = [portable!("MergedPortable"), decode!("MergedGemv")];
-static PAIRED: [Template; 2] = [portable!("PairedPortable"), decode!("PairedGemv")];
+static MERGED: [Template; 2] = [
+    template("MergedPortable", "ops/linear/gpu/merged_portable.cu", MergedArgs::DECL),
+    template("MergedGemv", "ops/linear/gpu/merged_gemv.cu", MergedArgs::DECL),
+];
+static PAIRED: [Template; 2] = [
+    template("PairedPortable", "ops/linear/gpu/merged_portable.cu", MergedArgs::DECL),
+    template("PairedGemv", "ops/linear/gpu/merged_gemv.cu", MergedArgs::DECL),
+];
 
 /// A problem whose tilings suit all the parts: it has all their outputs, and the largest of their tiles.
 fn whole(parts: impl IntoIterator<Item = Problem>) -> Problem {

@@ -6,17 +6,18 @@ mod split_k;
 mod tiling;
 
 use super::operand::Operand;
-use super::prologue::prepare::{INT8, Rows};
+use super::prologue::prepare::Rows;
 use arrayvec::ArrayVec;
 pub(crate) use heuristics::TunedTilings;
-use lowbit_gpu::{Gpu, In, Out, Param, Source, Stream, Swizzle, Template, TensorMap, kernel_args, source};
+use lowbit_gpu::{Gpu, In, Out, Param, Stream, Swizzle, Template, TensorMap, kernel_args};
 pub(crate) use tiling::{Problem, Routing, Tiling};
 
 use super::prologue::gpu::staged;
 use super::{Each, Part};
+use crate::kernel::template;
 use crate::ops::linear::prologue::producer::Production;
 use crate::weight::Placed;
-use crate::weight::gpu::{DECODERS, Packed};
+use crate::weight::gpu::Packed;
 use crate::{DType, Input, Result, ViewMut};
 
 kernel_args! {
@@ -67,41 +68,9 @@ kernel_args! {
     }
 }
 
-pub(crate) const ROUTES: Source = source!("routes.cuh");
-
-const ARITHMETIC: Source = source!("arithmetic.cuh");
-const MXFP4: Source = source!("mxfp4.cuh");
-const PRODUCT: Source = source!("epilogue.cuh");
-const JOBS: Source = source!("scheduler.cuh");
-
-macro_rules! main_loop {
-    ($name:literal, $args:ty, $($file:literal),+) => {{
-        use crate::ops::linear::gpu::{ARITHMETIC, DECODERS, INT8, JOBS, MXFP4, PRODUCT, ROUTES};
-        use crate::ops::quantize::grid::GRID;
-        let sources = &[DECODERS, INT8, GRID, ROUTES, ARITHMETIC, MXFP4, PRODUCT, JOBS, $(source!($file)),+];
-        Template { name: $name, sources, args: <$args>::DECL }
-    }};
-}
-use main_loop;
-static GEMM_PORTABLE: Template = main_loop!("GemmPortable", LinearArgs, "gemm_portable.cu");
-static GEMV_TMA: Template = main_loop!(
-    "GemvTma",
-    LinearArgs,
-    "../../../kernel/pipeline.cuh",
-    "tma_pipeline.cuh",
-    "gemv_arithmetic.cuh",
-    "gemv_tma.cu"
-);
-static GEMM_WGMMA: Template = main_loop!(
-    "GemmWgmma",
-    LinearArgs,
-    "../../../kernel/pipeline.cuh",
-    "tma_pipeline.cuh",
-    "wgmma_feed.cuh",
-    "wgmma_floats.cuh",
-    "wgmma_fp8.cuh",
-    "gemm_wgmma.cu"
-);
+static GEMM_PORTABLE: Template = template("GemmPortable", "ops/linear/gpu/gemm_portable.cu", LinearArgs::DECL);
+static GEMV_TMA: Template = template("GemvTma", "ops/linear/gpu/gemv_tma.cu", LinearArgs::DECL);
+static GEMM_WGMMA: Template = template("GemmWgmma", "ops/linear/gpu/gemm_wgmma.cu", LinearArgs::DECL);
 
 /// `BiasType` in product.cuh.
 fn type_code(dtype: DType) -> u32 {

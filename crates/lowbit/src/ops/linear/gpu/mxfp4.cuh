@@ -1,5 +1,12 @@
 // The arithmetic of activations in MXFP4, beside that of their values in bf16, which holds them exactly.
 
+#pragma once
+
+#include "../../../weight/gpu/tile.cuh"
+#include "../../quantize/grid.cuh"
+#include "../prologue/encoded.cuh"
+#include "arithmetic.cuh"
+
 // Both sides go to the scaled matrix instruction as they are.
 template <class F>
 struct Arithmetic<F, e2m1> {

@@ -1,5 +1,7 @@
 // The tables that say which tokens each expert multiplies. A route is a token with one of its experts.
 
+#pragma once
+
 // A run of the sorted routes, all to one expert.
 struct alignas(16) Segment {
   u32 expert, first, tokens;

@@ -1,6 +1,12 @@
 // The kinds of job that a main loop can be given. A job is a block of the output: `tokens` rows of x from `token`
 // on, by `tiles` of the weight's tiles from `tile` on. They are at most TOKENS and TILES.
 
+#pragma once
+
+#include "arithmetic.cuh"
+#include "epilogue.cuh"
+#include "routes.cuh"
+
 struct Run {
   u32 first, length;
 };

@@ -1,6 +1,10 @@
 // The product for so few tokens and rows that only K can fill the chip. Each slice of K is a product of its own, whose
 // sums go to scratch memory. A second launch adds them in order.
 
+#include "epilogue.cuh"
+#include "gemm_portable.cu"
+#include "scheduler.cuh"
+
 template <class F, class X, int... TILING>
 struct GemmSplitK : GemmPortable<F, X, f32, Part, TILING...> {
   using Loop = GemmPortable<F, X, f32, Part, TILING...>;

@@ -1,13 +1,14 @@
 //! A product whose K is split among blocks. skinny.cu is the kernels' side.
 
-use lowbit_gpu::{Stream, Template, source};
+use lowbit_gpu::{Stream, Template};
 
 use super::heuristics::PORTABLE;
-use super::{Call, LinearArgs, Problem, Tiling, main_loop};
+use super::{Call, LinearArgs, Problem, Tiling};
+use crate::kernel::template;
 use crate::{Result, ViewMut};
 
-static GEMM_SPLIT_K: Template = main_loop!("GemmSplitK", LinearArgs, "gemm_portable.cu", "split_k.cu");
-static REDUCE_SPLIT_K: Template = main_loop!("ReduceSplitK", LinearArgs, "gemm_portable.cu", "split_k.cu");
+static GEMM_SPLIT_K: Template = template("GemmSplitK", "ops/linear/gpu/split_k.cu", LinearArgs::DECL);
+static REDUCE_SPLIT_K: Template = template("ReduceSplitK", "ops/linear/gpu/split_k.cu", LinearArgs::DECL);
 
 /// The tiling of each slice.
 pub(super) const SLICE: Tiling = PORTABLE[0];

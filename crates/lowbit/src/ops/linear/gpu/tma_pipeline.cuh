@@ -1,5 +1,11 @@
 // What Hopper's two main loops share: rings that producer warps fill, and sums that cross a cluster.
 
+#pragma once
+
+#include "../../../kernel/pipeline.cuh"
+#include "arithmetic.cuh"
+#include "epilogue.cuh"
+
 // The steps along K of one of a cluster's blocks.
 template <int CLUSTER>
 struct Share {

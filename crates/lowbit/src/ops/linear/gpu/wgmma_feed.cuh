@@ -1,5 +1,12 @@
 // The two rings of Hopper's prefill loop, as a thread sees them.
 
+#pragma once
+
+#include "../../../kernel/pipeline.cuh"
+#include "../../../weight/gpu/strand.cuh"
+#include "../../../weight/gpu/tile.cuh"
+#include "scheduler.cuh"
+
 // Activations pass in chunks of 128 bytes a token. The tensor copies fill what is outside x with zeros.
 template <int TOKENS, int SLOTS>
 struct TokenFeed {

@@ -1,6 +1,13 @@
 // The core of Hopper's prefill loop for activations of the 16-bit type T. A warp decodes a chunk of its tile while its
 // previous products run.
 
+#pragma once
+
+#include "../../../kernel/pipeline.cuh"
+#include "../../../weight/gpu/tile.cuh"
+#include "arithmetic.cuh"
+#include "wgmma_feed.cuh"
+
 template <class F, class T>
 struct Core {
   static constexpr int CHUNKS = F::DEPTH / 64;  // of activations, under a tile

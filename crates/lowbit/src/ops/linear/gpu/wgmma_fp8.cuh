@@ -5,6 +5,15 @@
 // Other instructions run at half their rate beside a wgmma. So a second scale for each chunk, or rounding another
 // format to 8 bits, would cost nearly as much as it gained.
 
+#pragma once
+
+#include "../../../weight/gpu/formats/integer.cuh"
+#include "../../../weight/gpu/tile.cuh"
+#include "../prologue/encoded.cuh"
+#include "arithmetic.cuh"
+#include "wgmma_feed.cuh"
+#include "wgmma_floats.cuh"
+
 template <>
 struct Core<Int4, TokenFp8> {
   static constexpr int CHUNKS = 2;

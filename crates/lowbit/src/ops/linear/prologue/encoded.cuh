@@ -1,5 +1,7 @@
 // Encoded activations: a token's row is a run of chunks, each for 64 columns of int8 or e4m3, or for 256 of MXFP4.
 
+#pragma once
+
 // A span of 32 values, each worth scale * code. The sums are of those values, for formats with an offset.
 struct alignas(16) Int8Span {
   f32 scale, sum, step_sums[2];

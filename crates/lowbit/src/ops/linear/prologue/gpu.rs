@@ -1,18 +1,18 @@
 //! On a GPU one launch stages the activations of all the parts of a product.
 
 use lowbit_formats::paro::GROUP;
-use lowbit_gpu::{In, Out, Param, Scratch, Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Param, Scratch, Stream, Template, kernel_args};
 
 use super::Prologue;
-use super::prepare::{INT8, Rows};
+use super::prepare::Rows;
 use super::producer::Production;
-use super::producer::gpu::{PRODUCE, ProducerArgs};
+use super::producer::gpu::ProducerArgs;
 use crate::error::require;
-use crate::kernel::strided::STRIDED;
+use crate::kernel::template;
 use crate::ops::comm::link::{LinkArgs, MAX_WAITING_BLOCKS};
 use crate::ops::linear::operand::Operand;
 use crate::ops::linear::{Each, MAX_PARTS};
-use crate::ops::quantize::grid::{GRID, Grid};
+use crate::ops::quantize::grid::Grid;
 use crate::{Activations, Input, Result, View};
 
 kernel_args! {
@@ -43,20 +43,8 @@ kernel_args! {
 
 const _: () = assert!(MAX_PARTS <= MAX_WAITING_BLOCKS);
 
-const LINK: Source = source!("linked.cu");
-const TURN: Source = source!("rotate.cuh");
-const STORE: Source = source!("store.cuh");
-const BODY: Source = source!("prologue.cu");
-static PROLOGUE: Template = Template {
-    name: "Prologue",
-    sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY],
-    args: PrologueArgs::DECL,
-};
-static LINKED: Template = Template {
-    name: "LinkedPrologue",
-    sources: &[INT8, GRID, STRIDED, TURN, PRODUCE, STORE, BODY, LINK],
-    args: LinkedArgs::DECL,
-};
+static PROLOGUE: Template = template("Prologue", "ops/linear/prologue/prologue.cu", PrologueArgs::DECL);
+static LINKED: Template = template("LinkedPrologue", "ops/linear/prologue/linked.cu", LinkedArgs::DECL);
 
 /// The lanes that take a group.
 const TEAM: usize = 32;

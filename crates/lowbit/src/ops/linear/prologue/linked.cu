@@ -7,6 +7,10 @@
 // Blocks are numbered in the order in which they start, and a token's first block sends it. So a block never waits for
 // one that the blocks before it keep from starting.
 
+#include "../../../kernel/strided.cuh"
+#include "prologue.cu"
+#include "store.cuh"
+
 struct alignas(128) Label {
   u64 turn, shape;
 };

@@ -1,5 +1,7 @@
 // Passes that put activations in the form that the main loops copy: aligned rows, filled up with zeros.
 
+#include "encoded.cuh"
+
 template <class T>
 DEV f32 activation(const PrepareArgs& args, u64 token, u32 column) {
   return column < args.k ? to_f32(((const T*)args.x)[token * args.strides[0] + column * args.strides[1]]) : 0;

@@ -1,9 +1,8 @@
 //! Activations in the form that the main loops copy.
 
-use lowbit_gpu::{
-    Gpu, In, Out, Scratch, Source, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
-};
+use lowbit_gpu::{Gpu, In, Out, Scratch, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
 
+use crate::kernel::template;
 use crate::ops::linear::operand::Operand;
 use crate::{Input, Result, View};
 
@@ -11,10 +10,7 @@ kernel_args! {
     struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, quads: u32 }
 }
 
-pub(crate) const INT8: Source = source!("encoded.cuh");
-
-static PREPARE: Template =
-    Template { name: "Prepare", sources: &[INT8, source!("prepare.cu")], args: PrepareArgs::DECL };
+static PREPARE: Template = template("Prepare", "ops/linear/prologue/prepare.cu", PrepareArgs::DECL);
 
 /// Rows of bytes whose address, stride and length are all multiples of 16.
 #[derive(Clone, Copy)]

@@ -7,6 +7,12 @@
 // then keeps to its tokens and takes a slice of their groups. BY_TOKEN a scale needs it too: a block takes all the
 // groups, once for their peak and once more to write them.
 
+#pragma once
+
+#include "producer/produce.cuh"
+#include "rotate.cuh"
+#include "store.cuh"
+
 // Activations that lie in memory, in aligned rows unless there are Types. Fetching them is apart from widening, so that
 // the next tokens can be on their way.
 template <class X, class... Types>

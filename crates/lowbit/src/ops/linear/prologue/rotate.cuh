@@ -1,5 +1,7 @@
 // A rotation of 128 channels, of which each of 32 lanes has four neighbours. weight/rotation/lanes.rs makes its table.
 
+#pragma once
+
 constexpr int GROUP_LANES = 32, GROUP = 4 * GROUP_LANES;
 using Four = Vec<f32, 4>;
 

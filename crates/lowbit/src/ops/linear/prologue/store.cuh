@@ -1,5 +1,11 @@
 // The end of a `Prologue`: each lane rounds four neighbouring values, and writes them as a main loop takes them.
 
+#pragma once
+
+#include "../../quantize/grid.cuh"
+#include "encoded.cuh"
+#include "rotate.cuh"
+
 // The values that share a scale when they are rounded, if they are. A block has 32, and so has MXFP4's.
 enum class Scales { NONE, MXFP4, BLOCK, GROUP, TOKEN };
 

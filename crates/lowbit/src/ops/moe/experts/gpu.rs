@@ -1,10 +1,11 @@
 //! On a GPU the product's main loops do the work. A few routes are a job each; many are first grouped by expert.
 
-use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Stream, Template, kernel_args};
 
 use super::Operands;
 use crate::error::Fault;
-use crate::ops::linear::gpu::{LinearArgs, Problem, ROUTES, Routing, Tiling, launch};
+use crate::kernel::template;
+use crate::ops::linear::gpu::{LinearArgs, Problem, Routing, Tiling, launch};
 use crate::ops::linear::operand::Operand;
 use crate::ops::linear::prologue::Prologue;
 use crate::ops::linear::prologue::gpu::staged;
@@ -35,7 +36,7 @@ kernel_args! {
     }
 }
 
-static GROUP: Template = Template { name: "Group", sources: &[ROUTES, source!("group.cu")], args: GroupArgs::DECL };
+static GROUP: Template = template("Group", "ops/moe/experts/group.cu", GroupArgs::DECL);
 
 /// The size of `Segment` in routes.cuh.
 const SEGMENT_BYTES: usize = 16;

@@ -5,6 +5,8 @@
 // second launch, and then places its own share of them. The order within a share may differ from call to call; the
 // products do not, because a token's sums never depend on its neighbours.
 
+#include "../../linear/gpu/routes.cuh"
+
 template <int MAX_EXPERTS>
 struct Group {
   static constexpr int THREADS = MAX_EXPERTS, WAVES = THREADS / WAVE, AHEAD = 4;

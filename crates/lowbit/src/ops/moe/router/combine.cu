@@ -1,5 +1,7 @@
 // A thread adds up one chunk of a token's row, with the loads of BATCH experts in flight.
 
+#include "../../../kernel/strided.cuh"
+
 struct Combine {
   static constexpr int THREADS = 128, BATCH = 4;
   struct Shared {};

@@ -1,8 +1,8 @@
-use lowbit_gpu::{Out, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Out, Stream, Template, kernel_args};
 
 use super::MAX_EXPERTS;
-use crate::kernel::rank::RANK;
-use crate::kernel::strided::{CHUNK, STRIDED, Strided};
+use crate::kernel::strided::{CHUNK, Strided};
+use crate::kernel::template;
 use crate::{Result, View, ViewMut};
 
 kernel_args! {
@@ -19,10 +19,8 @@ kernel_args! {
     struct CombineArgs { outputs: Strided, weights: Strided, y: Strided, tokens: u64, k: u64, n: u64 }
 }
 
-static ROUTE: Template =
-    Template { name: "Route", sources: &[STRIDED, RANK, source!("route.cu")], args: RouteArgs::DECL };
-static COMBINE: Template =
-    Template { name: "Combine", sources: &[STRIDED, source!("combine.cu")], args: CombineArgs::DECL };
+static ROUTE: Template = template("Route", "ops/moe/router/route.cu", RouteArgs::DECL);
+static COMBINE: Template = template("Combine", "ops/moe/router/combine.cu", CombineArgs::DECL);
 
 pub(super) fn route(stream: &Stream, logits: View, sharing: usize, ids: ViewMut, weights: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&ROUTE, &[MAX_EXPERTS.into()])?;

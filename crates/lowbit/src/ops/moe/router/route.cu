@@ -1,6 +1,9 @@
 // A block sorts one token's experts: each thread counts those that beat its own, which takes no exchange among
 // threads and the same time for any k. One wave then takes the softmax over the best.
 
+#include "../../../kernel/rank.cuh"
+#include "../../../kernel/strided.cuh"
+
 template <int MAX_EXPERTS>
 struct Route {
   static constexpr int THREADS = 256;

@@ -1,5 +1,8 @@
 // A thread makes one word of codes, so four lanes share a block.
 
+#include "../../../kernel/strided.cuh"
+#include "../grid.cuh"
+
 struct EncodeMxfp4 {
   static constexpr int THREADS = 256, LANES = 32 / CHUNK;
   struct Shared {};

@@ -1,15 +1,15 @@
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
-use crate::kernel::strided::{CHUNK, STRIDED, Strided};
-use crate::ops::quantize::grid::{GRID, Grid};
+use crate::kernel::strided::{CHUNK, Strided};
+use crate::kernel::template;
+use crate::ops::quantize::grid::Grid;
 use crate::{Result, View, ViewMut};
 
 kernel_args! {
     struct EncodeArgs { x: Strided, codes: Strided, scales: Strided, grid: Grid, rows: u64, chunks: u64 }
 }
 
-static ENCODE: Template =
-    Template { name: "EncodeMxfp4", sources: &[STRIDED, GRID, source!("encode.cu")], args: EncodeArgs::DECL };
+static ENCODE: Template = template("EncodeMxfp4", "ops/quantize/mxfp4/encode.cu", EncodeArgs::DECL);
 
 pub(super) fn run(stream: &Stream, x: View, grid: Grid, codes: ViewMut, scales: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&ENCODE, &[])?;

@@ -1,16 +1,16 @@
-use lowbit_gpu::{Out, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Out, Stream, Template, kernel_args};
 
 use super::{Call, Function, Source, transpose};
 use crate::Result;
 use crate::error::Fault;
-use crate::kernel::elements::device::{DeviceWalk, ELEMENTS, FEW, MATH, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, FEW, Operand};
+use crate::kernel::template;
 
 kernel_args! {
     struct MapArgs { operands: [Operand; 4], scalars: [u64; 2], fault_word: Out, fault: u32, function: u32, walk: DeviceWalk }
 }
 
-static MAP: Template =
-    Template { name: "Map", sources: &[STRIDED, ELEMENTS, WALK, MATH, source!("map.cu")], args: MapArgs::DECL };
+static MAP: Template = template("Map", "ops/tensor/elementwise/map.cu", MapArgs::DECL);
 
 pub(super) fn run(stream: &Stream, Call { map, compute, inputs, out, walk }: Call) -> Result<()> {
     let (mut operands, mut largest) = ([Operand::ABSENT; 4], out.dtype().size());

@@ -1,6 +1,11 @@
 // Applies a function to the same element of up to three inputs. A thread takes VECTORS vectors of WIDTH elements, and
 // starts all its loads before it computes.
 
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/math.cuh"
+#include "../../../kernel/elements/walk.cuh"
+#include "../../../kernel/strided.cuh"
+
 // In the order of function.rs.
 // clang-format off
 enum class Function {

@@ -1,3 +1,6 @@
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+
 // A block reads a tile of SIDE × SIDE elements along the input's rows, and writes it along the output's.
 template <class C, int SIDE, int WIDTH, class Out, class In>
 struct Transpose {

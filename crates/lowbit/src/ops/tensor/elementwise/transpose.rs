@@ -1,9 +1,10 @@
 //! On a GPU, a copy whose operands are contiguous along different dimensions goes through shared memory.
 
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
-use crate::kernel::elements::device::{DeviceWalk, ELEMENTS, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, Operand};
 use crate::kernel::elements::walk::Walk;
+use crate::kernel::template;
 use crate::{DType, Result};
 
 kernel_args! {
@@ -17,11 +18,7 @@ kernel_args! {
     }
 }
 
-static TRANSPOSE: Template = Template {
-    name: "Transpose",
-    sources: &[STRIDED, ELEMENTS, WALK, source!("transpose.cu")],
-    args: TransposeArgs::DECL,
-};
+static TRANSPOSE: Template = template("Transpose", "ops/tensor/elementwise/transpose.cu", TransposeArgs::DECL);
 
 const SIDE: usize = 64;
 /// Shorter rows would leave most of a tile empty.

@@ -1,5 +1,12 @@
 // Two ways for four waves to hold and add to a block's sums. `each` visits those in one band of BAND rows.
 
+#pragma once
+
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/operands.cuh"
+#include "tiles.cuh"
+#include "windows.cuh"
+
 struct FourWaves {
   static constexpr int THREADS = 4 * WAVE, MIN_BLOCKS = 2, BAND = 32;
   // The stretches that `add` may still be reading when it returns.

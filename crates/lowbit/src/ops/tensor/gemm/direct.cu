@@ -1,3 +1,7 @@
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+#include "windows.cuh"
+
 // A thread for each result, for products with few columns and a short k. Neighbouring threads write neighbours.
 template <class T, class Out>
 struct DirectGemm {

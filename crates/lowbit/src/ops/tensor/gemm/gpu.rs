@@ -1,8 +1,8 @@
-use lowbit_gpu::{Gpu, Param, Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Gpu, Param, Stream, Template, kernel_args};
 
 use super::{Axis, Product};
-use crate::kernel::elements::device::{DeviceWalk, Divisor, ELEMENTS, Operand, STRIDED, WALK};
-use crate::kernel::strided::OPERANDS;
+use crate::kernel::elements::device::{DeviceWalk, Divisor, Operand};
+use crate::kernel::template;
 use crate::{DType, Result};
 
 kernel_args! {
@@ -30,21 +30,9 @@ kernel_args! {
     }
 }
 
-const WINDOWS: Source = source!("windows.cuh");
-macro_rules! tiled {
-    ($sums:literal) => {{
-        let sources =
-            &[STRIDED, ELEMENTS, WALK, OPERANDS, WINDOWS, source!("tiles.cuh"), source!($sums), source!("tiled.cu")];
-        Template { name: "TiledGemm", sources, args: GemmArgs::DECL }
-    }};
-}
-static TILED: Template = tiled!("accumulators.cuh");
-static WGMMA: Template = tiled!("wgmma.cuh");
-static DIRECT: Template = Template {
-    name: "DirectGemm",
-    sources: &[STRIDED, ELEMENTS, WALK, WINDOWS, source!("direct.cu")],
-    args: GemmArgs::DECL,
-};
+static TILED: Template = template("TiledGemm", "ops/tensor/gemm/tiled.cu", GemmArgs::DECL);
+static WGMMA: Template = template("TiledGemm", "ops/tensor/gemm/tiled_wgmma.cu", GemmArgs::DECL);
+static DIRECT: Template = template("DirectGemm", "ops/tensor/gemm/direct.cu", GemmArgs::DECL);
 
 /// A tile's line in shared memory: its bytes of k, and those with its padding.
 const STRETCH_BYTES: usize = 64;

@@ -2,6 +2,15 @@
 // tiles of each side. The sums then go through the same shared memory a band at a time, so that neighbouring threads
 // write neighbours whichever way the output lies.
 
+#pragma once
+
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+#include "../../../kernel/strided.cuh"
+#include "accumulators.cuh"
+#include "tiles.cuh"
+#include "windows.cuh"
+
 template <class T, class Out, int ROWS, int COLUMNS, int STAGES, template <class, int, int> class AccumulatorsOf,
           bool A_ALONG, bool B_ALONG, bool WINDOWS, bool WHOLE>
 struct TiledGemm {

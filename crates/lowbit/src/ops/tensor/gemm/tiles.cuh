@@ -1,5 +1,10 @@
 // A stretch of k of some lines of a or b in shared memory, and how it gets there.
 
+#pragma once
+
+#include "../../../kernel/elements/elements.cuh"
+#include "windows.cuh"
+
 // It lies as its operand does, ALONG k or across it, so that it is copied in chunks of 16 bytes.
 template <class T, int LINES, bool IS_ALONG>
 struct Tile {

@@ -1,5 +1,10 @@
 // What both kernels of the dense product need to find their elements. mod.rs explains the terms.
 
+#pragma once
+
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+
 template <class T>
 using SumOf = Either<SAME<T, f64>, f64, f32>;
 

@@ -1,8 +1,9 @@
-use lowbit_gpu::{In, Out, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Stream, Template, kernel_args};
 
 use super::{Action, Call, Route, distinct_rows, sort_call};
 use crate::error::Fault;
-use crate::kernel::elements::device::{DeviceWalk, Divisor, ELEMENTS, FEW, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, Divisor, FEW, Operand};
+use crate::kernel::template;
 use crate::ops::tensor::sort::{self, Size};
 use crate::{DType, Result, View, ViewMut};
 
@@ -21,8 +22,7 @@ kernel_args! {
     }
 }
 
-static INDEX: Template =
-    Template { name: "Index", sources: &[STRIDED, ELEMENTS, WALK, source!("index.cu")], args: IndexArgs::DECL };
+static INDEX: Template = template("Index", "ops/tensor/index/index.cu", IndexArgs::DECL);
 
 pub(super) fn run(stream: &Stream, call: Call) -> Result<()> {
     if call.action == Action::Gather {

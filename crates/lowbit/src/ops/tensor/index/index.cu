@@ -1,6 +1,9 @@
 // A thread takes a vector of WIDTH elements that share an index. In a scatter it stands for a position in the sorted
 // order of its row's indices, and works only if it has the first of those that are equal.
 
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+
 enum class Action { Gather, Scatter, Add };
 
 template <Action A, class C, int WIDTH, class Near, class Far>

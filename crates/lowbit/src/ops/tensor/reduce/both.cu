@@ -1,5 +1,7 @@
 // Two reductions of one kind in one launch. The second has the last blocks.
 
+#include "reduce.cu"
+
 template <Reduction R, class C, class T, int WIDTH, bool ACROSS, class T2, int WIDTH2, bool ACROSS2>
 struct ReduceBoth {
   using First = Reduce<R, C, T, WIDTH, ACROSS>;

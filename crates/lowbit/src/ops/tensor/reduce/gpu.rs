@@ -1,8 +1,9 @@
-use lowbit_gpu::{In, Out, Param, Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{In, Out, Param, Stream, Template, kernel_args};
 
 use super::{Call, Reduce};
-use crate::kernel::elements::device::{DeviceWalk, ELEMENTS, FEW, MATH, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, FEW, Operand};
 use crate::kernel::elements::walk::Walk;
+use crate::kernel::template;
 use crate::{DType, Result};
 
 kernel_args! {
@@ -25,14 +26,8 @@ kernel_args! {
     struct BothArgs { first: ReduceArgs, second: ReduceArgs, first_blocks: u32 }
 }
 
-const BODY: Source = source!("reduce.cu");
-static REDUCE: Template =
-    Template { name: "Reduce", sources: &[STRIDED, ELEMENTS, WALK, MATH, BODY], args: ReduceArgs::DECL };
-static BOTH: Template = Template {
-    name: "ReduceBoth",
-    sources: &[STRIDED, ELEMENTS, WALK, MATH, BODY, source!("both.cu")],
-    args: BothArgs::DECL,
-};
+static REDUCE: Template = template("Reduce", "ops/tensor/reduce/reduce.cu", ReduceArgs::DECL);
+static BOTH: Template = template("ReduceBoth", "ops/tensor/reduce/both.cu", BothArgs::DECL);
 
 const THREADS: usize = 256;
 /// The blocks that fit on a unit at once, when vectors lie along a result's elements and when across results.

@@ -2,6 +2,13 @@
 // then reduces the pieces' results. In a block, `lanes` threads that are `lane_step` apart share a piece, and join what
 // they found in a fixed tree. A vector holds WIDTH elements of one result or, if it runs ACROSS, one of WIDTH results.
 
+#pragma once
+
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/math.cuh"
+#include "../../../kernel/elements/walk.cuh"
+#include "../../../kernel/strided.cuh"
+
 enum class Reduction { Sum, Min, Max, AbsMax, ArgMin, ArgMax };
 
 template <Reduction R, class C, class T, int WIDTH, bool ACROSS>

@@ -1,8 +1,9 @@
-use lowbit_gpu::{Stream, Template, kernel_args, source};
+use lowbit_gpu::{Stream, Template, kernel_args};
 
 use super::{Filter, Part, Scale};
-use crate::kernel::elements::device::{DeviceWalk, Divisor, ELEMENTS, FEW, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, Divisor, FEW, Operand};
 use crate::kernel::elements::walk::{Walk, dims};
+use crate::kernel::template;
 use crate::{DType, Result, ViewMut};
 
 kernel_args! {
@@ -14,11 +15,7 @@ kernel_args! {
     struct ResampleArgs { parts: [DevicePart; 2], first_blocks: u32 }
 }
 
-static RESAMPLE: Template = Template {
-    name: "Resample",
-    sources: &[STRIDED, ELEMENTS, WALK, source!("resample.cu")],
-    args: ResampleArgs::DECL,
-};
+static RESAMPLE: Template = template("Resample", "ops/tensor/resample/resample.cu", ResampleArgs::DECL);
 
 pub(super) fn run(stream: &Stream, filter: Filter, compute: DType, parts: &[Part], out: &ViewMut) -> Result<()> {
     let walked = |part: &Part| -> Result<_> {

@@ -1,5 +1,8 @@
 // A thread takes WIDTH channels of one pixel of the output. The blocks after `first_blocks` serve the second part.
 
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+
 enum class Filter { Max, Average, Nearest, Bilinear };
 
 template <Filter F, class C, int WIDTH, class In, class Out>

@@ -1,8 +1,9 @@
-use lowbit_gpu::{Buffer, In, Out, Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Buffer, In, Out, Stream, Template, kernel_args};
 
 use super::{Call, Size};
 use crate::Result;
-use crate::kernel::elements::device::{DeviceWalk, Divisor, ELEMENTS, Operand, STRIDED, WALK};
+use crate::kernel::elements::device::{DeviceWalk, Divisor, Operand};
+use crate::kernel::template;
 
 kernel_args! {
     struct SortArgs {
@@ -22,9 +23,8 @@ kernel_args! {
     }
 }
 
-const SOURCES: &[Source] = &[STRIDED, ELEMENTS, WALK, source!("sort.cu")];
-static SORT: Template = Template { name: "SortRuns", sources: SOURCES, args: SortArgs::DECL };
-static MERGE: Template = Template { name: "MergeRuns", sources: SOURCES, args: SortArgs::DECL };
+static SORT: Template = template("SortRuns", "ops/tensor/sort/sort.cu", SortArgs::DECL);
+static MERGE: Template = template("MergeRuns", "ops/tensor/sort/sort.cu", SortArgs::DECL);
 
 /// The entries that a block sorts.
 const TILE: usize = 1024;

@@ -1,6 +1,9 @@
 // Blocks sort runs of a row in shared memory, and each later launch merges pairs of runs. Only the first `kept` entries
 // of a run can be among the first `kept` of its row, so the rest are dropped. All entries differ, by their places.
 
+#include "../../../kernel/elements/elements.cuh"
+#include "../../../kernel/elements/walk.cuh"
+
 template <class C>
 struct alignas(2 * sizeof(C)) Entry {
   using Rank = Either<sizeof(C) == 4, u32, u64>;

@@ -12,7 +12,7 @@ use crate::cpu::simd::Simd;
 pub(crate) const GROUP: usize = 32;
 
 const NIBBLES: u32 = 0x0F0F_0F0F;
-/// Rotates signed bytes into unsigned ones with a zero of 128.
+/// Turns signed bytes into unsigned ones with a zero of 128.
 const SIGNS: u32 = 0x8080_8080;
 
 /// 32 columns of some rows. A value is `factor * (code - zero) + offset`.

@@ -1,5 +1,9 @@
 // The dense formats, whose strands hold their values in order.
 
+#pragma once
+
+#include "../strand.cuh"
+
 template <class T>
 struct Dense : Strand<16 * 8 * sizeof(T), 0> {
   using Value = T;

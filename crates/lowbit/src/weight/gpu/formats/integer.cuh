@@ -1,5 +1,9 @@
 // The formats whose codes are plain integers.
 
+#pragma once
+
+#include "../strand.cuh"
+
 struct Q4_0 : Strand<256 + 32, 0> {
   static constexpr int BITS = 4, CENTRE = 8, ODD_SHIFT = 4;
   DEV u32 codes(int step) const { return own.words[step / 2]; }

@@ -3,6 +3,11 @@
 // A strand looks up one whole run of each span, and `Tile` can deal each run's columns to the row's four strands.
 // A run is eight nibbles that select levels, as in table.cuh, or where there are more than eight levels, eight codes.
 
+#pragma once
+
+#include "../strand.cuh"
+#include "table.cuh"
+
 // The string is the signs, then the indices, then the scales. A run takes ENTRIES words of the codebook.
 template <int ENTRIES, int INDEX_BITS, int SIGNS, int SCALE_GROUP>
 struct Lattice : Strand<8 * SIGNS + 8 * ENTRIES * INDEX_BITS + 256 / SCALE_GROUP, 16> {

@@ -1,5 +1,9 @@
 // The formats whose nibbles select from a short table of levels.
 
+#pragma once
+
+#include "../strand.cuh"
+
 // Up to 16 signed bytes, which live in the operands of byte permutations. Of 16, the two eights differ in sign.
 template <int... LEVELS>
 struct Levels {

@@ -6,6 +6,12 @@
 // its registers. With many rows, each wave has its own and takes the whole tile. With FEW_ROWS, as in decoding, the
 // waves have the same rows and take 16 keys each. ADJUSTED adds the code for a soft cap and a mask.
 
+#include "../../../../kernel/operands.cuh"
+#include "../../../../kernel/strided.cuh"
+#include "job.cuh"
+#include "mover.cuh"
+#include "rows.cuh"
+
 template <class T, class K, class V, int D, int WAVES, bool FEW_ROWS, bool ADJUSTED>
 struct FlashAttention {
   static constexpr int THREADS = WAVES * WAVE, KEYS = 16 * WAVES, COLUMNS = Matrix::COLUMNS;

@@ -3,6 +3,12 @@
 // Two warpgroups have 64 rows each, and a third feeds them job after job. A warpgroup softens one tile's scores while
 // the tile before meets its values.
 
+#include "../../../../kernel/operands.cuh"
+#include "../../../../kernel/strided.cuh"
+#include "job.cuh"
+#include "rows.cuh"
+#include "wgmma_feed.cuh"
+
 template <class T, int D>
 struct FlashWgmma {
   using Feed = AttentionFeed<T, D>;

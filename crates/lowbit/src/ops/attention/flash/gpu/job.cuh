@@ -4,6 +4,12 @@
 // in base 2. A launch with too few rows to fill the chip splits the keys, and `Merge` joins the splits in a fixed
 // order.
 
+#pragma once
+
+#include "../../../../kernel/strided.cuh"
+#include "../../kv_cache.cuh"
+#include "../../position.cuh"
+
 // A run of keys.
 struct Span {
   i32 begin, end;

@@ -1,3 +1,6 @@
+#include "../../../../kernel/strided.cuh"
+#include "job.cuh"
+
 // Joins the splits of one row. Each of a run of LANES has some of the splits of one chunk.
 struct Merge {
   static constexpr int THREADS = 256, LANES = 8, AHEAD = 4;  // loads in flight

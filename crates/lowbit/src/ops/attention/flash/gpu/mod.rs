@@ -2,12 +2,13 @@
 
 use std::f32::consts::LOG2_E;
 
-use lowbit_gpu::{In, Kernel, Out, Source, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
+use lowbit_gpu::{In, Kernel, Out, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
 
 use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::error::{Fault, require};
-use crate::kernel::strided::{CACHE, CHUNK, OPERANDS, STRIDED, Strided};
-use crate::ops::attention::position::{Bounded, POSITION};
+use crate::kernel::strided::{CHUNK, Strided};
+use crate::kernel::template;
+use crate::ops::attention::position::Bounded;
 use crate::{DType, Position, Result, View};
 
 kernel_args! {
@@ -46,41 +47,10 @@ kernel_args! {
     struct FlashWgmmaArgs { k_map: TensorMap, v_map: TensorMap, common: AttentionArgs, has_maps: u32, jobs: u32 }
 }
 
-const JOB: Source = source!("job.cuh");
-const MOVER: Source = source!("mover.cuh");
-const ROWS: Source = source!("rows.cuh");
-
-static FLASH: Template = Template {
-    name: "FlashAttention",
-    sources: &[STRIDED, CACHE, POSITION, OPERANDS, JOB, MOVER, ROWS, source!("flash.cu")],
-    args: AttentionArgs::DECL,
-};
-static WGMMA: Template = Template {
-    name: "FlashWgmma",
-    sources: &[
-        STRIDED,
-        CACHE,
-        POSITION,
-        OPERANDS,
-        JOB,
-        MOVER,
-        ROWS,
-        source!("../../../../kernel/pipeline.cuh"),
-        source!("wgmma_feed.cuh"),
-        source!("flash_wgmma.cu"),
-    ],
-    args: FlashWgmmaArgs::DECL,
-};
-static SCALAR: Template = Template {
-    name: "ScalarAttention",
-    sources: &[STRIDED, CACHE, POSITION, JOB, source!("scalar.cu")],
-    args: AttentionArgs::DECL,
-};
-static MERGE: Template = Template {
-    name: "Merge",
-    sources: &[STRIDED, CACHE, POSITION, JOB, source!("merge.cu")],
-    args: AttentionArgs::DECL,
-};
+static FLASH: Template = template("FlashAttention", "ops/attention/flash/gpu/flash.cu", AttentionArgs::DECL);
+static WGMMA: Template = template("FlashWgmma", "ops/attention/flash/gpu/flash_wgmma.cu", FlashWgmmaArgs::DECL);
+static SCALAR: Template = template("ScalarAttention", "ops/attention/flash/gpu/scalar.cu", AttentionArgs::DECL);
+static MERGE: Template = template("Merge", "ops/attention/flash/gpu/merge.cu", AttentionArgs::DECL);
 
 /// The rows of one matrix instruction.
 const WAVE_ROWS: usize = 16;

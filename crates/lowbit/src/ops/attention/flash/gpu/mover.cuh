@@ -1,6 +1,12 @@
 // Brings queries, keys and values to shared memory, in the 16-bit type T. A tile has LINES that are PITCH apart, and
 // says where a channel of a line is. Each of THREADS threads always moves the same chunk of every few lines.
 
+#pragma once
+
+#include "../../../../kernel/operands.cuh"
+#include "../../../../kernel/strided.cuh"
+#include "job.cuh"
+
 template <class T, int D, int THREADS>
 struct Mover {
   static constexpr int LINE_CHUNKS = D / CHUNK, LINES_A_PASS = THREADS / LINE_CHUNKS;

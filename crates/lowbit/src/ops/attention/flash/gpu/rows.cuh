@@ -1,5 +1,11 @@
 // A lane's share of its wave's 16 rows, as they pass through tiles of KEYS keys.
 
+#pragma once
+
+#include "../../../../kernel/operands.cuh"
+#include "../../../../kernel/strided.cuh"
+#include "job.cuh"
+
 // Results leave through shared memory in slabs of channels, so as to be stored in whole chunks.
 template <int CHANNELS>
 struct Slab {

@@ -1,6 +1,10 @@
 // Attention in f32 arithmetic, on any types and strides. A team of lanes spans a row, one chunk to a lane; a block's
 // teams take keys in turn, and join their results at the end. A key that has been loaded serves ROWS rows.
 
+#include "../../../../kernel/strided.cuh"
+#include "../../kv_cache.cuh"
+#include "job.cuh"
+
 template <int ROWS>
 struct ScalarAttention {
   static constexpr int THREADS = 256;

@@ -4,6 +4,13 @@
 // written. Tiles come by tensor copies, or by plain asynchronous ones where those cannot follow the layout, as with a
 // page table. They come from last to first, since the last is partly hidden and takes longest to bring.
 
+#pragma once
+
+#include "../../../../kernel/pipeline.cuh"
+#include "../../../../kernel/strided.cuh"
+#include "job.cuh"
+#include "mover.cuh"
+
 template <class T, int D>
 struct AttentionFeed {
   static constexpr int WARPGROUP = 4 * WAVE, READERS = 2 * WARPGROUP, ROWS = 128, KEYS = 128, SLOTS = 2;

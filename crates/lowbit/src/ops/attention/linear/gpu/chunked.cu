@@ -8,6 +8,10 @@
 // The state's last row, the sum of the keys, would take a whole wave. Instead each wave sums 16 of its columns, and the
 // threads that stage a query multiply it by that row.
 
+#include "../../../../kernel/operands.cuh"
+#include "../../../../kernel/strided.cuh"
+#include "segment.cuh"
+
 template <class T, int D>
 struct ChunkedPass {
   static constexpr int WAVES = D / 16, THREADS = WAVES * WAVE, MIN_BLOCKS = 1, TOKENS = 64;

@@ -3,10 +3,11 @@
 //! With too few heads to fill the chip, the tokens are cut into segments. One pass sums each segment alone, `Scan`
 //! turns those sums into the states that the segments start from, and a second pass answers the queries.
 
-use lowbit_gpu::{Kernel, Out, Source, Stream, Template, kernel_args, source};
+use lowbit_gpu::{Kernel, Out, Stream, Template, kernel_args};
 
 use super::Problem;
-use crate::kernel::strided::{OPERANDS, STRIDED, Strided};
+use crate::kernel::strided::Strided;
+use crate::kernel::template;
 use crate::{DType, Result};
 
 kernel_args! {
@@ -32,16 +33,9 @@ kernel_args! {
     struct ScanArgs { state: Strided, sums: Out, count: u64, heads: u32, d: u32, e: u32, segments: u32, causal: u32 }
 }
 
-const SEGMENT: Source = source!("segment.cuh");
-
-static CHUNKED: Template = Template {
-    name: "ChunkedPass",
-    sources: &[STRIDED, OPERANDS, SEGMENT, source!("chunked.cu")],
-    args: PassArgs::DECL,
-};
-static SCALAR: Template =
-    Template { name: "ScalarPass", sources: &[STRIDED, SEGMENT, source!("scalar.cu")], args: PassArgs::DECL };
-static SCAN: Template = Template { name: "Scan", sources: &[STRIDED, source!("scan.cu")], args: ScanArgs::DECL };
+static CHUNKED: Template = template("ChunkedPass", "ops/attention/linear/gpu/chunked.cu", PassArgs::DECL);
+static SCALAR: Template = template("ScalarPass", "ops/attention/linear/gpu/scalar.cu", PassArgs::DECL);
+static SCAN: Template = template("Scan", "ops/attention/linear/gpu/scan.cu", ScanArgs::DECL);
 
 /// Segments are multiples of this many tokens: with fewer, moving their states would cost more than they save.
 const GRAIN: usize = 128;

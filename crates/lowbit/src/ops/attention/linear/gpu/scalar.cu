@@ -1,6 +1,9 @@
 // A pass in f32 arithmetic, on any types and strides, for heads of up to D. LANES threads keep a row of the state in
 // their registers, and take it through one token after another.
 
+#include "../../../../kernel/strided.cuh"
+#include "segment.cuh"
+
 template <int D>
 struct ScalarPass {
   static constexpr int LANES = 4, THREADS = D * LANES + WAVE, TOKENS = 16, OWNED = D / LANES;

@@ -1,6 +1,8 @@
 // Adds the segments' sums to the state, in order. Each is replaced by the state before it, or if the attention is not
 // causal, the first is replaced by the state after all.
 
+#include "../../../../kernel/strided.cuh"
+
 struct Scan {
   static constexpr int THREADS = 256;
   struct Shared {};

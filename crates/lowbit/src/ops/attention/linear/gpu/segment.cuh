@@ -3,6 +3,10 @@
 // The state has a row for each channel of the values, and one more as if for a channel that is all ones. That row is
 // the sum of the keys' features, and its result is what the others are divided by.
 
+#pragma once
+
+#include "../../../../kernel/strided.cuh"
+
 DEV f32 feature(f32 x) { return x > 0 ? x + 1 : exp2(LOG2_E * x); }
 
 // One head's state in memory. If it is absent, it has no columns. What is not there reads as zero.

@@ -1,12 +1,10 @@
 //! On a GPU a producer is a source of the kernel that stages activations. produce.cuh is its side.
 
-use lowbit_gpu::{Param, Source, Stream, kernel_args, source};
+use lowbit_gpu::{Param, Stream, kernel_args};
 
 use super::{Kind, Production};
 use crate::Link;
 use crate::kernel::strided::{CHUNK, Strided};
-
-pub(in crate::ops) const PRODUCE: Source = source!("produce.cuh");
 
 kernel_args! {
     pub(in crate::ops) struct ProducerArgs {

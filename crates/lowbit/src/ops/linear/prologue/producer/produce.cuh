@@ -2,6 +2,11 @@
 //
 // No product here meets a sum outside an explicit `fma`, so a compiler cannot round two kernels differently.
 
+#pragma once
+
+#include "../../../../kernel/strided.cuh"
+#include "../rotate.cuh"
+
 struct RowNorm;
 struct LinkedNorm;
 struct SiluMul;

@@ -1,6 +1,9 @@
 // A block's sums on Hopper, with wgmma, for 16-bit sides that both lie along k. Each of two warpgroups has 128 rows and
 // all the columns. Columns are the instruction's first operand, so that there can be as few as 64.
 
+#include "../../../kernel/operands.cuh"
+#include "tiled.cu"
+
 template <class T, int LINES, bool IS_ALONG>
 struct SwizzledTile {
   static_assert(IS_ALONG && sizeof(T) == 2);
