@@ -7,6 +7,7 @@
 pub(crate) mod cases;
 mod cpu;
 mod gpu;
+mod sorted;
 
 use crate::error::require;
 use crate::kernel::elements::compute_type;

@@ -9,9 +9,9 @@ use crate::error::require;
 use crate::kernel::elements::compute_type;
 use crate::kernel::elements::walk::{Walk, dims};
 use crate::stream::Queue;
-use crate::{DType, Result, Stream, View, ViewMut, gather};
+use crate::{DType, Result, Stream, View, ViewMut};
 
-const OP: &str = "sort";
+pub(super) const OP: &str = "sort";
 
 /// A stable sort of any type of number. A NaN is greater than every number, and the two zeros are equal.
 ///
@@ -92,23 +92,6 @@ impl Sort {
             Queue::Cpu(cpu) => cpu.scratch(cpu::room(cpu, size)).map(|mut room| cpu::run(cpu, call, &mut room)),
             Queue::Gpu(queue) => gpu::run(queue, call, size, &*queue.scratch(gpu::room(size))?),
         }
-    }
-
-    /// Also writes the values in that order. They have the type of `x` and the shape of `places`.
-    pub fn run_with_values<'a>(
-        &self,
-        stream: &Stream,
-        x: impl Into<View<'a>>,
-        dim: usize,
-        (values, places): (impl Into<ViewMut<'a>>, impl Into<ViewMut<'a>>),
-    ) -> Result<()> {
-        let (x, values, mut places) = (x.into(), values.into(), places.into());
-        values.require_on(stream, OP, "values")?;
-        require!(values.dtype() == x.dtype(), DType, OP, "values is {}, but x is {}", values.dtype(), x.dtype());
-        let shapes = [values.shape(), places.shape()];
-        require!(shapes[0] == shapes[1], Shape, OP, "values is {:?}, but places is {:?}", shapes[0], shapes[1]);
-        self.run(stream, x, dim, &mut places)?;
-        gather(stream, x, dim, &places, values)
     }
 
     pub(super) fn call<'a>(self, x: View<'a>, dim: usize, places: ViewMut<'a>) -> Call<'a> {
