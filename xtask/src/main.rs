@@ -66,6 +66,9 @@ const THROUGH_HIP: [(&str, &str); 7] = [
     ("conformance", "matmul/library"),
 ];
 
+/// What the oldest NVRTC compiles: every template for Hopper, and as PTX the GEMMs for a GPU that it does not know.
+const WITH_OLDEST_NVRTC: [&[&str]; 2] = [&["sm_90a"], &["sm_120", "Portable"]];
+
 fn test(seed: Option<&str>) -> Result<()> {
     let mut stages = Stages::default();
     let tools = stages.time("tools", install)?;
@@ -85,6 +88,9 @@ fn test(seed: Option<&str>) -> Result<()> {
             .env("LOWBIT_BLAS", stand_in.join("libhipblaslt.so"))
             .env("LOWBIT_TEST_DEVICE", "hip:2"))
     };
+    let with_oldest_nvrtc = |filters: &[&str]| {
+        run(cargo(KERNELS).arg("--only-compile").args(filters).env("LOWBIT_NVRTC", tools.oldest_nvrtc()?))
+    };
     stages.time("lints", || lint::run_all(&tools.venv))?;
     stages.time("build", || run(&mut cargo(&["build", "--workspace", "--lib", "--tests", "--examples"])))?;
     let results = [
@@ -92,6 +98,7 @@ fn test(seed: Option<&str>) -> Result<()> {
         stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
         stages.time("python", || run(&mut equip(python::pytest(&python, &tools.target)?))),
         stages.time("kernels", || run(&mut cargo(KERNELS))),
+        stages.time("oldest", || WITH_OLDEST_NVRTC.into_iter().try_for_each(with_oldest_nvrtc)),
     ];
     let models = ["test", "--workspace", "--test", "runner", "--", "--ignored", "simulated_smollm2"];
     let slowest = seed.is_none().then(|| stages.time("models", || run(&mut cargo(&models))));

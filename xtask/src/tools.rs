@@ -17,6 +17,9 @@ const NVRTC: [(&str, &str); 2] = [
     ("nvidia-cuda-nvrtc-cu12==12.9.86", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
 ];
 
+/// The oldest release that lowbit supports.
+const OLDEST_NVRTC: &str = "nvidia-cuda-nvrtc-cu12==12.0.76";
+
 pub struct Tools {
     pub venv: Venv,
     /// Where the tests find the tools. Naming one makes its tests fail, rather than be skipped, if it does not work.
@@ -42,6 +45,16 @@ impl Tools {
         provide("LOWBIT_ROCM", &|| Ok(Vec::from_iter(rocm::runtime(target)?)))?;
         provide(HEADERS, &|| rocm::headers(&venv, target))?;
         Ok(Self { venv, variables, target: target.into() })
+    }
+
+    /// The library of the oldest NVRTC. Its wheel has the name of a newer one, so it gets a folder of its own.
+    pub fn oldest_nvrtc(&self) -> Result<PathBuf> {
+        let folder = self.target.join("oldest-nvrtc");
+        let library = folder.join(NVRTC[1].1);
+        if !library.exists() {
+            run(self.venv.pip("install")?.args([OLDEST_NVRTC, "--target"]).arg(&folder))?;
+        }
+        Ok(library)
     }
 
     /// Builds the stand-in for ROCm, with the first of the headers that have hiprtc's, and gives its folder.

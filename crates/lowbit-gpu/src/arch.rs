@@ -49,6 +49,8 @@ pub(crate) enum Family {
 
 const KIB: usize = 1024;
 const OLDEST_NVIDIA: u32 = 60;
+/// The small RDNA 3 chips, which have RDNA 2's register file: two thirds of their siblings'.
+const FEWER_REGISTERS: [&str; 5] = ["gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153"];
 
 impl Arch {
     /// Every architecture that can be named.
@@ -110,11 +112,11 @@ impl Arch {
     /// The row for an AMD card, which has the card's own target for a name.
     pub(crate) fn of_amd_gpu(target: &str) -> Option<&'static Arch> {
         let like = Self::like_amd_target(target)?;
-        Some(if like.name == target {
-            like
-        } else {
-            Box::leak(Box::new(Self { name: target.to_owned().leak(), ..*like }))
-        })
+        if like.name == target {
+            return Some(like);
+        }
+        let registers_per_sm = if FEWER_REGISTERS.contains(&target) { 128 * KIB } else { like.registers_per_sm };
+        Some(Box::leak(Box::new(Self { name: target.to_owned().leak(), registers_per_sm, ..*like })))
     }
 
     const fn nvidia(name: &'static str, capability: u32, shared_per_sm: usize, typical_sms: u32) -> Self {
@@ -200,6 +202,8 @@ mod tests {
         for (target, isa) in [("gfx1036", 0x1030), ("gfx1103", 0x1100), ("gfx1150", 0x1100), ("gfx1200", 0x1200)] {
             assert_eq!(Arch::of_amd_gpu(target).map(|arch| (arch.name, arch.isa)), Some((target, isa)));
         }
+        let registers = |target| Arch::of_amd_gpu(target).unwrap().registers_per_sm;
+        assert_eq!([registers("gfx1101"), 3 * registers("gfx1103") / 2], [registers("gfx1100"); 2]);
         for target in ["gfx906", "gfx90c", "gfx1010", "gfx1250", "gfx11", "", "gfx110é"] {
             assert_eq!(Arch::of_amd_gpu(target), None);
         }

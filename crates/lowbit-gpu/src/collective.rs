@@ -6,7 +6,7 @@ use std::sync::{LazyLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::compile::{cuda_folders, variable};
+use crate::installed::{cuda_folders, variable};
 use crate::rocm::{self, Rocm};
 use crate::{Buffer, Driver, Error, Gpu, Result, Stream};
 

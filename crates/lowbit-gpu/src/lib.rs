@@ -16,6 +16,7 @@ mod error;
 mod fault;
 mod gpu;
 mod graph;
+mod installed;
 mod kernel;
 mod memory;
 mod rocm;

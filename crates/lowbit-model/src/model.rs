@@ -191,6 +191,7 @@ impl Model {
 fn default_dtype(stream: &Stream) -> DType {
     match stream.device().kind() {
         DeviceKind::Cpu => DType::F32,
+        _ if stream.device().flushes_f16_subnormals() => DType::Bf16,
         _ => DType::F16,
     }
 }

@@ -73,6 +73,11 @@ impl Device {
         nvidia.chain(amd).chain([Ok(Self::cpu())]).collect()
     }
 
+    /// Whether its matrix cores take f16 values below 2⁻¹⁴ for zeros, as those of `gfx90a` do.
+    pub fn flushes_f16_subnormals(&self) -> bool {
+        self.0.as_ref().is_some_and(|gpu| gpu.arch().name == "gfx90a")
+    }
+
     /// What stands behind this device.
     pub fn kind(&self) -> DeviceKind {
         match self.0.as_ref().map(Gpu::driver) {

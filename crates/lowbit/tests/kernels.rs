@@ -1,7 +1,8 @@
 //! Compiles the kernels that each card would launch, and prints their figures. It fails if one spills a register, or
 //! if one for AMD lacks its matrix instruction.
 //!
-//! `cargo xtask kernels` runs it. Its first argument is an architecture, and its second part of a kernel's name.
+//! `cargo xtask kernels` runs it. Its first argument is an architecture, and its second part of a kernel's name. With
+//! `--only-compile` before them, it takes one kernel of each template and asks only that it compiles.
 
 mod common;
 
@@ -44,14 +45,16 @@ struct Job {
 fn main() -> Result<ExitCode> {
     // conda-forge's ROCm needs its own libstdc++, so it is loaded before NVRTC can bring in the system's.
     drop(Gpu::hip_ordinals());
-    let mut args = std::env::args().skip(1);
+    let mut args = std::env::args().skip(1).peekable();
+    let only_compile = args.next_if_eq("--only-compile").is_some();
     let archs = match args.next() {
         Some(name) => std::slice::from_ref(Arch::named(&name)?),
         None => Arch::ALL,
     };
     let filter = args.next().unwrap_or_default();
     let jobs = archs.par_iter().map(|arch| jobs(arch, &filter)).collect::<Result<Vec<_>>>()?;
-    let jobs = common::sample(jobs.into_iter().flatten().collect(), Job::name, Job::tags);
+    let tags = |job: &Job| if only_compile { vec![job.instance.template.name.into()] } else { job.tags() };
+    let jobs = common::sample(jobs.into_iter().flatten().collect(), Job::name, tags);
     if jobs.is_empty() {
         return Err(format!("no kernel's name holds `{filter}`").into());
     }
@@ -62,7 +65,7 @@ fn main() -> Result<ExitCode> {
     }
 
     println!("registers  shared  spilled  seconds  kernel");
-    let failure = |job: &Job| job.check().err().map(|error| format!("{}: {error}", job.name()));
+    let failure = |job: &Job| job.check(only_compile).err().map(|error| format!("{}: {error}", job.name()));
     let failures: Vec<_> = jobs.iter().par_bridge().filter_map(failure).collect();
     failures.iter().for_each(|failure| println!("FAILED {failure}"));
     println!("kernels: {} passed, {} failed", jobs.len() - failures.len(), failures.len());
@@ -172,11 +175,14 @@ impl Job {
         is_amd(self.target.arch).then_some(instructions[index])
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self, only_compile: bool) -> Result<()> {
         let (start, compiled) = (Instant::now(), self.target.compile(&self.instance)?);
         let seconds = start.elapsed().as_secs_f32();
         let (registers, shared, spilled) = (compiled.registers(), compiled.shared_bytes(), compiled.spill_bytes());
         println!("{registers:9} {shared:7} {spilled:8} {seconds:8.1}  {}", self.name());
+        if only_compile {
+            return Ok(());
+        }
         stays_in_registers(&compiled)?;
         match self.instruction() {
             Some(instruction) if !disassemble(&compiled)?.contains(instruction) => {

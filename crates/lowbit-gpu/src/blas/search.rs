@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use super::sys::{CUBLAS, Dialect, HIPBLAS, Library};
 use crate::arch::Family;
-use crate::compile::{cuda_folders, variable};
 use crate::driver::cuda;
+use crate::installed::{cuda_folders, variable};
 use crate::rocm::Rocm;
 use crate::{Driver, Error, Gpu, Result};
 

@@ -8,7 +8,8 @@ use std::{env, fs};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::{Output, variable};
+use super::Output;
+use crate::installed::variable;
 
 pub(super) struct Cache {
     directory: PathBuf,

@@ -5,7 +5,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs, io};
 
-use super::{Compiler, Output, variable};
+use super::{Compiler, Output};
+use crate::installed::variable;
 use crate::{Arch, Error, Result};
 
 const ADVICE: &str = "install clang (on Debian: apt install clang-22 lld-22), or set LOWBIT_CLANG to a clang++";

@@ -45,7 +45,10 @@ impl Hiprtc {
     pub fn flags(&self, arch: &Arch) -> Vec<String> {
         let mut flags = clang::amd_target_flags(arch);
         // Its own header takes longer to read than most kernels take to compile. Later releases may drop this flag.
-        flags.extend(((6, 3)..(8, 0)).contains(&self.release).then(|| "--hiprtc-no-builtin-header".into()));
+        if ((6, 3)..(8, 0)).contains(&self.release) {
+            // With the header goes hiprtc's own `-nogpuinc`, without which clang wants the host's C++ headers.
+            flags.extend(["--hiprtc-no-builtin-header".into(), "-nogpuinc".into()]);
+        }
         flags
     }
 }

@@ -18,9 +18,9 @@ pub use self::cache::cache_folder;
 use self::clang::Clang;
 use self::hiprtc::Hiprtc;
 use self::nvrtc::Nvrtc;
-pub(crate) use self::nvrtc_search::cuda_folders;
 pub(crate) use self::report::Shape;
 use crate::arch::Family;
+use crate::installed::variable;
 use crate::{Arch, Error, Param, Result, Template};
 
 /// Compiles a kernel for a card, which need not be present. NVIDIA's targets need NVRTC, and AMD's need clang.
@@ -48,7 +48,7 @@ impl Compiled {
         shape: Shape { threads: 256, shared_bytes: 0, cluster: 1, spreads: false },
     };
 
-    /// A cubin, or an AMD code object.
+    /// A cubin or an AMD code object; or PTX that ends in a NUL, for a GPU that is newer than NVRTC.
     pub fn binary(&self) -> &[u8] {
         &self.output.binary
     }
@@ -197,9 +197,4 @@ fn build(
         tracing::debug!(%error, "cannot keep {what} in the kernel cache");
     }
     Ok((output, Origin::Compiler))
-}
-
-/// An environment variable, unless it is empty.
-pub(crate) fn variable(name: &str) -> Option<std::path::PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(Into::into)
 }

@@ -7,17 +7,24 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 
-use super::rtc::Rtc;
+use super::rtc::{Getters, Rtc};
 use super::{Compiler, Output, nvrtc_search, report};
 use crate::{Arch, Error, Result};
 
 const INVALID_OPTION: c_int = 5;
+/// No flag of NVRTC's. It asks for PTX in place of a cubin, and is among the flags so that the cache's key has it.
+const WANTS_PTX: &str = "--lowbit-ptx";
+/// CUDA 13 renamed this target, so a later driver may not know its PTX.
+const RENAMED_TARGET: c_int = 101;
 
 pub(super) struct Nvrtc {
     /// Major and minor.
     pub release: (c_int, c_int),
     version: String,
+    /// The compute capabilities that it compiles for.
+    targets: Vec<c_int>,
     rtc: Rtc<*mut c_void>,
+    ptx: Getters<*mut c_void>,
     _libraries: (Library, Option<Library>),
 }
 
@@ -41,7 +48,13 @@ impl Nvrtc {
             let builtins = Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
             // NVRTC does not tell its patch level, so the file's size stands in for it.
             let size = fs::metadata(path).map_or(0, |file| file.len());
+            let mut count = 0;
+            library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut targets = vec![0; count as usize];
+            library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("nvrtcGetSupportedArchs")?(targets.as_mut_ptr());
             Ok(Self {
+                targets,
+                ptx: (*library.get("nvrtcGetPTXSize")?, *library.get("nvrtcGetPTX")?),
                 release: (major, minor),
                 version: format!("NVRTC {major}.{minor}, {size} bytes"),
                 rtc: Rtc {
@@ -57,12 +70,28 @@ impl Nvrtc {
     }
 
     pub fn flags(&self, arch: &Arch) -> Vec<String> {
-        let mut flags = vec![format!("-arch={}", arch.name), "-std=c++20".into(), "--ptxas-options=-v".into()];
+        let mut flags = match self.older_target(arch) {
+            None => vec![format!("-arch={}", arch.name)],
+            Some(target) => vec![format!("-arch=sm_{target}"), WANTS_PTX.into()],
+        };
+        flags.extend(["-std=c++20".into(), "--ptxas-options=-v".into()]);
         // Without this, a generic lambda counts as host code.
         flags.push("-default-device".into());
         // A hit in NVRTC's own cache would skip the assembler, and its report with it.
-        flags.extend((self.release >= (12, 9)).then(|| "--no-cache".into()));
+        if self.release >= (12, 9) {
+            flags.push("--no-cache".into());
+        }
         flags
+    }
+
+    /// For a GPU that this release does not know, the newest earlier target that it does. The driver compiles that
+    /// target's PTX for the GPU.
+    fn older_target(&self, arch: &Arch) -> Option<c_int> {
+        let capability: c_int = arch.name.trim_start_matches("sm_").trim_end_matches('a').parse().ok()?;
+        if self.targets.contains(&capability) {
+            return None;
+        }
+        self.targets.iter().copied().filter(|&target| target < capability && target != RENAMED_TARGET).max()
     }
 }
 
@@ -73,9 +102,12 @@ impl Compiler for Nvrtc {
 
     fn run(&self, source: &str, flags: &[String]) -> Result<Output, String> {
         let (major, minor) = self.release;
+        let wants_ptx = flags.iter().any(|flag| flag == WANTS_PTX);
+        let rtc = if wants_ptx { Rtc { binary: self.ptx, ..self.rtc } } else { self.rtc };
+        let flags = &Vec::from_iter(flags.iter().filter(|flag| *flag != WANTS_PTX).cloned())[..];
         let run = |flags: &[String]| {
             // SAFETY: the functions are those of the library that this keeps loaded.
-            unsafe { self.rtc.run(source, flags) }.map_err(|(status, log)| match status {
+            unsafe { rtc.run(source, flags) }.map_err(|(status, log)| match status {
                 INVALID_OPTION => format!("{log}NVRTC {major}.{minor} is too old: install a newer one"),
                 _ => format!("{log}(NVRTC {major}.{minor}, status {status})"),
             })

@@ -13,14 +13,28 @@ pub(crate) struct Shape {
 
 impl Shape {
     pub(super) fn read(binary: &[u8]) -> Option<Self> {
-        let file = object::File::parse(binary).ok()?;
-        let symbol = file.symbol_by_name("lowbit_shape")?;
-        let section = file.section_by_index(symbol.section_index()?).ok()?;
-        let bytes = section.data_range(symbol.address(), symbol.size()).ok()??;
+        let bytes = in_object(binary).or_else(|| in_ptx(binary))?;
         let words: [[u8; 4]; 4] = bytes.as_chunks().0.try_into().ok()?;
         let [threads, shared_bytes, cluster, spreads] = words.map(u32::from_le_bytes);
         Some(Self { threads, shared_bytes, cluster, spreads: spreads != 0 })
     }
+}
+
+fn in_object(binary: &[u8]) -> Option<Vec<u8>> {
+    let file = object::File::parse(binary).ok()?;
+    let symbol = file.symbol_by_name("lowbit_shape")?;
+    let section = file.section_by_index(symbol.section_index()?).ok()?;
+    Some(section.data_range(symbol.address(), symbol.size()).ok()??.into())
+}
+
+/// From a line such as `.global .align 4 .b8 lowbit_shape[16] = {128, 0, 0, 0, 1};`, which leaves out final zeros.
+fn in_ptx(text: &[u8]) -> Option<Vec<u8>> {
+    let (_, declaration) = str::from_utf8(text).ok()?.split_once(".b8 lowbit_shape[")?;
+    let (len, rest) = declaration.split_once("] = {")?;
+    let (values, _) = rest.split_once('}')?;
+    let mut bytes = values.split(',').map(|byte| byte.trim().parse().ok()).collect::<Option<Vec<u8>>>()?;
+    bytes.resize(len.parse().ok()?, 0);
+    Some(bytes)
 }
 
 // A log is either ptxas's, whose figures precede their labels, or clang's, whose figures follow them.

@@ -7,11 +7,13 @@ use super::Output;
 
 type Strings = *const *const c_char;
 /// A function that gives an output's size, and one that fills it.
-type Getters<P> = (unsafe extern "C" fn(P, *mut usize) -> c_int, unsafe extern "C" fn(P, *mut c_char) -> c_int);
+pub(super) type Getters<P> =
+    (unsafe extern "C" fn(P, *mut usize) -> c_int, unsafe extern "C" fn(P, *mut c_char) -> c_int);
 
 const SUCCESS: c_int = 0;
 
 /// The functions of one such compiler, whose programs are `P`.
+#[derive(Clone, Copy)]
 pub(super) struct Rtc<P> {
     pub create: unsafe extern "C" fn(*mut P, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int,
     pub compile: unsafe extern "C" fn(P, c_int, Strings) -> c_int,

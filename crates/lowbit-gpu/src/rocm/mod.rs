@@ -5,14 +5,16 @@ pub(crate) mod sys;
 
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, OnceLock};
+use std::{fs, iter};
 
 use libloading::Library;
 
 use self::sys::{Compiler, Runtime};
-use crate::compile::variable;
+use crate::installed::{rocm_folders, variable};
 use crate::{Error, Result};
 
 const OLDEST_MAJOR: i32 = 6;
+const RUNTIME: &str = "libamdhip64.so";
 /// Wheels, such as PyTorch's, name their copies without a version.
 const SUFFIXES: [&str; 3] = [".7", ".6", ""];
 
@@ -31,28 +33,24 @@ impl Rocm {
     }
 
     fn find() -> Result<Self> {
-        let (folders, mut missing) = match variable("LOWBIT_ROCM") {
-            Some(folder) => (vec![folder.clone()], format!("is not in {} (LOWBIT_ROCM)", folder.display())),
-            None => {
-                let prefixes =
-                    ["ROCM_PATH", "CONDA_PREFIX"].into_iter().filter_map(variable).chain(["/opt/rocm".into()]);
-                // With no folder, the loader searches its own path.
-                let folders = [PathBuf::new()].into_iter().chain(prefixes.map(|prefix| prefix.join("lib")));
-                (folders.collect(), "was not found".into())
-            }
+        let mut missing = "was not found".to_owned();
+        let files: Box<dyn Iterator<Item = PathBuf>> = if let Some(folder) = variable("LOWBIT_ROCM") {
+            missing = format!("is not in {} (LOWBIT_ROCM)", folder.display());
+            Box::new(runtimes_in(folder))
+        } else if let Some(loaded) = loaded_runtime() {
+            Box::new(iter::once(loaded))
+        } else {
+            // With no folder, the loader searches its own path.
+            Box::new(iter::once(PathBuf::new()).chain(rocm_folders()).flat_map(runtimes_in))
         };
-        let mut places = folders.iter().flat_map(|folder| SUFFIXES.map(|suffix| (folder, suffix)));
-        let found = places.find_map(|(folder, suffix)| {
-            let path = folder.join(format!("libamdhip64.so{suffix}"));
-            let library = open(&path).inspect_err(|why| {
-                if folder.is_absolute() && path.exists() {
-                    missing = format!("cannot be loaded: {why}");
-                }
-            });
-            let library = library.ok()?;
-            Some(Self::new(library, folder.join(format!("libhiprtc.so{suffix}"))))
-        });
-        found.unwrap_or_else(|| Err(Error::NoDriver(format!("AMD's runtime (libamdhip64, of ROCm 6 or 7) {missing}"))))
+        for path in files {
+            match open(&path) {
+                Ok(library) => return Self::new(library, hiprtc_beside(&path)),
+                Err(why) if path.is_absolute() && path.exists() => missing = format!("cannot be loaded: {why}"),
+                Err(_) => {}
+            }
+        }
+        Err(Error::NoDriver(format!("AMD's runtime (libamdhip64, of ROCm 6 or 7) {missing}")))
     }
 
     fn new(library: Library, hiprtc_path: PathBuf) -> Result<Self> {
@@ -85,6 +83,28 @@ impl Rocm {
             |why| Error::NoCompiler(format!("cannot load hiprtc, which comes with ROCm's HIP runtime: {why}"));
         self.hiprtc.get_or_init(|| load().map_err(explain)).as_ref().map_err(Error::clone)
     }
+}
+
+fn runtimes_in(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    SUFFIXES.into_iter().map(move |suffix| folder.join(format!("{RUNTIME}{suffix}")))
+}
+
+/// The runtime that this process has loaded already, as PyTorch has its own. Another would not know its memory and
+/// streams.
+fn loaded_runtime() -> Option<PathBuf> {
+    let maps = fs::read("/proc/self/maps").ok()?;
+    let maps = String::from_utf8_lossy(&maps);
+    let mut files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    files.find(|file| file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(RUNTIME))).map(Into::into)
+}
+
+/// The compiler of the same release as a runtime.
+fn hiprtc_beside(runtime: &Path) -> PathBuf {
+    let name = runtime.file_name().unwrap_or_default().to_string_lossy();
+    let version = name.trim_start_matches(RUNTIME);
+    // A loaded runtime goes by its full version, such as `.6.3.42134`, which need not be hiprtc's.
+    let major = SUFFIXES.into_iter().find(|suffix| version.starts_with(suffix)).unwrap_or_default();
+    runtime.with_file_name(format!("libhiprtc.so{major}"))
 }
 
 pub(crate) fn open(path: &Path) -> Result<Library, String> {

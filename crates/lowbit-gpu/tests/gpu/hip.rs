@@ -15,7 +15,13 @@ pub const TESTS: [(&str, Tests<Folders>); 3] = [
     ("LOWBIT_ROCM", tests![the_real_runtime_counts_its_cards, hiprtc_is_not_asked_for_what_would_crash_it]),
     (
         "LOWBIT_TEST_STAND_IN",
-        tests![discrete_cards_come_first, each_card_runs_or_says_why_not, missing_parts_are_named],
+        tests![
+            discrete_cards_come_first,
+            each_card_runs_or_says_why_not,
+            missing_parts_are_named,
+            a_loaded_runtime_is_the_one_that_is_bound,
+            the_wheel_is_found
+        ],
     ),
 ];
 
@@ -87,4 +93,31 @@ fn missing_parts_are_named(stand_in: &Folders) {
     library[at] = b'X';
     fs::write(home.path("libamdhip64.so"), &library).unwrap();
     says("lacks hipGetDevicePropertiesR0600");
+}
+
+/// Copies the stand-in into `folder`, under the names that ROCm of this major release has.
+fn install(stand_in: &Folders, folder: &Path, major: u32) {
+    fs::create_dir_all(folder).unwrap();
+    let runtime = folder.join(format!("libamdhip64.so.{major}"));
+    fs::copy(stand_in[0].join("libamdhip64.so"), &runtime).unwrap();
+    fs::hard_link(runtime, folder.join(format!("libhiprtc.so.{major}"))).unwrap();
+}
+
+fn a_loaded_runtime_is_the_one_that_is_bound(stand_in: &Folders) {
+    let home = Home::new();
+    install(stand_in, &home.path("torch"), 6);
+    // The system's runtime would be found first, and has no compiler.
+    install(stand_in, &home.path("system"), 7);
+    fs::remove_file(home.path("system/libhiprtc.so.7")).unwrap();
+    for (job, words) in [("hip:2", "cannot load hiprtc"), ("run beside another library", "1 compiled")] {
+        let mut job = home.job(job);
+        job.env_remove("LOWBIT_ROCM").env("LD_LIBRARY_PATH", home.path("system"));
+        assert_says(job.env("OTHER_RUNTIME", home.path("torch/libamdhip64.so.6")), words);
+    }
+}
+
+fn the_wheel_is_found(stand_in: &Folders) {
+    let home = Home::new();
+    install(stand_in, &home.path("lib/python3.12/site-packages/_rocm_sdk_core/lib"), 7);
+    assert_says(home.job("hip:2").env_remove("LOWBIT_ROCM").env("VIRTUAL_ENV", home.path("")), "1 compiled");
 }

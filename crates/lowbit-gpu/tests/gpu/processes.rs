@@ -25,6 +25,11 @@ pub fn run_as_child() -> Option<ExitCode> {
     let outcome = match env::var(JOB).ok()?.as_str() {
         "simulate" => run("sim:sm_80"),
         "use a dropped buffer" => use_a_dropped_buffer(),
+        "run beside another library" => {
+            // SAFETY: the stand-in's initialisers have no preconditions.
+            let _runtime = unsafe { libloading::Library::new(env::var_os("OTHER_RUNTIME")?) }.ok()?;
+            run("hip:2")
+        }
         "list AMD cards" => Gpu::hip_ordinals().map(|ordinals| format!("{ordinals:?}")),
         "compile for gfx950" => {
             compile_with_hiprtc(Arch::named("gfx950").unwrap(), &REPORT, &[]).map(|_| "compiled".into())

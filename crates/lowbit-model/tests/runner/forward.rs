@@ -217,6 +217,16 @@ fn a_nan_is_an_error_and_not_a_token() {
 }
 
 #[test]
+fn the_default_type_suits_the_device() {
+    let dir = Tiny::new("llama", 128).save(1);
+    for (device, dtype) in [("cpu", DType::F32), ("sim:gfx942", DType::F16), ("sim:gfx90a", DType::Bf16)] {
+        let stream = device.parse::<Device>().unwrap().stream().unwrap();
+        let model = Model::load(&stream, &Checkpoint::open(dir.path()).unwrap(), LoadOptions::default(), &());
+        assert_eq!(model.unwrap().dtype(), dtype, "{device}");
+    }
+}
+
+#[test]
 fn an_overflow_of_f16_names_the_way_out() {
     let mut tiny = Tiny::new("llama", 128);
     tiny.random("model.layers.0.post_attention_layernorm.weight", &[128], 1e3, 0.0);

@@ -39,21 +39,22 @@ struct GemvTma {
   struct alignas(128) Activations {
     u8 lines[TOKENS][LINE];
   };
+  struct Buffers {
+    Activations x[X_STAGES];
+    alignas(16) u8 weights[W_STAGES][ROW_WAVES * TILES][F::BYTES];
+    typename Gather::Parts parts;
+    Codebook<F, COPIES> codebook;
+    Gather gather;
+    Pipeline<W_STAGES> weight_pipeline;
+    Pipeline<X_STAGES> x_pipeline;
+  };
   union Shared {
-    struct {
-      Activations x[X_STAGES];
-      alignas(16) u8 weights[W_STAGES][ROW_WAVES * TILES][F::BYTES];
-      typename Gather::Parts parts;
-      Codebook<F, COPIES> codebook;
-      Gather gather;
-      Pipeline<W_STAGES> weight_pipeline;
-      Pipeline<X_STAGES> x_pipeline;
-    };
+    Buffers buffers;
     // With room for a third block, a multiprocessor could be given two of the same product.
     u8 over_a_third[76 * 1024];
   };
 
-  static DEV void encode(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
+  static DEV void encode(const LinearArgs& args, Buffers& shared, Share<CLUSTER> share) {
     using Piece = Vec<u32, 4>;
     constexpr u32 PIECES = STEP_BYTES / sizeof(Piece), TEAM = WAVES * WAVE, BATCH = TOKENS > 16 ? 8 : GROUPS * 2;
     ROLLED for (u32 first = 0; first < share.steps * TOKENS * PIECES; first += BATCH * TEAM) {
@@ -78,7 +79,8 @@ struct GemvTma {
     ptx::bar_sync(1, TEAM);
   }
 
-  static DEV void run(const LinearArgs& args, Shared& shared) {
+  static DEV void run(const LinearArgs& args, Shared& padded) {
+    Buffers& shared = padded.buffers;
     const int wave = wave_index();
     const Share<CLUSTER> share(args);
 
@@ -151,7 +153,8 @@ struct GemvTma {
   }
 
   // Frees the shared memory for another loop. The whole block calls it, after a barrier that follows `run`.
-  static DEV void retire(Shared& shared) {
+  static DEV void retire(Shared& padded) {
+    Buffers& shared = padded.buffers;
     if (thread_index() == 0) {
       shared.weight_pipeline.retire(), shared.x_pipeline.retire();
       ptx::mbarrier_inval(&shared.gather.arrived);

@@ -17,7 +17,7 @@ use crate::{DType, Error, Result, Stream, View, ViewMut};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleRule {
-    /// The largest magnitude lands in `[3.5, 7)`, as in AMD's AITER.
+    /// The largest magnitude lands in `[3.5, 7)`, as with the `Even` mode of AMD's Quark and AITER.
     #[default]
     Rounded,
     /// It lands in `[4, 8)`, as in the OCP standard.
