@@ -56,6 +56,13 @@ impl Experts {
         self.stack.unstacked(stream, [1 + usize::from(self.gated), self.count, self.rows], self.stride)
     }
 
+    /// Where an expert's rows are in the stack: if it is gated, the gate's and then the up projection's.
+    pub(crate) fn rows_in_stack(&self, expert: usize) -> Vec<u32> {
+        let parts = 1 + usize::from(self.gated);
+        let place = |part, row| expert * self.stride + (row / GATE_RUN * parts + part) * GATE_RUN + row % GATE_RUN;
+        (0..parts).flat_map(|part| (0..self.rows).map(move |row| place(part, row) as u32)).collect()
+    }
+
     /// Whether they are from [`load_gated`](Self::load_gated).
     pub fn is_gated(&self) -> bool {
         self.gated

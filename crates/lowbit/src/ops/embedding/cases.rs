@@ -1,11 +1,12 @@
 use crate::testing::{Case, Placement, Trial, far, round_to};
-use crate::{DType, Embedding, Format, Result, Tensor, TensorData, Weight};
+use crate::{DType, Embedding, Experts, Format, Result, Tensor, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("embedding/bad-id", bad_id),
         far("embedding", far_offsets),
         Case::new("embedding/refusals", refusals),
+        Case::new("dequantize/experts", dequantize_experts),
     ];
     for &format in Format::ALL {
         cases.push(Case::new(format!("dequantize/{format}"), move |trial| dequantize(trial, format)));
@@ -33,6 +34,26 @@ fn dequantize(trial: &mut Trial, format: Format) -> Result<()> {
         weight.dequantize(trial.stream, out.view_mut())?;
         let got = trial.read(&out)?;
         trial.identical(&got, &values);
+    }
+    Ok(())
+}
+
+fn dequantize_experts(trial: &mut Trial) -> Result<()> {
+    let (stream, format, shape @ [count, n, k]) = (trial.stream, Format::Q4_0, [3, 21, 96]);
+    let gate = trial.random.arbitrary(format, count * n * k)?;
+    let up = trial.random.arbitrary(format, count * n * k)?;
+    let gate = TensorData::new("gate", format, &shape, &gate)?;
+    let up = TensorData::new("up", format, &shape, &up)?;
+    let last = |data: TensorData| data.to_f32().split_off((count - 1) * n * k);
+    for (experts, shape, want) in [
+        (Experts::load(stream, gate)?, &[n, k][..], last(gate)),
+        (Experts::load_gated(stream, gate, up)?, &[2, n, k], [last(gate), last(up)].concat()),
+    ] {
+        let mut out = trial.output(DType::F32, shape, Placement::Plain)?;
+        experts.dequantize(stream, count - 1, out.view_mut())?;
+        let got = trial.read(&out)?;
+        trial.identical(&got, &want);
+        trial.refused(experts.dequantize(stream, count, out.view_mut()), "no expert 3 among 3");
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ mod gpu;
 
 use crate::error::require;
 use crate::weight::Placed;
-use crate::{DType, Result, Stream, View, ViewMut, Weight};
+use crate::{DType, Experts, Result, Stream, Tensor, View, ViewMut, Weight};
 
 /// Looks up rows of a weight: `out[i] = weight[ids[i]]`.
 ///
@@ -53,6 +53,22 @@ impl Weight {
         let shape = [self.rows(), self.columns()];
         require!(out.shape() == shape, Shape, OP, "out is {:?}, but the weight is {shape:?}", out.shape());
         decode_rows(OP, self, stream, None, out)
+    }
+}
+
+impl Experts {
+    /// Writes one expert's decoded values to `out`, of shape `[N, K]`, or if they are gated `[2, N, K]`. In f32 they are
+    /// exact. It uploads the numbers of the rows, and so cannot be captured in a graph.
+    pub fn dequantize<'a>(&self, stream: &Stream, expert: usize, out: impl Into<ViewMut<'a>>) -> Result<()> {
+        const OP: &str = "dequantize";
+        let (out, count) = (out.into(), self.count());
+        require!(expert < count, Argument, OP, "there is no expert {expert} among {count}");
+        let pair = [2, self.rows(), self.columns()];
+        let shape = if self.is_gated() { &pair } else { &pair[1..] };
+        require!(out.shape() == shape, Shape, OP, "out is {:?}, but an expert is {shape:?}", out.shape());
+        let rows = self.rows_in_stack(expert);
+        let ids = Tensor::from_slice(stream, &rows, [rows.len()])?;
+        decode_rows(OP, &self.stack, stream, Some(ids.view()), out.rows(OP)?)
     }
 }
 

@@ -13,6 +13,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("rope/edge/far-positions", far_positions),
         Case::new("rope/edge/many-tokens", many_tokens).needs(Needs::Hardware),
         Case::new("cache-write/slots", slots),
+        Case::new("cache-write/negative-slots", negative_slots),
         Case::new("cache-write/refusals", write_refusals),
         Case::new("cache-write/edge/bad-position", bad_position),
         Case::new("cache-write/edge/nan-stays-in-its-head", nan_stays_in_its_head),
@@ -275,6 +276,28 @@ fn slots(trial: &mut Trial) -> Result<()> {
             want[((slot / len * heads + head) * len + slot % len) * d..][..d].copy_from_slice(new);
         }
         trial.close(&got, &want, bound(&[DType::F32]));
+    }
+    Ok(())
+}
+
+/// Padding leaves the caches alone and is no fault, but still gets its queries.
+fn negative_slots(trial: &mut Trial) -> Result<()> {
+    let (stream, shape @ [_, heads, d]) = (trial.stream, [3, 2, 16]);
+    let (values, x) = trial.gaussian(DType::F32, &shape, Placement::Plain)?;
+    let old = vec![OLD; values.len()];
+    let mut keys = trial.in_place(DType::F32, &shape, Placement::Padded, &old)?;
+    let mut cached = trial.in_place(DType::F32, &shape, Placement::Padded, &old)?;
+    let mut queries = trial.output(DType::F32, &shape, Placement::Plain)?;
+    let slots = Tensor::from_slice(stream, &[-1, 2, i32::MIN].map(i32::cast_unsigned), [3])?;
+    let outputs = (queries.view_mut(), keys.view_mut(), cached.view_mut());
+    CacheWrite::new(0).slots(&slots).run_with_queries(stream, (x.view(), x.view(), x.view()), outputs)?;
+    stream.synchronize()?;
+
+    let token = heads * d;
+    let want = [&old[..2 * token], &values[token..2 * token]].concat();
+    for (result, want) in [(keys, &want), (cached, &want), (queries, &values)] {
+        let got = trial.read(&result)?;
+        trial.identical(&got, want);
     }
     Ok(())
 }

@@ -26,11 +26,14 @@ struct Shared<'a> {
 
 pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
     let (heads, position_limit) = (pass.heads(), pass.position_limit());
+    let signed_slots = pass.slots.filter(|_| pass.has_signed_slots());
     let Pass { parts, tokens, d, rope, position, slots, limit } = pass;
+    // A token's position, and its slot unless it is padding.
     let place = |token| match [position, slots.unwrap_or(position)].map(|given| given.of(token) + token * step(given)) {
         [position, _] if position >= position_limit => Err(Fault::Position),
+        [position, _] if signed_slots.is_some_and(|slots| (slots.of(token) as i32) < 0) => Ok((position, None)),
         [_, slot] if slot >= limit => Err(Fault::Slot),
-        both => Ok(both),
+        [position, slot] => Ok((position, Some(slot))),
     };
     (0..tokens).filter_map(|token| place(token).err()).for_each(|fault| cpu.report(fault));
     // A tensor may name a slot twice, which two threads must not write at once.
@@ -44,12 +47,16 @@ pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
         let (rows, angles) = room.split_at_mut(2 * d);
         let ((row, room), (sines, cosines)) = (rows.split_at_mut(d), angles.split_at_mut(pairs));
         with_simd!(isa, _ => for token in tokens {
-            let Ok([position, slot]) = place(token) else { continue };
+            let Ok((position, slot)) = place(token) else { continue };
             for ((sin, cos), turns) in sines.iter_mut().zip(&mut *cosines).zip(&frequencies) {
                 (*sin, *cos) = sin_cos(position as f64 * turns);
             }
             for part in &parts {
-                let [page, line] = part.lines.map_or([0, token], |lines| [slot / lines, slot % lines]);
+                let [page, line] = match (part.lines, slot) {
+                    (None, _) => [0, token],
+                    (Some(lines), Some(slot)) => [slot / lines, slot % lines],
+                    (Some(_), None) => continue,
+                };
                 for head in 0..part.heads {
                     // SAFETY: a token's line belongs to its task alone, as does its slot if there are other tasks.
                     unsafe { part.out.load_input(&part.x, [0, token, head, 0], row) };

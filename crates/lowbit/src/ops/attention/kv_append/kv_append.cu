@@ -62,9 +62,10 @@ struct KvAppend {
 
   static DEV void run(const KvAppendArgs& args, Shared& shared) {
     const u32 blocks_a_token = ceil_div(args.heads, args.heads_a_block), token = block_index() / blocks_a_token;
-    u64 position, slot;
+    u64 position, slot = 0;
     if (!read_position(args.position, token, token * args.position_step, position)) return;
-    if (!read_position(args.slot, token, token * args.slot_step, slot)) return;
+    const bool is_padding = args.has_signed_slots && (i32)peek_position(args.slot, token, 0) < 0;
+    if (!is_padding && !read_position(args.slot, token, token * args.slot_step, slot)) return;
     const u64 page = slot < args.page_len ? 0 : slot / args.page_len, line = slot - page * args.page_len;
 
     for (u32 pair = thread_index(); pair < args.pairs; pair += THREADS) {
@@ -80,6 +81,7 @@ struct KvAppend {
       u32 number = 0, head = index;
       while (head >= args.parts[number].heads) head -= args.parts[number++].heads;
       const PartArgs& part = args.parts[number];
+      if (is_padding && part.cached) continue;
       const CacheRow out(part.out, part.cached ? page : 0, part.cached ? line : token, head);
       f32* staged = shared.staged[thread_index() / WAVE];
       Row target = out;

@@ -74,6 +74,11 @@ impl<'a> Pass<'a, '_> {
         self.parts.iter().map(|part| part.out.shape()[2]).sum()
     }
 
+    /// Whether the slots are read as i32, of which a negative one marks a token that is not cached.
+    fn has_signed_slots(&self) -> bool {
+        self.slots.is_some_and(|slots| slots.tensor.is_some())
+    }
+
     fn position_limit(&self) -> usize {
         if self.slots.is_some() { POSITIONS } else { self.limit }
     }

@@ -26,6 +26,8 @@ impl<'a> CacheWrite<'a> {
 
     /// Says where in the caches the tokens go, so that their positions serve only RoPE. This is how one call writes
     /// the tokens of many sequences. `slots` is the first token's, or a tensor of shape `[tokens]` of distinct slots.
+    ///
+    /// A slot in a tensor that is negative as an i32 marks padding: that token's queries are written, and nothing else.
     pub fn slots(self, slots: impl Into<Position<'a>>) -> Self {
         Self { slots: Some(slots.into()), ..self }
     }
