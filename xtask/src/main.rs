@@ -69,6 +69,9 @@ const THROUGH_HIP: [(&str, &str); 7] = [
 /// What the oldest NVRTC compiles: every template for Hopper, and as PTX the GEMMs for a GPU that it does not know.
 const WITH_OLDEST_NVRTC: [&[&str]; 2] = [&["sm_90a"], &["sm_120", "Portable"]];
 
+/// The tests that hold tokenizers, templates and the hub's cache against the Python libraries that define them.
+const AGAINST_TRANSFORMERS: &[&str] = &["test", "--workspace", "--test", "text", "--", "--ignored"];
+
 fn test(seed: Option<&str>) -> Result<()> {
     let mut stages = Stages::default();
     let tools = stages.time("tools", install)?;
@@ -97,6 +100,7 @@ fn test(seed: Option<&str>) -> Result<()> {
         stages.time("tests", || run(&mut cargo(&["test", "--workspace", "--no-fail-fast"]))),
         stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
         stages.time("python", || run(&mut equip(python::pytest(&python, &tools.target)?))),
+        stages.time("text", || run(cargo(AGAINST_TRANSFORMERS).env("LOWBIT_TEST_PYTHON", &python))),
         stages.time("kernels", || run(&mut cargo(KERNELS))),
         stages.time("oldest", || WITH_OLDEST_NVRTC.into_iter().try_for_each(with_oldest_nvrtc)),
     ];

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use lowbit::{Activations, DType, Device, Stream};
-use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Recipe, read_text};
+use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Recipe, TextReader};
 
 use crate::progress::{Bar, warn};
 
@@ -117,15 +117,22 @@ pub struct TextArgs {
     chunks: Option<usize>,
 }
 
+/// A text's pieces, which are read as they are needed.
+pub trait Text: Iterator<Item = lowbit_model::Result<String>> {}
+
+impl<T: Iterator<Item = lowbit_model::Result<String>>> Text for T {}
+
 impl TextArgs {
     /// A step of its own, so that a bad file is refused before a model is downloaded.
-    pub fn read(&self) -> Result<String> {
-        Ok(read_text(&self.path)?)
+    pub fn read(&self) -> Result<impl Text + use<>> {
+        let mut pieces = TextReader::open(&self.path)?;
+        let first = pieces.next().transpose()?;
+        Ok(first.map(Ok).into_iter().chain(pieces))
     }
 
-    pub fn cut(&self, text: &str, checkpoint: &Checkpoint) -> Result<Chunks> {
+    pub fn cut(&self, text: impl Text, checkpoint: &Checkpoint) -> Result<Chunks> {
         checkpoint.config().require_room(self.ctx)?;
-        Ok(Chunks::new(&checkpoint.tokenizer()?, text, self.ctx, self.chunks)?)
+        Ok(Chunks::read(&checkpoint.tokenizer()?, text, self.ctx, self.chunks)?)
     }
 }
 

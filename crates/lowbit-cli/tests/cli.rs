@@ -108,19 +108,40 @@ fn perplexity_is_the_same_however_the_text_was_saved() {
 }
 
 #[test]
-fn a_token_is_sent_the_same_however_its_file_was_saved() {
+fn the_saved_token_is_sent_however_it_was_saved_unless_that_is_turned_off() {
     let (dir, hub) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let wide = "\u{feff}hf_secret\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for saved in [Vec::from("hf_secret"), Vec::from("\u{feff}hf_secret\r\n"), wide] {
-        fs::write(dir.path().join("token"), saved).unwrap();
+    fs::create_dir(dir.path().join("hf")).unwrap();
+    let is_sent = |saved: &[u8], home: &str, disabled: &str| {
+        fs::write(dir.path().join("hf/token"), saved).unwrap();
         let mut command = lowbit(dir.path(), "run owner/name --device cpu -p hi");
-        command.env_remove("HF_HUB_OFFLINE").env_remove("HF_TOKEN").env("HF_TOKEN_PATH", "token").env("NO_PROXY", "*");
-        let mut child = command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap())).spawn().unwrap();
-        let lines = BufReader::new(hub.accept().unwrap().0).lines().map(Result::unwrap);
+        for name in ["HF_HUB_OFFLINE", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"] {
+            command.env_remove(name);
+        }
+        command.env("HOME", dir.path()).env("HF_HOME", home).env("HF_HUB_DISABLE_IMPLICIT_TOKEN", disabled);
+        command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap())).env("NO_PROXY", "*");
+        let mut child = command.spawn().unwrap();
+        let mut socket = hub.accept().unwrap().0;
+        let lines = BufReader::new(&socket).lines().map(Result::unwrap);
         let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+        std::io::Write::write_all(&mut socket, b"HTTP/1.1 401 -\r\n\r\n").unwrap();
         assert!(!child.wait().unwrap().success());
-        assert!(request.iter().any(|line| line.ends_with(": Bearer hf_secret")), "{request:?}");
-    }
+        request.iter().any(|line| line.ends_with(": Bearer hf_secret"))
+    };
+    let marked = "\u{feff}hf_secret\r\n";
+    assert!(is_sent(b"hf_secret", "~/hf", "0"));
+    assert!(is_sent(marked.as_bytes(), "$HOME/hf", ""));
+    assert!(is_sent(&Vec::from_iter(marked.encode_utf16().flat_map(u16::to_le_bytes)), "hf", ""));
+    assert!(!is_sent(b"hf_secret", "~/hf", "True"));
+}
+
+#[test]
+fn run_gives_the_template_a_system_message_and_settings() {
+    let dir = Tiny::new("llama", 128).save(1);
+    let template = "{{ raise_exception(messages | map(attribute='content') | join('/') ~ enable_thinking) }}";
+    fs::write(dir.path().join("chat_template.jinja"), template).unwrap();
+    let args = r#"run . --device cpu -p hi --system brief --chat-template-kwargs {"enable_thinking":false}"#;
+    let log = String::from_utf8(lowbit(dir.path(), args).output().unwrap().stderr).unwrap();
+    assert!(log.contains("brief/hiFalse"), "{log}");
 }
 
 #[test]

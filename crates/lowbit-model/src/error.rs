@@ -33,6 +33,9 @@ pub enum Error {
     /// The model's files contradict themselves or lack something.
     #[error("invalid model: {0}")]
     Invalid(String),
+    /// The model's tokenizer is not valid, or cannot take a text.
+    #[error("tokenizer: {0}")]
+    Tokenizer(String),
     /// The model's chat template cannot be applied.
     #[error("chat template: {0}")]
     Template(String),

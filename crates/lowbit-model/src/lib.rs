@@ -55,7 +55,7 @@ pub use quantize::{Fallback, QuantizeOptions, Quantized, quantize};
 pub use recipe::Recipe;
 pub use sampler::Sampler;
 pub use spec::Config;
-pub use tokenizer::{Decoder, Message, Role, Tokenizer};
+pub use tokenizer::{ChatOptions, Decoder, Json, Message, Role, Tokenizer};
 // For the Python module.
 #[doc(hidden)]
 pub use {
@@ -67,9 +67,13 @@ pub use {
 pub use {
     checkpoint::folder::is_member as is_folder_member,
     perplexity::log_sum_exp,
-    text::{decode_text, read_text},
+    text::{TextReader, read_text},
 };
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/runner.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/tokenizers.md")]
+struct TokenizerManual;

@@ -12,10 +12,21 @@ pub struct Chunks {
 impl Chunks {
     /// Cuts `text` into whole chunks of `len` tokens, and keeps the first `limit` of them.
     pub fn new(tokenizer: &Tokenizer, text: &str, len: usize, limit: Option<usize>) -> Result<Self> {
+        Self::read(tokenizer, crate::text::pieces(text), len, limit)
+    }
+
+    /// As [`new`](Self::new), for a text that comes in pieces. No more are taken than the chunks need.
+    pub fn read(
+        tokenizer: &Tokenizer,
+        pieces: impl Iterator<Item = Result<String>>,
+        len: usize,
+        limit: Option<usize>,
+    ) -> Result<Self> {
         if len < 3 || limit == Some(0) {
             return Err(Error::Argument("there must be at least one chunk of at least 3 tokens".into()));
         }
-        let mut tokens = tokenizer.encode(text.strip_suffix('\n').unwrap_or(text))?;
+        let needed = limit.map_or(usize::MAX, |limit| limit.max(2).saturating_mul(len));
+        let mut tokens = tokenizer.encode_start(without_final_newline(pieces), needed)?;
         let count = tokens.len() / len;
         if count < 2 {
             let short = format!("the text has {} tokens, but must fill two chunks of {len}", tokens.len());
@@ -37,6 +48,22 @@ impl Chunks {
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u32]> {
         self.tokens.chunks(self.len)
     }
+}
+
+/// Holds each piece's last newline back until more text follows it.
+fn without_final_newline(pieces: impl Iterator<Item = Result<String>>) -> impl Iterator<Item = Result<String>> {
+    let mut held = false;
+    pieces.map(move |piece| {
+        let mut piece = piece?;
+        if !piece.is_empty() {
+            if held {
+                piece.insert(0, '\n');
+            }
+            held = piece.ends_with('\n');
+            piece.truncate(piece.len() - usize::from(held));
+        }
+        Ok(piece)
+    })
 }
 
 /// How surprised a model is by a text.

@@ -1,20 +1,89 @@
 //! Text and JSON files, read the same however an editor saved them.
 
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
 
+use encoding_rs::{Decoder, DecoderResult, UTF_8};
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-/// Reads a file by [`decode_text`].
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|e| Error::file(path, e))?;
-    decode(bytes).map_err(|cause| Error::file(path, cause))
+/// The most bytes that are read for one piece of a text.
+const PIECE_BYTES: usize = 8 << 10;
+
+/// The pieces of a text that is UTF-8, or UTF-16 with a byte-order mark. The mark is dropped, and every line ends in
+/// `\n`.
+pub struct TextReader<R = File> {
+    name: PathBuf,
+    input: BufReader<R>,
+    /// None once the text has ended or failed.
+    decoder: Option<Decoder>,
+    line: usize,
+    after_carriage_return: bool,
 }
 
-/// Takes UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and every line ends in `\n`.
-pub fn decode_text(bytes: Vec<u8>) -> Result<String> {
-    decode(bytes).map_err(Error::Argument)
+impl TextReader {
+    /// Opens a file, and reads nothing yet.
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self::new(File::open(path).map_err(|e| Error::file(path, e))?, path))
+    }
+}
+
+impl<R: Read> TextReader<R> {
+    /// Reads `input`, which errors call `name`.
+    pub fn new(input: R, name: impl Into<PathBuf>) -> Self {
+        let input = BufReader::with_capacity(PIECE_BYTES, input);
+        Self { name: name.into(), input, decoder: Some(UTF_8.new_decoder()), line: 1, after_carriage_return: false }
+    }
+
+    fn read_piece(&mut self, mut decoder: Decoder) -> io::Result<String> {
+        let bytes = self.input.fill_buf()?;
+        let is_last = bytes.is_empty();
+        let capacity = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+        let mut decoded = String::with_capacity(capacity.unwrap_or_default());
+        let (result, read) = decoder.decode_to_string_without_replacement(bytes, &mut decoded, is_last);
+        self.input.consume(read);
+
+        let rest = decoded.strip_prefix('\n').filter(|_| self.after_carriage_return).unwrap_or(&decoded);
+        let piece = rest.replace("\r\n", "\n").replace('\r', "\n");
+        if !decoded.is_empty() {
+            self.after_carriage_return = decoded.ends_with('\r');
+        }
+        self.line += piece.matches('\n').count();
+        if piece.contains('\0') {
+            return Err(io::Error::other("holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8"));
+        }
+        if let DecoderResult::Malformed(..) = result {
+            let (line, encoding) = (self.line, decoder.encoding().name());
+            return Err(io::Error::other(format!("line {line} is not {encoding}; save the file as UTF-8")));
+        }
+        self.decoder = (!is_last).then_some(decoder);
+        Ok(piece)
+    }
+}
+
+impl<R: Read> Iterator for TextReader<R> {
+    type Item = Result<String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let decoder = self.decoder.take()?;
+        Some(self.read_piece(decoder).map_err(|cause| Error::file(&self.name, cause)))
+    }
+}
+
+/// A text that is in memory, in pieces like those of a [`TextReader`].
+pub(crate) fn pieces(mut text: &str) -> impl Iterator<Item = Result<String>> {
+    std::iter::from_fn(move || {
+        let piece;
+        (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+        (!piece.is_empty()).then(|| Ok(piece.to_owned()))
+    })
+}
+
+/// Reads a whole file as a [`TextReader`] does.
+pub fn read_text(path: &Path) -> Result<String> {
+    TextReader::open(path)?.collect()
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -26,46 +95,30 @@ pub(crate) fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> 
     if path.exists() { read_json(path) } else { Ok(T::default()) }
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let mut text = match bytes.as_slice() {
-        [0xff, 0xfe, units @ ..] => from_utf16(units, u16::from_le_bytes)?,
-        [0xfe, 0xff, units @ ..] => from_utf16(units, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|e| {
-            let line = 1 + e.as_bytes()[..e.utf8_error().valid_up_to()].iter().filter(|&&b| b == b'\n').count();
-            format!("line {line} is not UTF-8; save the file as UTF-8")
-        })?,
-    };
-    if text.contains('\0') {
-        return Err("holds NUL bytes, so it is not UTF-8 text; save the file as UTF-8".into());
-    }
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
-}
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (units, rest) = bytes.as_chunks();
-    let text: Result<String, _> = char::decode_utf16(units.iter().copied().map(unit)).collect();
-    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| "starts as UTF-16 but is not valid UTF-16".into())
-}
-
 #[cfg(test)]
 mod tests {
-    use super::decode;
+    use super::*;
+
+    /// Reads `bytes` in two parts, which meet at `cut`.
+    fn decode(bytes: &[u8], cut: usize) -> Result<String> {
+        TextReader::new(bytes[..cut].chain(&bytes[cut..]), "text").collect()
+    }
 
     #[test]
-    fn marks_and_line_ends_do_not_change_the_text() {
-        let utf16 = |unit: fn(u16) -> [u8; 2]| "\u{feff}é\r\nb\r\n".encode_utf16().flat_map(unit).collect();
-        for saved in ["\u{feff}é\r\nb\r\n".into(), "é\rb\r".into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
-        {
-            assert_eq!(decode(saved).unwrap(), "é\nb\n");
+    fn marks_and_line_ends_do_not_change_the_text_wherever_a_piece_ends() {
+        let marked = "\u{feff}é\r\n😀\r\n";
+        let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+        for saved in [marked.into(), "é\r😀\r".into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+            for cut in 0..saved.len() {
+                assert_eq!(decode(&saved, cut).unwrap(), "é\n😀\n");
+            }
         }
     }
 
     #[test]
     fn another_encoding_is_refused_with_its_line() {
-        assert!(decode(b"a\ncaf\xe9".to_vec()).unwrap_err().contains("line 2"));
-        assert!(decode(b"a\0b\0".to_vec()).unwrap_err().contains("NUL"));
+        for (bytes, cause) in [(&b"a\ncaf\xe9"[..], "line 2"), (b"a\0b\0", "NUL"), (b"\xff\xfea", "UTF-16")] {
+            assert!(decode(bytes, 1).unwrap_err().to_string().contains(cause));
+        }
     }
 }

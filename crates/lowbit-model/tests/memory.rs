@@ -9,9 +9,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use lowbit::Device;
-use lowbit_model::{Checkpoint, LoadOptions, Model, QuantizeOptions, quantize};
+use lowbit_model::{Checkpoint, Chunks, LoadOptions, Model};
 use serde_json::json;
-use tiny::{Tiny, VOCAB};
+use tiny::Tiny;
 
 struct Gauge {
     now: AtomicUsize,
@@ -37,7 +37,6 @@ impl Gauge {
 }
 
 static BYTES: Gauge = Gauge::new();
-static ALLOCATIONS: Gauge = Gauge::new();
 
 struct Counting;
 
@@ -48,14 +47,12 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         BYTES.add(layout.size());
-        ALLOCATIONS.add(1);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         BYTES.now.fetch_sub(layout.size(), Relaxed);
-        ALLOCATIONS.now.fetch_sub(1, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -65,23 +62,21 @@ const TOKENS: usize = 20_000;
 const WIDTH: usize = 128;
 
 #[test]
-fn loading_holds_no_second_embedding_and_no_string_for_each_token() {
+fn loading_holds_no_second_embedding_and_tokenizing_no_multiple_of_the_text() {
     let mut tiny = Tiny::new("llama", WIDTH);
     tiny.set(json!({ "vocab_size": TOKENS }));
     tiny.random("model.embed_tokens.weight", &[TOKENS, WIDTH], 0.0, 0.3);
-    let model = &mut tiny.tokenizer["model"];
-    for (id, number) in (VOCAB..TOKENS).zip(10..) {
-        model["vocab"][number.to_string()] = id.into();
-        model["merges"].as_array_mut().unwrap().push(format!("{} {}", number / 10, number % 10).into());
-    }
     let folder = tiny.save(1);
-    let (checkpoint, file) = (Checkpoint::open(&folder).unwrap(), folder.path().join("model.gguf"));
-    quantize(&checkpoint, QuantizeOptions::new("q8_0".parse().unwrap()), &file, &()).unwrap();
+    let checkpoint = Checkpoint::open(&folder).unwrap();
 
-    for path in [folder.path(), &file] {
-        let held = ALLOCATIONS.rise(|| Checkpoint::open(path).unwrap().tokenizer().unwrap());
-        assert!((1..TOKENS / 2).contains(&held), "the tokenizer of {path:?} held {held} allocations");
-    }
+    // At once, the long text would take over 200 MB. Its tokens take 4 bytes each, in a list that grows.
+    let tokenizer = checkpoint.tokenizer().unwrap();
+    let text = "Call me 1234 at the end.\n".repeat(40_000);
+    let held = BYTES.rise(|| tokenizer.encode(&text).unwrap());
+    assert!((1..32 << 20).contains(&held), "tokenizing {} bytes held {held}", text.len());
+    let endless = std::iter::repeat_with(|| Ok("Call me 1234.".to_owned()));
+    let held = BYTES.rise(|| Chunks::read(&tokenizer, endless, 512, Some(1)).unwrap());
+    assert!((1..16 << 20).contains(&held), "one chunk of an endless text held {held}");
 
     // This recipe turns the embedding into f16.
     let options = LoadOptions::default().recipe("int4".parse().unwrap());

@@ -31,7 +31,7 @@ pub fn run(args: Args) -> Result<()> {
     let checkpoint = open_model(&args.model)?;
     let inputs = [checkpoint.files(), vec![args.text.path.clone()]].concat();
     output::require_harmless(&args.out, Output::Imatrix, &inputs)?;
-    let chunks = args.text.cut(&text, &checkpoint)?;
+    let chunks = args.text.cut(text, &checkpoint)?;
     let imatrix = args.load.load(&stream, checkpoint)?.imatrix(&stream, &chunks, &Bar::default())?;
 
     let name = args.text.path.file_name().unwrap_or_default();

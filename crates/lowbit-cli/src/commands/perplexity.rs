@@ -28,7 +28,7 @@ pub fn run(args: Args) -> Result<()> {
     let text = args.text.read()?;
     let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
-    let chunks = args.text.cut(&text, &checkpoint)?;
+    let chunks = args.text.cut(text, &checkpoint)?;
     let model = args.load.load(&stream, checkpoint)?;
     let result = perplexity(&mut model.session(&stream)?, &chunks, &Bar::default())?;
 

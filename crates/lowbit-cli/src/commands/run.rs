@@ -1,10 +1,10 @@
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use lowbit::Device;
-use lowbit_model::{Config, Message, Role, Sampler, Session, Tokenizer, decode_text};
+use lowbit_model::{ChatOptions, Config, Message, Role, Sampler, Session, TextReader, Tokenizer};
 
 use crate::args::{LoadArgs, StreamArgs, open_model};
 
@@ -20,8 +20,14 @@ pub struct Args {
     /// The most tokens in a reply
     #[arg(short = 'n', long, value_name = "TOKENS", default_value_t = 512)]
     max_tokens: usize,
+    /// Standing instructions for the model
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// A JSON object of settings for the chat template, such as {"enable_thinking": false}, with any tools and documents
+    #[arg(long, value_name = "JSON")]
+    chat_template_kwargs: Option<ChatOptions>,
     /// Continue the prompt as it is, without the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["system", "chat_template_kwargs"])]
     raw: bool,
     /// The temperature; 0 always takes the likeliest token
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
@@ -45,7 +51,18 @@ pub fn run(args: Args) -> Result<()> {
     let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
     let tokenizer = checkpoint.tokenizer()?;
-    let mut dialogue = Dialogue { tokenizer: &tokenizer, messages: Vec::new(), raw: args.raw };
+    for (option, is_given) in
+        [("--system", args.system.is_some()), ("--chat-template-kwargs", args.chat_template_kwargs.is_some())]
+    {
+        ensure!(!is_given || tokenizer.has_chat_template(), "{option} needs a chat template, and this model has none");
+    }
+    let mut dialogue = Dialogue {
+        tokenizer: &tokenizer,
+        system: args.system.map(|text| Message::new(Role::System, text)),
+        messages: Vec::new(),
+        options: args.chat_template_kwargs.unwrap_or_default(),
+        raw: args.raw,
+    };
 
     // A prompt that cannot be used is refused before the weights are loaded.
     let text = args.prompt.map(Ok).or_else(piped_text).transpose()?;
@@ -64,11 +81,19 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
+/// Several times what a context of a million tokens holds.
+const MAX_PROMPT_BYTES: u64 = 32 << 20;
+
+fn decode_input(input: impl Read) -> lowbit_model::Result<String> {
+    TextReader::new(input, "standard input").collect()
+}
+
 fn piped_text() -> Option<Result<String>> {
     let read = || {
-        let mut bytes = Vec::new();
-        io::copy(&mut io::stdin(), &mut bytes)?;
-        let text = decode_text(bytes).context("standard input")?;
+        let mut input = io::stdin().take(MAX_PROMPT_BYTES + 1);
+        let text = decode_input(&mut input);
+        ensure!(input.limit() > 0, "the prompt is too long: it is over {} MiB", MAX_PROMPT_BYTES >> 20);
+        let text = text?;
         ensure!(!text.trim().is_empty(), "there is no prompt: give one with -p or on standard input");
         Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
     };
@@ -95,7 +120,10 @@ fn chat(dialogue: &mut Dialogue, speaker: &mut Speaker) -> Result<()> {
 /// What has been said so far. A model without a template continues each text alone.
 struct Dialogue<'a> {
     tokenizer: &'a Tokenizer,
+    /// It is never forgotten.
+    system: Option<Message>,
     messages: Vec<Message>,
+    options: ChatOptions,
     raw: bool,
 }
 
@@ -106,18 +134,23 @@ impl Dialogue<'_> {
             return Ok(self.tokenizer.encode_with_controls(text)?);
         }
         self.messages.push(Message::new(Role::User, text));
-        Ok(self.tokenizer.encode_chat(&self.messages)?)
+        self.encode()
+    }
+
+    fn encode(&self) -> Result<Vec<u32>> {
+        let messages: Vec<_> = self.system.iter().chain(&self.messages).cloned().collect();
+        Ok(self.tokenizer.encode_chat_with(&messages, &self.options)?)
     }
 
     /// The prompt with one more line, unless that is blank. Old turns make room for it.
     fn take_turn(&mut self, line: Vec<u8>, config: &Config) -> Result<Option<Vec<u32>>> {
-        let (line, turns) = (decode_text(line)?, self.messages.len());
+        let (line, turns) = (decode_input(line.as_slice())?, self.messages.len());
         if line.trim().is_empty() {
             return Ok(None);
         }
-        let mut prompt = self.prompt(line.trim_end_matches('\r'))?;
+        let mut prompt = self.prompt(line.trim_end_matches('\n'))?;
         while config.require_room(prompt.len() + 1).is_err() && self.forget_oldest_turn() {
-            prompt = self.tokenizer.encode_chat(&self.messages)?;
+            prompt = self.encode()?;
         }
         config.require_room(prompt.len() + 1)?;
         if (1..=turns).contains(&self.messages.len()) {

@@ -1,7 +1,7 @@
 //! The files of a Hugging Face folder.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -14,23 +14,43 @@ pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub(crate) const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The output matrix, which has no prefix.
 pub(super) const OUTPUT: &str = "lm_head.weight";
 
-/// The files of the tokenizer and of generation that a folder may have.
-pub(crate) const COMPANIONS: [&str; 8] = [
-    TOKENIZER,
+/// The files that a folder may lack, and that change how its model is read. The hub fetches those that exist.
+pub(crate) const COMPANIONS: [&str; 9] = [
     TOKENIZER_CONFIG,
-    GENERATION_CONFIG,
     CHAT_TEMPLATE,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS_MAP,
+    ADDED_TOKENS,
+    PROCESSOR_TEMPLATE,
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    ADAPTER_CONFIG,
 ];
+
+/// The vocabulary, and the older forms of it that other tools may want.
+const VOCABULARIES: [&str; 4] = [TOKENIZER, "vocab.json", "merges.txt", "tokenizer.model"];
+
+/// The files of `dir` that a quantized copy of it takes over as they are, relative to it.
+pub(crate) fn files_to_copy(dir: &Path) -> BTreeSet<PathBuf> {
+    let files = COMPANIONS.into_iter().chain(VOCABULARIES).map(PathBuf::from).chain(named_templates(dir));
+    files.filter(|file| dir.join(file).is_file()).collect()
+}
+
+/// The files of the chat templates that have names, relative to `dir`.
+pub(crate) fn named_templates(dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let folder = Path::new("additional_chat_templates");
+    let entries = std::fs::read_dir(dir.join(folder)).into_iter().flatten().flatten();
+    entries.map(|entry| folder.join(entry.file_name())).filter(|file| file.extension().is_some_and(|e| e == "jinja"))
+}
 
 /// The names of the files that hold the weights: the one file, or else the shards that the index lists.
 pub(crate) fn weight_files(dir: &Path) -> Result<Vec<String>> {
@@ -71,5 +91,5 @@ pub(super) fn stands_for_folder(path: &Path, dir: &Path) -> bool {
 /// Whether a file's name is one by which `transformers` finds a part of a model in its folder.
 pub fn is_member(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    [CONFIG, INDEX, WEIGHTS, ADAPTER_CONFIG].contains(&&*name) || COMPANIONS.contains(&&*name)
+    [CONFIG, INDEX, WEIGHTS].into_iter().chain(COMPANIONS).chain(VOCABULARIES).any(|member| member == name)
 }

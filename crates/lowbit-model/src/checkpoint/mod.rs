@@ -24,7 +24,6 @@ use crate::layout::Layout;
 use crate::schema::{self, EMBEDDING, ROPE_FACTORS, Role, Slot};
 use crate::spec::{FfnSpec, ModelSpec, PairFactors};
 use crate::text::read_json;
-use crate::tokenizer::Vocabulary;
 use crate::{Config, Error, Recipe, Result, Tokenizer};
 
 /// A model on disk whose tensors are known to match its configuration.
@@ -174,11 +173,11 @@ impl Checkpoint {
 
     /// Reads the tokenizer and chat template.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::new(match &self.source {
-            Source::Gguf(file) => Vocabulary::from_gguf(file.metadata(), self.config().vocab)?,
-            Source::Folder { dir, .. } => Vocabulary::from_folder(dir, self.config().vocab)?,
-            Source::Random(_) => return Err(Error::Argument("a random model has no tokenizer".into())),
-        })
+        match &self.source {
+            Source::Gguf(file) => Tokenizer::from_gguf(file.metadata(), self.config().vocab),
+            Source::Folder { dir, .. } => Tokenizer::from_folder(dir, self.config().vocab),
+            Source::Random(_) => Err(Error::Argument("a random model has no tokenizer".into())),
+        }
     }
 
     /// The files that it consists of: every part of a GGUF file, or a folder's weights, settings and tokenizer.
@@ -188,7 +187,12 @@ impl Checkpoint {
             Source::Gguf(file) => file.paths().to_vec(),
             Source::Folder { dir, weights } => {
                 let listed = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-                listed.filter(|path| folder::is_member(path)).chain(weights.paths().iter().cloned()).collect()
+                let templates = folder::named_templates(dir).map(|file| dir.join(file));
+                listed
+                    .filter(|path| folder::is_member(path))
+                    .chain(templates)
+                    .chain(weights.paths().iter().cloned())
+                    .collect()
             }
             Source::Random(_) => Vec::new(),
         }
@@ -254,8 +258,8 @@ impl Checkpoint {
         };
         metadata.insert(format!("{}.{}", self.architecture.gguf_name, LAYERS.gguf), self.config().layers as u32);
         caveats.extend_from_slice(&self.record.caveats);
-        if let Source::Folder { dir, .. } = &self.source {
-            Vocabulary::from_folder(dir, self.config().vocab)?.write_gguf(&mut metadata)?;
+        if let Source::Folder { .. } = &self.source {
+            caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?);
         }
         Ok(metadata)
     }

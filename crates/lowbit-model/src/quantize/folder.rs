@@ -48,8 +48,10 @@ impl<'a> Job<'a> {
         let partial = Partial::folder(out).map_err(failed)?;
         let config = format!("{:#}\n", self.config(dir, &pieces)?);
         fs::write(partial.path().join(folder::CONFIG), config).map_err(failed)?;
-        for name in folder::COMPANIONS.into_iter().filter(|name| dir.join(name).is_file()) {
-            fs::read(dir.join(name)).and_then(|bytes| fs::write(partial.path().join(name), bytes)).map_err(failed)?;
+        for file in folder::files_to_copy(dir) {
+            let copy = partial.path().join(&file);
+            fs::create_dir_all(copy.parent().unwrap_or(&copy)).map_err(failed)?;
+            fs::read(dir.join(file)).and_then(|bytes| fs::write(copy, bytes)).map_err(failed)?;
         }
         let mut writer = safetensors::Writer::create_raw(partial.path().join(folder::WEIGHTS), tensors)?;
         progress.begin(&format!("encoding as {}", self.recipe), report.bytes, Unit::Bytes);

@@ -2,12 +2,10 @@
 
 mod checkpoint;
 mod forward;
-mod hub;
 mod launches;
 mod paro;
 mod reference;
 mod tiny;
-mod tokenizer;
 
 /// The message of a result that must be an error.
 fn refusal<T>(result: lowbit_model::Result<T>) -> String {

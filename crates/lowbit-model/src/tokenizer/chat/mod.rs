@@ -1,0 +1,97 @@
+//! A conversation as the tokens that the model's Jinja template makes of it, as in `transformers`'
+//! `apply_chat_template`.
+
+mod input;
+mod jinja;
+mod python;
+mod source;
+mod tojson;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub use input::{ChatOptions, Json, Message, Role};
+use minijinja::Value;
+
+use self::jinja::copy_with;
+use super::Tokenizer;
+use super::pipeline::Mode;
+use super::stand_ins::StandIns;
+use crate::{Error, Result};
+
+pub(super) const DEFAULT_TEMPLATE: &str = "default";
+/// The template that some models have for conversations with tools.
+const TOOL_TEMPLATE: &str = "tool_use";
+
+impl Tokenizer {
+    /// Whether the model comes with a chat template. A base model does not.
+    pub fn has_chat_template(&self) -> bool {
+        !self.templates.is_empty()
+    }
+
+    /// The tokens of `messages` and of the opening of the model's reply.
+    ///
+    /// A message stays text: the spelling of a control token in it does not become that token.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_chat_with(messages, &ChatOptions::default())
+    }
+
+    /// As [`encode_chat`](Self::encode_chat), with tools, documents or settings. Their text stays text too.
+    pub fn encode_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        let (text, stand_ins) = self.render_disguised(messages, options)?;
+        let tokens = self.encode_bare(&text, Mode::Chat(&stand_ins))?;
+        Ok(if self.prefixes_chats { self.with_prefix(tokens) } else { tokens })
+    }
+
+    /// What the template makes of a conversation, for people to read. To encode this text would turn a control token's
+    /// spelling in a message into that token.
+    pub fn render_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
+        let (text, stand_ins) = self.render_disguised(messages, options)?;
+        Ok(stand_ins.restore(&text))
+    }
+
+    fn render_disguised(&self, messages: &[Message], options: &ChatOptions) -> Result<(String, Arc<StandIns>)> {
+        let source = self.template_for(options)?;
+        let mut inputs = options.variables();
+        inputs.insert("messages", messages.iter().map(Message::to_value).collect());
+
+        let mut taken: BTreeSet<_> = StandIns::taken_by(source).collect();
+        taken.extend(self.special_tokens.values().flat_map(|spelling| StandIns::taken_by(spelling)));
+        let mut input_bytes = 0;
+        for input in inputs.values() {
+            let mut survey = |leaf: &Value| {
+                let text = leaf.as_str().unwrap_or_default();
+                taken.extend(StandIns::taken_by(text));
+                input_bytes += text.len();
+                Value::UNDEFINED
+            };
+            copy_with(input, &mut survey, None).map_err(template_error)?;
+        }
+        let stand_ins = Arc::new(StandIns::new(self.pipeline.controls.values().cloned().collect(), &taken)?);
+
+        let mut variables: BTreeMap<_, _> =
+            self.special_tokens.iter().map(|(name, spelling)| (name.as_str(), Value::from(spelling))).collect();
+        let mut disguise = |leaf: &Value| leaf.as_str().map_or(leaf.clone(), |text| stand_ins.disguise(text).into());
+        for (name, input) in inputs {
+            variables.insert(name, copy_with(&input, &mut disguise, None).map_err(template_error)?);
+        }
+        let text = jinja::render(source, Value::from_pairs(variables), input_bytes, stand_ins.clone());
+        Ok((text.map_err(|cause| Error::Template(stand_ins.restore(&cause)))?, stand_ins))
+    }
+
+    fn template_for(&self, options: &ChatOptions) -> Result<&str> {
+        let for_tools = self.templates.get(TOOL_TEMPLATE).filter(|_| options.has_tools());
+        match for_tools.or(self.templates.get(DEFAULT_TEMPLATE)) {
+            Some(source) => Ok(source),
+            None if self.templates.is_empty() => Err(Error::Template("the model has none".into())),
+            None => {
+                let names = Vec::from_iter(self.templates.keys());
+                Err(Error::Template(format!("the model has {names:?}, but none named {DEFAULT_TEMPLATE:?}")))
+            }
+        }
+    }
+}
+
+fn template_error(error: minijinja::Error) -> Error {
+    Error::Template(error.to_string())
+}
