@@ -84,6 +84,8 @@ pub enum Param {
     Bool(bool),
     /// A C++ type or enumerator.
     Name(&'static str),
+    /// A C++ template of one type, and that type.
+    Applied(&'static str, &'static str),
 }
 
 impl fmt::Display for Param {
@@ -92,6 +94,7 @@ impl fmt::Display for Param {
             Self::Int(value) => value.fmt(f),
             Self::Bool(value) => value.fmt(f),
             Self::Name(name) => name.fmt(f),
+            Self::Applied(template, argument) => write!(f, "{template}<{argument}>"),
         }
     }
 }

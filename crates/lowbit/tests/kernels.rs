@@ -139,7 +139,8 @@ impl Job {
         let mut tags = Vec::new();
         if let Some(group) = MAIN_TARGETS.into_iter().find(|&name| name == arch.name).or(is_amd(arch).then_some("AMD"))
         {
-            let names = self.instance.params.iter().filter(|param| matches!(param, Param::Name(_)));
+            let names =
+                self.instance.params.iter().filter(|param| matches!(param, Param::Name(_) | Param::Applied(..)));
             tags.extend(names.enumerate().map(|(index, name)| format!("{name} at {index} for {group}")));
             tags.push(format!("{template} for {group}, hiprtc: {hiprtc}"));
         }

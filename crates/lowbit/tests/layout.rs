@@ -91,7 +91,7 @@ fn graph() -> Graph {
     let exports: Vec<Place> = root.split("pub use ").skip(1).flat_map(|rest| use_tree(rest).0).collect();
     let is_folder = |place: &[String]| src().join(place.join("/")).is_dir();
     let mut graph = Graph::new();
-    for file in files(&Place::new()) {
+    for file in files(&Place::new()).into_iter().filter(|file| file.last().unwrap() != "tests.rs") {
         for used in uses(&file, &exports) {
             let Some(fork) = file.iter().zip(&used).position(|(a, b)| a != b) else { continue };
             let (from, to) = (&file[..=fork], &used[..=fork]);

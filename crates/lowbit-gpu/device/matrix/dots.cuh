@@ -4,7 +4,7 @@
 // those, and the run adds the quarters up so that each lane is left with one column. A lane keeps the columns in the
 // order in which it meets their lanes in shuffles, so that it never has to pick a register by its index.
 struct Matrix {
-  static constexpr int COLUMNS = 4, A_PARTS = 2, B_PARTS = 4, SUMS = 2;
+  static constexpr int COLUMNS = 4, A_PARTS = 2, B_PARTS = 4, ACCS = 2;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
 
@@ -12,11 +12,11 @@ struct Matrix {
 
   static DEV Place a_place(int part) { return {lane_index() / 4 + 8 * part, own()}; }
   static DEV Place b_place(int part) { return {own() ^ part, own()}; }
-  static DEV constexpr int sum_part(int i) { return i; }
+  static DEV constexpr int acc_part(int i) { return i; }
   static DEV constexpr int quarter_column(int quarter, int n) { return COLUMNS * n + quarter; }
-  static DEV int sum_column(int) { return own(); }
+  static DEV int acc_column(int) { return own(); }
 
-  static DEV f32 sum_below(const f32 (&sums)[SUMS], int) { return sums[1]; }
+  static DEV f32 acc_below(const f32 (&sums)[ACCS], int) { return sums[1]; }
 
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
     return shuffle(values[part], lane_index() - own() + quarter);
@@ -39,15 +39,15 @@ struct Matrix {
   }
 
   template <class T, class Sum>
-  static DEV void multiply(Sum (&sums)[SUMS], const A& a, const B& b) {
-    UNROLL for (int row = 0; row < SUMS; row++) {
+  static DEV void multiply(Sum (&sums)[ACCS], const A& a, const B& b) {
+    UNROLL for (int row = 0; row < ACCS; row++) {
       const auto add = [&](int part, Sum sum) { return dot_quads<T>(a[row], b[part], sum); };
       const Sum far = add(2, shuffle_xor(add(3, 0), 1)), near = add(0, shuffle_xor(add(1, 0), 1));
       sums[row] += near + shuffle_xor(far, 2);
       settle(sums[row]);
     }
   }
-  static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) { multiply<i8>(sums, a, b); }
+  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) { multiply<i8>(sums, a, b); }
 
   static constexpr Fp8 FP8 = Fp8::NONE;
 };

@@ -4,7 +4,7 @@
 // depth. A line (a row of a, or a column of b) is held as four quarters. Which values of the step a quarter stands
 // for is free as long as a and b agree; `load_b` gives quarter q the words q and q + 4.
 struct Matrix {
-  static constexpr int COLUMNS = 8, A_PARTS = 2, B_PARTS = 1, SUMS = 4;
+  static constexpr int COLUMNS = 8, A_PARTS = 2, B_PARTS = 1, ACCS = 4;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
 
@@ -12,14 +12,14 @@ struct Matrix {
   static DEV Place b_place(int) { return {lane_index() / 4, lane_index() % 4}; }
   // With matrix cores, a column of b lies in 4 / B_PARTS lanes that are this far apart.
   static constexpr int B_LANES_APART = 1;
-  // A lane's sums lie in its own rows of a: sum i is in the row of part `sum_part(i)`.
-  static DEV constexpr int sum_part(int i) { return i / 2; }
-  static DEV int sum_column(int i) { return lane_index() % 4 * 2 + i % 2; }
+  // A lane's sums lie in its own rows of a: sum i is in the row of part `acc_part(i)`.
+  static DEV constexpr int acc_part(int i) { return i / 2; }
+  static DEV int acc_column(int i) { return lane_index() % 4 * 2 + i % 2; }
   // In 16 columns of sums, the column of the nth of the four that belong to the part that holds `quarter`.
   static DEV constexpr int quarter_column(int quarter, int n) { return n / 2 * 8 + 2 * quarter + n % 2; }
 
   // For a sum in one of the first 8 rows, the one 8 rows below it. The whole wave takes part.
-  static DEV f32 sum_below(const f32 (&sums)[SUMS], int i) { return sums[i | 2]; }
+  static DEV f32 acc_below(const f32 (&sums)[ACCS], int i) { return sums[i | 2]; }
 
   // The value that the holder of `quarter` of the row of `part` has for that quarter.
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
@@ -45,7 +45,7 @@ struct Matrix {
 
   // T is f16 or bf16.
   template <class T>
-  static DEV void multiply(f32 (&sums)[SUMS], const A& a, const B& b) {
+  static DEV void multiply(f32 (&sums)[ACCS], const A& a, const B& b) {
     if constexpr (AMPERE && SAME<T, f16>) {
       ptx::mma_m16n8k16_f16(sums, registers(a), b[0]);
     } else if constexpr (AMPERE) {
@@ -58,12 +58,12 @@ struct Matrix {
       ROLLED for (int quarter = 0; quarter < 4; quarter++) {
         const Quad rows[] = {gather(a[0], lane_index() / 4 * 4 + quarter),
                              gather(a[1], lane_index() / 4 * 4 + quarter)};
-        const Quad columns[] = {gather(b[0], sum_column(0) * 4 + quarter), gather(b[0], sum_column(1) * 4 + quarter)};
-        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = dot_quads<T>(rows[i / 2], columns[i % 2], sums[i]);
+        const Quad columns[] = {gather(b[0], acc_column(0) * 4 + quarter), gather(b[0], acc_column(1) * 4 + quarter)};
+        UNROLL for (int i = 0; i < ACCS; i++) sums[i] = dot_quads<T>(rows[i / 2], columns[i % 2], sums[i]);
       }
     }
   }
-  static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) {
+  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) {
     if constexpr (AMPERE) {
       ptx::mma_m16n8k32_s8(sums, registers(a), b[0]);
     } else {
@@ -76,7 +76,7 @@ struct Matrix {
   // Where this is not NONE, `multiply_fp8` takes bytes of that kind, and has f32 sums. The hardware may keep only
   // some 14 bits of them, so they should be added to others after at most 128 values.
   static constexpr Fp8 FP8 = ISA >= 89 ? Fp8::OCP : Fp8::NONE;
-  static DEV void multiply_fp8(f32 (&sums)[SUMS], const A& a, const B& b) {
+  static DEV void multiply_fp8(f32 (&sums)[ACCS], const A& a, const B& b) {
     ptx::mma_m16n8k32_e4m3(sums, registers(a), b[0]);
   }
 

@@ -4,7 +4,7 @@
 // RDNA 3 wants whole lines in both halves: b is loaded so, and the halves trade their quarters of a.
 struct Matrix {
   static constexpr bool RDNA4 = ISA >= 0x1200;
-  static constexpr int COLUMNS = 16, A_PARTS = 2, B_PARTS = RDNA4 ? 2 : 4, SUMS = 8;
+  static constexpr int COLUMNS = 16, A_PARTS = 2, B_PARTS = RDNA4 ? 2 : 4, ACCS = 8;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
 
@@ -13,13 +13,13 @@ struct Matrix {
   static DEV Place a_place(int part) { return {lane_index() % 16, 2 * half() + part}; }
   static DEV Place b_place(int part) { return RDNA4 ? a_place(part) : Place{lane_index() % 16, part}; }
   static constexpr int B_LANES_APART = 16;
-  static DEV constexpr int sum_part(int i) { return i / 4; }
+  static DEV constexpr int acc_part(int i) { return i / 4; }
   static DEV constexpr int quarter_column(int quarter, int n) {
     return RDNA4 ? 4 * quarter + n : 2 * (quarter % 2 * 4 + n) + quarter / 2;
   }
-  static DEV int sum_column(int i) { return quarter_column(a_place(sum_part(i)).quarter, i % 4); }
+  static DEV int acc_column(int i) { return quarter_column(a_place(acc_part(i)).quarter, i % 4); }
 
-  static DEV f32 sum_below(const f32 (&sums)[SUMS], int i) { return shuffle_xor(sums[i], 8); }
+  static DEV f32 acc_below(const f32 (&sums)[ACCS], int i) { return shuffle_xor(sums[i], 8); }
 
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int, int quarter) {
     const u32 others[] = {shuffle_xor(values[0], 16), shuffle_xor(values[1], 16)};
@@ -64,8 +64,8 @@ struct Matrix {
   d = __builtin_amdgcn_wmma_i32_16x16x16_##type(true, bit_cast<Operand>(b), true, bit_cast<Operand>(a), d, false)
 
   template <class T>
-  static DEV void multiply(f32 (&sums)[SUMS], const A& a, const B& b) {
-    auto d = bit_cast<Native<f32, SUMS>>(sums);
+  static DEV void multiply(f32 (&sums)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, ACCS>>(sums);
     if constexpr (RDNA4 && SAME<T, f16>) {
       LOWBIT_WMMA(f16_w32_gfx12, Halves<8>, a, b);
     } else if constexpr (RDNA4) {
@@ -76,11 +76,11 @@ struct Matrix {
       LOWBIT_WMMA(bf16_w32, Shorts<16>, whole_rows(a), b);
     }
     settle(d);
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
   }
   // With bytes, an instruction is half a step deep.
-  static DEV void multiply_i8(i32 (&sums)[SUMS], const A& a, const B& b) {
-    auto d = bit_cast<Ints<SUMS>>(sums);
+  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Ints<ACCS>>(sums);
     if constexpr (RDNA4) {
       UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<2>, a[p], b[p]);
     } else {
@@ -88,14 +88,14 @@ struct Matrix {
       const auto two = [](const Quad* quads) { return Vec<Quad, 2>{quads[0], quads[1]}; };
       UNROLL for (int p = 0; p < 4; p += 2) LOWBIT_WMMA_I8(iu8_w32, Ints<4>, two(rows.items + p), two(b + p));
     }
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
   }
 
   static constexpr Fp8 FP8 = RDNA4 ? Fp8::OCP : Fp8::NONE;
-  static DEV void multiply_fp8(f32 (&sums)[SUMS], const A& a, const B& b) {
-    auto d = bit_cast<Native<f32, SUMS>>(sums);
+  static DEV void multiply_fp8(f32 (&sums)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, ACCS>>(sums);
     UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA(fp8_fp8_w32_gfx12, Ints<2>, a[p], b[p]);
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
   }
 
 #undef LOWBIT_WMMA

@@ -49,7 +49,7 @@ struct Tile {
   static DEV void multiply(const Words& args, Shared& shared) {
     const u32* x = (const u32*)args.x;
     for (int first = 0; first < 16; first += Matrix::COLUMNS) {
-      Sum sums[Matrix::SUMS];
+      Sum sums[Matrix::ACCS];
       UNROLL for (Sum& sum : sums) sum = 1;
       Matrix::B b[2];
       Matrix::load_b(b, (const u8*)shared.b[first + Matrix::load_column()]);
@@ -65,8 +65,8 @@ struct Tile {
         if constexpr (ELEMENT == I8) M::multiply_i8(sums, a, b[step]);
         if constexpr (ELEMENT == FP8 && M::FP8 != Fp8::NONE) M::multiply_fp8(sums, a, b[step]);
       }
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        ((f32*)args.y)[Matrix::a_place(Matrix::sum_part(i)).line * 16 + first + Matrix::sum_column(i)] = sums[i];
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+        ((f32*)args.y)[Matrix::a_place(Matrix::acc_part(i)).line * 16 + first + Matrix::acc_column(i)] = sums[i];
       }
     }
   }
@@ -85,22 +85,22 @@ struct Chained {
     sync_wave();
 
     const auto index = [](int tile, int i) {
-      return Matrix::a_place(Matrix::sum_part(i)).line * 16 + tile * Matrix::COLUMNS + Matrix::sum_column(i);
+      return Matrix::a_place(Matrix::acc_part(i)).line * 16 + tile * Matrix::COLUMNS + Matrix::acc_column(i);
     };
     Vec<f16, 4> quads[Matrix::A_PARTS];
     int filled[Matrix::A_PARTS] = {};
-    UNROLL for (int i = 0; i < TILES * Matrix::SUMS; i++) {
-      const int part = Matrix::sum_part(i % Matrix::SUMS);
-      quads[part][filled[part]++] = from_f32<f16>(x[index(i / Matrix::SUMS, i % Matrix::SUMS)]);
+    UNROLL for (int i = 0; i < TILES * Matrix::ACCS; i++) {
+      const int part = Matrix::acc_part(i % Matrix::ACCS);
+      quads[part][filled[part]++] = from_f32<f16>(x[index(i / Matrix::ACCS, i % Matrix::ACCS)]);
     }
     Matrix::A a;
     UNROLL for (int part = 0; part < Matrix::A_PARTS; part++) a[part] = bit_cast<Quad>(quads[part]);
     Matrix::B b[TILES];
     Matrix::load_b_transposed(b, (const u8*)shared.b, sizeof shared.b[0]);
     UNROLL for (int tile = 0; tile < TILES; tile++) {
-      f32 sums[Matrix::SUMS] = {};
+      f32 sums[Matrix::ACCS] = {};
       Matrix::multiply<f16>(sums, a, b[tile]);
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++)((f32*)args.y)[index(tile, i)] = sums[i];
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++)((f32*)args.y)[index(tile, i)] = sums[i];
     }
   }
 };
@@ -119,6 +119,6 @@ struct Scaled {
     UNROLL for (int w = 0; w < 4; w++) a[w] = M::pack_fp4(values + 8 * w), b[w] = M::pack_fp4(values + 2048 + 8 * w);
     f32 sums[] = {1, 1, 1, 1};
     M::multiply_mxfp4(sums, a, scales[0], b, scales[64]);
-    UNROLL for (int i = 0; i < 4; i++)((f32*)args.y)[M::a_place(0).line * 16 + M::sum_column(i)] = sums[i];
+    UNROLL for (int i = 0; i < 4; i++)((f32*)args.y)[M::a_place(0).line * 16 + M::acc_column(i)] = sums[i];
   }
 };

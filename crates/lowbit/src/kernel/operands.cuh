@@ -6,10 +6,10 @@
 
 // The tiles of sums that span one step of depth.
 constexpr int STEP_TILES = 16 / Matrix::COLUMNS;
-using SumTile = f32[Matrix::SUMS];
+using AccTile = f32[Matrix::ACCS];
 
 // The row, of its wave's 16, that a lane's sum lies in.
-DEV int sum_row(int i) { return Matrix::a_place(Matrix::sum_part(i)).line; }
+DEV int acc_row(int i) { return Matrix::a_place(Matrix::acc_part(i)).line; }
 
 // One step of a, in the order of `Matrix::load_b`, from 16 lines in shared memory that are `stride` bytes apart.
 DEV void load_a(Matrix::A& a, const u8* lines, int stride, int step) {
@@ -24,7 +24,7 @@ DEV void load_a(Matrix::A& a, const u8* lines, int stride, int step) {
 // tile would.
 template <class T, class Value>
 DEV void pack_a(Matrix::A& a, Value value) {
-  constexpr int RUN = Matrix::SUMS / Matrix::A_PARTS;  // a part's sums in a tile are neighbours
+  constexpr int RUN = Matrix::ACCS / Matrix::A_PARTS;  // a part's sums in a tile are neighbours
   UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
     const auto nth = [&](int n) { return value(n / RUN, p * RUN + n % RUN); };
     a[p] = {pack2<T>(nth(0), nth(1)), pack2<T>(nth(2), nth(3))};
@@ -48,7 +48,7 @@ DEV void load_a_transposed(Matrix::A& a, const u8* rows, int stride) {
 }
 
 // Two steps of b, in the order of `pack_a`, from lines of 16-bit values in shared memory that are `stride` bytes apart.
-DEV void load_b_for_sums(Matrix::B (&b)[2], const u8* lines, int stride) {
+DEV void load_b_for_acc(Matrix::B (&b)[2], const u8* lines, int stride) {
   constexpr bool PAIRED = Matrix::quarter_column(0, 1) == 1, AS_LOADED = PAIRED && Matrix::quarter_column(0, 2) == 8;
   if constexpr (AS_LOADED) {
     Matrix::load_b(b, lines + Matrix::load_column() * stride);
@@ -67,7 +67,7 @@ DEV void load_b_for_sums(Matrix::B (&b)[2], const u8* lines, int stride) {
 
 // Adds to 16 columns of sums one step of the product of a with a b that lies transposed in shared memory.
 template <class T>
-DEV void multiply_transposed(SumTile* sums, const Matrix::A& a, const u8* rows, int stride) {
+DEV void multiply_transposed(AccTile* sums, const Matrix::A& a, const u8* rows, int stride) {
   Matrix::B b[STEP_TILES];
   Matrix::load_b_transposed(b, rows, stride);
   UNROLL for (int t = 0; t < STEP_TILES; t++) Matrix::multiply<T>(sums[t], a, b[t]);

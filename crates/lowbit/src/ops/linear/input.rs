@@ -68,22 +68,20 @@ impl Encoded {
         words.require_on(stream, OP, "the encoding")?;
         require!(x.shape() == shape, Shape, OP, "x is {:?}, but the encoding is {shape:?}", x.shape());
         let (x, words) = (x.rows(OP)?, words.rows(OP)?);
-        let stage = (self.activations == Activations::Mxfp4).then(|| Prologue::rounding(self.activations));
-        match (&stream.queue, stage) {
-            _ if x.layout.count() == 0 => Ok(()),
-            (Queue::Cpu(cpu), Some(stage)) => stage.write_rows(cpu, x, words),
-            // SAFETY: the words are bf16 of this shape, whose rows are whole blocks.
-            (Queue::Gpu(queue), Some(stage)) => unsafe {
-                prologue::gpu::launch(
-                    queue,
-                    (x, None),
-                    &[stage],
-                    Some(Operand::Float(DType::Bf16)),
-                    words.output(queue),
-                )
-            },
-            (Queue::Cpu(cpu), None) => cpu::encode(cpu, x, words),
-            (Queue::Gpu(queue), None) => {
+        if x.layout.count() == 0 {
+            return Ok(());
+        }
+        let is_mxfp4 = self.activations == Activations::Mxfp4;
+        let rounding = Prologue::rounding(Activations::Mxfp4);
+        match &stream.queue {
+            Queue::Cpu(cpu) if is_mxfp4 => rounding.write_rows(cpu, x, words),
+            Queue::Cpu(cpu) => cpu::encode(cpu, x, words),
+            Queue::Gpu(queue) if is_mxfp4 => {
+                let operand = Some(Operand::Float(DType::Bf16));
+                // SAFETY: the words are bf16 of this shape, whose rows are whole blocks.
+                unsafe { prologue::gpu::launch(queue, x, None, &[rounding], operand, words.output(queue)) }
+            }
+            Queue::Gpu(queue) => {
                 // SAFETY: `zeros` gave the words a row for each of this shape's.
                 unsafe { prologue::prepare::prepare(queue, x, Operand::Int8, words.output(queue)) }.map(drop)
             }

@@ -79,7 +79,7 @@ pub(crate) struct Operands<'a> {
 struct Part<'a> {
     linear: &'a Linear<'a>,
     placed: Placed<'a>,
-    stage: Prologue<'a>,
+    prologue: Prologue<'a>,
     first: usize,
     /// Whether the part before is its gate, and has the same columns.
     times_gate: bool,
@@ -164,7 +164,7 @@ impl<'a> MergedLinear<'a> {
         let (x, y) = (x.into(), y.into());
         let parts = self.checked(stream, &x.view().into(), &y)?;
         let (mut production, y) = (producer.checked(stream, x)?, y.rows(OP)?);
-        let fuses = matches!(stream.queue, Queue::Gpu(_)) && parts.first().is_some_and(|part| part.stage.is_needed);
+        let fuses = matches!(stream.queue, Queue::Gpu(_)) && parts.first().is_some_and(|part| part.prologue.is_needed);
         if !fuses {
             production.run(stream)?;
         }
@@ -193,9 +193,9 @@ impl<'a> MergedLinear<'a> {
                     bias.shape()
                 );
             }
-            let stage = Prologue::new(stream, OP, x, weight.format(), (linear.activations, linear.rotation))?;
+            let prologue = Prologue::new(stream, OP, x, weight.format(), (linear.activations, linear.rotation))?;
             let first = if times_gate { 0 } else { n };
-            parts.extend((rows > 0).then_some(Part { linear, placed, stage, first, times_gate }));
+            parts.extend((rows > 0).then_some(Part { linear, placed, prologue, first, times_gate }));
             n = first + rows;
         }
         y.require_floats(stream, OP, "y")?;
@@ -205,7 +205,7 @@ impl<'a> MergedLinear<'a> {
     }
 }
 
-/// `x` and `y` are matrices. A `production` is one that the first part's stage is to run.
+/// `x` and `y` are matrices. A `production` is one that the first part's prologue is to run.
 fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Production>, mut y: ViewMut) -> Result<()> {
     let m = y.shape()[0];
     require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");
@@ -216,7 +216,8 @@ fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Produ
             let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
             let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
             let (gated, times_gate) = (part.linear.weight.gated, part.times_gate);
-            part.stage.on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, gated, times_gate, int8 }))
+            part.prologue
+                .on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, gated, times_gate, int8 }))
         }),
     }
 }

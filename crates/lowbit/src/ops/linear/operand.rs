@@ -4,12 +4,20 @@ use lowbit_gpu::{Arch, Param};
 
 use crate::{Activations, DType, Format};
 
+/// Up to so many tokens, e4m3 activations are multiplied as bf16 even where wgmma could take their codes. Its tiles for
+/// e4m3 are at least this wide.
+const MAX_TOKENS_AS_BF16: usize = 128;
+/// The sizes of `Int8Chunk` and of `Mxfp4Chunk` in encoded.cuh.
+const INT8_CHUNK_BYTES: usize = 96;
+const MXFP4_CHUNK_BYTES: usize = 144;
+const CACHE_LINE_BYTES: usize = 128;
+
 /// What the main loop multiplies in.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operand {
-    /// The weight is rounded to this type, but for narrow codes by one token on Hopper.
+    /// The weight is rounded to this type, but for narrow codes by one token in `GemvTma`.
     Float(DType),
-    /// The weight's codes meet activations of this type, and its scales meet the sums.
+    /// The weight's codes meet activations of this type, and its scales meet the accumulators.
     Exact(DType),
     Int8,
     /// Codes of 8 bits whose scale is the same over each 64 columns.
@@ -17,13 +25,13 @@ pub(crate) enum Operand {
     CoarseFp8,
     /// Both sides are MXFP4, and the matrix instruction takes their scales.
     Mxfp4,
-    /// Hopper's wgmma takes int4's codes, and codes of e4m3 with a scale for each token.
+    /// wgmma takes int4's codes, and codes of e4m3 with a scale for each token.
     TokenFp8,
 }
 
 impl Operand {
     pub fn choose(arch: &Arch, format: Format, x: DType, activations: Activations, exact: bool) -> Self {
-        // ParoQuant's grids meet its codes as they are. Hopper's fast loops take 16 bits, so there they meet the values.
+        // ParoQuant's grids meet its codes as they are. The loops for wgmma take 16 bits, so there they meet the values.
         let takes_codes = matches!(format, Format::Int4 | Format::Int5 | Format::Mxfp4) && !arch.wgmma;
         let x = match activations {
             Activations::Auto | Activations::Native => x,
@@ -49,7 +57,7 @@ impl Operand {
     pub fn for_tokens(self, arch: &Arch, format: Format, activations: Activations, m: usize) -> Self {
         let suits = arch.wgmma
             && (format, activations, self) == (Format::Int4, Activations::Fp8Token, Self::Float(DType::Bf16));
-        if suits && m > 128 { Self::TokenFp8 } else { self }
+        if suits && m > MAX_TOKENS_AS_BF16 { Self::TokenFp8 } else { self }
     }
 
     /// The type of the activations, unless they are encoded.
@@ -96,26 +104,26 @@ impl Operand {
     pub fn chunk_bytes(self) -> usize {
         match self {
             Self::Float(dtype) | Self::Exact(dtype) => 64 * dtype.size(),
-            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 => 96,
-            Self::Mxfp4 => 36,
+            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 => INT8_CHUNK_BYTES,
+            Self::Mxfp4 => MXFP4_CHUNK_BYTES / 4,
             Self::TokenFp8 => 64,
         }
     }
 
-    /// The bytes that follow a prepared row. Rows that begin at a line of the cache are copied fastest.
+    /// The bytes that follow a prepared row, for its scale. Rows that begin at a cache line are copied fastest.
     pub fn tail_bytes(self) -> usize {
-        if self == Self::TokenFp8 { 128 } else { 0 }
+        if self == Self::TokenFp8 { CACHE_LINE_BYTES } else { 0 }
     }
 }
 
+/// Saved tunings hold these names too.
 impl From<Operand> for Param {
     fn from(operand: Operand) -> Self {
         match operand {
             Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 | Operand::TokenFp8 => operand.element(),
-            Operand::Exact(DType::F16) => "Exact<f16>".into(),
-            Operand::Exact(_) => "Exact<bf16>".into(),
-            Operand::CoarseInt8 => "Coarse<i8>".into(),
-            Operand::CoarseFp8 => "Coarse<e4m3>".into(),
+            Operand::Exact(dtype) => Self::Applied("Exact", dtype.name()),
+            Operand::CoarseInt8 => Self::Applied("Coarse", "i8"),
+            Operand::CoarseFp8 => Self::Applied("Coarse", "e4m3"),
         }
     }
 }

@@ -505,7 +505,7 @@ fn busy_rings(trial: &mut Trial) -> Result<()> {
     let (m, n, k) = (256, 1536, 1024);
     let weight = Known::gaussian(trial, Format::F32, n, k, 0.03)?.weight;
     let (_, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
-    let tiling = Some(Tiling::GemmWgmma { tokens: 128, warpgroups: 3, cluster: 1 });
+    let tiling = Some(Tiling::wgmma(128, 3, 1));
     let mut y = Tensor::zeros(trial.stream, DType::F32, [m, n])?;
     let mut first = None;
     for _ in 0..200 {

@@ -28,7 +28,7 @@ pub(crate) fn cases() -> Vec<Case> {
     for kind in [Native, Int8, Fp8, Fp8Token, Int8Group, Mxfp4] {
         cases.push(Case::new(format!("rotated/{kind}/large"), move |trial| large(trial, kind)).needs(Needs::Hardware));
     }
-    for tiling in Tiling::samples().into_iter().filter(|tiling| matches!(tiling, Tiling::GemvTma { .. })) {
+    for tiling in Tiling::samples().into_iter().filter(|tiling| matches!(tiling, Tiling::GemvTma(_))) {
         cases.push(Case::new(format!("merged/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(Needs::Wgmma));
     }
     for tiling in Tiling::samples() {
@@ -37,7 +37,7 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(case.needs(needs));
     }
     for (tokens, cluster) in [(128, 1), (128, 3), (192, 1), (192, 2), (256, 1)] {
-        let tiling = Tiling::GemmWgmma { tokens, warpgroups: 2, cluster };
+        let tiling = Tiling::wgmma(tokens, 2, cluster);
         cases.push(
             Case::new(format!("rounded/tiling/{tiling}"), move |trial| fp8_tiled(trial, tiling)).needs(Needs::Wgmma),
         );

@@ -1,6 +1,6 @@
 // How a tile of weights meets activations in shared memory, for each kind of activations X.
 //
-// The unit is a chunk of 64 columns, which is CHUNK_BYTES of a token's row. A kind prepares a chunk of weights, loads
+// They meet in chunks of 64 columns, which is CHUNK_BYTES of a token's row. A kind prepares a chunk of weights, loads
 // a chunk of Matrix::COLUMNS tokens, and multiplies the two; the main loops share each side among many of the other.
 
 #pragma once
@@ -11,13 +11,13 @@
 #include "../../../weight/gpu/tile.cuh"
 #include "../prologue/encoded.cuh"
 
-using Accumulator = f32[Matrix::SUMS];
+using Accumulator = f32[Matrix::ACCS];
 
 // The columns of a chunk, which is a whole tile where the instruction takes whole blocks.
 template <class F>
 constexpr int CHUNK_DEPTH = SAME<F, Mxfp4Blocks> ? 256 : 64;
 
-// The tokens' rows in shared memory. Tokens past the last repeat it, and their sums are never stored.
+// The tokens' rows in shared memory. Tokens past the last repeat it, and their results are never stored.
 struct Lines {
   const u8* first;
   int stride, last;
@@ -45,12 +45,13 @@ struct Arithmetic {
   static DEV void load(Tokens& x, Lines lines, int token) {
     UNROLL for (int j = 0; j < 2; j++) Matrix::load_b(x.spans[j], lines[token + Matrix::load_column()] + 64 * j);
   }
-  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
-    UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(sums, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
+  static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
+    UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(acc, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
   }
 };
 
-// f16 or bf16 again, but no weight is rounded: T holds the codes exactly, and each group's sums are scaled in f32.
+// f16 or bf16 again, but no weight is rounded: T holds the codes exactly, and each group's dot products are scaled in
+// f32.
 template <class T>
 struct Exact;
 template <class F, class T>
@@ -77,7 +78,7 @@ struct Arithmetic<F, Exact<T>> {
     }
   }
   static DEV void load(Tokens& x, Lines lines, int token) { Rounded::load(x, lines, token); }
-  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
     Matrix::A ones;
     UNROLL for (Quad& quad : ones) quad = {pack2<T>(1, 1), pack2<T>(1, 1)};
     UNROLL for (int first = 0; first < 4; first += STEPS) {
@@ -86,16 +87,16 @@ struct Arithmetic<F, Exact<T>> {
         Matrix::multiply<T>(dots, w.codes[s / 2][s % 2], x.spans[s / 2][s % 2]);
         if (F::HAS_OFFSET) Matrix::multiply<T>(totals, ones, x.spans[s / 2][s % 2]);
       }
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        const auto [factor, offset] = w.scales[first / 2][first % 2][Matrix::sum_part(i)];
-        sums[i] = fma(dots[i] * Fragments<F, T>::UNIT, factor, sums[i]);
-        if (F::HAS_OFFSET) sums[i] = fma(totals[i], fma(factor, F::CENTRE, -offset), sums[i]);
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+        const auto [factor, offset] = w.scales[first / 2][first % 2][Matrix::acc_part(i)];
+        acc[i] = fma(dots[i] * Fragments<F, T>::UNIT, factor, acc[i]);
+        if (F::HAS_OFFSET) acc[i] = fma(totals[i], fma(factor, F::CENTRE, -offset), acc[i]);
       }
     }
   }
 };
 
-// int8, as `Prepare` writes it: exact integer sums for each group, scaled in f32.
+// int8, as `Prepare` writes it: exact integer dot products for each group, scaled in f32.
 template <class F>
 struct Arithmetic<F, i8> {
   static constexpr int CHUNK_BYTES = sizeof(Int8Chunk), GROUPS = 32 / F::GROUP;
@@ -105,7 +106,7 @@ struct Arithmetic<F, i8> {
   };
   struct Tokens {
     Matrix::B codes[2];
-    const Int8Chunk* chunks[Matrix::SUMS];
+    const Int8Chunk* chunks[Matrix::ACCS];
   };
   Tile<F> tile;
 
@@ -119,9 +120,9 @@ struct Arithmetic<F, i8> {
   }
   static DEV void load(Tokens& x, Lines lines, int token) {
     Matrix::load_b(x.codes, lines[token + Matrix::load_column()]);
-    UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.chunks[i] = (const Int8Chunk*)lines[token + Matrix::sum_column(i)];
+    UNROLL for (int i = 0; i < Matrix::ACCS; i++) x.chunks[i] = (const Int8Chunk*)lines[token + Matrix::acc_column(i)];
   }
-  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
     UNROLL for (int j = 0; j < 2; j++) {
       UNROLL for (int g = 0; g < GROUPS; g++) {
         // The instruction is 32 deep, so a group of 16 is multiplied with the other half cleared.
@@ -130,13 +131,13 @@ struct Arithmetic<F, i8> {
           a[p] = w.codes[j][p];
           if (GROUPS == 2) a[p][1 - g] = 0;
         }
-        i32 dots[Matrix::SUMS] = {};
+        i32 dots[Matrix::ACCS] = {};
         Matrix::multiply_i8(dots, a, x.codes[j]);
-        UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-          const Scale scale = w.scales[j][g][Matrix::sum_part(i)];
+        UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+          const Scale scale = w.scales[j][g][Matrix::acc_part(i)];
           const Int8Span span = x.chunks[i]->spans[j];
-          sums[i] = fma(dots[i] * span.scale, scale.factor, sums[i]);
-          if (F::HAS_OFFSET) sums[i] = fma(-scale.offset, GROUPS == 2 ? span.step_sums[g] : span.sum, sums[i]);
+          acc[i] = fma(dots[i] * span.scale, scale.factor, acc[i]);
+          if (F::HAS_OFFSET) acc[i] = fma(-scale.offset, GROUPS == 2 ? span.step_sums[g] : span.sum, acc[i]);
         }
       }
     }
@@ -148,9 +149,9 @@ struct Arithmetic<F, i8> {
   }
 };
 
-// i8 or e4m3, as `Prologue` writes them, with one scale for a whole chunk. If the weight has one too, the chunk's sums
-// are scaled once. The zero point meets only the sum of the activations. For e4m3 no code is further than 16 from
-// CENTRE.
+// i8 or e4m3, as `Prologue` writes them, with one scale for a whole chunk. If the weight has one too, the chunk's dot
+// products are scaled once. The zero point meets only the sum of the activations. For e4m3 no code is further than 16
+// from CENTRE.
 template <class T>
 struct Coarse;
 template <class F, class T>
@@ -177,25 +178,25 @@ struct Arithmetic<F, Coarse<T>> : Arithmetic<F, i8> {
   }
 
   template <class M = Matrix>
-  static DEV void multiply(Accumulator& sums, const typename Fine::Weights& w, const typename Fine::Tokens& x) {
+  static DEV void multiply(Accumulator& acc, const typename Fine::Weights& w, const typename Fine::Tokens& x) {
     UNROLL for (int first = 0; first < 2; first += SPANS) {
-      i32 integers[Matrix::SUMS] = {};
+      i32 integers[Matrix::ACCS] = {};
       Accumulator floats = {};
       UNROLL for (int j = first; j < first + SPANS; j++) {
         if constexpr (SAME<T, i8>) M::multiply_i8(integers, w.codes[j], x.codes[j]);
         if constexpr (SAME<T, e4m3>) M::multiply_fp8(floats, w.codes[j], x.codes[j]);
       }
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        const auto [factor, offset] = w.scales[first][0][Matrix::sum_part(i)];
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+        const auto [factor, offset] = w.scales[first][0][Matrix::acc_part(i)];
         const Int8Span* spans = x.chunks[i]->spans + first;
-        sums[i] = fma((SAME<T, i8> ? integers[i] : floats[i]) * spans[0].scale, factor, sums[i]);
-        if (F::HAS_OFFSET) sums[i] = fma(-offset, SPANS == 2 ? spans[0].sum + spans[1].sum : spans[0].sum, sums[i]);
+        acc[i] = fma((SAME<T, i8> ? integers[i] : floats[i]) * spans[0].scale, factor, acc[i]);
+        if (F::HAS_OFFSET) acc[i] = fma(-offset, SPANS == 2 ? spans[0].sum + spans[1].sum : spans[0].sum, acc[i]);
       }
     }
   }
 };
 
-// f32, without the matrix instruction. Each lane gathers its rows' weights whole and keeps the usual sums.
+// f32, without the matrix instruction. Each lane gathers its rows' weights whole and keeps the usual accumulators.
 template <class F>
 struct Arithmetic<F, f32> {
   static constexpr int CHUNK_BYTES = 256, PARTS = Matrix::A_PARTS;
@@ -203,7 +204,7 @@ struct Arithmetic<F, f32> {
     Vec<f32, 4> spans[2][2][PARTS];
   };
   struct Tokens {
-    const Vec<f32, 2>* pairs[Matrix::SUMS];
+    const Vec<f32, 2>* pairs[Matrix::ACCS];
   };
   Tile<F> tile;
 
@@ -212,9 +213,9 @@ struct Arithmetic<F, f32> {
     UNROLL for (int j = 0; j < 2; j++) tile.values(2 * chunk + j, w.spans[j]);
   }
   static DEV void load(Tokens& x, Lines lines, int token) {
-    UNROLL for (int i = 0; i < Matrix::SUMS; i++) x.pairs[i] = (const Vec<f32, 2>*)lines[token + Matrix::sum_column(i)];
+    UNROLL for (int i = 0; i < Matrix::ACCS; i++) x.pairs[i] = (const Vec<f32, 2>*)lines[token + Matrix::acc_column(i)];
   }
-  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
     Accumulator chunk = {};
     UNROLL for (int column = 0; column < 64; column++) {
       u32 own[PARTS];
@@ -222,19 +223,19 @@ struct Arithmetic<F, f32> {
       const int step = column / 16, index = column % 2 + column / 8 % 2 * 2;
       UNROLL for (int p = 0; p < PARTS; p++) own[p] = bit_cast<u32>(w.spans[step / 2][step % 2][p][index]);
       UNROLL for (int p = 0; p < PARTS; p++) weights[p] = bit_cast<f32>(Matrix::from_quarter(own, p, column / 2 % 4));
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        chunk[i] = fma(weights[Matrix::sum_part(i)], x.pairs[i][column / 2][column % 2], chunk[i]);
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+        chunk[i] = fma(weights[Matrix::acc_part(i)], x.pairs[i][column / 2][column % 2], chunk[i]);
         if (Matrix::COLUMNS < 8 && column % 16 == 15) settle(chunk[i]);  // or RDNA 2 gathers all weights first
       }
     }
-    UNROLL for (int i = 0; i < Matrix::SUMS; i++) sums[i] += chunk[i];
+    UNROLL for (int i = 0; i < Matrix::ACCS; i++) acc[i] += chunk[i];
   }
 };
 
 // Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`. Groups of
 // tokens past the last are left out if it pays to be SPARING.
 template <bool SPARING = false, class Math, int TILES, int GROUPS>
-DEV void accumulate(Accumulator (&sums)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
+DEV void accumulate(Accumulator (&acc)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
   UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
     if (chunk > first && chunk - first >= lines.chunks) break;
     typename Math::Weights weights[TILES];
@@ -243,7 +244,7 @@ DEV void accumulate(Accumulator (&sums)[TILES][GROUPS], const Math (&tiles)[TILE
       if (SPARING && g > 0 && g * Matrix::COLUMNS > lines.last) break;
       typename Math::Tokens tokens;
       Math::load(tokens, lines, g * Matrix::COLUMNS);
-      UNROLL for (int t = 0; t < TILES; t++) Math::multiply(sums[t][g], weights[t], tokens);
+      UNROLL for (int t = 0; t < TILES; t++) Math::multiply(acc[t][g], weights[t], tokens);
       if (GROUPS > 1) keep_order();
     }
   }

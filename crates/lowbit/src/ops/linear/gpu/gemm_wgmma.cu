@@ -1,28 +1,30 @@
-// The product for many tokens on Hopper, with wgmma.
+// The GEMM for many tokens, with wgmma and TMA.
 //
 // The weight is wgmma's first operand, the only one that may come from registers: each warp decodes one tile of 16
-// rows. The activations are the second, TOKENS wide. A `Core` for their kind X multiplies them. A block has
-// WARPGROUPS that multiply, and one more whose two busy threads feed the rings. With CLUSTER = 1 the grid is
-// persistent; otherwise each cluster splits the K of one job.
+// rows. The activations are the second, TOKENS wide. A `Core` for their kind X multiplies them. A block has WARPGROUPS
+// consumers, and one producer whose two busy threads feed the pipelines. With CLUSTER = 1 the grid is persistent;
+// otherwise each cluster splits the K of one work tile.
 //
-// An expert's tokens vary in number, so a routed job with few of them takes narrower products.
+// An expert's tokens vary in number, so a work tile with few of them takes narrower instructions.
 
 #include "../../../kernel/pipeline.cuh"
 #include "../../../weight/gpu/decoders.cuh"
 #include "arithmetic.cuh"
+#include "epilogue.cuh"
 #include "scheduler.cuh"
+#include "store.cuh"
 #include "tma_pipeline.cuh"
 #include "wgmma_feed.cuh"
 #include "wgmma_floats.cuh"
 #include "wgmma_fp8.cuh"
 
-// How the sums leave. STAGED needs an aligned output of 16 bits.
-enum class Exit { DIRECT, STAGED };
+// How the outputs leave: from registers, or by TMA, which needs an ungated and aligned y of 16 bits.
+enum class Exit { DIRECT, TMA };
 
-template <class F, class X, class Y, template <int, int> class Jobs, int TOKENS, int WARPGROUPS, int CLUSTER_,
-          Exit EXIT, int W_STAGES, int X_STAGES>
+template <class F, class X, class Epilogue, template <int, int> class Scheduler, int TOKENS, int WARPGROUPS,
+          int CLUSTER_, Exit EXIT, int W_STAGES, int X_STAGES>
 struct GemmWgmma {
-  // A small tile leaves registers over. A short kernel between two products can then start beside the first and end
+  // A small tile leaves registers over. A short kernel between two matmuls can then start beside the first and end
   // beside the second, whose weights load meanwhile.
   static constexpr bool LEAN = TOKENS * WARPGROUPS <= 128 && WARPGROUPS == 2;
   static constexpr int TILES = 4 * WARPGROUPS, THREADS = (TILES + (LEAN ? 2 : 4)) * WAVE, MIN_BLOCKS = 1,
@@ -32,24 +34,24 @@ struct GemmWgmma {
   // Otherwise the producers give up their registers.
   static constexpr int PRODUCER_REGISTERS = WARPGROUPS == 2 ? 40 : 32;
   static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
-  // The output is staged in boxes of a warpgroup's 64 rows by 32 or 64 tokens.
+  // TMA stores the output in boxes of a warpgroup's 64 rows by 32 or 64 tokens.
   static constexpr int BOX_TOKENS = TOKENS % 64 ? 32 : 64, BOXES = TOKENS > 64 ? 2 : 1;
   using Math = Core<F, X>;
   using Tokens = TokenFeed<TOKENS, X_STAGES>;
-  using Job = Jobs<TOKENS, TILES>;
-  using Gather = Exchange<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
+  using Work = Scheduler<TOKENS, TILES>;
+  using Reduce = ClusterReduce<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
 
   struct Shared {
     union {
       struct {
-        typename Tokens::Slot x[X_STAGES];
-        alignas(1024) u8 boxes[WARPGROUPS][BOXES][EXIT == Exit::STAGED ? BOX_TOKENS : 1][128];
+        typename Tokens::Stage x[X_STAGES];
+        alignas(1024) u8 boxes[WARPGROUPS][BOXES][EXIT == Exit::TMA ? BOX_TOKENS : 1][128];
         alignas(16) u8 weights[W_STAGES][TILES][F::BYTES];
       } tiles;
-      typename Gather::Parts parts;
+      typename Reduce::Parts parts;
     };
     Codebook<F> codebook;
-    Gather gather;
+    Reduce reduce;
     Pipeline<W_STAGES> weight_pipeline;
     Pipeline<X_STAGES> x_pipeline;
   };
@@ -60,101 +62,106 @@ struct GemmWgmma {
   };
 
   template <class Body>
-  static DEV void for_each_job(const LinearArgs& args, Body body) {
-    for (u32 i = block_index() / CLUSTER; i < Job::count(args); i += block_count() / CLUSTER) body(Job::at(args, i));
+  static DEV void for_each_work_tile(const LinearArgs& args, Body body) {
+    for (u32 i = block_index() / CLUSTER; i < Work::count(args); i += block_count() / CLUSTER) body(Work::at(args, i));
   }
 
   static DEV void run(const LinearArgs& args, Shared& shared) {
     const int wave = wave_index();
-    const Share<CLUSTER> share(args);
+    const KRange<CLUSTER> range(args);
 
     start_next_kernel();
     if (thread_index() == 0) shared.weight_pipeline.init(TILES * WAVE);
     if (thread_index() == WAVE) shared.x_pipeline.init(WARPGROUPS);
-    if (thread_index() == 2 * WAVE) shared.gather.init();
+    if (thread_index() == 2 * WAVE) shared.reduce.init();
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
-    if (thread_index() == 0) shared.gather.expect(share.rank);
+    if (thread_index() == 0) shared.reduce.expect(range.rank);
 
     if (wave >= TILES) {
       if constexpr (!LEAN) ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
-      if (wave == TILES && lane_index() == 0) feed_weights(args, shared, share);
-      if (wave == TILES + 1 && lane_index() == 0) feed_activations(args, shared, share);
+      if (wave == TILES && lane_index() == 0) feed_weights(args, shared, range);
+      if (wave == TILES + 1 && lane_index() == 0) feed_activations(args, shared, range);
       sync_wave();
       if (CLUSTER > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
     } else {
       if constexpr (!LEAN) ptx::setmaxnreg_inc<REGISTERS>();
       Cursors cursors;
       // Held over the whole loop, the wave's number would be spilled for the largest routed tile.
-      for_each_job(args, [&](Job job) { work(args, shared, share, cursors, job, Job::ROUTED ? wave_index() : wave); });
-      if (EXIT == Exit::STAGED) ptx::cp_async_bulk_wait_group_read<0>();
+      for_each_work_tile(
+          args, [&](Work work) { compute(args, shared, range, cursors, work, Work::ROUTED ? wave_index() : wave); });
+      if (EXIT == Exit::TMA) ptx::cp_async_bulk_wait_group_read<0>();
     }
   }
 
-  // One warp's part of a job.
-  static DEV void work(const LinearArgs& args, Shared& shared, Share<CLUSTER> share, Cursors& at, Job job, int wave) {
-    Accumulator sums[GROUPS] = {};
-    const u32 tile = uniform(min<u32>(wave, job.tiles - 1));  // or it would be worked out again for each step
+  // One warp's part of a work tile.
+  static DEV void compute(const LinearArgs& args, Shared& shared, KRange<CLUSTER> range, Cursors& at, Work work,
+                          int wave) {
+    Accumulator acc[GROUPS] = {};
+    const u32 tile = uniform(min<u32>(wave, work.tiles - 1));  // or it would be worked out again for each step
     const TileFeed<F, W_STAGES, TILES> tiles{shared.weight_pipeline, at.w, shared.tiles.weights,
                                              shared.codebook.entries(), tile};
-    const auto multiply = [&](auto& first_sums) {
-      Math::multiply(first_sums, args, Tokens{shared.x_pipeline, at.x, shared.tiles.x}, tiles, share.steps, job.token);
+    const auto multiply = [&](auto& first_acc) {
+      Math::multiply(first_acc, args, Tokens{shared.x_pipeline, at.x, shared.tiles.x}, tiles, range.steps, work.token);
     };
-    // Wider jobs have no registers for a third loop.
-    constexpr int NARROW = Job::ROUTED ? GROUPS / 2 : GROUPS, MIDDLE = Job::ROUTED && TOKENS == 64 ? 6 : GROUPS;
-    if (NARROW < GROUPS && uniform(job.tokens) <= 8 * NARROW) {
-      multiply((Accumulator(&)[NARROW])sums);
-    } else if (MIDDLE < GROUPS && uniform(job.tokens) <= 8 * MIDDLE) {
-      multiply((Accumulator(&)[MIDDLE])sums);
+    // Wider work tiles have no registers for a third loop.
+    constexpr int NARROW = Work::ROUTED ? GROUPS / 2 : GROUPS, MIDDLE = Work::ROUTED && TOKENS == 64 ? 6 : GROUPS;
+    if (NARROW < GROUPS && uniform(work.tokens) <= 8 * NARROW) {
+      multiply((Accumulator(&)[NARROW])acc);
+    } else if (MIDDLE < GROUPS && uniform(work.tokens) <= 8 * MIDDLE) {
+      multiply((Accumulator(&)[MIDDLE])acc);
     } else {
-      multiply(sums);
+      multiply(acc);
     }
     await_previous_kernel();
-    const auto writer = job.template writer<Y>(args, wave);
+    const auto writer = writer_for<Epilogue, TOKENS>(args, work, wave);
     if constexpr (CLUSTER > 1) {
-      ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every ring is idle, and its memory free
+      ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every pipeline is idle, and its memory free
       UNROLL for (int g = 0; g < GROUPS; g++)
-          shared.gather.send(shared.parts, share.rank, 0, wave * GROUPS + g, sums[g]);
-      shared.gather.template finish<GROUPS>(args, shared.parts, share.rank, 0, wave * GROUPS, writer);
-    } else if constexpr (EXIT == Exit::STAGED) {
-      store_staged(sums, writer.bias, args, shared, job, wave);
+          shared.reduce.send(shared.parts, range.rank, 0, wave * GROUPS + g, acc[g]);
+      shared.reduce.template finish<GROUPS>(args, shared.parts, range.rank, 0, wave * GROUPS, writer);
+    } else if constexpr (EXIT == Exit::TMA) {
+      store_by_tma(acc, writer.bias, args, shared, work, wave);
     } else {
-      UNROLL for (int g = 0; g < GROUPS; g++) writer.store(args, sums[g], 8 * g);
+      UNROLL for (int g = 0; g < GROUPS; g++) writer.store(args, acc[g], 8 * g);
     }
   }
 
-  static DEV void feed_weights(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
+  static DEV void feed_weights(const LinearArgs& args, Shared& shared, KRange<CLUSTER> range) {
     typename Pipeline<W_STAGES>::Cursor w;
-    for_each_job(args, [&](Job job) {
-      stream_tiles<F, TOKENS <= 64>(args, shared.weight_pipeline, w, shared.tiles.weights, share, job.tile, job.tiles);
+    for_each_work_tile(args, [&](Work work) {
+      stream_tiles<F, TOKENS <= 64>(args, shared.weight_pipeline, w, shared.tiles.weights, range, work.tile,
+                                    work.tiles);
     });
   }
 
-  static DEV void feed_activations(const LinearArgs& args, Shared& shared, Share<CLUSTER> share) {
+  static DEV void feed_activations(const LinearArgs& args, Shared& shared, KRange<CLUSTER> range) {
     typename Pipeline<X_STAGES>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
     const Tokens tokens{shared.x_pipeline, x, shared.tiles.x};
-    const Run chunks = {share.first * Math::CHUNKS, share.steps * Math::CHUNKS};
-    for_each_job(args, [&](Job job) { tokens.copy(args, job.token, chunks); });
+    const Run chunks = {range.first * Math::CHUNKS, range.steps * Math::CHUNKS};
+    for_each_work_tile(args, [&](Work work) { tokens.copy(args, work.token, chunks); });
   }
 
-  // The sums hold y transposed: stmatrix turns them, and the tensor copy clips the edges.
-  static DEV void store_staged(Accumulator (&sums)[GROUPS], const f32 (&bias)[2], const LinearArgs& args,
-                               Shared& shared, Job job, int wave) {
+  // The accumulators hold y transposed: stmatrix transposes them, and TMA clips the edges.
+  static DEV void store_by_tma(Accumulator (&acc)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared,
+                               Work work, int wave) {
+    static_assert(Epilogue::GATING == Gating::NONE && !Work::ROUTED);
     const int lane = lane_index(), warpgroup = wave / 4;
     const bool leader = thread_index() % 128 == 0;
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {
       auto& box = shared.tiles.boxes[warpgroup][b % BOXES];
-      // After an odd number of boxes, a job's first is in the place of the last job's last.
+      // After an odd number of boxes, a work tile's first is in the place of the previous one's last.
       if (leader && b == 0 && TOKENS / BOX_TOKENS % BOXES) ptx::cp_async_bulk_wait_group_read<0>();
       if (leader) ptx::cp_async_bulk_wait_group_read<BOXES - 1>();
       ptx::bar_sync(warpgroup + 1, 128);
       UNROLL for (int token = 0; token < BOX_TOKENS; token += 16) {
         Vec<u32, 4> pairs;
         UNROLL for (int i = 0; i < 4; i++) {
-          const f32* two = sums[(b * BOX_TOKENS + token) / 8 + i / 2] + i % 2 * 2;
-          pairs[i] = pack2<Y>(fma(two[0], args.inverse_gain, bias[i % 2]), fma(two[1], args.inverse_gain, bias[i % 2]));
+          const f32* two = acc[(b * BOX_TOKENS + token) / 8 + i / 2] + i % 2 * 2;
+          const auto output = [&](int e) { return Epilogue::activate(value_of<Epilogue>(args, two[e], bias[i % 2])); };
+          pairs[i] = pack2<typename Epilogue::Output>(output(0), output(1));
         }
         const int swizzled = (wave % 4 * 2 + lane / 8 % 2) ^ lane % 8;
         ptx::stmatrix_x4_trans(&box[token + lane / 16 * 8 + lane % 8][16 * swizzled], pairs);
@@ -162,7 +169,7 @@ struct GemmWgmma {
       ptx::fence_proxy_async();
       ptx::bar_sync(warpgroup + 1, 128);
       if (leader) {
-        ptx::cp_async_bulk_tensor_store(args.y_map, 16 * job.tile + 64 * warpgroup, job.token + b * BOX_TOKENS, box);
+        ptx::cp_async_bulk_tensor_store(args.y_map, 16 * work.tile + 64 * warpgroup, work.token + b * BOX_TOKENS, box);
         ptx::cp_async_bulk_commit_group();
       }
     }

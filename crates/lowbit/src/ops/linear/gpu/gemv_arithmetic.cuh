@@ -1,4 +1,4 @@
-// The arithmetic of Hopper's decode loop for a block format and activations of the 16-bit type T. Its time is that of
+// The arithmetic of `GemvTma` for a block format and activations of the 16-bit type T. Its time is that of
 // its instructions, and these two kinds need fewer than `Arithmetic<F, T>`.
 
 #pragma once
@@ -7,7 +7,8 @@
 #include "../../../weight/gpu/tile.cuh"
 #include "arithmetic.cuh"
 
-// For a lattice. Its runs are not dealt to the lanes of a row: each lane reads the activations of its own instead.
+// For a codebook format. Its runs are not dealt to the lanes of a row: each lane reads the activations of its own
+// instead.
 template <class F, class T>
 struct InRuns : Arithmetic<F, T> {
   using Dealt = Arithmetic<F, T>;
@@ -25,8 +26,8 @@ struct InRuns : Arithmetic<F, T> {
 };
 
 // For narrow codes and one token, which leaves the matrix instruction's eight columns free to hold a tile's eight
-// spans. Each span's sums then arrive in the lane that owns its scale, so no weight is scaled or rounded: a code meets
-// the activations as the subnormal that has its bits.
+// spans. Each span's dot products then arrive in the lane that owns its scale, so no weight is scaled or rounded: a
+// code meets the activations as the subnormal that has its bits.
 template <class F, class T>
 struct OneToken {
   static constexpr int CHUNK_BYTES = 128;
@@ -59,7 +60,7 @@ struct OneToken {
   DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
 
   // Each lane adds up its own two spans. Only so many `chunks` of the tile hold any of the weight's columns.
-  DEV void accumulate(Accumulator& sums, const Spans& x, int chunks) const {
+  DEV void accumulate(Accumulator& acc, const Spans& x, int chunks) const {
     const auto twice = [](u32 code, int s) { return (code << (LIFT + s * F::ODD_SHIFT)) * 0x10001; };
     Accumulator dots[2] = {}, centres = {};
     UNROLL for (int span = 0; span < 8; span++) {
@@ -85,14 +86,14 @@ struct OneToken {
         total = fma(dots[span][2 * p + span] - centres[span], factor, total);
         if (F::HAS_OFFSET) total = fma(centres[span], fma(offset, -1.f / F::CENTRE, factor), total);
       }
-      sums[2 * p] = fma(total, bit_cast<f32>((x.exponent + 127 - BIAS) << 23), sums[2 * p]);
+      acc[2 * p] = fma(total, bit_cast<f32>((x.exponent + 127 - BIAS) << 23), acc[2 * p]);
     }
   }
 
-  // Makes them the usual sums of the first token.
-  static DEV void finish(Accumulator& sums, f32 gain) {
+  // Makes them the usual accumulators of the first token.
+  static DEV void finish(Accumulator& acc, f32 gain) {
     constexpr f32 UNIT = 1 << (BIAS + FRACTION_BITS - 1 - TOP - LIFT);
-    UNROLL for (int p = 0; p < 2; p++) sums[2 * p] = wave_sum<4>(sums[2 * p]) * (UNIT * gain);
+    UNROLL for (int p = 0; p < 2; p++) acc[2 * p] = wave_sum<4>(acc[2 * p]) * (UNIT * gain);
   }
 };
 

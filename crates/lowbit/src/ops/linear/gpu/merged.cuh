@@ -1,11 +1,11 @@
-// Several products in one launch. Each has its own format and arguments, and all have one tiling.
+// Several matmuls in one launch. Each has its own format and arguments, and all have one tiling.
 
 #pragma once
 
 #include "scheduler.cuh"
 
-// Of three main loops the first PARTS have a run of the jobs each, and a job has JOB_BLOCKS blocks.
-template <int PARTS, int JOB_BLOCKS, class First, class Second, class Third>
+// Of three main loops the first PARTS have a run of the work tiles each, and a work tile has TILE_BLOCKS blocks.
+template <int PARTS, int TILE_BLOCKS, class First, class Second, class Third>
 struct Merged : First {
   union Shared {
     typename First::Shared first;
@@ -14,10 +14,10 @@ struct Merged : First {
   };
 
   static DEV void run(const MergedArgs& args, Shared& shared) {
-    const u32 job = job_of_block() / JOB_BLOCKS;
-    if (job < args.parts[1].first_job) {
+    const u32 index = swizzled_block_index() / TILE_BLOCKS;
+    if (index < args.parts[1].first_work_tile) {
       First::run(args.parts[0], shared.first);
-    } else if (PARTS == 2 || job < args.parts[2].first_job) {
+    } else if (PARTS == 2 || index < args.parts[2].first_work_tile) {
       Second::run(args.parts[1], shared.second);
     } else if constexpr (PARTS == 3) {
       Third::run(args.parts[2], shared.third);
@@ -25,7 +25,7 @@ struct Merged : First {
   }
 };
 
-// A block takes its job of a gate, and then the same job of an up projection. A thread has the same outputs in both.
+// A block takes its work tile of a gate, and then the same of an up projection. A thread has the same outputs in both.
 template <class Gate, class Up>
 struct Paired : Gate {
   union Shared {

@@ -1,11 +1,15 @@
+// `GemmPortable` for several weights in one launch.
+
+#include "epilogue.cuh"
 #include "gemm_portable.cu"
 #include "merged.cuh"
 #include "scheduler.cuh"
 
 template <int PARTS, class A, class B, class C, class X, class Y, int... TILING>
-using MergedPortable = Merged<PARTS, 1, GemmPortable<A, X, Y, Part, TILING...>, GemmPortable<B, X, Y, Part, TILING...>,
-                              GemmPortable<C, X, Y, Part, TILING...>>;
+using MergedPortable = Merged<PARTS, 1, GemmPortable<A, X, WithBias<Y>, PartTiles, TILING...>,
+                              GemmPortable<B, X, WithBias<Y>, PartTiles, TILING...>,
+                              GemmPortable<C, X, WithBias<Y>, PartTiles, TILING...>>;
 
 template <class Gate, class Up, class X, class Y, int... TILING>
-using PairedPortable =
-    Paired<GemmPortable<Gate, X, Y, Unrouted, TILING...>, GemmPortable<Up, X, Y, TimesGate, TILING...>>;
+using PairedPortable = Paired<GemmPortable<Gate, X, WithBias<Y>, DenseTiles, TILING...>,
+                              GemmPortable<Up, X, SwiGluInPlace<Y>, DenseTiles, TILING...>>;

@@ -31,9 +31,9 @@ struct Arithmetic<F, e2m1> {
     x = {{chunk.blocks[2 * quarter], chunk.blocks[2 * quarter + 1]}, ((const u16*)chunk.scales)[quarter]};
   }
   template <class M = Matrix>
-  static DEV void multiply(Accumulator& sums, const Weights& w, const Tokens& x) {
+  static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
     UNROLL for (int b = 0; b < 2; b++)
-        M::multiply_mxfp4(sums, w.codes[b], w.scales >> 8 * b, x.codes[b], x.scales >> 8 * b);
+        M::multiply_mxfp4(acc, w.codes[b], w.scales >> 8 * b, x.codes[b], x.scales >> 8 * b);
   }
 };
 

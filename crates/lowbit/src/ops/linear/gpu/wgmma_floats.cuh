@@ -1,5 +1,5 @@
-// The core of Hopper's prefill loop for activations of the 16-bit type T. A warp decodes a chunk of its tile while its
-// previous products run.
+// The core of `GemmWgmma` for activations of the 16-bit type T. A warp decodes a chunk of its tile while its
+// previous wgmma instructions run.
 
 #pragma once
 
@@ -12,41 +12,41 @@ template <class F, class T>
 struct Core {
   static constexpr int CHUNKS = F::DEPTH / 64;  // of activations, under a tile
 
-  // Adds so many `steps` along K to a warp's sums for the tokens from `token` on.
-  template <int WIDTH, int TOKENS, int SLOTS, class Tiles>
-  static DEV void multiply(Accumulator (&sums)[WIDTH], const LinearArgs& args, TokenFeed<TOKENS, SLOTS> x, Tiles tiles,
+  // Adds so many `steps` along K to a warp's accumulators for the tokens from `token` on.
+  template <int WIDTH, int TOKENS, int STAGES, class Tiles>
+  static DEV void multiply(Accumulator (&acc)[WIDTH], const LinearArgs& args, TokenFeed<TOKENS, STAGES> x, Tiles tiles,
                            u32 steps, u32 token) {
-    // A chunk's products run while the next is decoded, unless that one's operands would be in the same registers.
+    // A chunk is multiplied while the next is decoded, unless that one's operands would be in the same registers.
     constexpr bool OVERLAP = CHUNKS > 1;
-    // The cursor moves over as many slots at once as the ring's length allows.
-    constexpr int STRIDE = min(SLOTS & -SLOTS, CHUNKS);
-    u32 busy_slot = 0;
-    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
+    // The cursor moves over as many stages at once as the pipeline's depth allows.
+    constexpr int STRIDE = min(STAGES & -STAGES, CHUNKS);
+    u32 busy_stage = 0;
+    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(acc[i / 4][i % 4]);
     for (u32 step = 0; step < steps; step++) {
       Tile<F> loaded;
       tiles.next(loaded);
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        const typename Pipeline<SLOTS>::Cursor at = {x.at.slot + chunk % STRIDE, x.at.lap};
+        const typename Pipeline<STAGES>::Cursor at = {x.at.stage + chunk % STRIDE, x.at.phase};
         typename Arithmetic<F, T>::Weights weights;
         math.prepare(weights, chunk);
         Vec<u32, 4> a[4];
         UNROLL for (int s = 0; s < 4; s++) a[s] = Matrix::registers(weights.spans[s / 2][s % 2]);
         UNROLL for (int i = 0; i < 16; i++) ptx::pin(a[i / 4][i % 4]);
-        x.ring.await(at);
+        x.pipeline.await(at);
         ptx::wgmma_fence();
-        const u64 tokens = x.operand(at.slot);
-        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(sums, a[s], tokens + 2 * s);
+        const u64 tokens = x.operand(at.stage);
+        UNROLL for (int s = 0; s < 4; s++) ptx::wgmma<T>(acc, a[s], tokens + 2 * s);
         ptx::wgmma_commit_group();
         ptx::wgmma_wait_group<OVERLAP>();
-        if (step || chunk || !OVERLAP) x.release(OVERLAP ? busy_slot : at.slot);
-        busy_slot = at.slot;
+        if (step || chunk || !OVERLAP) x.release(OVERLAP ? busy_stage : at.stage);
+        busy_stage = at.stage;
         if (chunk % STRIDE == STRIDE - 1) x.at.advance(STRIDE);
       }
     }
     ptx::wgmma_wait_group<0>();
-    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(sums[i / 4][i % 4]);
-    if (OVERLAP && steps) x.release(busy_slot);
+    UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(acc[i / 4][i % 4]);
+    if (OVERLAP && steps) x.release(busy_stage);
   }
 };

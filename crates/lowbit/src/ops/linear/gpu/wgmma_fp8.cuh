@@ -1,7 +1,8 @@
-// The core of Hopper's prefill loop for int4 weights and activations of e4m3 with a scale for each token, which
+// The core of `GemmWgmma` for int4 weights and activations of e4m3 with a scale for each token, which
 // multiplies at twice the rate of 16 bits.
 //
-// A chunk is a block of 128 columns. Its products with each 64 tokens are scaled into the sums while the next ones run.
+// A chunk is a block of 128 columns. Its dot products with each slab of 64 tokens are scaled into the accumulators
+// while the next slab's run.
 // Other instructions run at half their rate beside a wgmma. So a second scale for each chunk, or rounding another
 // format to 8 bits, would cost nearly as much as it gained.
 
@@ -48,20 +49,20 @@ struct Core<Int4, TokenFp8> {
       ptx::wgmma_commit_group();
     }
 
-    DEV void add(Accumulator* sums, Accumulator (&dots)[8]) const {
+    DEV void add(Accumulator* acc, Accumulator (&dots)[8]) const {
       UNROLL for (int i = 0; i < 32; i++) ptx::pin(dots[i / 4][i % 4]);
       UNROLL for (int i = 0; i < 32; i++) {
-        f32& sum = sums[i / 4][i % 4];
+        f32& sum = acc[i / 4][i % 4];
         sum = fma(dots[i / 4][i % 4], factors[i / 2 % 2], sum);
         ptx::pin(sum);
       }
     }
   };
 
-  template <int TOKENS, int SLOTS, class Tiles>
-  static DEV void multiply(Accumulator (&sums)[TOKENS / 8], const LinearArgs& args, TokenFeed<TOKENS, SLOTS> x,
+  template <int TOKENS, int STAGES, class Tiles>
+  static DEV void multiply(Accumulator (&acc)[TOKENS / 8], const LinearArgs& args, TokenFeed<TOKENS, STAGES> x,
                            Tiles tiles, u32 steps, u32 token) {
-    constexpr int UNITS = TOKENS / 64;
+    constexpr int SLABS = TOKENS / 64;
     ROLLED for (u32 step = 0; step < steps; step++) {
       Tile<Int4> tile;
       tiles.next(tile);
@@ -69,16 +70,16 @@ struct Core<Int4, TokenFp8> {
       UNROLL for (int index = 0; index < CHUNKS; index++, x.at.advance()) {
         Block block;
         block.set(tile, index);
-        x.ring.await(x.at);
-        block.start(dots[0], x.operand(x.at.slot));
-        UNROLL for (int unit = 1; unit < UNITS; unit++) {
-          block.start(dots[unit % 2], x.operand(x.at.slot) + unit * 64 * 128 / 16);
+        x.pipeline.await(x.at);
+        block.start(dots[0], x.operand(x.at.stage));
+        UNROLL for (int slab = 1; slab < SLABS; slab++) {
+          block.start(dots[slab % 2], x.operand(x.at.stage) + slab * 64 * 128 / 16);
           ptx::wgmma_wait_group<1>();
-          block.add(sums + 8 * (unit - 1), dots[(unit - 1) % 2]);
+          block.add(acc + 8 * (slab - 1), dots[(slab - 1) % 2]);
         }
         ptx::wgmma_wait_group<0>();
-        x.release(x.at.slot);
-        block.add(sums + 8 * (UNITS - 1), dots[(UNITS - 1) % 2]);
+        x.release(x.at.stage);
+        block.add(acc + 8 * (SLABS - 1), dots[(SLABS - 1) % 2]);
       }
     }
     await_previous_kernel();
@@ -88,8 +89,8 @@ struct Core<Int4, TokenFp8> {
       scales[i] = *(const f32*)(row + args.x_row_bytes);
     }
     UNROLL for (int i = 0; i < TOKENS / 4; i++) {
-      const f32 scale = shuffle(scales[i / 8], i / 2 % 4 * 8 + Matrix::sum_column(i));
-      sums[i / 2][i % 2] *= scale, sums[i / 2][2 + i % 2] *= scale;
+      const f32 scale = shuffle(scales[i / 8], i / 2 % 4 * 8 + Matrix::acc_column(i));
+      acc[i / 2][i % 2] *= scale, acc[i / 2][2 + i % 2] *= scale;
     }
   }
 };

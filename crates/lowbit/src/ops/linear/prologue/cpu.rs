@@ -1,4 +1,4 @@
-//! On the CPU the stage gives f32, which holds every rounded value, and the products take it from there.
+//! On the CPU the prologue gives f32, which holds every rounded value, and the products take it from there.
 
 use half::bf16;
 use lowbit_formats::paro::{GROUP, Turn};

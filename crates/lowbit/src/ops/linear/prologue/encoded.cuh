@@ -25,6 +25,6 @@ struct Mxfp4Chunk {
   u8 scales[8];
 };
 
-// For Hopper's wgmma a row has no chunks. It is codes of e4m3 in the order of an `Int8Chunk`'s, and then their one
+// For wgmma a row has no chunks. It is codes of e4m3 in the order of an `Int8Chunk`'s, and then their one
 // scale.
 struct TokenFp8;

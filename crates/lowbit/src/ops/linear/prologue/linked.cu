@@ -22,9 +22,9 @@ struct Header {
   u64 is_broken;
 };
 
-template <class Kind, class To, int TOKENS, Scales SCALES, int STAGES, class X, class... Types>
+template <class Kind, class To, int TOKENS, Scales SCALES, int ROUNDS, class X, class... Types>
 struct LinkedPrologue {
-  using Inner = Prologue<Kind, To, TOKENS, SCALES, STAGES, X, Types...>;
+  using Inner = Prologue<Kind, To, TOKENS, SCALES, ROUNDS, X, Types...>;
   static constexpr int THREADS = Inner::THREADS, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
   static_assert(TOKENS == 1);
@@ -36,7 +36,7 @@ struct LinkedPrologue {
 
   static DEV void run(const LinkedArgs& both, Shared& shared) {
     const LinkArgs& link = both.link;
-    PrologueArgs args = both.stage;
+    PrologueArgs args = both.prologue;
     Header* header = (Header*)link.own;
     await_previous_kernel();
     if (thread_index() == 0) {
@@ -51,7 +51,7 @@ struct LinkedPrologue {
     if (block == token * args.slices && !shared.is_broken) send(args, token, label, (u8*)link.theirs + slot);
     if (thread_index() == 0) shared.has_arrived = receive(link, label, (const Label*)((u8*)link.own + slot));
     sync_block();
-    // Not earlier: on a card that the ranks share, the next kernel could take the room that the other rank needs.
+    // Not earlier: on a GPU that the ranks share, the next kernel could take the room that the other rank needs.
     start_next_kernel();
     args.producer.theirs = row_in((u8*)link.own + (shared.has_arrived ? slot : 0), args);
     Inner::work(args, shared.inner, block);

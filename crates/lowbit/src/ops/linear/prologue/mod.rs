@@ -1,7 +1,8 @@
-//! What happens to activations on their way to a weight: ParoQuant's rotation, and rounding to narrow numbers.
+//! A matmul's prologue, which is what happens to activations on their way to a weight: ParoQuant's rotation, and rounding to narrow numbers.
 
 pub(super) mod cpu;
 pub(crate) mod gpu;
+mod plan;
 pub(crate) mod prepare;
 pub(crate) mod producer;
 
@@ -9,13 +10,13 @@ use super::{Activations, Input};
 use crate::error::require;
 use crate::{Format, Result, Rotation, Stream};
 
-/// The checked treatment of one product's activations.
+/// The checked treatment of one matmul's activations.
 #[derive(Clone, Copy)]
 pub(crate) struct Prologue<'a> {
     /// Never `Auto`.
     pub activations: Activations,
     rotation: Option<&'a Rotation>,
-    /// Whether it takes a pass of its own. The products round to floats and to `Int8` themselves.
+    /// Whether it takes a pass of its own. The matmuls round to floats and to `Int8` themselves.
     pub is_needed: bool,
 }
 

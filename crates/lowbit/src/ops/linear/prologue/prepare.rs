@@ -12,6 +12,9 @@ kernel_args! {
 
 static PREPARE: Template = template("Prepare", "ops/linear/prologue/prepare.cu", PrepareArgs::DECL);
 
+/// Each part of a call's scratch memory begins at a multiple of this, as an allocation does.
+pub(crate) const SCRATCH_ALIGNMENT: usize = 256;
+
 /// Rows of bytes whose address, stride and length are all multiples of 16.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows {
@@ -24,19 +27,24 @@ pub(crate) struct Rows {
 impl Rows {
     /// The rows of a matrix as they are, if they are so aligned.
     pub fn of(view: &View, start: In) -> Option<Self> {
-        let (size, [m, k]) = (view.dtype().size(), [view.shape()[0], view.shape()[1]]);
-        let (bytes, stride) = (k * size, if m == 1 { k } else { view.strides()[0] } * size);
-        let aligned = view.strides()[1] == 1 && (start.address() as usize | stride | bytes).is_multiple_of(16);
-        (aligned && stride >= bytes).then_some(Self { start, count: m, stride, bytes })
+        let size = view.dtype().size();
+        let [m, k] = [view.shape()[0], view.shape()[1]];
+        let bytes = k * size;
+        // The stride of a single row means nothing.
+        let stride = if m == 1 { bytes } else { view.strides()[0] * size };
+        let is_aligned = [start.address() as usize, stride, bytes].iter().all(|bytes| bytes.is_multiple_of(16));
+        (is_aligned && view.strides()[1] == 1 && stride >= bytes).then_some(Self { start, count: m, stride, bytes })
     }
 
     /// Gives `x` as it is if the main loop can take it so, and otherwise a copy in the stream's scratch memory. The
     /// first `reserved` bytes of that memory are the caller's.
     pub fn prepared(stream: &Stream, x: Input, operand: Operand, reserved: usize) -> Result<(Self, Option<Scratch>)> {
-        let (view, reserved) = (x.view, reserved.next_multiple_of(256));
+        let view = x.view;
+        let reserved = reserved.next_multiple_of(SCRATCH_ALIGNMENT);
         let is_ready = x.is_encoded() || operand.float() == Some(view.dtype());
-        if let Some(rows) = Self::of(&view, view.input(stream)).filter(|_| is_ready) {
-            return Ok((rows, (reserved > 0).then(|| stream.scratch(reserved)).transpose()?));
+        if is_ready && let Some(rows) = Self::of(&view, view.input(stream)) {
+            let scratch = if reserved > 0 { Some(stream.scratch(reserved)?) } else { None };
+            return Ok((rows, scratch));
         }
         let scratch = stream.scratch(reserved + view.shape()[0] * operand.row_bytes(view.shape()[1]))?;
         // SAFETY: the scratch was sized for it.
@@ -44,7 +52,12 @@ impl Rows {
         Ok((rows, Some(scratch)))
     }
 
-    /// For copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.
+    /// For TMA copies of 16-bit values in boxes of so many rows by 128 bytes, swizzled as wgmma wants them.
+    pub fn swizzled_map(&self, gpu: &Gpu, rows: usize) -> Result<TensorMap> {
+        self.tensor_map(gpu, 2, [64, rows], Swizzle::Bytes128)
+    }
+
+    /// For TMA copies of `tile` elements by rows, with the bytes taken `element_bytes` at a time.
     pub fn tensor_map(&self, gpu: &Gpu, element_bytes: usize, tile: [usize; 2], swizzle: Swizzle) -> Result<TensorMap> {
         Ok(gpu.tensor_map(&TensorMapSpec {
             address: self.start.address(),
@@ -63,9 +76,11 @@ impl Rows {
 /// `out` is this stream's address of that many bytes, aligned to 16.
 pub(crate) unsafe fn prepare(stream: &Stream, x: View, operand: Operand, out: Out) -> Result<Rows> {
     let (m, k) = (x.shape()[0], x.shape()[1]);
-    let (bytes, kernel) =
-        (operand.row_bytes(k), stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.element()])?);
-    let (strides, quads) = ([x.strides()[0] as u64, x.strides()[1] as u64], 16 * k.div_ceil(64) as u32);
+    let bytes = operand.row_bytes(k);
+    let kernel = stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.element()])?;
+    let strides = [x.strides()[0] as u64, x.strides()[1] as u64];
+    // A thread writes four values of a row of whole chunks.
+    let quads = (k.next_multiple_of(64) / 4) as u32;
     let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, quads };
     // SAFETY: the kernel reads `x` within its shape, and writes the rows that the caller has room for.
     unsafe { stream.launch(&kernel, (args.m * u64::from(quads)).div_ceil(kernel.threads().into()), &args) }?;

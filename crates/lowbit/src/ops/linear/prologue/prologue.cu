@@ -1,6 +1,6 @@
-// Scales, turns and rounds activations, and stores them as To. Each part of a merged product gets a copy of its own. X
-// is the type of the activations, or the kind of producer that computes them from its Types; with To void, that is all
-// that happens. STAGES is the most that any part's rotation has.
+// A matmul's prologue: scales, rotates and rounds activations, and stores them as To. Each part of a merged matmul gets
+// a copy of its own. X is the type of the activations, or the kind of producer that computes them from its Types; with
+// To void, that is all that happens. ROUNDS is the most rounds that any part's rotation has.
 //
 // A team of 32 lanes takes one group of TOKENS tokens at a time, and has the group's table in its registers before the
 // previous kernel ends. It keeps to that group, and takes a run of the tokens. A norm needs the whole row, so a block
@@ -46,14 +46,14 @@ struct Source {
 template <class Kind, class X, class Y, class W>
 struct Source<Kind, X, Y, W> : Produced<Kind, X, Y, W> {};
 
-template <class X, class To, int TOKENS, Scales SCALES, int STAGES, class... Types>
+template <class X, class To, int TOKENS, Scales SCALES, int ROUNDS, class... Types>
 struct Prologue {
   using From = Source<X, Types...>;
   static constexpr bool BY_TOKEN = SCALES == Scales::TOKEN;
   static constexpr bool MEASURES_ROWS = From::MEASURES_ROWS, TAKES_ROWS = BY_TOKEN || MEASURES_ROWS;
   static constexpr int THREADS = TAKES_ROWS ? 256 : 128, TEAMS = THREADS / GROUP_LANES, MIN_BLOCKS = 1;
   static constexpr bool AWAITS_ITSELF = true;
-  // So many rounds of a row's groups wait in shared memory for its peak. Any more are computed again.
+  // So many passes over a row's groups wait in shared memory for its peak. Any more are computed again.
   static constexpr int HELD = BY_TOKEN ? 20 / TOKENS : 0;
   struct Shared {
     Quad held[HELD ? HELD * TOKENS * THREADS : 1];
@@ -70,17 +70,17 @@ struct Prologue {
     const u32 part = number / args.part_blocks, block = number % args.part_blocks;
     const u32 team = thread_index() / GROUP_LANES, groups = args.groups;
     const void* tables = part == 0 ? args.tables[0] : part == 1 ? args.tables[1] : args.tables[2];
-    const u32 stages = part == 0 ? args.stages[0] : part == 1 ? args.stages[1] : args.stages[2];
+    const u32 rounds = part == 0 ? args.rounds[0] : part == 1 ? args.rounds[1] : args.rounds[2];
     u8* out = (u8*)args.out + (u64)part * args.m * args.out_stride;
-    const u32 job = block * TEAMS + team;
-    u32 token = (TAKES_ROWS ? block / args.slices : job / groups * args.repeats) * TOKENS;
+    const u32 task = block * TEAMS + team;
+    u32 token = (TAKES_ROWS ? block / args.slices : task / groups * args.repeats) * TOKENS;
 
-    Rotation<STAGES> turns;
+    Rotation<ROUNDS> rotation;
     decltype(From::fetch(args, 0, 0, 0, false)) fetched[TOKENS];
     f32 values[TOKENS][4], factors[TOKENS] = {};
     u32 peaks[TOKENS] = {};
     const auto prepare = [&](u32 group) {
-      turns.load(tables, stages, min(group, (args.k - 1) / GROUP));
+      rotation.load(tables, rounds, min(group, (args.k - 1) / GROUP));
       await_previous_kernel();
     };
     const auto fetch = [&](u32 token, u32 group, bool is_first, bool is_final) {
@@ -94,8 +94,8 @@ struct Prologue {
     const auto widen = [&](u32 group) {
       UNROLL for (int t = 0; t < TOKENS; t++) From::widen(values[t], fetched[t], column_of(group) < args.k);
     };
-    const auto turn = [&](u32 group, bool is_first, bool is_final) {
-      prepare(group), fetch(token, group, is_first, is_final), widen(group), turns.apply(values);
+    const auto rotate = [&](u32 group, bool is_first, bool is_final) {
+      prepare(group), fetch(token, group, is_first, is_final), widen(group), rotation.apply(values);
     };
     const auto peak_of = [&](int t) {
       u32 peak = 0;
@@ -121,7 +121,7 @@ struct Prologue {
 
     if constexpr (BY_TOKEN) {
       ROLLED for (u32 first = 0; first < groups; first += TEAMS) {
-        turn(first + team, first == 0, first < HELD * TEAMS);
+        rotate(first + team, first == 0, first < HELD * TEAMS);
         UNROLL for (int t = 0; t < TOKENS; t++) {
           peaks[t] = max(peaks[t], peak_of(t));
           const auto pair = [&](int i) { return pack2<bf16>(values[t][i], values[t][i + 1]); };
@@ -141,19 +141,19 @@ struct Prologue {
         if (BY_TOKEN && first < HELD * TEAMS) {
           UNROLL for (int t = 0; t < TOKENS; t++) Source<bf16>::widen(values[t], held(first, t), true);
         } else {
-          turn(first + team, !BY_TOKEN && first == start, true);
+          rotate(first + team, !BY_TOKEN && first == start, true);
         }
         write(first + team);
       }
     } else {
-      const u32 group = job % groups;
+      const u32 group = task % groups;
       // A wave's first team has its lowest token. This branch also keeps the assembler from waiting before it divides.
       if (shuffle(token, 0) >= args.m) return;
       prepare(group), fetch(token, group, true, true);
-      ROLLED for (u32 left = STAGES ? args.repeats : 1; left > 0; left--, token += TOKENS) {
+      ROLLED for (u32 left = ROUNDS ? args.repeats : 1; left > 0; left--, token += TOKENS) {
         widen(group);
         if (left > 1) fetch(token + TOKENS, group, true, true);
-        turns.apply(values), write(group);
+        rotation.apply(values), write(group);
       }
     }
   }

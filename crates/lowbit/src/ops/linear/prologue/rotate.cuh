@@ -35,13 +35,13 @@ struct Rotation {
   template <int TOKENS>
   DEV void apply(f32 (&values)[TOKENS][4]) const {
     UNROLL for (int i = 0; i < 4 * TOKENS; i++) values[i / 4][i % 4] *= scales[i % 4];
-    turn(values, 0);
+    rotate(values, 0);
     move(values, 0, words[0]);
-    UNROLL for (int s = 1; s < ROUNDS; s++) move(values, 1, words[s]), turn(values, s);
+    UNROLL for (int s = 1; s < ROUNDS; s++) move(values, 1, words[s]), rotate(values, s);
   }
 
   template <int TOKENS>
-  DEV void turn(f32 (&values)[TOKENS][4], int s) const {
+  DEV void rotate(f32 (&values)[TOKENS][4], int s) const {
     UNROLL for (int slot = 0; slot < 2; slot++) {
       const f32 p = coefficients[s][2 * slot], q = coefficients[s][2 * slot + 1];
       UNROLL for (int t = 0; t < TOKENS; t++) {

@@ -1,14 +1,15 @@
-//! On a GPU the product's main loops do the work. A few routes are a job each; many are first grouped by expert.
+//! On a GPU the linear op's main loops do the work, after a launch that groups many routes by expert.
 
-use lowbit_gpu::{In, Out, Stream, Template, kernel_args};
+use lowbit_gpu::{In, Out, Scratch, Stream, Template, kernel_args};
 
 use super::Operands;
+use super::plan::{Grouping, Plan};
 use crate::error::Fault;
 use crate::kernel::template;
-use crate::ops::linear::gpu::{LinearArgs, Problem, Routing, Tiling, launch};
+use crate::ops::linear::gpu::{Call, Epilogue, LinearArgs, Problem, Routing, Tiling};
 use crate::ops::linear::operand::Operand;
 use crate::ops::linear::prologue::Prologue;
-use crate::ops::linear::prologue::gpu::staged;
+use crate::ops::linear::prologue::gpu::run_prologues;
 use crate::ops::linear::prologue::prepare::Rows;
 use crate::weight::MAX_EXPERTS;
 use crate::weight::gpu::{Packed, TILE_ROWS};
@@ -38,9 +39,6 @@ kernel_args! {
 
 static GROUP: Template = template("Group", "ops/moe/experts/group.cu", GroupArgs::DECL);
 
-/// The size of `Segment` in routes.cuh.
-const SEGMENT_BYTES: usize = 16;
-
 pub(super) fn problem(stream: &Stream, weight: &Packed, experts: &Experts, ids: View, operand: Operand) -> Problem {
     let routing = Some(Routing { experts: experts.count(), top: ids.shape()[1] });
     let dense = Problem::new(stream.gpu(), weight, ids.layout.count(), operand);
@@ -51,64 +49,87 @@ pub(super) fn run(
     stream: &Stream,
     weight: &Packed,
     operands: Operands,
-    stage: Prologue,
+    prologue: Prologue,
     tiling: Option<Tiling>,
 ) -> Result<()> {
     let Operands { experts, x, ids, y, fan_out } = operands;
-    let operand = Operand::choose(
-        stream.gpu().arch(),
-        experts.format(),
-        x.view.dtype(),
-        stage.activations,
-        !weight.can_be_rounded(),
-    );
+    let exact = !weight.can_be_rounded();
+    let operand = Operand::choose(stream.gpu().arch(), experts.format(), x.view.dtype(), prologue.activations, exact);
     let problem = problem(stream, weight, experts, ids, operand);
-    let tiling = tiling.unwrap_or_else(|| problem.choose());
+    let plan = Plan::new(&problem, experts.columns(), tiling);
 
-    // To group them, the scratch holds the segments after their count, the sorted routes, and their rows of x.
-    let routes_at = (1 + problem.segments(tiling.tokens())) * SEGMENT_BYTES;
-    let sorted_at = (routes_at + problem.m * size_of::<u32>()).next_multiple_of(256);
-    let is_grouped = tiling.tokens() > 1;
-    let reserved = if is_grouped { sorted_at + problem.m * problem.operand.row_bytes(experts.columns()) } else { 0 };
-    let (copies, scratch) = staged(stream, (x, None), &[stage], operand, reserved)?;
-    let mut x = copies[0];
-
-    let (id_strides, top) = ([ids.strides()[0] as u64, ids.strides()[1] as u64], ids.shape()[1] as u32);
-    let (ids, fault_word, fault) = (ids.input(stream), stream.fault_word(), Fault::Expert as u32);
-    let (n, gated, experts, fan_out) =
-        (experts.rows() as u32, experts.gated.into(), experts.count() as u32, fan_out as u32);
-    let (mut segments, mut routes) = (Out::NULL, Out::NULL);
-    if let Some(scratch) = scratch.as_ref().filter(|_| is_grouped) {
-        let sorted;
-        [segments, routes, sorted] = [0, routes_at, sorted_at].map(|at| stream.output(scratch, at));
-        let share = problem.m.div_ceil(problem.units);
-        let args = GroupArgs {
-            ids,
-            x: x.start,
-            segments,
-            routes,
-            sorted,
-            fault_word,
-            x_stride: x.stride as u64,
-            row_bytes: x.bytes as u64,
-            id_strides,
-            m: problem.m as u32,
-            top,
-            fan_out,
-            experts,
-            segment_tokens: tiling.tokens() as u32,
-            share: share as u32,
-            fault,
-        };
-        let (kernel, blocks) = (stream.gpu().kernel(&GROUP, &[MAX_EXPERTS.into()])?, problem.m.div_ceil(share));
-        // SAFETY: the kernel reads `ids` and `x` within their shapes, and writes at most `problem.segments` segments
-        // and `m` routes and rows.
-        unsafe { stream.launch(&kernel, blocks as u64, &args) }?;
-        x = Rows { start: sorted.into(), count: problem.m, stride: x.bytes, bytes: x.bytes };
+    let reserved = plan.grouping.as_ref().map_or(0, |grouping| grouping.scratch_bytes);
+    let (inputs, scratch) = run_prologues(stream, x, None, &[prologue], operand, reserved)?;
+    let x = inputs[0];
+    let args = LinearArgs {
+        n: experts.rows() as u32,
+        gated: experts.gated.into(),
+        ids: ids.input(stream),
+        fault_word: stream.fault_word(),
+        id_strides: [ids.strides()[0] as u64, ids.strides()[1] as u64],
+        top: ids.shape()[1] as u32,
+        fan_out: fan_out as u32,
+        experts: experts.count() as u32,
+        fault: Fault::Expert as u32,
+        ..LinearArgs::new(stream, weight, &problem, &x, &y)
+    };
+    let mut call = Call { weight, problem, arithmetic: operand.into(), epilogue: Epilogue::OptionalSwiGlu, x, args };
+    if let Some(grouping) = &plan.grouping {
+        let scratch = scratch.as_ref().expect("bytes were reserved");
+        // SAFETY: the call describes the checked operands, and the scratch begins with the grouping's bytes.
+        unsafe { group(stream, &mut call, grouping, plan.gemm.tiling.tokens(), scratch) }?;
     }
-    let (segments, routes, plain) = (segments.into(), routes.into(), LinearArgs::new(stream, weight, &problem, &x, &y));
-    let args =
-        LinearArgs { n, ids, segments, routes, fault_word, id_strides, top, fan_out, experts, gated, fault, ..plain };
-    // SAFETY: the arguments describe the checked operands, and the tables that `Group` makes for this tiling.
-    unsafe { launch(stream, weight, &problem, tiling, &x, &y, args) }
+    // SAFETY: the arguments describe the checked operands, and the tables that `Group` made for this tiling.
+    unsafe { call.launch(stream, &plan.gemm, &y) }
+}
+
+/// Sorts the routes and their rows of x by expert, and points the call at the results.
+///
+/// # Safety
+/// The call's arguments describe its operands, `grouping` is for its problem and for segments of so many tokens, and
+/// `scratch` has its bytes.
+unsafe fn group(
+    stream: &Stream,
+    call: &mut Call,
+    grouping: &Grouping,
+    segment_tokens: usize,
+    scratch: &Scratch,
+) -> Result<()> {
+    let LinearArgs { ids, x, fault_word, x_stride, x_row_bytes, id_strides, m, top, fan_out, experts, fault, .. } =
+        call.args;
+    let segments = stream.output(scratch, 0);
+    let routes = stream.output(scratch, grouping.routes_offset);
+    let sorted = stream.output(scratch, grouping.rows_offset);
+    let args = GroupArgs {
+        ids,
+        x,
+        segments,
+        routes,
+        sorted,
+        fault_word,
+        x_stride,
+        row_bytes: x_row_bytes,
+        id_strides,
+        m,
+        top,
+        fan_out,
+        experts,
+        segment_tokens: segment_tokens as u32,
+        share: grouping.routes_per_block as u32,
+        fault,
+    };
+    let kernel = stream.gpu().kernel(&GROUP, &[MAX_EXPERTS.into()])?;
+    // SAFETY: the kernel reads `ids` and `x` within their shapes, and writes at most `problem.segments` segments and `m`
+    // routes and rows.
+    unsafe { stream.launch(&kernel, grouping.blocks as u64, &args) }?;
+
+    call.x = Rows { start: sorted.into(), count: call.problem.m, stride: call.x.bytes, bytes: call.x.bytes };
+    call.args = LinearArgs {
+        x: sorted.into(),
+        x_stride: x_row_bytes,
+        segments: segments.into(),
+        routes: routes.into(),
+        ..call.args
+    };
+    Ok(())
 }

@@ -3,7 +3,7 @@
 //
 // It is a counting sort with a thread for each expert. Every block counts all the routes, which is cheaper than a
 // second launch, and then places its own share of them. The order within a share may differ from call to call; the
-// products do not, because a token's sums never depend on its neighbours.
+// results do not, because a token's outputs never depend on its neighbours.
 
 #include "../../linear/gpu/routes.cuh"
 

@@ -9,6 +9,7 @@ pub(crate) mod bench;
 pub(crate) mod cases;
 mod cpu;
 mod gpu;
+mod plan;
 
 use crate::error::require;
 use crate::ops::linear::gpu::Tiling;
@@ -89,16 +90,16 @@ impl<'a> ExpertLinear<'a> {
         require!(is_shared || x.leading() == [tokens, top], Shape, OP, "x is {x}, but ids is {:?}", ids.shape());
         require!(y.shape() == shape, Shape, OP, "y is {:?}, but ids and the experts make {shape:?}", y.shape());
         require!(tokens * top <= MAX_EXTENT, Shape, OP, "ids is {:?}; it may hold {MAX_EXTENT}", ids.shape());
-        let stage = Prologue::new(stream, OP, &x, experts.format(), (self.activations, self.rotation))?;
+        let prologue = Prologue::new(stream, OP, &x, experts.format(), (self.activations, self.rotation))?;
 
         let fan_out = if is_shared { top } else { 1 };
         let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };
         match placed {
             _ if tokens * top == 0 || n == 0 => Ok(()),
             Placed::Cpu(cpu, packed) => {
-                stage.on_cpu(cpu, operands.x, |x, int8| cpu::run(cpu, packed, Operands { x, ..operands }, int8))
+                prologue.on_cpu(cpu, operands.x, |x, int8| cpu::run(cpu, packed, Operands { x, ..operands }, int8))
             }
-            Placed::Gpu(queue, packed) => gpu::run(queue, packed, operands, stage, self.tiling),
+            Placed::Gpu(queue, packed) => gpu::run(queue, packed, operands, prologue, self.tiling),
         }
     }
 }

@@ -26,7 +26,7 @@ struct MatrixAccumulators : FourWaves {
   // Whether a step's quarters stand for the same values in both of the ways that b is loaded.
   static constexpr bool ONE_ORDER = Matrix::quarter_column(1, 0) == 2 && Matrix::quarter_column(0, 2) == 8;
 
-  SumTile sums[BANDS][SLICES][STEP_TILES] = {};
+  AccTile sums[BANDS][SLICES][STEP_TILES] = {};
   const int row = wave_index() / 2 * 16, column = wave_index() % 2 * COLUMNS / 2;
 
   // One step of 16 lines of a, in the order in which b is loaded.
@@ -77,9 +77,9 @@ struct MatrixAccumulators : FourWaves {
   template <class Visit>
   DEV void each(int band, Visit visit) const {
     UNROLL for (int t = 0; t < SLICES * STEP_TILES; t++) {
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        const int own = t * Matrix::COLUMNS + Matrix::sum_column(i);
-        visit(row + sum_row(i), column + own, sums[band][t / STEP_TILES][t % STEP_TILES][i]);
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+        const int own = t * Matrix::COLUMNS + Matrix::acc_column(i);
+        visit(row + acc_row(i), column + own, sums[band][t / STEP_TILES][t % STEP_TILES][i]);
       }
     }
   }

@@ -21,7 +21,7 @@ struct WgmmaAccumulators {
   template <class Of, int LINES, bool ALONG>
   using TileOf = SwizzledTile<Of, LINES, ALONG>;
 
-  SumTile sums[PANELS][16] = {};
+  AccTile sums[PANELS][16] = {};
   const int row = wave_index() / 4 * 128, column = wave_index() % 4 * 16;
 
   DEV WgmmaAccumulators() { pin(); }
@@ -51,8 +51,8 @@ struct WgmmaAccumulators {
   template <class Visit>
   DEV void each(int, Visit visit) const {
     UNROLL for (int t = 0; t < 16 * PANELS; t++) {
-      UNROLL for (int i = 0; i < Matrix::SUMS; i++) {
-        visit(row + t % 16 * 8 + Matrix::sum_column(i), t / 16 * 64 + column + sum_row(i), sums[t / 16][t % 16][i]);
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
+        visit(row + t % 16 * 8 + Matrix::acc_column(i), t / 16 * 64 + column + acc_row(i), sums[t / 16][t % 16][i]);
       }
     }
   }

@@ -2,15 +2,15 @@
 // values of V; each is T, or an encoded type that becomes T on its way to shared memory.
 //
 // A block passes tiles of 16 * WAVES keys through shared memory. The next tile of K loads while this tile of V is
-// used, and the other way round. A wave holds 16 rows, whose scores become the next product's operand without leaving
+// used, and the other way round. A wave holds 16 rows, whose scores become the next matmul's operand without leaving
 // its registers. With many rows, each wave has its own and takes the whole tile. With FEW_ROWS, as in decoding, the
 // waves have the same rows and take 16 keys each. ADJUSTED adds the code for a soft cap and a mask.
 
 #include "../../../../kernel/operands.cuh"
 #include "../../../../kernel/strided.cuh"
-#include "job.cuh"
 #include "mover.cuh"
 #include "rows.cuh"
+#include "work.cuh"
 
 template <class T, class K, class V, int D, int WAVES, bool FEW_ROWS, bool ADJUSTED>
 struct FlashAttention {
@@ -18,9 +18,10 @@ struct FlashAttention {
   static constexpr int ROWS = FEW_ROWS ? 16 : 16 * WAVES, WAVE_KEYS = FEW_ROWS ? 16 : KEYS;
   // The padding of a line spreads eight of them over all banks.
   static constexpr int LINE = 2 * D + 16;
-  // Beside the sums of a larger head, or the wide operands of dot products, the queries do not fit in registers.
+  // Beside the accumulators of a larger head, or the wide operands of dot products, the queries do not fit in
+  // registers.
   static constexpr bool HOLDS_QUERIES = D <= (COLUMNS < 8 ? 64 : 128);
-  // The weights enter the product times this, or gfx90a would drop those under 2^-14, which f16 holds as subnormals.
+  // The weights enter the matmul times this, or gfx90a would drop those under 2^-14, which f16 holds as subnormals.
   static constexpr f32 LIFT = SAME<T, f16> && ISA == 0x90a ? 0x1p15f : 1;
   static constexpr bool AWAITS_ITSELF = true;
 
@@ -48,22 +49,22 @@ struct FlashAttention {
 
   // Starts one batch of copies.
   template <class Stored>
-  static DEV void fetch(Tile<KEYS>& tile, const Job& job, const Strided& from, i32 first) {
+  static DEV void fetch(Tile<KEYS>& tile, const Work& work, const Strided& from, i32 first) {
     constexpr int BATCH = !FEW_ROWS || D > 128 ? 2 : SAME<Stored, T> ? 4 : 8;
-    if (first < job.end) Move::template fetch<Stored, BATCH>(tile, job, from, first);
+    if (first < work.end) Move::template fetch<Stored, BATCH>(tile, work, from, first);
     commit_copies();
   }
 
   // While few rows use one tile, the other alone does not keep the memory busy. This asks the cache for another.
   template <class Stored>
-  static DEV void announce(const Job& job, const Strided& from, i32 first) {
+  static DEV void announce(const Work& work, const Strided& from, i32 first) {
     constexpr int LANES = THREADS / KEYS;
     const i32 key = first + thread_index() / LANES;
-    if (!FEW_ROWS || !SAME<Stored, T> || job.args.table || key >= job.end) return;
-    const u8* row = Row(from, job.sequence, job.kv_head, key).start;
+    if (!FEW_ROWS || !SAME<Stored, T> || work.args.table || key >= work.end) return;
+    const u8* row = Row(from, work.sequence, work.kv_head, key).start;
     UNROLL for (u32 line = 0; 64 * line < D; line += LANES) {
       const u32 channel = 64 * (line + thread_index() % LANES);
-      if (channel < job.args.d) prefetch(row + 2 * channel);
+      if (channel < work.args.d) prefetch(row + 2 * channel);
     }
   }
 
@@ -72,40 +73,40 @@ struct FlashAttention {
       Matrix::A a;
       pack_a<T>(a, [&](int t, int i) { return LIFT * weights[step * STEP_TILES + t][i]; });
       UNROLL for (int slice = 0; slice < D / 16; slice++) {
-        multiply_transposed<T>(rows.sums + slice * STEP_TILES, a, values + 16 * step * LINE + 32 * slice, LINE);
+        multiply_transposed<T>(rows.acc + slice * STEP_TILES, a, values + 16 * step * LINE + 32 * slice, LINE);
       }
     }
   }
 
   // Writes rows that all the waves have.
-  static DEV void join(const Job& job, const Rows& rows, int wave, Slab<D> (&slabs)[WAVES]) {
+  static DEV void join(const Work& work, const Rows& rows, int wave, Slab<D> (&slabs)[WAVES]) {
     constexpr u32 CHUNKS = D / CHUNK;
-    rows.stage(slabs[wave], 0);
+    rows.write_slab(slabs[wave], 0);
     sync_block();
-    ROLLED for (u32 index = thread_index(); index < ROWS * CHUNKS && job.has(index / CHUNKS); index += THREADS) {
+    ROLLED for (u32 index = thread_index(); index < ROWS * CHUNKS && work.has(index / CHUNKS); index += THREADS) {
       const u32 row = index / CHUNKS, column = index % CHUNKS * CHUNK;
       const Partial partial = Partial::of_all<WAVES>([&](int of) { return slabs[of].partial(row, column); });
-      job.finish(row, column, partial, job.args.splits == 1);
+      work.finish(row, column, partial, work.args.splits == 1);
     }
   }
 
   static DEV void run(const AttentionArgs& args, Shared& shared) {
-    Job job{args};
-    // Hopper's large blocks start while the previous kernel still runs, and the memory is then mostly idle.
+    Work work{args};
+    // With PDL the large blocks start while the previous kernel still runs, and the memory is then mostly idle.
     if (FEW_ROWS && WAVES == 8 && !args.starts.tensor) {
-      job.guess(ROWS, args.splits, KEYS);
-      announce<K>(job, args.k, job.begin), announce<V>(job, args.v, job.begin);
+      work.guess(ROWS, args.splits, KEYS);
+      announce<K>(work, args.k, work.begin), announce<V>(work, args.v, work.begin);
     }
-    if (!job.take(ROWS, args.splits, KEYS)) return;
-    fetch<K>(shared.tiles.k, job, args.k, job.begin);
-    Move::fetch_queries(shared.q, job);
+    if (!work.take(ROWS, args.splits, KEYS)) return;
+    fetch<K>(shared.tiles.k, work, args.k, work.begin);
+    Move::fetch_queries(shared.q, work);
     commit_copies();
-    fetch<V>(shared.tiles.v, job, args.v, job.begin);
-    job.report_bad_pages(THREADS);
+    fetch<V>(shared.tiles.v, work, args.v, work.begin);
+    work.report_bad_pages(THREADS);
 
     const int wave = wave_index(), wave_row = FEW_ROWS ? 0 : 16 * wave, wave_key = FEW_ROWS ? 16 * wave : 0;
-    const Span common = job.common_span(ROWS);
-    Rows rows(job, wave_row);
+    const Span common = work.common_span(ROWS);
+    Rows rows(work, wave_row);
     Matrix::A q[D / 16];
     await_copies<1>();
     sync_block();
@@ -113,7 +114,7 @@ struct FlashAttention {
       UNROLL for (int step = 0; step < D / 16; step++) load_a(q[step], shared.q.at(wave_row), LINE, step);
     }
 
-    for (i32 first = job.begin; first < job.end; first += KEYS) {
+    for (i32 first = work.begin; first < work.end; first += KEYS) {
       Scores scores = {};
       await_copies<1>();
       sync_block();
@@ -128,8 +129,8 @@ struct FlashAttention {
         }
       }
       sync_block();
-      fetch<K>(shared.tiles.k, job, args.k, first + KEYS);
-      announce<K>(job, args.k, first + 2 * KEYS);
+      fetch<K>(shared.tiles.k, work, args.k, first + KEYS);
+      announce<K>(work, args.k, first + 2 * KEYS);
 
       u32 hidden = 0;  // a bit for each score
       if (ADJUSTED || !common.covers(first, first + KEYS)) {
@@ -138,7 +139,7 @@ struct FlashAttention {
           if (!rows.spans[p].holds(key)) {
             score = -INFINITE;
           } else if constexpr (ADJUSTED) {
-            score = job.adjusted(score, job.row_of(args.mask, wave_row + Matrix::a_place(p).line), key);
+            score = work.adjusted(score, work.row_of(args.mask, wave_row + Matrix::a_place(p).line), key);
           } else {
             score *= args.scale;
           }
@@ -147,11 +148,11 @@ struct FlashAttention {
       } else {
         Rows::for_each(scores, [&](f32& score, int, int, int) { score *= args.scale; });
       }
-      rows.soften(scores);
+      rows.softmax(scores);
       rows.rescale();
 
       await_copies<1>();
-      const bool partly_hidden = (ADJUSTED && args.mask.data) || !common.covers(first, min(first + KEYS, job.end));
+      const bool partly_hidden = (ADJUSTED && args.mask.data) || !common.covers(first, min(first + KEYS, work.end));
       if (partly_hidden) Move::clear_spoiled(shared.tiles.v, shared.spoiled);
       sync_block();
       if (partly_hidden) {
@@ -161,13 +162,13 @@ struct FlashAttention {
       }
       add_values(rows, scores, shared.tiles.v.at(wave_key));
       sync_block();
-      fetch<V>(shared.tiles.v, job, args.v, first + KEYS);
+      fetch<V>(shared.tiles.v, work, args.v, first + KEYS);
     }
-    UNROLL for (SumTile& tile : rows.sums) { UNROLL for (f32& sum : tile) sum *= 1 / LIFT; }
+    UNROLL for (AccTile& tile : rows.acc) { UNROLL for (f32& sum : tile) sum *= 1 / LIFT; }
     if constexpr (FEW_ROWS) {
-      join(job, rows, wave, shared.slabs);
+      join(work, rows, wave, shared.slabs);
     } else {
-      rows.finish(job, wave_row, shared.slabs[wave]);
+      rows.finish(work, wave_row, shared.slabs[wave]);
     }
   }
 };

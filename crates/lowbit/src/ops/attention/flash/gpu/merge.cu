@@ -1,5 +1,5 @@
 #include "../../../../kernel/strided.cuh"
-#include "job.cuh"
+#include "work.cuh"
 
 // Joins the splits of one row. Each of a run of LANES has some of the splits of one chunk.
 struct Merge {
@@ -10,12 +10,12 @@ struct Merge {
   static DEV void run(const AttentionArgs& args, Shared&) {
     start_next_kernel();
     const u32 lane = thread_index() % LANES, column = thread_index() / LANES * CHUNK;
-    Job job{args};
-    const bool has_job = job.find(1, 1, 1, block_index(), false), is_inside = column < args.d;
-    const Partial* splits = has_job ? &job.slot(0, is_inside ? column : 0, 0) : nullptr;
-    const Row out = has_job ? job.row_of(args.out, 0) : Row(args.out);
+    Work work{args};
+    const bool has_work = work.find(1, 1, 1, block_index(), false), is_inside = column < args.d;
+    const Partial* splits = has_work ? &work.partial_of(0, is_inside ? column : 0, 0) : nullptr;
+    const Row out = has_work ? work.row_of(args.out, 0) : Row(args.out);
     await_previous_kernel();
-    if (!has_job || wave_index() * WAVE / LANES * CHUNK >= args.d) return;
+    if (!has_work || wave_index() * WAVE / LANES * CHUNK >= args.d) return;
 
     Partial own;
     ROLLED for (u32 first = lane; first < args.splits; first += AHEAD * LANES) {
@@ -27,8 +27,8 @@ struct Merge {
       own = Partial::of_all<AHEAD + 1>([&](int i) { return loaded[i]; });
     }
     const f32 peak = wave_max<LANES>(own.peak), weight = exp2(own.peak - peak);
-    UNROLL for (int e = 0; e < CHUNK; e++) own.sums[e] = wave_sum<LANES>(own.sums[e] * weight);
+    UNROLL for (int e = 0; e < CHUNK; e++) own.acc[e] = wave_sum<LANES>(own.acc[e] * weight);
     const f32 total = wave_sum<LANES>(own.total * weight);
-    if (lane == 0 && is_inside) out.store(column, args.d, own.scaled(job.close(0, peak, total, column == 0)));
+    if (lane == 0 && is_inside) out.store(column, args.d, own.scaled(work.close(0, peak, total, column == 0)));
   }
 };

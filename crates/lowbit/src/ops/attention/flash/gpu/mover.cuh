@@ -5,30 +5,30 @@
 
 #include "../../../../kernel/operands.cuh"
 #include "../../../../kernel/strided.cuh"
-#include "job.cuh"
+#include "work.cuh"
 
 template <class T, int D, int THREADS>
 struct Mover {
-  static constexpr int LINE_CHUNKS = D / CHUNK, LINES_A_PASS = THREADS / LINE_CHUNKS;
+  static constexpr int LINE_CHUNKS = D / CHUNK, LINES_PER_PASS = THREADS / LINE_CHUNKS;
   using Words = Vec<u32, CHUNK / 2>;
 
   static DEV u32 channel() { return thread_index() % LINE_CHUNKS * CHUNK; }
-  static DEV u32 line(int pass) { return thread_index() % THREADS / LINE_CHUNKS + pass * LINES_A_PASS; }
+  static DEV u32 line(int pass) { return thread_index() % THREADS / LINE_CHUNKS + pass * LINES_PER_PASS; }
   template <class Tile>
   static DEV Words* place(Tile& tile, int pass) {
-    return (Words*)(tile.at(line(0), channel()) + pass * LINES_A_PASS * Tile::PITCH);
+    return (Words*)(tile.at(line(0), channel()) + pass * LINES_PER_PASS * Tile::PITCH);
   }
 
   // Starts copies of queries that are aligned and of the type T, and converts others at once.
   template <class Tile>
-  static DEV void fetch_queries(Tile& tile, const Job& job) {
-    const bool inside = channel() < job.args.d;
+  static DEV void fetch_queries(Tile& tile, const Work& work) {
+    const bool inside = channel() < work.args.d;
     ROLLED for (int pass = 0; line(pass) < Tile::LINES; pass++) {
-      const Row q = job.row_of(job.args.q, line(pass));
+      const Row q = work.row_of(work.args.q, line(pass));
       if (q.aligned && q.type == q.of<T>().type) {
         copy_async(place(tile, pass), q.start + (inside ? 2 * channel() : 0), inside);
       } else {
-        *place(tile, pass) = pack_chunk<T>(q.load(channel(), job.args.d));
+        *place(tile, pass) = pack_chunk<T>(q.load(channel(), work.args.d));
       }
     }
   }
@@ -36,13 +36,13 @@ struct Mover {
   // Starts copies from a cache of the type T, or decodes one of another, with the loads of BATCH lines in flight.
   // Keys that do not exist, and channels past the head's, become zeros.
   template <class Stored, int BATCH, class Tile>
-  static DEV void fetch(Tile& tile, const Job& job, const Strided& from, i32 first) {
-    constexpr int PASSES = Tile::LINES / LINES_A_PASS;
-    const bool inside = channel() < job.args.d;
+  static DEV void fetch(Tile& tile, const Work& work, const Strided& from, i32 first) {
+    constexpr int PASSES = Tile::LINES / LINES_PER_PASS;
+    const bool inside = channel() < work.args.d;
     // A whole tile with no pages needs no checks.
-    if (SAME<Stored, T> && !job.args.table && inside && first + Tile::LINES <= job.end) {
-      const u8* source = Row(from, job.sequence, job.kv_head, first + line(0)).start + 2 * channel();
-      UNROLL for (int pass = 0; pass < PASSES; pass++, source += LINES_A_PASS * from.strides[2]) {
+    if (SAME<Stored, T> && !work.args.table && inside && first + Tile::LINES <= work.end) {
+      const u8* source = Row(from, work.sequence, work.kv_head, first + line(0)).start + 2 * channel();
+      UNROLL for (int pass = 0; pass < PASSES; pass++, source += LINES_PER_PASS * from.strides[2]) {
         copy_async(place(tile, pass), source);
       }
       return;
@@ -52,9 +52,9 @@ struct Mover {
     ROLLED for (int pass = 0; pass < PASSES; pass += COUNT) {
       const auto key = [&](int i) -> i32 { return first + line(pass + i); };
       u32 pages[COUNT];
-      UNROLL for (int i = 0; i < COUNT; i++) pages[i] = job.page_of(key(i));
-      const auto row = [&](int i) { return job.cache_row(from, pages[i], key(i)).template of<Stored>(); };
-      const auto valid = [&](int i) { return inside && job.exists(pages[i], key(i)); };
+      UNROLL for (int i = 0; i < COUNT; i++) pages[i] = work.page_of(key(i));
+      const auto row = [&](int i) { return work.cache_row(from, pages[i], key(i)).template of<Stored>(); };
+      const auto valid = [&](int i) { return inside && work.exists(pages[i], key(i)); };
       if constexpr (SAME<Stored, T>) {
         UNROLL for (int i = 0; i < COUNT; i++) copy_async(place(tile, pass + i), row(i).start + 2 * column, valid(i));
       } else {
@@ -71,7 +71,7 @@ struct Mover {
   // tile is partly hidden, such values are cleared and their keys marked, by the threads that moved them.
   template <class Tile>
   static DEV void clear_spoiled(Tile& tile, bool (&spoiled)[Tile::LINES]) {
-    constexpr int PASSES = Tile::LINES / LINES_A_PASS;
+    constexpr int PASSES = Tile::LINES / LINES_PER_PASS;
     static_assert(PASSES <= 32);
     u32 passes = 0;
     _Pragma("unroll 4") for (int pass = 0; pass < PASSES; pass++) passes |= is_spoiled<T>(Words(*place(tile, pass)))

@@ -3,7 +3,7 @@
 
 #include "../../../../kernel/strided.cuh"
 #include "../../kv_cache.cuh"
-#include "job.cuh"
+#include "work.cuh"
 
 template <int ROWS>
 struct ScalarAttention {
@@ -25,24 +25,24 @@ struct ScalarAttention {
 
   static DEV void run(const AttentionArgs& args, Shared& shared) {
     const u32 lanes = args.team_lanes, team = thread_index() / lanes, column = thread_index() % lanes * CHUNK;
-    Job job{args};
-    if (!job.take(ROWS, args.splits, THREADS / lanes)) return;
-    job.report_bad_pages(THREADS);
+    Work work{args};
+    if (!work.take(ROWS, args.splits, THREADS / lanes)) return;
+    work.report_bad_pages(THREADS);
 
     Chunk q[ROWS];
     Span spans[ROWS];
     Partial partials[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) {
-      q[row] = job.row_of(args.q, row).load(column, args.d);
-      spans[row] = job.span(row);
+      q[row] = work.row_of(args.q, row).load(column, args.d);
+      spans[row] = work.span(row);
     }
-    for (i32 first = job.begin; first < job.end; first += THREADS / lanes) {
+    for (i32 first = work.begin; first < work.end; first += THREADS / lanes) {
       // A team past the last key, or a lane past the last channel, takes part in its wave's shuffles with zeros.
       const i32 key = first + team;
-      const u32 page = job.page_of(key);
+      const u32 page = work.page_of(key);
       Chunk k = {}, v = {};
-      if (job.exists(page, key) && column < args.d) {
-        const CacheRow k_row = job.cache_row(args.k, page, key), v_row = job.cache_row(args.v, page, key);
+      if (work.exists(page, key) && column < args.d) {
+        const CacheRow k_row = work.cache_row(args.k, page, key), v_row = work.cache_row(args.v, page, key);
         const Fetched from_k = k_row.fetch(column), from_v = v_row.fetch(column);
         k = k_row.widen(from_k), v = v_row.widen(from_v);
       }
@@ -50,13 +50,13 @@ struct ScalarAttention {
         f32 score = 0;
         UNROLL for (int e = 0; e < CHUNK; e++) score = fma(q[row][e], k[e], score);
         for (u32 mask = lanes / 2; mask > 0; mask /= 2) score += shuffle_xor(score, mask);
-        score = spans[row].holds(key) ? job.adjusted(score, job.row_of(args.mask, row), key) : -INFINITE;
+        score = spans[row].holds(key) ? work.adjusted(score, work.row_of(args.mask, row), key) : -INFINITE;
         if (score != -INFINITE) partials[row].absorb({v, score, 1});
       }
     }
     UNROLL for (int row = 0; row < ROWS; row++) {
       join(partials[row], lanes, shared);
-      if (team == 0) job.finish(row, column, partials[row], args.splits == 1);
+      if (team == 0) work.finish(row, column, partials[row], args.splits == 1);
     }
   }
 };

@@ -15,17 +15,17 @@
 template <class T, int D>
 struct ChunkedPass {
   static constexpr int WAVES = D / 16, THREADS = WAVES * WAVE, MIN_BLOCKS = 1, TOKENS = 64;
-  static constexpr int COLUMNS = Matrix::COLUMNS, PARTS = Matrix::A_PARTS, SUMS = Matrix::SUMS;
+  static constexpr int COLUMNS = Matrix::COLUMNS, PARTS = Matrix::A_PARTS, ACCS = Matrix::ACCS;
   // The padding of a line spreads eight of them over all banks.
   static constexpr int LINE = 2 * D + 16, WEIGHT_LINE = 2 * TOKENS + 16;
   // A thread always moves the same channels of every few tokens.
   static constexpr int LINE_CHUNKS = D / CHUNK, LINES_A_PASS = THREADS / LINE_CHUNKS, PASSES = TOKENS / LINES_A_PASS;
 
   using Words = Vec<u32, CHUNK / 2>;
-  using State = SumTile[D / COLUMNS];
+  using State = AccTile[D / COLUMNS];
   // Each of its rows holds the same 16 columns of the sum of the keys.
-  using KeySum = SumTile[STEP_TILES];
-  using Results = SumTile[TOKENS / COLUMNS];
+  using KeySum = AccTile[STEP_TILES];
+  using Results = AccTile[TOKENS / COLUMNS];
 
   struct Inputs {
     Words q[PASSES], k[PASSES], v[PASSES];
@@ -114,7 +114,7 @@ struct ChunkedPass {
     ROLLED for (int square = wave; square < SIDE * (SIDE + 1) / 2; square += WAVES) {
       int keys = square, queries = 0;
       while (keys > queries) keys -= ++queries;
-      SumTile sums[STEP_TILES] = {};
+      AccTile sums[STEP_TILES] = {};
       UNROLL for (int step = 0; step < D / 16; step += 2) {
         Matrix::A a[2];
         UNROLL for (int s = 0; s < 2; s++) load_a(a[s], shared.features.q[16 * queries], LINE, step + s);
@@ -133,9 +133,9 @@ struct ChunkedPass {
   // The results from the tokens before the chunk. The state outgrows f16, so there each row is scaled by its peak.
   static DEV void recall(Results& results, const State& state, const Shared& shared) {
     f32 peaks[PARTS] = {}, scales[PARTS];
-    UNROLL for (const SumTile& tile : state) {
-      UNROLL for (int i = 0; i < SUMS; i++) peaks[Matrix::sum_part(i)] =
-          larger(peaks[Matrix::sum_part(i)], abs(tile[i]));
+    UNROLL for (const AccTile& tile : state) {
+      UNROLL for (int i = 0; i < ACCS; i++) peaks[Matrix::acc_part(i)] =
+          larger(peaks[Matrix::acc_part(i)], abs(tile[i]));
     }
     UNROLL for (int p = 0; p < PARTS; p++) {
       scales[p] = SAME<T, f16> ? normalizer(across_row(peaks, p, [](f32 a, f32 b) { return larger(a, b); })) : 1;
@@ -145,17 +145,17 @@ struct ChunkedPass {
       Matrix::A a[2];
       UNROLL for (int s = 0; s < 2; s++) {
         pack_a<T>(a[s],
-                  [&](int t, int i) { return state[(step + s) * STEP_TILES + t][i] * scales[Matrix::sum_part(i)]; });
+                  [&](int t, int i) { return state[(step + s) * STEP_TILES + t][i] * scales[Matrix::acc_part(i)]; });
       }
       UNROLL for (int t = 0; t < TOKENS / COLUMNS; t++) {
         Matrix::B b[2];
-        load_b_for_sums(b, &queries[t * COLUMNS][32 * step], LINE);
+        load_b_for_acc(b, &queries[t * COLUMNS][32 * step], LINE);
         UNROLL for (int s = 0; s < 2; s++) Matrix::multiply<T>(results[t], a[s], b[s]);
       }
     }
     UNROLL for (int p = 0; p < PARTS; p++) scales[p] = 1 / scales[p];
-    UNROLL for (SumTile& tile : results) {
-      UNROLL for (int i = 0; i < SUMS; i++) tile[i] *= scales[Matrix::sum_part(i)];
+    UNROLL for (AccTile& tile : results) {
+      UNROLL for (int i = 0; i < ACCS; i++) tile[i] *= scales[Matrix::acc_part(i)];
     }
   }
 
@@ -179,7 +179,7 @@ struct ChunkedPass {
       UNROLL for (int s = 0; s < 2; s++) load_a_transposed(values[s], &shared.v[16 * (step + s)][32 * wave], LINE);
       UNROLL for (int t = step * STEP_TILES; t < TOKENS / COLUMNS; t++) {
         Matrix::B b[2];
-        load_b_for_sums(b, &shared.weights[t * COLUMNS][32 * step], WEIGHT_LINE);
+        load_b_for_acc(b, &shared.weights[t * COLUMNS][32 * step], WEIGHT_LINE);
         UNROLL for (int s = 0; s < 2; s++) {
           if (step + s <= t / STEP_TILES) Matrix::multiply<T>(results[t], values[s], b[s]);
         }
@@ -203,11 +203,11 @@ struct ChunkedPass {
 
   // Visits each of a lane's sums, with its row and its column.
   template <int TILES, class Visit>
-  static DEV void for_sums(SumTile (&sums)[TILES], u32 first_row, u32 first_column, Visit visit) {
+  static DEV void for_sums(AccTile (&sums)[TILES], u32 first_row, u32 first_column, Visit visit) {
     first_row = anew(first_row), first_column = anew(first_column);
     UNROLL for (int t = 0; t < TILES; t++) {
-      UNROLL for (int i = 0; i < SUMS; i++) {
-        visit(sums[t][i], first_row + sum_row(i), first_column + t * COLUMNS + Matrix::sum_column(i));
+      UNROLL for (int i = 0; i < ACCS; i++) {
+        visit(sums[t][i], first_row + acc_row(i), first_column + t * COLUMNS + Matrix::acc_column(i));
       }
     }
   }

@@ -1,7 +1,7 @@
 // What the attention kernels share: which keys a query sees, a block's share of the work, and partial results.
 //
-// A row is one query of one head; the rows that share a head of keys are counted together, heads fastest. Scores are
-// in base 2. A launch with too few rows to fill the chip splits the keys, and `Merge` joins the splits in a fixed
+// A row is one query of one head. The rows that share a KV head under GQA are counted together, heads fastest. Scores
+// are in base 2. A launch with too few rows to fill the GPU splits the keys, and `Merge` joins the splits in a fixed
 // order.
 
 #pragma once
@@ -18,15 +18,15 @@ struct Span {
   DEV bool covers(i32 first, i32 last) const { return first >= begin && last <= end; }
 };
 
-// One chunk of a row's result over some of the keys. The total and the sums are relative to the peak score.
+// One chunk of a row's result over some of the keys. The total and the accumulators are relative to the peak score.
 struct Partial {
-  Chunk sums = {};
+  Chunk acc = {};
   f32 peak = LOWEST, total = 0;
   u32 padding[2] = {};  // so that a copy moves no undefined bytes
 
   DEV void absorb(const Partial& other) {
     const f32 joint = max(peak, other.peak), own = exp2(peak - joint), others = exp2(other.peak - joint);
-    UNROLL for (int e = 0; e < CHUNK; e++) sums[e] = fma(other.sums[e], others, sums[e] * own);
+    UNROLL for (int e = 0; e < CHUNK; e++) acc[e] = fma(other.acc[e], others, acc[e] * own);
     total = fma(other.total, others, total * own);
     peak = joint;
   }
@@ -38,21 +38,21 @@ struct Partial {
     UNROLL for (int i = 0; i < N; i++) {
       const Partial part = nth(i);
       const f32 weight = exp2(part.peak - all.peak);
-      UNROLL for (int e = 0; e < CHUNK; e++) all.sums[e] = fma(part.sums[e], weight, all.sums[e]);
+      UNROLL for (int e = 0; e < CHUNK; e++) all.acc[e] = fma(part.acc[e], weight, all.acc[e]);
       all.total = fma(part.total, weight, all.total);
     }
     return all;
   }
   DEV Chunk scaled(f32 factor) const {
     Chunk values;
-    UNROLL for (int e = 0; e < CHUNK; e++) values[e] = sums[e] * factor;
+    UNROLL for (int e = 0; e < CHUNK; e++) values[e] = acc[e] * factor;
     return values;
   }
 };
 static_assert(sizeof(Partial) == 48);
 
 // A block's rows and keys.
-struct Task {
+struct WorkTile {
   u32 sequence, kv_head, split, first_row;
   // The sequence's queries, where they start in a ragged batch, and its keys.
   u32 queries, start;
@@ -60,23 +60,23 @@ struct Task {
   i32 begin, end;
 };
 
-struct Job : Task {
+struct Work : WorkTile {
   const AttentionArgs& args;
 
-  DEV Job(const AttentionArgs& args, const Task& task = {}) : Task(task), args(args) {}
+  DEV Work(const AttentionArgs& args, const WorkTile& own = {}) : WorkTile(own), args(args) {}
 
-  // Whether the job with this number has rows, and its sequence's figures are in range. The keys are divided in
+  // Whether the work tile with this number has rows, and its sequence's figures are in range. The keys are divided in
   // multiples of `grain`, from their length on the device. This awaits the previous kernel as late as it can, and only
-  // then lets the next begin, so that `Merge` can `find` its job without waiting.
-  DEV bool take(u32 rows_a_block, u32 splits, i32 grain, u32 number = block_index()) {
-    const bool found = find(rows_a_block, splits, grain, number, args.starts.tensor || args.key_len.tensor);
+  // then lets the next begin, so that `Merge` can `find` its work tile without waiting.
+  DEV bool take(u32 block_rows, u32 splits, i32 grain, u32 number = block_index()) {
+    const bool found = find(block_rows, splits, grain, number, args.starts.tensor || args.key_len.tensor);
     await_previous_kernel();
     start_next_kernel();
     return found;
   }
 
-  DEV bool find(u32 rows_a_block, u32 splits, i32 grain, u32 number, bool awaits) {
-    locate(rows_a_block, splits, number);
+  DEV bool find(u32 block_rows, u32 splits, i32 grain, u32 number, bool awaits) {
+    locate(block_rows, splits, number);
     if (awaits) await_previous_kernel();
     u64 first = 0, last = args.queries, len;
     if (args.starts.tensor) {
@@ -88,28 +88,28 @@ struct Job : Task {
     start = first, queries = last - first;
     if (!read_position(args.key_len, sequence, args.adds_queries ? queries : 0, len) || !has(0)) return false;
     key_len = len;
-    divide(rows_a_block, splits, grain);
+    divide(block_rows, splits, grain);
     return true;
   }
 
-  // What the block's job will be if the previous kernel does not change the length. It is good only for hints.
-  DEV void guess(u32 rows_a_block, u32 splits, i32 grain) {
-    locate(rows_a_block, splits, block_index());
+  // What the block's work tile will be if the previous kernel does not change the length. It is good only for hints.
+  DEV void guess(u32 block_rows, u32 splits, i32 grain) {
+    locate(block_rows, splits, block_index());
     queries = args.queries;
     key_len = min(peek_position(args.key_len, sequence, args.adds_queries ? queries : 0), args.key_len.limit - 1);
-    divide(rows_a_block, splits, grain);
+    divide(block_rows, splits, grain);
   }
 
-  DEV void locate(u32 rows_a_block, u32 splits, u32 number) {
-    const u32 tiles = ceil_div(args.queries * args.group, rows_a_block);
+  DEV void locate(u32 block_rows, u32 splits, u32 number) {
+    const u32 tiles = ceil_div(args.queries * args.group, block_rows);
     const u32 head = number / splits, tile = head / args.kv_heads;
     split = number % splits, kv_head = head % args.kv_heads, sequence = tile / tiles;
     // Later rows see more keys, so they start first.
-    first_row = (tiles - 1 - tile % tiles) * rows_a_block;
+    first_row = (tiles - 1 - tile % tiles) * block_rows;
   }
 
-  DEV void divide(u32 rows_a_block, u32 splits, i32 grain) {
-    const Span all = {span(0).begin, span(rows_a_block - 1).end};
+  DEV void divide(u32 block_rows, u32 splits, i32 grain) {
+    const Span all = {span(0).begin, span(block_rows - 1).end};
     const i32 share = ceil_div<i32>(max(0, all.end - all.begin), splits * grain) * grain;
     begin = all.begin + split * share, end = min(begin + share, all.end);
   }
@@ -132,7 +132,8 @@ struct Job : Task {
   // The keys that are in the span of each of the first rows.
   DEV Span common_span(u32 rows) const { return {span(rows - 1).begin, span(0).end}; }
 
-  // The score for the product of a query and a key in its span, after the soft cap and the mask: -INFINITE if hidden.
+  // The score for the dot product of a query and a key in its span, after the soft cap and the mask: -INFINITE if
+  // hidden.
   DEV f32 adjusted(f32 product, const Row& mask, i32 key) const {
     const f32 score = args.cap != 0 ? args.cap * tanh(product * args.scale_over_cap) : product * args.scale;
     if (!args.mask.data) return score;
@@ -162,12 +163,12 @@ struct Job : Task {
   }
 
   // Where a split's partial result lies in the scratch memory.
-  DEV Partial& slot(u32 row, u32 column, u32 split) const {
+  DEV Partial& partial_of(u32 row, u32 column, u32 split) const {
     const u64 index = ((u64)sequence * args.kv_heads + kv_head) * args.queries * args.group + first_row + row;
     return ((Partial*)args.partials)[(index * args.d + column) / CHUNK * args.splits + split];
   }
 
-  // Ends a row's softmax over all its keys, and gives the factor for its sums.
+  // Ends a row's softmax over all its keys, and gives the factor for its accumulators.
   DEV f32 close(u32 row, f32 peak, f32 total, bool writes_log_sum_exp) const {
     f32 shrink = 1;
     if (args.sinks.data) {
@@ -185,7 +186,7 @@ struct Job : Task {
     if (whole) {
       row_of(args.out, row).store(column, args.d, partial.scaled(close(row, partial.peak, partial.total, column == 0)));
     } else {
-      slot(row, column, split) = partial;
+      partial_of(row, column, split) = partial;
     }
   }
 };

@@ -1,0 +1,202 @@
+//! What a call launches, as a pure function of its shapes and the architecture. heuristics/ has the reasons.
+
+use arrayvec::ArrayVec;
+use lowbit_gpu::Param;
+
+use super::tiling::{GemvTiling, PortableTiling, WgmmaTiling};
+use super::{Problem, Tiling, heuristics};
+use crate::ops::linear::Each;
+use crate::weight::gpu::TILE_ROWS;
+
+/// The plan for up to three matmuls of one input, which multiply in the same arithmetic.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub launches: Launches,
+    /// Whether the main loops should round the activations to MXFP4 themselves, if that is all the prologue would do.
+    pub encodes_in_loop: bool,
+    /// The scratch memory for the partial results of split-K.
+    pub partial_bytes: usize,
+}
+
+#[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "an eager call is short enough for an allocation to show")]
+pub(crate) enum Launches {
+    /// One for each part.
+    Separate(Each<Launch>),
+    /// One, in which each part has a run of so many work tiles.
+    Merged(Launch, Each<usize>),
+    /// One, in which a block takes a work tile of a gate and then the same of an up projection.
+    Paired(Launch),
+}
+
+/// One run of a main loop.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Launch {
+    pub tiling: Tiling,
+    pub blocks: usize,
+    /// The kernel's last template arguments: those of its tiling and its shared memory.
+    pub params: ArrayVec<Param, 8>,
+}
+
+impl Plan {
+    /// A tiling that is `forced` serves all the parts, if one launch can. Otherwise a part takes the one that is
+    /// `preferred` for its index, or else the heuristics'.
+    pub fn new(parts: &[Problem], forced: Option<Tiling>, preferred: impl Fn(usize) -> Option<Tiling>) -> Self {
+        let launches = Launches::shared(parts, forced).unwrap_or_else(|| {
+            let separate = parts.iter().enumerate().map(|(index, part)| {
+                let tiling = match preferred(index).unwrap_or_else(|| part.choose()) {
+                    // Split-K's second launch does not read a gate from the output.
+                    Tiling::SplitK { .. } if part.times_gate => Tiling::GemmPortable(PortableTiling::SLICE),
+                    tiling => tiling,
+                };
+                Launch::new(part, tiling)
+            });
+            Launches::Separate(separate.collect())
+        });
+
+        let all_row_tiles = parts.iter().map(|part| part.row_tiles).sum();
+        let mut encodes_in_loop = true;
+        let mut partial_bytes = 0;
+        for (index, part) in parts.iter().enumerate() {
+            let tiling = launches.of_part(index).tiling;
+            // The one prologue that it saves would have served them all.
+            encodes_in_loop &= Problem { row_tiles: all_row_tiles, ..*part }.encodes_in_loop(tiling);
+            if let Tiling::SplitK { slices } = tiling {
+                partial_bytes = partial_bytes.max(slices * part.m * part.row_tiles * TILE_ROWS * size_of::<f32>());
+            }
+        }
+        Self { launches, encodes_in_loop, partial_bytes }
+    }
+}
+
+impl Launches {
+    /// One launch for all the parts, where that pays.
+    fn shared(parts: &[Problem], forced: Option<Tiling>) -> Option<Self> {
+        if parts.len() == 1 {
+            return None;
+        }
+        let tiling = forced.unwrap_or_else(|| heuristics::choose_for_all(parts));
+        let (work_tiles, cluster) = match tiling {
+            Tiling::GemmPortable(tiling) => (parts.iter().map(|part| part.portable_blocks(tiling)).collect(), 1),
+            Tiling::GemvTma(tiling) => (heuristics::work_tiles_of_each(parts, tiling), tiling.cluster),
+            // These fill the GPU with each part alone.
+            Tiling::SplitK { .. } | Tiling::GemmWgmma(_) => return None,
+        };
+        let whole = Problem::joined(parts);
+        let launch = Launch::new(&whole, tiling);
+        if whole.times_gate {
+            return Some(Self::Paired(launch));
+        }
+        let blocks = work_tiles.iter().sum::<usize>() * cluster;
+        Some(Self::Merged(Launch { blocks, ..launch }, work_tiles))
+    }
+
+    fn of_part(&self, index: usize) -> &Launch {
+        match self {
+            Self::Separate(launches) => &launches[index],
+            Self::Merged(launch, _) | Self::Paired(launch) => launch,
+        }
+    }
+}
+
+impl Launch {
+    pub fn new(problem: &Problem, tiling: Tiling) -> Self {
+        let mut params = ArrayVec::new();
+        let blocks = match tiling {
+            Tiling::GemmPortable(portable @ PortableTiling { tokens, tiles, row_waves, k_split }) => {
+                params.extend([tokens, tiles, row_waves, k_split].map(Param::from));
+                problem.portable_blocks(portable)
+            }
+            Tiling::SplitK { slices } => {
+                let slice = Self::new(problem, Tiling::GemmPortable(PortableTiling::SLICE));
+                params = slice.params;
+                slices * slice.blocks
+            }
+            Tiling::GemvTma(gemv @ GemvTiling { tokens, tiles, row_waves, k_split, cluster, stages }) => {
+                params.extend([tokens, tiles, row_waves, k_split, cluster].map(Param::from));
+                params.extend([stages.weights, stages.activations, problem.codebook_copies()].map(Param::from));
+                problem.gemv_blocks(gemv)
+            }
+            Tiling::GemmWgmma(wgmma @ WgmmaTiling { tokens, warpgroups, cluster }) => {
+                let stages = problem.wgmma_stages(wgmma);
+                params.extend([tokens, warpgroups, cluster].map(Param::from));
+                params.push(if problem.stores_by_tma(wgmma) { "Exit::TMA" } else { "Exit::DIRECT" }.into());
+                params.extend([stages.weights, stages.activations].map(Param::from));
+                problem.wgmma_blocks(wgmma)
+            }
+        };
+        Self { tiling, blocks, params }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lowbit_gpu::Arch;
+
+    use super::*;
+    use crate::ops::linear::operand::Operand;
+    use crate::weight::gpu::TileLayout;
+    use crate::{Activations, DType, Format};
+
+    fn problem(arch: &str, sms: usize, format: Format, activations: Activations, shape: [usize; 3]) -> Problem {
+        let arch = Arch::named(arch).unwrap();
+        let operand = Operand::choose(arch, format, DType::Bf16, activations, false);
+        Problem::of_shape(arch, sms, TileLayout::of(format).unwrap(), shape, operand)
+    }
+
+    fn on_h100(format: Format, shape: [usize; 3]) -> Problem {
+        problem("sm_90a", 132, format, Activations::Native, shape)
+    }
+
+    fn plan(parts: &[Problem]) -> Plan {
+        Plan::new(parts, None, |_| None)
+    }
+
+    #[test]
+    fn an_h100_takes_gemv_for_a_few_tokens_and_wgmma_for_many() {
+        let tiling = |m| plan(&[on_h100(Format::Q4K, [m, 14336, 4096])]).launches.of_part(0).tiling;
+        for m in [1, 8, 24] {
+            assert!(matches!(tiling(m), Tiling::GemvTma(gemv) if gemv.tokens == m), "{m}");
+        }
+        for m in [25, 512] {
+            assert!(matches!(tiling(m), Tiling::GemmWgmma(_)), "{m}");
+        }
+    }
+
+    #[test]
+    fn gemv_gives_every_sm_the_same_number_of_blocks() {
+        for n in [4096, 6144, 14336, 128_256] {
+            assert_eq!(plan(&[on_h100(Format::Q4K, [1, n, 4096])]).launches.of_part(0).blocks % 132, 0, "{n}");
+        }
+    }
+
+    #[test]
+    fn a_deep_dense_weight_of_few_rows_takes_split_k() {
+        for (arch, sms, m) in [("sm_86", 82, 1), ("sm_89", 128, 64), ("gfx90a", 104, 64)] {
+            let of = |n| plan(&[problem(arch, sms, Format::Bf16, Activations::Native, [m, n, 5120])]);
+            let (wide, narrow) = (of(4096), of(32));
+            assert!(matches!(wide.launches.of_part(0).tiling, Tiling::GemmPortable(_)) && wide.partial_bytes == 0);
+            let Tiling::SplitK { slices } = narrow.launches.of_part(0).tiling else { panic!("{arch}: {narrow:?}") };
+            assert_eq!(narrow.partial_bytes, slices * m * 32 * 4);
+        }
+    }
+
+    #[test]
+    fn a_small_mxfp4_matmul_encodes_in_its_loop_and_a_large_one_does_not() {
+        for (arch, sms) in [("sm_100", 148), ("gfx950", 256), ("gfx1201", 32)] {
+            let of = |shape| plan(&[problem(arch, sms, Format::Mxfp4, Activations::Mxfp4, shape)]).encodes_in_loop;
+            assert!(of([16, 2880, 512]) && !of([256, 3072, 1536]), "{arch}");
+        }
+    }
+
+    #[test]
+    fn parts_of_two_formats_share_a_launch_until_wgmma_takes_over() {
+        let parts = |m| [on_h100(Format::Q4K, [m, 5120, 4096]), on_h100(Format::Q6K, [m, 1024, 4096])];
+        let Launches::Merged(launch, work_tiles) = plan(&parts(1)).launches else { panic!("they are apart") };
+        assert!(launch.blocks == 132 && work_tiles[0] > work_tiles[1], "{launch:?} {work_tiles:?}");
+        assert!(matches!(plan(&parts(64)).launches, Launches::Separate(_)));
+
+        let gate = on_h100(Format::Q4K, [1, 14336, 4096]);
+        assert!(matches!(plan(&[gate, Problem { times_gate: true, ..gate }]).launches, Launches::Paired(_)));
+    }
+}
