@@ -252,6 +252,7 @@ fn bench_prints_a_checked_line_for_each_case() {
     let case = ["op", "format", "activations", "m", "n", "k"].map(|key| line[key].to_string()).join(" ");
     assert_eq!(case, r#""linear" "q4_k" "int8" 3 64 256"#);
     assert!((1e-4..1.2e-2).contains(&line["err"].as_f64().unwrap()), "{line}");
+    assert_eq!(line["bound"], 1.2e-2);
     assert!(["us", "gb_per_s", "share_of_limit"].iter().all(|key| line[key].as_f64().unwrap() > 0.0), "{line}");
 }
 

@@ -47,10 +47,10 @@ pub struct CaseArgs {
     /// Weight shapes, in place of a suite's own
     #[arg(long, value_name = "NxK", value_delimiter = ',', value_parser = shape)]
     shape: Vec<[usize; 2]>,
-    /// The type of a product's activations [default: bf16, and for a model as in run]
+    /// The type of a matmul's activations [default: bf16, and for a model as in run]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(FLOATS))]
     dtype: Option<DType>,
-    /// What a product rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
+    /// What a matmul rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
 }
@@ -58,8 +58,11 @@ pub struct CaseArgs {
 impl CaseArgs {
     pub fn options(self) -> Options {
         let mut options = Options::default();
-        (options.formats, options.tokens, options.shapes) = (self.format, self.tokens, self.shape);
-        (options.dtype, options.activations) = (self.dtype, self.activations);
+        options.formats = self.format;
+        options.tokens = self.tokens;
+        options.shapes = self.shape;
+        options.dtype = self.dtype;
+        options.activations = self.activations;
         options
     }
 }
@@ -89,7 +92,7 @@ pub fn run(args: Args) -> Result<()> {
     ensure!(shape.is_empty() || suites.iter().any(|suite| suite.has_shapes), "no suite of these takes --shape");
     let stream = args.device.open()?;
     let limits = Limits::measure(&stream)?;
-    let (bandwidth, rate) = (limits.bandwidth / 1e9, limits.rate / 1e9);
+    let [bandwidth, rate] = [limits.bandwidth, limits.rate].map(|per_second| per_second / 1e9);
     let on_cpu = stream.device().kind() == DeviceKind::Cpu;
     let threads = if on_cpu { format!(" (threads: {})", stream.threads()) } else { String::new() };
     let preamble = format!("{}\nlimits: {bandwidth:.0} GB/s, {rate:.0} Gop/s{threads}", heading(stream.device()));
@@ -103,13 +106,27 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     let mut options = args.cases.options();
-    (options.exact_weights, options.tilings) = (args.exact_weights, args.tilings);
-    let print = |case: Measurement| -> Result<()> {
-        let line = if args.json { as_json(&case, &limits) } else { as_text(&case, &limits) };
-        Ok(writeln!(io::stdout(), "{line}")?)
-    };
-    suites.iter().try_for_each(|suite| bench::run(&stream, suite, &options, print))?;
+    options.exact_weights = args.exact_weights;
+    options.tilings = args.tilings;
+    let mut failed = Vec::new();
+    for suite in &suites {
+        bench::run(&stream, suite, &options, |case| -> Result<()> {
+            let line = if args.json { as_json(&case, &limits) } else { as_text(&case, &limits) };
+            if !case.is_within_bound() {
+                failed.push(as_failure(&case));
+            }
+            Ok(writeln!(io::stdout(), "{line}")?)
+        })?;
+    }
+    ensure!(failed.is_empty(), "wrong results on {}:\n{}", stream.device(), failed.join("\n"));
     if has_model { bench_model::run(&stream, &limits, &options, args.layers, args.json) } else { Ok(()) }
+}
+
+fn as_failure(case: &Measurement) -> String {
+    let Measurement { op, activations, shape: [m, n, k], error, bound, .. } = case;
+    let tiling = case.tiling.as_ref().map_or(String::new(), |tiling| format!(" {tiling}"));
+    let format = case.format_name();
+    format!("{op} {format} {activations} {m}x{n}x{k}{tiling}: the error is {error:.1e}, over the bound of {bound:.1e}")
 }
 
 fn as_json(case: &Measurement, limits: &Limits) -> String {
@@ -118,7 +135,7 @@ fn as_json(case: &Measurement, limits: &Limits) -> String {
     let (numbers, scaled_by) = kind.split_once('_').map_or((&*kind, None), |(numbers, by)| (numbers, Some(by)));
     let line = json!({
         "op": case.op, "format": case.format_name(), "activations": numbers, "scaled_by": scaled_by,
-        "m": m, "n": n, "k": k, "us": seconds * 1e6, "err": case.error,
+        "m": m, "n": n, "k": k, "us": seconds * 1e6, "err": case.error, "bound": case.bound,
         "gb_per_s": case.bytes / seconds / 1e9, "gop_per_s": case.operations / seconds / 1e9,
         "share_of_limit": limits.share(case), "tiling": case.tiling,
     });

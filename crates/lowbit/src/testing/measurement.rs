@@ -2,8 +2,11 @@
 
 use std::ops::ControlFlow;
 
-use super::sampled_rows_error;
+use super::{bound, sampled_rows_error};
 use crate::{Activations, DType, DeviceKind, Format, Result, Stream, View};
+
+/// The columns of an output that are held against a reference for single elements.
+const SAMPLED_COLUMNS: usize = 256;
 
 /// Narrows or changes a suite's cases. An empty list leaves the suite's own.
 #[derive(Clone, Debug, Default)]
@@ -49,10 +52,19 @@ pub struct Measurement {
     pub seconds: f64,
     /// The relative error against f64.
     pub error: f64,
+    /// The largest error that the numerical contract allows.
+    pub bound: f64,
     /// The bytes that a call must move.
     pub bytes: f64,
     /// Its multiplications and additions.
     pub operations: f64,
+}
+
+impl Measurement {
+    /// Whether the result is right, so that the time means something.
+    pub fn is_within_bound(&self) -> bool {
+        self.error <= self.bound
+    }
 }
 
 /// Takes each case as it ends, and says whether to go on.
@@ -97,11 +109,38 @@ impl Timed {
         reference: impl Fn(usize, usize) -> f64 + Sync,
     ) -> Result<Measurement> {
         let Self { op, dtype, shape, seconds, elements, operations } = self;
-        let columns = out.shape()[1].min(256);
+        let columns = out.shape()[1].min(SAMPLED_COLUMNS);
         let row = |row| (0..columns).map(|column| reference(row, column)).collect();
         let error = sampled_rows_error(stream, out.narrow(1, 0..columns)?, row)?;
-        let (format, activations) = (dtype.name().parse::<Format>()?, Activations::Native);
-        let (bytes, operations) = ((elements * dtype.size()) as f64, operations as f64);
-        Ok(Measurement { op, format, activations, shape, tiling: None, seconds, error, bytes, operations })
+        Ok(Measurement {
+            op,
+            format: dtype.name().parse::<Format>()?,
+            activations: Activations::Native,
+            shape,
+            tiling: None,
+            seconds,
+            error,
+            bound: bound(&[dtype, out.dtype()]),
+            bytes: (elements * dtype.size()) as f64,
+            operations: operations as f64,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, Tensor};
+
+    #[test]
+    fn a_wrong_or_missing_result_is_over_its_bound() {
+        let stream = Device::cpu().stream().unwrap();
+        let passes = |value: f32| {
+            let out = Tensor::from_slice(&stream, &[1.0, 1.0, 1.0, value], [2, 2]).unwrap();
+            let timed =
+                Timed { op: "ones", dtype: DType::F32, shape: [2, 2, 0], seconds: 1.0, elements: 4, operations: 4 };
+            timed.check(&stream, out.view(), |_, _| 1.0).unwrap().is_within_bound()
+        };
+        assert_eq!([1.0, 1.000_001, 1.001, f32::NAN].map(passes), [true, true, false, false]);
     }
 }

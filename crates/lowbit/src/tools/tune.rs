@@ -116,6 +116,7 @@ mod tests {
                 tiling: None,
                 seconds,
                 error,
+                bound: 5e-3,
                 bytes: 1.0,
                 operations: 1.0,
             }));

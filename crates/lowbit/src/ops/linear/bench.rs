@@ -3,6 +3,7 @@ use std::iter::repeat;
 use rayon::prelude::*;
 
 use super::cases::prologue::{Arrays, staged};
+use super::cases::{Kind, bound};
 use super::gpu::{Problem, Tiling, TunedTilings};
 use super::operand::Operand;
 use crate::testing::{
@@ -23,6 +24,9 @@ pub(crate) const ROTATED: &str = "linear_a8";
 
 /// The outputs that are held against the reference.
 const SAMPLED_OUTPUTS: usize = 1024;
+
+/// The contract's bounds are for a norm over at least about so many outputs.
+const ENOUGH_OUTPUTS: usize = 32;
 
 /// The tokens that are timed for each shape.
 type Shapes<'a> = &'a [(&'a [usize], [usize; 2])];
@@ -141,6 +145,7 @@ fn suite(
                     error: sampled_error(stream, format, y.view(), |token| {
                         Ok((reference.view().select(0, token)?, &blocks))
                     })?,
+                    bound: sampled_bound(format, (dtype, activations), m * n),
                     bytes: (blocks.len() + dtype.size() * m * (n + k)) as f64,
                     operations: 2.0 * (m * n * k) as f64,
                 });
@@ -183,4 +188,10 @@ pub(crate) fn sampled_error<'a>(
         want.extend(super::cases::reference(&x, &weight, [1, rows.len(), x.len()]));
     }
     Ok(relative_error(&got, &want))
+}
+
+/// The bound for a matmul of so many outputs. A handful may all happen to lie near zero, which makes their relative
+/// error large though nothing is wrong, so the bound grows as they get fewer.
+pub(crate) fn sampled_bound(format: Format, kind @ (dtype, _): Kind, outputs: usize) -> f64 {
+    bound(format, kind, dtype) * ENOUGH_OUTPUTS.div_ceil(outputs.max(1)) as f64
 }

@@ -1,6 +1,6 @@
 use super::cases::reference as softmax;
 use crate::ops::norm::cases::reference as norm;
-use crate::testing::{COLD_BYTES, Measurement, Options, Random, Report, or, poison, sampled_rows_error, time};
+use crate::testing::{COLD_BYTES, Measurement, Options, Random, Report, bound, or, poison, sampled_rows_error, time};
 use crate::{Activations, DType, DeviceKind, Format, Result, RmsNorm, Softmax, Stream, Tensor};
 
 const WIDTH: usize = 4096;
@@ -33,6 +33,7 @@ pub(crate) fn rows(stream: &Stream, options: &Options, report: Report) -> Result
                 tiling: None,
                 seconds,
                 error,
+                bound: bound(&[DType::Bf16]),
                 bytes: (4 * m * WIDTH) as f64,
                 operations: (4 * m * WIDTH) as f64,
             });

@@ -2,7 +2,7 @@ use super::cases::{Call, Values};
 use crate::error::require;
 use crate::ops::attention::linear;
 use crate::testing::{
-    COLD_BYTES, Measurement, Options, Random, Report, or, poison, round_all, sampled_rows_error, time,
+    COLD_BYTES, Measurement, Options, Random, Report, bound, or, poison, round_all, sampled_rows_error, time,
 };
 use crate::{Activations, Attention, DType, DeviceKind, Format, Result, Stream, Tensor};
 
@@ -64,6 +64,7 @@ fn measure(stream: &Stream, (format, dtype): (Format, DType), [m, n]: [usize; 2]
         tiling: None,
         seconds,
         error: sampled_rows_error(stream, out.view().rows("bench")?, reference)?,
+        bound: bound(&[DType::Bf16]),
         bytes: (2 * (q + k)) as f64,
         operations: (4 * HEADS[0] * D * (m * n - m * (m - 1) / 2)) as f64,
     })

@@ -1,5 +1,5 @@
 use super::cases::Call;
-use crate::testing::{COLD_BYTES, Measurement, Random, poison, sampled_rows_error, time};
+use crate::testing::{COLD_BYTES, Measurement, Random, bound, poison, sampled_rows_error, time};
 use crate::{Activations, DType, Format, LinearAttention, Result, Stream, Tensor};
 
 /// Causal linear attention in bf16, over `len` tokens.
@@ -27,6 +27,7 @@ pub(crate) fn measure(stream: &Stream, heads: usize, len: usize, d: usize) -> Re
         tiling: None,
         seconds,
         error: sampled_rows_error(stream, out.view().rows("bench")?, reference)?,
+        bound: bound(&[DType::Bf16]),
         bytes: (8 * count) as f64,
         operations: (4 * count * d) as f64,
     })

@@ -1,5 +1,5 @@
 use super::gpu::problem;
-use crate::ops::linear::bench::{sampled_error, tilings};
+use crate::ops::linear::bench::{sampled_bound, sampled_error, tilings};
 use crate::ops::linear::operand::Operand;
 use crate::testing::{COLD_BYTES, Measurement, Options, Random, Report, on_all_cores, or, poison, time};
 use crate::weight::Placed;
@@ -63,6 +63,7 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
                         tiling: tiling.map(|tiling| tiling.to_string()),
                         seconds,
                         error,
+                        bound: sampled_bound(format, (dtype, activations), m * TOP * n),
                         bytes: (busy * expert_bytes + dtype.size() * m * (TOP * n + k)) as f64,
                         operations: 2.0 * (m * TOP * n * k) as f64,
                     });
