@@ -57,7 +57,7 @@ fn kernels(filters: &[&str]) -> Result<()> {
 /// What is run through the HIP driver: the runtime's own tests, groups, `lowbit tune`, and from the suite products,
 /// graphs and a fault.
 const THROUGH_HIP: [(&str, &str); 7] = [
-    ("gpu", "card::"),
+    ("gpu", "on_gpu::"),
     ("group", "--ignored"),
     ("cli", "--ignored"),
     ("conformance", "linear/edge/identity"),

@@ -1,4 +1,4 @@
-//! What the tests of the HIP driver need: ROCm's libraries, its headers, and a stand-in that has cards.
+//! What the tests of the HIP driver need: ROCm's libraries, its headers, and a stand-in that has GPUs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -32,7 +32,8 @@ pub fn runtime(target: &Path) -> Result<Option<PathBuf>> {
 /// The include folder of each release.
 pub fn headers(venv: &Venv, target: &Path) -> Result<Vec<PathBuf>> {
     let fetch = |wheel: &str| {
-        let (folder, download) = (target.join("rocm-headers").join(wheel), target.join("rocm-headers/download"));
+        let folder = target.join("rocm-headers").join(wheel);
+        let download = target.join("rocm-headers/download");
         if !folder.exists() {
             empty(&download)?;
             run(venv.pip("download")?.args(["--no-deps", "--python-version=3.11", wheel, "-d"]).arg(&download))?;
@@ -47,7 +48,8 @@ pub fn headers(venv: &Venv, target: &Path) -> Result<Vec<PathBuf>> {
 
 /// Builds the stand-in, and gives its folder.
 pub fn stand_in(headers: &Path, target: &Path) -> Result<PathBuf> {
-    let (folder, device_code) = (target.join("hip-stand-in"), std::path::absolute("crates/lowbit-gpu/device")?);
+    let folder = target.join("hip-stand-in");
+    let device_code = std::path::absolute("crates/lowbit-gpu/device")?;
     let flags =
         "-std=c++20 -O1 -march=x86-64-v3 -fno-strict-aliasing -shared -fPIC -Wl,-Bsymbolic -D__HIP_PLATFORM_AMD__";
     empty(&folder)?;

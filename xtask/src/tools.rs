@@ -11,7 +11,7 @@ use crate::shell::{Result, answer, run};
 pub const CLANG: &str = "clang++-22";
 pub const CLANG_FORMAT: &str = "clang-format-22";
 const HEADERS: &str = "LOWBIT_TEST_ROCM_HEADERS";
-/// Each wheel and its library. The older one is for the cards before Turing.
+/// Each wheel and its library. The older one is for the GPUs before Turing.
 const NVRTC: [(&str, &str); 2] = [
     ("nvidia-cuda-nvrtc==13.0.88", "nvidia/cu13/lib/libnvrtc.so.13"),
     ("nvidia-cuda-nvrtc-cu12==12.9.86", "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),

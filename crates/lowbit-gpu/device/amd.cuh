@@ -1,4 +1,4 @@
-// The primitives of AMD's cards. nvidia.cuh gives the contracts. ISA is a target's number, in hexadecimal.
+// The primitives of AMD's GPUs. nvidia.cuh gives the contracts. ISA is a target's number, in hexadecimal.
 
 template <class T, int N>
 using Native = T __attribute__((ext_vector_type(N)));

@@ -74,7 +74,7 @@ struct Place {
 // The E4M3 of a matrix instruction. FNUZ has a bias of 8 rather than 7, and its only NaN in place of -0.
 enum class Fp8 { NONE, OCP, FNUZ };
 
-// A descriptor for Hopper's tensor copies, made on the host.
+// A descriptor for TMA, made on the host.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -105,7 +105,7 @@ DEV constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
-// For cards with no instruction for it: the top half of the result is x as a bf16, rounded to nearest even.
+// For GPUs with no instruction for it: the top half of the result is x as a bf16, rounded to nearest even.
 DEV u32 round_to_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return x != x ? 0x7FFF0000 : bits + 0x7FFF + (bits >> 16 & 1);

@@ -1,4 +1,4 @@
-// The primitives of NVIDIA's cards. amd.cuh declares the same names; their contracts are given here.
+// The primitives of NVIDIA's GPUs. amd.cuh declares the same names; their contracts are given here.
 
 constexpr bool AMPERE = ISA >= 80;  // or later
 // The dies that take blocks in turn, each with an L2 cache of its own.
@@ -24,7 +24,7 @@ DEV u32 shuffle_word_xor(u32 value, int mask) { return ptx::shfl_bfly(value, mas
 DEV u32 uniform(u32 value) { return shuffle_word(value, 0); }
 
 // Has the compiler finish a value before it begins any later load. AMD's would otherwise start all the loads of an
-// unrolled product at once, and spill them.
+// unrolled matmul at once, and spill them.
 template <class T>
 DEV void settle(T&) {}
 // Has the compiler move no instruction across this point. For RDNA it would otherwise interleave the integer products
@@ -39,7 +39,7 @@ DEV void keep(T& value) {
 // Gives what the word held before. It orders no other access.
 DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
 
-// For kernels that run at once, on one card or two; AMD has none of these. If `observe` gives what was `publish`ed,
+// For kernels that run at once, on one GPU or two; AMD has none of these. If `observe` gives what was `publish`ed,
 // what preceded a `sync_gpus` before the one is visible after a `sync_gpus` that follows the other.
 DEV void publish(u64* word, u64 value) { ptx::st_volatile(word, value); }
 DEV u64 observe(const u64* word) { return ptx::ld_volatile(word); }

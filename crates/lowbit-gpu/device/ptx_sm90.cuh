@@ -1,4 +1,4 @@
-// What only Hopper has: barriers that count bytes, bulk copies, clusters and wgmma. As in ptx.cuh, each wrapper holds
+// What came with sm_90: barriers that count bytes, TMA, clusters and wgmma. As in ptx.cuh, each wrapper holds
 // one instruction.
 
 namespace ptx {
@@ -127,7 +127,7 @@ DEV void wgmma_wait_group() {
 // No instruction: these keep the compiler from moving a register's uses across a wgmma fence or wait.
 DEV void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// The descriptor of one step of 32 bytes in a tile whose rows are 128 bytes, as a tensor copy swizzles them.
+// The descriptor of one step of 32 bytes in a tile whose rows are 128 bytes, as TMA swizzles them.
 DEV u64 swizzled_tile(const void* shared, int step) {
   constexpr u64 LEADING = 1ull << 16, EIGHT_ROWS_APART = 1024ull / 16 << 32, SWIZZLE_128 = 1ull << 62;
   return ((shared_address(shared) & 0x3FFFF) >> 4 | LEADING | EIGHT_ROWS_APART | SWIZZLE_128) + 2 * step;
@@ -154,8 +154,8 @@ DEV u64 transposed_tile(const void* shared, u32 panel_bytes, int step) {
 #define LOWBIT_R30 LOWBIT_R20 LOWBIT_TEN(2)
 #define LOWBIT_R60 LOWBIT_R30 LOWBIT_TEN(3) LOWBIT_TEN(4) LOWBIT_TEN(5)
 #define LOWBIT_R120 LOWBIT_R60 LOWBIT_TEN(6) LOWBIT_TEN(7) LOWBIT_TEN(8) LOWBIT_TEN(9) LOWBIT_TEN(10) LOWBIT_TEN(11)
-#define LOWBIT_WGMMA_AS(type, transposed, n, sums, operands, ...)                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" sums "}," operands ",1,1,1,"    \
+#define LOWBIT_WGMMA_AS(type, transposed, n, acc, operands, ...)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" acc "}," operands ",1,1,1,"    \
                #transposed ";" : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define LOWBIT_WGMMA_NAMED(name, transposed, n, ...)                                                                \
   template <class T> DEV void name(f32 (&d)[n / 8][4], Vec<u32, 4> a, u64 b) {                                      \

@@ -12,9 +12,9 @@ pub struct Arch {
     pub wave: u32,
     /// The most shared memory that one block may have, in bytes.
     pub shared_per_block: usize,
-    /// The shared memory of one multiprocessor or compute unit, in bytes. On RDNA a unit is a workgroup processor.
+    /// The shared memory of one SM, in bytes. On CDNA that means a CU, and on RDNA a workgroup processor.
     pub shared_per_sm: usize,
-    /// The 32-bit vector registers of one unit.
+    /// The 32-bit vector registers of one SM.
     pub registers_per_sm: usize,
     /// The bytes of the largest tile of weights of which a wave can multiply two at once without spilling.
     pub paired_tile_bytes: usize,
@@ -32,7 +32,7 @@ pub struct Arch {
     pub clusters: bool,
     /// Whether it has the warpgroup matrix instruction, `wgmma`. That implies `tma` and `clusters`.
     pub wgmma: bool,
-    /// The units of its best-known card.
+    /// The SMs of its best-known GPU.
     pub(crate) typical_sms: u32,
     pub(crate) family: Family,
     /// `ISA` in device code: the first target of the family that has the same primitives.
@@ -95,7 +95,7 @@ impl Arch {
         Self::ALL.iter().map(|arch| arch.name).collect::<Vec<_>>().join(", ")
     }
 
-    /// The row for an NVIDIA card, made up from the card's own figures if the table has none.
+    /// The row for an NVIDIA GPU, made up from the GPU's own figures if the table has none.
     pub(crate) fn of_nvidia_gpu(capability: u32, shared_per_sm: usize) -> Option<&'static Arch> {
         let name = format!("sm_{capability}");
         let listed = Self::ALL.iter().find(|arch| arch.name.trim_end_matches('a') == name);
@@ -109,7 +109,7 @@ impl Arch {
         Self::ALL.iter().find(|arch| arch.name == target || arch.family == Family::Rdna && series(arch.name))
     }
 
-    /// The row for an AMD card, which has the card's own target for a name.
+    /// The row for an AMD GPU, which has the GPU's own target for a name.
     pub(crate) fn of_amd_gpu(target: &str) -> Option<&'static Arch> {
         let like = Self::like_amd_target(target)?;
         if like.name == target {
@@ -156,7 +156,7 @@ impl Arch {
             wave: 64,
             shared_per_block: shared,
             shared_per_sm: shared,
-            // gfx908 has as many again, but only for the sums of matrix instructions.
+            // gfx908 has as many again, but only for the accumulators of matrix instructions.
             registers_per_sm: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
             paired_tile_bytes: match isa {
                 // RDNA 3 wants its operands in both halves of a wave, which takes twice the registers.
@@ -179,7 +179,8 @@ impl Arch {
 
     const fn rdna(name: &'static str, isa: u32, typical_sms: u32) -> Self {
         let cdna = Self::cdna(name, isa, 64 * KIB, typical_sms);
-        let (matrix_cores, registers_per_sm) = (isa >= 0x1100, if isa >= 0x1100 { 192 * KIB } else { 128 * KIB });
+        let matrix_cores = isa >= 0x1100;
+        let registers_per_sm = if isa >= 0x1100 { 192 * KIB } else { 128 * KIB };
         Self { wave: 32, shared_per_sm: 128 * KIB, registers_per_sm, matrix_cores, family: Family::Rdna, ..cdna }
     }
 }
@@ -189,7 +190,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nvidia_cards_map_to_rows() {
+    fn nvidia_gpus_map_to_rows() {
         assert_eq!(Arch::of_nvidia_gpu(90, 0), Arch::named("SM_90A").ok());
         assert_eq!(Arch::of_nvidia_gpu(52, 96 * KIB), None);
         let newer = Arch::of_nvidia_gpu(121, 100 * KIB).unwrap();
@@ -197,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn amd_cards_map_to_rows() {
+    fn amd_gpus_map_to_rows() {
         assert_eq!(Arch::of_amd_gpu("gfx90a"), Arch::named("gfx90a").ok());
         for (target, isa) in [("gfx1036", 0x1030), ("gfx1103", 0x1100), ("gfx1150", 0x1100), ("gfx1200", 0x1200)] {
             assert_eq!(Arch::of_amd_gpu(target).map(|arch| (arch.name, arch.isa)), Some((target, isa)));

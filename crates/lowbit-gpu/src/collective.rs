@@ -1,4 +1,4 @@
-//! Sums over several cards, through NCCL or RCCL. The two have one interface, and are loaded when first needed.
+//! Sums over several GPUs, through NCCL or RCCL. The two have one interface, and are loaded when first needed.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
@@ -57,14 +57,14 @@ impl Api {
         let api = match gpu.driver() {
             Driver::Cuda => &NCCL,
             Driver::Hip => &RCCL,
-            _ => return Err(Error::Unsupported { device: gpu.to_string(), what: "groups of cards".into() }),
+            _ => return Err(Error::Unsupported { device: gpu.to_string(), what: "groups of GPUs".into() }),
         };
         api.as_ref().map_err(Error::clone)
     }
 
     fn load(name: &str, mut files: impl Iterator<Item = PathBuf>) -> Result<Self> {
         let failed = |why: String| Error::Driver {
-            call: "loading the library for groups of cards",
+            call: "loading the library for groups of GPUs",
             message: format!("{why}. Install {name}, or set LOWBIT_NCCL to its file"),
         };
         let library = match variable("LOWBIT_NCCL") {
@@ -85,7 +85,7 @@ impl Api {
         bind().map_err(|error: libloading::Error| failed(error.to_string()))
     }
 
-    /// Makes a call with the card current, as the library expects.
+    /// Makes a call with the GPU current, as the library expects.
     fn call(&self, gpu: &Gpu, call: &'static str, mut work: impl FnMut() -> c_int) -> Result<()> {
         gpu.device.backend.enter(&mut || match work() {
             0 => Ok(()),
@@ -99,15 +99,16 @@ impl Api {
 }
 
 impl GroupId {
-    /// A new one, for cards of this one's vendor.
+    /// A new one, for GPUs of this one's vendor.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let (api, mut id) = (Api::get(gpu)?, Self([0; 128]));
+        let api = Api::get(gpu)?;
+        let mut id = Self([0; 128]);
         // SAFETY: the pointer is to a live id.
         api.call(gpu, "ncclGetUniqueId", || unsafe { (api.unique_id)(&mut id) }).map(|()| id)
     }
 }
 
-/// One card's membership of a group.
+/// One GPU's membership of a group.
 pub struct Group {
     api: &'static Api,
     gpu: Gpu,
@@ -118,7 +119,9 @@ impl Group {
     /// Waits, for at most `patience`, until all `ranks` have joined.
     pub fn join(gpu: &Gpu, id: GroupId, rank: u16, ranks: u16, patience: Duration) -> Result<Self> {
         const CALL: &str = "ncclCommInitRank";
-        let (api, gpu, (sender, joined)) = (Api::get(gpu)?, gpu.clone(), mpsc::channel());
+        let api = Api::get(gpu)?;
+        let gpu = gpu.clone();
+        let (sender, joined) = mpsc::channel();
         // The library would wait forever, and cannot be interrupted, so its thread is left behind.
         let waiter = thread::Builder::new().spawn(move || {
             let mut handle = 0;
@@ -145,7 +148,7 @@ impl Group {
         };
         let address = stream.touch(at.0, at.1, count.saturating_mul(size))?;
         let queue = std::ptr::with_exposed_provenance_mut(stream.handle().expect("a vendor's stream has a handle"));
-        // SAFETY: `touch` checked the range and holds it for this stream, which is of the group's card.
+        // SAFETY: `touch` checked the range and holds it for this stream, which is of the group's GPU.
         let sum = || unsafe { (self.api.all_reduce)(address, address, count, kind, SUM, self.handle, queue) };
         self.api.call(&self.gpu, "ncclAllReduce", sum)
     }

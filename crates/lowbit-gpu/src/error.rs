@@ -59,7 +59,7 @@ pub enum Error {
     /// A kernel stored this code in its stream's fault word.
     #[error("a kernel reported fault {0}")]
     Fault(u32),
-    /// The simulator caught a kernel doing what a card would get wrong.
+    /// The simulator caught a kernel doing what a GPU would get wrong.
     #[error("{kernel} failed in the simulator: {reason}")]
     Simulation { kernel: String, reason: String },
     /// A call to the driver failed.

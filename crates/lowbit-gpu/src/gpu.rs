@@ -38,7 +38,7 @@ pub enum WaveOrder {
     Descending,
 }
 
-/// A card, or a simulated one. Handles to the same device are equal, and share its memory pool and kernels.
+/// A GPU, or a simulated one. Handles to the same device are equal, and share its memory pool and kernels.
 #[derive(Clone)]
 pub struct Gpu {
     pub(crate) device: &'static Device,
@@ -64,17 +64,17 @@ enum DeviceId {
 }
 
 impl Gpu {
-    /// The number of NVIDIA cards. A missing driver is [`Error::NoDriver`].
+    /// The number of NVIDIA GPUs. A missing driver is [`Error::NoDriver`].
     pub fn cuda_count() -> Result<usize> {
         cuda::device_count()
     }
 
-    /// Opens an NVIDIA card.
+    /// Opens an NVIDIA GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Self::open(DeviceId::Cuda(ordinal))
     }
 
-    /// The numbers of the AMD cards, discrete ones first. A missing runtime is [`Error::NoDriver`].
+    /// The numbers of the AMD GPUs, discrete ones first. A missing runtime is [`Error::NoDriver`].
     ///
     /// It leaves out those that are too old for the kernels. Where no other is left it keeps the discrete ones, so that
     /// opening one says why it cannot be used.
@@ -82,25 +82,25 @@ impl Gpu {
         hip::ordinals()
     }
 
-    /// Opens an AMD card.
+    /// Opens an AMD GPU.
     pub fn hip(ordinal: usize) -> Result<Self> {
         Self::open(DeviceId::Hip(ordinal))
     }
 
-    /// Opens a simulated card of the named architecture. Its kernels need clang.
+    /// Opens a simulated GPU of the named architecture. Its kernels need clang.
     pub fn sim(arch: &str) -> Result<Self> {
         Self::open(DeviceId::Sim(Arch::named(arch)?))
     }
 
-    /// Opens a stand-in for a typical card of the named architecture, to gather its [`instances`](Self::instances).
+    /// Opens a stand-in for a typical GPU of the named architecture, to gather its [`instances`](Self::instances).
     ///
     /// It compiles nothing, its work does nothing, and its memory reads as zeros.
     pub fn survey(arch: &str) -> Result<Self> {
         Arch::named(arch).and_then(|arch| Self::survey_with(arch, arch.typical_sms))
     }
 
-    pub(crate) fn survey_with(arch: &'static Arch, units: u32) -> Result<Self> {
-        Self::open(DeviceId::Survey(arch, units))
+    pub(crate) fn survey_with(arch: &'static Arch, sm_count: u32) -> Result<Self> {
+        Self::open(DeviceId::Survey(arch, sm_count))
     }
 
     fn open(id: DeviceId) -> Result<Self> {
@@ -114,20 +114,21 @@ impl Gpu {
             DeviceId::Cuda(ordinal) => cuda::open(ordinal)?,
             DeviceId::Hip(ordinal) => hip::open(ordinal)?,
             DeviceId::Sim(arch) => sim::open(arch)?,
-            DeviceId::Survey(arch, units) => survey::open(arch, units),
+            DeviceId::Survey(arch, sm_count) => survey::open(arch, sm_count),
         };
         let backend = &*Box::leak(backend);
         let pool = match env::var("LOWBIT_POOL") {
             Ok(setting) if setting.eq_ignore_ascii_case("off") => Pool::exact(backend),
             _ => Pool::new(backend, description.guard_bytes),
         };
-        let (fault_words, kernels) = (FaultWords::new(backend), Kernels::default());
+        let fault_words = FaultWords::new(backend);
+        let kernels = Kernels::default();
         let device = &*Box::leak(Box::new(Device { id, backend, description, pool, fault_words, kernels }));
         open.push(device);
         Ok(Self { device, order: WaveOrder::default() })
     }
 
-    /// The same device, whose new streams simulate in that order. A card ignores it.
+    /// The same device, whose new streams simulate in that order. A GPU ignores it.
     pub fn with_wave_order(&self, order: WaveOrder) -> Self {
         Self { device: self.device, order }
     }
@@ -155,19 +156,19 @@ impl Gpu {
         self.device.description.arch
     }
 
-    /// The product's name.
+    /// The name that it is sold under.
     pub fn name(&self) -> &str {
         &self.device.description.name
     }
 
-    /// The release of the vendor's driver, such as `CUDA 13.0`. A simulated card has none.
+    /// The release of the vendor's driver, such as `CUDA 13.0`. A simulated GPU has none.
     pub fn release(&self) -> Option<&str> {
         self.device.description.release.as_deref()
     }
 
-    /// The number of multiprocessors or compute units.
+    /// The number of SMs, or on AMD of CUs.
     pub fn sm_count(&self) -> u32 {
-        self.device.description.units
+        self.device.description.sm_count
     }
 
     /// Free and total bytes, as the driver counts them: what the pool holds is not free. See [`trim`](Self::trim).
@@ -191,7 +192,7 @@ impl Gpu {
     /// lasts as long as the result; keeping other buffers alive is up to the caller.
     ///
     /// # Safety
-    /// `handle` is a stream of this card (on CUDA, in its primary context) until the result is dropped.
+    /// `handle` is a stream of this GPU (on CUDA, in its primary context) until the result is dropped.
     pub unsafe fn borrow_stream(&self, handle: usize) -> Result<Stream> {
         let unsupported = || Error::Unsupported { device: self.to_string(), what: "another library's streams".into() };
         // SAFETY: the caller's promise.

@@ -58,7 +58,8 @@ impl Stream {
     pub fn capture<E: From<Error>>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         self.direct("begin another capture")?;
         let device = self.gpu().device;
-        let (fault_word, _ban) = (device.fault_words.lend()?, device.pool.ban_release());
+        let fault_word = device.fault_words.lend()?;
+        let _ban = device.pool.ban_release();
         self.timeline.begin_capture()?;
         self.capture.replace(Some(Capture { buffers: FxHashMap::default(), fault_word, _ban }));
         let _abandon = Abandon(self);

@@ -58,7 +58,7 @@ impl Stream {
         &self.gpu
     }
 
-    /// The vendor's `CUstream` or `hipStream_t`, for another library to put work on. A simulated card has none.
+    /// The vendor's `CUstream` or `hipStream_t`, for another library to put work on. A simulated GPU has none.
     pub fn handle(&self) -> Option<usize> {
         self.timeline.queue.handle()
     }
@@ -77,7 +77,8 @@ impl Stream {
             // Sizes that creep upwards would otherwise allocate every time.
             None => self.alloc(bytes.saturating_add(bytes / 8)).or_else(|_| self.alloc(bytes))?,
         };
-        let (buffer, mut captured) = (&workspace.insert(buffer).0, self.captured_workspaces.borrow_mut());
+        let buffer = &workspace.insert(buffer).0;
+        let mut captured = self.captured_workspaces.borrow_mut();
         if !captured.last().is_some_and(|last| Arc::ptr_eq(&last.0, buffer)) && self.is_captured_by_owner()? {
             captured.push(Buffer(buffer.clone()));
         }
@@ -109,7 +110,8 @@ impl Stream {
 
     /// Copies between two ranges that do not overlap.
     pub fn copy(&self, src: &Buffer, src_offset: usize, dst: &Buffer, dst_offset: usize, bytes: usize) -> Result<()> {
-        let (from, to) = (self.touch(src, src_offset, bytes)?, self.touch(dst, dst_offset, bytes)?);
+        let from = self.touch(src, src_offset, bytes)?;
+        let to = self.touch(dst, dst_offset, bytes)?;
         if from.abs_diff(to) < bytes as u64 {
             return Err(Error::OverlappingCopy);
         }
@@ -171,8 +173,10 @@ impl Stream {
         args: &A,
         overlap: Overlap,
     ) -> Result<()> {
-        let (loaded, cluster) = (kernel.0, kernel.cluster());
-        let (name, expected) = (loaded.template.name, loaded.template.args);
+        let loaded = kernel.0;
+        let cluster = kernel.cluster();
+        let name = loaded.template.name;
+        let expected = loaded.template.args;
         self.take_refusal()?;
         self.gpu.device.check_owns("the kernel", loaded.device)?;
         if expected.rust_type != TypeId::of::<A>() {

@@ -32,9 +32,9 @@ pub struct Source {
 /// };
 /// ```
 ///
-/// It may also define `MIN_BLOCKS` (blocks that must fit on a unit), `CLUSTER` (blocks in a cluster) and
+/// It may also define `MIN_BLOCKS` (blocks that must fit on an SM), `CLUSTER` (blocks in a cluster) and
 /// `AWAITS_ITSELF`, which leaves the calls of `start_next_kernel` and `await_previous_kernel` to `run`. With `SPREADS`,
-/// whose `Shared` must be over a third of a unit's, a launch of no more blocks than units gives each block its own.
+/// whose `Shared` must be over a third of an SM's, a launch of no more blocks than SMs gives each block its own.
 /// A kernel without parameters is a plain struct.
 #[derive(Debug)]
 pub struct Template {

@@ -1,4 +1,4 @@
-//! Descriptions of matrices for Hopper's bulk copies.
+//! Descriptions of matrices for TMA.
 
 use crate::{Error, Result};
 

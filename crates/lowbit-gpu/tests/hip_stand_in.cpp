@@ -1,5 +1,5 @@
 // A stand-in for libamdhip64 and libhiprtc over the simulator, so that the HIP driver's own calls can be run with no
-// card. `cargo xtask test` builds it against ROCm 6's headers, with DEVICE_CODE as the path of ../device.
+// GPU. `cargo xtask test` builds it against ROCm 6's headers, with DEVICE_CODE as the path of ../device.
 //
 // It is as lazy as the runtime may be: a stream's work is done only when something waits for it.
 
@@ -47,7 +47,7 @@ struct hipGraphExec : ihipGraph {
   bool destroyed;
 };
 struct ihipStream_t {
-  int card;
+  int gpu;
   std::deque<Work> work;
   ihipGraph* capture;
 
@@ -65,7 +65,7 @@ struct ihipEvent_t {
   }
 };
 struct ihipModuleSymbol_t {
-  int card;
+  int gpu;
   const sim::Program* program;
 };
 struct _hiprtcProgram {
@@ -77,22 +77,22 @@ namespace {
 constexpr struct {
   const char* target;
   bool integrated;
-} CARDS[] = {{"gfx90c:xnack-", true},
-             {"gfx1103", true},
-             {"gfx942:sramecc+:xnack-", false},
-             {"gfx950", false},
-             {"gfx906", false}};
+} GPUS[] = {{"gfx90c:xnack-", true},
+            {"gfx1103", true},
+            {"gfx942:sramecc+:xnack-", false},
+            {"gfx950", false},
+            {"gfx906", false}};
 constexpr size_t CAPACITY = size_t(8) << 30;
 
 // Handles are never freed, so the lock is all that they need.
 std::mutex mutex;
-thread_local int current_card;
+thread_local int current_gpu;
 thread_local hipStreamCaptureMode capture_mode = hipStreamCaptureModeGlobal;
 // Whether the thread has begun a capture that is not relaxed.
 thread_local bool strict_capture;
 ihipStream_t default_streams[] = {{0}, {1}, {2}, {3}, {4}};
 
-hipStream_t resolve(hipStream_t stream) { return stream ? stream : &default_streams[current_card]; }
+hipStream_t resolve(hipStream_t stream) { return stream ? stream : &default_streams[current_gpu]; }
 
 bool is_forbidden() { return strict_capture && capture_mode != hipStreamCaptureModeRelaxed; }
 
@@ -104,7 +104,7 @@ hipError_t locked(auto body) {
 
 hipError_t enqueue(hipStream_t stream, Work work) {
   stream = resolve(stream);
-  if (stream->card != current_card) return hipErrorInvalidHandle;
+  if (stream->gpu != current_gpu) return hipErrorInvalidHandle;
   return locked([&] { (stream->capture ? stream->capture->work : stream->work).push_back(work); });
 }
 
@@ -127,12 +127,12 @@ std::string contents(const std::string& path) { return (std::stringstream() << s
 hipError_t hipRuntimeGetVersion(int* version) { return *version = 6'03'00001, hipSuccess; }
 const char* hipGetErrorString(hipError_t) { return "refused by the stand-in"; }
 hipError_t hipGetLastError() { return hipSuccess; }
-hipError_t hipGetDeviceCount(int* count) { return *count = std::size(CARDS), hipSuccess; }
-hipError_t hipGetDevice(int* card) { return *card = current_card, hipSuccess; }
-hipError_t hipSetDevice(int card) { return current_card = card, hipSuccess; }
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int card) {
-  *properties = {.name = "Stand-in", .multiProcessorCount = 4, .integrated = CARDS[card].integrated};
-  strcpy(properties->gcnArchName, CARDS[card].target);
+hipError_t hipGetDeviceCount(int* count) { return *count = std::size(GPUS), hipSuccess; }
+hipError_t hipGetDevice(int* gpu) { return *gpu = current_gpu, hipSuccess; }
+hipError_t hipSetDevice(int gpu) { return current_gpu = gpu, hipSuccess; }
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int gpu) {
+  *properties = {.name = "Stand-in", .multiProcessorCount = 4, .integrated = GPUS[gpu].integrated};
+  strcpy(properties->gcnArchName, GPUS[gpu].target);
   return hipSuccess;
 }
 
@@ -166,14 +166,14 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   return *module ? hipSuccess : hipErrorInvalidImage;
 }
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
-  *function = new ihipModuleSymbol_t{current_card, (const sim::Program*)dlsym(module, name)};
+  *function = new ihipModuleSymbol_t{current_gpu, (const sim::Program*)dlsym(module, name)};
   return (*function)->program ? hipSuccess : hipErrorNotFound;
 }
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsigned blocks_y, unsigned blocks_z,
                                  unsigned threads, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
                                  hipStream_t stream, void** params, void** extra) {
   stream = resolve(stream);
-  if (function->card != stream->card) return hipErrorInvalidHandle;
+  if (function->gpu != stream->gpu) return hipErrorInvalidHandle;
   if (!blocks || blocks_y * blocks_z * threads_y * threads_z != 1) return hipErrorInvalidConfiguration;
   if (params || extra[0] != HIP_LAUNCH_PARAM_BUFFER_POINTER || extra[2] != HIP_LAUNCH_PARAM_BUFFER_SIZE ||
       extra[4] != HIP_LAUNCH_PARAM_END) {
@@ -181,7 +181,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
   }
   const auto args = std::make_shared<stand_in::TensorMap[]>(4096 / sizeof(stand_in::TensorMap));
   memcpy(args.get(), extra[1], *(size_t*)extra[3]);
-  const unsigned wave = CARDS[stream->card].target[3] == '9' ? 64 : 32;
+  const unsigned wave = GPUS[stream->gpu].target[3] == '9' ? 64 : 32;
   return enqueue(stream, [=] {
     static auto* workspace = (sim::Block*)mmap(nullptr, sizeof(sim::Block), PROT_READ | PROT_WRITE,
                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -192,7 +192,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned) {
-  return *stream = new ihipStream_t{current_card}, hipSuccess;
+  return *stream = new ihipStream_t{current_gpu}, hipSuccess;
 }
 hipError_t hipStreamSynchronize(hipStream_t stream) {
   stream = resolve(stream);
@@ -255,7 +255,7 @@ hiprtcResult hiprtcCreateProgram(hiprtcProgram* program, const char* source, con
                                  const char**) {
   return *program = new _hiprtcProgram{source}, HIPRTC_SUCCESS;
 }
-// Compiles the source for the host, with the simulator's builtins in place of the card's.
+// Compiles the source for the host, with the simulator's builtins in place of the GPU's.
 hiprtcResult hiprtcCompileProgram(hiprtcProgram program, int count, const char** options) {
   std::string target, source = "#define lowbit stand_in\n" + program->source;
   for (std::string_view option : std::vector(options, options + count)) {

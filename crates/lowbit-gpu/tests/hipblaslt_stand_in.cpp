@@ -47,8 +47,8 @@ void set_element(void* values, hipDataType type, size_t at, float value) {
 
 extern "C" {
 
-int hipblasLtCreate(int** card) { return is_forbidden() ? INVALID_VALUE : (*card = new int(current_card), 0); }
-int hipblasLtDestroy(int* card) { return delete card, 0; }
+int hipblasLtCreate(int** gpu) { return is_forbidden() ? INVALID_VALUE : (*gpu = new int(current_gpu), 0); }
+int hipblasLtDestroy(int* gpu) { return delete gpu, 0; }
 
 int hipblasLtMatmulDescCreate(Operation** operation, int compute, hipDataType scalars) {
   return compute == (scalars == HIP_R_64F ? 7 : 2) ? (*operation = new Operation, 0) : INVALID_VALUE;
@@ -87,7 +87,7 @@ int hipblasLtMatmulAlgoGetHeuristic(int*, Operation*, Layout* a, Layout*, Layout
   return 0;
 }
 
-int hipblasLtMatmul(int* card, Operation* operation, const float* alpha, const void* a, Layout* of_a, const void* b,
+int hipblasLtMatmul(int* gpu, Operation* operation, const float* alpha, const void* a, Layout* of_a, const void* b,
                     Layout* of_b, const float* beta, const void*, Layout*, void* out, Layout* of_out,
                     const Algorithm* algorithm, void* workspace, size_t bytes, hipStream_t stream) {
   const bool flip_a = operation->operations[0] == 112, flip_b = operation->operations[1] == 112;
@@ -96,7 +96,7 @@ int hipblasLtMatmul(int* card, Operation* operation, const float* alpha, const v
                     (flip_b ? of_b->columns : of_b->rows) == depth &&
                     (flip_b ? of_b->rows : of_b->columns) == of_out->columns;
   const bool known = algorithm->data[0] == 42 && bytes >= algorithm->max_workspace_bytes;
-  if (*card != current_card || !fits || !known || *alpha != 1 || *beta != 0) return INVALID_VALUE;
+  if (*gpu != current_gpu || !fits || !known || *alpha != 1 || *beta != 0) return INVALID_VALUE;
   return enqueue(stream, [=, op = *operation, la = *of_a, lb = *of_b, lo = *of_out] {
     memset(workspace, 0xFF, bytes);
     for (size_t index = 0; index < lo.batches * lo.columns * lo.rows; index++) {

@@ -1,4 +1,4 @@
-// RCCL's all-reduce for the stand-in's cards, in one process. Every rank enqueues a sum before any waits for it.
+// RCCL's all-reduce for the stand-in's GPUs, in one process. Every rank enqueues a sum before any waits for it.
 
 #include <atomic>
 #include <thread>
@@ -22,7 +22,7 @@ struct Id {
 };
 struct Member {
   Group* group;
-  int rank, ranks, card;
+  int rank, ranks, gpu;
   size_t calls;
 };
 
@@ -35,11 +35,11 @@ int ncclCommDestroy(Member*) { return SUCCESS; }
 int ncclCommInitRank(Member** member, int ranks, Id id, int rank) {
   if (rank >= ranks || ranks > MOST_RANKS) return INVALID_ARGUMENT;
   for (++id.group->joined; id.group->joined < ranks;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  return *member = new Member{id.group, rank, ranks, current_card}, SUCCESS;
+  return *member = new Member{id.group, rank, ranks, current_gpu}, SUCCESS;
 }
 
 int ncclAllReduce(float* from, float* to, size_t count, int type, int op, Member* member, hipStream_t stream) {
-  if (from != to || type != FLOAT32 || op != SUM || resolve(stream)->card != member->card) return INVALID_ARGUMENT;
+  if (from != to || type != FLOAT32 || op != SUM || resolve(stream)->gpu != member->gpu) return INVALID_ARGUMENT;
   Group::Sum* sum;
   (void)locked([&] {
     auto& sums = member->group->sums;

@@ -22,8 +22,8 @@ fn block(device: &str) -> Result<()> {
     let stream = &device.parse::<Device>()?.stream()?;
     let image = |channels, side| Tensor::zeros(stream, Bf16, [1, channels, side, side]);
     let layer = |x: &Tensor, channels| -> Result<Tensor> {
-        let (weight, bias) =
-            (pattern(stream, &[channels, x.shape()[1], 3, 3], 3, 0.25)?, pattern(stream, &[channels], 5, -0.125)?);
+        let weight = pattern(stream, &[channels, x.shape()[1], 3, 3], 3, 0.25)?;
+        let bias = pattern(stream, &[channels], 5, -0.125)?;
         let mut out = image(channels, x.shape()[2])?;
         Conv::new().padding([1]).bias(&bias).relu().run(stream, x, &weight, &mut out)?;
         Ok(out)

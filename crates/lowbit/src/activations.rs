@@ -1,4 +1,4 @@
-//! The kinds of number that a product's activations can be rounded to.
+//! The kinds of number that a matmul's activations can be rounded to.
 
 use std::fmt;
 use std::str::FromStr;

@@ -19,9 +19,9 @@ pub struct Device(pub(crate) Option<Gpu>);
 pub enum DeviceKind {
     /// The host's processor.
     Cpu,
-    /// An NVIDIA card.
+    /// An NVIDIA GPU.
     Cuda,
-    /// An AMD card.
+    /// An AMD GPU.
     Hip,
     /// A GPU's kernels, run on the host. It is for testing, and slow.
     Simulator,
@@ -43,12 +43,12 @@ impl Device {
         Self(None)
     }
 
-    /// The NVIDIA card with this number.
+    /// The NVIDIA GPU with this number.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         Ok(Self(Some(Gpu::cuda(ordinal)?)))
     }
 
-    /// The AMD card with this number.
+    /// The AMD GPU with this number.
     pub fn hip(ordinal: usize) -> Result<Self> {
         Ok(Self(Some(Gpu::hip(ordinal)?)))
     }
@@ -66,7 +66,7 @@ impl Device {
         unless_absent(Gpu::hip_ordinals())?.first().map_or(Ok(Self::cpu()), |&ordinal| Self::hip(ordinal))
     }
 
-    /// NVIDIA's cards, then AMD's with discrete ones before integrated ones, then the CPU.
+    /// NVIDIA's GPUs, then AMD's with discrete ones before integrated ones, then the CPU.
     pub fn all() -> Result<Vec<Self>> {
         let nvidia = (0..unless_absent(Gpu::cuda_count())?).map(Self::cuda);
         let amd = unless_absent(Gpu::hip_ordinals())?.into_iter().map(Self::hip);
@@ -110,14 +110,14 @@ impl Device {
         Ok(Stream::new(self, self.0.as_ref().map(Gpu::stream).transpose()?))
     }
 
-    /// Puts work on another library's `CUstream` or `hipStream_t`, where zero is the default stream. Only cards have
+    /// Puts work on another library's `CUstream` or `hipStream_t`, where zero is the default stream. Only GPUs have
     /// those.
     ///
     /// That library may capture ops in a graph of its own. Such a graph keeps nothing alive: the result, whose scratch
     /// memory it uses, and the weights and tensors must outlast its replays.
     ///
     /// # Safety
-    /// `handle` is a stream of this card (on CUDA, in its primary context) until the result is dropped.
+    /// `handle` is a stream of this GPU (on CUDA, in its primary context) until the result is dropped.
     pub unsafe fn borrow_stream(&self, handle: usize) -> Result<Stream> {
         let gpu = self.0.as_ref().ok_or_else(|| self.unsupported("another library's streams"))?;
         // SAFETY: the caller's promise.
@@ -129,11 +129,11 @@ impl Device {
     }
 }
 
-/// A machine without a vendor's driver has none of its cards; any other failure is worth hearing about.
-fn unless_absent<T: Default>(cards: lowbit_gpu::Result<T>) -> Result<T> {
-    match cards {
+/// A machine without a vendor's driver has none of its GPUs; any other failure is worth hearing about.
+fn unless_absent<T: Default>(gpus: lowbit_gpu::Result<T>) -> Result<T> {
+    match gpus {
         Err(lowbit_gpu::Error::NoDriver { .. }) => Ok(T::default()),
-        cards => Ok(cards?),
+        gpus => Ok(gpus?),
     }
 }
 

@@ -129,7 +129,8 @@ impl Stream {
         if gpu == self.device.0.as_ref() {
             return Ok(());
         }
-        let (found, expected) = (Device(gpu.cloned()).to_string(), self.device.to_string());
+        let found = Device(gpu.cloned()).to_string();
+        let expected = self.device.to_string();
         Err(Error::WrongDevice { op, operand, found, expected })
     }
 }

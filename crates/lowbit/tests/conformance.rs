@@ -69,7 +69,7 @@ impl Run {
     }
 
     /// A sample has every format and half of the edge cases somewhere, each op for each vendor and in each order, and on
-    /// each device both kinds of attention and a product with each matrix instruction.
+    /// each device both kinds of attention and a matmul with each matrix instruction.
     fn tags(&self) -> Vec<String> {
         let (device, order) = (self.device.to_string(), self.order);
         let (op, what) = self.case.name().split_once('/').unwrap_or((self.case.name(), ""));

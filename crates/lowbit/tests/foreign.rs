@@ -7,7 +7,7 @@ fn wrap(device: &Device, values: &mut [f16], shape: &[usize], strides: &[usize])
     unsafe { Foreign::new(device, values.as_mut_ptr().expose_provenance(), DType::F16, shape, strides) }
 }
 
-/// A simulated card's memory is the host's.
+/// A simulated GPU's memory is the host's.
 #[test]
 fn a_product_reads_and_writes_in_place() -> Result<()> {
     for device in [Device::cpu(), Device::simulator("sm_80")?] {

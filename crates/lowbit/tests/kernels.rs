@@ -1,4 +1,4 @@
-//! Compiles the kernels that each card would launch, and prints their figures. It fails if one spills a register, or
+//! Compiles the kernels that each GPU would launch, and prints their figures. It fails if one spills a register, or
 //! if one for AMD lacks its matrix instruction.
 //!
 //! `cargo xtask kernels` runs it. Its first argument is an architecture, and its second part of a kernel's name. With
@@ -133,7 +133,7 @@ impl Job {
     }
 
     /// A sample has every template for each main target and each of AMD's compilers, every named parameter (such as a
-    /// format) for each main target and for AMD, and for every target a product, attention and AMD's instructions.
+    /// format) for each main target and for AMD, and for every target a matmul, attention and AMD's instructions.
     fn tags(&self) -> Vec<String> {
         let (Target { arch, hiprtc }, template) = (self.target, self.instance.template.name);
         let mut tags = Vec::new();

@@ -1,4 +1,4 @@
-//! The one-shot all-reduce, between two streams of one card.
+//! The one-shot all-reduce, between two streams of one GPU.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,10 +22,10 @@ fn a_simulated_link_breaks() -> Result<()> {
     breaks(&Device::simulator("sm_80")?)
 }
 
-/// One test, because other work on the card could hold a rank up.
+/// One test, because other work on the GPU could hold a rank up.
 #[test]
-#[ignore = "needs an NVIDIA card"]
-fn on_a_card() -> Result<()> {
+#[ignore = "needs an NVIDIA GPU"]
+fn on_a_gpu() -> Result<()> {
     use Activations::*;
     let kinds = [(DType::Bf16, Fp8), (DType::F16, Int8Token), (DType::F32, Int8Group), (DType::F16, Native)];
     gives_the_bits_of_the_separate_steps(&Device::cuda(0)?, &kinds, 500)?;
@@ -82,13 +82,13 @@ fn together<T: Send, R: Send>(ranks: [T; 2], rank: impl Fn(T) -> Result<R> + Syn
     Ok([a?, b?])
 }
 
-/// A layer's norm, two rotations and two products.
+/// A layer's norm, two rotations and two matmuls.
 struct Layer {
     weight: Weight,
     rotations: [Rotation; 2],
     activations: Activations,
     residual: Tensor,
-    /// The new residual, the norm and the products.
+    /// The new residual, the norm and the matmuls.
     results: [Tensor; 3],
 }
 
@@ -109,8 +109,8 @@ impl Layer {
     fn run(&mut self, stream: &Stream, x: &Tensor, link: Option<&mut Link>) -> Result<()> {
         let linear = Linear::new(&self.weight).activations(self.activations);
         let (parts, [sum, normed, y]) = (self.rotations.each_ref().map(|it| linear.rotation(it)), &mut self.results);
-        let (product, norm) =
-            (MergedLinear::new(&parts), Producer::add_rms_norm(RmsNorm::new(1e-5), x, &self.residual, sum));
+        let product = MergedLinear::new(&parts);
+        let norm = Producer::add_rms_norm(RmsNorm::new(1e-5), x, &self.residual, sum);
         match link {
             Some(link) => product.run_after(stream, norm.summed_over(link), normed, y),
             None => norm.run(stream, &mut *normed).and_then(|()| product.run(stream, &*normed, y)),
@@ -127,13 +127,14 @@ fn gives_the_bits_of_the_separate_steps(device: &Device, kinds: &[(DType, Activa
     let mut ends = ends(device, PATIENCE)?;
     for &kind @ (dtype, _) in kinds {
         let mut rank = 0..;
-        // All is loaded and allocated first: on a shared card, that may wait for the other rank's kernel.
+        // All is loaded and allocated first: on a shared GPU, that may wait for the other rank's kernel.
         let [a, b] = ends.each_mut().map(|(stream, link)| -> Result<_> {
             let (rank, mut calls) = (rank.next().unwrap(), Vec::new());
             for (call, m) in [5, 1, 2].into_iter().enumerate() {
                 let [own, other] = [rank, 1 - rank].map(|rank| values(stream, dtype, [m, K], 10 + 2 * call + rank));
-                let (own, mut separate, mut total) =
-                    (own?, Layer::new(stream, kind, m)?, Tensor::zeros(stream, dtype, [m, K])?);
+                let own = own?;
+                let mut separate = Layer::new(stream, kind, m)?;
+                let mut total = Tensor::zeros(stream, dtype, [m, K])?;
                 add(stream, &own, &other?, &mut total)?;
                 separate.run(stream, &total, None)?;
                 calls.push((own, Layer::new(stream, kind, m)?, separate.bytes(stream)?));

@@ -1,4 +1,4 @@
-//! A decoding step under the loads of a server: many threads, a graph that is replayed for long, and a full card.
+//! A decoding step under the loads of a server: many threads, a graph that is replayed for long, and a full GPU.
 //! And weights and parameters past 2³² bytes, which are too large for the conformance suite.
 
 use std::sync::Barrier;
@@ -19,7 +19,7 @@ fn noise(count: usize, scale: f32) -> Vec<f32> {
     (0..count as u64).map(|at| (hash(at) as f32 / 32_760.0 - 1.0) * scale).collect()
 }
 
-/// What streams share. The sizes make a card split both the products and the keys, which is where it keeps state.
+/// What streams share. The sizes make a GPU split both the matmuls and the keys, which is where it keeps state.
 struct Layer {
     weights: [Weight; 2],
     cache: Tensor,
@@ -111,14 +111,14 @@ fn replays_keep_their_bits_and_their_memory(device: &Device) -> Result<()> {
         }
         Ok((device.memory()?, resident_pages()))
     };
-    let ((card, pages), (card_after, pages_after)) = (replay(1)?, replay(100)?);
-    assert_eq!(card_after, card);
+    let ((gpu, pages), (gpu_after, pages_after)) = (replay(1)?, replay(100)?);
+    assert_eq!(gpu_after, gpu);
     // The least that an allocation could leak, 16 bytes a replay, would come to 390 pages.
     assert!(pages_after < pages + 300, "the host grew from {pages} to {pages_after} pages");
     Ok(())
 }
 
-fn work_goes_on_when_the_card_was_full(device: &Device) -> Result<()> {
+fn work_goes_on_when_the_gpu_was_full(device: &Device) -> Result<()> {
     let stream = device.stream()?;
     let layer = Layer::new(&stream)?;
     let (want, mut ballast) = (once(&stream, &layer, 70)?, Vec::new());
@@ -185,14 +185,14 @@ fn eight_threads_on_the_cpu() -> Result<()> {
     eight_threads_agree_with_one(&Device::cpu(), 2)
 }
 
-/// One test, because each part needs the card to itself.
+/// One test, because each part needs the GPU to itself.
 #[test]
-#[ignore = "needs a card to itself"]
-fn on_a_card() -> Result<()> {
-    let [card, .., _cpu] = &Device::all()?[..] else { panic!("there is no card") };
-    eight_threads_agree_with_one(card, 500)?;
-    replays_keep_their_bits_and_their_memory(card)?;
-    huge_weights_keep_their_last_rows(&card.stream()?)?;
-    a_step_reaches_the_end_of_a_huge_parameter(&card.stream()?)?;
-    work_goes_on_when_the_card_was_full(card)
+#[ignore = "needs a GPU to itself"]
+fn on_a_gpu() -> Result<()> {
+    let [gpu, .., _cpu] = &Device::all()?[..] else { panic!("there is no GPU") };
+    eight_threads_agree_with_one(gpu, 500)?;
+    replays_keep_their_bits_and_their_memory(gpu)?;
+    huge_weights_keep_their_last_rows(&gpu.stream()?)?;
+    a_step_reaches_the_end_of_a_huge_parameter(&gpu.stream()?)?;
+    work_goes_on_when_the_gpu_was_full(gpu)
 }

@@ -130,7 +130,8 @@ fn as_failure(case: &Measurement) -> String {
 }
 
 fn as_json(case: &Measurement, limits: &Limits) -> String {
-    let ([m, n, k], seconds) = (case.shape, case.seconds);
+    let [m, n, k] = case.shape;
+    let seconds = case.seconds;
     let kind = case.activations.to_string();
     let (numbers, scaled_by) = kind.split_once('_').map_or((&*kind, None), |(numbers, by)| (numbers, Some(by)));
     let line = json!({

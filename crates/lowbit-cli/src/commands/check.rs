@@ -9,7 +9,7 @@ use lowbit::check::{Case, Outcome, cases};
 
 use crate::args::{DeviceArg, heading};
 
-/// More cases at once would only fill a small card's memory.
+/// More cases at once would only fill a small GPU's memory.
 const MOST_JOBS: usize = 8;
 
 /// Hold every op on a device against a plain f64 reference

@@ -11,13 +11,13 @@ use super::bench::CaseArgs;
 use crate::args::{DeviceArg, heading, open_model};
 use crate::progress::Bar;
 
-/// Time the product's tilings on your card, and use the fastest from then on
+/// Time the matmul's tilings on your GPU, and use the fastest from then on
 #[derive(clap::Args)]
 pub struct Args {
     /// Tune for the layers of this GGUF file, Hugging Face folder or hub name [default: the cases of `bench linear`]
     #[arg(conflicts_with_all = ["format", "shape"])]
     model: Option<PathBuf>,
-    /// Tune dense products, in the cases of `bench matmul`, among the algorithms of the vendor's BLAS library
+    /// Tune dense matmuls, in the cases of `bench matmul`, among the algorithms of the vendor's BLAS library
     #[arg(long, conflicts_with_all = ["model", "format", "activations"])]
     matmul: bool,
     #[command(flatten)]
@@ -28,7 +28,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let device = args.device.open()?;
-    let (stream, options) = (device.stream()?, args.cases.options());
+    let stream = device.stream()?;
+    let options = args.cases.options();
     let runs = match &args.model {
         Some(model) => for_model(&stream, model, &options)?,
         None => vec![options],
@@ -53,7 +54,8 @@ pub fn run(args: Args) -> Result<()> {
 fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Options>> {
     let model = Model::load(stream, &open_model(model)?, LoadOptions::default(), &Bar::default())?;
     let runs = model.layer_weights().map(|weight| {
-        let (mut options, shape) = (options.clone(), [weight.rows() << u8::from(weight.is_gated()), weight.columns()]);
+        let mut options = options.clone();
+        let shape = [weight.rows() << u8::from(weight.is_gated()), weight.columns()];
         (options.formats, options.shapes) = (vec![weight.format()], vec![shape]);
         options.dtype.get_or_insert(DType::F16);
         ((weight.format().to_string(), shape), options)

@@ -1,4 +1,4 @@
-// The tile for cards without matrix cores, made of dot products. mma.cuh gives the contract.
+// The tile for GPUs without matrix cores, made of dot products. mma.cuh gives the contract.
 //
 // A run of four lanes shares two rows and all four columns. Each lane multiplies its own quarter of every pair of
 // those, and the run adds the quarters up so that each lane is left with one column. A lane keeps the columns in the
@@ -16,7 +16,7 @@ struct Matrix {
   static DEV constexpr int quarter_column(int quarter, int n) { return COLUMNS * n + quarter; }
   static DEV int acc_column(int) { return own(); }
 
-  static DEV f32 acc_below(const f32 (&sums)[ACCS], int) { return sums[1]; }
+  static DEV f32 acc_below(const f32 (&acc)[ACCS], int) { return acc[1]; }
 
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
     return shuffle(values[part], lane_index() - own() + quarter);
@@ -39,15 +39,15 @@ struct Matrix {
   }
 
   template <class T, class Sum>
-  static DEV void multiply(Sum (&sums)[ACCS], const A& a, const B& b) {
+  static DEV void multiply(Sum (&acc)[ACCS], const A& a, const B& b) {
     UNROLL for (int row = 0; row < ACCS; row++) {
       const auto add = [&](int part, Sum sum) { return dot_quads<T>(a[row], b[part], sum); };
       const Sum far = add(2, shuffle_xor(add(3, 0), 1)), near = add(0, shuffle_xor(add(1, 0), 1));
-      sums[row] += near + shuffle_xor(far, 2);
-      settle(sums[row]);
+      acc[row] += near + shuffle_xor(far, 2);
+      settle(acc[row]);
     }
   }
-  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) { multiply<i8>(sums, a, b); }
+  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) { multiply<i8>(acc, a, b); }
 
   static constexpr Fp8 FP8 = Fp8::NONE;
 };

@@ -1,7 +1,7 @@
-// The matrix cores of AMD's CDNA cards. mma.cuh gives the contract.
+// The matrix cores of AMD's CDNA GPUs. mma.cuh gives the contract.
 //
-// MFMA leaves a lane the sums of one line of its second operand, so a goes second. Where an instruction is only half a
-// step deep, each word of the quads has its own.
+// MFMA leaves a lane the accumulators of one line of its second operand, so a goes second. Where an instruction is only
+// half a step deep, each word of the quads has its own.
 struct Matrix {
   static constexpr int COLUMNS = 16, A_PARTS = 1, B_PARTS = 1, ACCS = 4;
   using A = Quad[A_PARTS];
@@ -14,7 +14,7 @@ struct Matrix {
   static DEV constexpr int quarter_column(int quarter, int n) { return 4 * quarter + n; }
   static DEV int acc_column(int i) { return quarter_column(lane_index() / 16, i); }
 
-  static DEV f32 acc_below(const f32 (&sums)[ACCS], int i) { return shuffle_xor(sums[i], 8); }
+  static DEV f32 acc_below(const f32 (&acc)[ACCS], int i) { return shuffle_xor(acc[i], 8); }
 
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
     return shuffle(values[part], lane_index() % 16 + 16 * quarter);
@@ -32,8 +32,8 @@ struct Matrix {
   d = __builtin_amdgcn_mfma_##shape_and_type(bit_cast<Operand>(b), bit_cast<Operand>(a), d, 0, 0, 0)
 
   template <class T>
-  static DEV void multiply(f32 (&sums)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Native<f32, ACCS>>(sums);
+  static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, ACCS>>(acc);
     if constexpr (SAME<T, f16>) {
       LOWBIT_MFMA(f32_16x16x16f16, Halves<4>, a, b);
     } else if constexpr (ISA == 0x908) {
@@ -42,25 +42,25 @@ struct Matrix {
       LOWBIT_MFMA(f32_16x16x16bf16_1k, Shorts<4>, a, b);
     }
     UNROLL for (int i = 0; i < ACCS; i++) {
-      sums[i] = d[i];
-      if constexpr (ISA == 0x908) settle(sums[i]);  // later cards have twice the registers
+      acc[i] = d[i];
+      if constexpr (ISA == 0x908) settle(acc[i]);  // later GPUs have twice the registers
     }
   }
-  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Ints<ACCS>>(sums);
+  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Ints<ACCS>>(acc);
     if constexpr (ISA >= 0x942) {
       LOWBIT_MFMA(i32_16x16x32_i8, i64, a, b);
     } else {
       UNROLL for (int w = 0; w < 2; w++) LOWBIT_MFMA(i32_16x16x16i8, i32, a[0][w], b[0][w]);
     }
-    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 
   static constexpr Fp8 FP8 = ISA == 0x942 ? Fp8::FNUZ : ISA == 0x950 ? Fp8::OCP : Fp8::NONE;
-  static DEV void multiply_fp8(f32 (&sums)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Native<f32, ACCS>>(sums);
+  static DEV void multiply_fp8(f32 (&acc)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, ACCS>>(acc);
     LOWBIT_MFMA(f32_16x16x32_fp8_fp8, i64, a, b);
-    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 
   // The rest is for gfx950 alone. Older compilers lack its builtins, and look a template's up only if it is used.
@@ -75,13 +75,13 @@ struct Matrix {
   }
   // A step of 128 values, of which a quarter is one block of MXFP4: four words of codes, and a scale in a low byte.
   template <class Block>
-  static DEV void multiply_mxfp4(f32 (&sums)[ACCS], const Block& a, u32 a_scale, const Block& b, u32 b_scale) {
+  static DEV void multiply_mxfp4(f32 (&acc)[ACCS], const Block& a, u32 a_scale, const Block& b, u32 b_scale) {
     constexpr int E2M1 = 4;
     const Native<i32, 8> first = {(i32)b[0], (i32)b[1], (i32)b[2], (i32)b[3], 0, 0, 0, 0};
     const Native<i32, 8> second = {(i32)a[0], (i32)a[1], (i32)a[2], (i32)a[3], 0, 0, 0, 0};
-    auto d = bit_cast<Native<f32, sizeof(Block) / sizeof(f32)>>(sums);
+    auto d = bit_cast<Native<f32, sizeof(Block) / sizeof(f32)>>(acc);
     d = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(first, second, d, E2M1, E2M1, 0, b_scale, 0, a_scale);
-    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 
 #undef LOWBIT_MFMA

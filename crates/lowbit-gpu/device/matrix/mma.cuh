@@ -1,6 +1,6 @@
 // NVIDIA's tensor cores, from Turing on. Every file in this folder declares the same `Matrix`; its contract is here.
 
-// The matrix instruction: sums[16 rows][COLUMNS] += a[16 rows][depth] * b[COLUMNS][depth], over a step of 32 bytes of
+// The matrix instruction: acc[16 rows][COLUMNS] += a[16 rows][depth] * b[COLUMNS][depth], over a step of 32 bytes of
 // depth. A line (a row of a, or a column of b) is held as four quarters. Which values of the step a quarter stands
 // for is free as long as a and b agree; `load_b` gives quarter q the words q and q + 4.
 struct Matrix {
@@ -12,14 +12,14 @@ struct Matrix {
   static DEV Place b_place(int) { return {lane_index() / 4, lane_index() % 4}; }
   // With matrix cores, a column of b lies in 4 / B_PARTS lanes that are this far apart.
   static constexpr int B_LANES_APART = 1;
-  // A lane's sums lie in its own rows of a: sum i is in the row of part `acc_part(i)`.
+  // A lane's accumulators lie in its own rows of a: accumulator i is in the row of part `acc_part(i)`.
   static DEV constexpr int acc_part(int i) { return i / 2; }
   static DEV int acc_column(int i) { return lane_index() % 4 * 2 + i % 2; }
-  // In 16 columns of sums, the column of the nth of the four that belong to the part that holds `quarter`.
+  // In 16 columns of accumulators, the column of the nth of the four that belong to the part that holds `quarter`.
   static DEV constexpr int quarter_column(int quarter, int n) { return n / 2 * 8 + 2 * quarter + n % 2; }
 
-  // For a sum in one of the first 8 rows, the one 8 rows below it. The whole wave takes part.
-  static DEV f32 acc_below(const f32 (&sums)[ACCS], int i) { return sums[i | 2]; }
+  // For an accumulator in one of the first 8 rows, the one 8 rows below it. The whole wave takes part.
+  static DEV f32 acc_below(const f32 (&acc)[ACCS], int i) { return acc[i | 2]; }
 
   // The value that the holder of `quarter` of the row of `part` has for that quarter.
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int part, int quarter) {
@@ -36,7 +36,7 @@ struct Matrix {
 
   // One step of b for 16 columns, from 16-bit values in shared memory that lie with their columns side by side: 16
   // rows of depth, `stride` bytes apart and aligned to 16. The quad of a that goes with it is, in order, that part's
-  // four sums in 16 columns: so one product's sums are the next one's a.
+  // four accumulators in 16 columns: so one matmul's accumulators are the next one's a.
   static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
     const Vec<u32, 4> words = ptx::ldmatrix_x4_trans(rows + lane_index() % 16 * stride + lane_index() / 16 * 16);
     b[0][0] = {words[0], words[1]};
@@ -45,13 +45,13 @@ struct Matrix {
 
   // T is f16 or bf16.
   template <class T>
-  static DEV void multiply(f32 (&sums)[ACCS], const A& a, const B& b) {
+  static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
     if constexpr (AMPERE && SAME<T, f16>) {
-      ptx::mma_m16n8k16_f16(sums, registers(a), b[0]);
+      ptx::mma_m16n8k16_f16(acc, registers(a), b[0]);
     } else if constexpr (AMPERE) {
-      ptx::mma_m16n8k16_bf16(sums, registers(a), b[0]);
+      ptx::mma_m16n8k16_bf16(acc, registers(a), b[0]);
     } else if constexpr (SAME<T, f16>) {
-      UNROLL for (int w = 0; w < 2; w++) ptx::mma_m16n8k8_f16(sums, {a[0][w], a[1][w]}, b[0][w]);
+      UNROLL for (int w = 0; w < 2; w++) ptx::mma_m16n8k8_f16(acc, {a[0][w], a[1][w]}, b[0][w]);
     } else {
       // Turing's tensor cores lack bf16, and f16 lacks its range, so each lane gathers its own rows and columns.
       const auto gather = [](Quad quad, int lane) { return Quad{shuffle(quad[0], lane), shuffle(quad[1], lane)}; };
@@ -59,25 +59,25 @@ struct Matrix {
         const Quad rows[] = {gather(a[0], lane_index() / 4 * 4 + quarter),
                              gather(a[1], lane_index() / 4 * 4 + quarter)};
         const Quad columns[] = {gather(b[0], acc_column(0) * 4 + quarter), gather(b[0], acc_column(1) * 4 + quarter)};
-        UNROLL for (int i = 0; i < ACCS; i++) sums[i] = dot_quads<T>(rows[i / 2], columns[i % 2], sums[i]);
+        UNROLL for (int i = 0; i < ACCS; i++) acc[i] = dot_quads<T>(rows[i / 2], columns[i % 2], acc[i]);
       }
     }
   }
-  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) {
+  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
     if constexpr (AMPERE) {
-      ptx::mma_m16n8k32_s8(sums, registers(a), b[0]);
+      ptx::mma_m16n8k32_s8(acc, registers(a), b[0]);
     } else {
       UNROLL for (int w = 0; w < 2; w++) {
-        UNROLL for (int p = 0; p < A_PARTS; p++) ptx::mma_m8n8k16_s8(sums + 2 * p, a[p][w], b[0][w]);
+        UNROLL for (int p = 0; p < A_PARTS; p++) ptx::mma_m8n8k16_s8(acc + 2 * p, a[p][w], b[0][w]);
       }
     }
   }
 
-  // Where this is not NONE, `multiply_fp8` takes bytes of that kind, and has f32 sums. The hardware may keep only
-  // some 14 bits of them, so they should be added to others after at most 128 values.
+  // Where this is not NONE, `multiply_fp8` takes bytes of that kind, and has f32 accumulators. The hardware may keep
+  // only some 14 bits of them, so they should be added to others after at most 128 values.
   static constexpr Fp8 FP8 = ISA >= 89 ? Fp8::OCP : Fp8::NONE;
-  static DEV void multiply_fp8(f32 (&sums)[ACCS], const A& a, const B& b) {
-    ptx::mma_m16n8k32_e4m3(sums, registers(a), b[0]);
+  static DEV void multiply_fp8(f32 (&acc)[ACCS], const A& a, const B& b) {
+    ptx::mma_m16n8k32_e4m3(acc, registers(a), b[0]);
   }
 
   // Four such bytes, rounded to nearest even and to at most 448.

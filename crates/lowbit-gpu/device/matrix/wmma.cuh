@@ -1,4 +1,4 @@
-// The matrix cores of AMD's RDNA 3 and 4 cards. mma.cuh gives the contract.
+// The matrix cores of AMD's RDNA 3 and 4 GPUs. mma.cuh gives the contract.
 //
 // As with MFMA, a goes second. Each half of the wave holds two quarters of all 16 rows, which is what RDNA 4 takes.
 // RDNA 3 wants whole lines in both halves: b is loaded so, and the halves trade their quarters of a.
@@ -19,7 +19,7 @@ struct Matrix {
   }
   static DEV int acc_column(int i) { return quarter_column(a_place(acc_part(i)).quarter, i % 4); }
 
-  static DEV f32 acc_below(const f32 (&sums)[ACCS], int i) { return shuffle_xor(sums[i], 8); }
+  static DEV f32 acc_below(const f32 (&acc)[ACCS], int i) { return shuffle_xor(acc[i], 8); }
 
   static DEV u32 from_quarter(const u32 (&values)[A_PARTS], int, int quarter) {
     const u32 others[] = {shuffle_xor(values[0], 16), shuffle_xor(values[1], 16)};
@@ -64,8 +64,8 @@ struct Matrix {
   d = __builtin_amdgcn_wmma_i32_16x16x16_##type(true, bit_cast<Operand>(b), true, bit_cast<Operand>(a), d, false)
 
   template <class T>
-  static DEV void multiply(f32 (&sums)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Native<f32, ACCS>>(sums);
+  static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, ACCS>>(acc);
     if constexpr (RDNA4 && SAME<T, f16>) {
       LOWBIT_WMMA(f16_w32_gfx12, Halves<8>, a, b);
     } else if constexpr (RDNA4) {
@@ -76,11 +76,11 @@ struct Matrix {
       LOWBIT_WMMA(bf16_w32, Shorts<16>, whole_rows(a), b);
     }
     settle(d);
-    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
   // With bytes, an instruction is half a step deep.
-  static DEV void multiply_i8(i32 (&sums)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Ints<ACCS>>(sums);
+  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Ints<ACCS>>(acc);
     if constexpr (RDNA4) {
       UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<2>, a[p], b[p]);
     } else {
@@ -88,14 +88,14 @@ struct Matrix {
       const auto two = [](const Quad* quads) { return Vec<Quad, 2>{quads[0], quads[1]}; };
       UNROLL for (int p = 0; p < 4; p += 2) LOWBIT_WMMA_I8(iu8_w32, Ints<4>, two(rows.items + p), two(b + p));
     }
-    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 
   static constexpr Fp8 FP8 = RDNA4 ? Fp8::OCP : Fp8::NONE;
-  static DEV void multiply_fp8(f32 (&sums)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Native<f32, ACCS>>(sums);
+  static DEV void multiply_fp8(f32 (&acc)[ACCS], const A& a, const B& b) {
+    auto d = bit_cast<Native<f32, ACCS>>(acc);
     UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA(fp8_fp8_w32_gfx12, Ints<2>, a[p], b[p]);
-    UNROLL for (int i = 0; i < ACCS; i++) sums[i] = d[i];
+    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 
 #undef LOWBIT_WMMA

@@ -1,4 +1,4 @@
-// The compiler's builtins for AMD cards, with the meaning that AMD's ISA manuals give each instruction.
+// The compiler's builtins for AMD GPUs, with the meaning that AMD's ISA manuals give each instruction.
 
 namespace amdgcn {
 

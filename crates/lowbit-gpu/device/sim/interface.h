@@ -2,7 +2,7 @@
 
 #define SIM_EXPORT __attribute__((visibility("default")))
 
-// Unrolling only keeps arrays in a card's registers. On the host it would multiply the time to compile.
+// Unrolling only keeps arrays in a GPU's registers. On the host it would multiply the time to compile.
 #undef UNROLL
 #define UNROLL
 

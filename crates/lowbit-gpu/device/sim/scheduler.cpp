@@ -1,5 +1,5 @@
 // Runs a launch, one block at a time. A wave runs alone until the block's next barrier, and within it each lane runs
-// alone until the wave's next joint operation. That is as far apart as a card could let them drift.
+// alone until the wave's next joint operation. That is as far apart as a GPU could let them drift.
 
 extern "C" int sched_yield();
 // Under another name, since a program that includes this may also include <time.h>, whose types differ.

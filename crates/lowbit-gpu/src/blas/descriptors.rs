@@ -1,4 +1,4 @@
-//! A product in the library's terms.
+//! A matmul in the library's terms.
 
 use std::ffi::c_int;
 
@@ -31,7 +31,8 @@ impl Descriptors {
     pub fn new(library: &'static Library, product: &BlasGemm, bias_address: u64) -> Result<Self> {
         let BlasGemm { types: [input, output], shape: [m, n, k], batches, matrices, bias } = *product;
         let mut all = Self { library, operation: 0, layouts: [0; 3], preference: 0 };
-        let (dialect, wide) = (library.dialect, input == BlasType::F64);
+        let dialect = library.dialect;
+        let wide = input == BlasType::F64;
         let scalars = if wide { BlasType::F64 } else { BlasType::F32 };
         // SAFETY: each object is live, and each value has the type that the headers give its attribute.
         unsafe {
@@ -45,7 +46,8 @@ impl Descriptors {
                 set!(library, MatmulDescSetAttribute(all.operation, dialect.bias_pointer), u64: bias_address)?;
             }
             for (index, (of, sizes)) in [(input, [m, k]), (input, [k, n]), (output, [m, n])].into_iter().enumerate() {
-                let (layout, matrix) = (&mut all.layouts[index], matrices[index]);
+                let layout = &mut all.layouts[index];
+                let matrix = matrices[index];
                 let [rows, columns] = [0, 1].map(|dim| sizes[dim ^ usize::from(matrix.transposed)] as u64);
                 call!(library, MatrixLayoutCreate(layout, of as c_int, rows, columns, matrix.leading as i64))?;
                 if batches > 1 {
@@ -57,15 +59,20 @@ impl Descriptors {
         Ok(all)
     }
 
-    /// The library's algorithms, best first. It has none for a product that it refuses, for whatever reason.
+    /// The library's algorithms, best first. It has none for a matmul that it refuses, for whatever reason.
     pub fn proposals(mut self, handle: Object) -> Result<Vec<Proposal>> {
-        let (library, what, [a, b, out]) = (self.library, self.operation, self.layouts);
-        let (words, mut count) = (library.dialect.algorithm_words, 0);
+        let library = self.library;
+        let what = self.operation;
+        let [a, b, out] = self.layouts;
+        let words = library.dialect.algorithm_words;
+        let mut count = 0;
         let mut results = vec![0u64; MOST_PROPOSALS * (words + RESULT_TAIL)];
         // SAFETY: as in `new`, and there is room for as many results as are asked for.
         let answer = unsafe {
             call!(library, MatmulPreferenceCreate(&mut self.preference))?;
-            let (preference, most, results) = (self.preference, MOST_PROPOSALS as c_int, results.as_mut_ptr());
+            let preference = self.preference;
+            let most = MOST_PROPOSALS as c_int;
+            let results = results.as_mut_ptr();
             set!(library, MatmulPreferenceSetAttribute(preference, PREF_MAX_WORKSPACE_BYTES), u64: MOST_WORKSPACE)?;
             for &(attribute, value) in library.dialect.preferences {
                 set!(library, MatmulPreferenceSetAttribute(preference, attribute), u32: value)?;

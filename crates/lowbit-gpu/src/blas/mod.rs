@@ -1,4 +1,4 @@
-//! Dense products by the vendor's own library, cuBLASLt or hipBLASLt, which is loaded at run time if it is there.
+//! Dense matmuls by the vendor's own library, cuBLASLt or hipBLASLt, which is loaded at run time if it is there.
 
 mod descriptors;
 mod search;
@@ -12,7 +12,7 @@ use self::descriptors::Descriptors;
 use self::sys::{Library, Object, Proposal, call};
 use crate::{Gpu, In, Out, Result, Stream};
 
-/// When a stream has met this many products, it forgets them.
+/// When a stream has met this many matmuls, it forgets them.
 const REMEMBERED: usize = 4096;
 
 /// A type of number, with the value that both vendors give it.
@@ -64,7 +64,7 @@ pub(crate) struct Session {
 }
 
 impl Gpu {
-    /// The file name of the vendor's BLAS library, if there is one for this card. It fails only if `LOWBIT_BLAS` names
+    /// The file name of the vendor's BLAS library, if there is one for this GPU. It fails only if `LOWBIT_BLAS` names
     /// one that cannot be loaded.
     pub fn blas(&self) -> Result<Option<&'static str>> {
         Ok(search::library(self)?.map(|library| library.name.as_str()))
@@ -72,16 +72,17 @@ impl Gpu {
 }
 
 impl Stream {
-    /// Runs a product by the library's algorithm of this rank, or says `false` if there is no such algorithm or library.
+    /// Runs a matmul by the library's algorithm of this rank, or says `false` if there is no such algorithm or library.
     /// The library expects the first to be the fastest. It may use the stream's [scratch](Self::scratch).
     ///
     /// # Safety
-    /// This stream gave the addresses of a, b, the bias and the output for this call, and the product's elements lie
+    /// This stream gave the addresses of a, b, the bias and the output for this call, and the matmul's elements lie
     /// inside their buffers. No size is zero, and the output overlaps nothing.
     pub unsafe fn blas(&self, product: &BlasGemm, rank: usize, [a, b, bias]: [In; 3], out: Out) -> Result<bool> {
         self.take_refusal()?;
         let (Some(library), Some(stream)) = (search::library(self.gpu())?, self.handle()) else { return Ok(false) };
-        let (mut session, mut chosen) = (self.blas.borrow_mut(), None);
+        let mut session = self.blas.borrow_mut();
+        let mut chosen = None;
         self.gpu().device.backend.enter(&mut || {
             let session = match &mut *session {
                 Some(session) => session,
@@ -93,15 +94,17 @@ impl Stream {
         let Some((handle, Proposal { algorithm, workspace: bytes })) = chosen else { return Ok(false) };
 
         let scratch = self.scratch(bytes.max(1))?;
-        let (workspace, algorithm) = (self.output(&scratch, 0).0, algorithm.as_ptr().cast());
+        let workspace = self.output(&scratch, 0).0;
+        let algorithm = algorithm.as_ptr().cast();
         let (narrow, wide) = ([1f32, 0.0], [1f64, 0.0]);
         let [alpha, beta] = [0, 1].map(|i| -> *const c_void {
             if product.types[0] == BlasType::F64 { (&raw const wide[i]).cast() } else { (&raw const narrow[i]).cast() }
         });
         let descriptors = Descriptors::new(library, product, bias.0)?;
-        let (what, [of_a, of_b, of_out]) = (descriptors.operation, descriptors.layouts);
+        let what = descriptors.operation;
+        let [of_a, of_b, of_out] = descriptors.layouts;
         let (a, b, out) = (a.0, b.0, out.0);
-        // SAFETY: the caller's promise, and the algorithm was proposed for this product with this much workspace.
+        // SAFETY: the caller's promise, and the algorithm was proposed for this matmul with this much workspace.
         self.gpu().device.backend.enter(&mut || unsafe {
             call!(
                 library,

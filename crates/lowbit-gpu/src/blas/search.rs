@@ -1,4 +1,4 @@
-//! Finds the library for a card.
+//! Finds the library for a GPU.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -10,7 +10,7 @@ use crate::installed::{cuda_folders, variable};
 use crate::rocm::Rocm;
 use crate::{Driver, Error, Gpu, Result};
 
-/// Earlier releases of hipBLASLt have other constants, or stop the process on a card that they do not know.
+/// Earlier releases of hipBLASLt have other constants, or stop the process on a GPU that they do not know.
 const OLDEST_ROCM: (i32, i32) = (6, 3);
 
 pub(super) fn library(gpu: &Gpu) -> Result<Option<&'static Library>> {
@@ -18,7 +18,7 @@ pub(super) fn library(gpu: &Gpu) -> Result<Option<&'static Library>> {
     let arch = gpu.arch();
     let known_to_hipblas = arch.family == Family::Cdna && arch.isa >= 0x90a || arch.isa == 0x1200;
     let found = match gpu.driver() {
-        // CUDA 13 dropped the cards before Turing.
+        // CUDA 13 dropped the GPUs before Turing.
         Driver::Cuda if arch.isa < 75 => FOUND[0].get_or_init(|| cublas(12)),
         Driver::Cuda => FOUND[1].get_or_init(|| cublas(cuda::version()? / 1000)),
         Driver::Hip if known_to_hipblas => FOUND[2].get_or_init(hipblas),

@@ -59,7 +59,7 @@ pub(super) const HIPBLAS: Dialect = Dialect {
     algorithm_words: 3,
 };
 
-/// An algorithm for one product, with the bytes of workspace that it needs.
+/// An algorithm for one matmul, with the bytes of workspace that it needs.
 #[derive(Clone, Copy)]
 pub(super) struct Proposal {
     pub algorithm: [u64; CUBLAS.algorithm_words],

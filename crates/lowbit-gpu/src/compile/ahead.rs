@@ -11,7 +11,7 @@ pub(super) fn key(source: &str, target: &str) -> u128 {
     cache::key(["ahead of time", target, source])
 }
 
-/// A kind of card, or a simulated one, to compile for.
+/// A kind of GPU, or a simulated one, to compile for.
 #[derive(Clone, Copy)]
 pub struct Target {
     arch: &'static Arch,
@@ -19,7 +19,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// From an architecture as a card would report it, or `sim:` and an architecture.
+    /// From an architecture as a GPU would report it, or `sim:` and an architecture.
     pub fn named(name: &str) -> Result<Self> {
         let name = name.trim().to_ascii_lowercase();
         if let Some(arch) = name.strip_prefix("sim:") {
@@ -30,10 +30,10 @@ impl Target {
         Ok(Self { arch, toolchain: Toolchain::without_gpu(arch) })
     }
 
-    /// Like [`Gpu::survey`]. Kernels are chosen by the number of compute units too.
-    pub fn survey(self, units: Option<u32>) -> Result<Gpu> {
-        let typical = if self.toolchain == Toolchain::Simulator { sim::UNITS } else { self.arch.typical_sms };
-        Gpu::survey_with(self.arch, units.unwrap_or(typical).max(1))
+    /// Like [`Gpu::survey`]. Kernels are chosen by the number of SMs too.
+    pub fn survey(self, sm_count: Option<u32>) -> Result<Gpu> {
+        let typical = if self.toolchain == Toolchain::Simulator { sim::SM_COUNT } else { self.arch.typical_sms };
+        Gpu::survey_with(self.arch, sm_count.unwrap_or(typical).max(1))
     }
 
     /// Compiles a kernel into `folder`.

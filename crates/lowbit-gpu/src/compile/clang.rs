@@ -1,4 +1,4 @@
-//! Clang, as a child process: it builds the simulator's kernels, and code objects for AMD cards.
+//! Clang, as a child process: it builds the simulator's kernels, and code objects for AMD GPUs.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -78,7 +78,8 @@ impl Clang {
 
     fn invoke(&self, source: &str, flags: &[String]) -> io::Result<Result<Output, String>> {
         let directory = tempfile::tempdir()?;
-        let (input, output) = (directory.path().join("kernel.cu"), directory.path().join("kernel.out"));
+        let input = directory.path().join("kernel.cu");
+        let output = directory.path().join("kernel.out");
         fs::write(&input, source)?;
         let result = Command::new(&self.path).args(flags).arg(input).arg("-o").arg(&output).output()?;
         let log = String::from_utf8_lossy(&result.stderr).into_owned();

@@ -20,7 +20,8 @@ impl Hiprtc {
         static HIPRTC: OnceLock<Hiprtc> = OnceLock::new();
 
         let rocm = Rocm::get()?;
-        let ((major, minor, build), needed @ (first_major, first_minor)) = (rocm.release, first_release(arch.name));
+        let (major, minor, build) = rocm.release;
+        let needed @ (first_major, first_minor) = first_release(arch.name);
         if (major, minor) < needed {
             return Err(Error::NoCompiler(format!(
                 "the hiprtc of ROCm {major}.{minor} is too old for {}: install ROCm {first_major}.{first_minor} or later",

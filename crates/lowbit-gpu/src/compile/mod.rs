@@ -23,7 +23,7 @@ use crate::arch::Family;
 use crate::installed::variable;
 use crate::{Arch, Error, Param, Result, Template};
 
-/// Compiles a kernel for a card, which need not be present. NVIDIA's targets need NVRTC, and AMD's need clang.
+/// Compiles a kernel for a GPU, which need not be present. NVIDIA's targets need NVRTC, and AMD's need clang.
 pub fn compile(arch: &Arch, template: &'static Template, params: &[Param]) -> Result<Compiled> {
     Ok(Toolchain::without_gpu(arch).kernel(arch, template, params)?.0)
 }
@@ -143,7 +143,8 @@ impl Toolchain {
             target: arch.name.into(),
             log: "the compiler's output lacks the kernel's shape".into(),
         })?;
-        let (needed, limit) = (shape.shared_bytes as usize, arch.shared_per_block);
+        let needed = shape.shared_bytes as usize;
+        let limit = arch.shared_per_block;
         if needed > limit {
             return Err(Error::SharedMemory { kernel, arch: arch.name, needed, limit });
         }

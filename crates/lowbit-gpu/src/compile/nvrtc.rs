@@ -29,7 +29,7 @@ pub(super) struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// A release that can compile for `arch`: 13 dropped the cards before Turing.
+    /// A release that can compile for `arch`: 13 dropped the GPUs before Turing.
     pub fn get(arch: &Arch) -> Result<&'static Self> {
         static NEWEST: LazyLock<Result<Nvrtc>> = LazyLock::new(|| nvrtc_search::find(i32::MAX));
         static TWELVE: LazyLock<Result<Nvrtc>> = LazyLock::new(|| nvrtc_search::find(12));
@@ -113,7 +113,7 @@ impl Compiler for Nvrtc {
             })
         };
         let output = run(flags)?;
-        // Left to choose, the assembler sometimes spills a register or two so as to fit one more block on a unit.
+        // Left to choose, the assembler sometimes spills a register or two so as to fit one more block on an SM.
         match report::spill_bytes(&output.log) {
             0 => Ok(output),
             _ => run(&[flags, &["-DLOWBIT_MIN_BLOCKS=1".into()]].concat()),

@@ -31,7 +31,7 @@ pub(crate) struct Description {
     /// The release of the vendor's driver, if there is one.
     pub release: Option<String>,
     pub arch: &'static Arch,
-    pub units: u32,
+    pub sm_count: u32,
     /// `None` if the device runs nothing.
     pub toolchain: Option<Toolchain>,
     /// Unused bytes to leave after each buffer.
@@ -85,7 +85,7 @@ pub(crate) trait Backend: Send + Sync {
         Ok(false)
     }
 
-    /// `None` if the device has no bulk copies.
+    /// `None` if the device has no TMA.
     fn tensor_map(&self, _spec: &TensorMapSpec) -> Option<Result<TensorMap>> {
         None
     }

@@ -1,4 +1,4 @@
-//! A device that runs nothing, and so can stand for any card while a program shows which kernels it would launch.
+//! A device that runs nothing, and so can stand for any GPU while a program shows which kernels it would launch.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Instant;
@@ -16,9 +16,9 @@ struct Survey {
 
 struct Idle;
 
-pub(crate) fn open(arch: &'static Arch, units: u32) -> (Box<dyn Backend>, Description) {
+pub(crate) fn open(arch: &'static Arch, sm_count: u32) -> (Box<dyn Backend>, Description) {
     let name = format!("survey of {}", arch.name);
-    let description = Description { name, release: None, arch, units, toolchain: None, guard_bytes: 0 };
+    let description = Description { name, release: None, arch, sm_count, toolchain: None, guard_bytes: 0 };
     (Box::new(Survey { next_address: AtomicU64::new(256) }), description)
 }
 

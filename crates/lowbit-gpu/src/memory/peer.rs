@@ -1,9 +1,9 @@
-//! Memory that another card's kernels can reach.
+//! Memory that another GPU's kernels can reach.
 
 use crate::arch::Family;
 use crate::{Buffer, Error, Gpu, Out, Result, Stream};
 
-/// A buffer as one card reaches it, from [`Buffer::reached_from`]. It keeps the memory alive.
+/// A buffer as one GPU reaches it, from [`Buffer::reached_from`]. It keeps the memory alive.
 #[derive(Debug)]
 pub struct PeerBuffer {
     buffer: Buffer,
@@ -11,7 +11,7 @@ pub struct PeerBuffer {
 }
 
 impl Buffer {
-    /// Lets the kernels of `visitor` read and write this buffer. That is the buffer's own card, or one with peer access
+    /// Lets the kernels of `visitor` read and write this buffer. That is the buffer's own GPU, or one with peer access
     /// to it. AMD's are refused: their ordinary memory is not coherent while a kernel runs.
     pub fn reached_from(&self, visitor: &Gpu) -> Result<PeerBuffer> {
         let owner = self.gpu();

@@ -56,7 +56,8 @@ pub(super) fn equality(expression: &str, value: impl std::fmt::Display) -> Strin
 
 pub(super) fn signature(name: &str, types: &[Type]) -> String {
     let spelled: Vec<_> = types.iter().map(|(rust, _)| c_spelling(rust)).collect();
-    let (result, params) = (&spelled[0], if types.len() == 1 { "void".into() } else { spelled[1..].join(", ") });
+    let result = &spelled[0];
+    let params = if types.len() == 1 { "void".into() } else { spelled[1..].join(", ") };
     let mut text =
         format!("_Static_assert(__builtin_types_compatible_p(__typeof__({name}), {result}({params})), \"\");\n");
     for (c, (_, size)) in spelled.iter().zip(types) {

@@ -92,7 +92,7 @@ constants! {
 
         PROPERTIES_BYTES: usize = 1472 as "sizeof(hipDeviceProp_tR0600)";
         NAME_AT: usize = 0 as "__builtin_offsetof(hipDeviceProp_tR0600, name)";
-        UNITS_AT: usize = 388 as "__builtin_offsetof(hipDeviceProp_tR0600, multiProcessorCount)";
+        CU_COUNT_AT: usize = 388 as "__builtin_offsetof(hipDeviceProp_tR0600, multiProcessorCount)";
         INTEGRATED_AT: usize = 396 as "__builtin_offsetof(hipDeviceProp_tR0600, integrated)";
         TARGET_AT: usize = 1160 as "__builtin_offsetof(hipDeviceProp_tR0600, gcnArchName)";
     }

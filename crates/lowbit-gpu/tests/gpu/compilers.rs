@@ -1,4 +1,4 @@
-//! Compiling for cards that are not here.
+//! Compiling for GPUs that are not here.
 
 use lowbit_gpu::{Arch, Error, Source, Template, compile};
 

@@ -1,4 +1,4 @@
-//! The HIP driver without a card: against ROCm's headers, its real libraries, and tests/hip_stand_in.cpp.
+//! The HIP driver without a GPU: against ROCm's headers, its real libraries, and tests/hip_stand_in.cpp.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -12,12 +12,12 @@ type Folders = Vec<PathBuf>;
 /// Each list needs the folders that a variable names.
 pub const TESTS: [(&str, Tests<Folders>); 3] = [
     ("LOWBIT_TEST_ROCM_HEADERS", tests![the_binding_agrees_with_the_headers]),
-    ("LOWBIT_ROCM", tests![the_real_runtime_counts_its_cards, hiprtc_is_not_asked_for_what_would_crash_it]),
+    ("LOWBIT_ROCM", tests![the_real_runtime_counts_its_gpus, hiprtc_is_not_asked_for_what_would_crash_it]),
     (
         "LOWBIT_TEST_STAND_IN",
         tests![
-            discrete_cards_come_first,
-            each_card_runs_or_says_why_not,
+            discrete_gpus_come_first,
+            each_gpu_runs_or_says_why_not,
             missing_parts_are_named,
             a_loaded_runtime_is_the_one_that_is_bound,
             the_wheel_is_found
@@ -52,7 +52,7 @@ fn the_binding_agrees_with_the_headers(folders: &Folders) {
     }
 }
 
-fn the_real_runtime_counts_its_cards(_: &Folders) {
+fn the_real_runtime_counts_its_gpus(_: &Folders) {
     assert_says(&mut Home::new().job("hip:999"), "there is no GPU 999: the driver reports");
 }
 
@@ -61,13 +61,13 @@ fn hiprtc_is_not_asked_for_what_would_crash_it(_: &Folders) {
     assert!(said == "compiled" || said.contains("too old for gfx950: install ROCm 7.0"), "{said:?}");
 }
 
-fn discrete_cards_come_first(stand_in: &Folders) {
-    assert_says(Home::new().job("list AMD cards").env("LOWBIT_ROCM", &stand_in[0]), "[2, 3, 1]");
+fn discrete_gpus_come_first(stand_in: &Folders) {
+    assert_says(Home::new().job("list AMD GPUs").env("LOWBIT_ROCM", &stand_in[0]), "[2, 3, 1]");
 }
 
-fn each_card_runs_or_says_why_not(stand_in: &Folders) {
+fn each_gpu_runs_or_says_why_not(stand_in: &Folders) {
     let home = Home::new();
-    for (card, words) in [
+    for (gpu, words) in [
         ("hip:0", "Stand-in (gfx90c) does not support lowbit's kernels"),
         ("hip:1", "1 compiled"),
         ("hip:2", "1 compiled"),
@@ -76,7 +76,7 @@ fn each_card_runs_or_says_why_not(stand_in: &Folders) {
         ("hip:4", "Stand-in (gfx906) does not support lowbit's kernels"),
         ("hip:5", "there is no GPU 5: the driver reports 5"),
     ] {
-        assert_says(home.job(card).env("LOWBIT_ROCM", &stand_in[0]), words);
+        assert_says(home.job(gpu).env("LOWBIT_ROCM", &stand_in[0]), words);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The runtime and the device primitives, on the simulated cards and on the card that `LOWBIT_TEST_DEVICE` names.
+//! The runtime and the device primitives, on the simulated GPUs and on the GPU that `LOWBIT_TEST_DEVICE` names.
 
 mod borrowed;
 mod builtins;
@@ -33,14 +33,14 @@ fn main() -> ExitCode {
 
     let everywhere = [streams::TESTS, graphs::TESTS, primitives::TESTS].concat();
     for &(name, test) in everywhere.iter().chain(borrowed::TESTS) {
-        add(format!("card::{name}"), card_name().is_none(), Box::new(move || test(&card())));
+        add(format!("gpu::{name}"), gpu_name().is_none(), Box::new(move || test(&gpu())));
     }
     for &(name, test) in primitives::MXFP4_TESTS {
-        add(format!("card::{name}"), card_name().is_none() || !card().arch().mxfp4, Box::new(move || test(&card())));
+        add(format!("gpu::{name}"), gpu_name().is_none() || !gpu().arch().mxfp4, Box::new(move || test(&gpu())));
     }
     for &(name, test) in primitives::FP8_TESTS {
-        let suits = card_name().is_some() && card().arch().fp8 && card().arch().name.starts_with("sm_");
-        add(format!("card::{name}"), !suits, Box::new(move || test(&card())));
+        let suits = gpu_name().is_some() && gpu().arch().fp8 && gpu().arch().name.starts_with("sm_");
+        add(format!("gpu::{name}"), !suits, Box::new(move || test(&gpu())));
     }
     for arch in Arch::ALL {
         // The runtime is the same for all, so one of each family stands for the rest.
@@ -82,12 +82,12 @@ fn lacks_compiler(arch: &str, variable: &str) -> bool {
         && matches!(compile(Arch::named(arch).unwrap(), &support::REPORT, &[]), Err(Error::NoCompiler(_)))
 }
 
-/// The first card in `LOWBIT_TEST_DEVICE`, a list of devices.
-fn card_name() -> Option<String> {
+/// The first GPU in `LOWBIT_TEST_DEVICE`, a list of devices.
+fn gpu_name() -> Option<String> {
     let names = env::var("LOWBIT_TEST_DEVICE").ok()?;
     names.split(',').find(|name| name.starts_with("cuda:") || name.starts_with("hip:")).map(Into::into)
 }
 
-fn card() -> Gpu {
-    support::open(&card_name().expect("LOWBIT_TEST_DEVICE names no card")).unwrap()
+fn gpu() -> Gpu {
+    support::open(&gpu_name().expect("LOWBIT_TEST_DEVICE names no GPU")).unwrap()
 }

@@ -1,4 +1,4 @@
-//! Each device primitive against a plain reference. On a card, these also hold the simulator's reading of the manuals
+//! Each device primitive against a plain reference. On a GPU, these also hold the simulator's reading of the manuals
 //! against the hardware.
 
 use half::{bf16, f16};
@@ -22,12 +22,12 @@ pub const TESTS: Tests<Gpu> = tests![
     dot_products_are_exact,
     asynchronous_copies_land_batch_by_batch,
     matrix_tiles_are_exact,
-    fp8_is_read_in_the_cards_own_dialect,
+    fp8_is_read_in_the_gpus_own_dialect,
     sums_feed_a_product_with_a_transposed_operand,
 ];
-/// For a card of NVIDIA's that multiplies fp8.
+/// For a GPU of NVIDIA's that multiplies fp8.
 pub const FP8_TESTS: Tests<Gpu> = tests![pack_fp8_rounds_to_nearest_even];
-/// For a card that multiplies MXFP4.
+/// For a GPU that multiplies MXFP4.
 pub const MXFP4_TESTS: Tests<Gpu> = tests![mxfp4_is_rounded_and_scaled];
 
 templates!("primitives.cu": APPLY = "Apply");
@@ -325,7 +325,7 @@ fn matrix_tiles_are_exact(gpu: &Gpu) {
     }
 }
 
-fn fp8_is_read_in_the_cards_own_dialect(gpu: &Gpu) {
+fn fp8_is_read_in_the_gpus_own_dialect(gpu: &Gpu) {
     // What OCP makes of these codes. FNUZ has them at half of that.
     const CODES: [(u8, f32); 6] = [(0x00, 0.0), (0x38, 1.0), (0xB8, -1.0), (0x3D, 1.625), (0x4B, 5.5), (0xD0, -8.0)];
     let picks = random(32 * 64).into_iter().map(|case| CODES[case[0] as usize % CODES.len()]);

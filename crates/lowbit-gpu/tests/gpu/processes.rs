@@ -30,11 +30,11 @@ pub fn run_as_child() -> Option<ExitCode> {
             let _runtime = unsafe { libloading::Library::new(env::var_os("OTHER_RUNTIME")?) }.ok()?;
             run("hip:2")
         }
-        "list AMD cards" => Gpu::hip_ordinals().map(|ordinals| format!("{ordinals:?}")),
+        "list AMD GPUs" => Gpu::hip_ordinals().map(|ordinals| format!("{ordinals:?}")),
         "compile for gfx950" => {
             compile_with_hiprtc(Arch::named("gfx950").unwrap(), &REPORT, &[]).map(|_| "compiled".into())
         }
-        card if card.starts_with("hip:") => run(card),
+        gpu if gpu.starts_with("hip:") => run(gpu),
         _ => Arch::named("sm_80").and_then(|arch| compile(arch, &REPORT, &[])).map(|_| "compiled".into()),
     };
     print!("{}", outcome.unwrap_or_else(|error| error.to_string()));

@@ -81,7 +81,9 @@ impl<'a> Writer<'a> {
     /// # Safety
     /// As for [`write`](Self::write).
     unsafe fn round(&self, start: usize, stride: usize, values: &[f32]) {
-        let (elements, dtype, len) = (self.elements, self.elements.dtype, values.len());
+        let elements = self.elements;
+        let dtype = self.elements.dtype;
+        let len = values.len();
         // SAFETY: as in `write`.
         unsafe {
             match (dtype, stride) {
@@ -119,7 +121,8 @@ impl Elements {
     /// # Safety
     /// Nothing may write the elements that are read meanwhile.
     unsafe fn read(self, start: usize, stride: usize, out: &mut [f32]) {
-        let (dtype, len) = (self.dtype, out.len());
+        let dtype = self.dtype;
+        let len = out.len();
         // SAFETY: the elements are of the type that they are taken as, and stay as they are by the caller's promise.
         unsafe {
             match (dtype, stride) {

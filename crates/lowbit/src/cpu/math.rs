@@ -67,7 +67,8 @@ pub(crate) fn sin_cos(turns: f64) -> (f32, f32) {
     /// For up to a quarter of a turn.
     #[inline(always)]
     fn sine(turns: f64) -> f32 {
-        let (angle, mut series) = (TAU * turns, 1.0);
+        let angle = TAU * turns;
+        let mut series = 1.0;
         for n in [12.0, 10.0, 8.0, 6.0, 4.0, 2.0] {
             series = 1.0 - series * (angle * angle) * (1.0 / (n * (n + 1.0)));
         }

@@ -100,9 +100,11 @@ impl Cpu {
 
     /// Calls `work` with the index and the contents of each chunk of `len` items, on the stream's threads.
     pub fn run_chunks<T: Send>(&self, items: &mut [T], len: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-        let (count, first) = (items.len(), AtomicPtr::new(items.as_mut_ptr()));
+        let count = items.len();
+        let first = AtomicPtr::new(items.as_mut_ptr());
         self.run(count.div_ceil(len.max(1)), |task| {
-            let (first, start) = (first.load(Ordering::Relaxed), task * len);
+            let first = first.load(Ordering::Relaxed);
+            let start = task * len;
             // SAFETY: the chunk lies in `items`, which is borrowed throughout, and no other task has this index.
             work(task, unsafe { std::slice::from_raw_parts_mut(first.add(start), len.min(count - start)) });
         });
@@ -134,7 +136,8 @@ impl Cpu {
 }
 
 fn lend<T: Pod>(scratch: &RefCell<Option<HostBytes>>, len: usize) -> Result<RefMut<'_, [T]>> {
-    let (mut scratch, bytes) = (scratch.borrow_mut(), len.saturating_mul(size_of::<T>()));
+    let mut scratch = scratch.borrow_mut();
+    let bytes = len.saturating_mul(size_of::<T>());
     let memory = match scratch.take().filter(|memory| memory.len() >= bytes) {
         Some(memory) => memory,
         None => HostBytes::zeros(bytes)?,

@@ -61,7 +61,8 @@ impl Pool {
         if tasks <= 1 || self.threads <= 1 {
             return (0..tasks).for_each(|task| work(task, 0));
         }
-        let (board, workers) = (&*self.board, self.workers.get_or_init(|| self.spawn()));
+        let board = &*self.board;
+        let workers = self.workers.get_or_init(|| self.spawn());
         let job = Job { tasks, work, panic: Mutex::new(None) };
         board.job.store((&raw const job).cast_mut().cast(), Relaxed);
         board.unfinished.store(tasks, Relaxed);

@@ -11,9 +11,11 @@ pub(crate) fn fold<const RANK: usize, const N: usize>(
     views: &[Option<View>; N],
 ) -> Result<[usize; RANK]> {
     let first = views.iter().flatten().next().expect("an op has an operand");
-    let (shape, mut folded) = (first.shape(), [1; RANK]);
+    let shape = first.shape();
+    let mut folded = [1; RANK];
     require!(!shape.is_empty(), Shape, op, "a scalar has no rows");
-    let (leading, empty) = (&shape[..shape.len() - 1], shape.contains(&0));
+    let leading = &shape[..shape.len() - 1];
+    let empty = shape.contains(&0);
     let strides = views.each_ref().map(|view| view.as_ref().unwrap_or(first).strides());
     let walk = Walk::new(dims(leading, strides).map(|(size, strides)| (size, if empty { [0; N] } else { strides })));
     let fits = walk.dims().len() < RANK;

@@ -1,14 +1,14 @@
-// Operands of the matrix instruction that attention and the dense product make.
+// Operands of the matrix instruction that attention and the dense GEMM make.
 
 #pragma once
 
 #include "strided.cuh"
 
-// The tiles of sums that span one step of depth.
+// The tiles of accumulators that span one step of depth.
 constexpr int STEP_TILES = 16 / Matrix::COLUMNS;
 using AccTile = f32[Matrix::ACCS];
 
-// The row, of its wave's 16, that a lane's sum lies in.
+// The row, of its wave's 16, that a lane's accumulator lies in.
 DEV int acc_row(int i) { return Matrix::a_place(Matrix::acc_part(i)).line; }
 
 // One step of a, in the order of `Matrix::load_b`, from 16 lines in shared memory that are `stride` bytes apart.
@@ -20,11 +20,11 @@ DEV void load_a(Matrix::A& a, const u8* lines, int stride, int step) {
   }
 }
 
-// One step of a, in the order of `Matrix::load_b_transposed`. `value(tile, i)` gives what lies where sum i of that
-// tile would.
+// One step of a, in the order of `Matrix::load_b_transposed`. `value(tile, i)` gives what lies where accumulator i of
+// that tile would.
 template <class T, class Value>
 DEV void pack_a(Matrix::A& a, Value value) {
-  constexpr int RUN = Matrix::ACCS / Matrix::A_PARTS;  // a part's sums in a tile are neighbours
+  constexpr int RUN = Matrix::ACCS / Matrix::A_PARTS;  // a part's accumulators in a tile are neighbours
   UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
     const auto nth = [&](int n) { return value(n / RUN, p * RUN + n % RUN); };
     a[p] = {pack2<T>(nth(0), nth(1)), pack2<T>(nth(2), nth(3))};
@@ -65,12 +65,12 @@ DEV void load_b_for_acc(Matrix::B (&b)[2], const u8* lines, int stride) {
   }
 }
 
-// Adds to 16 columns of sums one step of the product of a with a b that lies transposed in shared memory.
+// Adds to 16 columns of accumulators one step of the product of a with a b that lies transposed in shared memory.
 template <class T>
-DEV void multiply_transposed(AccTile* sums, const Matrix::A& a, const u8* rows, int stride) {
+DEV void multiply_transposed(AccTile* acc, const Matrix::A& a, const u8* rows, int stride) {
   Matrix::B b[STEP_TILES];
   Matrix::load_b_transposed(b, rows, stride);
-  UNROLL for (int t = 0; t < STEP_TILES; t++) Matrix::multiply<T>(sums[t], a, b[t]);
+  UNROLL for (int t = 0; t < STEP_TILES; t++) Matrix::multiply<T>(acc[t], a, b[t]);
 }
 
 // Combines what the holders of the four quarters of a part's row have.

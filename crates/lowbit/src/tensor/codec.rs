@@ -27,7 +27,8 @@ pub(crate) fn decode(dtype: DType, element: &[u8], values: &mut [f32]) {
             values.iter_mut().zip(codes).for_each(|(value, &code)| *value = f32::from(code as i8) * scale);
         }
         DType::Q4_0 => {
-            let ((scale, codes), (low, high)) = (block(), values.split_at_mut(BLOCK / 2));
+            let (scale, codes) = block();
+            let (low, high) = values.split_at_mut(BLOCK / 2);
             for ((low, high), &codes) in low.iter_mut().zip(high).zip(codes) {
                 (*low, *high) = ((f32::from(codes & 15) - 8.0) * scale, (f32::from(codes >> 4) - 8.0) * scale);
             }
@@ -57,7 +58,8 @@ pub(crate) fn fp8_value(code: u8) -> f32 {
 }
 
 pub(crate) fn fp8_code(value: f32) -> u8 {
-    let (sign, magnitude) = (u8::from(value.is_sign_negative()) << 7, value.abs().min(FP8_LARGEST));
+    let sign = u8::from(value.is_sign_negative()) << 7;
+    let magnitude = value.abs().min(FP8_LARGEST);
     let bits = magnitude.to_bits();
     match magnitude {
         _ if !value.is_finite() => FP8_NAN,

@@ -72,7 +72,8 @@ impl Foreign {
 
     /// All of it, to write. It refuses strides under which elements could share memory.
     pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
-        let (shape, strides) = (self.layout.shape(), self.layout.strides());
+        let shape = self.layout.shape();
+        let strides = self.layout.strides();
         require!(self.layout.is_disjoint(), Shape, OP, "an output of {shape:?} overlaps itself at strides {strides:?}");
         let (first, len) = self.host_bytes();
         let memory = match &self.buffer {

@@ -40,7 +40,8 @@ impl Layout {
     pub fn strided(op: &'static str, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let mut layout = Self::contiguous(op, shape)?;
         require!(strides.len() == shape.len(), Shape, op, "the shape {shape:?} cannot have the strides {strides:?}");
-        let (mut reach, is_empty) = (0usize, layout.count() == 0);
+        let mut reach = 0usize;
+        let is_empty = layout.count() == 0;
         for (dim, (&size, &stride)) in shape.iter().zip(strides).enumerate().filter(|(_, (size, _))| **size > 1) {
             if !is_empty {
                 layout.strides[dim] = stride;
@@ -88,7 +89,8 @@ impl Layout {
 
     /// The stretches of neighbouring elements, in row-major order.
     pub fn runs(&self) -> impl Iterator<Item = Range<usize>> {
-        let (mut outer, mut length) = (self.rank, 1);
+        let mut outer = self.rank;
+        let mut length = 1;
         while outer > 0 && (self.shape[outer - 1] == 1 || self.strides[outer - 1] == length) {
             outer -= 1;
             length *= self.shape[outer];
@@ -158,7 +160,8 @@ impl Layout {
                 if left == 1 {
                     stride = outer;
                 }
-                let (from, strides) = (self.shape(), self.strides());
+                let from = self.shape();
+                let strides = self.strides();
                 require!(
                     outer == stride * left,
                     Shape,

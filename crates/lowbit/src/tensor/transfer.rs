@@ -51,8 +51,10 @@ impl View<'_> {
 
     /// The elements, each as one or more `T`s. The caller has checked the device.
     pub(crate) fn download<T: Pod>(&self, stream: &Stream) -> Result<Vec<T>> {
-        let (size, units) = (size_of::<T>(), in_units::<T>(self.dtype));
-        let (span, len) = (units(self.layout.span()), units(0..self.layout.count()).end);
+        let size = size_of::<T>();
+        let units = in_units::<T>(self.dtype);
+        let span = units(self.layout.span());
+        let len = units(0..self.layout.count()).end;
         let runs = || self.layout.runs().map(units);
         // A broadcast view can have more elements than any memory.
         let mut values = Vec::new();
@@ -123,7 +125,8 @@ impl ViewMut<'_> {
 
     /// The caller has checked the device and the number of bytes.
     pub(crate) fn upload(&mut self, stream: &Stream, mut bytes: &[u8]) -> Result<()> {
-        let (layout, start) = (self.layout, self.layout.offset() * self.dtype.size());
+        let layout = self.layout;
+        let start = self.layout.offset() * self.dtype.size();
         for run in layout.runs().map(in_units::<u8>(self.dtype)) {
             let piece;
             (piece, bytes) = bytes.split_at(run.len());

@@ -124,7 +124,8 @@ macro_rules! common_to_views {
                 op: &'static str,
                 name: &'static str,
             ) -> Result<ArrayVec<usize, MAX_RANK>> {
-                let (dtype, mut shape) = (self.dtype, ArrayVec::from_iter(self.shape().iter().copied()));
+                let dtype = self.dtype;
+                let mut shape = ArrayVec::from_iter(self.shape().iter().copied());
                 let fits = dtype.is_float() || dtype.is_encoded();
                 require!(fits, DType, op, "{name} is {dtype}, not a float type, fp8, q8_0 or q4_0");
                 self.require_on(stream, op, name)?;
@@ -133,7 +134,8 @@ macro_rules! common_to_views {
             }
 
             fn byte_span(&self) -> Range<usize> {
-                let (span, size) = (self.layout.span(), self.dtype.size());
+                let span = self.layout.span();
+                let size = self.dtype.size();
                 span.start * size..span.end * size
             }
 
@@ -219,7 +221,8 @@ impl<'a> ViewMut<'a> {
 
     /// Contiguous elements in a buffer that has room for them, from a byte that is aligned for their type.
     pub(crate) fn in_buffer(buffer: &'a Buffer, byte: usize, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let (len, first) = (buffer.len() / dtype.size(), byte / dtype.size());
+        let len = buffer.len() / dtype.size();
+        let first = byte / dtype.size();
         let count = Layout::contiguous("scratch", shape)?.count();
         let layout = Layout::contiguous("scratch", &[len])?.narrow("scratch", 0, first..first + count)?;
         Self { memory: Memory::Gpu(buffer), dtype, layout }.reshape(shape)
@@ -227,7 +230,8 @@ impl<'a> ViewMut<'a> {
 
     /// Refuses a type that cannot number `count` places.
     pub(crate) fn require_places(&self, op: &'static str, name: &'static str, count: usize) -> Result<()> {
-        let (dtype, most) = (self.dtype, i32::MAX as usize);
+        let dtype = self.dtype;
+        let most = i32::MAX as usize;
         let fits = matches!(dtype, DType::U32 | DType::I32 | DType::I64);
         require!(fits, DType, op, "{name} is {dtype}, not u32, i32 or i64");
         require!(count <= most, Shape, op, "{count} places are over the limit of {most}");

@@ -134,8 +134,11 @@ pub(crate) fn tolerance(dtype: DType) -> f64 {
 impl Trial<'_> {
     /// An array of these values.
     pub fn array(&mut self, dtype: DType, shape: &[usize], lie: Lie, values: &[f64]) -> Result<Array> {
-        let (rank, size, scattered) = (shape.len(), dtype.size(), lie == Lie::Scattered);
-        let (mut order, mut outer) = (Vec::from_iter(0..rank), vec![1; rank + 1]);
+        let rank = shape.len();
+        let size = dtype.size();
+        let scattered = lie == Lie::Scattered;
+        let mut order = Vec::from_iter(0..rank);
+        let mut outer = vec![1; rank + 1];
         (1..rank).filter(|_| scattered).for_each(|dim| order.swap(dim, self.random.below(dim + 1)));
         for (dim, &place) in order.iter().enumerate() {
             outer[place] = match lie {
@@ -147,7 +150,8 @@ impl Trial<'_> {
         outer[rank] += usize::from(scattered && self.random.below(4) == 0);
         let start = GUARD + if scattered { self.random.below(4) } else { 0 };
         let len = start + outer.iter().product::<usize>() + GUARD;
-        let (flat, kept) = (Tensor::zeros(self.stream, dtype, [len])?, values.iter().map(|&value| held(dtype, value)));
+        let flat = Tensor::zeros(self.stream, dtype, [len])?;
+        let kept = values.iter().map(|&value| held(dtype, value));
         let mut array = Array { values: kept.collect(), flat, start, shape: shape.to_vec(), outer, order };
         let mut bytes = vec![FENCE; len * size];
         for (at, &value) in array.view().layout.runs().flatten().zip(values) {
@@ -170,7 +174,8 @@ impl Trial<'_> {
 
     /// What an array holds now, once its fence has been checked.
     pub fn contents(&mut self, array: &Array) -> Result<Vec<f64>> {
-        let (dtype, mut bytes) = (array.flat.dtype(), array.flat.view().download::<u8>(self.stream)?);
+        let dtype = array.flat.dtype();
+        let mut bytes = array.flat.view().download::<u8>(self.stream)?;
         let values = Vec::from_iter(array.view().layout.runs().flatten().map(|at| {
             let element = &mut bytes[at * dtype.size()..][..dtype.size()];
             let value = decode(dtype, element);

@@ -45,7 +45,8 @@ impl Trial<'_> {
     pub fn far_as_alone(&mut self, lens: [usize; 2], call: impl Fn(View, ViewMut) -> Result<()>) -> Result<()> {
         let (last, row) = self.gaussian(DType::Bf16, &[1, lens[0]], Placement::Plain)?;
         let alone = self.twice((DType::Bf16, &[1, lens[1]], Placement::Plain), |out| call(row.view(), out))?;
-        let (x, mut out) = (Far::new(self.stream, &last)?, Far::new(self.stream, &vec![f32::NAN; lens[1]])?);
+        let x = Far::new(self.stream, &last)?;
+        let mut out = Far::new(self.stream, &vec![f32::NAN; lens[1]])?;
         call(x.view()?, out.view_mut()?)?;
         self.close(&out.last(self.stream)?, &Vec::from_iter(alone.into_iter().map(f64::from)), bound(&[DType::Bf16]));
         Ok(())

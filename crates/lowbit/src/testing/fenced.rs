@@ -59,7 +59,9 @@ impl Fenced {
         values: &[f32],
         fence: f32,
     ) -> Result<Self> {
-        let (mut outer, last, transposed) = (shape.to_vec(), shape.len() - 1, placement == Placement::Transposed);
+        let mut outer = shape.to_vec();
+        let last = shape.len() - 1;
+        let transposed = placement == Placement::Transposed;
         let block = dtype.block_len();
         outer[last] /= block;
         if transposed {
@@ -99,7 +101,8 @@ impl Fenced {
     /// The elements, and whether everything around them is as it was.
     pub(super) fn read(&self, stream: &Stream) -> Result<(Vec<f32>, bool)> {
         let mut flat = self.tensor.view().to_f32_vec(stream)?;
-        let (layout, block) = (self.view().layout, self.tensor.dtype().block_len());
+        let layout = self.view().layout;
+        let block = self.tensor.dtype().block_len();
         let places = layout.runs().flat_map(|run| run.start * block..run.end * block);
         let values = Vec::from_iter(places.map(|at| std::mem::replace(&mut flat[at], self.fence)));
         Ok((values, flat.iter().all(|&value| value == self.fence)))

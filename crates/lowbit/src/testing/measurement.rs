@@ -18,7 +18,7 @@ pub struct Options {
     pub tokens: Vec<usize>,
     /// The weights' shapes, as `[N, K]`.
     pub shapes: Vec<[usize; 2]>,
-    /// The type of a product's activations and output, in place of bf16.
+    /// The type of a matmul's activations and output, in place of bf16.
     pub dtype: Option<DType>,
     /// The kind of activations.
     pub activations: Activations,

@@ -54,11 +54,12 @@ impl Random {
         let distinct = count.min(1 << 16);
         let values: Vec<f32> = self.gaussian(distinct, DType::F32).iter().map(|value| value * scale).collect();
         let mut pool = vec![0; format.row_bytes(distinct)?];
-        // Zero bytes of MXFP4 have scales far above their values, and would send a product to other kernels.
+        // Zero bytes of MXFP4 have scales far above their values, and would send a matmul to other kernels.
         if !self.hollow || format == Format::Mxfp4 {
             format.encode(&values, &mut pool)?;
         }
-        let (size, len) = (format.block_bytes(), format.row_bytes(count)?);
+        let size = format.block_bytes();
+        let len = format.row_bytes(count)?;
         let mut blocks = Vec::new();
         blocks.try_reserve_exact(len).map_err(|_| Error::no_host_memory(len))?;
         while blocks.len() < len {
@@ -70,7 +71,8 @@ impl Random {
 
     /// Blocks of random bits, which reach codes and signs that no encoder makes. Their values are finite.
     pub fn arbitrary(&mut self, format: Format, count: usize) -> Result<Vec<u8>> {
-        let (mut blocks, mut values) = (vec![0; format.row_bytes(count)?], vec![0.0; format.block_len()]);
+        let mut blocks = vec![0; format.row_bytes(count)?];
+        let mut values = vec![0.0; format.block_len()];
         for block in blocks.chunks_mut(format.block_bytes()) {
             loop {
                 self.rng.fill(block);
@@ -94,7 +96,8 @@ pub(crate) fn round_all(dtype: DType, values: &[f32]) -> Vec<f32> {
     if dtype.is_float() {
         return values.iter().map(|&value| round_to(dtype, value)).collect();
     }
-    let (mut values, mut element) = (values.to_vec(), vec![0; dtype.size()]);
+    let mut values = values.to_vec();
+    let mut element = vec![0; dtype.size()];
     for block in values.chunks_mut(dtype.block_len()) {
         codec::encode(dtype, block, &mut element);
         codec::decode(dtype, &element, block);

@@ -24,7 +24,7 @@ pub(crate) fn relative_error(got: &[f32], want: &[f64]) -> f64 {
     if error.is_nan() || got.len() != want.len() { f64::INFINITY } else { error }
 }
 
-/// The numerical contract of the ops other than the product, when values are rounded to each of these types.
+/// The numerical contract of the ops other than the matmul, when values are rounded to each of these types.
 pub(crate) fn bound(dtypes: &[DType]) -> f64 {
     let of = |dtype: &DType| match dtype {
         DType::Bf16 => 5e-3,

@@ -7,17 +7,17 @@ use rayon::prelude::*;
 
 use crate::{Device, Result};
 
-/// A device that stands for a card and runs nothing, so that the kernels asked of it can be compiled with no card.
+/// A device that stands for a GPU and runs nothing, so that the kernels asked of it can be compiled with no GPU.
 pub struct Rehearsal {
     gpu: Gpu,
     target: Target,
 }
 
 impl Rehearsal {
-    /// For a target such as `sm_90`, `gfx1101` or `sim:sm_80`, with `units` compute units or else a typical card's.
-    pub fn new(target: &str, units: Option<u32>) -> Result<Self> {
+    /// For a target such as `sm_90`, `gfx1101` or `sim:sm_80`, with `sm_count` SMs or else a typical GPU's.
+    pub fn new(target: &str, sm_count: Option<u32>) -> Result<Self> {
         let target = Target::named(target)?;
-        Ok(Self { gpu: target.survey(units)?, target })
+        Ok(Self { gpu: target.survey(sm_count)?, target })
     }
 
     /// Where to run the program. All that it computes reads as zeros.

@@ -1,4 +1,4 @@
-//! Finds the kernels that a card would be asked for, by running the cases and a model's products on a stand-in for it.
+//! Finds the kernels that a GPU would be asked for, by running the cases and a model's matmuls on a stand-in for it.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::{
 const SHAPES: [[usize; 2]; 4] = [[4096, 4096], [6144, 4096], [14336, 4096], [4096, 14336]];
 const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
 
-/// Every kernel that the conformance suite and a model would launch on a typical card of this architecture.
+/// Every kernel that the conformance suite and a model would launch on a typical GPU of this architecture.
 pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     let gpu = Gpu::survey(arch)?;
     let device = Device(Some(gpu.clone()));
@@ -29,7 +29,7 @@ pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     Ok(gpu.instances())
 }
 
-/// The product's tiling follows from its shape, and the cases' shapes are too small to call for all that a model does.
+/// The matmul's tiling follows from its shape, and the cases' shapes are too small to call for all that a model does.
 fn products(device: &Device, format: Format) -> Result<()> {
     let stream = device.stream()?;
     let kinds =
@@ -45,7 +45,8 @@ fn products(device: &Device, format: Format) -> Result<()> {
         let [weight, common] = [format, Format::Q4K].map(|format| unsafe { Weight::hollow(&stream, format, [n, k]) });
         let (weight, common) = (weight?, common?);
         for &(dtype, activations) in &kinds[..if format.is_dense() { 2 } else { 3 }] {
-            let (x, mut y) = (Tensor::zeros(&stream, dtype, [m, k])?, Tensor::zeros(&stream, dtype, [m, n])?);
+            let x = Tensor::zeros(&stream, dtype, [m, k])?;
+            let mut y = Tensor::zeros(&stream, dtype, [m, n])?;
             let linear = Linear::new(&weight).activations(activations);
             linear.run(&stream, &x, &mut y)?;
             if dtype == DType::F16 {
@@ -67,7 +68,7 @@ fn products(device: &Device, format: Format) -> Result<()> {
     Ok(())
 }
 
-/// Likewise for the largest tiles of the dense product, with whole chunks and with ragged ones.
+/// Likewise for the largest tiles of the dense matmul, with whole chunks and with ragged ones.
 fn dense_products(device: &Device) -> Result<()> {
     let stream = device.stream()?;
     for (dtype, len) in [(DType::Bf16, 4096), (DType::F16, 4097), (DType::F32, 4096)] {
@@ -81,7 +82,7 @@ fn dense_products(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The cases have no links, whose ranks must not be held up by other work on their card.
+/// The cases have no links, whose ranks must not be held up by other work on their GPU.
 fn links(device: &Device) -> Result<()> {
     let (stream, other) = (&device.stream()?, &device.stream()?);
     let [mut link, _] = match Link::pair([stream, other], [2, 4096], Duration::ZERO) {

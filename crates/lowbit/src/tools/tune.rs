@@ -1,4 +1,4 @@
-//! Timing the candidate tilings on the user's card, and keeping the winners.
+//! Timing the candidate tilings on the user's GPU, and keeping the winners.
 
 use std::path::{Path, PathBuf};
 
@@ -66,9 +66,10 @@ pub fn tune_matmul<E: From<Error>>(
     mut report: impl FnMut(&Measurement, &Measurement) -> Result<(), E>,
 ) -> Result<(), E> {
     let library = stream.device().0.as_ref().map(|gpu| gpu.blas()).transpose().map_err(Error::from)?.flatten();
-    library.ok_or_else(|| stream.device().unsupported("tuning dense products: it has no BLAS library"))?;
+    library.ok_or_else(|| stream.device().unsupported("tuning dense matmuls: it has no BLAS library"))?;
     require_floats(options)?;
-    let (path, mut all) = (writable_path()?, Vec::<(String, Vec<Measurement>)>::new());
+    let path = writable_path()?;
+    let mut all = Vec::<(String, Vec<Measurement>)>::new();
     matmul::bench::with_cases(stream, &Options { tilings: true, ..options.clone() }, &mut |case, next| {
         match all.last_mut() {
             Some((last, rivals)) if last == case => rivals.push(next),

@@ -20,10 +20,13 @@ impl Weight {
         [parts, count, rows]: [usize; 3],
         stride: usize,
     ) -> Result<Vec<u8>> {
-        let (packed, row_bytes) = (self.packed_rows(stream)?, self.format.row_bytes(self.columns)?);
+        let packed = self.packed_rows(stream)?;
+        let row_bytes = self.format.row_bytes(self.columns)?;
         let mut blocks = zeros(parts * count * rows * row_bytes)?;
         for (index, out) in blocks.chunks_mut(row_bytes.max(1)).enumerate() {
-            let (part, matrix, row) = (index / rows / count, index / rows % count, index % rows);
+            let part = index / rows / count;
+            let matrix = index / rows % count;
+            let row = index % rows;
             let place = matrix * stride + (row / GATE_RUN * parts + part) * GATE_RUN + row % GATE_RUN;
             out.copy_from_slice(&packed[place * row_bytes..][..row_bytes]);
         }
@@ -31,7 +34,8 @@ impl Weight {
     }
 
     fn packed_rows(&self, stream: &Stream) -> Result<Vec<u8>> {
-        let (placed, row_bytes) = (self.on(stream, "to_blocks")?, self.format.row_bytes(self.columns)?);
+        let placed = self.on(stream, "to_blocks")?;
+        let row_bytes = self.format.row_bytes(self.columns)?;
         let mut blocks = zeros(self.rows * row_bytes)?;
         match placed {
             _ if blocks.is_empty() => {}
@@ -54,15 +58,17 @@ impl Weight {
     /// ```
     pub fn load_part(stream: &Stream, data: TensorData, rows: Range<usize>, columns: Range<usize>) -> Result<Self> {
         const OP: &str = "load";
-        let (name, shape, format) = (data.name(), data.shape(), data.format());
+        let name = data.name();
+        let shape = data.shape();
+        let format = data.format();
         require!(shape.len() == 2, Shape, OP, "`{name}` has the shape {shape:?}, not [N, K]");
         let fits = [&rows, &columns].iter().zip(shape).all(|(part, &len)| part.start <= part.end && part.end <= len);
         require!(fits, Shape, OP, "`{name}` is {shape:?}, and has no part [{rows:?}, {columns:?}]");
         let block = format.block_len();
         let is_whole = columns.start.is_multiple_of(block) && columns.end.is_multiple_of(block);
         require!(is_whole, Shape, OP, "the columns {columns:?} of `{name}` cut a block of {block} values of {format}");
-        let (stride, part) =
-            (format.row_bytes(shape[1])?, format.row_bytes(columns.start)?..format.row_bytes(columns.end)?);
+        let stride = format.row_bytes(shape[1])?;
+        let part = format.row_bytes(columns.start)?..format.row_bytes(columns.end)?;
         let blocks_of = |row| &data.bytes()[(rows.start + row) * stride..][part.clone()];
         Self::pack(stream, name, format, [rows.len(), columns.len()], &blocks_of)
     }

@@ -79,7 +79,8 @@ pub(crate) fn device_count() -> Result<usize> {
     }
     let version = version()?;
     if version < OLDEST_VERSION {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         return Err(Error::NoDriver(format!("NVIDIA's driver runs CUDA {major}.{minor}, and 12.0 is needed")));
     }
     // SAFETY: the driver is initialised.

@@ -1,4 +1,4 @@
-//! NVIDIA cards, through the CUDA driver API.
+//! NVIDIA GPUs, through the CUDA driver API.
 
 mod api;
 mod queue;
@@ -25,8 +25,8 @@ struct Cuda {
     pdl: bool,
     /// Whether shared memory is cut from the L1 cache, as it is from Volta on.
     shares_cache: bool,
-    units: u32,
-    /// The least shared memory with which two blocks do not fit on a unit.
+    sm_count: u32,
+    /// The least shared memory with which two blocks do not fit on an SM.
     over_half: u32,
 }
 
@@ -64,14 +64,18 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
         device: format!("{name} (sm_{capability})"),
         what: "lowbit's kernels, which need sm_60 or newer".into(),
     })?;
-    let units = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     let version = version()?;
     let release = Some(format!("CUDA {}.{}", version / 1000, version % 1000 / 10));
     let pdl = arch.pdl && version >= DEPENDENT_LAUNCH_VERSION;
     let over_half = shared_per_sm as u32 / 2 - attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)? + 1;
-    let (context, shares_cache) = (Context::retain(device)?, capability >= 70);
-    let cuda = Cuda { context, pdl, shares_cache, units, over_half };
-    Ok((Box::new(cuda), Description { name, release, arch, units, toolchain: Some(Toolchain::Nvrtc), guard_bytes: 0 }))
+    let context = Context::retain(device)?;
+    let shares_cache = capability >= 70;
+    let cuda = Cuda { context, pdl, shares_cache, sm_count, over_half };
+    Ok((
+        Box::new(cuda),
+        Description { name, release, arch, sm_count, toolchain: Some(Toolchain::Nvrtc), guard_bytes: 0 },
+    ))
 }
 
 impl Backend for Cuda {
@@ -108,7 +112,8 @@ impl Backend for Cuda {
     fn load(&self, entry: &str, compiled: &Compiled) -> Result<Box<Opaque>> {
         use CUfunction_attribute::*;
 
-        let (entry, shape) = (CString::new(entry).unwrap_or_default(), compiled.shape);
+        let entry = CString::new(entry).unwrap_or_default();
+        let shape = compiled.shape;
         // SAFETY: the image is a whole cubin, which the driver copies, and the name is a C string.
         self.context.run_aside(|| unsafe {
             let module = get!(cuModuleLoadData(_, compiled.binary().as_ptr().cast()))?;
@@ -116,7 +121,7 @@ impl Backend for Cuda {
             let set = |attribute, value: u32| call!(cuFuncSetAttribute(handle, attribute, value as i32));
             if self.shares_cache {
                 set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shape.shared_bytes.max(self.over_half))?;
-                // Kernels can share a multiprocessor only if they split its cache and shared memory alike.
+                // Kernels can share an SM only if they split its cache and shared memory alike.
                 set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             }
             if shape.cluster > PORTABLE_CLUSTER {
@@ -164,7 +169,8 @@ impl Backend for Cuda {
             Swizzle::Bytes64 => CU_TENSOR_MAP_SWIZZLE_64B,
             Swizzle::Bytes128 => CU_TENSOR_MAP_SWIZZLE_128B,
         };
-        let (tile, element_strides) = ([spec.tile[0], spec.tile[1], 1, 1, 1], [1; 5]);
+        let tile = [spec.tile[0], spec.tile[1], 1, 1, 1];
+        let element_strides = [1; 5];
         // SAFETY: the spec was checked, so the arrays are as long as its rank needs. The address is only encoded.
         let map = self.context.run(|| unsafe {
             get!(cuTensorMapEncodeTiled(

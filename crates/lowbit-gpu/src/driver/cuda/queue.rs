@@ -17,7 +17,7 @@ pub(super) struct Stream {
     cuda: &'static Cuda,
     handle: sys::CUstream,
     borrowed: bool,
-    /// Whether the last launch spread a block to every unit.
+    /// Whether the last launch spread a block to every SM.
     is_covered: AtomicBool,
 }
 
@@ -57,12 +57,12 @@ impl Stream {
 
     /// The shared memory that a launch asks for.
     ///
-    /// Blocks that start while an earlier kernel runs go wherever room comes free, so a unit can get two and another
-    /// none. Asking for over half a unit prevents that. Where each unit holds a spread block there is no need, and the
+    /// Blocks that start while an earlier kernel runs go wherever room comes free, so an SM can get two and another
+    /// none. Asking for over half an SM prevents that. Where each SM holds a spread block there is no need, and the
     /// smaller block can start beside it.
     fn shared_bytes(&self, shape: Shape, blocks: u32) -> u32 {
-        let spreads = shape.spreads && self.cuda.pdl && blocks <= self.cuda.units;
-        let was_covered = self.is_covered.swap(spreads && blocks == self.cuda.units, Ordering::Relaxed);
+        let spreads = shape.spreads && self.cuda.pdl && blocks <= self.cuda.sm_count;
+        let was_covered = self.is_covered.swap(spreads && blocks == self.cuda.sm_count, Ordering::Relaxed);
         if spreads && !was_covered { shape.shared_bytes.max(self.cuda.over_half) } else { shape.shared_bytes }
     }
 

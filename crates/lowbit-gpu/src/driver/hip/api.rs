@@ -57,15 +57,15 @@ impl Api {
     }
 }
 
-/// One card.
+/// One GPU.
 #[derive(Clone, Copy)]
-pub(super) struct Card {
+pub(super) struct HipGpu {
     pub api: Api,
     pub ordinal: c_int,
 }
 
-impl Card {
-    /// Runs `work` with this card as the thread's own, then restores the one that the thread's owner had chosen.
+impl HipGpu {
+    /// Runs `work` with this GPU as the thread's own, then restores the one that the thread's owner had chosen.
     pub fn run<T>(self, work: impl FnOnce(Api) -> Result<T>) -> Result<T> {
         // SAFETY: this reads the thread's own state.
         let previous = unsafe { get!(self.api, hipGetDevice(_)) }?;

@@ -1,4 +1,4 @@
-//! AMD cards, through ROCm's HIP runtime.
+//! AMD GPUs, through ROCm's HIP runtime.
 
 mod api;
 mod queue;
@@ -7,7 +7,7 @@ use std::ffi::{CString, c_int, c_void};
 use std::slice;
 use std::sync::atomic::AtomicU32;
 
-use self::api::{Api, Card, call, get, status};
+use self::api::{Api, HipGpu, call, get, status};
 use super::{Backend, Description, Opaque, Queue};
 use crate::compile::{Compiled, Shape, Toolchain};
 use crate::rocm::Rocm;
@@ -32,7 +32,7 @@ fn device_count(api: Api) -> Result<usize> {
     .map_err(|error| Error::NoDriver(error.to_string()))
 }
 
-/// A card's properties, and its target without the features that follow it, as in `gfx90a:sramecc+:xnack-`.
+/// A GPU's properties, and its target without the features that follow it, as in `gfx90a:sramecc+:xnack-`.
 ///
 /// Code that is compiled for the bare target runs with those features on or off.
 fn describe(api: Api, ordinal: usize) -> Result<(hipDeviceProp_tR0600, String)> {
@@ -65,18 +65,22 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
         return Err(Error::NoDevice { ordinal, count });
     }
     let (properties, target) = describe(api, ordinal)?;
-    let (name, units) = (properties.text(sys::NAME_AT), properties.int(sys::UNITS_AT) as u32);
+    let name = properties.text(sys::NAME_AT);
+    let sm_count = properties.int(sys::CU_COUNT_AT) as u32;
     let arch = Arch::of_amd_gpu(&target).ok_or_else(|| Error::Unsupported {
         device: format!("{name} ({target})"),
         what: "lowbit's kernels, which need CDNA, or RDNA 2, 3 or 4".into(),
     })?;
     let (major, minor, build) = Rocm::get()?.release;
     let release = Some(format!("HIP {major}.{minor}.{build}"));
-    let card = Card { api, ordinal: ordinal as c_int };
-    Ok((Box::new(card), Description { name, release, arch, units, toolchain: Some(Toolchain::Hiprtc), guard_bytes: 0 }))
+    let gpu = HipGpu { api, ordinal: ordinal as c_int };
+    Ok((
+        Box::new(gpu),
+        Description { name, release, arch, sm_count, toolchain: Some(Toolchain::Hiprtc), guard_bytes: 0 },
+    ))
 }
 
-impl Backend for Card {
+impl Backend for HipGpu {
     fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: both pointers are to live integers.
@@ -108,7 +112,8 @@ impl Backend for Card {
     }
 
     fn load(&self, entry: &str, compiled: &Compiled) -> Result<Box<Opaque>> {
-        let (entry, image) = (CString::new(entry).unwrap_or_default(), compiled.binary().to_vec());
+        let entry = CString::new(entry).unwrap_or_default();
+        let image = compiled.binary().to_vec();
         // SAFETY: the image is a whole code object, and the name is a C string.
         let handle = self.run_aside(|api| unsafe {
             let module = get!(api, hipModuleLoadData(_, image.as_ptr().cast()))?;
@@ -126,6 +131,6 @@ impl Backend for Card {
     }
 
     unsafe fn borrow_queue(&'static self, handle: usize) -> Option<Box<dyn Queue>> {
-        Some(Box::new(queue::Stream { card: *self, handle: sys::Handle(handle), borrowed: true }))
+        Some(Box::new(queue::Stream { gpu: *self, handle: sys::Handle(handle), borrowed: true }))
     }
 }

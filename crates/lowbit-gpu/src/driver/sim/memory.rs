@@ -1,4 +1,4 @@
-//! A simulated card's memory: host pages, and the exact ranges in them that kernels may touch.
+//! A simulated GPU's memory: host pages, and the exact ranges in them that kernels may touch.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

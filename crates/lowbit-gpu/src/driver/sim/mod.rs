@@ -1,4 +1,4 @@
-//! A simulated card. Its kernels are compiled for the host, and its work is done before each call returns.
+//! A simulated GPU. Its kernels are compiled for the host, and its work is done before each call returns.
 
 mod library;
 mod memory;
@@ -16,8 +16,8 @@ use super::{Backend, Contents, Description, Opaque, Queue, host_words};
 use crate::compile::{Compiled, Toolchain};
 use crate::{Arch, Error, Result, WaveOrder};
 
-/// Few, so that small tests reach the paths that share work among units.
-pub(crate) const UNITS: u32 = 4;
+/// Few, so that small tests reach the paths that share work among SMs.
+pub(crate) const SM_COUNT: u32 = 4;
 const GUARD_BYTES: usize = 4096;
 /// NaN in every float type.
 const POISON: u8 = 0xFF;
@@ -33,7 +33,7 @@ struct Sim {
 pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description)> {
     let unsupported = |what: &str| Err(Error::Unsupported { device: "the simulator".into(), what: what.into() });
     if !arch.can_be_simulated() {
-        return unsupported("Hopper's own instructions; sim:sm_80 runs the portable kernels");
+        return unsupported("Hopper's TMA, clusters and wgmma; sim:sm_80 runs the portable kernels");
     }
     if !host_is_supported() {
         return unsupported("this host: it needs Linux on x86-64 with AVX2");
@@ -43,7 +43,7 @@ pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description
         name,
         release: None,
         arch,
-        units: UNITS,
+        sm_count: SM_COUNT,
         toolchain: Some(Toolchain::Simulator),
         guard_bytes: GUARD_BYTES,
     };

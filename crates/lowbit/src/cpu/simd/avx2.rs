@@ -36,7 +36,8 @@ pub(super) unsafe fn totals(mut v: [__m256; 8]) -> [f32; 8] {
                 _mm256_add_ps(_mm256_unpacklo_ps(v[2 * i], v[2 * i + 1]), _mm256_unpackhi_ps(v[2 * i], v[2 * i + 1]));
         }
         for i in 0..2 {
-            let (a, b) = (v[2 * i], v[2 * i + 1]);
+            let a = v[2 * i];
+            let b = v[2 * i + 1];
             v[i] = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(a, b), _mm256_shuffle_ps::<0xEE>(a, b));
         }
         cast(_mm256_add_ps(_mm256_permute2f128_ps::<0x20>(v[0], v[1]), _mm256_permute2f128_ps::<0x31>(v[0], v[1])))
@@ -161,7 +162,8 @@ impl Simd for Avx2 {
     /// With the places in memory, plain loads are faster.
     #[inline(always)]
     fn gather_by_byte(self, table: &[u32; 256], bytes: &[u8], byte: usize) -> Words {
-        let (bytes, mut entries) = (&bytes[..32], [0; 8]);
+        let bytes = &bytes[..32];
+        let mut entries = [0; 8];
         for (lane, entry) in entries.iter_mut().enumerate() {
             *entry = table[usize::from(bytes[4 * lane + byte])];
         }
@@ -184,7 +186,7 @@ impl Simd for Avx2 {
         Floats(avx2!(_mm256_fmadd_ps(a.0, b.0, c.0)))
     }
 
-    /// The byte product adds neighbours into 16 bits, and saturates. Short codes leave room to add several such
+    /// The byte dot product adds neighbours into 16 bits, and saturates. Short codes leave room to add several such
     /// pairs before widening. Codes of eight bits leave none even for one, so they give their sign to x: then a pair
     /// is at most 2 · 128 · 127.
     #[inline(always)]
@@ -193,7 +195,8 @@ impl Simd for Avx2 {
         let mut sum = self.word(if bits == 8 { 0 } else { correction as u32 }).0;
         let mut pairs = self.word(0).0;
         for i in 0..codes.len() {
-            let (mut code, mut x) = (codes[i].0, self.word(cast(x[i])).0);
+            let mut code = codes[i].0;
+            let mut x = self.word(cast(x[i])).0;
             if bits == 8 {
                 let signed = (codes[i] ^ self.word(0x8080_8080)).0;
                 (code, x) = avx2!((_mm256_abs_epi8(signed), _mm256_sign_epi8(x, signed)));

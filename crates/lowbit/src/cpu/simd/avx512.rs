@@ -141,7 +141,8 @@ impl Simd for Avx512 {
     /// A tree of choices among parts of the table that fit two registers. Zen's gathers take twice as long.
     #[inline(always)]
     fn gather_by_byte(self, table: &[u32; 256], bytes: &[u8], byte: usize) -> Words {
-        let (Words(places), table) = (self.load_words(bytes) >> (8 * byte), bytemuck::bytes_of(table));
+        let Words(places) = self.load_words(bytes) >> (8 * byte);
+        let table = bytemuck::bytes_of(table);
         let mut parts = [self.word(0); 8];
         for (at, part) in parts.iter_mut().enumerate() {
             let Words([low, high]) = self.load_words(&table[128 * at..]);
@@ -180,7 +181,8 @@ impl Simd for Avx512 {
     fn dot(self, _bits: u32, codes: &[Words], x: &[[i8; 4]], correction: i32) -> Words {
         let mut sum = self.word(correction as u32);
         for word in 0..codes.len() {
-            let (codes, x) = (codes[word], self.word(cast(x[word])));
+            let codes = codes[word];
+            let x = self.word(cast(x[word]));
             sum = Words(both!(i => _mm512_dpbusd_epi32(sum.0[i], codes.0[i], x.0[i])));
         }
         sum

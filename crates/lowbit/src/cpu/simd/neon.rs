@@ -37,7 +37,7 @@ operators! { Floats:
     Mul<Self>::mul(a, b) => Self(both!(i => vmulq_f32(a.0[i], b.0[i])));
 }
 
-/// Adds each lane's product with one word of `x`. Rust has no stable intrinsic for it.
+/// Adds each lane's dot product with one word of `x`. Rust has no stable intrinsic for it.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn sdot<const WORD: usize>(mut sum: int32x4_t, codes: int32x4_t, x: int32x4_t) -> int32x4_t {
@@ -159,7 +159,8 @@ impl Simd for Neon {
         let (flip, start) = if bits == 8 { (0x8080_8080, 0) } else { (0, correction as u32) };
         let (flip, mut sum) = (self.word(flip), self.word(start));
         for (&[a, b, c, d], &x) in codes.as_chunks().0.iter().zip(x.as_chunks::<4>().0) {
-            let ([a, b, c, d], x) = ([a ^ flip, b ^ flip, c ^ flip, d ^ flip], cast(x));
+            let [a, b, c, d] = [a ^ flip, b ^ flip, c ^ flip, d ^ flip];
+            let x = cast(x);
             sum = Words(both!(i => {
                 let half = sdot::<1>(sdot::<0>(sum.0[i], a.0[i], x), b.0[i], x);
                 sdot::<3>(sdot::<2>(half, c.0[i], x), d.0[i], x)

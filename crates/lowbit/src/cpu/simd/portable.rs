@@ -77,7 +77,8 @@ impl Simd for Portable {
     fn load_f16(self, bytes: &[u8]) -> Floats {
         let halves: [u16; LANES] = pod_read_unaligned(&bytes[..2 * LANES]);
         Floats(from_fn(|i| {
-            let (sign, magnitude) = (u32::from(halves[i] & 0x8000) << 16, u32::from(halves[i] & 0x7FFF) << 13);
+            let sign = u32::from(halves[i] & 0x8000) << 16;
+            let magnitude = u32::from(halves[i] & 0x7FFF) << 13;
             let not_finite = if magnitude >= 0x7C00 << 13 { f32::INFINITY.to_bits() } else { 0 };
             f32::from_bits(sign | magnitude | not_finite) * (1u128 << 112) as f32
         }))

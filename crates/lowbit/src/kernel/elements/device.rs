@@ -30,7 +30,8 @@ kernel_args! {
 
 impl Divisor {
     pub fn new(size: usize) -> Self {
-        let (size, shift) = (size.max(1) as u128, size.next_power_of_two().ilog2());
+        let shift = size.next_power_of_two().ilog2();
+        let size = size.max(1) as u128;
         Self { size: size as u64, magic: ((((1 << shift) - size) << 64) / size + 1) as u64, shift }
     }
 }

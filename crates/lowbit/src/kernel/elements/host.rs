@@ -101,12 +101,14 @@ unsafe impl Sync for Elements<'_> {}
 
 impl<'a> Elements<'a> {
     pub fn input(view: View<'a>) -> Self {
-        let (bytes, dtype) = (view.host_bytes(), view.dtype());
+        let bytes = view.host_bytes();
+        let dtype = view.dtype();
         Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() / dtype.size(), dtype, borrow: PhantomData }
     }
 
     pub fn output(view: &'a mut ViewMut) -> Self {
-        let (dtype, bytes) = (view.dtype(), view.host_bytes());
+        let dtype = view.dtype();
+        let bytes = view.host_bytes();
         Self { start: bytes.as_mut_ptr(), len: bytes.len() / dtype.size(), dtype, borrow: PhantomData }
     }
 

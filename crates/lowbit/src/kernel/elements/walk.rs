@@ -87,7 +87,8 @@ impl<const N: usize> Walk<N> {
     /// Cuts a range of elements at the ends of rows: where each piece starts, and which part of the range it is.
     #[inline]
     pub fn runs(&self, range: Range<usize>) -> impl Iterator<Item = ([usize; N], Range<usize>)> {
-        let (mut done, mut room) = (0, self.row_len() - range.start % self.row_len().max(1));
+        let mut done = 0;
+        let mut room = self.row_len() - range.start % self.row_len().max(1);
         std::iter::from_fn(move || {
             let part = done..range.len().min(done + room);
             (done, room) = (part.end, self.row_len());

@@ -28,7 +28,8 @@ impl<'a> Position<'a> {
         let Some(tensor) = self.tensor else { return Ok(self) };
         tensor.require_on(stream, op, "the position")?;
         tensor.require_indices(stream, op, "the position")?;
-        let (shape, len) = (tensor.shape(), tensor.layout.count());
+        let shape = tensor.shape();
+        let len = tensor.layout.count();
         require!(len == 1 || shape == [count], Shape, op, "the position is {shape:?}, not one value or [{count}]");
         Ok(Self { tensor: Some(tensor.reshape([len])?), ..self })
     }

@@ -1,4 +1,4 @@
-//! Cards that work on one model together.
+//! GPUs that work on one model together.
 
 use std::fmt;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use crate::error::require;
 use crate::stream::Queue;
 use crate::{DType, Device, Result, Stream, ViewMut};
 
-/// One card's place among several, in this process or others, through NCCL or RCCL. Each rank has a card of its own.
+/// One GPU's place among several, in this process or others, through NCCL or RCCL. Each rank has a GPU of its own.
 ///
 /// ```no_run
 /// # use std::time::Duration;
@@ -35,23 +35,23 @@ pub struct Group {
 impl Group {
     /// The name of a new group. One rank makes it, and gives it to the others by any means.
     pub fn new_id(device: &Device) -> Result<[u8; 128]> {
-        Ok(lowbit_gpu::GroupId::new(card(device)?)?.0)
+        Ok(lowbit_gpu::GroupId::new(gpu(device)?)?.0)
     }
 
     /// Joins as `rank` of `ranks`. It returns when all have joined, or fails after `patience`.
     pub fn join(device: &Device, id: [u8; 128], rank: usize, ranks: usize, patience: Duration) -> Result<Self> {
         require!(rank < ranks && ranks <= u16::MAX.into(), Argument, "join", "there is no rank {rank} of {ranks}");
         let inner =
-            lowbit_gpu::Group::join(card(device)?, lowbit_gpu::GroupId(id), rank as u16, ranks as u16, patience)?;
+            lowbit_gpu::Group::join(gpu(device)?, lowbit_gpu::GroupId(id), rank as u16, ranks as u16, patience)?;
         Ok(Self { inner, rank, ranks })
     }
 
-    /// This card's number, from zero.
+    /// This GPU's number, from zero.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number of cards.
+    /// The number of GPUs.
     pub fn ranks(&self) -> usize {
         self.ranks
     }
@@ -86,9 +86,9 @@ impl Group {
     }
 }
 
-const WHAT: &str = "groups of cards";
+const WHAT: &str = "groups of GPUs";
 
-fn card(device: &Device) -> Result<&Gpu> {
+fn gpu(device: &Device) -> Result<&Gpu> {
     device.0.as_ref().ok_or_else(|| device.unsupported(WHAT))
 }
 

@@ -35,13 +35,13 @@ kernel_args! {
 
 /// One end of a one-shot all-reduce between two streams, for [`Producer::summed_over`](crate::Producer::summed_over).
 ///
-/// The streams are in one process, on NVIDIA cards with peer access or on one card. Both ranks make the same calls in
+/// The streams are in one process, on NVIDIA GPUs with peer access or on one GPU. Both ranks make the same calls in
 /// the same order, and a call can be captured in a graph. If the other rank is later than the link's patience, or its
 /// rows differ in shape or type, the results are NaN and the stream's next synchronization is
 /// [`Error::LinkBroken`]. So is every later call, at both ends.
 ///
-/// Give each rank a thread: a call may wait for its card, as when it loads a kernel. Links have run with both ranks on
-/// one H100, and not between two cards.
+/// Give each rank a thread: a call may wait for its GPU, as when it loads a kernel. Links have run with both ranks on
+/// one H100, and not between two GPUs.
 ///
 /// ```no_run
 /// # use std::{thread, time::Duration};
@@ -71,7 +71,7 @@ impl Link {
     ///
     /// The `patience` should cover a first call's compiling, unless the kernels are in the cache.
     ///
-    /// Ranks that share a card have room for one token for every six compute units, since a waiting rank must not fill
+    /// Ranks that share a GPU have room for one token for every six SMs, since a waiting rank must not fill
     /// it. They must allocate and load their kernels before they start, which capturing a graph does.
     pub fn pair(streams: [&Stream; 2], room: [usize; 2], patience: Duration) -> Result<[Self; 2]> {
         let ([first, second], [tokens, columns]) = (streams, room);
@@ -79,14 +79,14 @@ impl Link {
         require!(tokens <= MAX_TOKENS, Shape, OP, "there are {tokens} tokens; the limit is {MAX_TOKENS}");
         require!(columns <= MAX_EXTENT, Shape, OP, "there are {columns} columns; the limit is {MAX_EXTENT}");
         let (own, other) = (mailbox(first, room)?, mailbox(second, room)?);
-        let card = own.gpu();
-        if card == other.gpu() && card.driver() == Driver::Cuda {
-            let most = card.sm_count() as usize / (2 * MAX_WAITING_BLOCKS);
+        let gpu = own.gpu();
+        if gpu == other.gpu() && gpu.driver() == Driver::Cuda {
+            let most = gpu.sm_count() as usize / (2 * MAX_WAITING_BLOCKS);
             require!(
                 tokens <= most,
                 Shape,
                 OP,
-                "there are {tokens} tokens; with both ranks on {card} the limit is {most}"
+                "there are {tokens} tokens; with both ranks on {gpu} the limit is {most}"
             );
         }
         let reached = |buffer: &Buffer, from: &Buffer| {

@@ -2,7 +2,7 @@ use std::iter::repeat;
 
 use rayon::prelude::*;
 
-use super::cases::prologue::{Arrays, staged};
+use super::cases::prologue::{Arrays, after_prologue};
 use super::cases::{Kind, bound};
 use super::gpu::{Problem, Tiling, TunedTilings};
 use super::operand::Operand;
@@ -84,7 +84,8 @@ fn suite(
     (formats, shapes): (&[Format], Shapes),
     report: Report,
 ) -> Result<()> {
-    let (dtype, mut random) = (options.dtype(), Random::named("linear"));
+    let dtype = options.dtype();
+    let mut random = Random::named("linear");
     let kinds = if options.activations == Activations::Auto { kinds } else { &[options.activations] };
     let chosen = Vec::from_iter(options.shapes.iter().map(|&shape| (shapes[0].0, shape)));
     for (activations, &(tokens, [n, k])) in kinds.iter().flat_map(|&kind| repeat(kind).zip(or(&chosen, shapes))) {
@@ -92,12 +93,12 @@ fn suite(
         let most = tokens.iter().copied().max().unwrap_or(0);
         let mut x = Tensor::zeros(stream, dtype, [most, k])?;
         let mut y = Tensor::zeros(stream, dtype, [most, n])?;
-        let (values, arrays) =
-            (random.gaussian(most * k, dtype), (op == ROTATED).then(|| Arrays::new(&mut random, 8, k)));
+        let values = random.gaussian(most * k, dtype);
+        let arrays = (op == ROTATED).then(|| Arrays::new(&mut random, 8, k));
         let rotation = arrays.as_ref().map(Arrays::data).transpose()?;
         x.view_mut().copy_from_f32(stream, &values)?;
         let reference =
-            Tensor::from_f32(stream, DType::F32, &staged(&values, k, arrays.as_ref(), activations), [most, k])?;
+            Tensor::from_f32(stream, DType::F32, &after_prologue(&values, k, arrays.as_ref(), activations), [most, k])?;
         for &format in or(&options.formats, formats) {
             format.row_bytes(k)?;
             let blocks = random.encoded(format, n * k, 0.02)?;
@@ -105,8 +106,8 @@ fn suite(
             let copies = (0..COLD_BYTES.div_ceil(blocks.len().max(1)).min(256)).map(|_| Weight::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let rotations = rotation.iter().cycle().take(copies.len()).map(|data| Rotation::load(stream, data));
-            let (rotations, activations) =
-                (rotations.collect::<Result<Vec<_>>>()?, activations.resolve(stream, format));
+            let rotations = rotations.collect::<Result<Vec<_>>>()?;
+            let activations = activations.resolve(stream, format);
             let linear = |copy: usize, tiling| Linear {
                 tiling,
                 rotation: rotations.get(copy),
@@ -133,7 +134,8 @@ fn suite(
             })?;
 
             for (m, tiling) in cases {
-                let (x, mut y) = (x.view().narrow(0, 0..m)?, y.view_mut().narrow(0, 0..m)?);
+                let x = x.view().narrow(0, 0..m)?;
+                let mut y = y.view_mut().narrow(0, 0..m)?;
                 poison(stream, y.view_mut())?;
                 let flow = report(Measurement {
                     op,
@@ -179,8 +181,10 @@ pub(crate) fn sampled_error<'a>(
     let (mut got, mut want) = (Vec::new(), Vec::new());
     for token in tokens {
         let (x, blocks) = operands(token)?;
-        let (x, outputs) = (x.to_f32_vec(stream)?, y.select(0, token)?.to_f32_vec(stream)?);
-        let (row_bytes, mut weight) = (format.row_bytes(x.len())?, vec![0.0; rows.len() * x.len()]);
+        let x = x.to_f32_vec(stream)?;
+        let outputs = y.select(0, token)?.to_f32_vec(stream)?;
+        let row_bytes = format.row_bytes(x.len())?;
+        let mut weight = vec![0.0; rows.len() * x.len()];
         let decode =
             |(values, row): (&mut [f32], &usize)| format.decode(&blocks[row * row_bytes..][..row_bytes], values);
         weight.par_chunks_mut(x.len().max(1)).zip(&rows).try_for_each(decode)?;

@@ -1,14 +1,14 @@
-//! SwiGLU inside a product. In one weight the rows alternate between a gate and an up projection: `Sums::gate` joins them
-//! on the CPU, and `Gated` in jobs.cuh on a GPU. Of two weights, the second product finds the first's outputs in `y`.
+//! SwiGLU inside a matmul. In one weight the rows alternate between a gate and an up projection: `Accumulators::gate` joins
+//! them on the CPU, and the epilogue `SwiGlu` on a GPU. Of two weights, the second matmul finds the first's outputs in `y`.
 
 use super::{Linear, OP};
 use crate::Result;
 use crate::error::require;
 
-/// For one of `parts` merged products.
+/// For one of `parts` merged matmuls.
 pub(super) fn check(Linear { bias, .. }: &Linear, parts: usize) -> Result<()> {
-    require!(parts == 1, Argument, OP, "a gated product cannot be merged");
-    require!(bias.is_none(), Argument, OP, "a gated product takes no bias");
+    require!(parts == 1, Argument, OP, "a gated weight cannot be merged");
+    require!(bias.is_none(), Argument, OP, "a gated weight takes no bias");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! A product's activations: floats, or a copy that is encoded already.
+//! A matmul's activations: floats, or a copy that is encoded already.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use crate::stream::Queue;
 use crate::weight::MAX_EXTENT;
 use crate::{Activations, DType, Result, Stream, Tensor, View};
 
-/// Activations that are encoded once for several products. Each gives the same bits as if it had encoded them itself.
+/// Activations that are encoded once for several matmuls. Each gives the same bits as if it had encoded them itself.
 ///
 /// ```
 /// # use lowbit::{Activations, DType, Device, Encoded, Format, Linear, Tensor, Weight};
@@ -24,13 +24,13 @@ use crate::{Activations, DType, Result, Stream, Tensor, View};
 /// # Ok::<(), lowbit::Error>(())
 /// ```
 pub struct Encoded {
-    /// Each row in the form that its device's products read: int8 with its scales, or MXFP4's values in bf16.
+    /// Each row in the form that its device's matmuls read: int8 with its scales, or MXFP4's values in bf16.
     words: Tensor,
     activations: Activations,
     shape: Vec<usize>,
 }
 
-/// What a product multiplies. `&Tensor`, [`View`] and [`&Encoded`](Encoded) convert into it.
+/// What a matmul multiplies. `&Tensor`, [`View`] and [`&Encoded`](Encoded) convert into it.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a> {
     /// The floats, or the words of an [`Encoded`].
@@ -43,7 +43,8 @@ pub struct Input<'a> {
 impl Encoded {
     /// Zeros of shape `[…, K]`. The kind of `activations` is [`Activations::Int8`], or [`Activations::Mxfp4`] if 32 divides K.
     pub fn zeros(stream: &Stream, activations: Activations, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let (shape, op) = (shape.as_ref(), "zeros");
+        let shape = shape.as_ref();
+        let op = "zeros";
         let is_kept = matches!(activations, Activations::Int8 | Activations::Mxfp4);
         require!(is_kept, Argument, op, "{activations} activations are not encoded ahead; int8 and mxfp4 are");
         let columns = shape.last().copied().unwrap_or(usize::MAX);
@@ -63,7 +64,9 @@ impl Encoded {
     /// Replaces the values with those of `x`, which is f32, f16 or bf16 and of the same shape.
     pub fn encode<'a>(&mut self, stream: &Stream, x: impl Into<View<'a>>) -> Result<()> {
         const OP: &str = "encode";
-        let (x, words, shape) = (x.into(), self.words.view_mut(), &self.shape);
+        let x = x.into();
+        let words = self.words.view_mut();
+        let shape = &self.shape;
         x.require_floats(stream, OP, "x")?;
         words.require_on(stream, OP, "the encoding")?;
         require!(x.shape() == shape, Shape, OP, "x is {:?}, but the encoding is {shape:?}", x.shape());

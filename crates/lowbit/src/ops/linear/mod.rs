@@ -1,4 +1,4 @@
-//! The product of activations with a weight.
+//! The matmul of activations with a weight.
 
 #[cfg(feature = "diagnostics")]
 pub(crate) mod bench;
@@ -42,10 +42,10 @@ pub struct Linear<'a> {
     pub(crate) tiling: Option<gpu::Tiling>,
 }
 
-/// Up to three products of one input, whose outputs lie side by side. Each has its own format, bias and rotation.
+/// Up to three matmuls of one input, whose outputs lie side by side. Each has its own format, bias and rotation.
 ///
 /// On a GPU, neighbours that take the same kind of activations are one launch, after one more if those are rotated or
-/// encoded. Only Hopper gives each product a launch of its own, from 33 tokens on, or sooner in some shapes.
+/// encoded. Only Hopper gives each matmul a launch of its own, from 33 tokens on, or sooner in some shapes.
 ///
 /// ```
 /// # use lowbit::{DType, Device, Format, Linear, MergedLinear, Tensor, Weight};
@@ -62,7 +62,7 @@ pub struct MergedLinear<'a> {
     gated: bool,
 }
 
-/// A product on the CPU: `x` is `[M, K]`, `y` is `[M, N]` and not empty, and `bias` is `[N]`.
+/// A matmul on the CPU: `x` is `[M, K]`, `y` is `[M, N]` and not empty, and `bias` is `[N]`.
 pub(crate) struct Operands<'a> {
     pub x: Input<'a>,
     pub y: ViewMut<'a>,
@@ -75,7 +75,7 @@ pub(crate) struct Operands<'a> {
     pub int8: bool,
 }
 
-/// A checked product that has rows, and the first of its columns of `y`.
+/// A checked matmul that has rows, and the first of its columns of `y`.
 struct Part<'a> {
     linear: &'a Linear<'a>,
     placed: Placed<'a>,
@@ -86,7 +86,7 @@ struct Part<'a> {
 }
 
 impl<'a> Linear<'a> {
-    /// A product with no bias, no rotation and [`Activations::Auto`].
+    /// A matmul with no bias, no rotation and [`Activations::Auto`].
     pub fn new(weight: &'a Weight) -> Self {
         Self { weight, bias: None, rotation: None, activations: Activations::Auto, exact: false, tiling: None }
     }
@@ -96,7 +96,7 @@ impl<'a> Linear<'a> {
         Self { bias: Some(bias.into()), ..self }
     }
 
-    /// Scales and turns `x` in f32 before it is rounded, as a ParoQuant weight expects.
+    /// Scales and rotates `x` in f32 before it is rounded, as a ParoQuant weight expects.
     pub fn rotation(self, rotation: &'a Rotation) -> Self {
         Self { rotation: Some(rotation), ..self }
     }
@@ -120,7 +120,7 @@ impl<'a> Linear<'a> {
         MergedLinear::new(slice::from_ref(self)).run(stream, x, y)
     }
 
-    /// Runs `producer` into `x`, and then the product of `x`. On a GPU the producer has no launch of its own if `x` is
+    /// Runs `producer` into `x`, and then the matmul of `x`. On a GPU the producer has no launch of its own if `x` is
     /// rotated, or rounded to a kind from [`Activations::Int8Group`] on.
     pub fn run_after<'b>(
         &self,
@@ -134,7 +134,7 @@ impl<'a> Linear<'a> {
 }
 
 impl<'a> MergedLinear<'a> {
-    /// The products, in the order of their outputs.
+    /// The matmuls, in the order of their outputs.
     pub fn new(parts: &'a [Linear<'a>]) -> Self {
         Self { parts, gated: false }
     }
@@ -163,7 +163,8 @@ impl<'a> MergedLinear<'a> {
     ) -> Result<()> {
         let (x, y) = (x.into(), y.into());
         let parts = self.checked(stream, &x.view().into(), &y)?;
-        let (mut production, y) = (producer.checked(stream, x)?, y.rows(OP)?);
+        let mut production = producer.checked(stream, x)?;
+        let y = y.rows(OP)?;
         let fuses = matches!(stream.queue, Queue::Gpu(_)) && parts.first().is_some_and(|part| part.prologue.is_needed);
         if !fuses {
             production.run(stream)?;
@@ -172,13 +173,17 @@ impl<'a> MergedLinear<'a> {
     }
 
     fn checked<'s>(&'s self, stream: &'s Stream, x: &Input, y: &ViewMut) -> Result<ArrayVec<Part<'s>, MAX_PARTS>> {
-        let (count, mut parts, mut n) = (self.parts.len(), ArrayVec::new(), 0);
+        let count = self.parts.len();
+        let mut parts = ArrayVec::new();
+        let mut n = 0;
         require!((1..=MAX_PARTS).contains(&count), Argument, OP, "there are {count} parts, not 1 to {MAX_PARTS}");
         if self.gated {
             gated::check_pair(self.parts)?;
         }
         for (index, linear @ Linear { weight, bias, .. }) in self.parts.iter().enumerate() {
-            let (placed, rows, times_gate) = (weight.on(stream, OP)?, weight.rows(), self.gated && index == 1);
+            let placed = weight.on(stream, OP)?;
+            let rows = weight.rows();
+            let times_gate = self.gated && index == 1;
             if weight.gated {
                 gated::check(linear, count)?;
             }
@@ -214,8 +219,10 @@ fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Produ
         Queue::Gpu(queue) => gpu::run(queue, parts, x, production, y),
         Queue::Cpu(_) => parts.iter().try_for_each(|part| {
             let Placed::Cpu(cpu, packed) = part.placed else { unreachable!("the device was checked") };
-            let (y, bias) = (part.columns(&mut y)?, part.linear.bias);
-            let (gated, times_gate) = (part.linear.weight.gated, part.times_gate);
+            let y = part.columns(&mut y)?;
+            let bias = part.linear.bias;
+            let gated = part.linear.weight.gated;
+            let times_gate = part.times_gate;
             part.prologue
                 .on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, gated, times_gate, int8 }))
         }),

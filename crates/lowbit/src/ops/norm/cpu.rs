@@ -38,8 +38,12 @@ impl<'a> RowNorm<'a> {
 }
 
 pub(super) fn run(cpu: &Cpu, norm: &Norm, Operands { x, mut residual, mut y }: Operands) -> Result<()> {
-    let (isa, norm, shape @ [i, j, d]) = (cpu.isa, RowNorm::new(norm), [0, 1, 2].map(|dim| y.shape()[dim]));
-    let (x, residual, y) = (x.map(Rows::<3>::new), residual.as_mut().map(RowsMut::new), RowsMut::new(&mut y));
+    let isa = cpu.isa;
+    let norm = RowNorm::new(norm);
+    let shape @ [i, j, d] = [0, 1, 2].map(|dim| y.shape()[dim]);
+    let x = x.map(Rows::<3>::new);
+    let residual = residual.as_mut().map(RowsMut::new);
+    let y = RowsMut::new(&mut y);
     cpu.run_ranges(i * j, LEAST_VALUES / d, 2 * d, |rows, room| {
         let (values, room) = room.split_at_mut(d);
         with_simd!(isa, _ => for at in rows.map(|index| row(&shape, index)) {

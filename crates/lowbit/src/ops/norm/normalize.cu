@@ -1,5 +1,5 @@
 // RMSNorm and LayerNorm. X is the type of x and the residual, Y of y, and W of the weight and the bias. Unless it
-// ADDS to a residual, it needs fewer registers, and more blocks fit on a unit.
+// ADDS to a residual, it needs fewer registers, and more blocks fit on an SM.
 
 #include "../../kernel/strided.cuh"
 #include "../../kernel/team.cuh"

@@ -38,7 +38,8 @@ impl Grid {
     pub const NONE: Self = Self { span: 0, ..Self::new(0.0, 0.0, 0) };
 
     pub fn of(activations: Activations) -> Option<Self> {
-        let (int8, e4m3) = (Self::new(127.0, 128.0, 7), Self::new(448.0, 1.0 / 64.0, 3));
+        let int8 = Self::new(127.0, 128.0, 7);
+        let e4m3 = Self::new(448.0, 1.0 / 64.0, 3);
         Some(match activations {
             Activations::Auto | Activations::Native => return None,
             Activations::Int8 => Self { span: 32, least_scale: f32::MIN_POSITIVE, ..int8 },
@@ -80,8 +81,9 @@ impl Grid {
     #[inline(always)]
     pub fn nearest(&self, value: f32, scaling: Scaling) -> (f32, u32) {
         let value = if scaling.inverse == 0.0 { 0.0 } else { value * scaling.inverse };
-        let (magnitude, least, shift) =
-            (value.abs().min(self.largest), self.least_normal.to_bits(), 23 - self.fraction_bits);
+        let magnitude = value.abs().min(self.largest);
+        let least = self.least_normal.to_bits();
+        let shift = 23 - self.fraction_bits;
         let binade = (magnitude.to_bits() & EXPONENT).max(least);
         // The last bit of this number is worth one step of the binade.
         let rounder = f32::from_bits(binade + (shift << 23));

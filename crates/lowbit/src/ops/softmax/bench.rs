@@ -12,9 +12,11 @@ pub(crate) fn rows(stream: &Stream, options: &Options, report: Report) -> Result
     let gains = random.gaussian(WIDTH, DType::Bf16);
     let weight = Tensor::from_f32(stream, DType::Bf16, &gains, [WIDTH])?;
     for &m in or(&options.tokens, if stream.device().kind() == DeviceKind::Cpu { &[512] } else { &[8192] }) {
-        let (values, copies) = (random.gaussian(m * WIDTH, DType::Bf16), COLD_BYTES.div_ceil(2 * m * WIDTH).min(256));
+        let values = random.gaussian(m * WIDTH, DType::Bf16);
+        let copies = COLD_BYTES.div_ceil(2 * m * WIDTH).min(256);
         let xs = (0..copies).map(|_| Tensor::from_f32(stream, DType::Bf16, &values, [m, WIDTH]));
-        let (xs, mut y) = (xs.collect::<Result<Vec<_>>>()?, Tensor::zeros(stream, DType::Bf16, [m, WIDTH])?);
+        let xs = xs.collect::<Result<Vec<_>>>()?;
+        let mut y = Tensor::zeros(stream, DType::Bf16, [m, WIDTH])?;
         for (op, normalizes) in [("rms_norm", true), ("softmax", false)] {
             poison(stream, y.view_mut())?;
             let seconds = time(stream, copies, |copy| match normalizes {

@@ -23,21 +23,25 @@ fn each_row(
 
 /// `scale` makes scores in base 2.
 pub(super) fn softmax(cpu: &Cpu, Scores { x, mut y, queries }: Scores, scale: f32) -> Result<()> {
-    let (isa, shape, x, y) = (cpu.isa, [0, 1, 2].map(|dim| y.shape()[dim]), x.map(Rows::new), RowsMut::new(&mut y));
+    let isa = cpu.isa;
+    let shape = [0, 1, 2].map(|dim| y.shape()[dim]);
+    let x = x.map(Rows::new);
+    let y = RowsMut::new(&mut y);
     each_row(cpu, shape, queries, |at, seen, row| {
         let (weights, hidden) = row.split_at_mut(seen);
         // SAFETY: the row belongs to this task alone.
         unsafe { y.load_input(&x, at, weights) };
         with_simd!(isa, _ => {
-            let (peak, scale) = (peak(weights, f32::MIN), scale * LN_2);
-            for x in weights.iter_mut() {
-                *x = exp((*x - peak) * scale);
-            }
-            let total = sum_row(weights, |x| x);
-            if total != 0.0 {
-                weights.iter_mut().for_each(|weight| *weight /= total);
-            }
-        });
+        let peak = peak(weights, f32::MIN);
+        let scale = scale * LN_2;
+                    for x in weights.iter_mut() {
+                        *x = exp((*x - peak) * scale);
+                    }
+                    let total = sum_row(weights, |x| x);
+                    if total != 0.0 {
+                        weights.iter_mut().for_each(|weight| *weight /= total);
+                    }
+                });
         hidden.fill(0.0);
         // SAFETY: as above.
         unsafe { y.store(at, row) };
@@ -45,7 +49,8 @@ pub(super) fn softmax(cpu: &Cpu, Scores { x, mut y, queries }: Scores, scale: f3
 }
 
 pub(super) fn causal_mask(cpu: &Cpu, Scores { mut y, queries, .. }: Scores) -> Result<()> {
-    let (shape, y) = ([0, 1, 2].map(|dim| y.shape()[dim]), RowsMut::new(&mut y));
+    let shape = [0, 1, 2].map(|dim| y.shape()[dim]);
+    let y = RowsMut::new(&mut y);
     each_row(cpu, shape, queries, |[i, j, _], seen, row| {
         row[seen..].fill(f32::NEG_INFINITY);
         // SAFETY: the row belongs to this task alone.

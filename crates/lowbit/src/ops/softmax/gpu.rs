@@ -16,7 +16,8 @@ static CAUSAL_MASK: Template = template("CausalMask", "ops/softmax/softmax.cu", 
 /// The softmax, whose `scale` makes scores in base 2, or without one only the mask.
 pub(super) fn run(stream: &Stream, Scores { x, y, queries }: Scores, scale: Option<f32>) -> Result<()> {
     let rows = TeamRows::of(y.shape());
-    let (x, y) = (Strided::input(stream, x.unwrap_or(y.view())), Strided::output(stream, &y));
+    let x = Strided::input(stream, x.unwrap_or(y.view()));
+    let y = Strided::output(stream, &y);
     let (kernel, blocks) = match scale {
         Some(_) => rows.kernel(stream.gpu(), &SOFTMAX, &[&[x], &[y]], &[])?,
         None => rows.kernel(stream.gpu(), &CAUSAL_MASK, &[], &[])?,

@@ -66,7 +66,8 @@ impl Softmax {
     fn soften<'a>(&self, stream: &Stream, x: Option<View<'a>>, y: ViewMut<'a>) -> Result<()> {
         const OP: &str = "softmax";
         // Kernels take their exponentials in base 2.
-        let (given, scale) = (self.scale, self.scale * std::f32::consts::LOG2_E);
+        let given = self.scale;
+        let scale = self.scale * std::f32::consts::LOG2_E;
         require!(scale.is_finite() && scale > 0.0, Argument, OP, "the scale is {given}, not a number above 0");
         let scores = Scores::new(OP, stream, x, y, self.causal)?;
         match &stream.queue {
@@ -96,10 +97,12 @@ pub fn causal_mask<'a>(stream: &Stream, x: impl Into<ViewMut<'a>>) -> Result<()>
 
 impl<'a> Scores<'a> {
     fn new(op: &'static str, stream: &Stream, x: Option<View<'a>>, y: ViewMut<'a>, causal: bool) -> Result<Self> {
-        let (views, given) = ([x, Some(y.view())], y.shape());
+        let views = [x, Some(y.view())];
+        let given = y.shape();
         super::require_alike(op, stream, ["x", if x.is_some() { "y" } else { "x" }], &views)?;
         require!(!causal || given.len() >= 2, Shape, op, "x is {given:?}, not […, queries, keys]");
-        let (queries, shape) = (if causal { given[given.len() - 2] } else { 1 }, fold::<3, _>(op, &views)?);
+        let queries = if causal { given[given.len() - 2] } else { 1 };
+        let shape = fold::<3, _>(op, &views)?;
         require!(shape[2] <= MAX_EXTENT, Shape, op, "rows are {} long; the limit is {MAX_EXTENT}", shape[2]);
         Ok(Self { x: x.map(|x| x.reshape(shape)).transpose()?, y: y.reshape(shape)?, queries })
     }

@@ -23,10 +23,13 @@ impl Period {
 
 impl Noise {
     pub fn new(stream: &Stream, name: &str, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let (values, count) = (Random::named(name).gaussian(PERIOD, dtype), shape.iter().product());
+        let values = Random::named(name).gaussian(PERIOD, dtype);
+        let count = shape.iter().product();
         let period = Tensor::from_slice(stream, &values, [PERIOD])?;
-        let (mut tensor, whole) = (Tensor::zeros(stream, dtype, shape)?, [count / PERIOD, PERIOD]);
-        let (mut flat, end) = (tensor.view_mut().reshape([count])?, count - count % PERIOD);
+        let mut tensor = Tensor::zeros(stream, dtype, shape)?;
+        let whole = [count / PERIOD, PERIOD];
+        let mut flat = tensor.view_mut().reshape([count])?;
+        let end = count - count % PERIOD;
         copy(stream, period.view().broadcast(whole)?, flat.view_mut().narrow(0, 0..end)?.reshape(whole)?)?;
         copy(stream, period.view().narrow(0, 0..count - end)?, flat.narrow(0, end..count)?)?;
         Ok(Self { tensor, values: Period(values) })

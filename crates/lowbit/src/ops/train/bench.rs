@@ -10,7 +10,8 @@ pub(crate) fn optim(stream: &Stream, _: &Options, report: Report) -> Result<()> 
     let count = by_device(stream, 10_000_000, 100_000_000);
     let shape = [count / 1000, 1000];
     let noise = |name| Noise::new(stream, name, DType::F32, &shape);
-    let (start, gradient) = (noise("weights")?, noise("gradient")?);
+    let start = noise("weights")?;
+    let gradient = noise("gradient")?;
     let step = |[weights, first, second, steps]: &mut [Tensor; 4]| {
         let parameter = Parameter::new(&gradient.tensor, weights).moments(first, second);
         Adam::new(RATE).decoupled_weight_decay(DECAY).run(stream, [parameter], steps)

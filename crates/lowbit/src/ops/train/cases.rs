@@ -99,8 +99,8 @@ fn adam(trial: &mut Trial) -> Result<()> {
 fn casts(trial: &mut Trial) -> Result<()> {
     let mut pairs = Vec::new();
     for index in 0..150 {
-        let (len, to) =
-            (trial.random.below(if index % 20 == 0 { 9000 } else { 40 }), if index % 5 == 0 { Bf16 } else { F16 });
+        let len = trial.random.below(if index % 20 == 0 { 9000 } else { 40 });
+        let to = if index % 5 == 0 { Bf16 } else { F16 };
         pairs.push((
             trial.noise(F32, &[len + 1, 1], Lie::Plain, 1.0)?,
             trial.blank(to, &[len + 1, 1], Lie::Plain)?,

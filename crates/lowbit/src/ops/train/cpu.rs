@@ -14,15 +14,19 @@ pub(super) fn sweep(
     if skip.is_some_and(|flag| flag.host::<u32>()[0] != 0) {
         return Ok(());
     }
-    let (mut unused, factor) = (0, factor.map_or(1.0, |factor| factor.host::<f32>()[0]));
+    let mut unused = 0;
+    let factor = factor.map_or(1.0, |factor| factor.host::<f32>()[0]);
     let word = word.as_mut().map_or(&mut unused, |word| &mut word.host::<u32>()[0]);
     if rule == Rule::Adam {
         *word = word.saturating_add(1);
     }
     let corrections = settings.log_keep.map(|log| -(*word as f32 * log).exp_m1());
-    let (isa, overflowed) = (cpu.isa, AtomicBool::new(false));
+    let isa = cpu.isa;
+    let overflowed = AtomicBool::new(false);
     for mut entry in entries {
-        let (len, limit, out) = (entry.len(), entry.limit(), Elements::output(&mut entry.out));
+        let len = entry.len();
+        let limit = entry.limit();
+        let out = Elements::output(&mut entry.out);
         let input = entry.input.map_or(out, Elements::input);
         let [first, second, copy] = entry.others.each_mut().map(|view| view.as_mut().map(Elements::output));
         let weights = matches!(rule, Rule::Sgd | Rule::Adam).then_some(out);
@@ -48,8 +52,12 @@ pub(super) fn sweep(
 
 #[inline(always)]
 fn apply(rule: Rule, s: &Settings, factor: f32, corrections: [f32; 2], values: &mut [[f32; PIECE]; 4], len: usize) {
-    let ([w, g, m, v], rate) = (values, s.rate * factor);
-    let (w, g, m, v) = (&mut w[..len], &mut g[..len], &mut m[..len], &mut v[..len]);
+    let [w, g, m, v] = values;
+    let rate = s.rate * factor;
+    let w = &mut w[..len];
+    let g = &mut g[..len];
+    let m = &mut m[..len];
+    let v = &mut v[..len];
     if s.decay != 0.0 {
         for i in 0..len {
             g[i] += s.decay * w[i];
@@ -65,7 +73,8 @@ fn apply(rule: Rule, s: &Settings, factor: f32, corrections: [f32; 2], values: &
             }
         }
         Rule::Adam => {
-            let (stride, boost) = (rate / corrections[0], corrections[1].sqrt().recip());
+            let stride = rate / corrections[0];
+            let boost = corrections[1].sqrt().recip();
             for i in 0..len {
                 m[i] = s.keep[0] * m[i] + s.gain[0] * g[i];
                 v[i] = s.keep[1] * v[i] + s.gain[1] * g[i] * g[i];

@@ -63,11 +63,12 @@ fn launch(stream: &Stream, sweep: &Sweep, list: &[Entry]) -> Result<()> {
     let kernel = stream.gpu().kernel(&SWEEP, &[&[rule.into(), width.into(), vectors.into()], &named[..]].concat())?;
 
     let past_the_end = ListEntry { data: [In::NULL; 5], len: 0, first_block: u32::MAX, aligned: 0 };
-    let (mut entries, mut blocks) = ([past_the_end; LIST], 0);
+    let mut entries = [past_the_end; LIST];
+    let mut blocks = 0;
     for (slot, entry) in entries.iter_mut().zip(list) {
         let operands = operands(entry).map(|view| Operand::optional(stream, view).in_vectors(width, 1, [].into_iter()));
-        let (data, aligned) =
-            (operands.map(|operand| operand.data), operands.iter().all(|operand| operand.aligned != 0));
+        let data = operands.map(|operand| operand.data);
+        let aligned = operands.iter().all(|operand| operand.aligned != 0);
         *slot = ListEntry { data, len: entry.len() as u64, first_block: blocks as u32, aligned: aligned.into() };
         blocks += entry.len().div_ceil(kernel.threads() as usize * vectors * width) as u64;
     }

@@ -57,14 +57,17 @@ impl<'a> SquaredError<'a> {
         target: impl Into<View<'b>>,
         (loss, gradient): (impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>),
     ) -> Result<()> {
-        let (inputs, loss, gradient) = ([prediction.into(), target.into()], loss.into(), gradient.into());
+        let inputs = [prediction.into(), target.into()];
+        let loss = loss.into();
+        let gradient = gradient.into();
         let views = [gradient.view(), inputs[0], inputs[1]];
         require_alike(OP, stream, ["the gradient", "the prediction", "the target"], &views.map(Some))?;
         require_scalar(stream, OP, "the loss", DType::F32, Some(loss.view()))?;
         require_scalar(stream, OP, "the scale", DType::F32, self.scale)?;
         let walk = Walk::sorted(dims(gradient.shape(), views.each_ref().map(View::strides)));
         require!(walk.count() > 0, Shape, OP, "the prediction has no elements");
-        let (call, mut loss) = (Call { scale: self.scale, inputs, gradient, walk }, loss.reshape([])?);
+        let call = Call { scale: self.scale, inputs, gradient, walk };
+        let mut loss = loss.reshape([])?;
         match &stream.queue {
             Queue::Cpu(cpu) => call.on_cpu(cpu).map(|mean| loss.host()[0] = mean),
             Queue::Gpu(queue) => call.on_gpu(stream, queue, loss.view_mut()),
@@ -74,12 +77,15 @@ impl<'a> SquaredError<'a> {
 
 impl Call<'_> {
     fn on_cpu(mut self, cpu: &Cpu) -> Result<f32> {
-        let (count, walks) = (self.walk.count(), [0, 1, 2].map(|operand| self.walk.of([operand])));
-        let (inputs, gradient) = (self.inputs.map(Elements::input), Elements::output(&mut self.gradient));
+        let count = self.walk.count();
+        let walks = [0, 1, 2].map(|operand| self.walk.of([operand]));
+        let inputs = self.inputs.map(Elements::input);
+        let gradient = Elements::output(&mut self.gradient);
         let factor = self.scale.map_or(1.0, |scale| scale.host::<f32>()[0]) * (2.0 / count as f32);
         let mut sums = cpu.scratch::<f64>(count.div_ceil(TASK))?;
         cpu.run_chunks(&mut sums, 1, |task, sum| {
-            let (mut values, end) = ([[0f32; PIECE]; 2], count.min((task + 1) * TASK));
+            let mut values = [[0f32; PIECE]; 2];
+            let end = count.min((task + 1) * TASK);
             sum[0] = 0.0;
             for first in (task * TASK..end).step_by(PIECE) {
                 let [errors, targets] = values.each_mut().map(|values| &mut values[..PIECE.min(end - first)]);

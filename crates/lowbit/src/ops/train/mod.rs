@@ -90,7 +90,8 @@ impl<'a> Entry<'a> {
     }
 
     fn check(&self, stream: &Stream, op: &'static str, index: usize) -> Result<()> {
-        let (shape, strides) = (self.out.shape(), self.out.strides());
+        let shape = self.out.shape();
+        let strides = self.out.strides();
         for view in self.views().into_iter().flatten() {
             view.require_floats(stream, op, "a tensor of the list")?;
             require!(view.shape() == shape, Shape, op, "entry {index} has both {shape:?} and {:?}", view.shape());

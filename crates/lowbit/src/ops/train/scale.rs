@@ -69,7 +69,8 @@ impl LossScale {
 
     fn sweep(&mut self, stream: &Stream, entries: Vec<Entry>) -> Result<()> {
         self.scale().require_on(stream, "unscale", "the scale")?;
-        let (factor, word) = (Some(self.scale.view()), Some(self.overflow.view_mut()));
+        let factor = Some(self.scale.view());
+        let word = Some(self.overflow.view_mut());
         Sweep { factor, word, ..Sweep::new("unscale", Rule::Unscale) }.run(stream, entries)
     }
 
@@ -84,7 +85,8 @@ impl LossScale {
             // SAFETY: the kernel touches one word of each.
             return Ok(unsafe { queue.launch(&queue.gpu().kernel(&ADAPT, &[])?, 1, &args) }?);
         }
-        let (scale, streak) = (&mut scale.host::<f32>()[0], &mut streak.host::<u32>()[0]);
+        let scale = &mut scale.host::<f32>()[0];
+        let streak = &mut streak.host::<u32>()[0];
         let overflowed = std::mem::take(&mut overflow.host::<u32>()[0]) != 0;
         *streak += 1;
         if overflowed || *streak == self.interval {

@@ -108,7 +108,8 @@ impl<'a> Common<'a> {
     }
 
     fn sweep(self, op: &'static str, rule: Rule, settings: Settings) -> Result<Sweep<'a>> {
-        let (rate, decay) = (amount(op, "the rate", self.rate)?, amount(op, "the weight decay", self.decay)?);
+        let rate = amount(op, "the rate", self.rate)?;
+        let decay = amount(op, "the weight decay", self.decay)?;
         let Self { factor, skip, .. } = self;
         Ok(Sweep { op, rule, settings: Settings { rate, decay, ..settings }, factor, skip, word: None })
     }

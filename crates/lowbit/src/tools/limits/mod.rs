@@ -18,7 +18,7 @@ use crate::{DType, Format, Linear, Result, Stream, Tensor, Weight};
 pub struct Limits {
     /// Bytes a second, reading memory that no cache holds.
     pub bandwidth: f64,
-    /// Operations a second: on a GPU of bf16 matrix instructions alone, on the CPU of an int8 product that stays in cache.
+    /// Operations a second: on a GPU of bf16 matrix instructions alone, on the CPU of an int8 matmul that stays in cache.
     pub rate: f64,
 }
 
@@ -38,7 +38,9 @@ impl Limits {
             Queue::Cpu(cpu) => return Self::of_cpu(stream, cpu),
             Queue::Gpu(queue) => queue,
         };
-        let (gpu, bytes, sample) = (queue.gpu(), 4 * COLD_BYTES, 1 << 20);
+        let gpu = queue.gpu();
+        let bytes = 4 * COLD_BYTES;
+        let sample = 1 << 20;
         let mut data = Tensor::zeros(stream, DType::Bf16, [bytes / 2])?;
         data.view_mut()
             .narrow(0, 0..sample)?
@@ -66,8 +68,10 @@ impl Limits {
     }
 
     fn of_cpu(stream: &Stream, cpu: &Cpu) -> Result<Self> {
-        let (bytes, read) = (2 * COLD_BYTES, read_seconds(stream, cpu, 2 * COLD_BYTES)?);
-        let (size, mut random) = (512, Random::named("limits"));
+        let bytes = 2 * COLD_BYTES;
+        let read = read_seconds(stream, cpu, 2 * COLD_BYTES)?;
+        let size = 512;
+        let mut random = Random::named("limits");
         let weight = Weight::quantize(stream, &random.gaussian(size * size, DType::F32), [size, size], Format::Q8_0)?;
         let x = Tensor::from_slice(stream, &random.gaussian(size * size, DType::F32), [size, size])?;
         let mut y = Tensor::zeros(stream, DType::F32, [size, size])?;
@@ -84,7 +88,8 @@ impl Limits {
 /// The CPU reads fastest from huge pages, with each thread at several places at once and asking ahead.
 fn read_seconds(stream: &Stream, cpu: &Cpu, bytes: usize) -> Result<f64> {
     const STREAM: usize = 1 << 20;
-    let (isa, mut memory) = (cpu.isa, cpu.plot(bytes)?);
+    let isa = cpu.isa;
+    let mut memory = cpu.plot(bytes)?;
     memory.fill(1);
     time(stream, 1, |_| {
         cpu.run_chunks(&mut memory, 4 * STREAM, |_, streams| {

@@ -158,8 +158,11 @@ impl<S: Simd> Fields<'_, S> {
     pub fn plane<const BITS: usize, const RUN: usize>(self, at: usize, [group, w]: [usize; 2], to: usize) -> S::Words {
         const { assert!(RUN.is_power_of_two()) };
         // In units of a word's four columns. With `w` kept apart, the compiler sees what the words of a group share.
-        let (first, run, layers) = (8 * group, RUN / 4, 8 / BITS);
-        let (layer, place) = (first / run + w / run, first % run + w % run);
+        let first = 8 * group;
+        let run = RUN / 4;
+        let layers = 8 / BITS;
+        let layer = first / run + w / run;
+        let place = first % run + w % run;
         let word = self.word(at + layer / layers * RUN + 4 * place);
         word >> (layer % layers * BITS) << to & self.simd.word((((1 << BITS) - 1) * 0x0101_0101) << to)
     }

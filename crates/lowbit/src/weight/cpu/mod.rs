@@ -36,7 +36,9 @@ impl Packed {
 
     /// Packs the rows of whole panels, which `source` counts from zero.
     pub fn fill(&mut self, cpu: &Cpu, rows: Range<usize>, source: Rows) {
-        let (format, row_bytes, panel_bytes) = (self.format, self.row_bytes, PANEL * self.row_bytes);
+        let format = self.format;
+        let row_bytes = self.row_bytes;
+        let panel_bytes = PANEL * self.row_bytes;
         let panels = &mut self.panels[rows.start * row_bytes..rows.end.next_multiple_of(PANEL) * row_bytes];
         let share = cpu.share(rows.len().div_ceil(PANEL), 1);
         cpu.run_chunks(panels, share * panel_bytes, |task, panels| {
@@ -65,7 +67,8 @@ impl Packed {
 
     /// Gives back a row as it was on disk.
     pub fn restore(&self, row: usize, blocks: &mut [u8]) {
-        let (panel, row) = (self.panel(row / PANEL), row % PANEL);
+        let panel = self.panel(row / PANEL);
+        let row = row % PANEL;
         match Interleaving::of(self.format) {
             Some(order) => order.restore(panel, row, blocks),
             None => blocks.copy_from_slice(&panel[row * self.row_bytes..][..self.row_bytes]),
@@ -75,9 +78,12 @@ impl Packed {
     /// The exact values of a row from column `start` on. `start` and the length are whole blocks.
     pub fn decode_row(&self, row: usize, start: usize, out: &mut [f32]) {
         let bytes = |values: usize| values / self.format.block_len() * self.format.block_bytes();
-        let (panel, row, mut restored) = (self.panel(row / PANEL), row % PANEL, [0; 4 * MAX_BLOCK]);
+        let panel = self.panel(row / PANEL);
+        let row = row % PANEL;
+        let mut restored = [0; 4 * MAX_BLOCK];
         for (start, out) in (start..).step_by(MAX_BLOCK).zip(out.chunks_mut(MAX_BLOCK)) {
-            let (at, len) = (bytes(start), bytes(out.len()));
+            let at = bytes(start);
+            let len = bytes(out.len());
             let blocks = match Interleaving::of(self.format) {
                 Some(order) => {
                     order.restore(&panel[PANEL * at..], row, &mut restored[..len]);

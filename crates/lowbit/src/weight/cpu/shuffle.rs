@@ -10,9 +10,11 @@ pub(super) struct Shuffle {
 /// Takes the new place of each bit.
 macro_rules! shuffle {
     ($bytes:literal, |$bit:ident| $place:expr) => {{
-        let (mut tables, mut i) = ([[[0; 16]; 16]; 2], 0);
+        let mut tables = [[[0; 16]; 16]; 2];
+        let mut i = 0;
         while i < 8 * $bytes * 16 {
-            let ($bit, value) = (i / 16, i % 16);
+            let $bit = i / 16;
+            let value = i % 16;
             let place: usize = $place;
             tables[0][$bit / 4][value] |= (value as u64 >> ($bit % 4) & 1) << place;
             tables[1][place / 4][value] |= (value as u64 >> (place % 4) & 1) << $bit;

@@ -51,8 +51,10 @@ impl Packed {
 
     /// Packs the rows of whole tiles, which `source` counts from zero.
     pub fn fill(&mut self, stream: &lowbit_gpu::Stream, rows: ops::Range<usize>, source: Rows) -> Result<()> {
-        let (layout, row_tiles) = (self.layout, rows.len().div_ceil(TILE_ROWS));
-        let (tiles, batch) = (row_tiles * self.steps(), UPLOAD_BYTES / layout.bytes());
+        let layout = self.layout;
+        let row_tiles = rows.len().div_ceil(TILE_ROWS);
+        let tiles = row_tiles * self.steps();
+        let batch = UPLOAD_BYTES / layout.bytes();
         // How many of these tiles are neighbours in the buffer.
         let run = if row_tiles == self.row_tiles() { tiles } else { row_tiles };
         let mut staging = Vec::new();
@@ -61,7 +63,8 @@ impl Packed {
             staging.clear();
             staging.resize((end - first) * layout.bytes(), 0);
             let ranges = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
-                let (step, top) = ((first + index) / row_tiles, (first + index) % row_tiles * TILE_ROWS);
+                let step = (first + index) / row_tiles;
+                let top = (first + index) % row_tiles * TILE_ROWS;
                 let mut range = Range::default();
                 for (line, row) in (top..rows.len()).take(TILE_ROWS).map(source).enumerate() {
                     let Some(piece) = row.chunks(layout.row_bytes).nth(step) else { continue };
@@ -86,7 +89,8 @@ impl Packed {
 
     /// Gives back every row as it was on disk, into blocks that began as zeros.
     pub fn restore(&self, stream: &lowbit_gpu::Stream, blocks: &mut [u8]) -> Result<()> {
-        let (layout, row_bytes) = (self.layout, self.layout.format.row_bytes(self.columns)?);
+        let layout = self.layout;
+        let row_bytes = self.layout.format.row_bytes(self.columns)?;
         let mut tiles = vec![0; self.row_tiles() * layout.bytes()];
         for step in 0..self.steps() {
             stream.download(&self.buffer, step * tiles.len(), &mut tiles)?;
@@ -123,7 +127,7 @@ impl Packed {
         self.columns > 0 && !self.range.has_far_offset
     }
 
-    /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the sums by.
+    /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the accumulators by.
     ///
     /// It puts the largest values at the top of f16's range, so that no weight overflows and small ones keep their
     /// digits. For bf16 it leaves the headroom that `Fragments` in fragments.cuh needs.
@@ -153,7 +157,8 @@ impl Range {
         let scales = &mut [Scale::default(); tile::MAX_DEPTH / 16][..len / format.group_len()];
         format.unpack(blocks, codes, scales).expect("the lengths agree");
         let groups = codes.chunks(format.group_len()).zip(scales).map(|(codes, scale)| {
-            let (factor, offset) = (f64::from(scale.factor), f64::from(scale.offset));
+            let factor = f64::from(scale.factor);
+            let offset = f64::from(scale.offset);
             let (least, most) =
                 codes.iter().fold((i8::MAX, i8::MIN), |(least, most), &code| (least.min(code), most.max(code)));
             let [first, last] = [least, most].map(|code| finite(factor * f64::from(code) - offset));

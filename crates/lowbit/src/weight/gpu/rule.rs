@@ -76,7 +76,8 @@ impl Rule {
 
     /// The same fields of each block in a strand's share of the row, which is a quarter of the blocks.
     pub fn per_block(self, fields: Bits) -> Self {
-        let (format, owned) = (self.format, self.depth / self.format.block_len() / 4);
+        let format = self.format;
+        let owned = self.depth / self.format.block_len() / 4;
         self.own(|quarter| (quarter * owned..(quarter + 1) * owned).map(move |block| in_block(format, block, fields)))
     }
 
@@ -87,7 +88,9 @@ impl Rule {
     }
 
     fn codes(self, order: &[(usize, usize)], code: impl Fn(usize) -> Bits) -> Self {
-        let (format, len, code) = (self.format, self.format.block_len(), &code);
+        let format = self.format;
+        let len = self.format.block_len();
+        let code = &code;
         self.own(|quarter| {
             let columns = order.iter().map(move |&(step, i)| column(step, quarter, i));
             columns.map(move |at| in_block(format, at / len, code(at % len)))

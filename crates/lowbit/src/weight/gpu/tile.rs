@@ -64,7 +64,8 @@ impl TileLayout {
             let mut to = 0;
             for &Bits { start: mut from, mut width } in string {
                 while width > 0 {
-                    let (run, (first, size)) = (width.min(8 - from % 8).min(8 - to % 8), pieces[to / 8]);
+                    let run = width.min(8 - from % 8).min(8 - to % 8);
+                    let (first, size) = pieces[to / 8];
                     self.moves.push(Move {
                         from: (from / 8) as u16,
                         to: (start + TILE_ROWS * strings.len() * first + index * size + to / 8 - first) as u16,

@@ -1,7 +1,7 @@
 //! A group's rotation as a program for 32 lanes, which rotate.cuh runs in registers.
 //!
-//! Each lane has two of the 64 *slots*, and in every stage a slot holds one pair. The first and last stages have the
-//! channels in their own order, and those between are the rounds. Two neighbouring stages' pairs join the channels in
+//! Each lane has two of the 64 *slots*, and in every round a slot holds one pair. An idle round is added at each end,
+//! which has the channels in their own order. Two neighbouring rounds' pairs join the channels in
 //! even cycles, so one channel of every pair can stay in its slot while the other moves. The moves are a permutation of
 //! the slots, which by the same argument is two shuffles. Nothing passes through shared memory, so whatever the pairs
 //! are, no two lanes meet in a bank.
@@ -23,7 +23,7 @@ const SENDS_SWAPPED: u32 = 1 << 16;
 const RECEIVES_SWAPPED: u32 = 1 << 17;
 
 /// For each channel, the other of its pair and what their values count for in its own new one.
-struct Stage {
+struct Round {
     partners: [usize; GROUP],
     own: [f32; GROUP],
     other: [f32; GROUP],
@@ -32,44 +32,46 @@ struct Stage {
 /// The channels in each slot, in the order of its two registers.
 type Slots = [[usize; 2]; SLOTS];
 
-/// The group's scales, and then for each stage the lanes' four coefficients and the lanes' words.
+/// The group's scales, and then for each round the lanes' four coefficients and the lanes' words.
 pub(super) fn table(data: &RotationData, group: usize) -> Vec<u32> {
-    let still = || Stage { partners: array::from_fn(|channel| channel ^ 1), own: [1.0; GROUP], other: [0.0; GROUP] };
-    let rounds = data.rounds(group).map(|turns| {
-        let mut stage = still();
+    let still = || Round { partners: array::from_fn(|channel| channel ^ 1), own: [1.0; GROUP], other: [0.0; GROUP] };
+    let rotating = data.rounds(group).map(|turns| {
+        let mut round = still();
         for turn in turns {
             let [i, j] = turn.channels.map(usize::from);
             for (channel, partner, sin) in [(i, j, turn.sin), (j, i, -turn.sin)] {
-                (stage.partners[channel], stage.own[channel], stage.other[channel]) = (partner, turn.cos, sin);
+                (round.partners[channel], round.own[channel], round.other[channel]) = (partner, turn.cos, sin);
             }
         }
-        stage
+        round
     });
-    let stages = Vec::from_iter([still()].into_iter().chain(rounds).chain([still()]));
+    let rounds = Vec::from_iter([still()].into_iter().chain(rotating).chain([still()]));
 
-    // The places are settled from the end, so it is the first stage whose two channels must both move.
+    // The places are settled from the end, so it is the first round whose two channels must both move.
     let in_order: Slots = array::from_fn(|slot| [2 * slot, 2 * slot + 1]);
-    let (mut results, mut programs, mut first_route) = (in_order, Vec::new(), [0; LANES]);
+    let mut results = in_order;
+    let mut programs = Vec::new();
+    let mut first_route = [0; LANES];
     let mut signs = [1.0; GROUP];
-    for (index, pair) in stages.windows(2).enumerate().rev() {
-        let (before, stage) = (&pair[0], &pair[1]);
-        let stays = alternate(&before.partners, &stage.partners);
+    for (index, pair) in rounds.windows(2).enumerate().rev() {
+        let (before, round) = (&pair[0], &pair[1]);
+        let stays = alternate(&before.partners, &round.partners);
         let staying_first = |[a, b]: [usize; 2]| if stays[a] { [a, b] } else { [b, a] };
         let operands = results.map(staying_first);
         let earlier =
             if index == 0 { in_order.map(staying_first) } else { operands.map(|[a, _]| [a, before.partners[a]]) };
-        programs.push(program(stage, &operands, &results, route(&earlier, &operands, 1), &mut signs));
+        programs.push(program(round, &operands, &results, route(&earlier, &operands, 1), &mut signs));
         (results, first_route) = (earlier, route(&earlier, &operands, 0));
     }
-    programs.push(program(&stages[0], &in_order, &results, first_route, &mut signs));
+    programs.push(program(&rounds[0], &in_order, &results, first_route, &mut signs));
     let scales = data.channel_scales()[group * GROUP..].iter().zip(signs).map(|(scale, sign)| (scale * sign).to_bits());
     scales.chain(programs.into_iter().rev().flatten()).collect()
 }
 
-/// One stage's part of the table. Its coefficients give each slot's first result, and turned by a right angle the second.
-/// `signs` are those with which the channels are held after the stage, and become those before it.
+/// One round's part of the table. Its coefficients give each slot's first result, and rotated by a right angle the second.
+/// `signs` are those with which the channels are held after the round, and become those before it.
 fn program(
-    stage: &Stage,
+    round: &Round,
     operands: &Slots,
     results: &Slots,
     words: [u32; LANES],
@@ -77,7 +79,8 @@ fn program(
 ) -> Vec<u32> {
     let mut table = Vec::new();
     for (&[a, b], &[first, second]) in operands.iter().zip(results) {
-        let (own, other) = (stage.own[first], stage.other[first]);
+        let own = round.own[first];
+        let other = round.other[first];
         let ([of_a, of_b], hand) =
             if first == a { ([own, other], signs[second]) } else { ([other, own], -signs[second]) };
         table.extend([of_a * signs[first], of_b * hand].map(f32::to_bits));
@@ -94,7 +97,8 @@ fn route(from: &Slots, to: &Slots, register: usize) -> [u32; LANES] {
     // Of the two values that a lane receives, and of the two that it sends, one takes the first shuffle.
     let goes_first = alternate(&array::from_fn(|slot| slot ^ 1), &sources.map(|source| targets[source ^ 1]));
     array::from_fn(|lane| {
-        let (receives_swapped, sends_swapped) = (!goes_first[2 * lane], !goes_first[targets[2 * lane]]);
+        let receives_swapped = !goes_first[2 * lane];
+        let sends_swapped = !goes_first[targets[2 * lane]];
         let source = |shuffle: usize| (sources[2 * lane + (shuffle ^ usize::from(receives_swapped))] / 2) as u32;
         source(0)
             | source(1) << 8

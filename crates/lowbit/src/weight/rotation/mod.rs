@@ -10,7 +10,7 @@ use lowbit_gpu::{Buffer, In};
 use crate::stream::Queue;
 use crate::{Device, Result, RotationData, Stream};
 
-/// The channel scales and turns that a ParoQuant weight expects of its activations, for
+/// The channel scales and pairwise rotations that a ParoQuant weight expects of its activations, for
 /// [`Linear::rotation`](crate::Linear::rotation).
 ///
 /// ```
@@ -41,7 +41,8 @@ enum Form {
 impl Rotation {
     /// Lays it out for the stream's device. When this returns, any stream may use it.
     pub fn load(stream: &Stream, data: &RotationData) -> Result<Self> {
-        let (columns, rounds) = (data.channel_scales().len(), data.rounds(0).len());
+        let columns = data.channel_scales().len();
+        let rounds = data.rounds(0).len();
         let form = match &stream.queue {
             Queue::Cpu(_) => Form::Cpu(data.clone()),
             Queue::Gpu(queue) => {
@@ -79,7 +80,7 @@ impl Rotation {
         data
     }
 
-    /// For one that is known to be on this stream's GPU: its tables, and the stages in each.
+    /// For one that is known to be on this stream's GPU: its tables, and the rounds in each, with the two idle ones.
     pub(crate) fn tables(&self, stream: &lowbit_gpu::Stream) -> (In, u32) {
         let Form::Gpu(buffer) = &self.form else { unreachable!("the device was checked") };
         (stream.input(buffer, 0), self.rounds as u32 + 2)

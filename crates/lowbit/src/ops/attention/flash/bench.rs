@@ -39,15 +39,18 @@ pub(crate) fn attention(stream: &Stream, options: &Options, report: Report) -> R
 }
 
 fn measure(stream: &Stream, (format, dtype): (Format, DType), [m, n]: [usize; 2]) -> Result<Measurement> {
-    let (call, mut random) = (Call::new(DType::Bf16, HEADS, [m, n], D), Random::named("attention"));
-    let (mut shapes, dtypes) = (call.shapes(), [DType::Bf16, dtype, dtype]);
+    let call = Call::new(DType::Bf16, HEADS, [m, n], D);
+    let mut random = Random::named("attention");
+    let mut shapes = call.shapes();
+    let dtypes = [DType::Bf16, dtype, dtype];
     let qkv = shapes.map(|shape| random.gaussian(shape.iter().product(), DType::Bf16));
     shapes[1..].iter_mut().for_each(|shape| shape[3] /= dtype.block_len());
     let [q, k, _] = [0, 1, 2].map(|i| shapes[i].iter().product::<usize>() * dtypes[i].size());
 
     let tensor = |i: usize| Tensor::from_f32(stream, dtypes[i], &qkv[i], shapes[i]);
     let copies = (0..COLD_BYTES.div_ceil(q + 2 * k)).map(|_| Ok([tensor(0)?, tensor(1)?, tensor(2)?]));
-    let (copies, mut out) = (copies.collect::<Result<Vec<_>>>()?, Tensor::zeros(stream, DType::Bf16, shapes[0])?);
+    let copies = copies.collect::<Result<Vec<_>>>()?;
+    let mut out = Tensor::zeros(stream, DType::Bf16, shapes[0])?;
     poison(stream, out.view_mut().rows("bench")?)?;
     let seconds = time(stream, copies.len(), |copy| {
         let [q, k, v] = &copies[copy];

@@ -51,7 +51,8 @@ pub(super) struct Outputs<'a> {
 impl<'a> Problem<'a> {
     pub fn new(op: &Attention<'a>, stream: &Stream, [q, k, v]: [View<'a>; 3]) -> Result<Self> {
         q.require_floats(stream, OP, "q")?;
-        let (keys, values) = (k.cache_shape(stream, OP, "k")?, v.cache_shape(stream, OP, "v")?);
+        let keys = k.cache_shape(stream, OP, "k")?;
+        let values = v.cache_shape(stream, OP, "v")?;
         require!(values == keys, Shape, OP, "v is {values:?}, but k is {keys:?}");
         let shapes = |rule| format!("q is {:?} and k is {keys:?}, but {rule}", q.shape());
         let (&[outer, heads, all_queries, d], &[pages, kv_heads, page_len, k_d]) = (q.shape(), &keys[..]) else {

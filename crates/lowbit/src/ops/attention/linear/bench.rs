@@ -4,13 +4,15 @@ use crate::{Activations, DType, Format, LinearAttention, Result, Stream, Tensor}
 
 /// Causal linear attention in bf16, over `len` tokens.
 pub(crate) fn measure(stream: &Stream, heads: usize, len: usize, d: usize) -> Result<Measurement> {
-    let (call, mut random) =
-        (Call { heads: [1, heads], ..Call::new((DType::Bf16, [d; 2]), len) }, Random::named("linear"));
-    let (shape, count) = (call.shapes()[0], heads * len * d);
+    let call = Call { heads: [1, heads], ..Call::new((DType::Bf16, [d; 2]), len) };
+    let mut random = Random::named("linear");
+    let shape = call.shapes()[0];
+    let count = heads * len * d;
     let values = [(); 3].map(|()| random.gaussian(count, DType::Bf16));
     let tensor = |i: usize| Tensor::from_f32(stream, DType::Bf16, &values[i], shape);
     let copies = (0..COLD_BYTES.div_ceil(6 * count)).map(|_| Ok([tensor(0)?, tensor(1)?, tensor(2)?]));
-    let (copies, mut out) = (copies.collect::<Result<Vec<_>>>()?, Tensor::zeros(stream, DType::Bf16, shape)?);
+    let copies = copies.collect::<Result<Vec<_>>>()?;
+    let mut out = Tensor::zeros(stream, DType::Bf16, shape)?;
     poison(stream, out.view_mut().rows("bench")?)?;
     let seconds = time(stream, copies.len(), |copy| {
         let [q, k, v] = &copies[copy];

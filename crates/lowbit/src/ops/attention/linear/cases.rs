@@ -54,7 +54,7 @@ impl Call {
         [[queries, d], [keys, d], [keys, e], [queries, e]].map(|[len, size]| [batch, heads, len, size])
     }
 
-    /// The output's row with this number, as a mean of the values weighted by products of features.
+    /// The output's row with this number, as a mean of the values weighted by dot products of features.
     pub fn reference_row(&self, [q, k]: &[Vec<f64>; 2], v: &[f32], row: usize) -> Vec<f64> {
         let Self { lens: [queries, keys], sizes: [d, e], .. } = *self;
         let (first, mut total, mut out) = (row / queries * keys, 0.0, vec![0.0; e]);

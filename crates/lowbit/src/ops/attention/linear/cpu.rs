@@ -11,9 +11,14 @@ use crate::cpu::simd::with_simd;
 const LEAST_WORK: usize = 1 << 15;
 
 pub(super) fn run(cpu: &Cpu, Problem { q, k, v, mut state, mut out, causal }: Problem) -> Result<()> {
-    let ([batch, heads, queries, d], keys, e) = (std::array::from_fn(|dim| q.shape()[dim]), k.shape()[2], v.shape()[3]);
-    let ([q, k, v], state, out) = ([q, k, v].map(Rows::new), state.as_mut().map(RowsMut::new), RowsMut::new(&mut out));
-    let (isa, least) = (cpu.isa, LEAST_WORK / ((queries + keys) * d * e));
+    let [batch, heads, queries, d] = std::array::from_fn(|dim| q.shape()[dim]);
+    let keys = k.shape()[2];
+    let e = v.shape()[3];
+    let [q, k, v] = [q, k, v].map(Rows::new);
+    let state = state.as_mut().map(RowsMut::new);
+    let out = RowsMut::new(&mut out);
+    let isa = cpu.isa;
+    let least = LEAST_WORK / ((queries + keys) * d * e);
     cpu.run_ranges(batch * heads, least, (e + 2) * d + e, |own, room| {
         // A row for each channel of the values, and one for a further channel that is all ones.
         let (sums, room) = room.split_at_mut((e + 1) * d);

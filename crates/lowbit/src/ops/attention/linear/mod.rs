@@ -80,7 +80,8 @@ impl LinearAttention {
         v: impl Into<View<'a>>,
         (out, state): (impl Into<ViewMut<'a>>, impl Into<ViewMut<'a>>),
     ) -> Result<()> {
-        let (state, out) = (Some(state.into()), out.into());
+        let state = Some(state.into());
+        let out = out.into();
         Problem { q: q.into(), k: k.into(), v: v.into(), state, out, causal: self.causal }.run(stream)
     }
 }
@@ -93,7 +94,8 @@ impl Problem<'_> {
             require!(view.shape().len() == 4, Shape, OP, "{name} is {:?}, not [batch, heads, len, d]", view.shape());
         }
         let [batch, heads, queries, d] = std::array::from_fn(|dim| self.q.shape()[dim]);
-        let (keys, e) = (if self.causal { queries } else { self.k.shape()[2] }, self.v.shape()[3]);
+        let keys = if self.causal { queries } else { self.k.shape()[2] };
+        let e = self.v.shape()[3];
         let state = self.state.as_ref().map(|state| (("state", state.view()), [e + 1, d]));
         for ((name, view), [len, size]) in
             operands.into_iter().zip([[queries, d], [keys, d], [keys, e], [queries, e]]).chain(state)

@@ -56,7 +56,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/nan-stays-in-its-row", nan_stays_in_its_row),
         Case::new("linear/edge/scratch-under-a-graph", scratch_under_a_graph).needs(Needs::Gpu),
         Case::new("linear/edge/dependent-calls", dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
-        Case::new("linear/edge/busy-rings", busy_rings).needs(Needs::Wgmma),
+        Case::new("linear/edge/busy-rings", busy_pipelines).needs(Needs::Wgmma),
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
         far("linear", far_offsets),
     ]);
@@ -158,7 +158,7 @@ impl Known {
         Ok(())
     }
 
-    /// The product with exactly these activations.
+    /// The matmul with exactly these activations.
     fn times(&self, trial: &mut Trial, (dtype, activations): Kind, x: &[f32]) -> Result<Vec<f32>> {
         let (m, k) = (x.len() / self.weight.columns(), self.weight.columns());
         trial.context(format!("{:?}, M = {m}, {dtype} as {activations}", self.weight));
@@ -183,7 +183,7 @@ fn exact(trial: &mut Trial, format: Format) -> Result<()> {
     [3, 40].into_iter().try_for_each(|m| known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(m, kind) }))
 }
 
-/// Shapes on which a real card takes its other kernels.
+/// Shapes on which a real GPU takes its other kernels.
 fn large(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
     let on_cpu = *trial.stream.device() == Device::cpu();
     let shapes: &[_] = if on_cpu { &[(520, 1376)] } else { &[(1040, 2848), (20_496, 544)] };
@@ -238,7 +238,7 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     Ok(())
 }
 
-/// A router's shape. A simulated card has too few units to choose slices for many tokens, so those are forced.
+/// A router's shape. A simulated GPU has too few units to choose slices for many tokens, so those are forced.
 fn skinny(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Bf16, 20, 4200, 0.02)?;
     known.check(trial, Call { bias: Some(DType::F32), ..Call::new(1, BF16) })?;
@@ -321,7 +321,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// Activations that are encoded once give each product the bits that it would get by itself.
+/// Activations that are encoded once give each matmul the bits that it would get by itself.
 fn encoded(trial: &mut Trial) -> Result<()> {
     let (stream, n, k) = (trial.stream, 40, 256);
     let weights = [Known::gaussian(trial, Format::Q4K, n, k, 0.05)?, Known::gaussian(trial, Format::Q8_0, n, k, 0.05)?];
@@ -501,7 +501,7 @@ fn dependent_calls(trial: &mut Trial) -> Result<()> {
 
 /// The largest tiles and the most warps keep loads from shared memory waiting longest, which is when a slot that is
 /// released too early gets overwritten under them.
-fn busy_rings(trial: &mut Trial) -> Result<()> {
+fn busy_pipelines(trial: &mut Trial) -> Result<()> {
     let (m, n, k) = (256, 1536, 1024);
     let weight = Known::gaussian(trial, Format::F32, n, k, 0.03)?.weight;
     let (_, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
@@ -529,8 +529,8 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Q4K, n, k, 0.06)?;
     for (m, stride) in [(16_385, 131_072), (3, 1 << 30)] {
         let last = trial.random.gaussian(k, DType::Bf16);
-        let (mut x, mut y) =
-            (Tensor::zeros(stream, DType::Bf16, [m, stride])?, Tensor::zeros(stream, DType::Bf16, [m, stride])?);
+        let mut x = Tensor::zeros(stream, DType::Bf16, [m, stride])?;
+        let mut y = Tensor::zeros(stream, DType::Bf16, [m, stride])?;
         x.view_mut().select(0, m - 1)?.narrow(0, 0..k)?.copy_from_f32(stream, &last)?;
         for kind @ (_, activations) in [BF16, INT8] {
             trial.context(format!("M = {m}, {activations}"));

@@ -149,7 +149,7 @@ fn fused(trial: &mut Trial, step: Step, kind: Activations, shape @ [m, k]: [usiz
     Ok(())
 }
 
-/// A product with no outputs, or with nothing to rotate or round, still has its input produced.
+/// A matmul with no outputs, or with nothing to rotate or round, still has its input produced.
 fn empty(trial: &mut Trial) -> Result<()> {
     for (m, n, k, kind) in [(0, 4, 128, Fp8), (2, 0, 128, Fp8), (2, 4, 0, Fp8), (2, 4, 128, Native)] {
         trial.context(format!("{m} by {n} by {k}"));

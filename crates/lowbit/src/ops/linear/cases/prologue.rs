@@ -1,4 +1,4 @@
-//! Products whose activations are rotated or rounded to narrow numbers, alone, merged and with experts.
+//! Matmuls whose activations are rotated or rounded to narrow numbers, alone, merged and with experts.
 
 use std::sync::LazyLock;
 
@@ -100,8 +100,8 @@ impl Arrays {
     }
 }
 
-/// What a product multiplies in place of `x`, whose rows have `k` values. The finer kinds are not rounded here.
-pub(crate) fn staged(x: &[f32], k: usize, arrays: Option<&Arrays>, kind: Activations) -> Vec<f32> {
+/// What a matmul multiplies in place of `x`, whose rows have `k` values. The finer kinds are not rounded here.
+pub(crate) fn after_prologue(x: &[f32], k: usize, arrays: Option<&Arrays>, kind: Activations) -> Vec<f32> {
     static INTEGERS: LazyLock<Vec<f64>> = LazyLock::new(|| (0..128).map(f64::from).collect());
     static E4M3: LazyLock<Vec<f64>> = LazyLock::new(|| {
         let value = |code: i32| if code < 8 { f64::from(code) } else { f64::from((8 + code % 8) << (code / 8 - 1)) };
@@ -182,7 +182,7 @@ impl Call {
         let (merged, n) = if self.gated { (merged.gated(), n / 2) } else { (merged, n) };
         let got = trial.twice((self.y, &[m, n], self.placement), |y| merged.run(stream, x.view(), y))?;
         let wants = Vec::from_iter(parts.iter().zip(ranges).map(|(&(known, rotation, kind), rows)| {
-            let x = staged(&values, k, rotation.map(|(arrays, _)| arrays), kind);
+            let x = after_prologue(&values, k, rotation.map(|(arrays, _)| arrays), kind);
             let mut want = reference(&x, &known.values, [m, rows.len(), k]);
             want.iter_mut().zip(bias_values[rows.clone()].iter().cycle()).for_each(|(y, &bias)| *y += f64::from(bias));
             (rows, want, self.bound.unwrap_or(if kind == Int8 { 1.2e-2 } else { 5e-3 }))
@@ -211,7 +211,7 @@ fn rounded(trial: &mut Trial, format: Format, kind: Activations) -> Result<()> {
     exact.check(trial, &[(&empty, None, kind)])
 }
 
-/// Hopper's loop for e4m3, with a remainder in each direction and more jobs than units, and then with a gate.
+/// `GemmWgmma` for e4m3, with a remainder in each direction and more work tiles than SMs, and then with a gate.
 fn fp8_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     let call = |m| Call { tiling: Some(tiling), ..Call::new(m) };
     for (m, n, k, y) in [(129, 16, 128, DType::F32), (259, 296, 2432, DType::Bf16), (700, 6200, 384, DType::F16)] {
@@ -270,10 +270,10 @@ fn mxfp4_calls(trial: &mut Trial) -> Result<()> {
     for placement in [Placement::Plain, Placement::Odd] {
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
         values[2 * k..3 * k].fill(0.0);
-        let want = reference(&staged(&values, k, None, Mxfp4), &a.values, [m, n, k]);
+        let want = reference(&after_prologue(&values, k, None, Mxfp4), &a.values, [m, n, k]);
         (values[5], values[2 * k - 1]) = (f32::NAN, f32::INFINITY);
-        let (x, linear) =
-            (trial.input(DType::Bf16, &[m, k], placement, &values)?, Linear::new(&a.weight).activations(Mxfp4));
+        let x = trial.input(DType::Bf16, &[m, k], placement, &values)?;
+        let linear = Linear::new(&a.weight).activations(Mxfp4);
         let got = trial.twice((DType::F32, &[m, n], Placement::Plain), |y| linear.run(stream, x.view(), y))?;
         trial.confined(&got, &want, n, |row| row < 2, 1e-5);
     }
@@ -292,15 +292,15 @@ fn in_f32(trial: &mut Trial) -> Result<()> {
     for rounds in 1..=8 {
         let mut arrays = Arrays::new(&mut trial.random, rounds, 384);
         arrays.pairs.chunks_mut(384).for_each(|round| round[..128].sort_unstable());
-        let (rotation, placement) =
-            (Rotation::load(trial.stream, &arrays.data()?)?, trial.random.pick(&Placement::ALL));
+        let rotation = Rotation::load(trial.stream, &arrays.data()?)?;
+        let placement = trial.random.pick(&Placement::ALL);
         let call = Call { x: DType::F32, y: DType::F32, placement, bound: Some(1e-5), ..Call::new(3) };
         call.check(trial, &[(&known, Some(&(arrays, rotation)), Native)])?;
     }
     Ok(())
 }
 
-/// Shapes on which a real card takes its other kernels.
+/// Shapes on which a real GPU takes its other kernels.
 fn large(trial: &mut Trial, kind: Activations) -> Result<()> {
     let format = if kind == Mxfp4 { Format::Mxfp4 } else { Format::Int4 };
     let (known, rotation) = (Known::gaussian(trial, format, 520, 2944, 0.02)?, Arrays::on(trial, 8, 2944)?);
@@ -386,8 +386,8 @@ fn gated_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
 /// A graph keeps the rotation and its scratch alive.
 fn graph(trial: &mut Trial) -> Result<()> {
     let (stream, parts) = (trial.stream, weights(trial, 256, [(Format::Int4, 40); 3])?);
-    let ((_, rotation), (_, x)) =
-        (Arrays::on(trial, 8, 256)?, trial.gaussian(DType::Bf16, &[3, 256], Placement::Plain)?);
+    let (_, rotation) = Arrays::on(trial, 8, 256)?;
+    let (_, x) = trial.gaussian(DType::Bf16, &[3, 256], Placement::Plain)?;
     let linears = parts.each_ref().map(|known| Linear::new(&known.weight).rotation(&rotation).activations(Fp8));
     let want = trial
         .twice((DType::Bf16, &[3, 120], Placement::Plain), |y| MergedLinear::new(&linears).run(stream, x.view(), y))?;
@@ -401,7 +401,7 @@ fn graph(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// A few routes are a job each, and many are grouped.
+/// A few routes are a work tile each, and many are grouped.
 fn experts(trial: &mut Trial) -> Result<()> {
     let (stream, shape @ [count, n, k], top) = (trial.stream, [6, 24, 256], 2);
     let (arrays, rotation) = Arrays::on(trial, 8, k)?;
@@ -412,11 +412,11 @@ fn experts(trial: &mut Trial) -> Result<()> {
         trial.context(format!("{tokens} tokens, {kind}"));
         let ids = Vec::from_iter((0..tokens * top).map(|_| trial.random.below(count) as u32));
         let (values, x) = trial.gaussian(DType::Bf16, &[tokens, k], Placement::Plain)?;
-        let (op, on_device) =
-            (ExpertLinear::new(&stack).rotation(&rotation), Tensor::from_slice(stream, &ids, [tokens, top])?);
+        let op = ExpertLinear::new(&stack).rotation(&rotation);
+        let on_device = Tensor::from_slice(stream, &ids, [tokens, top])?;
         let output = (DType::F32, &[tokens, top, n][..], Placement::Plain);
         let got = trial.twice(output, |y| op.activations(kind).run(stream, x.view(), &on_device, y))?;
-        let x = staged(&values, k, Some(&arrays), kind);
+        let x = after_prologue(&values, k, Some(&arrays), kind);
         let want =
             |at: usize| dot(&x[at / n / top * k..][..k], &weights[(ids[at / n] as usize * n + at % n) * k..][..k]);
         trial.close(&got, &Vec::from_iter((0..got.len()).map(want)), 5e-3);
@@ -426,8 +426,8 @@ fn experts(trial: &mut Trial) -> Result<()> {
 
 fn encoded(trial: &mut Trial) -> Result<()> {
     let (stream, [m, n, k]) = (trial.stream, [3, 40, 160]);
-    let (known, (_, x)) =
-        (Known::gaussian(trial, Format::Mxfp4, n, k, 0.05)?, trial.gaussian(DType::Bf16, &[m, k], Placement::Odd)?);
+    let known = Known::gaussian(trial, Format::Mxfp4, n, k, 0.05)?;
+    let (_, x) = trial.gaussian(DType::Bf16, &[m, k], Placement::Odd)?;
     let (linear, mut shared) = (Linear::new(&known.weight), Encoded::zeros(stream, Mxfp4, [m, k])?);
     shared.encode(stream, x.view())?;
     let output = (DType::F32, &[m, n][..], Placement::Plain);
@@ -451,7 +451,7 @@ fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
         trial.context(kind);
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
         values[2 * k..3 * k].fill(0.0);
-        let want = reference(&staged(&values, k, Some(&arrays), kind), &known.values, [m, n, k]);
+        let want = reference(&after_prologue(&values, k, Some(&arrays), kind), &known.values, [m, n, k]);
         (values[5], values[2 * k - 1]) = (f32::NAN, f32::INFINITY);
         let x = trial.input(DType::Bf16, &[m, k], Placement::Plain, &values)?;
         let linear = Linear::new(&known.weight).rotation(&rotation).activations(kind);

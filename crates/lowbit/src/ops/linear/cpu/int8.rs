@@ -1,8 +1,8 @@
-//! Products of bytes: an exact integer sum for each group, scaled and added in f32.
+//! Matmuls of bytes: an exact integer sum for each group, scaled and added in f32.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panel::{Arithmetic, Sums, Tokens, VECTORS};
+use super::panel::{Accumulators, Arithmetic, Tokens, VECTORS};
 use crate::cpu::math::ROUNDER;
 use crate::cpu::simd::Simd;
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
@@ -34,7 +34,8 @@ impl Arithmetic for Int8 {
             }
         }
         let total = |codes: &[i32]| codes.iter().fold(0i32, |total, &code| total.wrapping_add(code));
-        let (first, second) = (total(&codes[..16]), total(&codes[16..]));
+        let first = total(&codes[..16]);
+        let second = total(&codes[16..]);
         let mut out = Self { scale, ..Self::zeroed() };
         out.codes.as_flattened_mut().iter_mut().zip(&codes).for_each(|(byte, &code)| *byte = code as i8);
         out.totals = [first, second, first + second].map(|total| total as f32);
@@ -47,24 +48,26 @@ impl Arithmetic for Int8 {
         groups: &[Group<S>],
         tokens: Tokens<Self>,
         row: usize,
-        sums: &mut [Sums],
+        acc: &mut [Accumulators],
     ) {
-        for (x, Sums(sums)) in tokens.rows.iter().zip(sums) {
-            let (x, sums, mut new) = (&x[tokens.group], &mut sums[row..], [simd.float(0.0); VECTORS]);
+        for (x, Accumulators(acc)) in tokens.rows.iter().zip(acc) {
+            let x = &x[tokens.group];
+            let acc = &mut acc[row..];
+            let mut new = [simd.float(0.0); VECTORS];
             // A store among these would make the compiler load x again.
             for i in 0..groups.len() {
                 let product = x.product::<S, D>(simd, &groups[i]);
-                new[i] = simd.mul_add(product, simd.float(x.scale), simd.load(&sums[i * S::LANES..]));
+                new[i] = simd.mul_add(product, simd.float(x.scale), simd.load(&acc[i * S::LANES..]));
             }
             for i in 0..groups.len() {
-                simd.store(new[i], &mut sums[i * S::LANES..]);
+                simd.store(new[i], &mut acc[i * S::LANES..]);
             }
         }
     }
 }
 
 impl Int8 {
-    /// The product with a group, in units of the scale.
+    /// The dot product with a group, in units of the scale.
     #[inline(always)]
     fn product<S: Simd, D: Decoder>(&self, simd: S, group: &Group<S>) -> S::Floats {
         let mut product = self.dot::<S, D>(simd, group, 0) * group.factors[0];
@@ -86,7 +89,7 @@ impl Int8 {
         Self { corrections: self.totals.map(|total| -zero * total as i32), ..self }
     }
 
-    /// The integer product over one half of a group, or over all of it if its halves share a scale.
+    /// The integer dot product over one half of a group, or over all of it if its halves share a scale.
     #[inline(always)]
     fn dot<S: Simd, D: Decoder>(&self, simd: S, group: &Group<S>, half: usize) -> S::Floats {
         let (words, part) = if D::HALVES { (4 * half..4 * half + 4, half) } else { (0..8, 2) };

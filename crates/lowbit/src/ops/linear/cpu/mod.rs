@@ -1,7 +1,7 @@
-//! The product on the CPU.
+//! The matmul on the CPU.
 //!
 //! One loop serves every M. It decodes 32 columns of a panel of 32 rows and runs up to 64 tokens past
-//! them, with their sums in the first-level cache. For many tokens, decoding then costs next to nothing. A few are bound
+//! them, with their accumulators in the first-level cache. For many tokens, decoding then costs next to nothing. A few are bound
 //! by memory, which a core reads faster from several places at once, so it takes two panels in step. Each sum is taken
 //! by one thread in the order of the columns, so a result depends neither on the threads nor on the other tokens.
 
@@ -13,7 +13,7 @@ mod source;
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-pub(crate) use panel::Sums;
+pub(crate) use panel::Accumulators;
 use panel::{Arithmetic, Kernel, Walk};
 use source::{Form, adopt};
 pub(crate) use source::{Source, encode, encoded_bytes};
@@ -32,42 +32,46 @@ pub(crate) const TILE: usize = 64;
 /// The most tokens that are bound by memory, and the panels that they take in step.
 const FEW: usize = 2;
 const STREAMS: usize = 2;
-/// The fewest products that are worth a task.
-const LEAST_PRODUCTS: usize = 1 << 15;
-/// Each task starts its streams cold. So with few tokens a thread has one, unless each can have this many products.
-const STREAMED_PRODUCTS: usize = 1 << 20;
+/// The fewest multiply-accumulates (MACs) that are worth a task.
+const MIN_TASK_MACS: usize = 1 << 15;
+/// Each task starts its streams cold. So with few tokens a thread has one, unless each can have this many MACs.
+const MIN_STREAMED_MACS: usize = 1 << 20;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, operands: Operands) -> Result<()> {
     let Operands { x, mut y, bias, gated, times_gate, int8 } = operands;
-    let (isa, [tokens, n], to) = (cpu.isa, [y.shape()[0], y.shape()[1]], [y.strides()[0], y.strides()[1]]);
-    let (x, y, bias) = (Source::new(&x), Writer::new(&mut y), bias.map(|bias| (Reader::new(&bias), bias.strides()[0])));
-    let write = |first_token: usize, row: usize, sums: &mut [Sums]| {
+    let isa = cpu.isa;
+    let [tokens, n] = [y.shape()[0], y.shape()[1]];
+    let to = [y.strides()[0], y.strides()[1]];
+    let x = Source::new(&x);
+    let y = Writer::new(&mut y);
+    let bias = bias.map(|bias| (Reader::new(&bias), bias.strides()[0]));
+    let write = |first_token: usize, row: usize, acc: &mut [Accumulators]| {
         let (row, len) = if gated { (row / 2, PANEL / 2) } else { (row, PANEL) };
         let len = len.min(n - row);
         if let Some((bias, stride)) = bias {
             let mut values = [0.0; PANEL];
             bias.read(row * stride, stride, &mut values[..len]);
-            sums.iter_mut().for_each(|sums| sums.0.iter_mut().zip(values).for_each(|(sum, bias)| *sum += bias));
+            acc.iter_mut().for_each(|acc| acc.0.iter_mut().zip(values).for_each(|(sum, bias)| *sum += bias));
         }
-        with_simd!(isa, _ => for (token, sums) in (first_token..).zip(sums) {
+        with_simd!(isa, _ => for (token, acc) in (first_token..).zip(acc) {
             let start = token * to[0] + row * to[1];
             if gated {
-                sums.gate();
+                acc.gate();
             } else if times_gate {
                 let mut gates = [0.0; PANEL];
                 // SAFETY: as below.
                 unsafe { y.read(start, to[1], &mut gates[..len]) };
-                sums.0.iter_mut().zip(gates).for_each(|(up, gate)| *up *= math::gated(gate, gate));
+                acc.0.iter_mut().zip(gates).for_each(|(up, gate)| *up *= math::gated(gate, gate));
             }
-            // SAFETY: a product hands over each token's sums for each row once.
-            unsafe { y.write(start, to[1], &sums.0[..len]) };
+            // SAFETY: a matmul hands over each token's accumulators for each row once.
+            unsafe { y.write(start, to[1], &acc.0[..len]) };
         });
     };
     for first in (0..tokens).step_by(BATCH) {
         let x_rows = first..tokens.min(first + BATCH);
         let tiles: ArrayVec<_, { BATCH / TILE }> = Tile::cut(0, x_rows.clone()).collect();
         let panels = weight.rows.div_ceil(PANEL);
-        Product { weight, x, x_rows, tiles: &tiles, panels, row_of: &|token| token, write: &write }.run(cpu, int8)?;
+        Matmul { weight, x, x_rows, tiles: &tiles, panels, row_of: &|token| token, write: &write }.run(cpu, int8)?;
     }
     Ok(())
 }
@@ -87,7 +91,7 @@ impl Tile {
 }
 
 /// Tiles of tokens that may lie anywhere, each times its own rows of a weight.
-pub(crate) struct Product<'a> {
+pub(crate) struct Matmul<'a> {
     pub weight: &'a Packed,
     pub x: Source<'a>,
     /// The rows of `x` that the tokens are among.
@@ -97,13 +101,14 @@ pub(crate) struct Product<'a> {
     pub panels: usize,
     /// A token's row of `x`.
     pub row_of: &'a (dyn Fn(usize) -> usize + Sync),
-    /// Takes the sums of the tokens from the given one on, for the panel that starts at the given one of their rows.
-    pub write: &'a (dyn Fn(usize, usize, &mut [Sums]) + Sync),
+    /// Takes the accumulators of the tokens from the given one on, for the panel that starts at the given one of their rows.
+    pub write: &'a (dyn Fn(usize, usize, &mut [Accumulators]) + Sync),
 }
 
-impl Product<'_> {
+impl Matmul<'_> {
     pub fn run(&self, cpu: &Cpu, int8: bool) -> Result<()> {
-        let (format, first) = (self.weight.format, self.x_rows.start);
+        let format = self.weight.format;
+        let first = self.x_rows.start;
         match self.x.0 {
             Form::Encoded(groups) => {
                 self.with(cpu, Kernel::of(format), |zero, out| adopt(cpu, &groups[first * self.groups()..], zero, out))
@@ -127,11 +132,14 @@ impl Product<'_> {
         encode(kernel.zero, &mut encoded);
 
         let sizes = self.tiles.iter().map(|tile| tile.tokens.len());
-        let (few, tokens) = (sizes.clone().all(|size| size <= FEW), sizes.sum::<usize>());
-        let products = (self.panels * PANEL * self.weight.columns).saturating_mul(tokens);
-        let each = if few { (products / cpu.threads() / STREAMED_PRODUCTS).clamp(1, 8) } else { 16 };
-        let (isa, encoded, walks) = (cpu.isa, &*encoded, 0..self.tiles.len() * self.panels);
-        let tasks = (each * cpu.threads()).min(products / LEAST_PRODUCTS).max(1).min(walks.len());
+        let few = sizes.clone().all(|size| size <= FEW);
+        let tokens = sizes.sum::<usize>();
+        let macs = (self.panels * PANEL * self.weight.columns).saturating_mul(tokens);
+        let each = if few { (macs / cpu.threads() / MIN_STREAMED_MACS).clamp(1, 8) } else { 16 };
+        let isa = cpu.isa;
+        let encoded = &*encoded;
+        let walks = 0..self.tiles.len() * self.panels;
+        let tasks = (each * cpu.threads()).min(macs / MIN_TASK_MACS).max(1).min(walks.len());
         cpu.run(tasks, |task| match part(&walks, tasks, task) {
             own if few => self.walk::<A, STREAMS, FEW>(isa, &kernel, encoded, own),
             own => self.walk::<A, 1, TILE>(isa, &kernel, encoded, own),
@@ -147,23 +155,26 @@ impl Product<'_> {
         encoded: &[A],
         own: Range<usize>,
     ) {
-        let (mut sums, mut rows, len) = ([[Sums::ZERO; TOKENS]; N], [[&encoded[..0]; TOKENS]; N], self.groups());
+        let mut acc = [[Accumulators::ZERO; TOKENS]; N];
+        let mut rows = [[&encoded[..0]; TOKENS]; N];
+        let len = self.groups();
         for step in 0..own.len().div_ceil(N) {
             let numbers = (0..N).map_while(|stream| part(&own, N, stream).nth(step));
             let places: ArrayVec<_, N> = numbers.map(|n| (&self.tiles[n / self.panels], n % self.panels)).collect();
             let mut walks = ArrayVec::<_, N>::new();
-            for ((&(tile, panel), sums), rows) in places.iter().zip(&mut sums).zip(&mut rows) {
-                let (sums, rows) = (&mut sums[..tile.tokens.len()], &mut rows[..tile.tokens.len()]);
+            for ((&(tile, panel), acc), rows) in places.iter().zip(&mut acc).zip(&mut rows) {
+                let acc = &mut acc[..tile.tokens.len()];
+                let rows = &mut rows[..tile.tokens.len()];
                 if step == 0 || panel == 0 {
                     let row = |token| &encoded[((self.row_of)(token) - self.x_rows.start) * len..][..len];
                     rows.iter_mut().zip(tile.tokens.clone()).for_each(|(out, token)| *out = row(token));
                 }
-                sums.fill(Sums::ZERO);
-                walks.push(Walk { panel: self.weight.panel(tile.first_panel + panel), tokens: rows, sums });
+                acc.fill(Accumulators::ZERO);
+                walks.push(Walk { panel: self.weight.panel(tile.first_panel + panel), tokens: rows, acc });
             }
             (kernel.multiply)(isa, self.weight, &mut walks);
             for ((tile, panel), walk) in places.into_iter().zip(walks) {
-                (self.write)(tile.tokens.start, panel * PANEL, walk.sums);
+                (self.write)(tile.tokens.start, panel * PANEL, walk.acc);
             }
         }
     }

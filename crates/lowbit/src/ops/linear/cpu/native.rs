@@ -1,14 +1,14 @@
-//! Products in f32. A group is decoded once, and tokens pass it eight at a time with their sums in registers.
+//! Matmuls in f32. A group is decoded once, and tokens pass it eight at a time with their accumulators in registers.
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panel::{Arithmetic, Kernel, Sums, Tokens, Walk, look_ahead};
+use super::panel::{Accumulators, Arithmetic, Kernel, Tokens, Walk, look_ahead};
 use crate::Format;
 use crate::cpu::simd::{Isa, Simd, with_simd};
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
 use crate::weight::cpu::{Fields, PANEL, Packed};
 
-/// Enough independent sums to keep two multipliers busy, and few enough for sixteen registers.
+/// Enough independent accumulators to keep two multipliers busy, and few enough for sixteen registers.
 const TOKENS: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -27,10 +27,10 @@ impl Arithmetic for Native {
         groups: &[Group<S>],
         tokens: Tokens<Self>,
         row: usize,
-        sums: &mut [Sums],
+        acc: &mut [Accumulators],
     ) {
         for (vector, group) in groups.iter().enumerate() {
-            expand_and_multiply(simd, group, D::ZERO, tokens, row + vector * S::LANES, sums);
+            expand_and_multiply(simd, group, D::ZERO, tokens, row + vector * S::LANES, acc);
         }
     }
 }
@@ -43,7 +43,7 @@ fn expand_and_multiply<S: Simd>(
     zero: i32,
     tokens: Tokens<Native>,
     row: usize,
-    sums: &mut [Sums],
+    acc: &mut [Accumulators],
 ) {
     simd.enter(
         #[inline(always)]
@@ -55,19 +55,20 @@ fn expand_and_multiply<S: Simd>(
                     *column = simd.mul_add(code, group.factors[w / 4], group.offsets[w / 4]);
                 }
             }
-            multiply(simd, &columns, tokens, row, sums);
+            multiply(simd, &columns, tokens, row, acc);
         },
     )
 }
 
 #[inline(always)]
-fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: Tokens<Native>, row: usize, sums: &mut [Sums]) {
-    let ((tiles, rest), (tile_sums, rest_sums)) = (tokens.rows.as_chunks::<TOKENS>(), sums.as_chunks_mut());
-    for (rows, sums) in tiles.iter().zip(tile_sums) {
-        tile(simd, columns, rows.map(|row| &row[tokens.group]), row, sums);
+fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: Tokens<Native>, row: usize, acc: &mut [Accumulators]) {
+    let (tiles, rest) = tokens.rows.as_chunks::<TOKENS>();
+    let (tile_sums, rest_sums) = acc.as_chunks_mut();
+    for (rows, acc) in tiles.iter().zip(tile_sums) {
+        tile(simd, columns, rows.map(|row| &row[tokens.group]), row, acc);
     }
-    for (token, sums) in rest.iter().zip(rest_sums) {
-        tile(simd, columns, [&token[tokens.group]], row, std::array::from_mut(sums));
+    for (token, acc) in rest.iter().zip(rest_sums) {
+        tile(simd, columns, [&token[tokens.group]], row, std::array::from_mut(acc));
     }
 }
 
@@ -78,7 +79,7 @@ fn tile<S: Simd, const T: usize>(
     columns: &[S::Floats],
     tokens: [&Native; T],
     row: usize,
-    sums: &mut [Sums; T],
+    acc: &mut [Accumulators; T],
 ) {
     let mut partial = [simd.float(0.0); T];
     for (k, &column) in (0..GROUP).zip(columns) {
@@ -87,8 +88,8 @@ fn tile<S: Simd, const T: usize>(
         }
     }
     for t in 0..T {
-        let sums = &mut sums[t].0[row..];
-        simd.store(simd.load(sums) + partial[t], sums);
+        let acc = &mut acc[t].0[row..];
+        simd.store(simd.load(acc) + partial[t], acc);
     }
 }
 
@@ -127,6 +128,6 @@ fn step<S: Simd>(simd: S, format: Format, walk: &mut Walk<Native>, group: usize)
                 _ => fields.f32(0),
             };
         }
-        multiply(simd, columns, Tokens { rows: walk.tokens, group }, row, walk.sums);
+        multiply(simd, columns, Tokens { rows: walk.tokens, group }, row, walk.acc);
     }
 }

@@ -17,12 +17,12 @@ pub(super) const VECTORS: usize = 4;
 /// The fewest tokens for which that pays. Fewer meet each vector in registers.
 const MANY: usize = 12;
 
-/// One token's sums for the rows of a panel.
+/// One token's accumulators for the rows of a panel.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-pub(crate) struct Sums(pub [f32; PANEL]);
+pub(crate) struct Accumulators(pub [f32; PANEL]);
 
-impl Sums {
+impl Accumulators {
     pub const ZERO: Self = Self([0.0; PANEL]);
 
     /// For a gated weight, leaves `silu(gate) * up` in the first half.
@@ -40,13 +40,13 @@ pub(super) trait Arithmetic: Pod + Send + Sync {
     /// `zero` is the weight's [`Decoder::ZERO`].
     fn encode(values: &[f32; GROUP], zero: i32) -> Self;
 
-    /// Adds each token's product with a group to its sums, for the vectors of rows from `row` on.
+    /// Adds each token's dot product with a group to its accumulators, for the vectors of rows from `row` on.
     fn accumulate<S: Simd, D: Decoder>(
         simd: S,
         groups: &[Group<S>],
         tokens: Tokens<Self>,
         row: usize,
-        sums: &mut [Sums],
+        acc: &mut [Accumulators],
     );
 }
 
@@ -61,12 +61,12 @@ pub(super) struct Tokens<'a, A> {
 pub(super) struct Walk<'a, A> {
     pub panel: &'a [u8],
     pub tokens: &'a [&'a [A]],
-    pub sums: &'a mut [Sums],
+    pub acc: &'a mut [Accumulators],
 }
 
-/// The product for one format in one kind of arithmetic.
+/// The matmul for one format in one kind of arithmetic.
 pub(super) struct Kernel<A> {
-    /// Takes the walks in step, and adds their products to their sums.
+    /// Takes the walks in step, and adds their products to their accumulators.
     pub multiply: fn(Isa, &Packed, &mut [Walk<A>]),
     pub zero: i32,
 }
@@ -113,10 +113,10 @@ impl<A: Arithmetic> Kernel<A> {
 /// The route of a new format, until it has a decoder of its own.
 fn widened<A: Arithmetic>(isa: Isa, weight: &Packed, walks: &mut [Walk<A>]) {
     let mut room = [0; Wide::ROOM];
-    for Walk { panel, tokens, sums } in walks {
+    for Walk { panel, tokens, acc } in walks {
         for start in (0..weight.columns).step_by(MAX_BLOCK) {
             let panel = Wide::widen(weight.format, panel, start, MAX_BLOCK.min(weight.columns - start), &mut room);
-            walk::<A, Wide>(isa, start / GROUP, &mut [Walk { panel, tokens, sums }]);
+            walk::<A, Wide>(isa, start / GROUP, &mut [Walk { panel, tokens, acc }]);
         }
     }
 }
@@ -127,20 +127,22 @@ fn walk<A: Arithmetic, D: Decoder>(isa: Isa, first_group: usize, walks: &mut [Wa
 
 #[inline(always)]
 fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(simd: S, first_group: usize, walks: &mut [Walk<A>]) {
-    let (block_bytes, vectors) = (PANEL * D::BYTES, VECTORS.min(PANEL / S::LANES));
+    let block_bytes = PANEL * D::BYTES;
+    let vectors = VECTORS.min(PANEL / S::LANES);
     let mut decoded = [Group::scaled(simd, simd.float(0.0)); VECTORS];
     for index in 0..walks[0].panel.len() / block_bytes * D::GROUPS {
-        let (start, group) = (index / D::GROUPS * block_bytes, index % D::GROUPS);
+        let start = index / D::GROUPS * block_bytes;
+        let group = index % D::GROUPS;
         for walk in walks.iter_mut() {
             let block = &walk.panel[start..][..block_bytes];
             let tokens = Tokens { rows: walk.tokens, group: first_group + index };
             if vectors > 1
-                && let ([token], [sums]) = (walk.tokens, &mut *walk.sums)
+                && let ([token], [acc]) = (walk.tokens, &mut *walk.acc)
             {
                 // No store can reach a copy, so it stays in registers from one vector to the next.
                 let tokens = Tokens { rows: &[&[token[tokens.group]]], group: 0 };
                 for row in (0..PANEL).step_by(S::LANES) {
-                    A::accumulate::<S, D>(simd, &[fetch::<S, D>(simd, block, group, row)], tokens, row, from_mut(sums));
+                    A::accumulate::<S, D>(simd, &[fetch::<S, D>(simd, block, group, row)], tokens, row, from_mut(acc));
                 }
                 continue;
             }
@@ -148,13 +150,13 @@ fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(simd: S, first_group: usize, wa
                 let row = vector * S::LANES;
                 let one = fetch::<S, D>(simd, block, group, row);
                 if vectors == 1 || tokens.rows.len() < MANY {
-                    A::accumulate::<S, D>(simd, &[one], tokens, row, walk.sums);
+                    A::accumulate::<S, D>(simd, &[one], tokens, row, walk.acc);
                     continue;
                 }
                 decoded[vector % vectors] = one;
                 if vector % vectors == vectors - 1 {
                     let first = row - (vectors - 1) * S::LANES;
-                    A::accumulate::<S, D>(simd, &decoded[..vectors], tokens, first, walk.sums);
+                    A::accumulate::<S, D>(simd, &decoded[..vectors], tokens, first, walk.acc);
                 }
             }
         }
@@ -190,9 +192,9 @@ mod tests {
     fn product<A: Arithmetic>(isa: Isa, kernel: Kernel<A>, weight: &Packed, panel: &[u8], x: &[f32]) -> Vec<f32> {
         let x = Vec::from_iter(x.as_chunks().0.iter().map(|x| A::encode(x, kernel.zero)));
         let tokens = Vec::from_iter(x.chunks(weight.columns / GROUP));
-        let mut sums = vec![Sums::ZERO; tokens.len()];
-        (kernel.multiply)(isa, weight, &mut [Walk { panel, tokens: &tokens, sums: &mut sums }]);
-        sums.iter().flat_map(|sums| sums.0).collect()
+        let mut acc = vec![Accumulators::ZERO; tokens.len()];
+        (kernel.multiply)(isa, weight, &mut [Walk { panel, tokens: &tokens, acc: &mut acc }]);
+        acc.iter().flat_map(|acc| acc.0).collect()
     }
 
     fn widening_agrees<A: Arithmetic>(format: Format) {

@@ -1,4 +1,4 @@
-//! Where a product finds its activations, and their encoding for it.
+//! Where a matmul finds its activations, and their encoding for it.
 
 use super::int8::Int8;
 use super::panel::Arithmetic;
@@ -46,7 +46,9 @@ impl<'a> Floats<'a> {
 
     /// Fills `out` with the groups of each row in turn, from row `first` on. Columns past the last are zero.
     pub fn encode<A: Arithmetic>(self, cpu: &Cpu, first: usize, zero: i32, out: &mut [A]) {
-        let (isa, len, [row_stride, stride]) = (cpu.isa, self.columns.div_ceil(GROUP).max(1), self.strides);
+        let isa = cpu.isa;
+        let len = self.columns.div_ceil(GROUP).max(1);
+        let [row_stride, stride] = self.strides;
         let share = cpu.share(out.len() / len, LEAST_VALUES / (len * GROUP));
         cpu.run_chunks(out, share * len, |task, rows| {
             let mut values = [[0.0; GROUP]; RUN];

@@ -1,4 +1,4 @@
-//! On the CPU the prologue gives f32, which holds every rounded value, and the products take it from there.
+//! On the CPU the prologue gives f32, which holds every rounded value, and the matmuls take it from there.
 
 use half::bf16;
 use lowbit_formats::paro::{GROUP, Turn};
@@ -16,20 +16,24 @@ const LEAST_VALUES: usize = 1 << 12;
 const TOKENS: usize = 8;
 
 impl Prologue<'_> {
-    /// Calls `product` with the staged matrix, and whether it is to round that to int8.
-    pub(crate) fn on_cpu(&self, cpu: &Cpu, x: Input, product: impl FnOnce(Input, bool) -> Result<()>) -> Result<()> {
-        let (int8, shape) = (self.activations == Activations::Int8, x.view.shape());
+    /// Calls `matmul` with the prologue's result, and whether it is to round that to int8.
+    pub(crate) fn on_cpu(&self, cpu: &Cpu, x: Input, matmul: impl FnOnce(Input, bool) -> Result<()>) -> Result<()> {
+        let int8 = self.activations == Activations::Int8;
+        let shape = x.view.shape();
         if !self.is_needed || shape.contains(&0) {
-            return product(x, int8);
+            return matmul(x, int8);
         }
         let mut values = cpu.intermediate(x.view.layout.count())?;
         self.write_rows(cpu, x.view, ViewMut::from_slice(&mut values, shape)?)?;
-        product(View::from_slice(&values, shape)?.into(), int8)
+        matmul(View::from_slice(&values, shape)?.into(), int8)
     }
 
     /// `x` is a matrix that is not empty, and `out` is contiguous and of its shape.
     pub(crate) fn write_rows(&self, cpu: &Cpu, x: View, mut out: ViewMut) -> Result<()> {
-        let ([m, k], isa, x, out) = ([x.shape()[0], x.shape()[1]], cpu.isa, Rows::new(x), RowsMut::new(&mut out));
+        let [m, k] = [x.shape()[0], x.shape()[1]];
+        let isa = cpu.isa;
+        let x = Rows::new(x);
+        let out = RowsMut::new(&mut out);
         let grid = Grid::of(self.activations).filter(|_| self.activations != Activations::Int8);
         let rotation = self.rotation.map(|rotation| rotation.host());
         cpu.run_ranges(m.div_ceil(TOKENS), LEAST_VALUES / (TOKENS * k), TOKENS.min(m) * k, |batches, room| {
@@ -54,7 +58,8 @@ impl Prologue<'_> {
 /// Lanes are tokens, since any two channels of a group may be a pair.
 #[inline(always)]
 fn rotate(rotation: &RotationData, rows: &mut [f32]) {
-    let (k, mut channels) = (rotation.channel_scales().len(), [[0.0; TOKENS]; GROUP]);
+    let k = rotation.channel_scales().len();
+    let mut channels = [[0.0; TOKENS]; GROUP];
     for (group, scales) in rotation.channel_scales().as_chunks::<GROUP>().0.iter().enumerate() {
         for (token, row) in (0..TOKENS).zip(rows.chunks(k)) {
             let values = row[group * GROUP..][..GROUP].iter().zip(scales);
@@ -63,7 +68,8 @@ fn rotate(rotation: &RotationData, rows: &mut [f32]) {
         for round in rotation.rounds(group) {
             for &Turn { channels: pair, cos, sin, .. } in round {
                 let [i, j] = pair.map(|channel| usize::from(channel) % GROUP);
-                let (a, b) = (channels[i], channels[j]);
+                let a = channels[i];
+                let b = channels[j];
                 channels[i] = std::array::from_fn(|token| a[token] * cos + b[token] * sin);
                 channels[j] = std::array::from_fn(|token| b[token] * cos - a[token] * sin);
             }

@@ -18,8 +18,8 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
         for &format in or(&options.formats, &[Format::Q4K]) {
             format.row_bytes(k)?;
             let blocks = random.encoded(format, COUNT * n * k, 0.02)?;
-            let (data, expert_bytes) =
-                (TensorData::new("experts", format, &[COUNT, n, k], &blocks)?, blocks.len() / COUNT);
+            let data = TensorData::new("experts", format, &[COUNT, n, k], &blocks)?;
+            let expert_bytes = blocks.len() / COUNT;
             let copies = (0..COLD_BYTES.div_ceil(blocks.len()).min(16)).map(|_| Experts::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let activations = options.activations.resolve(stream, format);
@@ -43,7 +43,8 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
                     op(0, tiling).run(stream, &x, set(0)?, &mut new_y(stream)?)
                 })?;
 
-                let (mut y, first_ids) = (new_y(stream)?, &ids[..m * TOP]);
+                let mut y = new_y(stream)?;
+                let first_ids = &ids[..m * TOP];
                 let busy = (0..COUNT as u32).filter(|expert| first_ids.contains(expert)).count();
                 for tiling in tilings {
                     let call = |i: usize, y: &mut Tensor| {
@@ -79,7 +80,8 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
 
 /// Ids for `m` tokens, in as many sets as it takes calls to go round all the experts, and that number.
 fn routings(random: &mut Random, m: usize) -> (Vec<u32>, usize) {
-    let (sets, mut deck) = (COUNT.div_ceil(m * TOP), Vec::from_iter(0..COUNT as u32));
+    let sets = COUNT.div_ceil(m * TOP);
+    let mut deck = Vec::from_iter(0..COUNT as u32);
     let mut ids = Vec::new();
     for token in 0..sets * m {
         // One token's calls share no expert, so that none finds its weights in a cache.

@@ -135,7 +135,7 @@ fn anything(trial: &mut Trial) -> Result<()> {
     known.check(trial, &ids, Call { own_rows, placement, ..Call::new(top, kind) })
 }
 
-/// One token takes the indexed product, and many the grouped one.
+/// One token takes the indexed matmul, and many the grouped one.
 fn both_ways(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
     for gated in [false, true] {
         let known = Known::new(trial, format, [5, 43, 300], gated)?;
@@ -156,10 +156,10 @@ fn large(trial: &mut Trial, format: Format) -> Result<()> {
     })
 }
 
-/// One kernel at one tiling. The experts' tokens reach each width of its products, and fill several of its jobs.
+/// One kernel at one tiling. The experts' tokens reach each width of its instructions, and fill several of its work tiles.
 fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
-    let (format, tokens) =
-        (trial.random.pick(&[Format::Q4_0, Format::Q8_0, Format::Q4K, Format::Q6K]), tiling.tokens());
+    let format = trial.random.pick(&[Format::Q4_0, Format::Q8_0, Format::Q4K, Format::Q6K]);
+    let tokens = tiling.tokens();
     let shares = [1, 0, tokens / 4, tokens / 4 + 1, tokens / 2 + 1, tokens, 2 * tokens + 3];
     let mut ids: Vec<u32> = (0..).zip(shares).flat_map(|(expert, share)| vec![expert; share]).collect();
     (1..ids.len()).for_each(|i| ids.swap(i, trial.random.below(i + 1)));

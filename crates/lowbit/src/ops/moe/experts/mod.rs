@@ -1,4 +1,4 @@
-//! The products of tokens with the experts that they are routed to.
+//! The matmuls of tokens with the experts that they are routed to.
 //!
 //! A *route* is a token with one of its experts. Routes are numbered as the elements of `ids` are, and each has a row of
 //! the output.
@@ -51,12 +51,12 @@ struct Operands<'a> {
 }
 
 impl<'a> ExpertLinear<'a> {
-    /// A product with [`Activations::Auto`].
+    /// A matmul with [`Activations::Auto`].
     pub fn new(experts: &'a Experts) -> Self {
         Self { experts, rotation: None, activations: Activations::Auto, tiling: None }
     }
 
-    /// Scales and turns `x` first, as ParoQuant experts expect. They all share it.
+    /// Scales and rotates `x` first, as ParoQuant experts expect. They all share it.
     pub fn rotation(self, rotation: &'a Rotation) -> Self {
         Self { rotation: Some(rotation), ..self }
     }
@@ -78,7 +78,10 @@ impl<'a> ExpertLinear<'a> {
         y: impl Into<ViewMut<'b>>,
     ) -> Result<()> {
         const OP: &str = "experts";
-        let (x, ids, y, experts) = (x.into(), ids.into(), y.into(), self.experts);
+        let x = x.into();
+        let ids = ids.into();
+        let y = y.into();
+        let experts = self.experts;
         let placed = experts.stack.on(stream, OP)?;
         x.require_columns(stream, OP, experts.columns())?;
         y.require_floats(stream, OP, "y")?;

@@ -11,8 +11,11 @@ use crate::weight::MAX_EXPERTS;
 use crate::{Result, View, ViewMut};
 
 pub(super) fn route(cpu: &Cpu, logits: View, sharing: usize, mut ids: ViewMut, mut weights: ViewMut) -> Result<()> {
-    let (experts, k, strides) = (logits.shape()[1], ids.shape()[1], [ids.strides()[0], ids.strides()[1]]);
-    let (mut room, ids) = (cpu.scratch(experts + sharing)?, ids.host::<u32>());
+    let experts = logits.shape()[1];
+    let k = ids.shape()[1];
+    let strides = [ids.strides()[0], ids.strides()[1]];
+    let mut room = cpu.scratch(experts + sharing)?;
+    let ids = ids.host::<u32>();
     let (row, shares) = room.split_at_mut(experts);
     for token in 0..logits.shape()[0] {
         load(&logits, &[token, 0], row);
@@ -32,8 +35,11 @@ pub(super) fn route(cpu: &Cpu, logits: View, sharing: usize, mut ids: ViewMut, m
 }
 
 pub(super) fn combine(cpu: &Cpu, outputs: View, weights: View, mut y: ViewMut) -> Result<()> {
-    let (isa, [tokens, k, n]) = (cpu.isa, [0, 1, 2].map(|dim| outputs.shape()[dim]));
-    let (outputs, weights, y) = (Rows::new(outputs), Rows::new(weights), RowsMut::new(&mut y));
+    let isa = cpu.isa;
+    let [tokens, k, n] = [0, 1, 2].map(|dim| outputs.shape()[dim]);
+    let outputs = Rows::new(outputs);
+    let weights = Rows::new(weights);
+    let y = RowsMut::new(&mut y);
     cpu.run_ranges(tokens, LEAST_VALUES / (n * k.max(1)), 2 * n + k, |tokens, room| {
         let (rows, shares) = room.split_at_mut(2 * n);
         let (row, sums) = rows.split_at_mut(n);

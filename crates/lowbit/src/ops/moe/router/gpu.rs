@@ -40,7 +40,8 @@ pub(super) fn route(stream: &Stream, logits: View, sharing: usize, ids: ViewMut,
 pub(super) fn combine(stream: &Stream, outputs: View, weights: View, y: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&COMBINE, &[])?;
     let [tokens, k, n] = std::array::from_fn(|dim| outputs.shape()[dim] as u64);
-    let (outputs, weights) = (Strided::input(stream, outputs), Strided::input(stream, weights));
+    let outputs = Strided::input(stream, outputs);
+    let weights = Strided::input(stream, weights);
     let args = CombineArgs { outputs, weights, y: Strided::output(stream, &y), tokens, k, n };
     // SAFETY: the kernel touches the three views within `tokens`, `k` and `n`, which are their shapes.
     Ok(unsafe { stream.launch(&kernel, (tokens * n.div_ceil(CHUNK as u64)).div_ceil(kernel.threads().into()), &args) }?)

@@ -7,12 +7,14 @@ use crate::{Result, View, ViewMut};
 const BLOCK: usize = Grid::MXFP4_BLOCK;
 
 pub(super) fn run(cpu: &Cpu, x: View, grid: Grid, mut codes: ViewMut, mut scales: ViewMut) -> Result<()> {
-    let ([m, k], x) = ([x.shape()[0], x.shape()[1]], Rows::new(x));
+    let [m, k] = [x.shape()[0], x.shape()[1]];
+    let x = Rows::new(x);
     let mut room = cpu.scratch::<f32>(k + k / 4)?;
     let (row, bytes) = room.split_at_mut(k);
     let (pairs, exponents) = bytemuck::cast_slice_mut::<f32, u8>(bytes)[..k / 2 + k / BLOCK].split_at_mut(k / 2);
     for i in 0..m {
-        let (blocks, outs) = (x.get([i, 0], row).as_chunks().0, pairs.as_chunks_mut().0);
+        let blocks = x.get([i, 0], row).as_chunks().0;
+        let outs = pairs.as_chunks_mut().0;
         with_simd!(cpu.isa, _ => for ((block, out), exponent) in blocks.iter().zip(outs).zip(&mut *exponents) {
             (*out, *exponent) = encode(&grid, block);
         });
@@ -24,7 +26,8 @@ pub(super) fn run(cpu: &Cpu, x: View, grid: Grid, mut codes: ViewMut, mut scales
 
 #[inline(always)]
 fn encode(grid: &Grid, block: &[f32; BLOCK]) -> ([u8; BLOCK / 2], u8) {
-    let (scaling, mut nibbles) = (grid.scaling(block), [0; BLOCK]);
+    let scaling = grid.scaling(block);
+    let mut nibbles = [0; BLOCK];
     for (nibble, &value) in nibbles.iter_mut().zip(block) {
         let (level, magnitude) = grid.nearest(value, scaling);
         *nibble = magnitude as u8 | u8::from(level.is_sign_negative()) << 3;

@@ -49,8 +49,10 @@ pub fn mxfp4_encode<'a>(
     const OP: &str = "mxfp4_encode";
     let (x, codes, scales) = (x.into(), codes.into(), scales.into());
     x.require_floats(stream, OP, "x")?;
-    let (shape, rows) = (x.shape(), x.rows(OP)?);
-    let (leading, k) = (&shape[..shape.len() - 1], rows.shape()[1]);
+    let shape = x.shape();
+    let rows = x.rows(OP)?;
+    let leading = &shape[..shape.len() - 1];
+    let k = rows.shape()[1];
     require!(k % Grid::MXFP4_BLOCK == 0, Shape, OP, "x is {shape:?}, whose rows are no whole blocks of 32");
     for (name, out, len) in [("codes", &codes, k / 2), ("scales", &scales, k / Grid::MXFP4_BLOCK)] {
         out.require_on(stream, OP, name)?;
@@ -58,7 +60,9 @@ pub fn mxfp4_encode<'a>(
         let fits = out.shape().split_last() == Some((&len, leading));
         require!(fits, Shape, OP, "{name} is {:?}, but x is {shape:?} and makes {len} a row", out.shape());
     }
-    let (grid, codes, scales) = (Grid::mxfp4(rule), codes.rows(OP)?, scales.rows(OP)?);
+    let grid = Grid::mxfp4(rule);
+    let codes = codes.rows(OP)?;
+    let scales = scales.rows(OP)?;
     match &stream.queue {
         _ if shape.contains(&0) => Ok(()),
         Queue::Cpu(cpu) => cpu::run(cpu, rows, grid, codes, scales),

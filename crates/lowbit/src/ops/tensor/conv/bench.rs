@@ -14,12 +14,15 @@ pub(crate) fn conv(stream: &Stream, options: &Options, report: Report) -> Result
         {
             let stored = |[n, c, y, x]: [usize; 4]| if last { [n, y, x, c] } else { [n, c, y, x] };
             let order = if last { [0, 3, 1, 2] } else { [0, 1, 2, 3] };
-            let (image, filter) = (stored([images, channels, side, side]), stored([channels, channels, 3, 3]));
-            let (x, weight) = (Noise::new(stream, "x", dtype, &image)?, Noise::new(stream, "weight", dtype, &filter)?);
-            let (mut out, rows) = (Tensor::zeros(stream, dtype, image)?, [image[0] * image[1] * image[2], image[3]]);
+            let image = stored([images, channels, side, side]);
+            let filter = stored([channels, channels, 3, 3]);
+            let x = Noise::new(stream, "x", dtype, &image)?;
+            let weight = Noise::new(stream, "weight", dtype, &filter)?;
+            let mut out = Tensor::zeros(stream, dtype, image)?;
+            let rows = [image[0] * image[1] * image[2], image[3]];
             poison(stream, out.view_mut().reshape(rows)?)?;
-            let (conv, views) =
-                (Conv::new().padding([1]), [x.tensor.view().permute(order)?, weight.tensor.view().permute(order)?]);
+            let conv = Conv::new().padding([1]);
+            let views = [x.tensor.view().permute(order)?, weight.tensor.view().permute(order)?];
             let seconds = time(stream, 1, |_| conv.run(stream, views[0], views[1], out.view_mut().permute(order)?))?;
 
             let flat =

@@ -125,10 +125,8 @@ impl Call {
         for at in indices(&[images, groups, to, from]) {
             let (image, input, output) = (at[0], at[1] * from + at[3], at[1] * to + at[2]);
             let filter = &weight.values[taps * if transposed { input * to + at[2] } else { output * from + at[3] }..];
-            let (x, want) = (
-                &x.values[(image * groups * from + input) * pixels..],
-                &mut want[(image * groups * to + output) * places..],
-            );
+            let x = &x.values[(image * groups * from + input) * pixels..];
+            let want = &mut want[(image * groups * to + output) * places..];
             meetings.iter().for_each(|&[pixel, tap, place]| want[place] += x[pixel] * filter[tap]);
         }
         for (index, sum) in want.iter_mut().enumerate().filter(|_| self.fused) {

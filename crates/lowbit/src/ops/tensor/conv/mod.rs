@@ -1,4 +1,4 @@
-//! Convolutions, as dense products whose rows are windows.
+//! Convolutions, as dense GEMMs whose rows are windows.
 
 #[cfg(feature = "diagnostics")]
 pub(crate) mod bench;
@@ -8,7 +8,7 @@ mod phases;
 
 use phases::Window;
 
-use super::gemm::{Epilogue, Product, SIZE_LIMIT, require_operands};
+use super::gemm::{Epilogue, Gemm, SIZE_LIMIT, require_operands};
 use super::image::{Extent, as_image};
 use crate::error::require;
 use crate::kernel::elements::walk::Walk;
@@ -100,7 +100,8 @@ impl<'a> Conv<'a> {
         let (x, weight, out) = (x.into(), weight.into(), out.into());
         require_operands(stream, OP, [("x", x), ("the weight", weight), ("out", out.view())])?;
         let ([images, from, to], windows) = self.geometry(x.shape(), weight.shape(), out.shape())?;
-        let (groups, bias_step) = (self.groups, self.epilogue.bias_step(stream, OP, self.groups * to)?);
+        let groups = self.groups;
+        let bias_step = self.epilogue.bias_step(stream, OP, self.groups * to)?;
         if out.layout.count() == 0 {
             return Ok(());
         }
@@ -114,19 +115,24 @@ impl<'a> Conv<'a> {
         };
         with_channels_last(stream, [x, weight], &mut |[x, weight]| {
             for phases in y.phases().flat_map(|down| x_axis.phases().map(move |across| [down, across])) {
-                let (mut weight, mut out, mut axes) = (weight, out.view_mut(), phases.map(|phase| phase.axis));
+                let mut weight = weight;
+                let mut out = out.view_mut();
+                let mut axes = phases.map(|phase| phase.axis);
                 for (dim, (phase, axis)) in (2..).zip(phases.into_iter().zip(&mut axes)) {
-                    let (taps, places) = (phase.first_tap..weight.shape()[dim], phase.first_place..out.shape()[dim]);
+                    let taps = phase.first_tap..weight.shape()[dim];
+                    let places = phase.first_place..out.shape()[dim];
                     (weight, out) = (weight.narrow(dim, taps)?, out.narrow(dim, places)?);
                     let strides = [x.strides(), weight.strides(), out.strides()];
                     axis.steps = [0, 1, 2].map(|operand| axis.steps[operand].wrapping_mul(strides[operand][dim]));
                 }
                 let [a, b, o] = [x.strides(), weight.strides(), out.strides()];
                 let batches = Walk::new([(groups, [a[0], b[0], o[0], to * bias_step])].into_iter());
-                let (images, columns, channels) =
-                    ((images, [a[1], o[1]]), (to, [b[1], o[4], bias_step]), (from, [a[4], b[4]]));
-                let (epilogue, axes) = (self.epilogue, Some(axes));
-                Product { a: x, b: weight, epilogue, out, batches, images, axes, columns, channels }.run(stream)?;
+                let images = (images, [a[1], o[1]]);
+                let columns = (to, [b[1], o[4], bias_step]);
+                let channels = (from, [a[4], b[4]]);
+                let epilogue = self.epilogue;
+                let axes = Some(axes);
+                Gemm { a: x, b: weight, epilogue, out, batches, images, axes, columns, channels }.run(stream)?;
             }
             Ok(())
         })
@@ -134,7 +140,9 @@ impl<'a> Conv<'a> {
 
     /// The images, a group's channels in and out, and the windows along two dimensions.
     fn geometry(&self, x: &[usize], weight: &[usize], out: &[usize]) -> Result<([usize; 3], [Window; 2])> {
-        let (rank, groups, transposed) = (x.len(), self.groups, self.transposed);
+        let rank = x.len();
+        let groups = self.groups;
+        let transposed = self.transposed;
         let [images, inputs, lens @ ..] = as_image(OP, "x", x, rank)?;
         let [all, each, taps @ ..] = as_image(OP, "the weight", weight, rank)?;
         let [out_images, outputs, places @ ..] = as_image(OP, "out", out, rank)?;
@@ -164,13 +172,15 @@ fn with_channels_last(
     operands: [View; 2],
     work: &mut dyn FnMut([View; 2]) -> Result<()>,
 ) -> Result<()> {
-    let (dtype, channels) = (operands[0].dtype(), operands[0].shape()[4]);
+    let dtype = operands[0].dtype();
+    let channels = operands[0].shape()[4];
     let moves = operands.map(|view| channels * dtype.size() >= 16 && view.strides()[4] != 1);
     let (Queue::Gpu(queue), true) = (&stream.queue, moves.contains(&true)) else { return work(operands) };
     let padded = channels.next_multiple_of(16 / dtype.size());
     let sizes =
         [0, 1].map(|i| if moves[i] { operands[i].layout.count() / channels * padded * dtype.size() } else { 0 });
-    let (scratch, mut copies) = (queue.scratch(sizes[0].saturating_add(sizes[1]))?, [None, None]);
+    let scratch = queue.scratch(sizes[0].saturating_add(sizes[1]))?;
+    let mut copies = [None, None];
     for i in (0..2).filter(|&i| moves[i]) {
         let shape = [&operands[i].shape()[..4], &[padded]].concat();
         let target = ViewMut::in_buffer(&scratch, i * sizes[0], dtype, &shape)?.narrow(4, 0..channels)?;

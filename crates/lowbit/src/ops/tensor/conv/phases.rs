@@ -30,7 +30,8 @@ pub(super) struct Phase {
 impl Window {
     pub fn check(&self, op: &'static str) -> Result<()> {
         let Self { len, taps, places, stride, padding, dilation, transposed } = *self;
-        let (reach, padded) = ((taps - 1) * dilation + 1, 2 * padding + if transposed { places } else { len });
+        let reach = (taps - 1) * dilation + 1;
+        let padded = 2 * padding + if transposed { places } else { len };
         require!(len > 0, Shape, op, "x has no pixels");
         require!(reach <= padded, Shape, op, "a window of {reach} is longer than the padded length of {padded}");
         require!(padded < SIZE_LIMIT, Shape, op, "the padded length of {padded} is not below 2^30");
@@ -53,7 +54,8 @@ impl Window {
     fn phase(self, first_place: usize) -> Phase {
         let Self { len, taps, places, stride, padding, dilation, transposed } = self;
         if !transposed {
-            let (origin, dilation) = (-(padding as isize), dilation as isize);
+            let origin = -(padding as isize);
+            let dilation = dilation as isize;
             let axis = Axis { places, taps, origin, stride, dilation, len, steps: [1; 3] };
             return Phase { axis, first_tap: 0, first_place };
         }

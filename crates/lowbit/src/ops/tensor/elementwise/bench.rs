@@ -10,9 +10,13 @@ pub(crate) fn elementwise(stream: &Stream, options: &Options, report: Report) ->
     let dtype = options.dtype();
     for &m in or(&options.tokens, by_device(stream, &[1024], &[16_384])) {
         let count = m * WIDTH;
-        let (a, b) = (Noise::new(stream, "a", dtype, &[m, WIDTH])?, Noise::new(stream, "b", dtype, &[m, WIDTH])?);
-        let (x, y, row) = (a.tensor.view(), b.tensor.view(), b.tensor.view().select(0, 0)?);
-        let (a, b) = (|i, j| a.values.at(i * WIDTH + j), |i, j| b.values.at(i * WIDTH + j));
+        let a = Noise::new(stream, "a", dtype, &[m, WIDTH])?;
+        let b = Noise::new(stream, "b", dtype, &[m, WIDTH])?;
+        let x = a.tensor.view();
+        let y = b.tensor.view();
+        let row = b.tensor.view().select(0, 0)?;
+        let a = |i, j| a.values.at(i * WIDTH + j);
+        let b = |i, j| b.values.at(i * WIDTH + j);
         let of = |reduce, len, at: &dyn Fn(usize) -> f64| reference(reduce, &Vec::from_iter((0..len).map(at)));
         let reduce = |reduce: Reduce, x: View, dims: &[usize], mut out: ViewMut| reduce.run(stream, x, dims, &mut out);
 

@@ -69,7 +69,8 @@ impl Binary {
     }
 
     fn apply<'a>(self, stream: &Stream, a: Source<'a>, b: View<'a>, out: ViewMut<'a>) -> Result<()> {
-        let (map, b) = (|function| Map::new("binary", function), Source::Named("b", b));
+        let map = |function| Map::new("binary", function);
+        let b = Source::Named("b", b);
         let map = match self {
             Self::Add => map(Function::Add),
             Self::Sub => map(Function::Sub),
@@ -158,7 +159,8 @@ impl Bias {
     }
 
     fn apply<'a>(self, stream: &Stream, x: Source<'a>, bias: View<'a>, out: ViewMut<'a>) -> Result<()> {
-        let (dim, shape) = (self.dim, out.shape());
+        let dim = self.dim;
+        let shape = out.shape();
         let fits = shape.get(dim).is_some_and(|&len| bias.shape() == [len]);
         require!(fits, Shape, "bias", "the bias is {:?}, which is not dimension {dim} of {shape:?}", bias.shape());
         let bias = bias.along(dim, shape)?;

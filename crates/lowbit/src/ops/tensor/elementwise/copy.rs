@@ -20,7 +20,8 @@ pub fn copy<'a>(stream: &Stream, x: impl Into<View<'a>>, out: impl Into<ViewMut<
 
 /// Sets every element to `value`, which is converted as by [`copy`].
 pub fn fill<'a, T: Element>(stream: &Stream, value: T, out: impl Into<ViewMut<'a>>) -> Result<()> {
-    let (value, out) = ([value], out.into());
+    let value = [value];
+    let out = out.into();
     let value = Elements::input(View::from_slice(&value, [1])?);
     let whole = T::DTYPE.is_integer() || out.dtype().is_integer();
     let scalar = if whole { Scalar::Whole(value.get(0)) } else { Scalar::Real(value.get(0)) };
@@ -30,7 +31,8 @@ pub fn fill<'a, T: Element>(stream: &Stream, value: T, out: impl Into<ViewMut<'a
 /// Copies `parts`, one after another along `dim`, into `out`. Their other dimensions are those of `out`.
 pub fn concat<'a>(stream: &Stream, parts: &[View], dim: usize, out: impl Into<ViewMut<'a>>) -> Result<()> {
     const OP: &str = "concat";
-    let (mut out, mut end) = (out.into(), 0usize);
+    let mut out = out.into();
+    let mut end = 0usize;
     let layout = out.layout;
     let whole = layout.shape();
     require!(dim < whole.len(), Shape, OP, "the shape {whole:?} has no dimension {dim}");

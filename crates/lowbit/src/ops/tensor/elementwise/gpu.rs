@@ -13,7 +13,8 @@ kernel_args! {
 static MAP: Template = template("Map", "ops/tensor/elementwise/map.cu", MapArgs::DECL);
 
 pub(super) fn run(stream: &Stream, Call { map, compute, inputs, out, walk }: Call) -> Result<()> {
-    let (mut operands, mut largest) = ([Operand::ABSENT; 4], out.dtype().size());
+    let mut operands = [Operand::ABSENT; 4];
+    let mut largest = out.dtype().size();
     operands[0] = Operand::output(stream, &out);
     for (index, source) in inputs.into_iter().enumerate() {
         match source {
@@ -24,7 +25,8 @@ pub(super) fn run(stream: &Stream, Call { map, compute, inputs, out, walk }: Cal
             None => {}
         }
     }
-    let (known, line) = (walk.count() >= FEW, 16 / largest);
+    let known = walk.count() >= FEW;
+    let line = 16 / largest;
     let pair = walk.of([0, 1]);
     if let Some(dim) = transpose::input_rows(&pair).filter(|_| known && map.function == Function::Copy) {
         return transpose::run(stream, [operands[0], operands[1]], &pair, dim, compute, line);

@@ -17,12 +17,14 @@ pub(super) fn run(cpu: &Cpu, call: Call) -> Result<()> {
 }
 
 fn run_in<C: Compute>(cpu: &Cpu, Call { map, inputs, mut out, walk, .. }: Call) {
-    let (out, walks) = (Elements::output(&mut out), [0, 1, 2, 3].map(|operand| walk.of([operand])));
+    let out = Elements::output(&mut out);
+    let walks = [0, 1, 2, 3].map(|operand| walk.of([operand]));
     let inputs = inputs.map(|source| match source? {
         Source::Named(_, view) => Some(Elements::input(view)),
         Source::Output => Some(out),
     });
-    let (isa, divided_by_zero) = (cpu.isa, AtomicBool::new(false));
+    let isa = cpu.isa;
+    let divided_by_zero = AtomicBool::new(false);
     in_pieces(cpu, walk.count(), &|first, len| {
         let read = |input: usize| {
             let mut values = [C::from_i64(1); PIECE];
@@ -30,7 +32,8 @@ fn run_in<C: Compute>(cpu: &Cpu, Call { map, inputs, mut out, walk, .. }: Call) 
             values
         };
         let (mut a, b) = (read(0), read(1));
-        let (a, b) = (&mut a[..len], &b[..len]);
+        let a = &mut a[..len];
+        let b = &b[..len];
         match C::DTYPE {
             _ if map.function == Function::Select => {
                 let choose =
@@ -62,7 +65,8 @@ fn each<C: Copy>(a: &mut [C], b: &[C], function: impl Fn(C, C) -> C) {
 /// The functions that need only an order.
 fn ordered<C: Compute>(function: Function, a: &mut [C], b: &[C]) {
     let [zero, one, minus_one] = [0, 1, -1].map(C::from_i64);
-    let (truth, relu) = (|holds| if holds { one } else { zero }, |x| if x < zero { zero } else { x });
+    let truth = |holds| if holds { one } else { zero };
+    let relu = |x| if x < zero { zero } else { x };
     match function {
         Function::Copy => {}
         Function::Sign => each(a, b, |x, _| if x < zero { minus_one } else { truth(x > zero) }),

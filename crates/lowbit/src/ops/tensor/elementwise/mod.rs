@@ -63,12 +63,14 @@ impl Map {
 
     fn run<'a>(self, stream: &Stream, sources: &[Source<'a>], out: ViewMut<'a>) -> Result<()> {
         out.require_numbers(stream, self.op, "out")?;
-        let (mut inputs, mut layouts) = ([None; 3], [out.layout; 4]);
+        let mut inputs = [None; 3];
+        let mut layouts = [out.layout; 4];
         for (index, &source) in sources.iter().enumerate() {
             inputs[index] = Some(source);
             if let Source::Named(name, view) = source {
                 view.require_numbers(stream, self.op, name)?;
-                let (layout, shape) = (view.layout.broadcast(self.op, out.shape()), view.shape());
+                let layout = view.layout.broadcast(self.op, out.shape());
+                let shape = view.shape();
                 require!(layout.is_ok(), Shape, self.op, "{name} is {shape:?}, but out is {:?}", out.shape());
                 layouts[index + 1] = layout?;
             }

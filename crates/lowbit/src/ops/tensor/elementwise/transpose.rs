@@ -39,7 +39,8 @@ pub(super) fn run(
     compute: DType,
     width: usize,
 ) -> Result<()> {
-    let (dims, rows) = (walk.dims(), [0, dim]);
+    let dims = walk.dims();
+    let rows = [0, dim];
     let tiles =
         dims.iter().enumerate().rev().map(|(d, &(len, [out, input]))| match rows.map(|own| usize::from(own == d)) {
             [0, 0] => (len, [out, input, 0, 0]),

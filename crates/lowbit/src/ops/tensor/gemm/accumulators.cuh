@@ -1,4 +1,4 @@
-// Two ways for four waves to hold and add to a block's sums. `each` visits those in one band of BAND rows.
+// Two ways for four waves to hold and add to a block's accumulators. `each` visits those in one band of BAND rows.
 
 #pragma once
 
@@ -26,7 +26,7 @@ struct MatrixAccumulators : FourWaves {
   // Whether a step's quarters stand for the same values in both of the ways that b is loaded.
   static constexpr bool ONE_ORDER = Matrix::quarter_column(1, 0) == 2 && Matrix::quarter_column(0, 2) == 8;
 
-  AccTile sums[BANDS][SLICES][STEP_TILES] = {};
+  AccTile acc[BANDS][SLICES][STEP_TILES] = {};
   const int row = wave_index() / 2 * 16, column = wave_index() % 2 * COLUMNS / 2;
 
   // One step of 16 lines of a, in the order in which b is loaded.
@@ -67,7 +67,7 @@ struct MatrixAccumulators : FourWaves {
       UNROLL for (int step = 0; step < 2; step++) {
         UNROLL for (int t = 0; t < STEP_TILES; t++) {
           UNROLL for (int band = 0; band < BANDS; band++) {
-            Matrix::multiply<T>(sums[band][slice][t], a[step][band], B::ALONG ? along[t][step] : across[step][t]);
+            Matrix::multiply<T>(acc[band][slice][t], a[step][band], B::ALONG ? along[t][step] : across[step][t]);
           }
         }
       }
@@ -79,7 +79,7 @@ struct MatrixAccumulators : FourWaves {
     UNROLL for (int t = 0; t < SLICES * STEP_TILES; t++) {
       UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
         const int own = t * Matrix::COLUMNS + Matrix::acc_column(i);
-        visit(row + acc_row(i), column + own, sums[band][t / STEP_TILES][t % STEP_TILES][i]);
+        visit(row + acc_row(i), column + own, acc[band][t / STEP_TILES][t % STEP_TILES][i]);
       }
     }
   }
@@ -88,10 +88,10 @@ struct MatrixAccumulators : FourWaves {
 // With scalar arithmetic. A thread has every eighth column, and every APART-th row.
 template <class T, int ROWS, int COLUMNS>
 struct ScalarAccumulators : FourWaves {
-  using C = SumOf<T>;
+  using C = AccOf<T>;
   static constexpr int APART = 4 * WAVE / 8, RUN = 16 / sizeof(C);
 
-  C sums[ROWS / APART][COLUMNS / 8] = {};
+  C acc[ROWS / APART][COLUMNS / 8] = {};
   const int row = thread_index() / 8, column = thread_index() % 8;
 
   template <class Of>
@@ -115,7 +115,7 @@ struct ScalarAccumulators : FourWaves {
       UNROLL for (int j = 0; j < COLUMNS / 8; j++) {
         const Vec<C, RUN> b = load(b_tile, column + 8 * j, k);
         UNROLL for (int i = 0; i < ROWS / APART; i++) {
-          UNROLL for (int e = 0; e < RUN; e++) sums[i][j] = fma(a[i][e], b[e], sums[i][j]);
+          UNROLL for (int e = 0; e < RUN; e++) acc[i][j] = fma(a[i][e], b[e], acc[i][j]);
         }
       }
     }
@@ -125,7 +125,7 @@ struct ScalarAccumulators : FourWaves {
   DEV void each(int band, Visit visit) const {
     UNROLL for (int i = 0; i < BAND / APART; i++) {
       UNROLL for (int j = 0; j < COLUMNS / 8; j++) {
-        visit(row + APART * i, column + 8 * j, sums[band * BAND / APART + i][j]);
+        visit(row + APART * i, column + 8 * j, acc[band * BAND / APART + i][j]);
       }
     }
   }

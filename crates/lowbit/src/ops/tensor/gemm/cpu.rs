@@ -3,7 +3,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Axis, Product};
+use super::{Axis, Gemm};
 use crate::cpu::Cpu;
 use crate::cpu::simd::{Isa, Simd, with_simd};
 use crate::kernel::elements::host::{Compute, Elements};
@@ -21,7 +21,7 @@ const ROW_UNIT: usize = 64;
 /// Keeps the lines of a stretch out of each other's sets in the first cache.
 const PADDING: usize = 16;
 
-/// A product, with its operands in memory.
+/// A matmul, with its operands in memory.
 struct Work<'a> {
     a: Elements<'a>,
     b: Elements<'a>,
@@ -39,17 +39,18 @@ struct Work<'a> {
     column_steps: [usize; 2],
 }
 
-pub(super) fn run(cpu: &Cpu, product: Product) -> Result<()> {
-    if product.a.dtype() == DType::F64 { run_in::<f64>(cpu, product) } else { run_in::<f32>(cpu, product) }
+pub(super) fn run(cpu: &Cpu, gemm: Gemm) -> Result<()> {
+    if gemm.a.dtype() == DType::F64 { run_in::<f64>(cpu, gemm) } else { run_in::<f32>(cpu, gemm) }
 }
 
-fn run_in<C: Compute>(cpu: &Cpu, product: Product) -> Result<()> {
-    let axes @ [y, x] = product.axes();
-    let Product { mut a, mut b, epilogue, mut out, mut batches, mut images, columns, mut channels, .. } = product;
+fn run_in<C: Compute>(cpu: &Cpu, gemm: Gemm) -> Result<()> {
+    let axes @ [y, x] = gemm.axes();
+    let Gemm { mut a, mut b, epilogue, mut out, mut batches, mut images, columns, mut channels, .. } = gemm;
     let (mut columns, [b_step, out_step, bias_step]) = columns;
-    let (mut column_steps, mut bias_steps) = ([b_step, out_step], [0, bias_step]);
-    // A plain product is transposed where that makes its rows neighbours in the output.
-    if product.axes.is_none() && columns > 1 && (out_step < images.1[1] || images.0 == 1) {
+    let mut column_steps = [b_step, out_step];
+    let mut bias_steps = [0, bias_step];
+    // A plain matmul is transposed where that makes its rows neighbours in the output.
+    if gemm.axes.is_none() && columns > 1 && (out_step < images.1[1] || images.0 == 1) {
         (a, b, batches, bias_steps) = (b, a, batches.of([1, 0, 2, 3]), [bias_step, 0]);
         (images, (columns, column_steps)) = ((columns, column_steps), images);
         channels.1.reverse();
@@ -58,19 +59,25 @@ fn run_in<C: Compute>(cpu: &Cpu, product: Product) -> Result<()> {
     let rows = [pair(images), (y.places, [0, 1, 0, y.steps[2]]), (x.places, [0, 0, 1, x.steps[2]])];
     let depth = [pair(channels), (y.taps, [0, 1, 0, y.steps[1]]), (x.taps, [0, 0, 1, x.steps[1]])];
     let [rows, depth] = [rows, depth].map(|dims| Walk::new(dims.into_iter()));
-    let (a, b, out) = (Elements::input(a), Elements::input(b), Elements::output(&mut out));
-    let (bias, relu) = (epilogue.bias.map(Elements::input), epilogue.relu);
+    let a = Elements::input(a);
+    let b = Elements::input(b);
+    let out = Elements::output(&mut out);
+    let bias = epilogue.bias.map(Elements::input);
+    let relu = epilogue.relu;
     let work = Work { a, b, out, bias, bias_steps, relu, axes, rows, depth, column_steps };
 
-    let (row_blocks, column_blocks) = (rows.count().div_ceil(ROWS), columns.div_ceil(COLUMNS));
-    let (height, width) =
-        (rows.count().min(ROWS).next_multiple_of(ROW_UNIT), columns.min(COLUMNS).next_multiple_of(TILE));
+    let row_blocks = rows.count().div_ceil(ROWS);
+    let column_blocks = columns.div_ceil(COLUMNS);
+    let height = rows.count().min(ROWS).next_multiple_of(ROW_UNIT);
+    let width = columns.min(COLUMNS).next_multiple_of(TILE);
     let room = DEPTH * (height + PADDING + width) + width * height;
-    let (blocks, isa) = (batches.count() * row_blocks * column_blocks, cpu.isa);
+    let blocks = batches.count() * row_blocks * column_blocks;
+    let isa = cpu.isa;
     let share = cpu.share(blocks, (1 << 20) / (height * width * depth.count().max(8)));
     cpu.run_chunks(&mut cpu.scratch::<C>(blocks.div_ceil(share) * room)?, room, |task, room| {
         for block in task * share..blocks.min((task + 1) * share) {
-            let (row, column) = (block / column_blocks % row_blocks * ROWS, block % column_blocks * COLUMNS);
+            let row = block / column_blocks % row_blocks * ROWS;
+            let column = block % column_blocks * COLUMNS;
             let counts = [ROWS.min(rows.count() - row), COLUMNS.min(columns - column)];
             work.block(isa, batches.locate(block / column_blocks / row_blocks), [row, column], counts, room);
         }
@@ -90,7 +97,9 @@ impl Work<'_> {
         let (height, width) = (rows.next_multiple_of(ROW_UNIT), columns.next_multiple_of(TILE));
         let (a, room) = room.split_at_mut(DEPTH * (height + PADDING));
         let (b, room) = room.split_at_mut(DEPTH * width);
-        let (sums, weights, zero) = (&mut room[..width * height], self.depth.of([3]), C::default());
+        let sums = &mut room[..width * height];
+        let weights = self.depth.of([3]);
+        let zero = C::default();
         sums.fill(zero);
         for first in (0..self.depth.count()).step_by(DEPTH) {
             let depth = DEPTH.min(self.depth.count() - first);
@@ -113,7 +122,8 @@ impl Work<'_> {
         }
         let mut biases = [zero; ROWS];
         for (sums, column) in sums.chunks_mut(height).zip(column..column + columns) {
-            let (sums, [row_step, column_step]) = (&mut sums[..rows], self.bias_steps);
+            let sums = &mut sums[..rows];
+            let [row_step, column_step] = self.bias_steps;
             if let Some(bias) = self.bias {
                 bias.read(at[3] + row * row_step + column * column_step, row_step, &mut biases[..rows]);
                 sums.iter_mut().zip(&biases).for_each(|(sum, &bias)| *sum = sum.plus(bias));
@@ -132,9 +142,12 @@ impl Work<'_> {
 
     /// The values that some rows of a have for one k.
     fn read_rows<C: Compute>(&self, start: usize, k: usize, row: usize, values: &mut [C]) {
-        let ([channel, taps @ .., _], [image_step, moves @ .., _]) = (self.depth.locate(k), self.rows.steps());
+        let [channel, taps @ .., _] = self.depth.locate(k);
+        let [image_step, moves @ .., _] = self.rows.steps();
         for ([image, places @ .., _], part) in self.rows.runs(row..row + values.len()) {
-            let (values, mut at, mut step) = (&mut values[part], (start + channel + image) as isize, image_step);
+            let values = &mut values[part];
+            let mut at = (start + channel + image) as isize;
+            let mut step = image_step;
             let mut inside = 0..values.len();
             for (dim, axis) in self.axes.iter().enumerate() {
                 let first = axis.origin + (places[dim] * axis.stride) as isize + taps[dim] as isize * axis.dilation;
@@ -171,7 +184,8 @@ fn narrow_with<S: Simd>(simd: S, a: &[f32], b: &[f32], sums: &mut [f32], height:
             let mut tile = [[simd.float(0.0); 2]; TILE];
             for (k, line) in (0..DEPTH).zip(a.chunks_exact(height + PADDING)) {
                 let line = &line[row..row + 2 * S::LANES];
-                let (low, high) = (simd.load(line), simd.load(&line[S::LANES..]));
+                let low = simd.load(line);
+                let high = simd.load(&line[S::LANES..]);
                 for (tile, b) in tile.iter_mut().zip(b) {
                     let b = simd.float(b[k]);
                     *tile = [simd.mul_add(low, b, tile[0]), simd.mul_add(high, b, tile[1])];

@@ -2,13 +2,13 @@
 #include "../../../kernel/elements/walk.cuh"
 #include "windows.cuh"
 
-// A thread for each result, for products with few columns and a short k. Neighbouring threads write neighbours.
+// A thread for each result, for matmuls with few columns and a short k. Neighbouring threads write neighbours.
 template <class T, class Out>
 struct DirectGemm {
   // Left to itself, NVRTC would spill to fit more blocks.
   static constexpr int THREADS = 256, MIN_BLOCKS = 4;
   struct Shared {};
-  using C = SumOf<T>;
+  using C = AccOf<T>;
 
   static DEV void run(const GemmArgs& args, Shared&) {
     const Side &a = args.sides[0], &b = args.sides[1];

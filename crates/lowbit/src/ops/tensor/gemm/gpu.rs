@@ -1,6 +1,6 @@
 use lowbit_gpu::{Gpu, Param, Stream, Template, kernel_args};
 
-use super::{Axis, Product};
+use super::{Axis, Gemm};
 use crate::kernel::elements::device::{DeviceWalk, Divisor, Operand};
 use crate::kernel::template;
 use crate::{DType, Result};
@@ -48,15 +48,19 @@ struct Tiling {
 }
 
 impl Tiling {
-    /// The largest that still gives every unit a block. The product `is_regular` if both sides are whole chunks along k.
-    fn choose(gpu: &Gpu, product: &Product, is_regular: bool) -> Self {
-        let (arch, dtype, rows, columns) = (gpu.arch(), product.a.dtype(), product.rows(), product.columns.0);
+    /// The largest that still gives every SM a block. The matmul `is_regular` if both sides are whole chunks along k.
+    fn choose(gpu: &Gpu, gemm: &Gemm, is_regular: bool) -> Self {
+        let arch = gpu.arch();
+        let dtype = gemm.a.dtype();
+        let rows = gemm.rows();
+        let columns = gemm.columns.0;
         let cores = dtype.size() == 2 && arch.matrix_cores;
         let count =
-            |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * product.batches.count();
-        let units = gpu.sm_count() as usize;
-        // These are so much faster that half the units will do.
-        let wide = [[256, 128], [256, 64]].into_iter().find(|&tile| 2 * columns > tile[1] && 2 * count(tile) >= units);
+            |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * gemm.batches.count();
+        let sm_count = gpu.sm_count() as usize;
+        // These are so much faster that half the SMs will do.
+        let wide =
+            [[256, 128], [256, 64]].into_iter().find(|&tile| 2 * columns > tile[1] && 2 * count(tile) >= sm_count);
         if let Some(tile) = wide.filter(|_| arch.wgmma && cores && is_regular && rows > 128) {
             let stages = arch.shared_per_block / ((tile[0] + tile[1]) * WGMMA_STRETCH_BYTES);
             return Self {
@@ -67,10 +71,10 @@ impl Tiling {
                 stretch_bytes: WGMMA_STRETCH_BYTES,
             };
         }
-        // The largest tile needs the registers of a wide wave, or of a card with asynchronous copies.
+        // The largest tile needs the registers of a wide wave, or of a GPU with asynchronous copies.
         let roomy = cores && (arch.wave == 64 || arch.shared_per_block > 64 << 10);
         let tiles = [([128, 128], roomy && columns > 64), ([128, 64], dtype != DType::F64)];
-        let fills = |&(tile, fits): &([usize; 2], bool)| fits && rows > 64 && count(tile) >= units;
+        let fills = |&(tile, fits): &([usize; 2], bool)| fits && rows > 64 && count(tile) >= sm_count;
         let tile @ [height, width] = tiles.into_iter().find(fills).map_or([64, 64], |(tile, _)| tile);
         let stages = if roomy { (arch.shared_per_sm / 2 / ((height + width) * LINE_BYTES)).clamp(2, 4) } else { 2 };
         let sums = if cores { "MatrixAccumulators" } else { "ScalarAccumulators" };
@@ -78,53 +82,58 @@ impl Tiling {
     }
 }
 
-pub(super) fn run(stream: &Stream, product: Product) -> Result<()> {
-    let (gpu, dtype, out_type) = (stream.gpu(), product.a.dtype(), product.out.dtype());
-    let (rows, columns, batches) = (product.rows(), product.columns.0, product.batches.count());
-    let (mut args, along) = arguments(stream, &product);
+pub(super) fn run(stream: &Stream, gemm: Gemm) -> Result<()> {
+    let gpu = stream.gpu();
+    let dtype = gemm.a.dtype();
+    let out_type = gemm.out.dtype();
+    let rows = gemm.rows();
+    let columns = gemm.columns.0;
+    let batches = gemm.batches.count();
+    let (mut args, along) = arguments(stream, &gemm);
     // A tile would be nearly empty, as in a depthwise convolution.
-    let (kernel, blocks) = if columns <= 4 && product.taps() * product.channels.0 <= 256 {
+    let (kernel, blocks) = if columns <= 4 && gemm.taps() * gemm.channels.0 <= 256 {
         let kernel = gpu.kernel(&DIRECT, &[dtype.into(), out_type.into()])?;
         let blocks = (rows * columns * batches).div_ceil(kernel.threads() as usize);
         args.grid = if args.down != 0 { [rows, columns] } else { [columns, batches] }.map(Divisor::new);
         (kernel, blocks)
     } else {
         let items = 16 / dtype.size();
-        let ends = |side: usize| if along[side] { product.channels.0 } else { args.sides[side].lines as usize };
+        let ends = |side: usize| if along[side] { gemm.channels.0 } else { args.sides[side].lines as usize };
         let whole = (0..2).all(|side| args.sides[side].values.aligned != 0 && ends(side).is_multiple_of(items));
         let Tiling { template, sums, tile: [height, width], stages, stretch_bytes } =
-            Tiling::choose(gpu, &product, whole && along == [true; 2]);
+            Tiling::choose(gpu, &gemm, whole && along == [true; 2]);
         let numbers = [dtype.into(), out_type.into(), height.into(), width.into(), stages.into(), sums.into()];
-        let flags = [along[0], along[1], product.axes.is_some(), whole].map(Param::from);
+        let flags = [along[0], along[1], gemm.axes.is_some(), whole].map(Param::from);
         let grid = [columns.div_ceil(width), rows.div_ceil(height)];
-        let depth = product.taps() * product.channels.0.next_multiple_of(items);
+        let depth = gemm.taps() * gemm.channels.0.next_multiple_of(items);
         (args.grid, args.stretches) = (grid.map(Divisor::new), (depth * dtype.size()).div_ceil(stretch_bytes) as u32);
         (gpu.kernel(template, &[&numbers[..], &flags].concat())?, grid[0] * grid[1] * batches)
     };
-    // SAFETY: the kernel touches the product's indices, which lie inside its views.
+    // SAFETY: the kernel touches the matmul's indices, which lie inside its views.
     Ok(unsafe { stream.launch(&kernel, blocks as u64, &args) }?)
 }
 
 /// Also says of each side whether it is loaded along k.
-fn arguments(stream: &Stream, product: &Product) -> (GemmArgs, [bool; 2]) {
-    let Product { a, b, epilogue, ref out, batches, images: (_, images), columns: (count, columns), channels, .. } =
-        *product;
-    let (axes, size, lines) = (product.axes(), a.dtype().size(), [product.rows(), count]);
+fn arguments(stream: &Stream, gemm: &Gemm) -> (GemmArgs, [bool; 2]) {
+    let Gemm { a, b, epilogue, ref out, batches, images: (_, images), columns: (count, columns), channels, .. } = *gemm;
+    let axes = gemm.axes();
+    let size = a.dtype().size();
+    let lines = [gemm.rows(), count];
     // All the steps of an operand but those between its lines and its channels.
     let others = |operand: usize| {
         let batches = Vec::from_iter(batches.dims().iter().map(|(_, strides)| strides[operand]));
         batches.into_iter().chain(axes.map(|axis| axis.steps[operand]))
     };
     let line_steps = [images[0], columns[0]];
-    let along =
-        [0, 1].map(|side| product.axes.is_some() || channels.1[side] == 1 || channels.1[side] < line_steps[side]);
+    let along = [0, 1].map(|side| gemm.axes.is_some() || channels.1[side] == 1 || channels.1[side] < line_steps[side]);
     let sides = [0, 1].map(|side| {
-        let (line_step, channel_step) = (line_steps[side], channels.1[side]);
+        let line_step = line_steps[side];
+        let channel_step = channels.1[side];
         let (step, across) = if along[side] { (channel_step, line_step) } else { (line_step, channel_step) };
         let values = Operand::input(stream, [a, b][side]).in_vectors(16 / size, step, others(side).chain([across]));
         Side { values, lines: lines[side] as u64, line_step: line_step as u64, channel_step: channel_step as u64 }
     });
-    let row_step = if product.axes.is_some() { axes[1].steps[2] } else { images[1] };
+    let row_step = if gemm.axes.is_some() { axes[1].steps[2] } else { images[1] };
     let column_step = if count > 1 { columns[1] } else { batches.steps()[2] };
     let args = GemmArgs {
         sides,

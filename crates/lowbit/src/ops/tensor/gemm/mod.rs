@@ -1,4 +1,4 @@
-//! The dense product behind `Matmul` and `Conv`: `out[row][column] = Σ a[row][k] · b[column][k]`.
+//! The dense GEMM behind `Matmul` and `Conv`: `out[row][column] = Σ a[row][k] · b[column][k]`.
 //!
 //! In a convolution, a row is the window of one pixel of the output, and k runs over its taps and channels. No matrix
 //! of windows is ever stored.
@@ -33,7 +33,7 @@ impl Axis {
 }
 
 /// A checked call, whose every index lies inside its views.
-pub(super) struct Product<'a> {
+pub(super) struct Gemm<'a> {
     pub a: View<'a>,
     pub b: View<'a>,
     pub epilogue: Epilogue<'a>,
@@ -66,7 +66,7 @@ impl Epilogue<'_> {
     }
 }
 
-/// Refuses types that no product has, and operands that are too large or not on the stream's device.
+/// Refuses types that no matmul has, and operands that are too large or not on the stream's device.
 pub(super) fn require_operands(stream: &Stream, op: &'static str, operands: [(&'static str, View); 3]) -> Result<()> {
     let [(first, a), (second, b), (_, out)] = operands.map(|(name, view)| (name, view.dtype()));
     require!(a.is_float() || a == DType::F64, DType, op, "{first} is {a}, not f64, f32, f16 or bf16");
@@ -79,7 +79,7 @@ pub(super) fn require_operands(stream: &Stream, op: &'static str, operands: [(&'
     })
 }
 
-impl Product<'_> {
+impl Gemm<'_> {
     pub fn run(self, stream: &Stream) -> Result<()> {
         match &stream.queue {
             _ if self.batches.count() * self.rows() * self.columns.0 == 0 => Ok(()),

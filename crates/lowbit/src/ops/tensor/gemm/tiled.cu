@@ -1,6 +1,6 @@
-// A block computes ROWS × COLUMNS results, in the way of AccumulatorsOf. Stretches of k pass through a ring of STAGES
-// tiles of each side. The sums then go through the same shared memory a band at a time, so that neighbouring threads
-// write neighbours whichever way the output lies.
+// A block computes ROWS × COLUMNS results, in the way of AccumulatorsOf. Stretches of k pass through a pipeline of
+// STAGES tiles of each side. The accumulators then go through the same shared memory a band at a time, so that
+// neighbouring threads write neighbours whichever way the output lies.
 
 #pragma once
 
@@ -14,19 +14,20 @@
 template <class T, class Out, int ROWS, int COLUMNS, int STAGES, template <class, int, int> class AccumulatorsOf,
           bool A_ALONG, bool B_ALONG, bool WINDOWS, bool WHOLE>
 struct TiledGemm {
-  using Sums = AccumulatorsOf<T, ROWS, COLUMNS>;
-  static constexpr int THREADS = Sums::THREADS, MIN_BLOCKS = Sums::MIN_BLOCKS, BAND = Sums::BAND;
-  static constexpr int AHEAD = STAGES - 1 - Sums::BUSY;
-  using C = SumOf<T>;
-  using A = typename Sums::template TileOf<T, ROWS, A_ALONG>;
-  using B = typename Sums::template TileOf<T, COLUMNS, B_ALONG>;
+  using Accumulators = AccumulatorsOf<T, ROWS, COLUMNS>;
+  static constexpr int THREADS = Accumulators::THREADS, MIN_BLOCKS = Accumulators::MIN_BLOCKS,
+                       BAND = Accumulators::BAND;
+  static constexpr int AHEAD = STAGES - 1 - Accumulators::BUSY;
+  using C = AccOf<T>;
+  using A = typename Accumulators::template TileOf<T, ROWS, A_ALONG>;
+  using B = typename Accumulators::template TileOf<T, COLUMNS, B_ALONG>;
 
   struct Shared {
     union {
       struct {
         A a;
         B b;
-      } ring[STAGES];
+      } stages[STAGES];
       alignas(16) C band[BAND][COLUMNS + 4];
     };
     alignas(16) C bias[COLUMNS];
@@ -57,8 +58,8 @@ struct TiledGemm {
     cursor.skip(args, thread_index() * A::ITEMS % A::DEPTH);
     const auto fetch = [&] {
       if (cursor.stretch < args.stretches) {
-        a.fetch(args, cursor, shared.ring[cursor.stretch % STAGES].a);
-        b.fetch(args, cursor, shared.ring[cursor.stretch % STAGES].b);
+        a.fetch(args, cursor, shared.stages[cursor.stretch % STAGES].a);
+        b.fetch(args, cursor, shared.stages[cursor.stretch % STAGES].b);
       }
       commit_copies();
       cursor.stretch++, cursor.skip(args, A::DEPTH);
@@ -69,19 +70,19 @@ struct TiledGemm {
           bias_of<C>(args, batch.at[3], min(column + thread_index(), args.sides[1].lines - 1));
     }
 
-    Sums sums;
+    Accumulators acc;
     ROLLED for (u32 stretch = 0; stretch < args.stretches; stretch++) {
       await_copies<AHEAD - 1>();
-      sums.publish();
+      acc.publish();
       sync_block();
       fetch();
-      sums.add(shared.ring[stretch % STAGES].a, shared.ring[stretch % STAGES].b);
+      acc.add(shared.stages[stretch % STAGES].a, shared.stages[stretch % STAGES].b);
     }
-    sums.finish();
+    acc.finish();
 
     UNROLL for (int band = 0; band < ROWS / BAND; band++) {
       sync_block();
-      sums.each(band, [&](int i, int j, C sum) { shared.band[i][j] = sum; });
+      acc.each(band, [&](int i, int j, C sum) { shared.band[i][j] = sum; });
       sync_block();
       store_band(args, shared, batch.at[2], row + BAND * band, column);
     }

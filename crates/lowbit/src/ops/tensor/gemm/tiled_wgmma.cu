@@ -1,4 +1,4 @@
-// A block's sums on Hopper, with wgmma, for 16-bit sides that both lie along k. Each of two warpgroups has 128 rows and
+// A block's accumulators with wgmma, for 16-bit sides that both lie along k. Each of two warpgroups has 128 rows and
 // all the columns. Columns are the instruction's first operand, so that there can be as few as 64.
 
 #include "../../../kernel/operands.cuh"
@@ -21,11 +21,11 @@ struct WgmmaAccumulators {
   template <class Of, int LINES, bool ALONG>
   using TileOf = SwizzledTile<Of, LINES, ALONG>;
 
-  AccTile sums[PANELS][16] = {};
+  AccTile acc[PANELS][16] = {};
   const int row = wave_index() / 4 * 128, column = wave_index() % 4 * 16;
 
   DEV WgmmaAccumulators() { pin(); }
-  DEV void pin() { UNROLL for (int i = 0; i < 64 * PANELS; i++) ptx::pin(sums[i / 64][i / 4 % 16][i % 4]); }
+  DEV void pin() { UNROLL for (int i = 0; i < 64 * PANELS; i++) ptx::pin(acc[i / 64][i / 4 % 16][i % 4]); }
 
   static DEV void publish() {
     ptx::wgmma_wait_group<BUSY>();
@@ -41,7 +41,7 @@ struct WgmmaAccumulators {
     ptx::wgmma_fence();
     UNROLL for (int step = 0; step < 4; step++) {
       UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        ptx::wgmma_shared<T, true>(sums[panel], ptx::swizzled_tile(b_tile.bytes[64 * panel], step),
+        ptx::wgmma_shared<T, true>(acc[panel], ptx::swizzled_tile(b_tile.bytes[64 * panel], step),
                                    ptx::swizzled_tile(a_tile.bytes[row], step));
       }
     }
@@ -52,7 +52,7 @@ struct WgmmaAccumulators {
   DEV void each(int, Visit visit) const {
     UNROLL for (int t = 0; t < 16 * PANELS; t++) {
       UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
-        visit(row + t % 16 * 8 + Matrix::acc_column(i), t / 16 * 64 + column + acc_row(i), sums[t / 16][t % 16][i]);
+        visit(row + t % 16 * 8 + Matrix::acc_column(i), t / 16 * 64 + column + acc_row(i), acc[t / 16][t % 16][i]);
       }
     }
   }

@@ -1,4 +1,4 @@
-// What both kernels of the dense product need to find their elements. mod.rs explains the terms.
+// What both kernels of the dense GEMM need to find their elements. mod.rs explains the terms.
 
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "../../../kernel/elements/walk.cuh"
 
 template <class T>
-using SumOf = Either<SAME<T, f64>, f64, f32>;
+using AccOf = Either<SAME<T, f64>, f64, f32>;
 
 // A row: where its window starts, which may be outside the image, and where its results go.
 struct Window {

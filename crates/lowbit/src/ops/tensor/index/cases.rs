@@ -35,8 +35,9 @@ fn check(
     [dim, bound]: [usize; 2],
     strays: bool,
 ) -> Result<()> {
-    let (slices, adds, reads) =
-        (op.name.starts_with("index"), op.name.ends_with("add"), matches!(op.name, "gather" | "index-select"));
+    let slices = op.name.starts_with("index");
+    let adds = op.name.ends_with("add");
+    let reads = matches!(op.name, "gather" | "index-select");
     let mut far = Vec::from_iter(near.iter().map(|size| size + if slices { 0 } else { trial.random.below(2) }));
     far[dim] = bound;
     trial.context(format!("{dtype} {near:?} and {far:?} along {dim}"));

@@ -13,7 +13,8 @@ pub(super) fn run(cpu: &Cpu, call: Call) -> Result<()> {
         return in_compute_type!(call.compute_type(), run_in(cpu, call, route, &[]));
     }
     let rows = distinct_rows(call.ids, call.dim)?;
-    let (room, count) = (sort::cpu::room(cpu, Size::of(rows, rows.shape().len() - 1)), rows.layout.count());
+    let room = sort::cpu::room(cpu, Size::of(rows, rows.shape().len() - 1));
+    let count = rows.layout.count();
     let mut scratch = cpu.scratch::<u128>(room + count.div_ceil(4))?;
     let (room, order) = scratch.split_at_mut(room);
     let mut order = ViewMut::from_slice::<u32>(&mut bytemuck::cast_slice_mut(order)[..count], rows.shape())?;
@@ -28,8 +29,11 @@ fn run_in<C: Compute>(
     route: Route,
     order: &[u32],
 ) -> Result<()> {
-    let (x, ids, out) = (Elements::input(x), Elements::input(ids), Elements::output(&mut out));
-    let (Route { walk, steps, count, bound }, strayed) = (route, AtomicBool::new(false));
+    let x = Elements::input(x);
+    let ids = Elements::input(ids);
+    let out = Elements::output(&mut out);
+    let Route { walk, steps, count, bound } = route;
+    let strayed = AtomicBool::new(false);
     let [near_step, id_step, far_step, order_step] = walk.steps();
     let place = |id: i64| {
         let place = usize::try_from(id).ok().filter(|&id| id < bound);
@@ -45,10 +49,13 @@ fn run_in<C: Compute>(
             return None;
         }
         let own = sorted % count;
-        let (near, id, row) = (near - own * steps[0], id - own * steps[1], &order[sorted - own..][..count]);
+        let near = near - own * steps[0];
+        let id = id - own * steps[1];
+        let row = &order[sorted - own..][..count];
         let id_of = |&source: &u32| ids.get::<i64>(id + source as usize * steps[1]);
         let id = Some(id_of(&row[own])).filter(|&id| own == 0 || id_of(&row[own - 1]) != id)?;
-        let (far, sources) = (far + place(id)?, row[own..].iter().take_while(|source| id_of(source) == id));
+        let far = far + place(id)?;
+        let sources = row[own..].iter().take_while(|source| id_of(source) == id);
         let read = |&source: &u32, values: &mut [C]| x.read(near + source as usize * steps[0], near_step, values);
         if action == Action::Scatter {
             read(sources.last()?, values);

@@ -37,7 +37,8 @@ pub(super) fn run(stream: &Stream, call: Call) -> Result<()> {
 }
 
 fn launch(stream: &Stream, call: &Call, order: Option<View>) -> Result<()> {
-    let (Route { walk, steps, count, bound }, [near, far]) = (call.route(order)?, call.near_and_far());
+    let Route { walk, steps, count, bound } = call.route(order)?;
+    let [near, far] = call.near_and_far();
     let line = 16 / near.dtype().size().max(far.dtype().size());
     // The elements of a vector share their index.
     let in_lines = walk.count() >= FEW && walk.row_len() >= line && walk.steps() == [1, 0, 1, 0];
@@ -46,7 +47,9 @@ fn launch(stream: &Stream, call: &Call, order: Option<View>) -> Result<()> {
         let strides = walk.dims()[1..].iter().map(|(_, strides)| strides[index]).chain([steps[index]]);
         Operand::input(stream, view).in_vectors(width, walk.steps()[index], strides)
     };
-    let (near, ids, far) = (operand(near, 0), operand(call.ids, 1), operand(far, 2));
+    let near = operand(near, 0);
+    let ids = operand(call.ids, 1);
+    let far = operand(far, 2);
     let action = match call.action {
         Action::Gather => "Action::Gather",
         Action::Scatter => "Action::Scatter",

@@ -118,7 +118,8 @@ impl Call<'_> {
 
     /// Refuses shapes of the near and far operands whose sizes, apart from `dim`, are not `related`.
     fn require_shapes(&self, op: &'static str, related: fn(&usize, &usize) -> bool) -> Result<()> {
-        let ([near, far], dim) = (self.near_and_far(), self.dim);
+        let [near, far] = self.near_and_far();
+        let dim = self.dim;
         let (near, far) = (near.shape(), far.shape());
         require!(dim < near.len(), Shape, op, "the shape {near:?} has no dimension {dim}");
         let fits = near.len() == far.len() && (0..near.len()).all(|d| d == dim || related(&near[d], &far[d]));
@@ -139,11 +140,13 @@ impl Call<'_> {
         self.out.require_numbers(stream, op, "out")?;
         self.ids.require_integers(stream, op, "ids")?;
         self.require_shapes(op, usize::le)?;
-        let (near, shape) = (self.near_and_far()[0], self.ids.shape());
+        let near = self.near_and_far()[0];
+        let shape = self.ids.shape();
         require!(near.shape() == shape, Shape, op, "ids is {shape:?}, not {:?}", near.shape());
         let sortable = self.action == Action::Gather || shape[self.dim] <= i32::MAX as usize;
         require!(sortable, Shape, op, "{} indices are over the limit of {}", shape[self.dim], i32::MAX);
-        let (from, to) = (self.x.dtype(), self.out.dtype());
+        let from = self.x.dtype();
+        let to = self.out.dtype();
         if self.action == Action::Add {
             require!(from.is_integer() || !to.is_integer(), DType, op, "out is {to}, but the result is a float");
         } else {
@@ -163,7 +166,9 @@ impl Call<'_> {
 
     /// `order` has the shape of [`distinct_rows`].
     fn route(&self, order: Option<View>) -> Result<Route> {
-        let ([near, far], dim, last) = (self.near_and_far(), self.dim, self.ids.shape().len() - 1);
+        let [near, far] = self.near_and_far();
+        let dim = self.dim;
+        let last = self.ids.shape().len() - 1;
         let order = order.map(|order| order.transpose(dim, last)?.broadcast(near.shape())).transpose()?;
         let strides =
             [near.strides(), self.ids.strides(), far.strides(), order.as_ref().unwrap_or(&self.ids).strides()];

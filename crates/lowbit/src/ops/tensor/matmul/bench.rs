@@ -4,7 +4,7 @@ use crate::ops::tensor::noise::Noise;
 use crate::testing::{Measurement, Options, Report, Timed, by_device, or, poison, time};
 use crate::{Result, Stream, Tensor};
 
-/// A layer's product without and with a bias, and those of its two gradients: the op's name, whether a and b lie
+/// A layer's matmul without and with a bias, and those of its two gradients: the op's name, whether a and b lie
 /// transposed, and whether there is a bias.
 const FORMS: [(&str, [bool; 2], bool); 4] = [
     ("matmul_nt", [false, true], false),
@@ -23,18 +23,20 @@ pub(crate) fn with_cases(
     options: &Options,
     report: &mut dyn FnMut(&str, Measurement) -> bool,
 ) -> Result<()> {
-    let (dtype, gpu) = (options.dtype(), stream.device().0.as_ref());
+    let dtype = options.dtype();
+    let gpu = stream.device().0.as_ref();
     let shapes = or(&options.shapes, by_device(stream, &[[1024, 1024]], &[[4096, 4096], [14336, 4096]]));
     let tokens = or(&options.tokens, by_device(stream, &[512], &[512, 4096]));
     let sizes = shapes.iter().flat_map(|&[n, k]| tokens.iter().map(move |&m| [m, n, k]));
     for (shape @ [m, n, k], (op, flips, has_bias)) in sizes.flat_map(|shape| FORMS.map(|form| (shape, form))) {
         let noise = |name, shape: &[usize]| Noise::new(stream, name, dtype, shape);
         let a = noise("a", &if flips[0] { [k, m] } else { [m, k] })?;
-        let (b, bias) = (noise("b", &if flips[1] { [n, k] } else { [k, n] })?, noise("bias", &[n])?);
+        let b = noise("b", &if flips[1] { [n, k] } else { [k, n] })?;
+        let bias = noise("bias", &[n])?;
         let (x, y) = (a.tensor.view().transpose(0, flips[0].into())?, b.tensor.view().transpose(0, flips[1].into())?);
         let matmul = if has_bias { Matmul::new().bias(&bias.tensor) } else { Matmul::new() };
-        let (mut out, steps) =
-            (Tensor::zeros(stream, dtype, [m, n])?, [x, y].map(|of| [of.strides()[0], of.strides()[1]]));
+        let mut out = Tensor::zeros(stream, dtype, [m, n])?;
+        let steps = [x, y].map(|of| [of.strides()[0], of.strides()[1]]);
         let (a, b, bias) = (&a.values, &b.values, &bias.values);
         let reference = |i, j| {
             let terms =
@@ -42,7 +44,7 @@ pub(crate) fn with_cases(
             terms.sum::<f64>() + if has_bias { bias.at(j) } else { 0.0 }
         };
         let translation = gpu.zip(Translation::new(&matmul.check(stream, x, y, out.view_mut())?));
-        let name = translation.map(|(gpu, translation)| case(gpu, &translation.product)).unwrap_or_default();
+        let name = translation.map(|(gpu, translation)| case(gpu, &translation.gemm)).unwrap_or_default();
 
         // The library's algorithms until they run out, and then the own kernel.
         let mut next = Some(if options.tilings { Some(Algorithm::Library(0)) } else { None });

@@ -154,8 +154,8 @@ fn large(trial: &mut Trial) -> Result<()> {
 fn anything(trial: &mut Trial) -> Result<()> {
     let ((outputs, k), dtype) = ((trial.any_shape(3, 32), trial.random.size(600)), trial.random.pick(&REALS));
     let (random, count) = (&mut trial.random, [outputs[0].min(5)]);
-    let (to, k) =
-        (if dtype == F64 { F64 } else { random.pick(&[dtype, F32]) }, k.next_multiple_of(random.pick(&[1, 8])));
+    let to = if dtype == F64 { F64 } else { random.pick(&[dtype, F32]) };
+    let k = k.next_multiple_of(random.pick(&[1, 8]));
     let batches = [random.pick(&[&count[..], &[]]), random.pick(&[&count[..], &[1]]), &count];
     let [a, b, out, fused] = [(); 4].map(|()| random.below(2) == 0);
     let call = Call::new([dtype, to], [outputs[1].min(2000), outputs[2].min(2000), k], random.pick(&Lie::ALL));

@@ -1,4 +1,4 @@
-//! Which products the vendor's library runs, and by which of its algorithms.
+//! Which matmuls the vendor's library runs, and by which of its algorithms.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use lowbit_gpu::{BlasGemm, BlasMatrix, BlasType, Gpu, In, Stream};
 
 use crate::kernel::elements::device::Operand;
 use crate::kernel::tunings::Tunings;
-use crate::ops::tensor::gemm::Product;
+use crate::ops::tensor::gemm::Gemm;
 use crate::{DType, Result};
 
 /// Some of the libraries' kernels give the batch a grid dimension, which ends here.
@@ -30,25 +30,26 @@ impl fmt::Display for Algorithm {
 
 impl Algorithm {
     /// What `lowbit tune` found, or else the library's own favourite.
-    pub fn choose(tunings: &Tunings, gpu: &Gpu, product: &BlasGemm) -> Self {
-        match tunings.name(|| case(gpu, product)) {
+    pub fn choose(tunings: &Tunings, gpu: &Gpu, gemm: &BlasGemm) -> Self {
+        match tunings.name(|| case(gpu, gemm)) {
             Some("own") => Self::Own,
             name => Self::Library(name.and_then(|name| name.strip_prefix("library-")?.parse().ok()).unwrap_or(0)),
         }
     }
 }
 
-/// What a product's tuning is kept under.
-pub(super) fn case(gpu: &Gpu, product: &BlasGemm) -> String {
-    let BlasGemm { types: [from, to], shape: [m, n, k], batches, matrices, bias } = *product;
+/// What a matmul's tuning is kept under.
+pub(super) fn case(gpu: &Gpu, gemm: &BlasGemm) -> String {
+    let BlasGemm { types: [from, to], shape: [m, n, k], batches, matrices, bias } = *gemm;
     let [a, b, _] = matrices.map(|matrix| if matrix.transposed { 't' } else { 'n' });
-    let (library, bias) = (gpu.blas().ok().flatten().unwrap_or_default(), if bias { " with bias" } else { "" });
+    let library = gpu.blas().ok().flatten().unwrap_or_default();
+    let bias = if bias { " with bias" } else { "" };
     format!("{}: {library} {from:?} to {to:?} {a}{b} {batches}x{m}x{n}x{k}{bias}", Tunings::gpu_key(gpu)).to_lowercase()
 }
 
-/// A product that the library can take. It is column-major, so a row-major output is the transposed product.
+/// A matmul that the library can take. It is column-major, so a row-major output is the transposed matmul.
 pub(super) struct Translation {
-    pub product: BlasGemm,
+    pub gemm: BlasGemm,
     swapped: bool,
 }
 
@@ -62,15 +63,15 @@ fn matrix(sizes: [usize; 2], steps: [usize; 2], batch_stride: usize) -> Option<B
 }
 
 impl Translation {
-    pub fn new(product: &Product) -> Option<Self> {
-        let Product { images: (m, rows), columns: (n, columns), channels: (k, depth), .. } = *product;
-        let &[(batches, strides)] = product.batches.dims() else { return None };
-        let bias_fits = product.epilogue.bias.is_none_or(|bias| bias.dtype() == product.out.dtype() && columns[2] == 1);
+    pub fn new(gemm: &Gemm) -> Option<Self> {
+        let Gemm { images: (m, rows), columns: (n, columns), channels: (k, depth), .. } = *gemm;
+        let &[(batches, strides)] = gemm.batches.dims() else { return None };
+        let bias_fits = gemm.epilogue.bias.is_none_or(|bias| bias.dtype() == gemm.out.dtype() && columns[2] == 1);
         let sizes_fit = [m, n, k].iter().all(|size| (1..=i32::MAX as usize).contains(size));
         if !(bias_fits && sizes_fit && (1..=MOST_BATCHES).contains(&batches)) {
             return None;
         }
-        let types = [product.a.dtype(), product.out.dtype()].map(|dtype| match dtype {
+        let types = [gemm.a.dtype(), gemm.out.dtype()].map(|dtype| match dtype {
             DType::F64 => BlasType::F64,
             DType::F16 => BlasType::F16,
             DType::Bf16 => BlasType::Bf16,
@@ -78,25 +79,24 @@ impl Translation {
         });
         // Each side's lines, the steps between them in it and in the output, and its steps along k and the batch.
         let sides = [(m, rows[0], rows[1], depth[0], strides[0]), (n, columns[0], columns[1], depth[1], strides[1])];
-        let bias = product.epilogue.bias.is_some();
+        let bias = gemm.epilogue.bias.is_some();
         [true, false].into_iter().filter(|&swapped| swapped || !bias).find_map(|swapped| {
-            let (a, b) = (sides[usize::from(swapped)], sides[usize::from(!swapped)]);
+            let a = sides[usize::from(swapped)];
+            let b = sides[usize::from(!swapped)];
             let out = matrix([a.0, b.0], [a.2, b.2], strides[2]).filter(|out| !out.transposed)?;
             let matrices = [matrix([a.0, k], [a.1, a.3], a.4)?, matrix([k, b.0], [b.3, b.1], b.4)?, out];
-            Some(Self { product: BlasGemm { types, shape: [a.0, b.0, k], batches, matrices, bias }, swapped })
+            Some(Self { gemm: BlasGemm { types, shape: [a.0, b.0, k], batches, matrices, bias }, swapped })
         })
     }
 
     /// Says whether the library ran it. It leaves out the ReLU, since a library's may turn a NaN into zero.
-    pub fn run(&self, stream: &Stream, product: &Product, rank: usize) -> Result<bool> {
-        let (a, b) = if self.swapped { (product.b, product.a) } else { (product.a, product.b) };
-        let inputs = [Some(a), Some(b), product.epilogue.bias].map(|view| Operand::optional(stream, view).data);
-        let out = product.out.output(stream);
+    pub fn run(&self, stream: &Stream, gemm: &Gemm, rank: usize) -> Result<bool> {
+        let (a, b) = if self.swapped { (gemm.b, gemm.a) } else { (gemm.a, gemm.b) };
+        let inputs = [Some(a), Some(b), gemm.epilogue.bias].map(|view| Operand::optional(stream, view).data);
+        let out = gemm.out.output(stream);
         let aligned = |address: &In| address.address().is_multiple_of(BlasGemm::ALIGNMENT);
-        // SAFETY: the matrices were made from the product's sizes and steps, which lie inside its views.
-        Ok(inputs.iter().all(aligned)
-            && aligned(&out.into())
-            && unsafe { stream.blas(&self.product, rank, inputs, out) }?)
+        // SAFETY: the matrices were made from the matmul's sizes and steps, which lie inside its views.
+        Ok(inputs.iter().all(aligned) && aligned(&out.into()) && unsafe { stream.blas(&self.gemm, rank, inputs, out) }?)
     }
 }
 
@@ -108,11 +108,11 @@ mod tests {
     fn a_tuning_serves_its_own_product() {
         let (gpu, folder) = (Gpu::survey("sm_80").unwrap(), tempfile::tempdir().unwrap());
         let (path, matrices) = (folder.path().join("tunings.txt"), [matrix([8, 8], [1, 8], 0).unwrap(); 3]);
-        let product = |m| BlasGemm { types: [BlasType::F16; 2], shape: [m, 8, 8], batches: 1, matrices, bias: false };
+        let gemm = |m| BlasGemm { types: [BlasType::F16; 2], shape: [m, 8, 8], batches: 1, matrices, bias: false };
         for (m, name) in [(1, Algorithm::Own.to_string()), (2, Algorithm::Library(5).to_string()), (3, "junk".into())] {
-            Tunings::keep(&path, &case(&gpu, &product(m)), &name).unwrap();
+            Tunings::keep(&path, &case(&gpu, &gemm(m)), &name).unwrap();
         }
-        let chosen = [1, 2, 3, 4].map(|m| Algorithm::choose(&Tunings::read(&path), &gpu, &product(m)));
+        let chosen = [1, 2, 3, 4].map(|m| Algorithm::choose(&Tunings::read(&path), &gpu, &gemm(m)));
         assert_eq!(chosen, [Algorithm::Own, Algorithm::Library(5), Algorithm::Library(0), Algorithm::Library(0)]);
     }
 }

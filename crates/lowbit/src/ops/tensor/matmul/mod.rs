@@ -1,4 +1,4 @@
-//! Products of dense matrices.
+//! Matmuls of dense matrices.
 
 #[cfg(feature = "diagnostics")]
 pub(crate) mod bench;
@@ -8,7 +8,7 @@ mod library;
 
 use library::{Algorithm, Translation};
 
-use super::gemm::{Epilogue, Product, require_operands};
+use super::gemm::{Epilogue, Gemm, require_operands};
 use crate::error::require;
 use crate::kernel::elements::walk::{Walk, dims};
 use crate::kernel::tunings::Tunings;
@@ -70,39 +70,44 @@ impl<'a> Matmul<'a> {
         out: ViewMut<'b>,
         wanted: Option<Algorithm>,
     ) -> Result<Algorithm> {
-        let product = self.check(stream, a, b, out)?;
-        if let (Queue::Gpu(queue), Some(translation)) = (&stream.queue, Translation::new(&product)) {
-            let chosen = || Algorithm::choose(Tunings::of_process(), queue.gpu(), &translation.product);
+        let gemm = self.check(stream, a, b, out)?;
+        if let (Queue::Gpu(queue), Some(translation)) = (&stream.queue, Translation::new(&gemm)) {
+            let chosen = || Algorithm::choose(Tunings::of_process(), queue.gpu(), &translation.gemm);
             if let algorithm @ Algorithm::Library(rank) = wanted.unwrap_or_else(chosen)
-                && translation.run(queue, &product, rank)?
+                && translation.run(queue, &gemm, rank)?
             {
                 if self.epilogue.relu {
-                    Unary::Relu.run_in_place(stream, product.out)?;
+                    Unary::Relu.run_in_place(stream, gemm.out)?;
                 }
                 return Ok(algorithm);
             }
         }
-        product.run(stream).map(|()| Algorithm::Own)
+        gemm.run(stream).map(|()| Algorithm::Own)
     }
 
-    fn check<'b>(&self, stream: &Stream, a: View<'b>, b: View<'b>, out: ViewMut<'b>) -> Result<Product<'b>>
+    fn check<'b>(&self, stream: &Stream, a: View<'b>, b: View<'b>, out: ViewMut<'b>) -> Result<Gemm<'b>>
     where
         'a: 'b,
     {
         require_operands(stream, OP, [("a", a), ("b", b), ("out", out.view())])?;
         let fitted = || {
-            let ((batch, &[m, n]), &[rows, k]) = (out.shape().split_last_chunk()?, a.shape().last_chunk()?);
+            let (batch, &[m, n]) = out.shape().split_last_chunk()?;
+            let &[rows, k] = a.shape().last_chunk()?;
             let stretch = |view: View<'b>, shape: [usize; 2]| view.broadcast([batch, &shape].concat()).ok();
             (rows == m && b.shape().last_chunk() == Some(&[k, n])).then_some([stretch(a, [m, k])?, stretch(b, [k, n])?])
         };
         let shapes = [a.shape(), b.shape(), out.shape()];
         require!(fitted().is_some(), Shape, OP, "{:?} times {:?} does not give {:?}", shapes[0], shapes[1], shapes[2]);
-        let ([a, b], rank) = (fitted().expect("just checked"), out.shape().len() - 2);
-        let (m, k, n) = (a.shape()[rank], b.shape()[rank], b.shape()[rank + 1]);
+        let [a, b] = fitted().expect("just checked");
+        let rank = out.shape().len() - 2;
+        let m = a.shape()[rank];
+        let k = b.shape()[rank];
+        let n = b.shape()[rank + 1];
         let strides = [a.strides(), b.strides(), out.strides()];
         let [[a_row, a_k], [b_k, b_column], [out_row, out_column]] = strides.map(|of| [of[rank], of[rank + 1]]);
         let batches = dims(&out.shape()[..rank], strides).map(|(size, [a, b, out])| (size, [a, b, out, 0]));
-        let (mut batches, mut images) = (Walk::new(batches), (m, [a_row, out_row]));
+        let mut batches = Walk::new(batches);
+        let mut images = (m, [a_row, out_row]);
 
         // Matrices that follow one another and meet the same b are one matrix.
         let (count, [a_step, b_step, out_step, _]) = batches.dims()[0];
@@ -111,16 +116,6 @@ impl<'a> Matmul<'a> {
             batches = Walk::new(batches.dims()[1..].iter().rev().copied());
         }
         let columns = (n, [b_column, out_column, self.epilogue.bias_step(stream, OP, n)?]);
-        Ok(Product {
-            a,
-            b,
-            epilogue: self.epilogue,
-            out,
-            batches,
-            images,
-            axes: None,
-            columns,
-            channels: (k, [a_k, b_k]),
-        })
+        Ok(Gemm { a, b, epilogue: self.epilogue, out, batches, images, axes: None, columns, channels: (k, [a_k, b_k]) })
     }
 }

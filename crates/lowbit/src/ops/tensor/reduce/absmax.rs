@@ -20,11 +20,14 @@ pub fn block_absmax<'a>(
     out.require_floats(stream, OP, "out")?;
     require!(block > 0, Argument, OP, "a block has no values");
     let rows = x.rows(OP)?;
-    let (leading, blocks) = (&x.shape()[..x.shape().len() - 1], rows.shape()[1].div_ceil(block));
+    let leading = &x.shape()[..x.shape().len() - 1];
+    let blocks = rows.shape()[1].div_ceil(block);
     let fits = out.shape().split_last() == Some((&blocks, leading));
     require!(fits, Shape, OP, "out is {:?}, but x is {:?}, in {blocks} blocks a row", out.shape(), x.shape());
-    let ([count, len], mut out) = ([rows.shape()[0], rows.shape()[1]], out.rows(OP)?);
-    let (whole, end) = (len / block, len - len % block);
+    let [count, len] = [rows.shape()[0], rows.shape()[1]];
+    let mut out = out.rows(OP)?;
+    let whole = len / block;
+    let end = len - len % block;
     let long = rows.narrow(1, 0..end)?.reshape([count, whole, block.min(len)])?;
     let short = rows.narrow(1, end..len)?.reshape([count, blocks - whole, len - end])?;
     let parts = [(long, 0..whole), (short, whole..blocks)];

@@ -26,7 +26,10 @@ fn run_in<C: Compute>(
     reverse: impl Fn(C) -> C + Sync,
     abs: impl Fn(C) -> C + Sync,
 ) -> Result<()> {
-    let (x, out, results, len) = (Elements::input(x), Elements::output(&mut out), kept.count(), over.count());
+    let x = Elements::input(x);
+    let out = Elements::output(&mut out);
+    let results = kept.count();
+    let len = over.count();
     let prepare = |values: &mut [C]| match reduce {
         Reduce::Min | Reduce::ArgMin => values.iter_mut().for_each(|value| *value = reverse(*value)),
         Reduce::AbsMax => values.iter_mut().for_each(|value| *value = abs(*value)),
@@ -36,16 +39,21 @@ fn run_in<C: Compute>(
     let across = len < LANES || kept.row_len() >= LANES && kept.steps()[0] < over.steps()[0];
     let stretch = if across { PIECE } else { 4 * TASK };
     let group = if across { PIECE } else { (TASK / len).clamp(1, PIECE) }.min(results);
-    let (stretches, start) = (len.div_ceil(stretch).max(1), if reduce.adds() { C::default() } else { least });
-    let (sources, targets, groups) = (kept.of([0]), kept.of([1]), results.div_ceil(group));
+    let stretches = len.div_ceil(stretch).max(1);
+    let start = if reduce.adds() { C::default() } else { least };
+    let sources = kept.of([0]);
+    let targets = kept.of([1]);
+    let groups = results.div_ceil(group);
 
     let part = |first: usize, from: usize, best: &mut [C], places: &mut [i64]| {
-        let (mut values, end) = ([C::default(); PIECE], len.min(from + stretch));
+        let mut values = [C::default(); PIECE];
+        let end = len.min(from + stretch);
         best.fill(start);
         places.fill(from as i64);
         if across {
             for index in from..end {
-                let (values, [offset]) = (&mut values[..best.len()], over.locate(index));
+                let values = &mut values[..best.len()];
+                let [offset] = over.locate(index);
                 let runs = sources.runs(first..first + values.len());
                 runs.for_each(|([at], part)| x.read(at + offset, sources.steps()[0], &mut values[part]));
                 prepare(values);
@@ -83,15 +91,19 @@ fn run_in<C: Compute>(
     // For each group and stretch, its values and then their places.
     let mut partial = cpu.scratch::<i64>(if stretches > 1 { groups * stretches * 2 * group } else { 0 })?;
     cpu.run_chunks(&mut partial, 2 * group, |task, partial| {
-        let ((best, places), first) = (partial.split_at_mut(group), task / stretches * group);
+        let (best, places) = partial.split_at_mut(group);
+        let first = task / stretches * group;
         let count = group.min(results - first);
         part(first, task % stretches * stretch, cast_slice_mut(&mut best[..count]), &mut places[..count]);
     });
     let partial = &*partial;
     cpu.run(groups, |index| {
-        let (first, mut best, mut places) = (index * group, [start; PIECE], [0; PIECE]);
+        let first = index * group;
+        let mut best = [start; PIECE];
+        let mut places = [0; PIECE];
         let count = group.min(results - first);
-        let (best, places) = (&mut best[..count], &mut places[..count]);
+        let best = &mut best[..count];
+        let places = &mut places[..count];
         if stretches == 1 {
             part(first, 0, best, places);
         }
@@ -130,7 +142,8 @@ fn join<C: Compute>(reduce: Reduce, best: &mut [C], places: &mut [i64], values: 
 
 #[inline(always)]
 fn fold<C: Copy>(values: &[C], start: C, combine: impl Fn(C, C) -> C) -> C {
-    let ((chunks, rest), mut lanes) = (values.as_chunks::<LANES>(), [start; LANES]);
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
     for chunk in chunks {
         (0..LANES).for_each(|i| lanes[i] = combine(lanes[i], chunk[i]));
     }

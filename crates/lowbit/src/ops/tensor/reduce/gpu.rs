@@ -30,7 +30,7 @@ static REDUCE: Template = template("Reduce", "ops/tensor/reduce/reduce.cu", Redu
 static BOTH: Template = template("ReduceBoth", "ops/tensor/reduce/both.cu", BothArgs::DECL);
 
 const THREADS: usize = 256;
-/// The blocks that fit on a unit at once, when vectors lie along a result's elements and when across results.
+/// The blocks that fit on an SM at once, when vectors lie along a result's elements and when across results.
 const BLOCKS_PER_SM: [usize; 2] = [5, 4];
 /// The vectors that a thread should have, to pay for joining its result with others.
 const SHARE: usize = 8;
@@ -70,9 +70,11 @@ pub(super) struct Job {
 
 impl Job {
     pub fn new(stream: &Stream, Call { reduce, x, out, kept, over }: Call) -> Self {
-        let (compute, size) = (reduce.compute_type(x.dtype(), out.dtype()), x.dtype().size());
+        let compute = reduce.compute_type(x.dtype(), out.dtype());
+        let size = x.dtype().size();
         let divisor = if reduce == Reduce::Mean { over.count() } else { 1 };
-        let (x, out) = (Operand::input(stream, x), Operand::output(stream, &out));
+        let x = Operand::input(stream, x);
+        let out = Operand::output(stream, &out);
         let pass = Pass { reduce, compute, x, out, kept, over, divisor };
         let plan = pass.plan(size, kept.count() * over.count() >= FEW);
         let wanted = BLOCKS_PER_SM[usize::from(plan.across)] * stream.gpu().sm_count() as usize / plan.blocks;
@@ -103,7 +105,8 @@ pub(super) fn run(stream: &Stream, Job { pass, plan, size, pieces }: Job) -> Res
     }
 
     // Each result's pieces lie side by side, and the results in the order of the walk.
-    let (mut dims, mut partials) = (kept.dims().to_vec(), pieces);
+    let mut dims = kept.dims().to_vec();
+    let mut partials = pieces;
     let mut firsts = dims.clone();
     for ((size, second), (_, first)) in dims.iter_mut().zip(&mut firsts) {
         (first[1], second[0]) = (partials, partials);
@@ -149,7 +152,8 @@ impl Pass {
     }
 
     fn launch(&self, stream: &Stream, plan: &Plan, pieces: usize, places: (In, Out)) -> Result<()> {
-        let (kernel, args) = (stream.gpu().kernel(&REDUCE, &self.params(plan))?, self.args(plan, pieces, places));
+        let kernel = stream.gpu().kernel(&REDUCE, &self.params(plan))?;
+        let args = self.args(plan, pieces, places);
         // SAFETY: the kernel reads the elements of both walks, and writes `pieces` for each of `kept`. The walks were
         // made from the views, or from the scratch memory's size.
         Ok(unsafe { stream.launch(&kernel, (plan.blocks * pieces) as u64, &args) }?)

@@ -96,7 +96,8 @@ impl Reduce {
     ) -> Result<Call<'a>> {
         x.require_numbers(stream, op, "x")?;
         out.require_numbers(stream, op, "out")?;
-        let (shape, rank) = (x.shape(), x.shape().len());
+        let shape = x.shape();
+        let rank = x.shape().len();
         let reduced = (0..rank).filter(|dim| dims.contains(dim));
         require!(reduced.clone().count() == dims.len(), Shape, op, "{dims:?} are not distinct dimensions of {shape:?}");
         let others = (0..rank).filter(|dim| !dims.contains(dim));

@@ -1,4 +1,4 @@
-// A result's elements are cut into pieces, so that a few long reductions still spread over the chip; a second launch
+// A result's elements are cut into pieces, so that a few long reductions still spread over the GPU; a second launch
 // then reduces the pieces' results. In a block, `lanes` threads that are `lane_step` apart share a piece, and join what
 // they found in a fixed tree. A vector holds WIDTH elements of one result or, if it runs ACROSS, one of WIDTH results.
 

@@ -61,12 +61,12 @@ fn pools(trial: &mut Trial, reduce: Reduce) -> Result<()> {
         let mut draw =
             |least: &[usize], range| Vec::from_iter(least.iter().map(|least| least + trial.random.below(range)));
         let (window, stride) = (draw(&vec![1; kind.dims], 4), draw(&vec![1; kind.dims], 3));
-        let (lens, padding) =
-            (draw(&window, 5), Vec::from_iter(window.iter().map(|taps| trial.random.below(taps / 2 + 1))));
+        let lens = draw(&window, 5);
+        let padding = Vec::from_iter(window.iter().map(|taps| trial.random.below(taps / 2 + 1)));
         trial.context(format!("{kind:?}: {lens:?} by {window:?}, a stride of {stride:?}, a padding of {padding:?}"));
         let places = Vec::from_iter((0..kind.dims).map(|d| (lens[d] + 2 * padding[d] - window[d]) / stride[d] + 1));
-        let (x, mut out) =
-            (kind.array(trial, kind.channels, &lens, true)?, kind.array(trial, kind.channels, &places, false)?);
+        let x = kind.array(trial, kind.channels, &lens, true)?;
+        let mut out = kind.array(trial, kind.channels, &places, false)?;
         let pool = if reduce == Reduce::Max { Pool::max(&window) } else { Pool::average(&window) };
         pool.stride(&stride).padding(&padding).run(trial.stream, x.view(), out.view_mut())?;
         let want = Vec::from_iter(indices(out.view().shape()).map(|at| {

@@ -15,7 +15,8 @@ fn span(
     place: usize,
 ) -> (Range<usize>, f64) {
     let start = (place * stride) as isize + origin;
-    let (first, rest) = (start.max(0) as usize / unit, start.max(0) as usize % unit);
+    let first = start.max(0) as usize / unit;
+    let rest = start.max(0) as usize % unit;
     let first = if ratio == 0.0 { first } else { (place as f32 * ratio) as usize }.min(len - 1);
     match filter {
         Filter::Max | Filter::Average => (first..len.min((start + taps as isize) as usize), 0.0),
@@ -33,14 +34,19 @@ fn run_in<C: Compute>(cpu: &Cpu, filter: Filter, &Part { x, scales, .. }: &Part,
     let four = |of: &[usize]| [of[0], of[1], of[2], of[3]];
     let [[images, channels, height, width], to, [.., rows, len], from] =
         [out.shape(), out.strides(), x.shape(), x.strides()].map(four);
-    let (x, out, count) = (Elements::input(x), Elements::output(&mut out), images * channels * height);
+    let x = Elements::input(x);
+    let out = Elements::output(&mut out);
+    let count = images * channels * height;
     let spans = Vec::from_iter((0..width).map(|place| span(filter, scales[1], len, place)));
-    let (share, area) = (cpu.share(count, TASK / width.max(len)), (scales[0].taps * scales[1].taps) as f64);
+    let share = cpu.share(count, TASK / width.max(len));
+    let area = (scales[0].taps * scales[1].taps) as f64;
     let greater = |a: C, &b: &C| if b > a || b.is_nan() { b } else { a };
     cpu.run_chunks(&mut cpu.scratch::<C>(count.div_ceil(share) * (len + width))?, len + width, |task, room| {
         let (line, results) = room.split_at_mut(len);
         for row in task * share..count.min((task + 1) * share) {
-            let (image, channel, place) = (row / height / channels, row / height % channels, row % height);
+            let image = row / height / channels;
+            let channel = row / height % channels;
+            let place = row % height;
             let (sources, lower) = span(filter, scales[0], rows, place);
             for (i, source) in sources.enumerate() {
                 x.read(image * from[0] + channel * from[1] + source * from[2], from[3], line);

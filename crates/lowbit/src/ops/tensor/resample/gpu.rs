@@ -23,7 +23,8 @@ pub(super) fn run(stream: &Stream, filter: Filter, compute: DType, parts: &[Part
         let planes = [part.x.strides()[0], part.x.strides()[1], 0, 0];
         Ok((out, Walk::sorted(dims(out.shape(), [out.strides(), &planes, &[0, 0, 1, 0], &[0, 0, 0, 1]]))))
     };
-    let (walks, known) = (parts.iter().map(walked).collect::<Result<Vec<_>>>()?, out.layout.count() >= FEW);
+    let walks = parts.iter().map(walked).collect::<Result<Vec<_>>>()?;
+    let known = out.layout.count() >= FEW;
     // A vector holds channels of one pixel.
     let line = 16 / out.dtype().size().max(parts[0].x.dtype().size());
     let in_lines = known && walks.iter().all(|(_, walk)| walk.steps() == [1, 1, 0, 0] && walk.row_len() >= line);
@@ -34,7 +35,8 @@ pub(super) fn run(stream: &Stream, filter: Filter, compute: DType, parts: &[Part
         let strides = walk.dims()[1..].iter().map(|(_, strides)| strides[1]).chain(x.strides()[2..].iter().copied());
         let scales = [0, 1].map(|dim| {
             let Scale { stride, origin, unit, taps, ratio } = scales[dim];
-            let (step, len) = (x.strides()[2 + dim] as u64, x.shape()[2 + dim] as u32);
+            let step = x.strides()[2 + dim] as u64;
+            let len = x.shape()[2 + dim] as u32;
             DeviceScale {
                 stride: stride as u64,
                 origin: origin as i64,

@@ -160,7 +160,9 @@ fn resample(
     out: ViewMut,
     scale: &dyn Fn(usize, usize, usize) -> Result<Scale>,
 ) -> Result<()> {
-    let (rank, mut parts, mut channels) = (inputs[0].shape().len(), Vec::new(), 0);
+    let rank = inputs[0].shape().len();
+    let mut parts = Vec::new();
+    let mut channels = 0;
     out.require_numbers(stream, op, "out")?;
     let shape = as_image(op, "out", out.shape(), rank)?;
     for (x, name) in inputs.iter().zip(["x", "skip"]) {

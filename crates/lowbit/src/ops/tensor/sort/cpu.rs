@@ -28,10 +28,14 @@ pub(in crate::ops) fn run(
     Call { descending, x, mut places, rows, steps, len, kept }: Call,
     room: &mut [u128],
 ) {
-    let (whole, flip) = (x.dtype().is_integer(), if descending { u64::MAX } else { 0 });
-    let (x, places, share) = (Elements::input(x), Elements::output(&mut places), share(cpu, rows.count(), len));
+    let whole = x.dtype().is_integer();
+    let flip = if descending { u64::MAX } else { 0 };
+    let x = Elements::input(x);
+    let places = Elements::output(&mut places);
+    let share = share(cpu, rows.count(), len);
     cpu.run_chunks(room, len, |task, entries| {
-        let (mut reals, mut integers) = ([0f64; PIECE], [0i64; PIECE]);
+        let mut reals = [0f64; PIECE];
+        let mut integers = [0i64; PIECE];
         for [from, to] in (task * share..rows.count().min((task + 1) * share)).map(|row| rows.locate(row)) {
             for (first, entries) in (0..).step_by(PIECE).zip(entries.chunks_mut(PIECE)) {
                 match whole {

@@ -38,9 +38,12 @@ pub(in crate::ops) fn run(stream: &Stream, call: Call, size: Size, scratch: &Buf
     let (Call { descending, x, places, rows, steps, len, kept }, mut half) = (call, 0);
     // Launches over runs of `span`, and says whether that left whole rows.
     let mut pass = |span: usize, merges: bool| -> Result<bool> {
-        let (runs, slots, last) = (len.div_ceil(span), span.min(kept), len <= span << usize::from(merges));
+        let runs = len.div_ceil(span);
+        let slots = span.min(kept);
+        let last = len <= span << usize::from(merges);
         let kernel = stream.gpu().kernel(if merges { &MERGE } else { &SORT }, &[size.compute.into(), TILE.into()])?;
-        let (from, to) = (half, room(size) / 2 - half);
+        let from = half;
+        let to = room(size) / 2 - half;
         half = to;
         let args = SortArgs {
             x: Operand { step: steps[0] as u64, ..Operand::input(stream, x) },

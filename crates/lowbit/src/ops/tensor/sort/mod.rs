@@ -87,7 +87,8 @@ impl Sort {
         if places.layout.count() == 0 {
             return Ok(());
         }
-        let (size, call) = (Size::of(x, dim), self.call(x, dim, places));
+        let size = Size::of(x, dim);
+        let call = self.call(x, dim, places);
         match &stream.queue {
             Queue::Cpu(cpu) => cpu.scratch(cpu::room(cpu, size)).map(|mut room| cpu::run(cpu, call, &mut room)),
             Queue::Gpu(queue) => gpu::run(queue, call, size, &*queue.scratch(gpu::room(size))?),
@@ -97,7 +98,9 @@ impl Sort {
     pub(super) fn call<'a>(self, x: View<'a>, dim: usize, places: ViewMut<'a>) -> Call<'a> {
         let all = dims(places.shape(), [x.strides(), places.strides()]);
         let rows = Walk::sorted(all.enumerate().filter_map(|(d, sizes)| (d != dim).then_some(sizes)));
-        let (steps, len, kept) = ([x.strides()[dim], places.strides()[dim]], x.shape()[dim], places.shape()[dim]);
+        let steps = [x.strides()[dim], places.strides()[dim]];
+        let len = x.shape()[dim];
+        let kept = places.shape()[dim];
         Call { descending: self == Self::Descending, x, places, rows, steps, len, kept }
     }
 }

@@ -22,7 +22,8 @@ impl Decoder for Q2 {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, unit) = (block.simd, block.f16(82) * block.simd.float(-1.0));
+        let simd = block.simd;
+        let unit = block.f16(82) * block.simd.float(-1.0);
         let mut out = Group::scaled(simd, block.f16(80));
         for half in 0..2 {
             out.factors[half] = out.factors[half] * simd.convert(block.item(0, 4, 4 * group + 2 * half));
@@ -70,7 +71,8 @@ impl<const BITS: u32> Decoder for Shifted<BITS> {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, byte) = (block.simd, group % 4 * 8);
+        let simd = block.simd;
+        let byte = group % 4 * 8;
         let mut steps = [block.word(4) >> byte, block.word(8) >> byte];
         for (i, step) in steps.iter_mut().enumerate() {
             *step = match group {

@@ -23,12 +23,13 @@ static IQ3_S_POINTS: [u32; 512] = points(&IQ3_S_GRID, &IQ3_S_LEVELS);
 /// In eighths. Here the top bit of a nibble is no sign: it moves a level down an eighth instead of up.
 const IQ1_CODES: [u8; 16] = biased([-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0], 16);
 const IQ2_CODES: [u8; 16] = biased(with_signs(IQ2_LEVELS, 1), 64);
-/// Halved, which leaves the sums of a product more room.
+/// Halved, which leaves the sums of a matmul more room.
 const IQ3_XXS_CODES: [u8; 16] = biased(with_signs(IQ3_XXS_LEVELS, 2), 32);
 const IQ3_S_CODES: [u8; 16] = biased(with_signs(IQ3_S_LEVELS, 1), 16);
 
 const fn points<const DIM: usize, const POINTS: usize>(grid: &[[i8; DIM]; POINTS], levels: &[i8]) -> [u32; POINTS] {
-    let (mut words, mut i) = ([0; POINTS], 0);
+    let mut words = [0; POINTS];
+    let mut i = 0;
     while i < POINTS * DIM {
         let mut place = 0;
         while levels[place] != grid[i / DIM][i % DIM] {
@@ -41,7 +42,8 @@ const fn points<const DIM: usize, const POINTS: usize>(grid: &[[i8; DIM]; POINTS
 }
 
 const fn with_signs(levels: [i8; 8], divisor: i8) -> [i8; 16] {
-    let (mut values, mut i) = ([0; 16], 0);
+    let mut values = [0; 16];
+    let mut i = 0;
     while i < 8 {
         (values[i], values[i + 8]) = (levels[i] / divisor, -levels[i] / divisor);
         i += 1;
@@ -112,7 +114,8 @@ impl Decoder for Iq1S {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, half) = (block.simd, block.item(34, 16, group));
+        let simd = block.simd;
+        let half = block.item(34, 16, group);
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.125, half >> 12 & simd.word(7)));
         each_run!(run => {
             let point = simd.gather(&IQ1_POINTS, joined(simd, block.word(2 + 4 * group), run, half >> (3 * run)));
@@ -132,7 +135,8 @@ impl Decoder for Iq1M {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, high) = (block.simd, block.item(32, 16, group));
+        let simd = block.simd;
+        let high = block.item(32, 16, group);
         let mut out = Group::scaled(simd, block.f16(54));
         for half in 0..2 {
             let steps =
@@ -156,7 +160,8 @@ impl Decoder for Iq2Xxs {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, at) = (block.simd, 2 + 8 * group);
+        let simd = block.simd;
+        let at = 2 + 8 * group;
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.125, block.item(at + 4, 4, 7)));
         let signs = even_signs(simd, block.word(at + 4));
         each_run!(run => {
@@ -176,8 +181,11 @@ impl Decoder for Iq2Xs {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, low, word) = (block.simd, block.word(2 + 8 * group), block.word(6 + 8 * group));
-        let (mut out, signs) = (nibble_factors(block, 66, group), even_signs(simd, word));
+        let simd = block.simd;
+        let low = block.word(2 + 8 * group);
+        let word = block.word(6 + 8 * group);
+        let mut out = nibble_factors(block, 66, group);
+        let signs = even_signs(simd, word);
         each_run!(run => {
             let point = simd.gather(&IQ2_XS_POINTS, joined(simd, low, run, word >> (28 + run)));
             out.set_run(simd, run, point, signs << (3 - run), IQ2_CODES);
@@ -196,7 +204,9 @@ impl Decoder for Iq2S {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, low, high) = (block.simd, block.word(2 + 4 * group), block.item(66, 8, group));
+        let simd = block.simd;
+        let low = block.word(2 + 4 * group);
+        let high = block.item(66, 8, group);
         let mut out = nibble_factors(block, 74, group);
         each_run!(run => {
             let point = simd.gather(&IQ2_S_POINTS, joined(simd, low, run, high >> (2 * run)));
@@ -215,14 +225,16 @@ impl Decoder for Iq3Xxs {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, word) = (block.simd, 66 + 4 * group);
+        let simd = block.simd;
+        let word = 66 + 4 * group;
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.5, block.item(word, 4, 7)));
         let signs = even_signs(simd, block.word(word));
         each_run!(run => {
-            let (at, byte) = (2 + 8 * group + run / 2 * 4, run % 2 * 2);
-            let points = block.entry(&IQ3_XXS_POINTS, at, byte) | block.entry(&IQ3_XXS_POINTS, at, byte + 1) << 4;
-            out.set_run(simd, run, points, signs << (3 - run), IQ3_XXS_CODES);
-        });
+        let at = 2 + 8 * group + run / 2 * 4;
+        let byte = run % 2 * 2;
+                    let points = block.entry(&IQ3_XXS_POINTS, at, byte) | block.entry(&IQ3_XXS_POINTS, at, byte + 1) << 4;
+                    out.set_run(simd, run, points, signs << (3 - run), IQ3_XXS_CODES);
+                });
         out
     }
 }
@@ -236,16 +248,18 @@ impl Decoder for Iq3S {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, high) = (block.simd, block.item(66, 8, group));
+        let simd = block.simd;
+        let high = block.item(66, 8, group);
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 1.0, block.item(106, 4, group)));
         each_run!(run => {
-            let (low, mut points) = (block.word(2 + 8 * group + run / 2 * 4), simd.word(0));
-            for half in 0..2 {
-                let u = 2 * run + half;
-                points = points | simd.gather(&IQ3_S_POINTS, joined(simd, low, u % 4, high >> u)) << (4 * half);
-            }
-            out.set_run(simd, run, points, block.word(74 + 4 * group) << (3 - run), IQ3_S_CODES);
-        });
+        let low = block.word(2 + 8 * group + run / 2 * 4);
+        let mut points = simd.word(0);
+                    for half in 0..2 {
+                        let u = 2 * run + half;
+                        points = points | simd.gather(&IQ3_S_POINTS, joined(simd, low, u % 4, high >> u)) << (4 * half);
+                    }
+                    out.set_run(simd, run, points, block.word(74 + 4 * group) << (3 - run), IQ3_S_CODES);
+                });
         out
     }
 }

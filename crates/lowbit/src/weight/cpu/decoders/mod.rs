@@ -32,7 +32,7 @@ impl<S: Simd> Group<S> {
     }
 }
 
-/// A block format, as the products see it.
+/// A block format, as the matmuls see it.
 pub(crate) trait Decoder {
     /// Bytes in one row's block.
     const BYTES: usize;
@@ -51,7 +51,8 @@ pub(crate) trait Decoder {
 
 /// The codes of signed values.
 const fn biased(values: [i8; 16], zero: i32) -> [u8; 16] {
-    let (mut codes, mut i) = ([0; 16], 0);
+    let mut codes = [0; 16];
+    let mut i = 0;
     while i < 16 {
         codes[i] = (values[i] as i32 + zero) as u8;
         i += 1;

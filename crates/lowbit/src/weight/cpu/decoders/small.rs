@@ -42,7 +42,8 @@ impl<const BITS: u32> Decoder for ZeroPoint<BITS> {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, scale) = (block.simd, block.f16(0));
+        let simd = block.simd;
+        let scale = block.f16(0);
         let mut out = Group::scaled(simd, scale);
         out.offsets = [scale * simd.convert(block.byte(2)) * simd.float(-1.0); 2];
         for w in 0..8 {
@@ -120,7 +121,8 @@ impl Decoder for Tq1_0 {
     /// bytes go apart, with room for their products.
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, even) = (block.simd, block.simd.word(0x00FF_00FF));
+        let simd = block.simd;
+        let even = block.simd.word(0x00FF_00FF);
         let mut out = Group::scaled(simd, block.f16(52));
         for w in 0..8 {
             let (at, digit) = match group {
@@ -172,7 +174,8 @@ impl Decoder for Mxfp4 {
     /// The factor is 2^(byte − 128). For the two lowest bytes it is subnormal, and only there is the second form larger.
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, _: usize) -> Group<S> {
-        let (simd, byte) = (block.simd, block.byte(0));
+        let simd = block.simd;
+        let byte = block.byte(0);
         let factor = simd.max((byte + simd.word(u32::MAX)) << 23, (byte + simd.word(1)) << 21);
         Group { codes: looked_up::<S, 16>(block, 1, E2M1_CODES), ..Group::scaled(simd, simd.as_floats(factor)) }
     }
@@ -188,7 +191,8 @@ impl Decoder for Nvfp4 {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
-        let (simd, factors) = (block.simd, bytemuck::cast_ref::<_, [u32; 256]>(&NVFP4_FACTORS));
+        let simd = block.simd;
+        let factors = bytemuck::cast_ref::<_, [u32; 256]>(&NVFP4_FACTORS);
         let mut out = Group::scaled(simd, simd.float(0.0));
         for half in 0..2 {
             out.factors[half] = simd.as_floats(simd.gather(factors, block.word(0) >> (16 * group + 8 * half)));

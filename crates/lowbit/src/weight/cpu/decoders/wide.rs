@@ -7,7 +7,7 @@ use crate::Format;
 use crate::cpu::simd::Simd;
 use crate::weight::cpu::{MAX_BLOCK, PANEL};
 
-/// What any block format can be widened to on its way to a product: 32 signed bytes, two factors and two offsets.
+/// What any block format can be widened to on its way to a matmul: 32 signed bytes, two factors and two offsets.
 pub(crate) struct Wide;
 
 impl Wide {
@@ -18,16 +18,20 @@ impl Wide {
     #[inline(always)]
     pub fn widen<'a>(format: Format, panel: &[u8], start: usize, len: usize, room: &'a mut [u8]) -> &'a [u8] {
         let bytes = |values: usize| values / format.block_len() * format.block_bytes();
-        let (from, per_group) = (bytes(start)..bytes(start + len), GROUP / format.group_len());
-        let (mut codes, mut scales) = ([0; MAX_BLOCK], [Scale::default(); MAX_BLOCK / 16]);
-        let (codes, scales) = (&mut codes[..len], &mut scales[..len / format.group_len()]);
+        let from = bytes(start)..bytes(start + len);
+        let per_group = GROUP / format.group_len();
+        let mut codes = [0; MAX_BLOCK];
+        let mut scales = [Scale::default(); MAX_BLOCK / 16];
+        let codes = &mut codes[..len];
+        let scales = &mut scales[..len / format.group_len()];
         let blocks: &mut [[[[u8; 4]; PANEL]; Self::BYTES / 4]] =
             bytemuck::cast_slice_mut(&mut room[..len / GROUP * PANEL * Self::BYTES]);
         for (row, stored) in (0..PANEL).zip(panel.chunks(panel.len() / PANEL)) {
             format.unpack(&stored[from.clone()], codes, scales).expect("the lengths are whole blocks");
             let groups = codes.as_chunks::<GROUP>().0.iter().zip(scales.chunks(per_group));
             for (block, (codes, scales)) in blocks.iter_mut().zip(groups) {
-                let (first, last) = (scales[0], scales[per_group - 1]);
+                let first = scales[0];
+                let last = scales[per_group - 1];
                 let scales = [first.factor, last.factor, -first.offset, -last.offset].map(f32::to_le_bytes);
                 let codes: [[u8; 4]; 8] = bytemuck::cast(*codes);
                 (0..8).for_each(|w| block[w][row] = codes[w]);

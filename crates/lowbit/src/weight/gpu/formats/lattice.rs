@@ -64,7 +64,8 @@ impl Rule {
     /// The signs of these columns of each run, counted from the one that `first` finds. A nibble holds one column's
     /// signs in four spans, so a shift and a mask line a run's signs up with its codebook entry.
     fn signs(self, columns: &[usize], first: impl Fn(usize, usize) -> Bits) -> Self {
-        let (first, count) = (&first, columns.len());
+        let first = &first;
+        let count = columns.len();
         self.own(|quarter| {
             let sign = move |at: usize| first(at / (4 * count) * 4 + at % 4, quarter).start + columns[at / 4 % count];
             (0..8 * count).map(move |at| bits(0, sign(at), 1))

@@ -253,8 +253,8 @@ impl Call {
         let (inputs, tensor) = (call.inputs(trial, lens, |_| ())?, Tensor::from_slice(stream, lens, [lens.len()])?);
         let (op, (want, want_sums)) = (call.op(&inputs), call.reference(&inputs.values, lens));
         let (shape, (dtype, placement)) = (call.shapes()[0], call.operands[3]);
-        let (mut out, mut sums) =
-            (trial.output(dtype, &shape, placement)?, trial.output(DType::F32, &shape[..3], placement)?);
+        let mut out = trial.output(dtype, &shape, placement)?;
+        let mut sums = trial.output(DType::F32, &shape[..3], placement)?;
         let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
         op.key_len(&tensor).run_with_log_sum_exp(stream, q, k, v, (out.view_mut(), sums.view_mut()))?;
         let (got, sums) = (trial.read(&out)?, trial.read(&sums)?);

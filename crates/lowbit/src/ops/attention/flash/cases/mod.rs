@@ -83,7 +83,7 @@ fn threads(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// Every kernel, on shapes that fill a real card.
+/// Every kernel, on shapes that fill a real GPU.
 fn large(trial: &mut Trial, dtype: DType) -> Result<()> {
     let sizes: &[_] = if *trial.stream.device() == Device::cpu() { &[128] } else { &[64, 128, 256] };
     for &d in sizes {
@@ -217,8 +217,8 @@ fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
             let (call, len) = (Call::new(dtype, [2, 2], [queries, 300], d), 300);
             let line = if operand == 0 { 3 } else { len - queries + 3 };
             let inputs = call.inputs(trial, &[len as u32], |values| values[operand][line * d + 9] = bad)?;
-            let (got, want) =
-                (call.run(trial, call.op(&inputs), &inputs)?, call.reference(&inputs.values, &[len as u32]).0);
+            let got = call.run(trial, call.op(&inputs), &inputs)?;
+            let want = call.reference(&inputs.values, &[len as u32]).0;
             let spoiled = if operand == 0 { 3..4 } else { 3..queries };
             trial.confined(&got, &want, d, |row| spoiled.contains(&row), call.bound());
         }
@@ -298,8 +298,8 @@ fn many_sequences(trial: &mut Trial) -> Result<()> {
 fn long_context(trial: &mut Trial) -> Result<()> {
     let (stream, len) = (trial.stream, 131_072);
     let call = Call::new(DType::Bf16, [4, 1], [len, len], 64);
-    let (inputs, mut out) =
-        (call.inputs(trial, &[len as u32], |_| ())?, Tensor::zeros(stream, DType::Bf16, call.shapes()[0])?);
+    let inputs = call.inputs(trial, &[len as u32], |_| ())?;
+    let mut out = Tensor::zeros(stream, DType::Bf16, call.shapes()[0])?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let outcome = call.op(&inputs).run(stream, q, k, v, &mut out);
     let Queue::Gpu(queue) = &stream.queue else { unreachable!("the case needs a GPU") };

@@ -97,7 +97,7 @@ fn together(trial: &mut Trial, call: Call) -> Result<()> {
     call.check(trial, &[500, 0, 41, 140]).map(drop)
 }
 
-/// So many heads that Hopper's kernel writes the results itself. In the last calls a block has several jobs, and some
+/// So many heads that `FlashWgmma` writes the results itself. In the last calls a block has several work tiles, and some
 /// of those have no keys.
 fn unsplit(trial: &mut Trial) -> Result<()> {
     let call = Call::new(DType::Bf16, [136, 68], [37, 320], 72);
@@ -116,8 +116,8 @@ fn anything(trial: &mut Trial) -> Result<()> {
     let (dtype, kv_heads, queries) = (random.pick(&DType::FLOATS), 1 + random.size(3), random.size(200));
     let heads = [kv_heads * (1 + random.size(7)), kv_heads];
     let (d, capacity) = (random.pick(&[64, 128, 128, 0]), random.size(400_000 / heads[0] / queries.max(10)));
-    let (d, capacity) =
-        (if d == 0 { 8 * (1 + random.below(32)) } else { d }, (queries + capacity).next_multiple_of(16));
+    let d = if d == 0 { 8 * (1 + random.below(32)) } else { d };
+    let capacity = (queries + capacity).next_multiple_of(16);
     let call = Call {
         causal: random.below(3) > 0,
         window: (random.below(4) == 0).then(|| random.size(capacity)),

@@ -1,4 +1,4 @@
-//! One row's products with a block of keys or values. Lanes are channels.
+//! One row's dot products with a block of keys or values. Lanes are channels.
 
 use std::ops::Range;
 
@@ -32,12 +32,13 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// The query's product with each of `keys`. `scores` has room for their number rounded up to eight. The same lines
+    /// The query's dot product with each of `keys`. `scores` has room for their number rounded up to eight. The same lines
     /// of `next` are asked for on the way.
     #[inline(always)]
     pub fn score<S: Simd>(self, simd: S, query: &[f32], keys: Range<usize>, scores: &mut [f32], next: Option<Self>) {
         for (start, scores) in keys.clone().step_by(8).zip(scores.as_chunks_mut::<8>().0) {
-            let (mut lines, mut sums) = ([query; 8], [simd.float(0.0); 8]);
+            let mut lines = [query; 8];
+            let mut sums = [simd.float(0.0); 8];
             for (i, line) in lines.iter_mut().enumerate() {
                 *line = self.line((start + i).min(keys.end - 1), 0..query.len());
                 if let Some(next) = next {
@@ -78,7 +79,8 @@ impl<'a> Block<'a> {
         sums: &mut [f32],
         next: Option<Self>,
     ) -> usize {
-        let (mut partial, len) = ([simd.float(0.0); N], N * S::LANES);
+        let mut partial = [simd.float(0.0); N];
+        let len = N * S::LANES;
         for (key, &weight) in (first..).zip(weights) {
             if let Some(next) = next {
                 next.prefetch(simd, key, at..at + len);

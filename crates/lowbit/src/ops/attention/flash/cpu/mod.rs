@@ -68,7 +68,8 @@ pub(super) fn run(cpu: &Cpu, problem: &Problem, Outputs { mut out, mut log_sum_e
     let shared = &Shared { q, k, v, out: RowsMut::new(&mut out), log_sum_exp: log_sum_exp.as_mut().map(RowsMut::new) };
 
     // Rows are numbered through each head of each sequence, with room for the longest. Those of a step are all alike.
-    let (isa, each) = (cpu.isa, problem.queries * problem.group);
+    let isa = cpu.isa;
+    let each = problem.queries * problem.group;
     let all = 0..problem.batch * problem.kv_heads * each;
     let wanted = cpu.threads() * if problem.batch * problem.queries == 1 { 1 } else { 16 };
     let tasks = if overlap { 1 } else { wanted.min(work / LEAST_WORK).max(1).min(all.len()) };
@@ -79,7 +80,8 @@ pub(super) fn run(cpu: &Cpu, problem: &Problem, Outputs { mut out, mut log_sum_e
             let Ok(sequence) = Sequence::new(problem, head / problem.kv_heads) else { continue };
             let end = sequence.rows().min(own.end - head * each);
             for first in (own.start.saturating_sub(head * each)..end).step_by(TILE_ROWS) {
-                let (kv_head, rows) = (head % problem.kv_heads, first..end.min(first + TILE_ROWS));
+                let kv_head = head % problem.kv_heads;
+                let rows = first..end.min(first + TILE_ROWS);
                 with_simd!(isa, simd => Tile { shared, sequence, kv_head, rows }.attend(simd, room));
             }
         }
@@ -93,8 +95,11 @@ impl Tile<'_> {
 
     #[inline(always)]
     fn attend<S: Simd>(&self, simd: S, room: &mut [f32]) {
-        let (Shared { q, k, v, .. }, count, d) = (self.shared, self.rows.len(), self.sequence.problem.d);
-        let (width, block_keys) = (d.next_multiple_of(S::LANES), if d <= 64 { MOST_KEYS } else { MOST_KEYS / 2 });
+        let Shared { q, k, v, .. } = self.shared;
+        let count = self.rows.len();
+        let d = self.sequence.problem.d;
+        let width = d.next_multiple_of(S::LANES);
+        let block_keys = if d <= 64 { MOST_KEYS } else { MOST_KEYS / 2 };
         let (rows, room) = room.split_at_mut(2 * count * width);
         let (widened, weights) = room.split_at_mut(block_keys * width);
         let weights = weights.as_chunks_mut::<{ MOST_KEYS + 8 }>().0;
@@ -104,7 +109,8 @@ impl Tile<'_> {
             q.load(self.index(row, 0), &mut query[..d]);
         }
         let own: ArrayVec<_, TILE_ROWS> = self.rows.clone().map(|row| self.sequence.keys(&(row..row + 1))).collect();
-        let (mut softmaxes, mut shrinks) = ([Softmax { peak: f32::MIN, total: 0.0 }; TILE_ROWS], [1.0; TILE_ROWS]);
+        let mut softmaxes = [Softmax { peak: f32::MIN, total: 0.0 }; TILE_ROWS];
+        let mut shrinks = [1.0; TILE_ROWS];
 
         let all = self.sequence.keys(&self.rows);
         for start in (all.start / block_keys * block_keys..all.end).step_by(block_keys) {
@@ -157,7 +163,7 @@ impl Tile<'_> {
         Block { values: room, stride: width, first: keys.start }
     }
 
-    /// Applies the scale, the soft cap and the mask to a row's products with `keys`, and hides the rest of `scores`.
+    /// Applies the scale, the soft cap and the mask to a row's dot products with `keys`, and hides the rest of `scores`.
     #[inline(always)]
     fn adjust(&self, row: usize, keys: Range<usize>, scores: &mut [f32]) {
         let Problem { scale, cap, mask, .. } = self.sequence.problem;
@@ -172,7 +178,8 @@ impl Tile<'_> {
             }
         }
         let Some(mask) = mask else { return };
-        let (entries, is_boolean) = (&mut [0.0; MOST_KEYS][..keys.len()], mask.dtype() == DType::U8);
+        let entries = &mut [0.0; MOST_KEYS][..keys.len()];
+        let is_boolean = mask.dtype() == DType::U8;
         load(mask, &self.index(row, keys.start), entries);
         for (score, &mut entry) in scores.iter_mut().zip(entries) {
             *score = match is_boolean {
@@ -186,7 +193,8 @@ impl Tile<'_> {
 
     #[inline(always)]
     fn finish(&self, row: usize, mut softmax: Softmax, sums: &mut [f32]) {
-        let (at, mut shrink) = (self.index(row, 0), 1.0);
+        let at = self.index(row, 0);
+        let mut shrink = 1.0;
         if let Some(sinks) = &self.sequence.problem.sinks {
             let mut sink = [0.0];
             load(sinks, &[at[1]], &mut sink);

@@ -1,6 +1,6 @@
 //! A pass takes a head's tokens in order, adding keys to its state, answering queries from it, or both.
 //!
-//! With too few heads to fill the chip, the tokens are cut into segments. One pass sums each segment alone, `Scan`
+//! With too few heads to fill the GPU, the tokens are cut into segments. One pass sums each segment alone, `Scan`
 //! turns those sums into the states that the segments start from, and a second pass answers the queries.
 
 use lowbit_gpu::{Kernel, Out, Stream, Template, kernel_args};
@@ -53,8 +53,11 @@ fn choose(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Result<Kernel> 
 }
 
 pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
-    let (kernel, Problem { q, k, v, state, out, causal }) = (choose(stream, &problem)?, problem);
-    let ([batch, heads, queries, d], keys, e) = (std::array::from_fn(|dim| q.shape()[dim]), k.shape()[2], v.shape()[3]);
+    let kernel = choose(stream, &problem)?;
+    let Problem { q, k, v, state, out, causal } = problem;
+    let [batch, heads, queries, d] = std::array::from_fn(|dim| q.shape()[dim]);
+    let keys = k.shape()[2];
+    let e = v.shape()[3];
     let most = (stream.gpu().sm_count() as usize / (batch * heads)).max(1);
     let segment_len = |len: usize| len.div_ceil(most).next_multiple_of(GRAIN).max(GRAIN);
     let input = |view, used: bool| Strided::optional(stream, used.then_some(view));

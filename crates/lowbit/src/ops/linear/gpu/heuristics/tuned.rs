@@ -37,7 +37,8 @@ impl TunedTilings {
 
     /// Names all that the candidates and their times depend on.
     pub fn case(gpu: &Gpu, format: Format, operand: Operand, [m, n, k]: [usize; 3]) -> String {
-        let (gpu, operand) = (Tunings::gpu_key(gpu), Param::from(operand));
+        let gpu = Tunings::gpu_key(gpu);
+        let operand = Param::from(operand);
         format!("{gpu}: {format} {operand} {}x{n}x{k}", Self::tokens(m)).to_lowercase()
     }
 

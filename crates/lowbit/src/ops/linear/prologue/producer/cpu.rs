@@ -8,10 +8,16 @@ use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, sum_row};
 use crate::cpu::simd::with_simd;
 
 pub(super) fn run(cpu: &Cpu, Production { producer, out }: &mut Production) -> Result<()> {
-    let (addend, &mut Producer { kind, x, z, ref mut sum, norm, .. }) = (producer.addend(), producer);
-    let (isa, [m, k], epsilon) = (cpu.isa, [x.shape()[0], x.shape()[1]], norm.0.epsilon);
-    let (x, z, weight) = (Rows::new(x), z.map(Rows::new), norm.0.weight.map(Rows::new));
-    let (sum, out) = (sum.as_mut().map(RowsMut::new), RowsMut::new(out));
+    let addend = producer.addend();
+    let &mut Producer { kind, x, z, ref mut sum, norm, .. } = producer;
+    let isa = cpu.isa;
+    let [m, k] = [x.shape()[0], x.shape()[1]];
+    let epsilon = norm.0.epsilon;
+    let x = Rows::new(x);
+    let z = z.map(Rows::new);
+    let weight = norm.0.weight.map(Rows::new);
+    let sum = sum.as_mut().map(RowsMut::new);
+    let out = RowsMut::new(out);
     cpu.run_ranges(m, LEAST_VALUES / k, 3 * k, |tokens, room| {
         let (row, room) = room.split_at_mut(k);
         let (other, weights) = room.split_at_mut(k);

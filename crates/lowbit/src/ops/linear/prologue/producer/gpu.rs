@@ -1,4 +1,4 @@
-//! On a GPU a producer is a source of the kernel that stages activations. produce.cuh is its side.
+//! On a GPU a producer is a source of the prologue's kernel. produce.cuh is its side.
 
 use lowbit_gpu::{Param, Stream, kernel_args};
 

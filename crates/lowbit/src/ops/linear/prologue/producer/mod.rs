@@ -1,4 +1,4 @@
-//! The steps that make a product's input, which can share a launch with its rotation and rounding.
+//! The steps that make a matmul's input, which can share a launch with its rotation and rounding.
 
 mod cpu;
 pub(super) mod gpu;
@@ -13,7 +13,7 @@ use crate::{Link, Result, RmsNorm, Stream, View, ViewMut};
 
 const OP: &str = "producer";
 
-/// A norm or a gate whose result is the input of a product.
+/// A norm or a gate whose result is the input of a matmul.
 ///
 /// [`run`](Self::run) computes it alone. [`Linear::run_after`](crate::Linear::run_after) also multiplies the result,
 /// and on a GPU computes it in the launch that rotates or rounds it. Both give the same bits.
@@ -26,8 +26,8 @@ const OP: &str = "producer";
 /// # let stream = Device::cpu().stream()?;
 /// # let down = Weight::quantize(&stream, &[0.5; 3 * 128], [3, 128], Format::Int4)?;
 /// # let [gate, up, mut hidden, mut y] = [128, 128, 128, 3].map(|n| Tensor::zeros(&stream, DType::Bf16, [2, n]).unwrap());
-/// let product = Linear::new(&down).activations(Activations::Fp8);
-/// product.run_after(&stream, Producer::silu_mul(&gate, &up), &mut hidden, &mut y)?;
+/// let matmul = Linear::new(&down).activations(Activations::Fp8);
+/// matmul.run_after(&stream, Producer::silu_mul(&gate, &up), &mut hidden, &mut y)?;
 /// # Ok::<(), lowbit::Error>(())
 /// ```
 #[derive(Debug)]
@@ -116,7 +116,9 @@ impl<'a> Producer<'a> {
             Kind::SigmoidGate | Kind::GatedHeadNorm => ["x", "gate", "", "the result"],
         };
         crate::ops::require_alike(OP, stream, names, &[Some(x), z, sum.as_ref().map(ViewMut::view), Some(out.view())])?;
-        let (x, z, sum) = (x.rows(OP)?, z.map(|z| z.rows(OP)).transpose()?, sum.map(|sum| sum.rows(OP)).transpose()?);
+        let x = x.rows(OP)?;
+        let z = z.map(|z| z.rows(OP)).transpose()?;
+        let sum = sum.map(|sum| sum.rows(OP)).transpose()?;
         let (m, k) = (x.shape()[0], x.shape()[1]);
         require!(m.max(k) <= MAX_EXTENT, Shape, OP, "there are {m} rows of {k}; a side may be {MAX_EXTENT}");
         let normed = if kind == Kind::GatedHeadNorm { GROUP } else { k };

@@ -124,8 +124,8 @@ fn selects(trial: &mut Trial) -> Result<()> {
 fn bias(trial: &mut Trial) -> Result<()> {
     for (shape, dim, relu) in [(&[5, 9][..], 1, false), (&[2, 3, 4, 5], 1, true), (&[2, 9, 8, 8], 1, true)] {
         trial.context(format!("dimension {dim} of {shape:?}"));
-        let (mut x, mut out) =
-            (trial.noise(DType::F16, shape, Lie::Plain, 1.0)?, trial.blank(DType::F16, shape, Lie::Plain)?);
+        let mut x = trial.noise(DType::F16, shape, Lie::Plain, 1.0)?;
+        let mut out = trial.blank(DType::F16, shape, Lie::Plain)?;
         let values = trial.noise(DType::F32, &shape[dim..=dim], Lie::Scattered, 1.0)?;
         let (op, least) = if relu { (Bias::new(dim).relu(), 0.0) } else { (Bias::new(dim), f64::MIN) };
         let want = Vec::from_iter(indices(shape).map(|index| (x.at(&index) + values.at(&index[..=dim])).max(least)));
@@ -144,8 +144,8 @@ fn long(trial: &mut Trial) -> Result<()> {
         [(&shape[..], Lie::Padded), (&[203], Lie::Plain), (&[70, 1], Lie::Plain), (&shape, Lie::Scattered)]
     {
         for out_lie in [Lie::Padded, Lie::Scattered] {
-            let (a, b) =
-                (trial.noise(DType::Bf16, &shape, Lie::Padded, 1.0)?, trial.noise(DType::Bf16, own, lie, 1.0)?);
+            let a = trial.noise(DType::Bf16, &shape, Lie::Padded, 1.0)?;
+            let b = trial.noise(DType::Bf16, own, lie, 1.0)?;
             let out = trial.blank(DType::Bf16, &shape, out_lie)?;
             check(trial, function, reference, [&a, &b], out)?;
         }

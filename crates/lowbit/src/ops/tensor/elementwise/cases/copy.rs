@@ -102,8 +102,8 @@ fn concats(trial: &mut Trial) -> Result<()> {
         let mut part =
             |dtype, len| trial.noise(dtype, &[0, 1, 2].map(|d| if d == dim { len } else { 5 }), Lie::Scattered, 9.0);
         let parts = [part(DType::F32, 2)?, part(DType::F32, 0)?, part(DType::I16, 3)?];
-        let (views, mut out) =
-            (parts.each_ref().map(|part| part.view()), trial.blank(DType::F32, &shape, Lie::Scattered)?);
+        let views = parts.each_ref().map(|part| part.view());
+        let mut out = trial.blank(DType::F32, &shape, Lie::Scattered)?;
         trial.refused(concat(stream, &views[..2], dim, out.view_mut()), "the parts add up to 2");
         trial.refused(concat(stream, &views, (dim + 1) % 3, out.view_mut()), "a part is");
         trial.refused(concat(stream, &views, 3, out.view_mut()), "no dimension 3");
