@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(Kernel::THREADS, min_blocks<Kernel>()) LOWBIT_
 
 __attribute__((device, used)) Shape lowbit_shape{};
 
-// A compute unit spreads its waves over four execution units.
+// A CU spreads its waves over four execution units.
 constexpr int WAVES_PER_EU = max(1, ceil_div(min_blocks<Kernel>() * Kernel::THREADS / WAVE, 4));
 
 __attribute__((global, amdgpu_flat_work_group_size(Kernel::THREADS, Kernel::THREADS),

@@ -13,8 +13,8 @@ DEV int lane_index() { return thread_index() % WAVE; }
 DEV void sync_block() { ptx::bar_sync(); }
 DEV void sync_wave() { ptx::bar_warp_sync(); }
 
-// Lets the stream's next kernel begin. Until that has awaited this one, it may read only constants, and what this one
-// had awaited before the call.
+// Programmatic dependent launch (PDL). The first lets the stream's next kernel begin. Until that has awaited this one,
+// it may read only constants, and what this one had awaited before the call.
 DEV void start_next_kernel() { ptx::griddepcontrol_launch_dependents(); }
 DEV void await_previous_kernel() { ptx::griddepcontrol_wait(); }
 
@@ -28,7 +28,7 @@ DEV u32 uniform(u32 value) { return shuffle_word(value, 0); }
 template <class T>
 DEV void settle(T&) {}
 // Has the compiler move no instruction across this point. For RDNA it would otherwise interleave the integer products
-// of several groups of tokens, and spill their sums.
+// of several groups of tokens, and spill their accumulators.
 DEV void keep_order() {}
 // Has the compiler keep an integer in a register. NVIDIA's would otherwise compute it again in each turn of a loop.
 template <class T>

@@ -219,7 +219,7 @@ impl Gpu {
     /// Describes a matrix for TMA copies, on a device that has [`Arch::tma`].
     pub fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
         spec.check()?;
-        let map = self.arch().tma.then(|| self.device.backend.tensor_map(spec)).flatten();
+        let map = if self.arch().tma { self.device.backend.tensor_map(spec) } else { None };
         map.unwrap_or_else(|| Err(Error::Unsupported { device: self.to_string(), what: "tensor maps".into() }))
     }
 }

@@ -15,7 +15,7 @@ use crate::{Buffer, Error, Event, Gpu, In, Kernel, KernelArgs, Out, Result, Scra
 /// Whether a kernel may start while the one before it is still running.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Overlap {
-    /// It may, where the device can: it runs as far as its `await_previous_kernel`.
+    /// It may, where the device has PDL: it runs as far as its `await_previous_kernel`.
     #[default]
     Yes,
     /// It starts after all earlier work has ended.
@@ -205,7 +205,11 @@ impl Stream {
 
     /// Like [`synchronize`](Self::synchronize), for the work that happens to have ended. It does not wait.
     pub fn poll(&self) -> Result<()> {
-        let code = self.replayed.borrow().iter().fold(self.fault_word.take(), |code, word| code.or(word.take()));
+        // Every word is cleared, and the first fault is the one that is returned.
+        let mut code = self.fault_word.take();
+        for word in self.replayed.borrow().iter() {
+            code = code.or(word.take());
+        }
         code.map_or(Ok(()), |code| Err(Error::Fault(code)))
     }
 

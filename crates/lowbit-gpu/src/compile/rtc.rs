@@ -59,7 +59,9 @@ impl<P: Copy + Default> Rtc<P> {
 unsafe fn fetch<P: Copy>(program: P, (get_size, get_bytes): Getters<P>) -> Option<Vec<u8>> {
     let mut size = 0;
     // SAFETY: the caller's promise.
-    (unsafe { get_size(program, &mut size) } == SUCCESS && size > 0).then_some(())?;
+    if unsafe { get_size(program, &mut size) } != SUCCESS || size == 0 {
+        return None;
+    }
     let mut bytes = vec![0u8; size];
     // SAFETY: there is room for the whole output.
     (unsafe { get_bytes(program, bytes.as_mut_ptr().cast()) } == SUCCESS).then_some(bytes)

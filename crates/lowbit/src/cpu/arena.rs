@@ -48,7 +48,8 @@ impl Arena {
             Some(_) => (map(MAPPING)?, 0),
             None => (map(FIRST_MAPPING.max(len))?, 0),
         };
-        (self.open, self.used) = (Arc::downgrade(&mapping), (start + len).next_multiple_of(CACHE_LINE));
+        self.open = Arc::downgrade(&mapping);
+        self.used = (start + len).next_multiple_of(CACHE_LINE);
         Ok(Plot { mapping, range: start..start + len })
     }
 }

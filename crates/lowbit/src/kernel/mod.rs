@@ -9,6 +9,9 @@ pub(crate) mod tunings;
 
 use lowbit_gpu::{ArgsDecl, Source, Template};
 
+/// The most that a thread of any GPU moves in one access.
+pub(crate) const VECTOR_BYTES: usize = 16;
+
 /// Every .cu and .cuh file of the crate, named by its path from `src`. build.rs finds them.
 static DEVICE_FILES: &[Source] = include!(concat!(env!("OUT_DIR"), "/device_files.rs"));
 

@@ -2,6 +2,7 @@
 
 use lowbit_gpu::{In, Out, Param, Stream, kernel_args};
 
+use super::VECTOR_BYTES;
 use crate::{DType, View, ViewMut};
 
 /// The values that a thread moves at once.
@@ -55,8 +56,9 @@ impl Strided {
         for (dim, &stride) in leading.iter().enumerate().filter(|&(dim, _)| view.shape()[dim] > 1) {
             strides[dim] = (stride * view.dtype().size()) as u64;
         }
-        let starts = strides.iter().fold(data.address(), |bits, stride| bits | stride);
-        let element = view.dtype().code();
-        Self { data, strides, step: step as u64, element, aligned: (step == 1 && starts.is_multiple_of(16)).into() }
+        let starts_aligned =
+            [data.address()].iter().chain(&strides).all(|bytes| bytes.is_multiple_of(VECTOR_BYTES as u64));
+        let aligned = step == 1 && starts_aligned;
+        Self { data, strides, step: step as u64, element: view.dtype().code(), aligned: aligned.into() }
     }
 }

@@ -7,6 +7,9 @@ use crate::Result;
 
 /// The small team holds a row of this length in its registers.
 const SHORT: u32 = 256;
+/// The threads of a team: a whole block for a long row, and part of a wave for a short one.
+const LARGE_TEAM: u32 = 256;
+const SMALL_TEAM: u32 = 16;
 
 kernel_args! {
     pub(crate) struct TeamRows { count: u64, inner: u64, len: u32 }
@@ -29,7 +32,7 @@ impl TeamRows {
         more: &[Param],
     ) -> Result<(Kernel, u64)> {
         let long = self.len > SHORT;
-        let size: u32 = if long { 256 } else { 16 };
+        let size = if long { LARGE_TEAM } else { SMALL_TEAM };
         let known = groups.iter().map(|group| Strided::common_type(group)).collect::<Option<Vec<_>>>();
         let known = known.filter(|_| long && self.len.is_multiple_of(CHUNK as u32));
         let types = known.unwrap_or_else(|| vec!["Any".into(); groups.len()]);

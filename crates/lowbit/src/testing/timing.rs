@@ -17,7 +17,10 @@ pub(crate) fn on_all_cores<T: Sync>(
 ) -> Result<()> {
     let device = stream.device();
     stream.synchronize()?;
-    cases.par_iter().filter(|_| device.kind() != DeviceKind::Cpu).try_for_each(|case| {
+    if device.kind() == DeviceKind::Cpu {
+        return Ok(());
+    }
+    cases.par_iter().try_for_each(|case| {
         let stream = device.stream()?;
         call(&stream, case)?;
         stream.synchronize()
@@ -27,26 +30,40 @@ pub(crate) fn on_all_cores<T: Sync>(
 /// The bytes that calls must go round so that no cache holds them.
 pub(crate) const COLD_BYTES: usize = 200 << 20;
 
+/// On the CPU a case runs for about this long, in a number of rounds within these limits.
+const CPU_SECONDS: f64 = 0.2;
+const MIN_CPU_ROUNDS: usize = 3;
+const MAX_CPU_ROUNDS: usize = 1000;
+/// On a GPU a graph runs for about this long, beside which its own launch is nothing, and is replayed so often.
+const GRAPH_SECONDS: f64 = 1.5e-3;
+const GRAPH_ROUNDS: usize = 11;
+/// Before that comes a pause of so many calls' time, so that one case's power draw does not slow the next.
+const PAUSE_CALLS: f64 = 500.0;
+const MAX_PAUSE_SECONDS: f64 = 0.1;
+/// What a call counts as if the clock does not see it.
+const MIN_SECONDS: f64 = 1e-7;
+
 /// The seconds of a call. `call` is given the number of the copy to use, below `copies`.
 pub(crate) fn time(stream: &Stream, copies: usize, mut call: impl FnMut(usize) -> Result<()>) -> Result<f64> {
-    let timed = |work: &mut dyn FnMut() -> Result<()>, rounds: usize| -> Result<f64> {
-        let mut events = Vec::new();
-        for _ in 0..=rounds {
-            work()?;
-            events.push(stream.record()?);
-        }
-        let mut times = events.windows(2).map(|pair| pair[1].elapsed_since(&pair[0])).collect::<Result<Vec<_>>>()?;
-        times.sort();
-        Ok(times[rounds / 2].as_secs_f64())
-    };
-    let once = timed(&mut || call(0), 1)?.max(1e-7);
+    let once = median_seconds(stream, 1, |_| call(0))?.max(MIN_SECONDS);
     if stream.device().kind() == DeviceKind::Cpu {
-        let mut turns = (0..copies).cycle();
-        return timed(&mut || call(turns.next().unwrap_or(0)), ((0.2 / once) as usize).clamp(3, 1000));
+        let rounds = ((CPU_SECONDS / once) as usize).clamp(MIN_CPU_ROUNDS, MAX_CPU_ROUNDS);
+        return median_seconds(stream, rounds, |round| call(round % copies));
     }
-    let calls = ((1.5e-3 / once) as usize).max(1).next_multiple_of(copies);
+    let calls = ((GRAPH_SECONDS / once) as usize).max(1).next_multiple_of(copies);
     let graph = stream.capture(|| (0..calls).try_for_each(|i| call(i % copies)))?;
-    // A pause in proportion to the work, so that one case's power draw does not slow the next.
-    std::thread::sleep(Duration::from_secs_f64((once * 500.0).min(0.1)));
-    Ok(timed(&mut || stream.replay(&graph), 11)? / calls as f64)
+    std::thread::sleep(Duration::from_secs_f64((once * PAUSE_CALLS).min(MAX_PAUSE_SECONDS)));
+    Ok(median_seconds(stream, GRAPH_ROUNDS, |_| stream.replay(&graph))? / calls as f64)
+}
+
+/// Of so many rounds of `work`, after one that warms up.
+fn median_seconds(stream: &Stream, rounds: usize, mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let mut events = Vec::new();
+    for round in 0..=rounds {
+        work(round)?;
+        events.push(stream.record()?);
+    }
+    let mut times = events.windows(2).map(|pair| pair[1].elapsed_since(&pair[0])).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[rounds / 2].as_secs_f64())
 }

@@ -142,7 +142,7 @@ impl Weight {
 
     /// N, the number of outputs.
     pub fn rows(&self) -> usize {
-        self.rows >> u8::from(self.gated)
+        if self.gated { self.rows / 2 } else { self.rows }
     }
 
     /// K, the number of inputs.

@@ -15,7 +15,7 @@ use super::{Backend, Description, Opaque, Queue};
 use crate::compile::{Compiled, Shape, Toolchain};
 use crate::{Arch, Error, Result, Swizzle, TensorMap, TensorMapSpec, WaveOrder};
 
-/// The first driver that can capture a dependent launch in a graph.
+/// The first driver that can capture a PDL launch in a graph.
 const DEPENDENT_LAUNCH_VERSION: i32 = 12_030;
 /// Larger clusters need the kernel's consent.
 const PORTABLE_CLUSTER: u32 = 8;

@@ -3,6 +3,7 @@
 use lowbit_gpu::{In, Param, Stream, kernel_args};
 
 use super::walk::Walk;
+use crate::kernel::VECTOR_BYTES;
 use crate::tensor::MAX_RANK;
 use crate::{DType, View, ViewMut};
 
@@ -44,7 +45,9 @@ impl<const N: usize> Walk<N> {
         for (index, &(size, strides)) in self.dims().iter().enumerate() {
             let unit = if index == 0 { width } else { 1 };
             dims[index].by = Divisor::new(size.div_ceil(unit));
-            (0..N).for_each(|operand| dims[index].strides[operand] = (strides[operand] * unit) as u64);
+            for (scaled, stride) in dims[index].strides.iter_mut().zip(strides) {
+                *scaled = (stride * unit) as u64;
+            }
             count *= size.div_ceil(unit) as u64;
         }
         DeviceWalk { count, row_len: self.row_len() as u64, rank: self.dims().len() as u32, dims }
@@ -73,7 +76,7 @@ impl Operand {
 
     /// For vectors of `width` elements that are `step` apart, and that also move by each of `strides`.
     pub fn in_vectors(self, width: usize, step: usize, mut strides: impl Iterator<Item = usize>) -> Self {
-        let bytes = (width * DType::ALL[self.element as usize].size()).min(16);
+        let bytes = (width * DType::ALL[self.element as usize].size()).min(VECTOR_BYTES);
         let aligned = step == 1 && self.data.address().is_multiple_of(bytes as u64);
         let aligned = aligned && strides.all(|stride| stride.is_multiple_of(width));
         Self { step: step as u64, aligned: aligned.into(), ..self }
@@ -86,10 +89,12 @@ impl Operand {
 
     /// The template argument for its type, if the compiler is to know it.
     pub fn param(&self, known: bool) -> Param {
-        match known {
-            true if self.data == In::NULL => "Absent".into(),
-            true => DType::ALL[self.element as usize].into(),
-            false => "Any".into(),
+        if !known {
+            "Any".into()
+        } else if self.data == In::NULL {
+            "Absent".into()
+        } else {
+            DType::ALL[self.element as usize].into()
         }
     }
 }

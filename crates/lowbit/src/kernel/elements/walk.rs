@@ -91,7 +91,8 @@ impl<const N: usize> Walk<N> {
         let mut room = self.row_len() - range.start % self.row_len().max(1);
         std::iter::from_fn(move || {
             let part = done..range.len().min(done + room);
-            (done, room) = (part.end, self.row_len());
+            done = part.end;
+            room = self.row_len();
             (!part.is_empty()).then(|| (self.locate(range.start + part.start), part))
         })
     }

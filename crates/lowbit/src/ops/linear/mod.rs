@@ -172,9 +172,9 @@ impl<'a> MergedLinear<'a> {
         multiply(stream, &parts, production.out.view().into(), fuses.then_some(&production), y)
     }
 
-    fn checked<'s>(&'s self, stream: &'s Stream, x: &Input, y: &ViewMut) -> Result<ArrayVec<Part<'s>, MAX_PARTS>> {
+    fn checked<'s>(&'s self, stream: &'s Stream, x: &Input, y: &ViewMut) -> Result<Each<Part<'s>>> {
         let count = self.parts.len();
-        let mut parts = ArrayVec::new();
+        let mut parts = Each::new();
         let mut n = 0;
         require!((1..=MAX_PARTS).contains(&count), Argument, OP, "there are {count} parts, not 1 to {MAX_PARTS}");
         if self.gated {
@@ -198,9 +198,11 @@ impl<'a> MergedLinear<'a> {
                     bias.shape()
                 );
             }
-            let prologue = Prologue::new(stream, OP, x, weight.format(), (linear.activations, linear.rotation))?;
+            let prologue = Prologue::new(stream, OP, x, weight.format(), linear.activations, linear.rotation)?;
             let first = if times_gate { 0 } else { n };
-            parts.extend((rows > 0).then_some(Part { linear, placed, prologue, first, times_gate }));
+            if rows > 0 {
+                parts.push(Part { linear, placed, prologue, first, times_gate });
+            }
             n = first + rows;
         }
         y.require_floats(stream, OP, "y")?;

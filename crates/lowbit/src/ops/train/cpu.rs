@@ -33,7 +33,9 @@ pub(super) fn sweep(
         in_pieces(cpu, len, &|at, len| {
             let mut values = [[0.0; PIECE]; 4];
             for (from, values) in [weights, Some(input), first, second].iter().zip(&mut values) {
-                from.inspect(|from| from.read(at, 1, &mut values[..len]));
+                if let Some(from) = from {
+                    from.read(at, 1, &mut values[..len]);
+                }
             }
             with_simd!(isa, _ => apply(rule, &settings, factor, corrections, &mut values, len));
             let [w, _, m, v] = values.each_ref().map(|values| &values[..len]);
@@ -41,8 +43,10 @@ pub(super) fn sweep(
                 overflowed.store(true, Ordering::Relaxed);
             }
             for (to, values) in [(Some(out), w), (first, m), (second, v), (copy, w)] {
-                // SAFETY: they are outputs, and each piece belongs to one task.
-                to.inspect(|to| unsafe { to.write(at, 1, values) });
+                if let Some(to) = to {
+                    // SAFETY: they are outputs, and each piece belongs to one task.
+                    unsafe { to.write(at, 1, values) };
+                }
             }
         });
     }

@@ -2,7 +2,7 @@ use lowbit_gpu::{In, Out, Param, Stream, Template, kernel_args};
 
 use super::{Entry, Rule, Settings, Sweep};
 use crate::kernel::elements::device::Operand;
-use crate::kernel::template;
+use crate::kernel::{VECTOR_BYTES, template};
 use crate::{DType, Result, View};
 
 /// The entries of one launch: a power of two, for which the arguments stay under 4 KiB.
@@ -51,7 +51,8 @@ pub(super) fn sweep(stream: &Stream, sweep: Sweep, mut entries: Vec<Entry>) -> R
 
 fn launch(stream: &Stream, sweep: &Sweep, list: &[Entry]) -> Result<()> {
     let types = types(&list[0]);
-    let width = 16 / types.iter().flatten().fold(1, |largest, dtype| largest.max(dtype.size()));
+    let largest = types.iter().flatten().map(|dtype| dtype.size()).max().unwrap_or(1);
+    let width = VECTOR_BYTES / largest;
     // Enough bytes in flight for each thread.
     let (rule, vectors): (_, usize) = match sweep.rule {
         Rule::Copy => ("Rule::Copy", 4),

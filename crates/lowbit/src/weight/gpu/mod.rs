@@ -19,6 +19,12 @@ use crate::{DType, Format, Result};
 
 /// How much is packed on the host before it is sent on.
 const UPLOAD_BYTES: usize = 16 << 20;
+/// No code of any format is larger.
+const MAX_CODE: f64 = 128.0;
+/// The largest zero point that e4m3 holds exactly with every code of int4 taken off it.
+const MAX_E4M3_ZERO_POINT: f64 = 16.0;
+/// How far a weight's bound may lie above its largest value, before a gain that allows for the bound costs it digits.
+const MAX_BOUND_OVER_PEAK: f64 = 1024.0;
 
 pub(crate) struct Packed {
     pub buffer: Buffer,
@@ -34,9 +40,9 @@ pub(crate) struct Packed {
 struct Range {
     /// The largest value.
     peak: f64,
-    /// Nothing that decoding can meet is larger. It allows for a code of 128 under any scale.
+    /// Nothing that decoding can meet is larger. It allows for `MAX_CODE` under any scale.
     bound: f64,
-    /// Whether some offset is more than 16 times its factor.
+    /// Whether some offset is more than `MAX_E4M3_ZERO_POINT` times its factor.
     has_far_offset: bool,
 }
 
@@ -119,7 +125,7 @@ impl Packed {
     /// Whether one gain can bring the weight into 16 bits. A huge scale over codes of zero would set it too low for
     /// the real values.
     pub fn can_be_rounded(&self) -> bool {
-        self.range.bound <= (1024.0 * self.range.peak).min(2f64.powi(126))
+        self.range.bound <= (MAX_BOUND_OVER_PEAK * self.range.peak).min(2f64.powi(126))
     }
 
     /// Whether it has codes, and e4m3 would hold those of int4 exactly with their zero points taken off.
@@ -162,8 +168,8 @@ impl Range {
             let (least, most) =
                 codes.iter().fold((i8::MAX, i8::MIN), |(least, most), &code| (least.min(code), most.max(code)));
             let [first, last] = [least, most].map(|code| finite(factor * f64::from(code) - offset));
-            let has_far_offset = offset.abs() > 16.0 * factor.abs();
-            Self { peak: first.max(last), bound: 128.0 * finite(factor) + finite(offset), has_far_offset }
+            let has_far_offset = offset.abs() > MAX_E4M3_ZERO_POINT * factor.abs();
+            Self { peak: first.max(last), bound: MAX_CODE * finite(factor) + finite(offset), has_far_offset }
         });
         groups.fold(Self::default(), Self::join)
     }

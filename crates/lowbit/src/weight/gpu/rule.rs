@@ -50,7 +50,9 @@ impl Rule {
     }
 
     pub fn own<I: IntoIterator<Item = Bits>>(mut self, fields: impl Fn(usize) -> I) -> Self {
-        self.own.iter_mut().enumerate().for_each(|(quarter, own)| own.extend(fields(quarter)));
+        for (quarter, own) in self.own.iter_mut().enumerate() {
+            own.extend(fields(quarter));
+        }
         self
     }
 

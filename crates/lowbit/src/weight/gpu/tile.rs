@@ -73,7 +73,9 @@ impl TileLayout {
                         mask: (((1u16 << run) - 1) << (from % 8)) as u8,
                         rotation: (to.wrapping_sub(from) % 8) as u8,
                     });
-                    (from, to, width) = (from + run, to + run, width - run);
+                    from += run;
+                    to += run;
+                    width -= run;
                 }
             }
         }

@@ -40,7 +40,9 @@ pub(super) fn table(data: &RotationData, group: usize) -> Vec<u32> {
         for turn in turns {
             let [i, j] = turn.channels.map(usize::from);
             for (channel, partner, sin) in [(i, j, turn.sin), (j, i, -turn.sin)] {
-                (round.partners[channel], round.own[channel], round.other[channel]) = (partner, turn.cos, sin);
+                round.partners[channel] = partner;
+                round.own[channel] = turn.cos;
+                round.other[channel] = sin;
             }
         }
         round
@@ -61,7 +63,8 @@ pub(super) fn table(data: &RotationData, group: usize) -> Vec<u32> {
         let earlier =
             if index == 0 { in_order.map(staying_first) } else { operands.map(|[a, _]| [a, before.partners[a]]) };
         programs.push(program(round, &operands, &results, route(&earlier, &operands, 1), &mut signs));
-        (results, first_route) = (earlier, route(&earlier, &operands, 0));
+        first_route = route(&earlier, &operands, 0);
+        results = earlier;
     }
     programs.push(program(&rounds[0], &in_order, &results, first_route, &mut signs));
     let scales = data.channel_scales()[group * GROUP..].iter().zip(signs).map(|(scale, sign)| (scale * sign).to_bits());

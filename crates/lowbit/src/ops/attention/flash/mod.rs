@@ -13,7 +13,7 @@ use problem::{Outputs, Problem};
 use crate::stream::Queue;
 use crate::{Position, Result, Stream, View, ViewMut};
 
-/// `out = softmax(scale · q kᵀ) v`, where each run of query heads shares one head of keys and values.
+/// `out = softmax(scale · q kᵀ) v`, where each run of query heads shares one KV head, as in GQA.
 ///
 /// A sequence's last query is aligned with its last valid key. A query that sees no key gives zeros. What a hidden key
 /// or value holds, even NaN, never reaches the result. All the settings can be used together.

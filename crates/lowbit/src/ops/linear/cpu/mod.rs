@@ -36,12 +36,15 @@ const STREAMS: usize = 2;
 const MIN_TASK_MACS: usize = 1 << 15;
 /// Each task starts its streams cold. So with few tokens a thread has one, unless each can have this many MACs.
 const MIN_STREAMED_MACS: usize = 1 << 20;
+const MAX_STREAMED_TASKS: usize = 8;
+/// With many tokens a thread has several, so that the others can take over from one that is held up.
+const TASKS_PER_THREAD: usize = 16;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, operands: Operands) -> Result<()> {
     let Operands { x, mut y, bias, gated, times_gate, int8 } = operands;
     let isa = cpu.isa;
     let [tokens, n] = [y.shape()[0], y.shape()[1]];
-    let to = [y.strides()[0], y.strides()[1]];
+    let [token_stride, row_stride] = [y.strides()[0], y.strides()[1]];
     let x = Source::new(&x);
     let y = Writer::new(&mut y);
     let bias = bias.map(|bias| (Reader::new(&bias), bias.strides()[0]));
@@ -54,17 +57,17 @@ pub(super) fn run(cpu: &Cpu, weight: &Packed, operands: Operands) -> Result<()> 
             acc.iter_mut().for_each(|acc| acc.0.iter_mut().zip(values).for_each(|(sum, bias)| *sum += bias));
         }
         with_simd!(isa, _ => for (token, acc) in (first_token..).zip(acc) {
-            let start = token * to[0] + row * to[1];
+            let start = token * token_stride + row * row_stride;
             if gated {
                 acc.gate();
             } else if times_gate {
                 let mut gates = [0.0; PANEL];
                 // SAFETY: as below.
-                unsafe { y.read(start, to[1], &mut gates[..len]) };
+                unsafe { y.read(start, row_stride, &mut gates[..len]) };
                 acc.0.iter_mut().zip(gates).for_each(|(up, gate)| *up *= math::gated(gate, gate));
             }
             // SAFETY: a matmul hands over each token's accumulators for each row once.
-            unsafe { y.write(start, to[1], &acc.0[..len]) };
+            unsafe { y.write(start, row_stride, &acc.0[..len]) };
         });
     };
     for first in (0..tokens).step_by(BATCH) {
@@ -110,15 +113,15 @@ impl Matmul<'_> {
         let format = self.weight.format;
         let first = self.x_rows.start;
         match self.x.0 {
-            Form::Encoded(groups) => {
-                self.with(cpu, Kernel::of(format), |zero, out| adopt(cpu, &groups[first * self.groups()..], zero, out))
-            }
+            Form::Encoded(groups) => self.run_kernel(cpu, Kernel::of(format), |zero, out| {
+                adopt(cpu, &groups[first * self.groups()..], zero, out)
+            }),
             Form::Floats(x) if int8 => {
-                self.with::<int8::Int8>(cpu, Kernel::of(format), |zero, out| x.encode(cpu, first, zero, out))
+                self.run_kernel::<int8::Int8>(cpu, Kernel::of(format), |zero, out| x.encode(cpu, first, zero, out))
             }
             Form::Floats(x) => {
                 let kernel = if format.is_dense() { native::dense(format) } else { Kernel::of(format) };
-                self.with(cpu, kernel, |zero, out| x.encode(cpu, first, zero, out))
+                self.run_kernel(cpu, kernel, |zero, out| x.encode(cpu, first, zero, out))
             }
         }
     }
@@ -127,7 +130,7 @@ impl Matmul<'_> {
         self.weight.columns.div_ceil(GROUP)
     }
 
-    fn with<A: Arithmetic>(&self, cpu: &Cpu, kernel: Kernel<A>, encode: impl Fn(i32, &mut [A])) -> Result<()> {
+    fn run_kernel<A: Arithmetic>(&self, cpu: &Cpu, kernel: Kernel<A>, encode: impl Fn(i32, &mut [A])) -> Result<()> {
         let mut encoded = cpu.scratch::<A>(self.x_rows.len() * self.groups())?;
         encode(kernel.zero, &mut encoded);
 
@@ -135,11 +138,15 @@ impl Matmul<'_> {
         let few = sizes.clone().all(|size| size <= FEW);
         let tokens = sizes.sum::<usize>();
         let macs = (self.panels * PANEL * self.weight.columns).saturating_mul(tokens);
-        let each = if few { (macs / cpu.threads() / MIN_STREAMED_MACS).clamp(1, 8) } else { 16 };
+        let per_thread = if few {
+            (macs / cpu.threads() / MIN_STREAMED_MACS).clamp(1, MAX_STREAMED_TASKS)
+        } else {
+            TASKS_PER_THREAD
+        };
         let isa = cpu.isa;
         let encoded = &*encoded;
         let walks = 0..self.tiles.len() * self.panels;
-        let tasks = (each * cpu.threads()).min(macs / MIN_TASK_MACS).max(1).min(walks.len());
+        let tasks = (per_thread * cpu.threads()).min(macs / MIN_TASK_MACS).max(1).min(walks.len());
         cpu.run(tasks, |task| match part(&walks, tasks, task) {
             own if few => self.walk::<A, STREAMS, FEW>(isa, &kernel, encoded, own),
             own => self.walk::<A, 1, TILE>(isa, &kernel, encoded, own),

@@ -32,10 +32,11 @@ pub(super) struct Floats<'a> {
 
 impl<'a> Source<'a> {
     pub fn new(x: &Input<'a>) -> Self {
-        Self(match x.is_encoded() {
-            true => Form::Encoded(bytemuck::cast_slice(x.view.host::<u32>())),
-            false => Form::Floats(Floats::new(&x.view)),
-        })
+        if x.is_encoded() {
+            Self(Form::Encoded(bytemuck::cast_slice(x.view.host::<u32>())))
+        } else {
+            Self(Form::Floats(Floats::new(&x.view)))
+        }
     }
 }
 

@@ -37,7 +37,7 @@ kernel_args! {
         /// A power of two that brings the decoded weights into their type's range. The epilogue undoes it.
         gain: f32,
         inverse_gain: f32,
-        /// Whether each tile is 8 rows of gate over the same 8 of up.
+        /// Whether each tile is 8 rows of gate over the same 8 of up, for an epilogue that asks.
         gated: u32,
         /// The next are for experts; see routes.cuh.
         ids: In,

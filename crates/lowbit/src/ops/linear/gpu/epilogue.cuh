@@ -13,7 +13,7 @@
 enum class Gating {
   NONE,
   INTERLEAVED,  // each of the weight's tiles is 8 rows of gate over the same 8 of up, and gives 8 outputs
-  IF_ASKED,     // likewise if `args.gated`, so that one kernel serves both kinds; for experts and split-K
+  IF_ASKED,     // likewise if `args.gated`, so that one kernel serves both kinds; only for experts
   IN_PLACE,     // an earlier matmul left it in y; not for experts or split-K
 };
 
@@ -57,12 +57,6 @@ struct SwiGluInPlace : WithBias<Y> {
 
 template <class Y>
 struct OptionalSwiGlu : Plain<Y> {
-  static constexpr Gating GATING = Gating::IF_ASKED;
-};
-
-// `WithBias` and `SwiGlu` in one, for `ReduceSplitK`.
-template <class Y>
-struct SplitKEpilogue : WithBias<Y> {
   static constexpr Gating GATING = Gating::IF_ASKED;
 };
 

@@ -44,14 +44,6 @@ impl Epilogue {
         };
         Param::Applied(name, output.name())
     }
-
-    /// The same for split-K's second launch, which learns from its arguments whether to gate.
-    fn split_k_param(self, output: DType) -> Param {
-        match self {
-            Self::WithBias | Self::SwiGlu => Param::Applied("SplitKEpilogue", output.name()),
-            Self::SwiGluInPlace | Self::OptionalSwiGlu => unreachable!("no plan gives {self:?} to split-K"),
-        }
-    }
 }
 
 /// A matmul that is ready for a main loop.
@@ -102,7 +94,7 @@ impl Call<'_> {
         let mut params = Params::from_iter([self.decoder(), self.arithmetic]);
         params.extend(launch.params.iter().copied());
         let multiply = stream.gpu().kernel(&GEMM_SPLIT_K, &params)?;
-        let reduce = stream.gpu().kernel(&REDUCE_SPLIT_K, &[self.epilogue.split_k_param(y.dtype())])?;
+        let reduce = stream.gpu().kernel(&REDUCE_SPLIT_K, &[self.epilogue.param(y.dtype())])?;
         let reduce_blocks = y.layout.count().div_ceil(reduce.threads() as usize);
         let args = LinearArgs { work_tiles: (launch.blocks / slices) as u32, slices: slices as u32, ..self.args };
         // SAFETY: each slice reads its part of what the whole matmul would, and writes `m` by `n` partial results. The

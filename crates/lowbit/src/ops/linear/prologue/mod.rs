@@ -27,7 +27,8 @@ impl<'a> Prologue<'a> {
         op: &'static str,
         x: &Input,
         format: Format,
-        (asked, rotation): (Activations, Option<&'a Rotation>),
+        asked: Activations,
+        rotation: Option<&'a Rotation>,
     ) -> Result<Self> {
         let activations = x.encoding.unwrap_or(asked.resolve(stream, format));
         require!(asked == activations || asked == Activations::Auto, Argument, op, "x is {activations}, not {asked}");

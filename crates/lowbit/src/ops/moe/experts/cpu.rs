@@ -20,8 +20,8 @@ pub(super) fn run(
     Operands { experts, x, ids, mut y, fan_out }: Operands,
     int8: bool,
 ) -> Result<()> {
-    let from = ids.strides();
-    let to = [y.strides()[0], y.strides()[1]];
+    let id_strides = ids.strides();
+    let [route_stride, row_stride] = [y.strides()[0], y.strides()[1]];
     let top = ids.shape()[1];
     let isa = cpu.isa;
     let routes = y.shape()[0];
@@ -34,7 +34,7 @@ pub(super) fn run(
         // Each route's expert and its place in the batch, as one key.
         let mut keys = ArrayVec::<u32, BATCH>::new();
         for route in batch.clone() {
-            match ids[route / top * from[0] + route % top * from[1]] as usize {
+            match ids[route / top * id_strides[0] + route % top * id_strides[1]] as usize {
                 expert if expert < experts.count() => keys.push((expert * BATCH + route - first) as u32),
                 _ => cpu.report(Fault::Expert),
             }
@@ -57,7 +57,7 @@ pub(super) fn run(
                     acc.gate();
                 }
                 // SAFETY: a route has one expert, whose matmul hands over its accumulators for each row once.
-                unsafe { y.write(route(token) * to[0] + row * to[1], to[1], &acc.0[..len]) };
+                unsafe { y.write(route(token) * route_stride + row * row_stride, row_stride, &acc.0[..len]) };
             });
         };
         let x_rows = first / fan_out..batch.end.div_ceil(fan_out);

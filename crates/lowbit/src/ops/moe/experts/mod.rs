@@ -93,7 +93,7 @@ impl<'a> ExpertLinear<'a> {
         require!(is_shared || x.leading() == [tokens, top], Shape, OP, "x is {x}, but ids is {:?}", ids.shape());
         require!(y.shape() == shape, Shape, OP, "y is {:?}, but ids and the experts make {shape:?}", y.shape());
         require!(tokens * top <= MAX_EXTENT, Shape, OP, "ids is {:?}; it may hold {MAX_EXTENT}", ids.shape());
-        let prologue = Prologue::new(stream, OP, &x, experts.format(), (self.activations, self.rotation))?;
+        let prologue = Prologue::new(stream, OP, &x, experts.format(), self.activations, self.rotation)?;
 
         let fan_out = if is_shared { top } else { 1 };
         let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };

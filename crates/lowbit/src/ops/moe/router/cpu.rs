@@ -22,8 +22,11 @@ pub(super) fn route(cpu: &Cpu, logits: View, sharing: usize, mut ids: ViewMut, m
         let mut order: ArrayVec<_, MAX_EXPERTS> = row.iter().map(|&logit| Reverse(rank(logit))).zip(0u32..).collect();
         order.sort_unstable();
         let logit = |&(_, expert): &(_, u32)| row[expert as usize];
-        shares.iter_mut().zip(&order).for_each(|(share, own)| *share = logit(own) - logit(&order[0]));
-        shares.iter_mut().for_each(|share| *share = exp(*share));
+        let largest = logit(&order[0]);
+        for (share, entry) in shares.iter_mut().zip(&order) {
+            *share = exp(logit(entry) - largest);
+        }
+        // From the smallest up, which loses the fewest digits.
         let total = shares.iter().rev().sum::<f32>();
         shares[..k].iter_mut().for_each(|share| *share /= total);
         store(&mut weights, &[token, 0], &shares[..k]);

@@ -43,6 +43,7 @@ pub(super) fn combine(stream: &Stream, outputs: View, weights: View, y: ViewMut)
     let outputs = Strided::input(stream, outputs);
     let weights = Strided::input(stream, weights);
     let args = CombineArgs { outputs, weights, y: Strided::output(stream, &y), tokens, k, n };
+    let threads = tokens * n.div_ceil(CHUNK as u64);
     // SAFETY: the kernel touches the three views within `tokens`, `k` and `n`, which are their shapes.
-    Ok(unsafe { stream.launch(&kernel, (tokens * n.div_ceil(CHUNK as u64)).div_ceil(kernel.threads().into()), &args) }?)
+    Ok(unsafe { stream.launch(&kernel, threads.div_ceil(kernel.threads().into()), &args) }?)
 }

@@ -28,7 +28,9 @@ fn run_in<C: Compute>(cpu: &Cpu, Call { map, inputs, mut out, walk, .. }: Call) 
     in_pieces(cpu, walk.count(), &|first, len| {
         let read = |input: usize| {
             let mut values = [C::from_i64(1); PIECE];
-            inputs[input].inspect(|from| from.read_along(&walks[input + 1], first, &mut values[..len]));
+            if let Some(from) = inputs[input] {
+                from.read_along(&walks[input + 1], first, &mut values[..len]);
+            }
             values
         };
         let (mut a, b) = (read(0), read(1));

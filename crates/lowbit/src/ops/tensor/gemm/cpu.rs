@@ -51,7 +51,9 @@ fn run_in<C: Compute>(cpu: &Cpu, gemm: Gemm) -> Result<()> {
     let mut bias_steps = [0, bias_step];
     // A plain matmul is transposed where that makes its rows neighbours in the output.
     if gemm.axes.is_none() && columns > 1 && (out_step < images.1[1] || images.0 == 1) {
-        (a, b, batches, bias_steps) = (b, a, batches.of([1, 0, 2, 3]), [bias_step, 0]);
+        (a, b) = (b, a);
+        batches = batches.of([1, 0, 2, 3]);
+        bias_steps = [bias_step, 0];
         (images, (columns, column_steps)) = ((columns, column_steps), images);
         channels.1.reverse();
     }

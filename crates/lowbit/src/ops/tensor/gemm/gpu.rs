@@ -2,7 +2,7 @@ use lowbit_gpu::{Gpu, Param, Stream, Template, kernel_args};
 
 use super::{Axis, Gemm};
 use crate::kernel::elements::device::{DeviceWalk, Divisor, Operand};
-use crate::kernel::template;
+use crate::kernel::{VECTOR_BYTES, template};
 use crate::{DType, Result};
 
 kernel_args! {
@@ -39,46 +39,59 @@ const STRETCH_BYTES: usize = 64;
 const LINE_BYTES: usize = 80;
 const WGMMA_STRETCH_BYTES: usize = 128;
 
+/// With so few columns and so short a k, a tile would be nearly empty, as in a depthwise convolution.
+const MAX_DIRECT_COLUMNS: usize = 4;
+const MAX_DIRECT_DEPTH: usize = 256;
+/// A GPU that allows a block more shared memory than this also has asynchronous copies.
+const SMALL_SHARED_BYTES: usize = 64 << 10;
+const MIN_STAGES: usize = 2;
+const MAX_STAGES: usize = 4;
+
 struct Tiling {
     template: &'static Template,
-    sums: &'static str,
+    accumulators: &'static str,
+    /// The rows and the columns of a block.
     tile: [usize; 2],
     stages: usize,
     stretch_bytes: usize,
 }
 
 impl Tiling {
-    /// The largest that still gives every SM a block. The matmul `is_regular` if both sides are whole chunks along k.
+    /// The largest that still gives every SM a block. The GEMM `is_regular` if both sides are whole chunks along k.
     fn choose(gpu: &Gpu, gemm: &Gemm, is_regular: bool) -> Self {
         let arch = gpu.arch();
+        let sms = gpu.sm_count() as usize;
         let dtype = gemm.a.dtype();
-        let rows = gemm.rows();
-        let columns = gemm.columns.0;
-        let cores = dtype.size() == 2 && arch.matrix_cores;
-        let count =
+        let [rows, columns] = [gemm.rows(), gemm.columns.0];
+        let uses_matrix_cores = dtype.size() == 2 && arch.matrix_cores;
+        let blocks =
             |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * gemm.batches.count();
-        let sm_count = gpu.sm_count() as usize;
-        // These are so much faster that half the SMs will do.
-        let wide =
-            [[256, 128], [256, 64]].into_iter().find(|&tile| 2 * columns > tile[1] && 2 * count(tile) >= sm_count);
-        if let Some(tile) = wide.filter(|_| arch.wgmma && cores && is_regular && rows > 128) {
-            let stages = arch.shared_per_block / ((tile[0] + tile[1]) * WGMMA_STRETCH_BYTES);
-            return Self {
-                template: &WGMMA,
-                sums: "WgmmaAccumulators",
-                tile,
-                stages,
-                stretch_bytes: WGMMA_STRETCH_BYTES,
-            };
+
+        if arch.wgmma && uses_matrix_cores && is_regular && rows > 128 {
+            for tile @ [height, width] in [[256, 128], [256, 64]] {
+                // These are so much faster that half a tile's columns, and half the SMs, will do.
+                if 2 * columns > width && 2 * blocks(tile) >= sms {
+                    let stretch_bytes = WGMMA_STRETCH_BYTES;
+                    let stages = arch.shared_per_block / ((height + width) * stretch_bytes);
+                    return Self { template: &WGMMA, accumulators: "WgmmaAccumulators", tile, stages, stretch_bytes };
+                }
+            }
         }
+
         // The largest tile needs the registers of a wide wave, or of a GPU with asynchronous copies.
-        let roomy = cores && (arch.wave == 64 || arch.shared_per_block > 64 << 10);
-        let tiles = [([128, 128], roomy && columns > 64), ([128, 64], dtype != DType::F64)];
-        let fills = |&(tile, fits): &([usize; 2], bool)| fits && rows > 64 && count(tile) >= sm_count;
-        let tile @ [height, width] = tiles.into_iter().find(fills).map_or([64, 64], |(tile, _)| tile);
-        let stages = if roomy { (arch.shared_per_sm / 2 / ((height + width) * LINE_BYTES)).clamp(2, 4) } else { 2 };
-        let sums = if cores { "MatrixAccumulators" } else { "ScalarAccumulators" };
-        Self { template: &TILED, sums, tile, stages, stretch_bytes: STRETCH_BYTES }
+        let is_roomy = uses_matrix_cores && (arch.wave == 64 || arch.shared_per_block > SMALL_SHARED_BYTES);
+        let fills_gpu = |tile| rows > 64 && blocks(tile) >= sms;
+        let tile @ [height, width] = if is_roomy && columns > 64 && fills_gpu([128, 128]) {
+            [128, 128]
+        } else if dtype != DType::F64 && fills_gpu([128, 64]) {
+            [128, 64]
+        } else {
+            [64, 64]
+        };
+        let in_half_an_sm = arch.shared_per_sm / 2 / ((height + width) * LINE_BYTES);
+        let stages = if is_roomy { in_half_an_sm.clamp(MIN_STAGES, MAX_STAGES) } else { MIN_STAGES };
+        let accumulators = if uses_matrix_cores { "MatrixAccumulators" } else { "ScalarAccumulators" };
+        Self { template: &TILED, accumulators, tile, stages, stretch_bytes: STRETCH_BYTES }
     }
 }
 
@@ -90,23 +103,23 @@ pub(super) fn run(stream: &Stream, gemm: Gemm) -> Result<()> {
     let columns = gemm.columns.0;
     let batches = gemm.batches.count();
     let (mut args, along) = arguments(stream, &gemm);
-    // A tile would be nearly empty, as in a depthwise convolution.
-    let (kernel, blocks) = if columns <= 4 && gemm.taps() * gemm.channels.0 <= 256 {
+    let (kernel, blocks) = if columns <= MAX_DIRECT_COLUMNS && gemm.taps() * gemm.channels.0 <= MAX_DIRECT_DEPTH {
         let kernel = gpu.kernel(&DIRECT, &[dtype.into(), out_type.into()])?;
         let blocks = (rows * columns * batches).div_ceil(kernel.threads() as usize);
         args.grid = if args.down != 0 { [rows, columns] } else { [columns, batches] }.map(Divisor::new);
         (kernel, blocks)
     } else {
-        let items = 16 / dtype.size();
+        let items = VECTOR_BYTES / dtype.size();
         let ends = |side: usize| if along[side] { gemm.channels.0 } else { args.sides[side].lines as usize };
         let whole = (0..2).all(|side| args.sides[side].values.aligned != 0 && ends(side).is_multiple_of(items));
-        let Tiling { template, sums, tile: [height, width], stages, stretch_bytes } =
+        let Tiling { template, accumulators, tile: [height, width], stages, stretch_bytes } =
             Tiling::choose(gpu, &gemm, whole && along == [true; 2]);
-        let numbers = [dtype.into(), out_type.into(), height.into(), width.into(), stages.into(), sums.into()];
+        let numbers = [dtype.into(), out_type.into(), height.into(), width.into(), stages.into(), accumulators.into()];
         let flags = [along[0], along[1], gemm.axes.is_some(), whole].map(Param::from);
         let grid = [columns.div_ceil(width), rows.div_ceil(height)];
         let depth = gemm.taps() * gemm.channels.0.next_multiple_of(items);
-        (args.grid, args.stretches) = (grid.map(Divisor::new), (depth * dtype.size()).div_ceil(stretch_bytes) as u32);
+        args.grid = grid.map(Divisor::new);
+        args.stretches = (depth * dtype.size()).div_ceil(stretch_bytes) as u32;
         (gpu.kernel(template, &[&numbers[..], &flags].concat())?, grid[0] * grid[1] * batches)
     };
     // SAFETY: the kernel touches the matmul's indices, which lie inside its views.
@@ -130,7 +143,8 @@ fn arguments(stream: &Stream, gemm: &Gemm) -> (GemmArgs, [bool; 2]) {
         let line_step = line_steps[side];
         let channel_step = channels.1[side];
         let (step, across) = if along[side] { (channel_step, line_step) } else { (line_step, channel_step) };
-        let values = Operand::input(stream, [a, b][side]).in_vectors(16 / size, step, others(side).chain([across]));
+        let values =
+            Operand::input(stream, [a, b][side]).in_vectors(VECTOR_BYTES / size, step, others(side).chain([across]));
         Side { values, lines: lines[side] as u64, line_step: line_step as u64, channel_step: channel_step as u64 }
     });
     let row_step = if gemm.axes.is_some() { axes[1].steps[2] } else { images[1] };

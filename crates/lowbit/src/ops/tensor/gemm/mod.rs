@@ -93,7 +93,8 @@ impl Gemm<'_> {
     }
 
     fn rows(&self) -> usize {
-        self.axes().iter().fold(self.images.0, |rows, axis| rows * axis.places)
+        let [y, x] = self.axes();
+        self.images.0 * y.places * x.places
     }
 
     fn taps(&self) -> usize {

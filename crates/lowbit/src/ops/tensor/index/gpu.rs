@@ -3,7 +3,7 @@ use lowbit_gpu::{In, Out, Stream, Template, kernel_args};
 use super::{Action, Call, Route, distinct_rows, sort_call};
 use crate::error::Fault;
 use crate::kernel::elements::device::{DeviceWalk, Divisor, FEW, Operand};
-use crate::kernel::template;
+use crate::kernel::{VECTOR_BYTES, template};
 use crate::ops::tensor::sort::{self, Size};
 use crate::{DType, Result, View, ViewMut};
 
@@ -39,7 +39,7 @@ pub(super) fn run(stream: &Stream, call: Call) -> Result<()> {
 fn launch(stream: &Stream, call: &Call, order: Option<View>) -> Result<()> {
     let Route { walk, steps, count, bound } = call.route(order)?;
     let [near, far] = call.near_and_far();
-    let line = 16 / near.dtype().size().max(far.dtype().size());
+    let line = VECTOR_BYTES / near.dtype().size().max(far.dtype().size());
     // The elements of a vector share their index.
     let in_lines = walk.count() >= FEW && walk.row_len() >= line && walk.steps() == [1, 0, 1, 0];
     let width = if in_lines { line } else { 1 };

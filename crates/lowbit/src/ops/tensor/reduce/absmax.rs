@@ -35,7 +35,7 @@ pub fn block_absmax<'a>(
         Queue::Gpu(queue) if count > 0 && whole > 0 && end < len => {
             let [long, short] = parts.map(|(x, columns)| -> Result<_> {
                 let call = Reduce::AbsMax.checked(OP, stream, x, &[2], out.view_mut().narrow(1, columns)?)?;
-                Ok(gpu::Job::new(queue, call))
+                Ok(gpu::Reduction::new(queue, call))
             });
             gpu::run_both(queue, [long?, short?])
         }

@@ -3,7 +3,7 @@ use lowbit_gpu::{In, Out, Param, Stream, Template, kernel_args};
 use super::{Call, Reduce};
 use crate::kernel::elements::device::{DeviceWalk, FEW, Operand};
 use crate::kernel::elements::walk::Walk;
-use crate::kernel::template;
+use crate::kernel::{VECTOR_BYTES, template};
 use crate::{DType, Result};
 
 kernel_args! {
@@ -31,7 +31,12 @@ static BOTH: Template = template("ReduceBoth", "ops/tensor/reduce/both.cu", Both
 
 const THREADS: usize = 256;
 /// The blocks that fit on an SM at once, when vectors lie along a result's elements and when across results.
-const BLOCKS_PER_SM: [usize; 2] = [5, 4];
+const BLOCKS_PER_SM_ALONG: usize = 5;
+const BLOCKS_PER_SM_ACROSS: usize = 4;
+/// Fewer pieces would not pay for the second launch.
+const MIN_PIECES: usize = 3;
+/// The most elements in a vector.
+const MAX_WIDTH: usize = 8;
 /// The vectors that a thread should have, to pay for joining its result with others.
 const SHARE: usize = 8;
 
@@ -60,7 +65,7 @@ struct Plan {
 }
 
 /// A reduction that is ready to launch.
-pub(super) struct Job {
+pub(super) struct Reduction {
     pass: Pass,
     plan: Plan,
     /// The bytes of an element of x.
@@ -68,7 +73,7 @@ pub(super) struct Job {
     pieces: usize,
 }
 
-impl Job {
+impl Reduction {
     pub fn new(stream: &Stream, Call { reduce, x, out, kept, over }: Call) -> Self {
         let compute = reduce.compute_type(x.dtype(), out.dtype());
         let size = x.dtype().size();
@@ -77,28 +82,29 @@ impl Job {
         let out = Operand::output(stream, &out);
         let pass = Pass { reduce, compute, x, out, kept, over, divisor };
         let plan = pass.plan(size, kept.count() * over.count() >= FEW);
-        let wanted = BLOCKS_PER_SM[usize::from(plan.across)] * stream.gpu().sm_count() as usize / plan.blocks;
-        // Two pieces would not pay for the second launch.
-        let pieces = Some(wanted.min(plan.vectors / (plan.lanes * SHARE / 2))).filter(|&pieces| pieces > 2);
-        Self { pass, plan, size, pieces: pieces.unwrap_or(1) }
+        let blocks_per_sm = if plan.across { BLOCKS_PER_SM_ACROSS } else { BLOCKS_PER_SM_ALONG };
+        let to_fill_gpu = blocks_per_sm * stream.gpu().sm_count() as usize / plan.blocks;
+        let pieces = to_fill_gpu.min(plan.vectors / (plan.lanes * SHARE / 2));
+        Self { pass, plan, size, pieces: if pieces >= MIN_PIECES { pieces } else { 1 } }
     }
 }
 
 /// Two reductions of one kind and the same types, which share a launch unless one is cut into pieces.
-pub(super) fn run_both(stream: &Stream, jobs: [Job; 2]) -> Result<()> {
-    if jobs.iter().any(|job| job.pieces > 1) {
-        return jobs.into_iter().try_for_each(|job| run(stream, job));
+pub(super) fn run_both(stream: &Stream, reductions: [Reduction; 2]) -> Result<()> {
+    if reductions.iter().any(|reduction| reduction.pieces > 1) {
+        return reductions.into_iter().try_for_each(|reduction| run(stream, reduction));
     }
-    let [params, more] = jobs.each_ref().map(|job| job.pass.params(&job.plan));
-    let [first, second] = jobs.each_ref().map(|job| job.pass.args(&job.plan, 1, (In::NULL, Out::NULL)));
-    let [blocks, more_blocks] = jobs.map(|job| job.plan.blocks);
+    let [params, more] = reductions.each_ref().map(|reduction| reduction.pass.params(&reduction.plan));
+    let [first, second] =
+        reductions.each_ref().map(|reduction| reduction.pass.args(&reduction.plan, 1, (In::NULL, Out::NULL)));
+    let [blocks, more_blocks] = reductions.map(|reduction| reduction.plan.blocks);
     let kernel = stream.gpu().kernel(&BOTH, &[&params, &more[2..]].concat())?;
     let args = BothArgs { first, second, first_blocks: blocks as u32 };
-    // SAFETY: each block does what it would in its own job's launch.
+    // SAFETY: each block does what it would in its own reduction's launch.
     Ok(unsafe { stream.launch(&kernel, (blocks + more_blocks) as u64, &args) }?)
 }
 
-pub(super) fn run(stream: &Stream, Job { pass, plan, size, pieces }: Job) -> Result<()> {
+pub(super) fn run(stream: &Stream, Reduction { pass, plan, size, pieces }: Reduction) -> Result<()> {
     let Pass { compute, kept, .. } = pass;
     if pieces == 1 {
         return pass.launch(stream, &plan, 1, (In::NULL, Out::NULL));
@@ -109,7 +115,8 @@ pub(super) fn run(stream: &Stream, Job { pass, plan, size, pieces }: Job) -> Res
     let mut partials = pieces;
     let mut firsts = dims.clone();
     for ((size, second), (_, first)) in dims.iter_mut().zip(&mut firsts) {
-        (first[1], second[0]) = (partials, partials);
+        first[1] = partials;
+        second[0] = partials;
         partials *= *size;
     }
     let [first, second] = [firsts, dims].map(|dims| Walk::new(dims.into_iter().rev()));
@@ -127,16 +134,17 @@ impl Pass {
     fn plan(&self, size: usize, known: bool) -> Plan {
         let Self { kept, over, .. } = self;
         let across = over.count() == 1 || kept.row_len() > 1 && kept.steps()[0] < over.steps()[0];
-        let line = (16 / size).min(8);
+        let line = (VECTOR_BYTES / size).min(MAX_WIDTH);
         let in_lines = known && (if across { kept.row_len() } else { over.row_len() }) >= line;
         let width = if in_lines && self.input(across, line).aligned != 0 { line } else { 1 };
         let (results, vectors) = self.walks(across, width);
         let (results, vectors) = (results.count as usize, vectors.count as usize);
         let useful = vectors.div_ceil(if known { SHARE } else { 1 }).next_power_of_two();
         // Neighbouring threads read neighbouring memory.
-        let lanes = match across {
-            true => useful.min(THREADS / results.next_power_of_two().min(32)),
-            false => useful.max(vectors.next_power_of_two().min(8)).min(THREADS),
+        let lanes = if across {
+            useful.min(THREADS / results.next_power_of_two().min(32))
+        } else {
+            useful.max(vectors.next_power_of_two().min(8)).min(THREADS)
         };
         Plan { known, across, width, lanes, blocks: results.div_ceil(THREADS / lanes), vectors }
     }

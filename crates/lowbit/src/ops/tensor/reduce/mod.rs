@@ -82,7 +82,7 @@ impl Reduce {
         match &stream.queue {
             _ if call.kept.count() == 0 => Ok(()),
             Queue::Cpu(cpu) => cpu::run(cpu, call),
-            Queue::Gpu(queue) => gpu::run(queue, gpu::Job::new(queue, call)),
+            Queue::Gpu(queue) => gpu::run(queue, gpu::Reduction::new(queue, call)),
         }
     }
 

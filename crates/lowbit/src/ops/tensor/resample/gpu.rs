@@ -3,7 +3,7 @@ use lowbit_gpu::{Stream, Template, kernel_args};
 use super::{Filter, Part, Scale};
 use crate::kernel::elements::device::{DeviceWalk, Divisor, FEW, Operand};
 use crate::kernel::elements::walk::{Walk, dims};
-use crate::kernel::template;
+use crate::kernel::{VECTOR_BYTES, template};
 use crate::{DType, Result, ViewMut};
 
 kernel_args! {
@@ -26,7 +26,7 @@ pub(super) fn run(stream: &Stream, filter: Filter, compute: DType, parts: &[Part
     let walks = parts.iter().map(walked).collect::<Result<Vec<_>>>()?;
     let known = out.layout.count() >= FEW;
     // A vector holds channels of one pixel.
-    let line = 16 / out.dtype().size().max(parts[0].x.dtype().size());
+    let line = VECTOR_BYTES / out.dtype().size().max(parts[0].x.dtype().size());
     let in_lines = known && walks.iter().all(|(_, walk)| walk.steps() == [1, 1, 0, 0] && walk.row_len() >= line);
     let width = if in_lines { line } else { 1 };
 

@@ -35,12 +35,14 @@ pub(in crate::ops) fn room(Size { rows, len, compute }: Size) -> usize {
 }
 
 pub(in crate::ops) fn run(stream: &Stream, call: Call, size: Size, scratch: &Buffer) -> Result<()> {
-    let (Call { descending, x, places, rows, steps, len, kept }, mut half) = (call, 0);
+    let Call { descending, x, places, rows, steps, len, kept } = call;
+    // Where in the scratch the last launch left its entries. Its two halves are written in turn.
+    let mut half = 0;
     // Launches over runs of `span`, and says whether that left whole rows.
     let mut pass = |span: usize, merges: bool| -> Result<bool> {
         let runs = len.div_ceil(span);
         let slots = span.min(kept);
-        let last = len <= span << usize::from(merges);
+        let last = len <= if merges { 2 * span } else { span };
         let kernel = stream.gpu().kernel(if merges { &MERGE } else { &SORT }, &[size.compute.into(), TILE.into()])?;
         let from = half;
         let to = room(size) / 2 - half;
@@ -66,7 +68,8 @@ pub(in crate::ops) fn run(stream: &Stream, call: Call, size: Size, scratch: &Buf
     let mut span = len.next_power_of_two().min(TILE);
     let mut done = pass(span, false)?;
     while !done {
-        (done, span) = (pass(span, true)?, 2 * span);
+        done = pass(span, true)?;
+        span *= 2;
     }
     Ok(())
 }

@@ -24,6 +24,10 @@ const TILE_ROWS: usize = 32;
 const MOST_KEYS: usize = 64;
 /// The fewest multiplications that are worth a task.
 const LEAST_WORK: usize = 1 << 14;
+/// Rows differ in their keys, so each thread has several tasks to even them out.
+const TASKS_PER_THREAD: usize = 16;
+/// Scores are written eight at a time, so a row of them has room for that many more.
+const SCORES_ROOM: usize = MOST_KEYS + 8;
 /// The score of a key that a row does not see.
 const HIDDEN: f32 = f32::NEG_INFINITY;
 
@@ -36,7 +40,7 @@ struct Shared<'a> {
     log_sum_exp: Option<RowsMut<'a, 4>>,
 }
 
-/// Rows that share a sequence and a head of the keys.
+/// Rows that share a sequence and a KV head.
 struct Tile<'a> {
     shared: &'a Shared<'a>,
     sequence: Sequence<'a>,
@@ -52,10 +56,15 @@ struct Softmax {
 }
 
 pub(super) fn run(cpu: &Cpu, problem: &Problem, Outputs { mut out, mut log_sum_exp }: Outputs) -> Result<()> {
-    let (mut work, mut end, mut overlap) = (0usize, 0, false);
+    let mut work = 0usize;
+    let mut end = 0;
+    let mut overlap = false;
     for index in 0..problem.batch {
         let Ok(sequence) = Sequence::new(problem, index).inspect_err(|&fault| cpu.report(fault)) else { continue };
-        let keys = if sequence.rows() > 0 { sequence.keys(&(0..sequence.rows())) } else { continue };
+        if sequence.rows() == 0 {
+            continue;
+        }
+        let keys = sequence.keys(&(0..sequence.rows()));
         if problem.table.is_some() && keys.clone().any(|key| sequence.locate(key).is_none()) {
             cpu.report(Fault::Page);
         }
@@ -71,9 +80,10 @@ pub(super) fn run(cpu: &Cpu, problem: &Problem, Outputs { mut out, mut log_sum_e
     let isa = cpu.isa;
     let each = problem.queries * problem.group;
     let all = 0..problem.batch * problem.kv_heads * each;
-    let wanted = cpu.threads() * if problem.batch * problem.queries == 1 { 1 } else { 16 };
+    let is_one_step = problem.batch * problem.queries == 1;
+    let wanted = cpu.threads() * if is_one_step { 1 } else { TASKS_PER_THREAD };
     let tasks = if overlap { 1 } else { wanted.min(work / LEAST_WORK).max(1).min(all.len()) };
-    let room = (2 * TILE_ROWS + MOST_KEYS) * problem.d.next_multiple_of(MAX_LANES) + TILE_ROWS * (MOST_KEYS + 8);
+    let room = (2 * TILE_ROWS + MOST_KEYS) * problem.d.next_multiple_of(MAX_LANES) + TILE_ROWS * SCORES_ROOM;
     cpu.run_with_room(tasks, room, |task, room| {
         let own = part(&all, tasks, task);
         for head in own.start / each..own.end.div_ceil(each) {
@@ -102,7 +112,7 @@ impl Tile<'_> {
         let block_keys = if d <= 64 { MOST_KEYS } else { MOST_KEYS / 2 };
         let (rows, room) = room.split_at_mut(2 * count * width);
         let (widened, weights) = room.split_at_mut(block_keys * width);
-        let weights = weights.as_chunks_mut::<{ MOST_KEYS + 8 }>().0;
+        let weights = weights.as_chunks_mut::<SCORES_ROOM>().0;
         rows.fill(0.0);
         let (queries, sums) = rows.split_at_mut(count * width);
         for (row, query) in self.rows.clone().zip(queries.chunks_mut(width)) {
@@ -142,8 +152,10 @@ impl Tile<'_> {
     /// The cache's own memory, if it is f32 in whole vectors and the keys share a page.
     fn in_place<'a>(&self, cache: &Rows<'a, 4>, keys: &Range<usize>, width: usize) -> Option<Block<'a>> {
         let &Problem { d, page_bits, .. } = self.sequence.problem;
-        let whole = width == d && !keys.is_empty() && keys.start >> page_bits == (keys.end - 1) >> page_bits;
-        let [page, line] = whole.then(|| self.sequence.locate(keys.start))??;
+        if width != d || keys.is_empty() || keys.start >> page_bits != (keys.end - 1) >> page_bits {
+            return None;
+        }
+        let [page, line] = self.sequence.locate(keys.start)?;
         Some(Block {
             values: cache.in_place([page, self.kv_head, line, 0])?,
             stride: cache.strides[2],
@@ -154,11 +166,12 @@ impl Tile<'_> {
     fn widen<'a>(&self, cache: &Rows<4>, keys: &Range<usize>, room: &'a mut [f32], width: usize) -> Block<'a> {
         let d = self.sequence.problem.d;
         for (key, values) in keys.clone().zip(room.chunks_mut(width)) {
-            let loaded = self.sequence.locate(key).map_or(0, |[page, line]| {
+            if let Some([page, line]) = self.sequence.locate(key) {
                 cache.load([page, self.kv_head, line, 0], &mut values[..d]);
-                d
-            });
-            values[loaded..].fill(0.0);
+                values[d..].fill(0.0);
+            } else {
+                values.fill(0.0);
+            }
         }
         Block { values: room, stride: width, first: keys.start }
     }

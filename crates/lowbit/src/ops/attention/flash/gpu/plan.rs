@@ -13,7 +13,7 @@ pub(super) const WGMMA_ROWS: usize = 128;
 pub(super) const SCALAR_ROWS: usize = 4;
 /// The kernels' tiles are whole panels of this many channels.
 const MIN_HEAD_SIZE: usize = 64;
-/// Larger heads leave `FlashWgmma` and the large blocks no room for their tiles.
+/// For `FlashWgmma`, whose tiles fill the shared memory at this size, and for the large blocks of decoding.
 const MAX_LARGE_BLOCK_HEAD_SIZE: usize = 128;
 const LARGE_BLOCK_WAVES: usize = 8;
 /// The tiles of the usual blocks stay within the shared memory that most GPUs have.

@@ -1,9 +1,9 @@
 // A pass on matrix cores, in the 16-bit type T, for heads of up to D.
 //
-// A wave keeps 16 rows of the state as its sums, and works out those channels of the results, transposed, so that the
-// state is an operand without leaving the registers. For each chunk of tokens, the results are the state times the
-// queries, plus the chunk's own values times their weights; then the values times the keys join the state. Meanwhile
-// the next chunk is on its way to the registers.
+// A wave keeps 16 rows of the state as its accumulators, and works out those channels of the results, transposed, so
+// that the state is an operand without leaving the registers. For each chunk of tokens, the results are the state times
+// the queries, plus the chunk's own values times their weights; then the values times the keys join the state.
+// Meanwhile the next chunk is on its way to the registers.
 //
 // The state's last row, the sum of the keys, would take a whole wave. Instead each wave sums 16 of its columns, and the
 // threads that stage a query multiply it by that row.
@@ -201,7 +201,7 @@ struct ChunkedPass {
     }
   }
 
-  // Visits each of a lane's sums, with its row and its column.
+  // Visits each of a lane's accumulators, with its row and its column.
   template <int TILES, class Visit>
   static DEV void for_sums(AccTile (&sums)[TILES], u32 first_row, u32 first_column, Visit visit) {
     first_row = anew(first_row), first_column = anew(first_column);

@@ -40,16 +40,29 @@ static SCAN: Template = template("Scan", "ops/attention/linear/gpu/scan.cu", Sca
 /// Segments are multiples of this many tokens: with fewer, moving their states would cost more than they save.
 const GRAIN: usize = 128;
 
+/// The smallest that the kernels are compiled for.
+const MIN_HEAD_SIZE: usize = 64;
+
 const NO_STATES: States = States { first: Strided::ABSENT, segment_stride: 0 };
 
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    AddsKeys,
+    AnswersQueries,
+    Both,
+}
+
 fn choose(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Result<Kernel> {
-    let size = q.shape()[3].max(v.shape()[3]).next_power_of_two().max(64);
+    let gpu = stream.gpu();
+    let head_size = q.shape()[3].max(v.shape()[3]).next_power_of_two().max(MIN_HEAD_SIZE);
+    let common_type = Strided::common_type(&[q, k, v].map(|&view| Strided::input(stream, view)));
     // Made of dot products, the tiles would not fit in registers.
-    let fits = stream.gpu().arch().matrix_cores;
-    Ok(match Strided::common_type(&[q, k, v].map(|&view| Strided::input(stream, view))) {
-        Some(dtype) if q.dtype() != DType::F32 && fits => stream.gpu().kernel(&CHUNKED, &[dtype, size.into()]),
-        _ => stream.gpu().kernel(&SCALAR, &[size.into()]),
-    }?)
+    let has_instruction = gpu.arch().matrix_cores && q.dtype() != DType::F32;
+    let kernel = match common_type {
+        Some(dtype) if has_instruction => gpu.kernel(&CHUNKED, &[dtype, head_size.into()])?,
+        _ => gpu.kernel(&SCALAR, &[head_size.into()])?,
+    };
+    Ok(kernel)
 }
 
 pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
@@ -58,12 +71,14 @@ pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
     let [batch, heads, queries, d] = std::array::from_fn(|dim| q.shape()[dim]);
     let keys = k.shape()[2];
     let e = v.shape()[3];
-    let most = (stream.gpu().sm_count() as usize / (batch * heads)).max(1);
-    let segment_len = |len: usize| len.div_ceil(most).next_multiple_of(GRAIN).max(GRAIN);
+    let max_segments = (stream.gpu().sm_count() as usize / (batch * heads)).max(1);
+    let segment_len = |len: usize| len.div_ceil(max_segments).next_multiple_of(GRAIN).max(GRAIN);
     let input = |view, used: bool| Strided::optional(stream, used.then_some(view));
-    let own = || state.as_ref().map_or(Strided::ABSENT, |state| Strided::output(stream, state));
+    let callers_state = || state.as_ref().map_or(Strided::ABSENT, |state| Strided::output(stream, state));
 
-    let pass = |adds: bool, answers: bool, from: States, to: States| {
+    let pass = |role: Role, from: States, to: States| {
+        let adds = role != Role::AnswersQueries;
+        let answers = role != Role::AddsKeys;
         let len = if answers { queries } else { keys };
         let segments = len.div_ceil(segment_len(len));
         let args = PassArgs {
@@ -86,8 +101,8 @@ pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
     };
     let segments = keys.div_ceil(segment_len(keys));
     if causal && segments == 1 {
-        let states = States { first: own(), segment_stride: 0 };
-        return Ok(pass(true, true, states, states)?);
+        let states = States { first: callers_state(), segment_stride: 0 };
+        return Ok(pass(Role::Both, states, states)?);
     }
 
     let count = batch * heads * (e + 1) * d;
@@ -96,10 +111,10 @@ pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
         first: Strided::packed_f32(stream.output(&sums, 0), [heads, e + 1, d]),
         segment_stride: if apart { (count * size_of::<f32>()) as u64 } else { 0 },
     };
-    pass(true, false, NO_STATES, states(true))?;
+    pass(Role::AddsKeys, NO_STATES, states(true))?;
     let scan = stream.gpu().kernel(&SCAN, &[])?;
     let args = ScanArgs {
-        state: own(),
+        state: callers_state(),
         sums: stream.output(&sums, 0),
         count: count as u64,
         heads: heads as u32,
@@ -110,5 +125,6 @@ pub(super) fn run(stream: &Stream, problem: Problem) -> Result<()> {
     };
     // SAFETY: a thread touches one of the state's `count` values, and the same value of each segment and of the first.
     unsafe { stream.launch(&scan, args.count.div_ceil(scan.threads().into()), &args) }?;
-    Ok(pass(causal, true, states(causal), NO_STATES)?)
+    let role = if causal { Role::Both } else { Role::AnswersQueries };
+    Ok(pass(role, states(causal), NO_STATES)?)
 }

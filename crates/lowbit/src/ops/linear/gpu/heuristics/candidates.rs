@@ -23,7 +23,7 @@ const GEMV_PIPELINES: [PipelineBytes; 3] = [
     PipelineBytes { weights: 44 * KIB, activations: 70 * KIB },
 ];
 
-/// Up to here `GemvTma` always wins.
+/// Up to here `GemvTma` is always chosen, and `GemmWgmma` is not worth timing.
 const MAX_TOKENS_WITHOUT_WGMMA: usize = 8;
 /// A tiling of `GemmWgmma` is timed if its estimate is within this factor of the best.
 const WGMMA_TIME_FACTOR: f64 = 1.5;

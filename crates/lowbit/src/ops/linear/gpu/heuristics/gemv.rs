@@ -37,6 +37,7 @@ const MAX_CODEBOOK_COPIES_BYTES: usize = 32 * KIB;
 const MAX_WAVES: usize = 16;
 /// The same where the accumulators are scaled, which takes more registers.
 const MAX_SCALING_WAVES: usize = 6;
+/// Those of them that have rows of their own, which leaves enough to split K in two.
 const MAX_ROW_WAVES: usize = 7;
 /// The fewest tiles of an expert's rows that are worth a block.
 const MIN_EXPERT_TILES: usize = 3;

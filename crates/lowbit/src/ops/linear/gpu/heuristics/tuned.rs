@@ -86,4 +86,33 @@ mod tests {
         fs::write(&path, [b"\xEF\xBB\xBF", edited.as_bytes(), b"\xFF=\n= =\nrubbish"].concat()).unwrap();
         assert_eq!(find(16), Some(winner));
     }
+
+    #[test]
+    fn lines_saved_by_the_first_release_select_their_tilings() {
+        const FILE: &str = "\
+survey of sm_90a, sm_90a, 132 units: bf16 bf16 1x8x14336 = skinny-s28
+survey of sm_90a, sm_90a, 132 units: iq2_xs bf16 1x8x1536 = decode-m1-t2x1-k4-c2-w16-x16
+survey of sm_90a, sm_90a, 132 units: q4_k bf16 512x7168x768 = prefill-m64-g4-c1
+survey of sm_90a, sm_90a, 132 units: q8_1 exact<bf16> 1024x6144x4096 = portable-m128-t1x8-k1
+";
+        let rounded = Operand::Float(DType::Bf16);
+        let cases = [
+            (Format::Bf16, rounded, [1, 8, 14336]),
+            (Format::Iq2Xs, rounded, [1, 8, 1536]),
+            (Format::Q4K, rounded, [300, 7168, 768]),
+            (Format::Q8_1, Operand::Exact(DType::Bf16), [1000, 6144, 4096]),
+        ];
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, FILE).unwrap();
+        let tilings = TunedTilings::new(&Tunings::read(&file));
+        let gpu = Gpu::survey("sm_90a").unwrap();
+        let stream = Device(Some(gpu.clone())).stream().unwrap();
+        for ((format, operand, [m, n, k]), line) in cases.into_iter().zip(FILE.lines()) {
+            // SAFETY: a survey runs no kernel.
+            let weight = unsafe { Weight::hollow(&stream, format, [n, k]) }.unwrap();
+            let Ok(Placed::Gpu(_, packed)) = weight.on(&stream, "test") else { panic!("not on the GPU") };
+            let found = tilings.find(&gpu, packed, &Problem::new(&gpu, packed, m, operand));
+            assert_eq!(found.map(|tiling| tiling.to_string()).as_deref(), line.split(" = ").nth(1));
+        }
+    }
 }

@@ -28,7 +28,9 @@ pub(super) fn run(cpu: &Cpu, Production { producer, out }: &mut Production) -> R
         }
         with_simd!(isa, _ => for at in tokens.map(|token| [token, 0]) {
             x.load(at, row);
-            z.inspect(|z| z.load(at, other));
+            if let Some(z) = z {
+                z.load(at, other);
+            }
             if let Some(sum) = &sum {
                 row.iter_mut().zip(&*other).for_each(|(x, residual)| *x += residual);
                 // SAFETY: this row of each output belongs to this task alone.

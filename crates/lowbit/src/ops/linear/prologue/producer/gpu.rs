@@ -42,7 +42,10 @@ impl ProducerArgs {
     /// The operands' types, if rows of `k` are regular enough for a kernel to be compiled for them.
     pub fn types(&self, k: usize) -> Option<Vec<Param>> {
         let groups = [&[self.x, self.z, self.sum][..], &[self.out], &[self.weight]];
-        k.is_multiple_of(CHUNK).then(|| groups.into_iter().map(Strided::common_type).collect()).flatten()
+        if !k.is_multiple_of(CHUNK) {
+            return None;
+        }
+        groups.into_iter().map(Strided::common_type).collect()
     }
 }
 
