@@ -35,7 +35,9 @@ impl Experts {
     }
 
     fn stack(stream: &Stream, parts: &[TensorData]) -> Result<Self> {
-        let (name, shape, format) = (parts[0].name(), parts[0].shape(), parts[0].format());
+        let name = parts[0].name();
+        let shape = parts[0].shape();
+        let format = parts[0].format();
         require!(shape.len() == 3, Shape, "load", "`{name}` has the shape {shape:?}, not [E, N, K]");
         let (count, rows, columns) = (shape[0], shape[1], shape[2]);
         require!(count <= MAX_EXPERTS, Shape, "load", "`{name}` has {count} experts; the limit is {MAX_EXPERTS}");
@@ -43,8 +45,10 @@ impl Experts {
         let stride = (parts.len() * rows.next_multiple_of(GATE_RUN)).next_multiple_of(cpu::PANEL);
         let row_bytes = format.row_bytes(columns)?;
         let stack = Weight::pack(stream, name, format, [count * stride, columns], &|index| {
-            let (expert, run) = (index / stride, index % stride / GATE_RUN);
-            let (part, row) = (&parts[run % parts.len()], run / parts.len() * GATE_RUN + index % GATE_RUN);
+            let expert = index / stride;
+            let run = index % stride / GATE_RUN;
+            let part = &parts[run % parts.len()];
+            let row = run / parts.len() * GATE_RUN + index % GATE_RUN;
             if row < rows { &part.bytes()[(expert * rows + row) * row_bytes..][..row_bytes] } else { &[] }
         })?;
         Ok(Self { stack, stride, gated: parts.len() == 2, count, rows })
@@ -103,15 +107,18 @@ impl Weight {
     /// Packs two tensors of one format and shape `[N, K]`, where 8 divides N, so that a [`Linear`](crate::Linear) of
     /// the weight computes `silu(gate x) * (up x)` in one pass.
     ///
-    /// That product takes no bias and is not merged with others, and no other op takes the weight.
+    /// That matmul takes no bias and is not merged with others, and no other op takes the weight.
     pub fn load_gated(stream: &Stream, gate: TensorData, up: TensorData) -> Result<Self> {
         require_alike(gate, up)?;
-        let (name, shape, format) = (gate.name(), gate.shape(), gate.format());
+        let name = gate.name();
+        let shape = gate.shape();
+        let format = gate.format();
         let fits = shape.len() == 2 && shape[0].is_multiple_of(GATE_RUN);
         require!(fits, Shape, "load", "`{name}` has the shape {shape:?}, not [N, K] with N a multiple of {GATE_RUN}");
         let row_bytes = format.row_bytes(shape[1])?;
         let weight = Self::pack(stream, name, format, [shape[0].saturating_mul(2), shape[1]], &|index| {
-            let (part, row) = ([gate, up][index / GATE_RUN % 2], index / (2 * GATE_RUN) * GATE_RUN + index % GATE_RUN);
+            let part = [gate, up][index / GATE_RUN % 2];
+            let row = index / (2 * GATE_RUN) * GATE_RUN + index % GATE_RUN;
             &part.bytes()[row * row_bytes..][..row_bytes]
         })?;
         Ok(Self { gated: true, ..weight })
@@ -127,7 +134,8 @@ fn require_alike(gate: TensorData, up: TensorData) -> Result<()> {
 
 impl fmt::Debug for Experts {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (shape, gated) = ([self.count, self.rows, self.columns()], if self.gated { "gated " } else { "" });
+        let shape = [self.count, self.rows, self.columns()];
+        let gated = if self.gated { "gated " } else { "" };
         write!(f, "{gated}{} {shape:?} on {}", self.format(), self.device())
     }
 }

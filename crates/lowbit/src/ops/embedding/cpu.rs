@@ -7,8 +7,11 @@ use crate::{Result, View, ViewMut};
 const LEAST_VALUES: usize = 1 << 13;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, ids: Option<View>, mut out: ViewMut) -> Result<()> {
-    let (count, row_stride, stride) = (out.shape()[0], out.strides()[0], out.strides()[1]);
-    let (ids, out) = (ids.map(|ids| (ids.host::<u32>(), ids.strides()[0])), Writer::new(&mut out));
+    let count = out.shape()[0];
+    let row_stride = out.strides()[0];
+    let stride = out.strides()[1];
+    let ids = ids.map(|ids| (ids.host::<u32>(), ids.strides()[0]));
+    let out = Writer::new(&mut out);
     let row = |i: usize| Some(ids.map_or(i, |(ids, stride)| ids[i * stride] as usize)).filter(|&row| row < weight.rows);
     if (0..count).any(|i| row(i).is_none()) {
         cpu.report(Fault::Row);

@@ -12,8 +12,8 @@ struct DecodeRows {
 
   static DEV void run(const DecodeRowsArgs& args, Shared&) {
     const u32 steps = ceil_div<u32>(args.k, F::DEPTH);
-    const u64 job = (u64)block_index() * (THREADS / WAVE) + wave_index(), first = job / steps * 16;
-    const u32 step = job % steps;
+    const u64 task = (u64)block_index() * (THREADS / WAVE) + wave_index(), first = task / steps * 16;
+    const u32 step = task % steps;
     if (first >= args.count) return;
 
     Tile<F> tile;

@@ -25,7 +25,8 @@ static DECODE_ROWS: Template = template("DecodeRows", "ops/embedding/decode_rows
 
 pub(super) fn run(stream: &Stream, weight: &Packed, ids: Option<View>, out: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&DECODE_ROWS, &[weight.layout.decoder.into(), out.dtype().into()])?;
-    let (count, [tiles, codebook]) = (out.shape()[0], weight.inputs(stream));
+    let count = out.shape()[0];
+    let [tiles, codebook] = weight.inputs(stream);
     let args = DecodeRowsArgs {
         weight: tiles,
         codebook,
@@ -40,7 +41,7 @@ pub(super) fn run(stream: &Stream, weight: &Packed, ids: Option<View>, out: View
         fault: Fault::Row as u32,
     };
     let waves = (count.div_ceil(TILE_ROWS) * weight.steps()) as u64;
-    let waves_a_block = u64::from(kernel.threads() / stream.gpu().arch().wave);
+    let waves_per_block = u64::from(kernel.threads() / stream.gpu().arch().wave);
     // SAFETY: the kernel reads `count` ids and only rows below `n`, and writes `count` rows of `k`: the views' shapes.
-    Ok(unsafe { stream.launch(&kernel, waves.div_ceil(waves_a_block), &args) }?)
+    Ok(unsafe { stream.launch(&kernel, waves.div_ceil(waves_per_block), &args) }?)
 }

@@ -36,7 +36,9 @@ impl<'a> Embedding<'a> {
     /// An id of N or more leaves its row of `out` as it was, and the stream's next synchronization reports it.
     pub fn run<'b>(&self, stream: &Stream, ids: impl Into<View<'b>>, out: impl Into<ViewMut<'b>>) -> Result<()> {
         const OP: &str = "embedding";
-        let (ids, out, k) = (ids.into(), out.into(), self.weight.columns());
+        let ids = ids.into();
+        let out = out.into();
+        let k = self.weight.columns();
         ids.require_on(stream, OP, "ids")?;
         require!(ids.dtype() == DType::U32, DType, OP, "ids is {}, not u32", ids.dtype());
         let fits = out.shape().split_last() == Some((&k, ids.shape()));
@@ -61,7 +63,8 @@ impl Experts {
     /// exact. It uploads the numbers of the rows, and so cannot be captured in a graph.
     pub fn dequantize<'a>(&self, stream: &Stream, expert: usize, out: impl Into<ViewMut<'a>>) -> Result<()> {
         const OP: &str = "dequantize";
-        let (out, count) = (out.into(), self.count());
+        let out = out.into();
+        let count = self.count();
         require!(expert < count, Argument, OP, "there is no expert {expert} among {count}");
         let pair = [2, self.rows(), self.columns()];
         let shape = if self.is_gated() { &pair } else { &pair[1..] };

@@ -29,8 +29,8 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
-/// Rotates `[tokens, heads, d]`, with a factor for each pair that turns.
-fn turned(x: &[f64], d: usize, positions: &[u32], pairing: Pairing, factors: &[f32]) -> Vec<f64> {
+/// Rotates `[tokens, heads, d]`, with a factor for each pair that is rotated.
+fn rotated(x: &[f64], d: usize, positions: &[u32], pairing: Pairing, factors: &[f32]) -> Vec<f64> {
     let (mut y, pairs) = (x.to_vec(), factors.len());
     for (start, pair) in (0..x.len()).step_by(d.max(1)).flat_map(|start| (0..pairs).map(move |pair| (start, pair))) {
         let position = f64::from(positions[start / (x.len() / positions.len())]);
@@ -94,8 +94,8 @@ fn check_rope(
 ) -> Result<()> {
     trial.context(format!("{dtype} {shape:?}, {placement:?}, {given:?} from {first}, {pairing:?} of {partial:?}"));
     let (stream, [tokens, heads, d]) = (trial.stream, shape);
-    let (values, positions) =
-        (trial.random.gaussian(tokens * heads * d, dtype), Positions::new(stream, given, first, tokens)?);
+    let values = trial.random.gaussian(tokens * heads * d, dtype);
+    let positions = Positions::new(stream, given, first, tokens)?;
     // A partial rotation also has factors.
     let factors = Vec::from_iter((0..partial.unwrap_or(d) / 2).map(|i| partial.map_or(1.0, |_| 1.0 + i as f32 / 4.0)));
     let (tensor, rope) = (trial.input(dtype, &[factors.len()], placement, &factors)?, Rope::new(BASE).pairing(pairing));
@@ -104,7 +104,7 @@ fn check_rope(
         crate::copy(stream, &Tensor::from_slice(stream, &values, shape)?, &mut x)?;
         rope.run_in_place(stream, positions.position()?, &mut x)
     })?;
-    trial.close(&got, &turned(&widened(&values), d, &positions.values, pairing, &factors), bound(&[dtype]));
+    trial.close(&got, &rotated(&widened(&values), d, &positions.values, pairing, &factors), bound(&[dtype]));
     Ok(())
 }
 
@@ -220,8 +220,8 @@ fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
 
         let parts = [0..heads, heads..heads + kv_heads, heads + kv_heads..all];
         let [q, k, v] = parts.clone().map(|part| qkv.view().narrow(1, part));
-        let (new, [q_norm, k_norm]) =
-            ((q?, k?, v?), weights.each_ref().map(|w| RmsNorm::new(EPSILON).weight(w.1.view())));
+        let [q_norm, k_norm] = weights.each_ref().map(|w| RmsNorm::new(EPSILON).weight(w.1.view()));
+        let new = (q?, k?, v?);
         let write = CacheWrite::new(positions.position()?).rope(Rope::new(BASE).pairing(pairing));
         let (write, [keys, cached]) = (write.query_norm(q_norm).key_norm(k_norm), &mut caches.tensors);
         let got = trial.twice((dtype, &[tokens, heads, d], placement), |mut out| {
@@ -232,7 +232,7 @@ fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
             Vec::from_iter(values.chunks(all * d).flat_map(|token| &token[part.start * d..part.end * d]).copied())
         });
         let [q, k] = [(q, &weights[0].0), (k, &weights[1].0)].map(|(x, weight)| {
-            turned(&norm(&x, d, false, EPSILON, [weight, &[]]), d, &positions.values, pairing, &vec![1.0; d / 2])
+            rotated(&norm(&x, d, false, EPSILON, [weight, &[]]), d, &positions.values, pairing, &vec![1.0; d / 2])
         });
         trial.close(&got, &q, bound(&[dtype]));
         caches.expect(&positions.values, [k, widened(&v)]);
@@ -268,7 +268,7 @@ fn slots(trial: &mut Trial) -> Result<()> {
     write.run(stream, (x.view(), x.view()), (keys.view_mut(), cached.view_mut()))?;
     trial.refused(stream.synchronize(), "slot in a cache was out of range");
 
-    let new_keys = turned(&widened(&values), d, &positions, Pairing::HalfSplit, &[1.0; 8]);
+    let new_keys = rotated(&widened(&values), d, &positions, Pairing::HalfSplit, &[1.0; 8]);
     for (cache, new) in [(keys, new_keys), (cached, widened(&values))] {
         let (got, mut want) = (trial.read(&cache)?, widened(&old));
         for (index, new) in new.chunks(d).take(4 * heads).enumerate() {
@@ -309,7 +309,7 @@ fn nan_stays_in_its_head(trial: &mut Trial) -> Result<()> {
     let x = trial.input(DType::F32, &shape, Placement::Plain, &values)?;
     let mut caches = Caches::new(trial, DType::Bf16, shape, Placement::Plain)?;
     caches.write(trial.stream, CacheWrite::new(0).rope(Rope::new(BASE)).key_norm(RmsNorm::new(EPSILON)), [&x, &x])?;
-    let keys = turned(&norm(&values, d, false, EPSILON, [&[]; 2]), d, &[0, 1], Pairing::HalfSplit, &[1.0; 8]);
+    let keys = rotated(&norm(&values, d, false, EPSILON, [&[]; 2]), d, &[0, 1], Pairing::HalfSplit, &[1.0; 8]);
     for (cache, want) in caches.tensors.iter().zip([keys, widened(&values)]) {
         let got = trial.read(cache)?;
         trial.confined(&got, &want, d, |head| head % 3 == 1, bound(&[DType::Bf16]));
@@ -325,7 +325,7 @@ fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
     for at in [1, 5, 3, 6] {
         position.view_mut().copy_from_slice(stream, &[at])?;
         stream.replay(&graph)?;
-        caches.expect(&[at], [turned(&widened(&values), 16, &[at], Pairing::HalfSplit, &[1.0; 8]), widened(&values)]);
+        caches.expect(&[at], [rotated(&widened(&values), 16, &[at], Pairing::HalfSplit, &[1.0; 8]), widened(&values)]);
     }
     trial.refused(stream.synchronize(), "position was out of range");
     caches.check(trial, bound(&[DType::F32]))

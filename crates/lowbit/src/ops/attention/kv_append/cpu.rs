@@ -25,7 +25,8 @@ struct Shared<'a> {
 }
 
 pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
-    let (heads, position_limit) = (pass.heads(), pass.position_limit());
+    let heads = pass.heads();
+    let position_limit = pass.position_limit();
     let signed_slots = pass.slots.filter(|_| pass.has_signed_slots());
     let Pass { parts, tokens, d, rope, position, slots, limit } = pass;
     // A token's position, and its slot unless it is padding.
@@ -40,8 +41,10 @@ pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
     let may_repeat = parts[0].cached && step(slots.unwrap_or(position)) == 0;
     let least = if may_repeat { tokens } else { LEAST_VALUES / (heads * d) };
 
-    let (isa, frequencies) = (cpu.isa, rope.map(|rope| frequencies(&rope, d)).unwrap_or_default());
-    let (pairs, pairing) = (frequencies.len(), rope.map(|rope| rope.pairing).unwrap_or_default());
+    let isa = cpu.isa;
+    let frequencies = rope.map(|rope| frequencies(&rope, d)).unwrap_or_default();
+    let pairs = frequencies.len();
+    let pairing = rope.map(|rope| rope.pairing).unwrap_or_default();
     let parts: ArrayVec<_, 3> = parts.iter_mut().map(Shared::new).collect();
     cpu.run_ranges(tokens, least, 2 * d + 2 * pairs, |tokens, room| {
         let (rows, angles) = room.split_at_mut(2 * d);
@@ -89,8 +92,11 @@ impl<'a> Shared<'a> {
 
 /// The turns that each pair makes for each position. Before their factors they are a geometric series.
 fn frequencies(rope: &Rope, d: usize) -> ArrayVec<f64, MAX_PAIRS> {
-    let (factors, ratio) = (&mut [1.0; MAX_PAIRS][..rope.pairs(d)], TAU * rope.frequency(d, 1));
-    rope.factors.iter().for_each(|given| load(given, &[0], factors));
+    let factors = &mut [1.0; MAX_PAIRS][..rope.pairs(d)];
+    let ratio = TAU * rope.frequency(d, 1);
+    if let Some(given) = &rope.factors {
+        load(given, &[0], factors);
+    }
     let series = successors(Some(rope.frequency(d, 0)), |turns| Some(turns * ratio));
     series.zip(factors).map(|(turns, &mut factor)| turns / f64::from(factor)).collect()
 }
@@ -98,15 +104,15 @@ fn frequencies(rope: &Rope, d: usize) -> ArrayVec<f64, MAX_PAIRS> {
 #[inline(always)]
 fn rotate(row: &mut [f32], sines: &[f32], cosines: &[f32], pairing: Pairing) {
     let angles = sines.iter().zip(cosines);
-    let turn =
+    let rotate_pair =
         |a: &mut f32, b: &mut f32, (sin, cos): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
     match pairing {
         Pairing::HalfSplit => {
             let (first, second) = row.split_at_mut(sines.len());
-            first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+            first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| rotate_pair(a, b, angle));
         }
         Pairing::Interleaved => {
-            row.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle))
+            row.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| rotate_pair(a, b, angle))
         }
     }
 }

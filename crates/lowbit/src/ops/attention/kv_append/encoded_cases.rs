@@ -59,14 +59,14 @@ fn blocks(trial: &mut Trial, dtype: DType) -> Result<()> {
         trial.close(&meant, &Vec::from_iter(values.iter().map(|&value| f64::from(value))), bound);
         trial.identical(&plain.view().to_f32_vec(stream)?, &meant);
 
-        // Keys are encoded after they have been turned, with no rounding between.
-        let (rope, mut turned) = (Rope::new(100.0), Tensor::from_slice(stream, &values, shape)?);
-        rope.run_in_place(stream, 0, &mut turned)?;
-        let turned = written(trial, dtype, d, &turned.view().to_vec(stream)?)?;
+        // Keys are encoded after they have been rotated, with no rounding between.
+        let (rope, mut rotated) = (Rope::new(100.0), Tensor::from_slice(stream, &values, shape)?);
+        rope.run_in_place(stream, 0, &mut rotated)?;
+        let rotated = written(trial, dtype, d, &rotated.view().to_vec(stream)?)?;
         let (mut keys, mut cached) = (trial.output(dtype, &shape, placement)?, trial.output(dtype, &shape, placement)?);
         CacheWrite::new(0).rope(rope).run(stream, (x.view(), x.view()), (keys.view_mut(), cached.view_mut()))?;
         let (keys, cached) = (trial.read(&keys)?, trial.read(&cached)?);
-        trial.identical(&keys, &decoded(trial, turned.view())?);
+        trial.identical(&keys, &decoded(trial, rotated.view())?);
         trial.identical(&cached, &meant);
     }
     Ok(())

@@ -34,7 +34,7 @@ kernel_args! {
         slot_step: u32,
         has_signed_slots: u32,
         heads: u32,
-        heads_a_block: u32,
+        heads_per_block: u32,
         d: u32,
         pairs: u32,
         pair_steps: [u32; 2],
@@ -43,7 +43,7 @@ kernel_args! {
 
 static KV_APPEND: Template = template("KvAppend", "ops/attention/kv_append/kv_append.cu", KvAppendArgs::DECL);
 
-/// Blocks that keep a unit's memory pipeline full.
+/// Blocks that keep an SM's memory pipeline full.
 const BLOCKS_PER_SM: usize = 8;
 
 fn part_args(stream: &Stream, part: &Part) -> PartArgs {
@@ -60,11 +60,13 @@ fn part_args(stream: &Stream, part: &Part) -> PartArgs {
 }
 
 pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
-    let (gpu, heads, d) = (stream.gpu(), pass.heads(), pass.d);
+    let gpu = stream.gpu();
+    let heads = pass.heads();
+    let d = pass.d;
     let kernel = gpu.kernel(&KV_APPEND, &[MAX_PAIRS.into(), MAX_ENCODED.into()])?;
     // Few tokens get a wave for each head. Many get one block each, and work out their angles once.
     let wanted = (BLOCKS_PER_SM * gpu.sm_count() as usize).div_ceil(pass.tokens);
-    let heads_a_block = heads.div_ceil(wanted).next_multiple_of((kernel.threads() / gpu.arch().wave) as usize);
+    let heads_per_block = heads.div_ceil(wanted).next_multiple_of((kernel.threads() / gpu.arch().wave) as usize);
 
     let rope = pass.rope.filter(|rope| rope.pairs(d) > 0);
     let [first, second] = [0, 1].map(|pair| rope.map_or(1.0, |rope| rope.frequency(d, pair)));
@@ -82,7 +84,7 @@ pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
         slot_step: step(slots) as u32,
         has_signed_slots: pass.has_signed_slots().into(),
         heads: heads as u32,
-        heads_a_block: heads_a_block as u32,
+        heads_per_block: heads_per_block as u32,
         d: d as u32,
         pairs: rope.map_or(0, |rope| rope.pairs(d) as u32),
         pair_steps: rope.map_or([0; 2], |rope| rope.pairing.steps(rope.pairs(d)).map(|step| step as u32)),
@@ -90,5 +92,5 @@ pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
     // SAFETY: the kernel touches `d` of each part's heads, in the rows of its tokens or of slots below the limit,
     // which is the caches' capacity. The pairs are within `d` and `MAX_PAIRS`, and an encoded head within
     // `MAX_ENCODED`.
-    Ok(unsafe { stream.launch(&kernel, (pass.tokens * heads.div_ceil(heads_a_block)) as u64, &args) }?)
+    Ok(unsafe { stream.launch(&kernel, (pass.tokens * heads.div_ceil(heads_per_block)) as u64, &args) }?)
 }

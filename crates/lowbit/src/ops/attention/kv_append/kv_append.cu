@@ -1,4 +1,4 @@
-// Normalises, turns and moves the heads of queries, keys and values.
+// Normalises and rotates the heads of queries, keys and values, and appends them to the KV cache.
 //
 // A block takes some of one token's heads, and a wave one head at a time. The block first works out the token's sines
 // and cosines, which all its heads share. A lane reads both channels of a pair before it writes them, so the output
@@ -61,7 +61,7 @@ struct KvAppend {
   }
 
   static DEV void run(const KvAppendArgs& args, Shared& shared) {
-    const u32 blocks_a_token = ceil_div(args.heads, args.heads_a_block), token = block_index() / blocks_a_token;
+    const u32 blocks_per_token = ceil_div(args.heads, args.heads_per_block), token = block_index() / blocks_per_token;
     u64 position, slot = 0;
     if (!read_position(args.position, token, token * args.position_step, position)) return;
     const bool is_padding = args.has_signed_slots && (i32)peek_position(args.slot, token, 0) < 0;
@@ -75,8 +75,8 @@ struct KvAppend {
     }
     sync_block();
 
-    const u32 first = block_index() % blocks_a_token * args.heads_a_block;
-    for (u32 index = first + wave_index(); index < min(first + args.heads_a_block, args.heads);
+    const u32 first = block_index() % blocks_per_token * args.heads_per_block;
+    for (u32 index = first + wave_index(); index < min(first + args.heads_per_block, args.heads);
          index += THREADS / WAVE) {
       u32 number = 0, head = index;
       while (head >= args.parts[number].heads) head -= args.parts[number++].heads;

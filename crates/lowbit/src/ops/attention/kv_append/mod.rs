@@ -1,4 +1,4 @@
-//! What happens to each head of a token between its projection and attention: a norm, RoPE and the write to a cache.
+//! What happens to each head of a token between its projection and attention: a norm, RoPE and the append to the KV cache.
 //!
 //! [`Rope`] and [`CacheWrite`] are one pass with different parts switched on.
 

@@ -18,7 +18,7 @@ pub enum Pairing {
     Interleaved,
 }
 
-/// Rotary position embedding: turns pair `i` of each head by the angle `position · base^(−2i/R) / factors[i]`.
+/// Rotary position embedding: rotates pair `i` of each head by the angle `position · base^(−2i/R) / factors[i]`.
 ///
 /// Angles are reduced in f64, so far positions are as accurate as near ones.
 ///
@@ -77,17 +77,20 @@ impl<'a> Rope<'a> {
     }
 
     pub(super) fn check(&self, op: &'static str, stream: &Stream, d: usize) -> Result<()> {
-        let (base, channels, most) = (self.base, self.rotary_dim.unwrap_or(d), d.min(2 * MAX_PAIRS));
+        let base = self.base;
+        let channels = self.rotary_dim.unwrap_or(d);
+        let most = d.min(2 * MAX_PAIRS);
         require!(base.is_finite() && base >= 1.0, Argument, op, "the base is {base}, not a number from 1 up");
         let fits = channels.is_multiple_of(2) && channels <= most;
         require!(fits, Argument, op, "the rotary dimension is {channels}, not an even number up to {most}");
         let Some(factors) = self.factors else { return Ok(()) };
-        let (shape, pairs) = (factors.shape(), channels / 2);
+        let shape = factors.shape();
+        let pairs = channels / 2;
         require!(shape == [pairs], Shape, op, "factors is {shape:?}, but there are {pairs} pairs");
         factors.require_floats(stream, op, "factors")
     }
 
-    /// How many pairs of a head of `d` turn.
+    /// How many pairs of a head of `d` are rotated.
     pub(super) fn pairs(&self, d: usize) -> usize {
         self.rotary_dim.unwrap_or(d) / 2
     }

@@ -6,7 +6,7 @@ const OP: &str = "cache_write";
 /// A GPU encodes a head from shared memory.
 pub(super) const MAX_ENCODED: usize = 256;
 
-/// Writes new tokens' keys and values into a cache, in one launch with the norm and RoPE that come before.
+/// Writes new tokens' keys and values into a KV cache, in one launch with the norm and RoPE that come before.
 #[derive(Clone, Copy, Debug)]
 pub struct CacheWrite<'a> {
     position: Position<'a>,
@@ -61,7 +61,7 @@ impl<'a> CacheWrite<'a> {
         self.write(stream, &mut self.cached(stream, [k.into(), v.into()], [k_cache.into(), v_cache.into()])?)
     }
 
-    /// Like [`run`](Self::run), and also writes the normalised, turned queries to `q_out`.
+    /// Like [`run`](Self::run), and also writes the normalised, rotated queries to `q_out`.
     ///
     /// `q` and `q_out` are `[tokens, query heads, d]`. The three inputs may be parts of one tensor.
     pub fn run_with_queries<'b>(
@@ -94,11 +94,13 @@ impl<'a> CacheWrite<'a> {
         let [k_cache, v_cache] = caches;
         let new = dimensions(OP, stream, "k", k)?;
         crate::ops::require_alike(OP, stream, ["k", "v"], &[Some(k), Some(v)])?;
-        let (keys, values) = (k_cache.cache_shape(stream, OP, "k_cache")?, v_cache.cache_shape(stream, OP, "v_cache")?);
+        let keys = k_cache.cache_shape(stream, OP, "k_cache")?;
+        let values = v_cache.cache_shape(stream, OP, "v_cache")?;
         let fits = matches!(keys[..], [_, heads, d] | [_, heads, _, d] if [heads, d] == new[1..]);
         require!(fits, Shape, OP, "k_cache is {keys:?}, but k is {new:?}");
         require!(values == keys, Shape, OP, "v_cache is {values:?}, but k_cache is {keys:?}");
-        let (d, encoded) = (new[2], k_cache.dtype().is_encoded() || v_cache.dtype().is_encoded());
+        let d = new[2];
+        let encoded = k_cache.dtype().is_encoded() || v_cache.dtype().is_encoded();
         require!(!encoded || d <= MAX_ENCODED, Shape, OP, "heads of {d} are over an encoded cache's {MAX_ENCODED}");
 
         let (k, v) = (k.reshape(as_pages(&new))?, v.reshape(as_pages(&new))?);
@@ -118,8 +120,11 @@ impl<'a> CacheWrite<'a> {
     where
         'a: 'b,
     {
-        let (k, cache) = (parts[0].x.expect("keys are not written in place"), parts[0].out.shape());
-        let (tokens, limit, d) = (k.shape()[1], cache[0] * cache[1], k.shape()[3]);
+        let k = parts[0].x.expect("keys are not written in place");
+        let cache = parts[0].out.shape();
+        let tokens = k.shape()[1];
+        let limit = cache[0] * cache[1];
+        let d = k.shape()[3];
         Pass { parts, tokens, d, rope: self.rope, position: self.position, slots: self.slots, limit }.run(OP, stream)
     }
 }
