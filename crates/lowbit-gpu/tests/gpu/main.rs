@@ -33,14 +33,14 @@ fn main() -> ExitCode {
 
     let everywhere = [streams::TESTS, graphs::TESTS, primitives::TESTS].concat();
     for &(name, test) in everywhere.iter().chain(borrowed::TESTS) {
-        add(format!("gpu::{name}"), gpu_name().is_none(), Box::new(move || test(&gpu())));
+        add(format!("on_gpu::{name}"), gpu_name().is_none(), Box::new(move || test(&gpu())));
     }
     for &(name, test) in primitives::MXFP4_TESTS {
-        add(format!("gpu::{name}"), gpu_name().is_none() || !gpu().arch().mxfp4, Box::new(move || test(&gpu())));
+        add(format!("on_gpu::{name}"), gpu_name().is_none() || !gpu().arch().mxfp4, Box::new(move || test(&gpu())));
     }
     for &(name, test) in primitives::FP8_TESTS {
         let suits = gpu_name().is_some() && gpu().arch().fp8 && gpu().arch().name.starts_with("sm_");
-        add(format!("gpu::{name}"), !suits, Box::new(move || test(&gpu())));
+        add(format!("on_gpu::{name}"), !suits, Box::new(move || test(&gpu())));
     }
     for arch in Arch::ALL {
         // The runtime is the same for all, so one of each family stands for the rest.
