@@ -14,6 +14,9 @@ const ABSENT: &str = ".no_exist";
 /// Our own record, for a 404 that does not name the commit, as a mirror's may not. Other clients do not trust those.
 const ABSENT_UNCONFIRMED: &str = ".no_exist_lowbit";
 
+/// Our own record of the commits whose GGUF files are all one model.
+const ONE_GGUF: &str = ".one_gguf_lowbit";
+
 pub(super) struct Cache {
     root: PathBuf,
     locks: PathBuf,
@@ -62,6 +65,15 @@ impl Cache {
     /// A cache that cannot be written to costs only the same request next time, so that is no error.
     pub fn record_absent(&self, commit: &str, file: &str, is_confirmed: bool) {
         let path = self.root.join(if is_confirmed { ABSENT } else { ABSENT_UNCONFIRMED }).join(commit).join(file);
+        let _ = create(&path, || File::create(&path));
+    }
+
+    pub fn has_one_gguf_model(&self, commit: &str) -> bool {
+        self.root.join(ONE_GGUF).join(commit).exists()
+    }
+
+    pub fn record_one_gguf_model(&self, commit: &str) {
+        let path = self.root.join(ONE_GGUF).join(commit);
         let _ = create(&path, || File::create(&path));
     }
 

@@ -117,9 +117,9 @@ impl<'a> Repository<'a> {
 
     fn cached_gguf(&self, commit: &str) -> Option<PathBuf> {
         let snapshot = self.cache.snapshot(commit);
-        // The cache does not show whether its one file is the repository's only one, so the default is named.
-        let quant = self.name.quant.unwrap_or(gguf::DEFAULT_QUANT);
-        let parts = gguf::select(&gguf::files_in(&snapshot), Some(quant)).ok()?;
+        // That the cache has just one model does not show that the repository has no other.
+        let default = (!self.cache.has_one_gguf_model(commit)).then_some(gguf::DEFAULT_QUANT);
+        let parts = gguf::select(&gguf::files_in(&snapshot), self.name.quant.or(default)).ok()?;
         parts.iter().all(|part| snapshot.join(part).exists()).then(|| snapshot.join(&parts[0]))
     }
 
@@ -130,6 +130,9 @@ impl<'a> Repository<'a> {
         }
         let parts = gguf::select(&files, self.name.quant).map_err(|cause| self.error(cause))?;
         parts.iter().try_for_each(|part| self.require(&listing.sha, part))?;
+        if files.iter().filter(|file| gguf::is_model(file)).count() == parts.len() {
+            self.cache.record_one_gguf_model(&listing.sha);
+        }
         self.cache.record_commit(self.name.revision, &listing.sha)?;
         Ok(self.cache.snapshot(&listing.sha).join(&parts[0]))
     }

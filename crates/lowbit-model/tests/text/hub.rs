@@ -204,6 +204,17 @@ fn a_quant_picks_among_gguf_files() {
 }
 
 #[test]
+fn a_repositorys_only_gguf_file_needs_no_quant() {
+    let (folder, cache) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::write(folder.path().join("model.gguf"), "weights").unwrap();
+    let mut hub = MockHub::serve(folder.path(), |_, _| {}).client(cache.path());
+    for offline in [false, true] {
+        hub.offline = offline;
+        assert_eq!(fs::read_to_string(hub.resolve(NAME, &()).unwrap()).unwrap(), "weights");
+    }
+}
+
+#[test]
 fn no_network_and_a_missing_file_are_told_apart() {
     let (folder, cache) = folders();
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
