@@ -119,7 +119,8 @@ def agrees(command, tmp_path):
 )
 def test_each_architecture(agrees, tmp_path, model_type, settings, caveat):
     save(tmp_path, model_type, settings)
-    warnings = agrees()
+    # Qwen 2's tokenizer class brings a normalizer, which is no matter of the architecture.
+    warnings = "".join(line for line in agrees().splitlines() if "NFC normalizer" not in line)
     assert caveat in warnings if caveat else "llama.cpp will" not in warnings
 
 
