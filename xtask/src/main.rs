@@ -54,7 +54,7 @@ fn kernels(filters: &[&str]) -> Result<()> {
     run(cargo(KERNELS).args(filters).envs(tools.variables))
 }
 
-/// What is run through the HIP driver: the runtime's own tests, groups, `lowbit tune`, and from the suite products,
+/// What is run through the HIP driver: the runtime's own tests, groups, `lowbit tune`, and from the suite matmuls,
 /// graphs and a fault.
 const THROUGH_HIP: [(&str, &str); 7] = [
     ("gpu", "on_gpu::"),

@@ -35,8 +35,13 @@ impl Tools {
         let mut variables = Vec::new();
         // A variable that would name nothing is left unset, and the tests that need it are skipped.
         let mut provide = |name, default: &dyn Fn() -> Result<Vec<PathBuf>>| -> Result<()> {
-            let value = env::var_os(name).map_or_else(|| -> Result<_> { Ok(env::join_paths(default()?)?) }, Ok)?;
-            variables.extend((!value.is_empty()).then_some((name, value)));
+            let value = match env::var_os(name) {
+                Some(value) => value,
+                None => env::join_paths(default()?)?,
+            };
+            if !value.is_empty() {
+                variables.push((name, value));
+            }
             Ok(())
         };
         provide("LOWBIT_CLANG", &|| Ok(vec![CLANG.into()]))?;

@@ -18,6 +18,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let rows = Tensor::arange(0, weight.rows() as u32, &device)?;
     let want = x.matmul(&QuantEmbedding::new(weight.clone(), DType::F32).forward(&rows)?.t()?)?;
     let error = ((&y - &want)?.norm()? / want.norm()?)?.to_scalar::<f32>()?;
-    println!("{weight:?}: {:?}, within {error:.1e} of candle's product with the decoded weight", y.shape());
+    println!("{weight:?}: {:?}, within {error:.1e} of candle's matmul with the decoded weight", y.shape());
     Ok(())
 }

@@ -39,7 +39,8 @@ pub fn produce<const N: usize, const M: usize>(
     (dtype, shape): (DType, &[usize]),
     work: impl for<'a> FnOnce(&Stream, [View<'a>; N], [Option<View<'a>>; M], ViewMut<'a>) -> lowbit::Result<()>,
 ) -> Result<Tensor> {
-    let (all, device) = (Vec::from_iter(inputs.into_iter().chain(optional.into_iter().flatten())), inputs[0].device());
+    let all = Vec::from_iter(inputs.into_iter().chain(optional.into_iter().flatten()));
+    let device = inputs[0].device();
     if let Some(other) = all.iter().find(|input| !input.device().same_device(device)) {
         return Err(Error::DeviceMismatchBinaryOp { lhs: device.location(), rhs: other.device().location(), op: name });
     }

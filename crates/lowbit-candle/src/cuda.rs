@@ -25,10 +25,10 @@ pub fn stream(device: &CudaDevice) -> Result<Rc<Borrowed>> {
         if let Some(found) = known.iter().find(|known| Arc::ptr_eq(&known.owner, &owner)) {
             return Ok(found.clone());
         }
-        let card = lowbit::Device::cuda(owner.context().ordinal()).map_err(Error::wrap)?;
+        let gpu = lowbit::Device::cuda(owner.context().ordinal()).map_err(Error::wrap)?;
         // SAFETY: candle works in the primary context, and `owner` keeps the stream. Its default stream is the
         // thread's own, and so is this.
-        let stream = unsafe { card.borrow_stream(owner.cu_stream().expose_provenance()) }.map_err(Error::wrap)?;
+        let stream = unsafe { gpu.borrow_stream(owner.cu_stream().expose_provenance()) }.map_err(Error::wrap)?;
         known.retain(|known| Arc::strong_count(&known.owner) > 1);
         known.push(Rc::new(Borrowed { stream, owner }));
         Ok(known[known.len() - 1].clone())
@@ -38,14 +38,16 @@ pub fn stream(device: &CudaDevice) -> Result<Rc<Borrowed>> {
 /// Dropping the guard tells candle's other streams of the work so far.
 pub fn read<'a>(storage: &'a CudaStorage, stream: &'a CudaStream) -> Result<(Memory, SyncOnDrop<'a>)> {
     each_type!(CudaStorageSlice, &storage.slice, |slice, dtype| {
-        let (len, (address, guard)) = (slice.len(), slice.device_ptr(stream));
+        let len = slice.len();
+        let (address, guard) = slice.device_ptr(stream);
         (Memory { address: address as usize, len, dtype }, guard)
     })
 }
 
 pub fn write<'a>(storage: &'a mut CudaStorage, stream: &'a CudaStream) -> Result<(Memory, SyncOnDrop<'a>)> {
     each_type!(CudaStorageSlice, &mut storage.slice, |slice, dtype| {
-        let (len, (address, guard)) = (slice.len(), slice.device_ptr_mut(stream));
+        let len = slice.len();
+        let (address, guard) = slice.device_ptr_mut(stream);
         (Memory { address: address as usize, len, dtype }, guard)
     })
 }

@@ -1,7 +1,7 @@
 //! lowbit's quantized layers, attention and fused ops on candle's tensors.
 //!
 //! Tensors are read in place, at their offsets and strides. With the feature `cuda`, work goes on candle's own stream.
-//! Like candle's quantized products, these ops are for inference: no gradient passes through them.
+//! Like candle's quantized matmuls, these ops are for inference: no gradient passes through them.
 //!
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};

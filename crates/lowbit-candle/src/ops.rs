@@ -20,8 +20,10 @@ use crate::bridge::{as_rows, produce, with, with_columns};
 /// ```
 pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>, op: Attention) -> Result<Tensor> {
     produce("attention", ([q, k, v], [mask]), (q.dtype(), q.dims()), |stream, [q, k, v], [mask], out| {
-        let mask = mask.map(|mask| mask.broadcast([&[1; 4][mask.shape().len().min(4)..], mask.shape()].concat()));
-        with(op, mask.transpose()?, Attention::mask).run(stream, q, k, v, out)
+        let Some(mask) = mask else { return op.run(stream, q, k, v, out) };
+        let mut shape = vec![1; 4usize.saturating_sub(mask.shape().len())];
+        shape.extend(mask.shape());
+        op.mask(mask.broadcast(shape)?).run(stream, q, k, v, out)
     })
 }
 
@@ -33,7 +35,7 @@ pub fn linear_attention(q: &Tensor, k: &Tensor, v: &Tensor, op: LinearAttention)
     })
 }
 
-/// Turns `x`, which is `[tokens, heads, d]`. `position` is u32: each token's, or the first one's.
+/// Applies RoPE to `x`, which is `[tokens, heads, d]`. `position` is u32: each token's, or the first one's.
 pub fn rope(x: &Tensor, position: &Tensor, op: Rope) -> Result<Tensor> {
     produce("rope", ([x, position], []), (x.dtype(), x.dims()), |stream, [x, position], [], mut out| {
         lowbit::copy(stream, x, &mut out)?;

@@ -1,4 +1,4 @@
-//! Each op against candle's own arithmetic, on operands with offsets and odd strides. With the feature `cuda`, on a card.
+//! Each op against candle's own arithmetic, on operands with offsets and odd strides. With the feature `cuda`, on a GPU.
 
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use lowbit::{Attention, FatRelu, Format, Gelu, LinearAttention, Rope, Softmax};
@@ -76,7 +76,7 @@ fn fused_ops_take_views() -> Result<()> {
     assert_close(lowbit_candle::gelu(&x, Some(&y), Gelu::Erf)?, (x.gelu_erf()? * &y)?, 1e-5)?;
     assert_close(lowbit_candle::fat_relu(&x, Some(&y), FatRelu::new(0.0))?, (x.relu()? * &y)?, 1e-5)?;
 
-    // With a base of one, every pair turns by its position.
+    // With a base of one, every pair rotates by its position.
     let (positions, halves) = (Tensor::new(&[9u32, 4, 1], device)?.narrow(0, 1, 2)?, x.chunk(2, 2)?);
     let (angles, quarter) =
         (positions.to_dtype(DType::F32)?.reshape((2, 1, 1))?, [halves[1].neg()?, halves[0].clone()]);

@@ -257,7 +257,7 @@ fn bench_prints_a_checked_line_for_each_case() {
 }
 
 #[test]
-#[ignore = "needs the card that LOWBIT_TEST_DEVICE names; `cargo xtask test` runs it on a stand-in for ROCm"]
+#[ignore = "needs the GPU that LOWBIT_TEST_DEVICE names; `cargo xtask test` runs it on a stand-in for ROCm"]
 fn tune_saves_the_winners_that_it_prints() {
     let (dir, device) = (tempfile::tempdir().unwrap(), std::env::var("LOWBIT_TEST_DEVICE").unwrap());
     let winners = ["--format q8_0", "--matmul"].map(|cases| {

@@ -181,7 +181,7 @@ impl Format {
                 let step = MAX_BLOCK / self.block_len() * self.block_bytes();
                 for (bytes, out) in bytes.chunks(step).zip(out.chunks_mut(MAX_BLOCK)) {
                     (codec.unpack)(bytes, &mut codes, &mut scales);
-                    codec::expand(&codes, &scales, codec.group_len, out);
+                    codec::dequantize(&codes, &scales, codec.group_len, out);
                 }
             }
         }

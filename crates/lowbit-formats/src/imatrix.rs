@@ -154,11 +154,14 @@ fn from_gguf(file: &gguf::File) -> Result<BTreeMap<String, Entry>> {
 
 /// A count of entries; then for each its name, its number of calls, and a mean times that number for each column.
 fn from_dat(bytes: &[u8]) -> Result<BTreeMap<String, Entry>> {
+    const MIN_ENTRY_BYTES: usize = 3 * size_of::<u32>();
     let mut input = Cursor::new(bytes);
     let count = input.u32()?;
-    let entries = (0..input.expect("the entries", count.into(), 12)?).map(|_| {
+    let entries = (0..input.expect("the entries", count.into(), MIN_ENTRY_BYTES)?).map(|_| {
         let name_len = input.u32()?;
-        let (name, calls, len) = (input.text(name_len.into())?, input.u32()?, input.u32()?);
+        let name = input.text(name_len.into())?;
+        let calls = input.u32()?;
+        let len = input.u32()?;
         let sums = TensorData::new(name, Format::F32, &[len as usize], input.take("an entry", 4 * u64::from(len))?)?;
         Entry::read(name, sums, vec![calls as f32])
     });

@@ -22,6 +22,7 @@ mod error;
 mod format;
 pub mod gguf;
 pub mod imatrix;
+mod importance;
 mod input;
 pub mod mxfp4;
 mod output;
@@ -29,6 +30,7 @@ pub mod paro;
 mod partial;
 pub mod safetensors;
 mod search;
+mod store;
 mod tensor;
 
 pub use codec::Scale;

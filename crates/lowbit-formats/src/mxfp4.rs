@@ -20,6 +20,8 @@ use crate::{Format, TensorBuf, TensorData, tensor};
 const BLOCK: usize = 32;
 const CODE_BYTES: usize = BLOCK / 2;
 const NAN_SCALE: u8 = 255;
+/// The fewest blocks that are worth handing to another thread.
+const MIN_TASK_BLOCKS: usize = 1024;
 
 /// The bytes of the codes or of the scales, and their order. The two need not have the same.
 #[derive(Clone, Copy, Debug)]
@@ -40,12 +42,12 @@ pub fn import(name: &str, shape: &[usize], codes: Array, scales: Array) -> Resul
 
 fn join(shape: &[usize], codes: Array, scales: Array) -> Result<Vec<u8>> {
     let (size, columns) = (Format::Mxfp4.block_bytes(), shape.last().copied().unwrap_or(1));
-    let (count, across) = (tensor::byte_len(Format::Mxfp4, shape)? / size, columns / BLOCK);
-    let (rows, padded) = (count / across.max(1), across.next_multiple_of(8));
+    let (count, row_blocks) = (tensor::byte_len(Format::Mxfp4, shape)? / size, columns / BLOCK);
+    let (rows, padded) = (count / row_blocks.max(1), row_blocks.next_multiple_of(8));
     let (Array::Plain(code_bytes) | Array::Shuffled(code_bytes)) = codes;
     expect_len("bytes of codes", count * CODE_BYTES, code_bytes.len())?;
     if let Array::Shuffled(_) = codes {
-        ensure!(rows % 16 == 0 && across % 2 == 0, "shuffled codes are tiles of 16 by 64, unlike {shape:?}");
+        ensure!(rows % 16 == 0 && row_blocks % 2 == 0, "shuffled codes are tiles of 16 by 64, unlike {shape:?}");
     }
     match scales {
         Array::Plain(bytes) => expect_len("scales", count, bytes.len())?,
@@ -56,15 +58,13 @@ fn join(shape: &[usize], codes: Array, scales: Array) -> Result<Vec<u8>> {
     }
 
     let mut blocks = vec![0; count * size];
-    blocks.par_chunks_mut(size).with_min_len(1024).enumerate().for_each(|(index, block)| {
-        let (n, b) = (index / across, index % across);
+    blocks.par_chunks_mut(size).with_min_len(MIN_TASK_BLOCKS).enumerate().for_each(|(index, block)| {
+        let (n, b) = (index / row_blocks, index % row_blocks);
         block[0] = match scales {
             Array::Plain(bytes) => bytes[index],
-            Array::Shuffled(bytes) => {
-                bytes[n / 32 * 32 * padded + b / 8 * 256 + b % 4 * 64 + n % 16 * 4 + b / 4 % 2 * 2 + n / 16 % 2]
-            }
+            Array::Shuffled(bytes) => bytes[shuffled_scale_index(n, b, padded)],
         };
-        let place = if let Array::Plain(_) = codes { index } else { (n / 16 * across + b) * 16 + n % 16 };
+        let place = if let Array::Plain(_) = codes { index } else { (n / 16 * row_blocks + b) * 16 + n % 16 };
         let code = |e: usize| code_bytes[place * CODE_BYTES + e / 2] >> (e % 2 * 4) & 15;
         block[1..].iter_mut().enumerate().for_each(|(e, byte)| *byte = code(e) | code(e + CODE_BYTES) << 4);
     });
@@ -72,6 +72,14 @@ fn join(shape: &[usize], codes: Array, scales: Array) -> Result<Vec<u8>> {
         Some(index) => Err(Error::Invalid(format!("the scale of block {index} is 255, a NaN"))),
         None => Ok(blocks),
     }
+}
+
+/// Where AITER keeps the scale of a row's block. Each 32 rows by 8 blocks are a tile of 256 bytes.
+fn shuffled_scale_index(row: usize, block: usize, padded_blocks: usize) -> usize {
+    let tile = row / 32 * 32 * padded_blocks + block / 8 * 256;
+    let word = block % 4 * 16 + row % 16;
+    let byte = block / 4 % 2 * 2 + row / 16 % 2;
+    tile + 4 * word + byte
 }
 
 /// The plain codes and scales of a tensor in [`Format::Mxfp4`].
@@ -90,6 +98,8 @@ pub fn read_gpt_oss(file: &safetensors::File, name: &str) -> Result<TensorBuf> {
     let scales = RawInfo { dtype: "u8".into(), ..file.raw_info(&format!("{name}_scales"))? };
     let codes = RawInfo::new(format!("{name}_blocks"), "u8", &[&scales.shape[..], &[CODE_BYTES]].concat());
     let (codes, mut shape) = (file.raw(&codes)?, scales.shape.clone());
-    shape.last_mut().into_iter().for_each(|blocks| *blocks = blocks.saturating_mul(BLOCK));
+    if let Some(blocks) = shape.last_mut() {
+        *blocks = blocks.saturating_mul(BLOCK);
+    }
     import(name, &shape, Array::Plain(codes), Array::Plain(file.raw(&scales)?))
 }

@@ -106,13 +106,15 @@ impl<T: Declared> Output<T> {
     }
 
     fn append(&mut self, pieces: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<usize> {
-        ensure!(!std::mem::replace(&mut self.torn, true), "an earlier write failed");
+        ensure!(!self.torn, "an earlier write failed");
+        self.torn = true;
         let mut len = 0_usize;
         for piece in pieces {
             self.file.write_all(piece.as_ref())?;
             len += piece.as_ref().len();
         }
-        io::copy(&mut io::repeat(0).take((len.next_multiple_of(self.alignment) - len) as u64), &mut self.file)?;
+        let padding = len.next_multiple_of(self.alignment) - len;
+        io::copy(&mut io::repeat(0).take(padding as u64), &mut self.file)?;
         self.torn = false;
         Ok(len)
     }

@@ -6,8 +6,9 @@ use std::path::{Component, Path, PathBuf};
 use ::safetensors::tensor::{self as header, Dtype};
 
 use crate::error::{Error, Result, ensure, expect_len, in_file, within_limit};
-use crate::input::{self, Cursor, Entry, MAX_TENSORS, Store, tensor_methods};
+use crate::input::{self, Cursor, MAX_TENSORS};
 use crate::output::{Declared, Output, lay_out};
+use crate::store::{Entry, Store, tensor_methods};
 use crate::tensor::value_count;
 use crate::{Format, TensorData, TensorInfo};
 

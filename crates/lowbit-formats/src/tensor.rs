@@ -6,12 +6,15 @@ use rayon::prelude::*;
 
 use crate::Format;
 use crate::error::{Error, Result, expect_len};
+use crate::importance::Importance;
 
 /// The most dimensions that a tensor may have.
 pub const MAX_RANK: usize = 8;
 
 /// Values that one thread converts at a time: a whole number of blocks of any format, and few enough for the stack.
 const PIECE: usize = 4096;
+/// The fewest pieces whose decoding is worth handing to another thread.
+const MIN_TASK_PIECES: usize = 16;
 
 /// A named tensor whose bytes are known to match its format and shape. The bytes need not be aligned.
 #[derive(Clone, Copy)]
@@ -57,7 +60,7 @@ impl<'a> TensorData<'a> {
     pub fn to_f32(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.shape().iter().product()];
         let pieces = self.bytes.par_chunks(piece_bytes(self.format)).zip(values.par_chunks_mut(PIECE));
-        pieces.with_min_len(16).for_each(|(bytes, values)| self.format.decode_blocks(bytes, values));
+        pieces.with_min_len(MIN_TASK_PIECES).for_each(|(bytes, values)| self.format.decode_blocks(bytes, values));
         values
     }
 
@@ -165,43 +168,4 @@ pub(crate) fn byte_len(format: Format, shape: &[usize]) -> Result<usize> {
     let count = value_count(shape)?;
     format.row_bytes(shape.last().copied().unwrap_or(1))?;
     format.row_bytes(count)
-}
-
-/// The weight of each column's error, in each matrix.
-pub(crate) struct Importance {
-    pub weights: Vec<f32>,
-    columns: usize,
-    matrix_len: usize,
-}
-
-impl Importance {
-    pub fn new(shape: &[usize], importance: &[f32]) -> Result<Self> {
-        let columns = shape.last().copied().unwrap_or(1);
-        let (stack, matrix) = shape.split_at(shape.len().saturating_sub(2));
-        if importance.len() != columns {
-            expect_len("importance values", stack.iter().product::<usize>() * columns, importance.len())?;
-        }
-        if let Some(column) = importance.iter().position(|value| !(value.is_finite() && *value >= 0.0)) {
-            return Err(Error::Importance { column, value: importance[column] });
-        }
-        let mut weights = importance.to_vec();
-        for weights in weights.chunks_mut(columns.max(1)) {
-            // A column that the sample never reached still counts a little, and a matrix it never reached is uniform.
-            let mean = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() / columns as f64;
-            let relative = |weight| if mean > 0.0 { (f64::from(weight) / mean) as f32 + 1e-3 } else { 1.0 };
-            weights.iter_mut().for_each(|weight| *weight = relative(*weight));
-        }
-        Ok(Self { weights, columns, matrix_len: matrix.iter().product() })
-    }
-
-    /// The weights of `len` values from `start` on.
-    fn of(&self, start: usize, len: usize) -> Vec<f32> {
-        let mut weights = Vec::with_capacity(len);
-        while weights.len() < len {
-            let at = start + weights.len();
-            let row = &self.weights[at / self.matrix_len * self.columns % self.weights.len()..][..self.columns];
-            weights.extend(row[at % self.columns..].iter().take(len - weights.len()));
-        }
-        weights
-    }
 }

@@ -86,6 +86,11 @@ impl Arch {
         self.tma || self.clusters || self.wgmma
     }
 
+    /// Whether this NVIDIA GPU is older than Turing, and so is unknown to CUDA 13.
+    pub(crate) fn needs_cuda_12(&self) -> bool {
+        self.isa < 75
+    }
+
     /// Whether the simulator has all its instructions.
     pub fn can_be_simulated(&self) -> bool {
         !self.uses_sm90_instructions()
@@ -136,7 +141,7 @@ impl Arch {
             fp8: capability >= 89,
             mxfp4: false,
             pdl: capability >= 90,
-            // Blackwell has these two as well, but no kernel that uses them has been run there.
+            // Blackwell has TMA and clusters too, but the kernels that use them are tuned and tested for Hopper only.
             tma: capability == 90,
             clusters: capability == 90,
             wgmma: capability == 90,

@@ -1,4 +1,4 @@
-//! Sums over several GPUs, through NCCL or RCCL. The two have one interface, and are loaded when first needed.
+//! All-reduce over several GPUs, through NCCL or RCCL. The two have one interface, and are loaded when first needed.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
@@ -6,8 +6,8 @@ use std::sync::{LazyLock, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use crate::installed::{cuda_folders, variable};
-use crate::rocm::{self, Rocm};
+use crate::installed::{cuda_folders, open_library, variable};
+use crate::rocm::Rocm;
 use crate::{Buffer, Driver, Error, Gpu, Result, Stream};
 
 /// What the ranks of one group know it by.
@@ -68,8 +68,8 @@ impl Api {
             message: format!("{why}. Install {name}, or set LOWBIT_NCCL to its file"),
         };
         let library = match variable("LOWBIT_NCCL") {
-            Some(file) => rocm::open(&file).map_err(failed)?,
-            None => files.find_map(|file| rocm::open(&file).ok()).ok_or_else(|| failed("it was not found".into()))?,
+            Some(file) => open_library(&file).map_err(failed)?,
+            None => files.find_map(|file| open_library(&file).ok()).ok_or_else(|| failed("it was not found".into()))?,
         };
         // SAFETY: these are the types of nccl.h, and the result keeps the library loaded.
         let bind = || unsafe {

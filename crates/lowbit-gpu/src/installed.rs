@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use glob::{Pattern, glob};
+use libloading::Library;
 
 /// Where a toolkit or a conda environment keeps its libraries.
 const IN_CUDA_PREFIX: &[&str] = &["lib64", "lib", "targets/*/lib", "bin", "bin/x64", "Library/bin"];
@@ -33,6 +34,21 @@ pub(crate) fn rocm_folders() -> impl Iterator<Item = PathBuf> {
     // Every machine without an NVIDIA GPU comes here, and only one with AMD's driver should pay for asking Python.
     let has_driver = ["/dev/kfd", "/dev/dxg"].iter().any(|device| Path::new(device).exists());
     prefixes.map(|prefix| prefix.join("lib")).chain(in_wheels(IN_ROCM_WHEELS, has_driver))
+}
+
+/// Loads one of the vendors' libraries. A failure is the loader's reason.
+pub(crate) fn open_library(path: &Path) -> Result<Library, String> {
+    // SAFETY: the initialisers of the vendors' libraries have no preconditions.
+    unsafe { Library::new(path) }.map_err(|error| {
+        let why = loader_message(&error);
+        tracing::trace!("cannot load {}: {why}", path.display());
+        why
+    })
+}
+
+/// The system loader's own words, which libloading keeps as the error's source.
+pub(crate) fn loader_message(error: &libloading::Error) -> String {
+    std::error::Error::source(error).unwrap_or(error).to_string()
 }
 
 /// An environment variable, unless it is empty.

@@ -38,7 +38,7 @@ pub use graph::Graph;
 pub use kernel::Kernel;
 pub use memory::{Buffer, PeerBuffer, Scratch};
 pub use rocm::rocm_assertions;
-pub use stream::{Overlap, Stream};
+pub use stream::{Pdl, Stream};
 pub use template::{Instance, Param, Source, Template};
 pub use tensor_map::{Swizzle, TensorMap, TensorMapSpec};
 pub use timeline::Event;

@@ -12,14 +12,14 @@ use crate::graph::Capture;
 use crate::timeline::Timeline;
 use crate::{Buffer, Error, Event, Gpu, In, Kernel, KernelArgs, Out, Result, Scratch};
 
-/// Whether a kernel may start while the one before it is still running.
+/// Programmatic dependent launch: whether a kernel may start while the one before it is still running.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Overlap {
+pub enum Pdl {
     /// It may, where the device has PDL: it runs as far as its `await_previous_kernel`.
     #[default]
-    Yes,
+    On,
     /// It starts after all earlier work has ended.
-    No,
+    Off,
 }
 
 /// An ordered queue of work on one device, from [`Gpu::stream`]. Dropping it waits for that work.
@@ -152,27 +152,21 @@ impl Stream {
         self.capture.borrow().as_ref().map_or(self.fault_word.device, |capture| capture.fault_word.device)
     }
 
-    /// Runs `blocks` blocks of a kernel, which may [overlap](Overlap::Yes) the one before it.
+    /// Runs `blocks` blocks of a kernel, which may [overlap](Pdl::On) the one before it.
     ///
     /// # Safety
     /// With these arguments and this many blocks, the kernel touches only its fault word and the buffers whose
     /// addresses this stream gave for this launch. Those buffers are not dropped before this call returns.
     pub unsafe fn launch<A: KernelArgs>(&self, kernel: &Kernel, blocks: u64, args: &A) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_with(kernel, blocks, args, Overlap::Yes) }
+        unsafe { self.launch_with(kernel, blocks, args, Pdl::On) }
     }
 
     /// Runs `blocks` blocks of a kernel.
     ///
     /// # Safety
     /// As for [`launch`](Self::launch).
-    pub unsafe fn launch_with<A: KernelArgs>(
-        &self,
-        kernel: &Kernel,
-        blocks: u64,
-        args: &A,
-        overlap: Overlap,
-    ) -> Result<()> {
+    pub unsafe fn launch_with<A: KernelArgs>(&self, kernel: &Kernel, blocks: u64, args: &A, pdl: Pdl) -> Result<()> {
         let loaded = kernel.0;
         let cluster = kernel.cluster();
         let name = loaded.template.name;
@@ -193,7 +187,7 @@ impl Stream {
         unsafe {
             let args = slice::from_raw_parts(ptr::from_ref(args).cast(), size_of::<A>());
             let function = &*loaded.function;
-            self.timeline.queue.submit(Command::Launch { function, blocks: blocks as u32, args, overlap })
+            self.timeline.queue.submit(Command::Launch { function, blocks: blocks as u32, args, pdl })
         }
     }
 
@@ -210,7 +204,10 @@ impl Stream {
         for word in self.replayed.borrow().iter() {
             code = code.or(word.take());
         }
-        code.map_or(Ok(()), |code| Err(Error::Fault(code)))
+        match code {
+            Some(code) => Err(Error::Fault(code)),
+            None => Ok(()),
+        }
     }
 
     /// Marks the end of the work so far.

@@ -24,7 +24,8 @@ pub enum Swizzle {
     Bytes128,
 }
 
-/// A row-major matrix, or a batch of them, that is copied in tiles. Reads beyond its edges give zeros, and writes there are dropped.
+/// A row-major matrix, or a batch of them, that is copied in tiles. Reads beyond its edges give zeros, and writes there
+/// are dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TensorMapSpec<'a> {
     /// The first element, from [`In::address`](crate::In::address) or [`Out::address`](crate::Out::address).

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::{DeviceKind, Error, Format, Result, Stream};
 
-/// What the activations are rounded to before they meet the weight. Sums are always exact integers or f32.
+/// What the activations are rounded to before they meet the weight. Accumulators are exact integers or f32.
 ///
 /// All but `Native` need a weight in a block format. The kinds from `Int8Group` on are coarser, and are for models that
 /// were made for them: their error is under 5e-3 against a reference that rounds the same way.

@@ -7,7 +7,7 @@ use lowbit::{Device, Format, Linear, Result, Stream, View, ViewMut, Weight};
 
 const SIZE: usize = 512;
 
-fn product(stream: &Stream, weight: &Weight, x: &[f32]) -> Result<Vec<f32>> {
+fn matmul(stream: &Stream, weight: &Weight, x: &[f32]) -> Result<Vec<f32>> {
     let (x, mut y) = (View::from_slice(x, [8, SIZE])?, vec![0.0; 8 * SIZE]);
     Linear::new(weight).run(stream, x, ViewMut::from_slice(&mut y, [8, SIZE])?)?;
     Ok(y)
@@ -17,8 +17,8 @@ fn product(stream: &Stream, weight: &Weight, x: &[f32]) -> Result<Vec<f32>> {
 fn old_and_new_streams_work_in_a_child() -> Result<()> {
     let (old, values) = (Device::cpu().stream()?, Vec::from_iter((0..SIZE * SIZE).map(|i| (i as f32).sin())));
     let (weight, x) = (Weight::quantize(&old, &values, [SIZE, SIZE], Format::Q8_0)?, &values[..8 * SIZE]);
-    let want = product(&old, &weight, x)?;
-    let agrees = |stream: &Stream| product(stream, &weight, x).is_ok_and(|y| y == want);
+    let want = matmul(&old, &weight, x)?;
+    let agrees = |stream: &Stream| matmul(stream, &weight, x).is_ok_and(|y| y == want);
     let mut status = -1;
     // SAFETY: the child takes no lock that the parent's idle threads hold, and leaves without returning.
     unsafe {

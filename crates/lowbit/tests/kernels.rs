@@ -86,7 +86,11 @@ fn jobs(arch: &'static Arch, filter: &str) -> Result<Vec<Job>> {
     let mut instances = lowbit::check::kernels(arch.name)?;
     instances.retain(|kernel| kernel.to_string().contains(filter));
     let mut jobs = Vec::new();
-    for target in [false, true].map(|hiprtc| Target { arch, hiprtc }).into_iter().take(1 + usize::from(is_amd(arch))) {
+    let mut targets = vec![Target { arch, hiprtc: false }];
+    if is_amd(arch) {
+        targets.push(Target { arch, hiprtc: true });
+    }
+    for target in targets {
         match target.compile(&Instance { template: &SPILL, params: Vec::new() }) {
             Err(why @ Error::NoDriver(_)) if std::env::var_os("LOWBIT_ROCM").is_none() => {
                 println!("skipped {}: {why}", target.name())

@@ -109,11 +109,11 @@ impl Layer {
     fn run(&mut self, stream: &Stream, x: &Tensor, link: Option<&mut Link>) -> Result<()> {
         let linear = Linear::new(&self.weight).activations(self.activations);
         let (parts, [sum, normed, y]) = (self.rotations.each_ref().map(|it| linear.rotation(it)), &mut self.results);
-        let product = MergedLinear::new(&parts);
+        let matmul = MergedLinear::new(&parts);
         let norm = Producer::add_rms_norm(RmsNorm::new(1e-5), x, &self.residual, sum);
         match link {
-            Some(link) => product.run_after(stream, norm.summed_over(link), normed, y),
-            None => norm.run(stream, &mut *normed).and_then(|()| product.run(stream, &*normed, y)),
+            Some(link) => matmul.run_after(stream, norm.summed_over(link), normed, y),
+            None => norm.run(stream, &mut *normed).and_then(|()| matmul.run(stream, &*normed, y)),
         }
     }
 

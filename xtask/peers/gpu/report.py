@@ -1,4 +1,4 @@
-"""Holds the lines of `lowbit bench --json` against those of the peers, and plots one product over the batch size."""
+"""Holds the lines of `lowbit bench --json` against those of the peers, and plots one matmul over the batch size."""
 
 import argparse
 import json
@@ -58,7 +58,7 @@ def plot(lines: list[Line], path: Path) -> None:
         width = 2.5 if name == "lowbit" else 1.2
         axes.loglog([line["m"] for line in curve], [line["us"] for line in curve], ".-", lw=width, label=LABELS[name])
     limits = [line["us"] * line["share_of_limit"] for line in curves["lowbit"]]
-    axes.loglog(tokens, limits, ":", color="gray", label="the card's limit for q4_k in bf16")
+    axes.loglog(tokens, limits, ":", color="gray", label="the GPU's limit for q4_k in bf16")
     axes.set(xlabel="tokens", ylabel="µs, lower is better", title=f"A weight of {PLOTTED['n']} × {PLOTTED['k']}")
     axes.set_xticks(tokens, map(str, tokens))
     axes.yaxis.set_major_formatter("{x:.0f}")

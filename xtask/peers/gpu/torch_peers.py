@@ -170,7 +170,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     ours = [line for line in map(json.loads, sys.stdin) if line["op"] in OPS]
-    # The peers of a product do not depend on our weight's format, so those are held against q4_k's lines alone.
+    # The peers of a matmul do not depend on our weight's format, so those are held against q4_k's lines alone.
     ours = [line for line in ours if line["op"] != "linear" or line["format"] == "q4_k"]
     keys = ("op", "format", "m", "n", "k")
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -61,7 +61,7 @@ impl Options {
         let mut options = Self { json: false, threads: 0, rounds: 7, chunks: 4, text, models: Vec::new() };
         let mut args = args.iter().copied();
         let file = |path: &str| {
-            Some(path.into()).filter(|path: &PathBuf| path.is_file()).ok_or(format!("{path}: no such file"))
+            if Path::new(path).is_file() { Ok(PathBuf::from(path)) } else { Err(format!("{path}: no such file")) }
         };
         while let Some(arg) = args.next() {
             let mut value = || args.next().ok_or(format!("{arg} needs a value"));
@@ -146,17 +146,13 @@ impl Comparison {
 
     fn json(&self, model: &str) -> String {
         let (threads, rate) = (self.threads, self.decode_gb_per_s());
-        let mut line = format!(r#"{{"model":{},"threads":{threads},"decode_gb_per_s":{rate:.2}"#, json_string(model));
+        let model = serde_json::Value::from(model);
+        let mut line = format!(r#"{{"model":{model},"threads":{threads},"decode_gb_per_s":{rate:.2}"#);
         for (name, _, [ours, theirs], ratio) in self.rows() {
             line += &format!(r#","{name}_lowbit":{ours:.4},"{name}_llama_cpp":{theirs:.4},"{name}_ratio":{ratio:.4}"#);
         }
         line + "}"
     }
-}
-
-fn json_string(text: &str) -> String {
-    let escape = |c: char| if matches!(c, ..' ' | '"' | '\\') { format!("\\u{:04x}", c as u32) } else { c.into() };
-    format!("\"{}\"", String::from_iter(text.chars().map(escape)))
 }
 
 /// A running side, which ends when its input is closed.
@@ -207,7 +203,19 @@ mod tests {
 
     #[test]
     fn a_name_stays_text_in_json() {
-        assert_eq!(json_string("a\"b\\\né"), r#""a\u0022b\u005c\u000aé""#);
+        let speeds = || Speeds { tokens_per_s: [2.0, 1.0], ratio: 2.0 };
+        let comparison = Comparison {
+            threads: 2,
+            step_bytes: 1e9,
+            prefill: speeds(),
+            decode: speeds(),
+            peak_bytes: [1e6; 2],
+            perplexity: None,
+        };
+        let name = "a\"b\\\né";
+        let line: serde_json::Value = serde_json::from_str(&comparison.json(name)).unwrap();
+        assert_eq!(line["model"], name);
+        assert_eq!(line["decode_ratio"], 2.0);
     }
 
     #[test]

@@ -18,7 +18,7 @@ pub fn compare_kernels(args: &[&str]) -> Result<()> {
     let lowbit = || Command::new(target.join("release/lowbit"));
     fs::create_dir_all(&folder)?;
 
-    // This fails at once without a card, before the peers take minutes to build.
+    // This fails at once without a GPU, before the peers take minutes to build.
     run(&mut build_ours("lowbit-cli")?)?;
     save(lowbit().args(["bench", "--json", "--device", "cuda:0"]).args(args), &ours)?;
 

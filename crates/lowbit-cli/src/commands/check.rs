@@ -10,7 +10,7 @@ use lowbit::check::{Case, Outcome, cases};
 use crate::args::{DeviceArg, heading};
 
 /// More cases at once would only fill a small GPU's memory.
-const MOST_JOBS: usize = 8;
+const MAX_JOBS: usize = 8;
 
 /// Hold every op on a device against a plain f64 reference
 #[derive(clap::Args)]
@@ -54,7 +54,7 @@ pub fn run(args: Args) -> Result<()> {
 
     // The CPU's ops use every core already; for any other device the cores compile kernels.
     let cores = if device.kind() == DeviceKind::Cpu { 1 } else { thread::available_parallelism()?.get() };
-    let jobs = args.jobs.map_or(cores.min(MOST_JOBS), NonZeroUsize::get).min(cases.len() * args.rounds.get() as usize);
+    let jobs = args.jobs.map_or(cores.min(MAX_JOBS), NonZeroUsize::get).min(cases.len() * args.rounds.get() as usize);
     let seeds = (u64::from(args.seed)..).take(args.rounds.get() as usize);
     let queue = Mutex::new(seeds.flat_map(|seed| cases.iter().map(move |case| (case, seed))));
     let tally = Mutex::new(Tally::default());

@@ -119,5 +119,9 @@ impl Contents<'_> {
 fn one_line(text: &str) -> String {
     const SHOWN: usize = 72;
     let visible = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().take(SHOWN).map(visible).chain(text.chars().nth(SHOWN).map(|_| "…".into())).collect()
+    let mut line: String = text.chars().take(SHOWN).map(visible).collect();
+    if text.chars().nth(SHOWN).is_some() {
+        line.push('…');
+    }
+    line
 }

@@ -37,14 +37,17 @@ pub fn run(args: Args) -> Result<()> {
     let mut title =
         Some(format!("{}\n{}", heading(&device), row(["format", "M", "N", "K", "was µs", "is µs", "tiling"])));
     let mut print = |chosen: &Measurement, winner: &Measurement| -> Result<()> {
-        title.take().map(|title| writeln!(io::stdout(), "{title}")).transpose()?;
+        if let Some(title) = title.take() {
+            writeln!(io::stdout(), "{title}")?;
+        }
         let op = if args.matmul { format!(" for {}", winner.op) } else { String::new() };
         Ok(writeln!(io::stdout(), "{}{op}", as_text(chosen, winner))?)
     };
     for options in runs {
-        match args.matmul {
-            true => bench::tune_matmul(&stream, &options, &mut print)?,
-            false => bench::tune(&stream, &options, &mut print)?,
+        if args.matmul {
+            bench::tune_matmul(&stream, &options, &mut print)?;
+        } else {
+            bench::tune(&stream, &options, &mut print)?;
         }
     }
     Ok(writeln!(io::stderr(), "saved in {}", bench::tunings_path().unwrap_or_default().display())?)
@@ -55,8 +58,11 @@ fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Opt
     let model = Model::load(stream, &open_model(model)?, LoadOptions::default(), &Bar::default())?;
     let runs = model.layer_weights().map(|weight| {
         let mut options = options.clone();
-        let shape = [weight.rows() << u8::from(weight.is_gated()), weight.columns()];
-        (options.formats, options.shapes) = (vec![weight.format()], vec![shape]);
+        // A gated weight holds the gate's rows and the up projection's.
+        let rows = if weight.is_gated() { 2 * weight.rows() } else { weight.rows() };
+        let shape = [rows, weight.columns()];
+        options.formats = vec![weight.format()];
+        options.shapes = vec![shape];
         options.dtype.get_or_insert(DType::F16);
         ((weight.format().to_string(), shape), options)
     });

@@ -16,10 +16,10 @@ use crate::progress::Bar;
 pub struct Args {
     /// A GGUF file, a Hugging Face folder or a hub name
     model: PathBuf,
-    /// The card's architecture, as `lowbit devices` shows it
+    /// The GPU's architecture, as `lowbit devices` shows it
     #[arg(long)]
     arch: String,
-    /// The card's compute units, as `lowbit devices` shows them [default: a typical card's]
+    /// The GPU's SMs, which `lowbit devices` shows as compute units [default: a typical GPU's]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4096))]
     units: Option<u32>,
     /// The folder to add them to; LOWBIT_CACHE names it on the other machine

@@ -9,6 +9,8 @@ use crate::search::{Block, Target, levels::E2m1, symmetric};
 pub(crate) struct Mxfp4;
 
 impl Mxfp4 {
+    const NAN: u8 = 255;
+
     /// 2^(byte − 128), which is subnormal for the two lowest bytes.
     #[inline(always)]
     fn factor(byte: u8) -> f32 {
@@ -36,7 +38,7 @@ impl Codec for Mxfp4 {
 
     #[inline(always)]
     fn pack(block: &Block, bytes: &mut [u8]) {
-        bytes[0] = if block.scale.is_nan() { 255 } else { block.scale_steps[0] as u8 };
+        bytes[0] = if block.scale.is_nan() { Self::NAN } else { block.scale_steps[0] as u8 };
         Plane::<4, 16>::write(&places::<32>(&block.codes, &E2M1_DOUBLED), 0, &mut bytes[1..]);
     }
 }

@@ -21,6 +21,7 @@ fn odd_multiple(unit: f32, steps: u32) -> Scale {
 #[inline(always)]
 fn set_signed(run: &mut [i8; 8], magnitudes: [i8; 8], signs: u8) {
     const ONES: u64 = u64::from_le_bytes([1; 8]);
+    // Byte i of `own_bits` keeps bit i of `signs`, and byte i of `negated` is then 0 or 1.
     let own_bits = (u64::from(signs) * ONES) & 0x8040_2010_0804_0201;
     let negated = (own_bits + 0x7F * ONES) >> 7 & ONES;
     // No magnitude is zero, so adding one to a complemented byte never carries into the next.

@@ -133,7 +133,7 @@ fn all_finite(values: &[f32]) -> bool {
 }
 
 /// Turns codes and scales into values.
-pub(crate) fn expand(codes: &[i8], scales: &[Scale], group_len: usize, out: &mut [f32]) {
+pub(crate) fn dequantize(codes: &[i8], scales: &[Scale], group_len: usize, out: &mut [f32]) {
     for ((out, codes), scale) in out.chunks_exact_mut(group_len).zip(codes.chunks_exact(group_len)).zip(scales) {
         for (out, &code) in out.iter_mut().zip(codes) {
             *out = scale.factor * f32::from(code) - scale.offset;

@@ -3,11 +3,14 @@
 use super::value::{Field, Value};
 use super::{MAGIC, Metadata};
 use crate::error::{Error, Result, ensure, within_limit};
-use crate::input::{Cursor, Entry, MAX_TENSORS};
+use crate::input::{Cursor, MAX_TENSORS};
 use crate::output::lay_out;
+use crate::store::Entry;
 use crate::{Format, TensorInfo, tensor};
 
 const MAX_KEYS: usize = 1 << 16;
+const DEFAULT_ALIGNMENT: usize = 32;
+const WRITTEN_VERSION: u32 = 3;
 /// ggml reads no more dimensions than this, nor a longer tensor name.
 const MAX_RANK: usize = 4;
 const MAX_NAME: usize = 63;
@@ -64,7 +67,7 @@ impl Header {
 
 pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
     match metadata.value("general.alignment") {
-        None => Ok(32),
+        None => Ok(DEFAULT_ALIGNMENT),
         Some(&Value::U32(alignment)) if alignment.is_power_of_two() => Ok(alignment as usize),
         Some(other) => {
             Err(Error::Invalid(format!("general.alignment is {}, not a u32 that is a power of two", other.describe())))
@@ -113,9 +116,10 @@ fn check_placement(tensors: &[Entry], alignment: usize) -> Result<()> {
 pub(super) fn write(metadata: &Metadata, tensors: &[TensorInfo]) -> Result<Vec<u8>> {
     let offsets = lay_out(tensors, alignment(metadata)?)?;
     let mut out = MAGIC.to_vec();
-    3_u32.write(&mut out);
+    WRITTEN_VERSION.write(&mut out);
     (tensors.len() as u64).write(&mut out);
-    (within_limit("metadata keys", metadata.len() as u64, MAX_KEYS)? as u64).write(&mut out);
+    within_limit("metadata keys", metadata.len() as u64, MAX_KEYS)?;
+    (metadata.len() as u64).write(&mut out);
     for (key, value) in metadata.iter() {
         key.to_owned().write(&mut out);
         value.write(&mut out);

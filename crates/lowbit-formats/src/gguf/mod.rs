@@ -33,7 +33,8 @@ pub use value::{Array, Value};
 pub use writer::Writer;
 
 use crate::error::{Error, Result, ensure, in_file, within_limit};
-use crate::input::{self, MAX_TENSORS, Store, tensor_methods};
+use crate::input::{self, MAX_TENSORS};
+use crate::store::{Store, tensor_methods};
 use header::Header;
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";

@@ -33,7 +33,8 @@ impl Index<usize> for Strings {
     type Output = str;
 
     fn index(&self, index: usize) -> &str {
-        &self.text[index.checked_sub(1).map_or(0, |previous| self.ends[previous])..self.ends[index]]
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
+        &self.text[start..self.ends[index]]
     }
 }
 

@@ -11,7 +11,7 @@ const ARRAY_ID: u32 = 9;
 
 /// Something with a layout in a header.
 pub(super) trait Field: Sized {
-    const LEAST_BYTES: usize = size_of::<Self>();
+    const MIN_BYTES: usize = size_of::<Self>();
 
     fn read(input: &mut Cursor) -> Result<Self>;
     fn write(&self, out: &mut Vec<u8>);
@@ -43,7 +43,7 @@ impl Field for bool {
 }
 
 impl Field for String {
-    const LEAST_BYTES: usize = 8;
+    const MIN_BYTES: usize = 8;
 
     fn read(input: &mut Cursor) -> Result<Self> {
         let len = input.u64()?;
@@ -59,7 +59,7 @@ impl Field for String {
 impl<T: Field> Field for Vec<T> {
     fn read(input: &mut Cursor) -> Result<Self> {
         let count = input.u64()?;
-        (0..input.expect("an array", count, T::LEAST_BYTES)?).map(|_| T::read(input)).collect()
+        (0..input.expect("an array", count, T::MIN_BYTES)?).map(|_| T::read(input)).collect()
     }
 
     fn write(&self, out: &mut Vec<u8>) {
@@ -71,7 +71,7 @@ impl<T: Field> Field for Vec<T> {
 impl Field for Strings {
     fn read(input: &mut Cursor) -> Result<Self> {
         let count = input.u64()?;
-        (0..input.expect("an array", count, String::LEAST_BYTES)?).map(|_| String::read(input)).collect()
+        (0..input.expect("an array", count, String::MIN_BYTES)?).map(|_| String::read(input)).collect()
     }
 
     fn write(&self, out: &mut Vec<u8>) {

@@ -70,7 +70,8 @@ pub(super) fn join(format: Format, [n, k]: [usize; 2], arrays: &[&[u8]]) -> Resu
 /// The weight is a matrix whose outputs fill whole words.
 pub(super) fn split(weight: TensorData) -> Result<Vec<Vec<u8>>> {
     let (n, k, size) = (weight.shape()[0], weight.shape()[1], weight.format().block_bytes());
-    let (groups, planes) = (k / GROUP, &PLANES[..if weight.format() == Format::Int5 { 2 } else { 1 }]);
+    let groups = k / GROUP;
+    let planes = if weight.format() == Format::Int5 { &PLANES[..] } else { &PLANES[..1] };
     let block = |output: usize, group: usize| &weight.bytes()[(output * groups + group) * size..][..size];
     let levels = 8 << planes.len();
     let fits = weight.bytes().chunks(size).all(|block| block[2] < levels);

@@ -2,16 +2,16 @@
 //!
 //! Rounding adds about the same noise to every weight of a row's group, in proportion to the group's range, and each
 //! channel passes that on in proportion to its scaled activations. The scales give the least product of the two energies.
-//! The turns keep both energies and narrow the range: each lowers its two columns' fourth powers as far as it can.
+//! The rotations keep both energies and narrow the range: each lowers its two columns' fourth powers as far as it can.
 
 use half::f16;
 use rayon::prelude::*;
 
-use super::{GROUP, MAX_ROUNDS, RotationData, Turn};
+use super::{GROUP, Givens, MAX_ROUNDS, RotationData};
 use crate::TensorData;
 use crate::codec::{MAX_BLOCK, vectorised};
 use crate::error::{Result, ensure};
-use crate::tensor::Importance;
+use crate::importance::Importance;
 
 /// The most rows that are looked at.
 const SAMPLE: usize = 4096;
@@ -43,12 +43,13 @@ impl RotationData {
             let mut columns = sample(weights, k, group);
             let scales = choose_scales(&mut columns, importance);
             level_rows(&mut columns);
-            (scales, Vec::from_iter((0..MAX_ROUNDS).map(|round| choose_turns(&mut columns, round))))
+            (scales, Vec::from_iter((0..MAX_ROUNDS).map(|round| choose_round(&mut columns, round))))
         };
         let groups: Vec<_> = importance.par_chunks(GROUP).enumerate().map(fit_group).collect();
         let scales = Vec::from_iter(groups.iter().flat_map(|(scales, _)| scales).copied());
-        let turns = (0..MAX_ROUNDS).flat_map(|round| groups.iter().flat_map(move |(_, rounds)| &rounds[round]));
-        let (pairs, angles): (Vec<_>, Vec<_>) = turns.map(|&(pair, angle)| (pair.map(|at| at as i16), angle)).unzip();
+        let rotations = (0..MAX_ROUNDS).flat_map(|round| groups.iter().flat_map(move |(_, rounds)| &rounds[round]));
+        let (pairs, angles): (Vec<_>, Vec<_>) =
+            rotations.map(|&(pair, angle)| (pair.map(|at| at as i16), angle)).unzip();
         Self::new(&scales, pairs.as_flattened(), &angles)
     }
 }
@@ -101,31 +102,32 @@ fn level_rows(columns: &mut [Vec<f32>]) {
 }
 
 /// One round's pairs and angles, which it applies. The pairs that gain most are taken first.
-fn choose_turns(columns: &mut [Vec<f32>], round: usize) -> Vec<([usize; 2], f32)> {
+fn choose_round(columns: &mut [Vec<f32>], round: usize) -> Vec<([usize; 2], f32)> {
     let masks = (0..PARTNERS).map(|i| i * MAX_ROUNDS + (round + i) % MAX_ROUNDS);
     let pairs = masks.flat_map(|mask| (0..GROUP).map(move |i| [i, i ^ mask])).filter(|[i, j]| i < j);
-    let mut offers = Vec::from_iter(pairs.map(|pair @ [i, j]| (pair, best_turn(&columns[i], &columns[j]))));
+    let mut offers = Vec::from_iter(pairs.map(|pair @ [i, j]| (pair, best_rotation(&columns[i], &columns[j]))));
     offers.sort_by(|(_, (a, _)), (_, (b, _))| b.total_cmp(a));
-    let (mut is_free, mut turns) = ([true; GROUP], Vec::new());
+    let (mut is_free, mut rotations) = ([true; GROUP], Vec::new());
     for (pair @ [i, j], (_, angle)) in offers {
         if is_free[i] && is_free[j] {
             (is_free[i], is_free[j]) = (false, false);
-            turns.push((pair, angle));
+            rotations.push((pair, angle));
         }
     }
     let rest = Vec::from_iter((0..GROUP).filter(|&channel| is_free[channel]));
-    turns.extend(rest.as_chunks().0.iter().map(|&pair @ [i, j]| (pair, best_turn(&columns[i], &columns[j]).1)));
-    for &(pair, angle) in &turns {
-        let (turn, [a, b]) = (Turn::new([0; 2], angle), columns.get_disjoint_mut(pair).expect("the two differ"));
-        a.iter_mut().zip(b).for_each(|(a, b)| [*a, *b] = turn.of([*a, *b]));
+    rotations.extend(rest.as_chunks().0.iter().map(|&pair @ [i, j]| (pair, best_rotation(&columns[i], &columns[j]).1)));
+    for &(pair, angle) in &rotations {
+        let givens = Givens::new([0; 2], angle);
+        let [a, b] = columns.get_disjoint_mut(pair).expect("the two differ");
+        a.iter_mut().zip(b).for_each(|(a, b)| [*a, *b] = givens.apply([*a, *b]));
     }
-    turns
+    rotations
 }
 
-/// How much of `Σ a⁴ + b⁴` a turn can take away, and its angle.
+/// How much of `Σ a⁴ + b⁴` a rotation can take away, and its angle.
 ///
-/// With `S = Σ (a + ib)⁴`, that sum after a turn by θ is a constant and a quarter of the real part of `S e^(−4iθ)`.
-fn best_turn(a: &[f32], b: &[f32]) -> (f32, f32) {
+/// With `S = Σ (a + ib)⁴`, that sum after a rotation by θ is a constant and a quarter of the real part of `S e^(−4iθ)`.
+fn best_rotation(a: &[f32], b: &[f32]) -> (f32, f32) {
     let sums = vectorised(
         #[inline(always)]
         || {
@@ -141,5 +143,7 @@ fn best_turn(a: &[f32], b: &[f32]) -> (f32, f32) {
         },
     );
     let [real, imaginary] = std::hint::black_box(sums).map(|lanes| lanes.iter().sum::<f32>());
-    ((real + real.hypot(imaginary)) / 4.0, f16::from_f32((-imaginary).atan2(-real) / 4.0).to_f32())
+    let gain = (real + real.hypot(imaginary)) / 4.0;
+    let angle = (-imaginary).atan2(-real) / 4.0;
+    (gain, f16::from_f32(angle).to_f32())
 }

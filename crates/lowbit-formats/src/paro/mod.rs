@@ -7,16 +7,16 @@ mod awq;
 mod fit;
 mod rotation;
 
-pub use rotation::{RotationData, Turn};
+pub use rotation::{Givens, RotationData};
 
 use crate::error::{Error, Result, ensure};
 use crate::mxfp4::{self, Array};
 use crate::safetensors::{self, RawInfo};
 use crate::{Format, TensorBuf, TensorData};
 
-/// The channels that are turned among themselves, and that share a scale in `int4` and `int5`.
+/// The channels that are rotated among themselves, and that share a scale in `int4` and `int5`.
 pub const GROUP: usize = 128;
-/// The most rounds of turns, which checkpoints call `krot`.
+/// The most rounds of Givens rotations, which checkpoints call `krot`.
 pub const MAX_ROUNDS: usize = 8;
 
 /// The tensors in which a checkpoint stores the `[N, K]` weight of `module`. Fails if they cannot hold that shape.

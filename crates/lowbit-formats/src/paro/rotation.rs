@@ -1,4 +1,4 @@
-//! A layer's channel scales and turns, and what they do to activations and to weights.
+//! A layer's channel scales and Givens rotations, and what they do to activations and to weights.
 
 use std::fmt;
 use std::ops::Range;
@@ -11,20 +11,20 @@ use crate::error::{Error, Result, ensure, expect_len};
 use crate::safetensors::{self, RawInfo};
 use crate::{Format, TensorBuf, TensorData};
 
-/// A scale for each of K channels, and then rounds in each of which every channel is turned with one of its group.
+/// A scale for each of K channels, and then rounds in each of which every channel is rotated with one of its group.
 #[derive(Clone, PartialEq)]
 pub struct RotationData {
     scales: Vec<f32>,
-    /// `[rounds, K / 2]`, as is `turns`.
+    /// `[rounds, K / 2]`, as is `rotations`.
     angles: Vec<f32>,
-    turns: Vec<Turn>,
+    rotations: Vec<Givens>,
 }
 
-/// Takes the values `(a, b)` of two channels to `(a cos + b sin, b cos − a sin)`.
+/// A Givens rotation: it takes the values `(a, b)` of two channels to `(a cos + b sin, b cos − a sin)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 #[doc(hidden)]
-pub struct Turn {
+pub struct Givens {
     /// Their numbers within their group.
     pub channels: [u8; 2],
     /// The cosine of the angle.
@@ -33,14 +33,14 @@ pub struct Turn {
     pub sin: f32,
 }
 
-impl Turn {
+impl Givens {
     pub(super) fn new(channels: [u8; 2], angle: f32) -> Self {
         let (sin, cos) = f64::from(angle).sin_cos();
         Self { channels, cos: cos as f32, sin: sin as f32 }
     }
 
     #[inline(always)]
-    pub(super) fn of(self, [a, b]: [f32; 2]) -> [f32; 2] {
+    pub(super) fn apply(self, [a, b]: [f32; 2]) -> [f32; 2] {
         [a * self.cos + b * self.sin, b * self.cos - a * self.sin]
     }
 }
@@ -62,8 +62,9 @@ impl RotationData {
             let (round, group) = (index / (k / GROUP), index % (k / GROUP));
             ensure!(seen == u128::MAX, "the pairs of round {round}, group {group} are no permutation of 0 to 127");
         }
-        let turns = pairs.chunks(2).zip(theta).map(|(pair, &angle)| Turn::new([pair[0] as u8, pair[1] as u8], angle));
-        Ok(Self { scales: channel_scales.into(), angles: theta.into(), turns: turns.collect() })
+        let rotations =
+            pairs.chunks(2).zip(theta).map(|(pair, &angle)| Givens::new([pair[0] as u8, pair[1] as u8], angle));
+        Ok(Self { scales: channel_scales.into(), angles: theta.into(), rotations: rotations.collect() })
     }
 
     /// The tensors in which a checkpoint stores one.
@@ -93,18 +94,19 @@ impl RotationData {
     #[doc(hidden)]
     pub fn export(&self) -> [Vec<u8>; 3] {
         let halves = |values: &[f32]| values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect();
-        let pairs = self.turns.iter().flat_map(|turn| [turn.channels[0], 0, turn.channels[1], 0]).collect();
+        let pairs = self.rotations.iter().flat_map(|givens| [givens.channels[0], 0, givens.channels[1], 0]).collect();
         [halves(&self.scales), pairs, halves(&self.angles)]
     }
 
     /// The rotation that goes with these columns of the weight, which are whole groups of 128.
     pub fn part(&self, columns: Range<usize>) -> Result<Self> {
-        let (k, Range { start, end }) = (self.scales.len(), columns);
+        let k = self.scales.len();
+        let Range { start, end } = columns;
         let is_groups = start < end && end <= k && start % GROUP == 0 && end % GROUP == 0;
         ensure!(is_groups, "the channels {start}..{end} are no whole groups of {GROUP} among {k}");
-        let pairs = (0..self.turns.len()).filter(|pair| (start..end).contains(&(2 * pair % k)));
-        let (angles, turns) = pairs.map(|pair| (self.angles[pair], self.turns[pair])).unzip();
-        Ok(Self { scales: self.scales[start..end].into(), angles, turns })
+        let pairs = (0..self.rotations.len()).filter(|pair| (start..end).contains(&(2 * pair % k)));
+        let (angles, rotations) = pairs.map(|pair| (self.angles[pair], self.rotations[pair])).unzip();
+        Ok(Self { scales: self.scales[start..end].into(), angles, rotations })
     }
 
     /// What each of the K channels is multiplied by.
@@ -112,28 +114,28 @@ impl RotationData {
         &self.scales
     }
 
-    /// The 64 turns of each round in one group.
+    /// The 64 Givens rotations of each round in one group.
     #[doc(hidden)]
-    pub fn rounds(&self, group: usize) -> impl DoubleEndedIterator<Item = &[Turn]> + ExactSizeIterator {
-        self.turns.chunks(self.scales.len() / 2).map(move |round| &round[group * GROUP / 2..][..GROUP / 2])
+    pub fn rounds(&self, group: usize) -> impl DoubleEndedIterator<Item = &[Givens]> + ExactSizeIterator {
+        self.rotations.chunks(self.scales.len() / 2).map(move |round| &round[group * GROUP / 2..][..GROUP / 2])
     }
 
-    /// Scales and turns a row of K activations.
+    /// Scales and rotates a row of K activations.
     pub fn apply(&self, row: &mut [f32]) -> Result<()> {
         expect_len("activations", self.scales.len(), row.len())?;
         row.iter_mut().zip(&self.scales).for_each(|(value, scale)| *value *= scale);
-        self.turn(row, Turn::of);
+        self.rotate(row, Givens::apply);
         Ok(())
     }
 
     #[inline(always)]
-    fn turn(&self, row: &mut [f32], of: impl Fn(Turn, [f32; 2]) -> [f32; 2]) {
+    fn rotate(&self, row: &mut [f32], apply: impl Fn(Givens, [f32; 2]) -> [f32; 2]) {
         for (index, group) in row.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-            self.rounds(index).for_each(|round| turn_group(group, round, &of));
+            self.rounds(index).for_each(|round| rotate_group(group, round, &apply));
         }
     }
 
-    /// The weight that goes with this rotation: each row over the scales, turned, and encoded.
+    /// The weight that goes with this rotation: each row over the scales, rotated, and encoded.
     ///
     /// `importance` is as in [`TensorData::encode_with_importance`], for the activations before the rotation.
     pub fn encode(&self, weight: TensorData, format: Format, importance: Option<&[f32]>) -> Result<TensorBuf> {
@@ -141,17 +143,20 @@ impl RotationData {
         let mut weights = super::fit::column_importance(weight, importance)?;
         weights.iter_mut().zip(&self.scales).for_each(|(weight, scale)| *weight *= scale * scale);
         // As if the channels were independent.
-        let mixed = |turn: Turn, a: f32, b: f32| a * turn.cos * turn.cos + b * turn.sin * turn.sin;
-        self.turn(&mut weights, |turn, [a, b]| [mixed(turn, a, b), mixed(turn, b, a)]);
+        let mixed = |givens: Givens, a: f32, b: f32| a * givens.cos * givens.cos + b * givens.sin * givens.sin;
+        self.rotate(&mut weights, |givens, [a, b]| [mixed(givens, a, b), mixed(givens, b, a)]);
         self.map_rows(weight, format, |index, row, out| {
             let unfit = |at: usize, value| Error::Unencodable { format, index: index * k + at, value };
             if let Some(at) = row.iter().position(|value| !value.is_finite()) {
                 return Err(unfit(at, row[at]));
             }
             row.iter_mut().zip(&self.scales).for_each(|(value, scale)| *value /= scale);
-            self.turn(row, Turn::of);
-            let at = format.encode_blocks(row, Some(&weights), out).map(|block| block * format.block_len());
-            at.map_or(Ok(()), |at| Err(unfit(at, row[at])))
+            self.rotate(row, Givens::apply);
+            if let Some(block) = format.encode_blocks(row, Some(&weights), out) {
+                let at = block * format.block_len();
+                return Err(unfit(at, row[at]));
+            }
+            Ok(())
         })
     }
 
@@ -160,8 +165,8 @@ impl RotationData {
         self.require_columns(weight)?;
         self.map_rows(weight, Format::F32, |_, row, out| {
             for (index, group) in row.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-                let back = |turn: Turn, pair| Turn { sin: -turn.sin, ..turn }.of(pair);
-                self.rounds(index).rev().for_each(|round| turn_group(group, round, back));
+                let back = |givens: Givens, pair| Givens { sin: -givens.sin, ..givens }.apply(pair);
+                self.rounds(index).rev().for_each(|round| rotate_group(group, round, back));
             }
             row.iter_mut().zip(&self.scales).for_each(|(value, scale)| *value *= scale);
             Format::F32.encode(row, out)
@@ -190,16 +195,18 @@ impl RotationData {
                 weight.format().decode_blocks(from, &mut row);
                 convert(index, &mut row, to).err()
             });
-        first_error.map_or(Ok(()), |error| Err(error.in_tensor(weight.name())))?;
+        if let Some(error) = first_error {
+            return Err(error.in_tensor(weight.name()));
+        }
         TensorBuf::new(weight.name(), format, weight.shape(), bytes)
     }
 }
 
 #[inline(always)]
-fn turn_group(group: &mut [f32; GROUP], round: &[Turn], of: impl Fn(Turn, [f32; 2]) -> [f32; 2]) {
-    for &turn in round {
-        let [i, j] = turn.channels.map(|channel| usize::from(channel) % GROUP);
-        [group[i], group[j]] = of(turn, [group[i], group[j]]);
+fn rotate_group(group: &mut [f32; GROUP], round: &[Givens], apply: impl Fn(Givens, [f32; 2]) -> [f32; 2]) {
+    for &givens in round {
+        let [i, j] = givens.channels.map(|channel| usize::from(channel) % GROUP);
+        [group[i], group[j]] = apply(givens, [group[i], group[j]]);
     }
 }
 

@@ -97,12 +97,12 @@ pub(crate) fn stepped<const BITS: u32, const LEN: usize>(target: Target, limit: 
     (block.scale, block.offset) = (scale, offset);
     for (j, group) in target.groups(LEN).enumerate() {
         let mut best = Best::or((0.0, 0.0));
-        for way in [-0.5, 0.5] {
-            // Rounding the scale turns the line; the offset follows, so that it turns about the middle code.
-            let s = round_within(lines[j].scale * inverse(scale) + way, 0.0, limit);
+        for nudge in [-0.5, 0.5] {
+            // Rounding the scale tilts the line; the offset follows, so that it pivots about the middle code.
+            let s = round_within(lines[j].scale * inverse(scale) + nudge, 0.0, limit);
             let centred = lines[j].offset + (s * scale - lines[j].scale) * 0.5 * Line::<BITS>::TOP;
-            for way in [-0.5, 0.5] {
-                let steps = (s, round_within(centred * inverse(offset) + way, 0.0, limit));
+            for nudge in [-0.5, 0.5] {
+                let steps = (s, round_within(centred * inverse(offset) + nudge, 0.0, limit));
                 best.offer(line(steps).error(group), steps);
             }
         }
@@ -120,8 +120,8 @@ pub(crate) fn zero_point<const BITS: u32>(target: Target, block: &mut Block) {
     let mut best = Best::or(((high - low) / top, round_within(-low * inverse((high - low) / top), 0.0, top)));
     for margins in [0.0, 0.6, 1.2, 2.0] {
         let scale = (high - low) / (top + margins);
-        for way in [-0.49, 0.49] {
-            let zero = round_within(-low * inverse(scale) - margins / 2.0 + way, 0.0, top);
+        for nudge in [-0.49, 0.49] {
+            let zero = round_within(-low * inverse(scale) - margins / 2.0 + nudge, 0.0, top);
             let code = line(scale, zero).coder();
             let [lost_lost, lost_steps, steps_steps] = target.sums(|value| {
                 let steps = code(value) - zero;

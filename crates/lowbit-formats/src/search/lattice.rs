@@ -130,8 +130,8 @@ impl<const DIM: usize> Grid<DIM> {
             total((0..MAX_BLOCK / LEN).map(|j| {
                 let mut best = Best::or((0, 0.0, Sums::default()));
                 for (part, lists) in lists.iter().enumerate() {
-                    for way in [-1.0, 0.0] {
-                        let n = round_within(0.5 * scales[j] * inverse(base) + way, 0.0, f32::from(steps - 1));
+                    for nudge in [-1.0, 0.0] {
+                        let n = round_within(0.5 * scales[j] * inverse(base) + nudge, 0.0, f32::from(steps - 1));
                         let scale = base * (2.0 * n + 1.0);
                         let sums = total(lists[j * runs..][..runs].iter().map(|list| best_at(list, scale).1));
                         best.offer(sums.error(scale), (part, n, sums));

@@ -31,7 +31,7 @@ impl<const BITS: u32> Levels for Signed<BITS> {
     }
 }
 
-/// Bytes without −128, which the byte products of other libraries cannot negate.
+/// Bytes without −128, which the int8 dot products of other libraries cannot negate.
 pub(crate) struct Byte;
 
 impl Levels for Byte {

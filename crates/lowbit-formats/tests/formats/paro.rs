@@ -118,8 +118,8 @@ fn a_fitted_rotation_lowers_the_error_and_survives_a_file() {
     let weight = dense("w", &[n, k], &bytes);
     for importance in [vec![1.0; k], uneven] {
         let rotation = RotationData::fit(&[weight], Some(&importance)).unwrap();
-        let turned = rotation.encode(weight, Format::Int4, Some(&importance)).unwrap();
-        let restored = rotation.restore(turned.data()).unwrap().data().to_f32();
+        let encoded = rotation.encode(weight, Format::Int4, Some(&importance)).unwrap();
+        let restored = rotation.restore(encoded.data()).unwrap().data().to_f32();
         let mut plain = values.clone();
         Format::Int4.decode(&weight.encode_with_importance(Format::Int4, &importance).unwrap(), &mut plain).unwrap();
         let [with, without] = [&restored, &plain].map(|decoded| squared_error(&values, decoded, &importance));
@@ -128,7 +128,7 @@ fn a_fitted_rotation_lowers_the_error_and_survives_a_file() {
         let (x, mut rotated) = (&values[..k], values[..k].to_vec());
         rotation.apply(&mut rotated).unwrap();
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-        assert!((dot(&rotated, &turned.data().to_f32()) / dot(x, &restored) - 1.0).abs() < 1e-5);
+        assert!((dot(&rotated, &encoded.data().to_f32()) / dot(x, &restored) - 1.0).abs() < 1e-5);
 
         let file = raw_file(&Vec::from_iter(RotationData::tensors("m.", 8, k).into_iter().zip(rotation.export())));
         assert_eq!(RotationData::read(&file, "m.", 8, k).unwrap(), rotation);

@@ -7,8 +7,8 @@ use super::{BlasGemm, BlasType};
 use crate::Result;
 
 /// What NVIDIA advises from Hopper on.
-const MOST_WORKSPACE: u64 = 32 << 20;
-const MOST_PROPOSALS: usize = 8;
+const MAX_WORKSPACE: u64 = 32 << 20;
+const MAX_PROPOSALS: usize = 8;
 
 /// Those that are zero have not been made.
 pub(super) struct Descriptors {
@@ -28,8 +28,8 @@ macro_rules! set {
 }
 
 impl Descriptors {
-    pub fn new(library: &'static Library, product: &BlasGemm, bias_address: u64) -> Result<Self> {
-        let BlasGemm { types: [input, output], shape: [m, n, k], batches, matrices, bias } = *product;
+    pub fn new(library: &'static Library, gemm: &BlasGemm, bias_address: u64) -> Result<Self> {
+        let BlasGemm { types: [input, output], shape: [m, n, k], batches, matrices, bias } = *gemm;
         let mut all = Self { library, operation: 0, layouts: [0; 3], preference: 0 };
         let dialect = library.dialect;
         let wide = input == BlasType::F64;
@@ -48,11 +48,13 @@ impl Descriptors {
             for (index, (of, sizes)) in [(input, [m, k]), (input, [k, n]), (output, [m, n])].into_iter().enumerate() {
                 let layout = &mut all.layouts[index];
                 let matrix = matrices[index];
-                let [rows, columns] = [0, 1].map(|dim| sizes[dim ^ usize::from(matrix.transposed)] as u64);
+                let [rows, columns] = sizes.map(|size| size as u64);
+                let (rows, columns) = if matrix.transposed { (columns, rows) } else { (rows, columns) };
                 call!(library, MatrixLayoutCreate(layout, of as c_int, rows, columns, matrix.leading as i64))?;
                 if batches > 1 {
                     set!(library, MatrixLayoutSetAttribute(*layout, dialect.batch_count), i32: batches as i32)?;
-                    set!(library, MatrixLayoutSetAttribute(*layout, dialect.batch_offset), i64: matrix.batch_stride as i64)?;
+                    let stride = matrix.batch_stride as i64;
+                    set!(library, MatrixLayoutSetAttribute(*layout, dialect.batch_offset), i64: stride)?;
                 }
             }
         }
@@ -62,22 +64,22 @@ impl Descriptors {
     /// The library's algorithms, best first. It has none for a matmul that it refuses, for whatever reason.
     pub fn proposals(mut self, handle: Object) -> Result<Vec<Proposal>> {
         let library = self.library;
-        let what = self.operation;
+        let desc = self.operation;
         let [a, b, out] = self.layouts;
         let words = library.dialect.algorithm_words;
         let mut count = 0;
-        let mut results = vec![0u64; MOST_PROPOSALS * (words + RESULT_TAIL)];
+        let mut results = vec![0u64; MAX_PROPOSALS * (words + RESULT_TAIL)];
         // SAFETY: as in `new`, and there is room for as many results as are asked for.
         let answer = unsafe {
             call!(library, MatmulPreferenceCreate(&mut self.preference))?;
             let preference = self.preference;
-            let most = MOST_PROPOSALS as c_int;
+            let most = MAX_PROPOSALS as c_int;
             let results = results.as_mut_ptr();
-            set!(library, MatmulPreferenceSetAttribute(preference, PREF_MAX_WORKSPACE_BYTES), u64: MOST_WORKSPACE)?;
+            set!(library, MatmulPreferenceSetAttribute(preference, PREF_MAX_WORKSPACE_BYTES), u64: MAX_WORKSPACE)?;
             for &(attribute, value) in library.dialect.preferences {
                 set!(library, MatmulPreferenceSetAttribute(preference, attribute), u32: value)?;
             }
-            call!(library, MatmulAlgoGetHeuristic(handle, what, a, b, out, out, preference, most, results, &mut count))
+            call!(library, MatmulAlgoGetHeuristic(handle, desc, a, b, out, out, preference, most, results, &mut count))
         };
         if let Err(error) = answer {
             tracing::debug!(%error, "the library proposes no algorithm");

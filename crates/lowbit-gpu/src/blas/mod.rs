@@ -13,7 +13,7 @@ use self::sys::{Library, Object, Proposal, call};
 use crate::{Gpu, In, Out, Result, Stream};
 
 /// When a stream has met this many matmuls, it forgets them.
-const REMEMBERED: usize = 4096;
+const MAX_CACHED_GEMMS: usize = 4096;
 
 /// A type of number, with the value that both vendors give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +36,7 @@ pub struct BlasMatrix {
     pub batch_stride: usize,
 }
 
-/// `out = a b + bias`, with sums in f32 or f64. The bias is a column, of the output's type.
+/// `out = a b + bias`, accumulated in f32 or f64. The bias is a column, of the output's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlasGemm {
     /// Of a and b, and of the output.
@@ -78,7 +78,7 @@ impl Stream {
     /// # Safety
     /// This stream gave the addresses of a, b, the bias and the output for this call, and the matmul's elements lie
     /// inside their buffers. No size is zero, and the output overlaps nothing.
-    pub unsafe fn blas(&self, product: &BlasGemm, rank: usize, [a, b, bias]: [In; 3], out: Out) -> Result<bool> {
+    pub unsafe fn blas(&self, gemm: &BlasGemm, rank: usize, [a, b, bias]: [In; 3], out: Out) -> Result<bool> {
         self.take_refusal()?;
         let (Some(library), Some(stream)) = (search::library(self.gpu())?, self.handle()) else { return Ok(false) };
         let mut session = self.blas.borrow_mut();
@@ -88,7 +88,7 @@ impl Stream {
                 Some(session) => session,
                 empty => empty.insert(Session::new(library)?),
             };
-            chosen = session.proposals(product)?.get(rank).copied().map(|proposal| (session.handle, proposal));
+            chosen = session.proposals(gemm)?.get(rank).copied().map(|proposal| (session.handle, proposal));
             Ok(())
         })?;
         let Some((handle, Proposal { algorithm, workspace: bytes })) = chosen else { return Ok(false) };
@@ -98,10 +98,10 @@ impl Stream {
         let algorithm = algorithm.as_ptr().cast();
         let (narrow, wide) = ([1f32, 0.0], [1f64, 0.0]);
         let [alpha, beta] = [0, 1].map(|i| -> *const c_void {
-            if product.types[0] == BlasType::F64 { (&raw const wide[i]).cast() } else { (&raw const narrow[i]).cast() }
+            if gemm.types[0] == BlasType::F64 { (&raw const wide[i]).cast() } else { (&raw const narrow[i]).cast() }
         });
-        let descriptors = Descriptors::new(library, product, bias.0)?;
-        let what = descriptors.operation;
+        let descriptors = Descriptors::new(library, gemm, bias.0)?;
+        let desc = descriptors.operation;
         let [of_a, of_b, of_out] = descriptors.layouts;
         let (a, b, out) = (a.0, b.0, out.0);
         // SAFETY: the caller's promise, and the algorithm was proposed for this matmul with this much workspace.
@@ -109,7 +109,7 @@ impl Stream {
             call!(
                 library,
                 Matmul(
-                    handle, what, alpha, a, of_a, b, of_b, beta, out, of_out, out, of_out, algorithm, workspace, bytes,
+                    handle, desc, alpha, a, of_a, b, of_b, beta, out, of_out, out, of_out, algorithm, workspace, bytes,
                     stream
                 )
             )
@@ -126,16 +126,16 @@ impl Session {
         Ok(Self { library, handle, proposals: FxHashMap::default() })
     }
 
-    fn proposals(&mut self, product: &BlasGemm) -> Result<&[Proposal]> {
-        if !self.proposals.contains_key(product) {
-            if self.proposals.len() == REMEMBERED {
+    fn proposals(&mut self, gemm: &BlasGemm) -> Result<&[Proposal]> {
+        if !self.proposals.contains_key(gemm) {
+            if self.proposals.len() == MAX_CACHED_GEMMS {
                 self.proposals.clear();
             }
             // The library takes the alignment of every later bias from this one's address.
-            let proposals = Descriptors::new(self.library, product, BlasGemm::ALIGNMENT)?.proposals(self.handle)?;
-            self.proposals.insert(*product, proposals);
+            let proposals = Descriptors::new(self.library, gemm, BlasGemm::ALIGNMENT)?.proposals(self.handle)?;
+            self.proposals.insert(*gemm, proposals);
         }
-        Ok(&self.proposals[product])
+        Ok(&self.proposals[gemm])
     }
 
     /// # Safety

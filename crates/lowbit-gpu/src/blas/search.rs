@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use super::sys::{CUBLAS, Dialect, HIPBLAS, Library};
 use crate::arch::Family;
 use crate::driver::cuda;
-use crate::installed::{cuda_folders, variable};
+use crate::installed::{cuda_folders, loader_message, variable};
 use crate::rocm::Rocm;
 use crate::{Driver, Error, Gpu, Result};
 
@@ -14,14 +14,17 @@ use crate::{Driver, Error, Gpu, Result};
 const OLDEST_ROCM: (i32, i32) = (6, 3);
 
 pub(super) fn library(gpu: &Gpu) -> Result<Option<&'static Library>> {
-    static FOUND: [OnceLock<Result<Option<Library>>>; 3] = [const { OnceLock::new() }; 3];
+    type Found = OnceLock<Result<Option<Library>>>;
+    static CUBLAS_12: Found = OnceLock::new();
+    static NEWEST_CUBLAS: Found = OnceLock::new();
+    static HIPBLASLT: Found = OnceLock::new();
+
     let arch = gpu.arch();
-    let known_to_hipblas = arch.family == Family::Cdna && arch.isa >= 0x90a || arch.isa == 0x1200;
+    let known_to_hipblas = (arch.family == Family::Cdna && arch.isa >= 0x90a) || arch.isa == 0x1200;
     let found = match gpu.driver() {
-        // CUDA 13 dropped the GPUs before Turing.
-        Driver::Cuda if arch.isa < 75 => FOUND[0].get_or_init(|| cublas(12)),
-        Driver::Cuda => FOUND[1].get_or_init(|| cublas(cuda::version()? / 1000)),
-        Driver::Hip if known_to_hipblas => FOUND[2].get_or_init(hipblas),
+        Driver::Cuda if arch.needs_cuda_12() => CUBLAS_12.get_or_init(|| cublas(12)),
+        Driver::Cuda => NEWEST_CUBLAS.get_or_init(|| cublas(cuda::version()?.0)),
+        Driver::Hip if known_to_hipblas => HIPBLASLT.get_or_init(hipblas),
         _ => return Ok(None),
     };
     found.as_ref().map(Option::as_ref).map_err(Error::clone)
@@ -46,7 +49,7 @@ fn first(dialect: &'static Dialect, mut files: impl Iterator<Item = PathBuf>) ->
         None => Ok(files.find_map(|file| Library::load(&file, dialect).ok())),
         Some(setting) if setting.as_os_str().eq_ignore_ascii_case("off") => Ok(None),
         Some(file) => Library::load(&file, dialect).map(Some).map_err(|error| {
-            let why = std::error::Error::source(&error).unwrap_or(&error);
+            let why = loader_message(&error);
             Error::Driver {
                 call: "loading LOWBIT_BLAS",
                 message: format!("{} is no {}: {why}", file.display(), dialect.prefix),

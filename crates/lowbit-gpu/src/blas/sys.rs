@@ -41,8 +41,13 @@ pub(super) const CUBLAS: Dialect = Dialect {
     bias_pointer: 8,
     batch_count: 5,
     batch_offset: 6,
-    // The parts of a split sum are added in the compute type, and each matrix is aligned to 16 bytes.
-    preferences: &[(3, 2), (5, 16), (6, 16), (7, 16), (8, 16)],
+    preferences: &[
+        (3, 2),  // REDUCTION_SCHEME_MASK: split-K adds its parts in the compute type
+        (5, 16), // MIN_ALIGNMENT_A_BYTES
+        (6, 16), // MIN_ALIGNMENT_B_BYTES
+        (7, 16), // MIN_ALIGNMENT_C_BYTES
+        (8, 16), // MIN_ALIGNMENT_D_BYTES
+    ],
     algorithm_words: 8,
 };
 

@@ -29,11 +29,12 @@ pub(super) struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// A release that can compile for `arch`: 13 dropped the GPUs before Turing.
+    /// A release that can compile for `arch`.
     pub fn get(arch: &Arch) -> Result<&'static Self> {
         static NEWEST: LazyLock<Result<Nvrtc>> = LazyLock::new(|| nvrtc_search::find(i32::MAX));
         static TWELVE: LazyLock<Result<Nvrtc>> = LazyLock::new(|| nvrtc_search::find(12));
-        if arch.isa < 75 { &TWELVE } else { &NEWEST }.as_ref().map_err(Error::clone)
+        let found = if arch.needs_cuda_12() { &TWELVE } else { &NEWEST };
+        found.as_ref().map_err(Error::clone)
     }
 
     pub fn load(path: &Path) -> Result<Self, libloading::Error> {

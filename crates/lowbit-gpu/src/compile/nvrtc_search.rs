@@ -15,7 +15,7 @@ const DEFAULT_MAJOR: i32 = 13;
 /// The newest usable release whose major number is at most `limit`.
 pub(super) fn find(limit: i32) -> Result<Nvrtc> {
     // A driver runs what its own major release and earlier ones compile.
-    let driver = cuda::version().ok().map(|version| version / 1000).filter(|&major| major >= OLDEST_MAJOR);
+    let driver = cuda::version().ok().map(|(major, _)| major).filter(|&major| major >= OLDEST_MAJOR);
     let newest = driver.unwrap_or(DEFAULT_MAJOR).min(limit);
     let mut majors = (OLDEST_MAJOR..=newest).rev();
     let wheel = if newest == 12 { "nvidia-cuda-nvrtc-cu12".into() } else { format!("'nvidia-cuda-nvrtc=={newest}.*'") };

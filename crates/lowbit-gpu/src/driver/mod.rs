@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use crate::compile::{Compiled, Toolchain};
-use crate::{Arch, Overlap, Result, TensorMap, TensorMapSpec, WaveOrder};
+use crate::{Arch, Pdl, Result, TensorMap, TensorMapSpec, WaveOrder};
 
 /// A driver's own object, which only the driver that made it looks into.
 pub(crate) type Opaque = dyn Any + Send + Sync;
@@ -103,7 +103,7 @@ pub(crate) enum Contents {
 pub(crate) enum Command<'a> {
     Copy { from: u64, to: u64, bytes: usize },
     Fill { to: u64, bytes: usize, value: u8 },
-    Launch { function: &'static Opaque, blocks: u32, args: &'a [std::mem::MaybeUninit<u8>], overlap: Overlap },
+    Launch { function: &'static Opaque, blocks: u32, args: &'a [std::mem::MaybeUninit<u8>], pdl: Pdl },
 }
 
 /// A driver's stream.

@@ -8,6 +8,7 @@ use crate::compile::Compiled;
 use crate::{Arch, Result, TensorMap, TensorMapSpec, WaveOrder};
 
 const CAPACITY: usize = 80 << 30;
+const ALIGNMENT: usize = 256;
 
 /// Its memory is only addresses.
 struct Survey {
@@ -19,7 +20,7 @@ struct Idle;
 pub(crate) fn open(arch: &'static Arch, sm_count: u32) -> (Box<dyn Backend>, Description) {
     let name = format!("survey of {}", arch.name);
     let description = Description { name, release: None, arch, sm_count, toolchain: None, guard_bytes: 0 };
-    (Box::new(Survey { next_address: AtomicU64::new(256) }), description)
+    (Box::new(Survey { next_address: AtomicU64::new(ALIGNMENT as u64) }), description)
 }
 
 impl Backend for Survey {
@@ -28,7 +29,7 @@ impl Backend for Survey {
     }
 
     fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
-        let take = || self.next_address.fetch_add(bytes.next_multiple_of(256) as u64, Ordering::Relaxed);
+        let take = || self.next_address.fetch_add(bytes.next_multiple_of(ALIGNMENT) as u64, Ordering::Relaxed);
         Ok((bytes <= CAPACITY).then(take))
     }
 

@@ -54,7 +54,8 @@ impl Buffer {
         let contents = if block.is_some() { Contents::Uninitialised } else { Contents::Borrowed };
         // SAFETY: the range is fresh from the pool, or the caller of `borrowed` has vouched for it.
         unsafe { gpu.device.backend.buffer_created(address, len, contents) };
-        let (users, last_user) = Default::default();
+        let users = Mutex::default();
+        let last_user = AtomicU64::new(0);
         Self(Arc::new(Allocation { gpu: gpu.clone(), address, len, block, users, last_user }))
     }
 

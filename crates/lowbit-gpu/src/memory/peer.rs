@@ -16,7 +16,8 @@ impl Buffer {
     pub fn reached_from(&self, visitor: &Gpu) -> Result<PeerBuffer> {
         let owner = self.gpu();
         let is_nvidia = visitor.arch().family == Family::Nvidia && visitor.driver() == owner.driver();
-        if !is_nvidia || visitor != owner && !visitor.device.backend.enable_peer(owner.ordinal())? {
+        let is_reachable = is_nvidia && (visitor == owner || visitor.device.backend.enable_peer(owner.ordinal())?);
+        if !is_reachable {
             return Err(Error::Unsupported { device: visitor.to_string(), what: format!("peer access to {owner}") });
         }
         Ok(PeerBuffer { buffer: Buffer(self.0.clone()), visitor: visitor.clone() })

@@ -59,10 +59,11 @@ impl Pool {
             Layout::Packed { guard_bytes } => self.take_packed((bytes + guard_bytes).next_multiple_of(ALIGNMENT))?,
             Layout::Exact => self.trim().and_then(|()| self.grow(bytes, bytes))?,
         };
-        block.map_or_else(
-            || self.backend.memory().and_then(|(free, total)| Err(Error::OutOfMemory { requested: len, free, total })),
-            Ok,
-        )
+        let Some(block) = block else {
+            let (free, total) = self.backend.memory()?;
+            return Err(Error::OutOfMemory { requested: len, free, total });
+        };
+        Ok(block)
     }
 
     pub(super) fn retire(&self, block: Block, fences: Vec<Arc<dyn Fence>>) {
@@ -96,7 +97,10 @@ impl Pool {
             return Ok(Some(block));
         }
         self.trim()?;
-        self.reuse(bytes)?.map_or_else(|| self.grow(bytes, bytes), |block| Ok(Some(block)))
+        if let Some(block) = self.reuse(bytes)? {
+            return Ok(Some(block));
+        }
+        self.grow(bytes, bytes)
     }
 
     fn reuse(&self, bytes: u64) -> Result<Option<Block>> {
@@ -130,7 +134,9 @@ impl State {
     fn collect_idle(&mut self) -> Result<()> {
         for index in (0..self.retired.len()).rev() {
             let fences = &mut self.retired[index].fences;
-            while fences.last().map_or(Ok(false), |fence| fence.is_reached())? {
+            while let Some(fence) = fences.last()
+                && fence.is_reached()?
+            {
                 fences.pop();
             }
             if fences.is_empty() {

@@ -10,7 +10,7 @@ use std::{fs, iter};
 use libloading::Library;
 
 use self::sys::{Compiler, Runtime};
-use crate::installed::{rocm_folders, variable};
+use crate::installed::{open_library, rocm_folders, variable};
 use crate::{Error, Result};
 
 const OLDEST_MAJOR: i32 = 6;
@@ -44,7 +44,7 @@ impl Rocm {
             Box::new(iter::once(PathBuf::new()).chain(rocm_folders()).flat_map(runtimes_in))
         };
         for path in files {
-            match open(&path) {
+            match open_library(&path) {
                 Ok(library) => return Self::new(library, hiprtc_beside(&path)),
                 Err(why) if path.is_absolute() && path.exists() => missing = format!("cannot be loaded: {why}"),
                 Err(_) => {}
@@ -75,7 +75,7 @@ impl Rocm {
     /// It is loaded when a kernel is first asked for.
     pub fn hiprtc(&self) -> Result<&Compiler> {
         let load = || {
-            let library = open(&self.hiprtc_path)?;
+            let library = open_library(&self.hiprtc_path)?;
             // SAFETY: a test holds these types against ROCm's headers.
             unsafe { Compiler::bind(library) }.map_err(|name| format!("it lacks {name}"))
         };
@@ -105,14 +105,6 @@ fn hiprtc_beside(runtime: &Path) -> PathBuf {
     // A loaded runtime goes by its full version, such as `.6.3.42134`, which need not be hiprtc's.
     let major = SUFFIXES.into_iter().find(|suffix| version.starts_with(suffix)).unwrap_or_default();
     runtime.with_file_name(format!("libhiprtc.so{major}"))
-}
-
-pub(crate) fn open(path: &Path) -> Result<Library, String> {
-    // SAFETY: the initialisers of the vendors' libraries have no preconditions.
-    let library = unsafe { Library::new(path) };
-    library.map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string()).inspect_err(|why| {
-        tracing::trace!("cannot load {}: {why}", path.display());
-    })
 }
 
 /// C that compiles after hip_runtime_api.h, and after hiprtc.h, only if the binding agrees with them.

@@ -3,9 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use lowbit_gpu::{
-    Buffer, Error, Gpu, In, Out, Overlap, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source,
-};
+use lowbit_gpu::{Buffer, Error, Gpu, In, Out, Pdl, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args, source};
 
 use crate::support::{ADD, REVERSE, Run, Tests, Words, add, download, open, report, tests, upload};
 
@@ -106,7 +104,7 @@ fn every_field_reaches_the_kernel(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
     let y = stream.alloc(28).unwrap();
     // SAFETY: the kernel writes seven words.
-    unsafe { stream.launch_with(&gpu.kernel(&ECHO, &[]).unwrap(), 1, &fields(stream.output(&y, 0)), Overlap::No) }
+    unsafe { stream.launch_with(&gpu.kernel(&ECHO, &[]).unwrap(), 1, &fields(stream.output(&y, 0)), Pdl::Off) }
         .unwrap();
     assert_eq!(download(&stream, &y), [9, 7, 1.5f32.to_bits(), -6i32 as u32, -2i32 as u32, 0, 1]);
 }

@@ -12,8 +12,8 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+pub(crate) use arena::Allocation;
 use arena::Arena;
-pub(crate) use arena::Plot;
 use bytemuck::Pod;
 pub(crate) use floats::{Reader, Writer};
 use pool::Pool;
@@ -21,7 +21,7 @@ use simd::Isa;
 
 use crate::Result;
 use crate::error::Fault;
-use crate::tensor::host_bytes::HostBytes;
+use crate::tensor::host_bytes::{CACHE_LINE, HostBytes};
 
 /// Several tasks for each thread let the others make up for one that is late.
 const TASKS_PER_THREAD: usize = 4;
@@ -69,7 +69,8 @@ impl Cpu {
     /// Like [`run`](Self::run), and lends each task `len` floats of the stream's scratch memory.
     pub fn run_with_room(&self, tasks: usize, len: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> Result<()> {
         // Threads share no cache line, nor the pair of lines that a core fetches.
-        let stride = len.next_multiple_of(16) + 32;
+        let line = CACHE_LINE / size_of::<f32>();
+        let stride = len.next_multiple_of(line) + 2 * line;
         let mut rooms = self.scratch::<f32>(stride.saturating_mul(if tasks > 1 { self.threads() } else { 1 }))?;
         let first = AtomicPtr::new(rooms.as_mut_ptr());
         self.pool.run(tasks, &|task, thread| {
@@ -121,7 +122,7 @@ impl Cpu {
     }
 
     /// Zeroed memory for a weight.
-    pub fn plot(&self, len: usize) -> Result<Plot> {
+    pub fn alloc_weight(&self, len: usize) -> Result<Allocation> {
         self.arena.borrow_mut().zeros(len)
     }
 

@@ -14,7 +14,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 /// How long a worker stays awake with nothing to do: longer than the gap between two ops, or two tokens.
-const PATIENCE: Duration = Duration::from_millis(1);
+const SPIN_TIME: Duration = Duration::from_millis(1);
 /// Polls between two offers of the core to another thread.
 const SPINS: usize = 1024;
 
@@ -121,7 +121,7 @@ impl Board {
             if poll(|| self.has_work()) {
                 self.drain(index);
                 idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+            } else if idle_since.get_or_insert_with(Instant::now).elapsed() < SPIN_TIME {
                 thread::yield_now();
             } else {
                 // Either the caller sees this sleeper, or this sleeper sees the caller's job.
@@ -138,12 +138,13 @@ impl Board {
 
 /// Whether `ready` comes true within some microseconds.
 fn poll(ready: impl Fn() -> bool) -> bool {
-    (0..SPINS).any(|_| {
-        ready() || {
-            spin_loop();
-            false
+    for _ in 0..SPINS {
+        if ready() {
+            return true;
         }
-    })
+        spin_loop();
+    }
+    false
 }
 
 #[cfg(test)]
@@ -179,13 +180,13 @@ mod tests {
             });
             assert_eq!(numbers.into_inner(), 0b111);
             while pool.board.sleepers.load(SeqCst) < 2 {
-                thread::sleep(PATIENCE);
+                thread::sleep(SPIN_TIME);
             }
         }
         let board = Arc::downgrade(&pool.board);
         drop(pool);
         while board.strong_count() > 0 {
-            thread::sleep(PATIENCE);
+            thread::sleep(SPIN_TIME);
         }
     }
 

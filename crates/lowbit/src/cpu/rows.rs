@@ -6,7 +6,7 @@ use crate::{View, ViewMut};
 /// Independent sums, so that the compiler can keep them in vectors.
 const LANES: usize = 16;
 /// The fewest values that are worth a task, where each takes a few instructions.
-pub(crate) const LEAST_VALUES: usize = 1 << 13;
+pub(crate) const MIN_TASK_VALUES: usize = 1 << 13;
 
 /// The offset of the element `at`, and the step to the next one in its row.
 #[inline(always)]
@@ -109,7 +109,7 @@ pub(crate) fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) ->
 #[inline(always)]
 pub(crate) fn sum_row(row: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     let mut total = 0.0;
-    for stretch in row.chunks(LEAST_VALUES) {
+    for stretch in row.chunks(MIN_TASK_VALUES) {
         total += f64::from(sum_pairs(stretch, stretch, |x, _| term(x)));
     }
     total as f32

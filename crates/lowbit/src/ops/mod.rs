@@ -1,5 +1,5 @@
-//! A folder for each family of ops. An op has its contract and checks in mod.rs, its code for the CPU and for GPUs, and in cases.rs its
-//! conformance cases with their plain reference.
+//! A folder for each family of ops. An op has its contract and checks in mod.rs, its code for the CPU and for GPUs,
+//! and in cases.rs its conformance cases with their plain reference.
 
 pub(crate) mod attention;
 pub(crate) mod comm;

@@ -23,14 +23,14 @@ pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     cases.retain(|case| gpu.arch().tma || !case.name().contains("/tiling/"));
     // Nothing is computed here, so the outcomes mean nothing.
     cases.par_iter().for_each(|case| drop(case.run(&device)));
-    Format::ALL.iter().try_for_each(|&format| products(&device, format))?;
-    dense_products(&device)?;
+    Format::ALL.iter().try_for_each(|&format| quantized_matmuls(&device, format))?;
+    dense_matmuls(&device)?;
     links(&device)?;
     Ok(gpu.instances())
 }
 
 /// The matmul's tiling follows from its shape, and the cases' shapes are too small to call for all that a model does.
-fn products(device: &Device, format: Format) -> Result<()> {
+fn quantized_matmuls(device: &Device, format: Format) -> Result<()> {
     let stream = device.stream()?;
     let kinds =
         [(DType::Bf16, Activations::Native), (DType::F16, Activations::Native), (DType::Bf16, Activations::Int8)];
@@ -69,7 +69,7 @@ fn products(device: &Device, format: Format) -> Result<()> {
 }
 
 /// Likewise for the largest tiles of the dense matmul, with whole chunks and with ragged ones.
-fn dense_products(device: &Device) -> Result<()> {
+fn dense_matmuls(device: &Device) -> Result<()> {
     let stream = device.stream()?;
     for (dtype, len) in [(DType::Bf16, 4096), (DType::F16, 4097), (DType::F32, 4096)] {
         let zeros = |shape: &[usize]| Tensor::zeros(&stream, dtype, shape);

@@ -10,7 +10,7 @@ use libloading::Library;
 use crate::{Error, Result};
 
 /// The oldest driver that has every call used here.
-const OLDEST_VERSION: i32 = 12_000;
+const OLDEST_VERSION: (i32, i32) = (12, 0);
 
 /// Calls a driver function if the driver has it, and gives its raw status.
 macro_rules! status {
@@ -64,10 +64,11 @@ pub(super) fn check(call: &'static str, status: CUresult) -> Result<()> {
     Err(Error::Driver { call, message: format!("{} (CUDA error {})", text.to_string_lossy(), status as u32) })
 }
 
-/// The newest CUDA that the driver runs, as 1000 × major + 10 × minor.
-pub(crate) fn version() -> Result<i32> {
+/// The major and minor version of the newest CUDA that the driver runs.
+pub(crate) fn version() -> Result<(i32, i32)> {
     // SAFETY: this call needs no initialisation.
-    unsafe { get!(cuDriverGetVersion(_)) }
+    let version = unsafe { get!(cuDriverGetVersion(_)) }?;
+    Ok((version / 1000, version % 1000 / 10))
 }
 
 /// Starts the driver and counts its devices.
@@ -77,10 +78,8 @@ pub(crate) fn device_count() -> Result<usize> {
         CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
         status => check("cuInit", status).map_err(|error| Error::NoDriver(error.to_string()))?,
     }
-    let version = version()?;
-    if version < OLDEST_VERSION {
-        let major = version / 1000;
-        let minor = version % 1000 / 10;
+    let (major, minor) = version()?;
+    if (major, minor) < OLDEST_VERSION {
         return Err(Error::NoDriver(format!("NVIDIA's driver runs CUDA {major}.{minor}, and 12.0 is needed")));
     }
     // SAFETY: the driver is initialised.

@@ -16,18 +16,18 @@ use crate::compile::{Compiled, Shape, Toolchain};
 use crate::{Arch, Error, Result, Swizzle, TensorMap, TensorMapSpec, WaveOrder};
 
 /// The first driver that can capture a PDL launch in a graph.
-const DEPENDENT_LAUNCH_VERSION: i32 = 12_030;
+const OLDEST_PDL_VERSION: (i32, i32) = (12, 3);
 /// Larger clusters need the kernel's consent.
 const PORTABLE_CLUSTER: u32 = 8;
 
 struct Cuda {
     context: Context,
     pdl: bool,
-    /// Whether shared memory is cut from the L1 cache, as it is from Volta on.
-    shares_cache: bool,
+    /// Whether shared memory is carved out of the L1 cache, as it is from Volta on.
+    has_carveout: bool,
     sm_count: u32,
     /// The least shared memory with which two blocks do not fit on an SM.
-    over_half: u32,
+    exclusive_shared_bytes: u32,
 }
 
 /// A kernel in a module that is never unloaded.
@@ -65,13 +65,14 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
         what: "lowbit's kernels, which need sm_60 or newer".into(),
     })?;
     let sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let version = version()?;
-    let release = Some(format!("CUDA {}.{}", version / 1000, version % 1000 / 10));
-    let pdl = arch.pdl && version >= DEPENDENT_LAUNCH_VERSION;
-    let over_half = shared_per_sm as u32 / 2 - attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)? + 1;
+    let (major, minor) = version()?;
+    let release = Some(format!("CUDA {major}.{minor}"));
+    let pdl = arch.pdl && (major, minor) >= OLDEST_PDL_VERSION;
+    let exclusive_shared_bytes =
+        shared_per_sm as u32 / 2 - attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)? + 1;
     let context = Context::retain(device)?;
-    let shares_cache = capability >= 70;
-    let cuda = Cuda { context, pdl, shares_cache, sm_count, over_half };
+    let has_carveout = capability >= 70;
+    let cuda = Cuda { context, pdl, has_carveout, sm_count, exclusive_shared_bytes };
     Ok((
         Box::new(cuda),
         Description { name, release, arch, sm_count, toolchain: Some(Toolchain::Nvrtc), guard_bytes: 0 },
@@ -119,8 +120,11 @@ impl Backend for Cuda {
             let module = get!(cuModuleLoadData(_, compiled.binary().as_ptr().cast()))?;
             let handle = get!(cuModuleGetFunction(_, module, entry.as_ptr()))?;
             let set = |attribute, value: u32| call!(cuFuncSetAttribute(handle, attribute, value as i32));
-            if self.shares_cache {
-                set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shape.shared_bytes.max(self.over_half))?;
+            if self.has_carveout {
+                set(
+                    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    shape.shared_bytes.max(self.exclusive_shared_bytes),
+                )?;
                 // Kernels can share an SM only if they split its cache and shared memory alike.
                 set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             }

@@ -11,7 +11,7 @@ use super::api::{Context, call, check, get, status};
 use super::{Cuda, Function};
 use crate::compile::Shape;
 use crate::driver::{Command, Fence, Opaque, Queue, own};
-use crate::{Overlap, Result};
+use crate::{Pdl, Result};
 
 pub(super) struct Stream {
     cuda: &'static Cuda,
@@ -63,12 +63,16 @@ impl Stream {
     fn shared_bytes(&self, shape: Shape, blocks: u32) -> u32 {
         let spreads = shape.spreads && self.cuda.pdl && blocks <= self.cuda.sm_count;
         let was_covered = self.is_covered.swap(spreads && blocks == self.cuda.sm_count, Ordering::Relaxed);
-        if spreads && !was_covered { shape.shared_bytes.max(self.cuda.over_half) } else { shape.shared_bytes }
+        if spreads && !was_covered {
+            shape.shared_bytes.max(self.cuda.exclusive_shared_bytes)
+        } else {
+            shape.shared_bytes
+        }
     }
 
     /// # Safety
     /// The context is current, and `args` points to arguments that are right for the kernel and this grid.
-    unsafe fn launch(&self, function: &Function, blocks: u32, args: *const u8, overlap: Overlap) -> Result<()> {
+    unsafe fn launch(&self, function: &Function, blocks: u32, args: *const u8, pdl: Pdl) -> Result<()> {
         use CUlaunchAttributeID::*;
 
         let shape = function.shape;
@@ -79,10 +83,14 @@ impl Stream {
         let mut dependent = attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
         dependent.value.programmaticStreamSerializationAllowed = 1;
 
-        let mut attributes = [cluster, dependent];
-        let first = if shape.cluster > 1 { 0 } else { 1 };
-        let end = if self.cuda.pdl && overlap == Overlap::Yes { 2 } else { 1 };
-        let attributes = &mut attributes[first..end];
+        let mut both = [cluster, dependent];
+        let uses_pdl = self.cuda.pdl && pdl == Pdl::On;
+        let attributes = match (shape.cluster > 1, uses_pdl) {
+            (true, true) => &mut both[..],
+            (true, false) => &mut both[..1],
+            (false, true) => &mut both[1..],
+            (false, false) => &mut [],
+        };
         let config = sys::CUlaunchConfig {
             gridDimX: blocks,
             gridDimY: 1,
@@ -135,8 +143,8 @@ impl Queue for Stream {
             match command {
                 Command::Copy { from, to, bytes } => call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.handle)),
                 Command::Fill { to, bytes, value } => call!(cuMemsetD8Async(to, value, bytes, self.handle)),
-                Command::Launch { function, blocks, args, overlap } => {
-                    self.launch(own(function), blocks, args.as_ptr().cast(), overlap)
+                Command::Launch { function, blocks, args, pdl } => {
+                    self.launch(own(function), blocks, args.as_ptr().cast(), pdl)
                 }
             }
         })

@@ -47,7 +47,9 @@ pub(crate) fn ordinals() -> Result<Vec<usize>> {
     let (mut discrete, mut integrated, mut too_old) = (Vec::new(), Vec::new(), Vec::new());
     for ordinal in 0..device_count(api)? {
         let (properties, target) = describe(api, ordinal)?;
-        match (properties.int(sys::INTEGRATED_AT) == 0, Arch::like_amd_target(&target).is_some()) {
+        let is_discrete = properties.int(sys::INTEGRATED_AT) == 0;
+        let is_supported = Arch::like_amd_target(&target).is_some();
+        match (is_discrete, is_supported) {
             (true, true) => discrete.push(ordinal),
             (false, true) => integrated.push(ordinal),
             (true, false) => too_old.push(ordinal),

@@ -96,10 +96,13 @@ impl Queue for Stream {
     unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
         let graph = own::<Graph>(graph);
         let mut replayed = graph.replayed.lock();
-        replayed.iter().try_for_each(|fence| self.wait(&**fence))?;
+        if let Some(fence) = &*replayed {
+            self.wait(&**fence)?;
+        }
         // SAFETY: the caller's promise.
         self.gpu.run(|api| unsafe { call!(api, hipGraphLaunch(graph.handle, self.handle)) })?;
-        self.record().map(|fence| *replayed = Some(fence))
+        *replayed = Some(self.record()?);
+        Ok(())
     }
 
     fn handle(&self) -> Option<usize> {
@@ -194,7 +197,9 @@ impl Drop for Event {
 impl Drop for Graph {
     fn drop(&mut self) {
         self.gpu.destroy(|api| {
-            self.replayed.get_mut().iter().try_for_each(|fence| fence.synchronize())?;
+            if let Some(fence) = self.replayed.get_mut() {
+                fence.synchronize()?;
+            }
             // SAFETY: this is the handle's last use, and its replays have ended.
             unsafe { call!(api, hipGraphExecDestroy(self.handle)) }
         });

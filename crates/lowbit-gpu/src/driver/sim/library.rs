@@ -10,6 +10,7 @@ use memmap2::{MmapMut, MmapOptions};
 use super::memory::Range;
 use super::system_error;
 use crate::compile::{self, Compiled, Shape};
+use crate::installed::loader_message;
 use crate::{Error, Result, WaveOrder};
 
 /// `Launch` in device/sim/block.cpp.
@@ -137,5 +138,5 @@ fn open(image: &[u8], symbols: Symbols) -> Result<Library> {
 }
 
 fn link_error(error: libloading::Error) -> Error {
-    system_error("loading a simulated kernel", std::error::Error::source(&error).unwrap_or(&error))
+    system_error("loading a simulated kernel", loader_message(&error))
 }

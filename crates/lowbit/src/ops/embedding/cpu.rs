@@ -4,7 +4,7 @@ use crate::weight::cpu::{MAX_BLOCK, Packed};
 use crate::{Result, View, ViewMut};
 
 /// Values that are worth a task.
-const LEAST_VALUES: usize = 1 << 13;
+const MIN_TASK_VALUES: usize = 1 << 13;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, ids: Option<View>, mut out: ViewMut) -> Result<()> {
     let count = out.shape()[0];
@@ -16,7 +16,7 @@ pub(super) fn run(cpu: &Cpu, weight: &Packed, ids: Option<View>, mut out: ViewMu
     if (0..count).any(|i| row(i).is_none()) {
         cpu.report(Fault::Row);
     }
-    let share = cpu.share(count, LEAST_VALUES / weight.columns);
+    let share = cpu.share(count, MIN_TASK_VALUES / weight.columns);
     cpu.run(count.div_ceil(share), |task| {
         let mut values = [0.0; MAX_BLOCK];
         for (i, row) in (task * share..count).take(share).filter_map(|i| Some((i, row(i)?))) {

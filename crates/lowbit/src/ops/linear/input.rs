@@ -41,7 +41,8 @@ pub struct Input<'a> {
 }
 
 impl Encoded {
-    /// Zeros of shape `[…, K]`. The kind of `activations` is [`Activations::Int8`], or [`Activations::Mxfp4`] if 32 divides K.
+    /// Zeros of shape `[…, K]`. The kind of `activations` is [`Activations::Int8`], or [`Activations::Mxfp4`] if 32
+    /// divides K.
     pub fn zeros(stream: &Stream, activations: Activations, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
         let op = "zeros";

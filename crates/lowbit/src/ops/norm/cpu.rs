@@ -1,7 +1,7 @@
 use super::{Norm, Operands};
 use crate::Result;
 use crate::cpu::Cpu;
-use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, sum_row};
+use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, sum_row};
 use crate::cpu::simd::with_simd;
 use crate::kernel::fold::row;
 
@@ -44,7 +44,7 @@ pub(super) fn run(cpu: &Cpu, norm: &Norm, Operands { x, mut residual, mut y }: O
     let x = x.map(Rows::<3>::new);
     let residual = residual.as_mut().map(RowsMut::new);
     let y = RowsMut::new(&mut y);
-    cpu.run_ranges(i * j, LEAST_VALUES / d, 2 * d, |rows, room| {
+    cpu.run_ranges(i * j, MIN_TASK_VALUES / d, 2 * d, |rows, room| {
         let (values, room) = room.split_at_mut(d);
         with_simd!(isa, _ => for at in rows.map(|index| row(&shape, index)) {
             // SAFETY: this row of each output belongs to this task alone.

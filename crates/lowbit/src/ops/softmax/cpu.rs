@@ -4,7 +4,7 @@ use super::Scores;
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::math::exp;
-use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, peak, sum_row};
+use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, peak, sum_row};
 use crate::cpu::simd::with_simd;
 use crate::kernel::fold::row;
 
@@ -16,7 +16,7 @@ fn each_row(
     work: impl Fn([usize; 3], usize, &mut [f32]) + Sync,
 ) -> Result<()> {
     let [i, j, len] = shape;
-    cpu.run_ranges(i * j, LEAST_VALUES / len, len, |rows, room| {
+    cpu.run_ranges(i * j, MIN_TASK_VALUES / len, len, |rows, room| {
         rows.for_each(|index| work(row(&shape, index), len.saturating_sub(queries - 1 - index % queries), room));
     })
 }

@@ -15,7 +15,7 @@ use crate::{DType, Reduce, Result, Stream, View, ViewMut};
 
 const OP: &str = "squared_error";
 /// Few enough that summing their results is one launch, which needs no scratch memory of its own.
-const MOST_BLOCKS: u64 = 2048;
+const MAX_BLOCKS: u64 = 2048;
 
 kernel_args! {
     struct LossArgs { operands: [Operand; 3], scale: In, shares: Out, inverse_count: f32, walk: DeviceWalk }
@@ -109,7 +109,7 @@ impl Call<'_> {
             [Operand::output(queue, &gradient), Operand::input(queue, prediction), Operand::input(queue, target)];
         let [a, b, c] = operands.map(|operand| operand.param(true));
         let kernel = queue.gpu().kernel(&LOSS, &[width.into(), a, b, c])?;
-        let blocks = walk.on_device(width).count.div_ceil(kernel.threads().into()).min(MOST_BLOCKS);
+        let blocks = walk.on_device(width).count.div_ceil(kernel.threads().into()).min(MAX_BLOCKS);
         let scratch = queue.scratch(blocks as usize * size_of::<f32>())?;
         let shares = ViewMut::in_buffer(&scratch, 0, DType::F32, &[blocks as usize])?;
         let args = LossArgs {

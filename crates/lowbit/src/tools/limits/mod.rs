@@ -69,7 +69,7 @@ impl Limits {
 
     fn of_cpu(stream: &Stream, cpu: &Cpu) -> Result<Self> {
         let bytes = 2 * COLD_BYTES;
-        let read = read_seconds(stream, cpu, 2 * COLD_BYTES)?;
+        let read = read_seconds(stream, cpu, bytes)?;
         let size = 512;
         let mut random = Random::named("limits");
         let weight = Weight::quantize(stream, &random.gaussian(size * size, DType::F32), [size, size], Format::Q8_0)?;
@@ -89,7 +89,7 @@ impl Limits {
 fn read_seconds(stream: &Stream, cpu: &Cpu, bytes: usize) -> Result<f64> {
     const STREAM: usize = 1 << 20;
     let isa = cpu.isa;
-    let mut memory = cpu.plot(bytes)?;
+    let mut memory = cpu.alloc_weight(bytes)?;
     memory.fill(1);
     time(stream, 1, |_| {
         cpu.run_chunks(&mut memory, 4 * STREAM, |_, streams| {

@@ -12,7 +12,7 @@ use std::ops::Range;
 pub(crate) use interleave::{Fields, Interleaving};
 
 use super::Rows;
-use crate::cpu::{Cpu, Plot};
+use crate::cpu::{Allocation, Cpu};
 use crate::{Format, Result};
 
 /// Rows in a panel.
@@ -25,13 +25,19 @@ pub(crate) struct Packed {
     pub rows: usize,
     pub columns: usize,
     row_bytes: usize,
-    panels: Plot,
+    panels: Allocation,
 }
 
 impl Packed {
     pub fn zeros(cpu: &Cpu, format: Format, rows: usize, columns: usize) -> Result<Self> {
         let row_bytes = format.row_bytes(columns)?;
-        Ok(Self { format, rows, columns, row_bytes, panels: cpu.plot(rows.next_multiple_of(PANEL) * row_bytes)? })
+        Ok(Self {
+            format,
+            rows,
+            columns,
+            row_bytes,
+            panels: cpu.alloc_weight(rows.next_multiple_of(PANEL) * row_bytes)?,
+        })
     }
 
     /// Packs the rows of whole panels, which `source` counts from zero.

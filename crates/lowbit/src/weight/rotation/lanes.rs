@@ -35,13 +35,13 @@ type Slots = [[usize; 2]; SLOTS];
 /// The group's scales, and then for each round the lanes' four coefficients and the lanes' words.
 pub(super) fn table(data: &RotationData, group: usize) -> Vec<u32> {
     let still = || Round { partners: array::from_fn(|channel| channel ^ 1), own: [1.0; GROUP], other: [0.0; GROUP] };
-    let rotating = data.rounds(group).map(|turns| {
+    let rotating = data.rounds(group).map(|rotations| {
         let mut round = still();
-        for turn in turns {
-            let [i, j] = turn.channels.map(usize::from);
-            for (channel, partner, sin) in [(i, j, turn.sin), (j, i, -turn.sin)] {
+        for givens in rotations {
+            let [i, j] = givens.channels.map(usize::from);
+            for (channel, partner, sin) in [(i, j, givens.sin), (j, i, -givens.sin)] {
                 round.partners[channel] = partner;
-                round.own[channel] = turn.cos;
+                round.own[channel] = givens.cos;
                 round.other[channel] = sin;
             }
         }

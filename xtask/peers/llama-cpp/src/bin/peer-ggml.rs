@@ -1,4 +1,4 @@
-//! Times ggml's products on the cases of `lowbit bench --json`, which it reads from standard input.
+//! Times ggml's matmuls on the cases of `lowbit bench --json`, which it reads from standard input.
 //!
 //! The method is lowbit's: the median run of a graph of many calls, which go round enough weights that no cache holds
 //! them. ggml takes and gives f32, and encodes the activations inside each call.
@@ -18,7 +18,7 @@ const COLD_BYTES: usize = 200 << 20;
 const EXPERTS: usize = 128;
 const TOP: usize = 8;
 /// Of a graph, and of the tensors that it takes.
-const MOST_NODES: usize = 2048;
+const MAX_NODES: usize = 2048;
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -34,7 +34,7 @@ fn main() -> Result<()> {
     // SAFETY: the back end is alive, and its name is a C string.
     let name = unsafe { CStr::from_ptr(ggml_backend_name(backend)) }.to_string_lossy();
     if cfg!(feature = "cuda") && !name.starts_with("CUDA") {
-        return Err(format!("ggml found no card, and would run on its back end {name}").into());
+        return Err(format!("ggml found no GPU, and would run on its back end {name}").into());
     }
     for line in io::stdin().lines() {
         let line: Value = serde_json::from_str(&line?)?;
@@ -65,7 +65,7 @@ unsafe fn fill<T>(tensor: *mut ggml_tensor, values: &[T]) {
 }
 
 impl Case {
-    /// None if ggml has no such product.
+    /// None if ggml has no such matmul.
     fn of(line: &Value) -> Option<Self> {
         let is_routed = line["op"] == "moe_linear";
         let format =
@@ -109,7 +109,7 @@ impl Case {
         // SAFETY: the contexts have room for all their tensors, each of which has memory before it is written, and
         // nothing is used after it is freed.
         unsafe {
-            let mem_size = MOST_NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(MOST_NODES, false);
+            let mem_size = MAX_NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(MAX_NODES, false);
             let [inputs, outputs] =
                 [(); 2].map(|()| ggml_init(ggml_init_params { mem_size, mem_buffer: ptr::null_mut(), no_alloc: true }));
             let copies = COLD_BYTES.div_ceil(ggml_row_size(self.format, n * k) * experts).clamp(2, 256);
@@ -120,7 +120,7 @@ impl Case {
             let [rows, tokens] = if self.is_routed { [1, m] } else { [m, 1] };
             let xs = [(); 2].map(|()| ggml_new_tensor_3d(inputs, GGML_TYPE_F32, k, rows, tokens));
             let ids = Vec::from_iter((0..calls).map(|_| ggml_new_tensor_2d(inputs, GGML_TYPE_I32, TOP as i64, m)));
-            let graph = ggml_new_graph_custom(outputs, MOST_NODES, false);
+            let graph = ggml_new_graph_custom(outputs, MAX_NODES, false);
             for (call, &ids) in ids.iter().enumerate() {
                 let (weight, x) = (weights[call % copies], xs[call % 2]);
                 let y = if self.is_routed {

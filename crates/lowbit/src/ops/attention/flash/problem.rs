@@ -149,10 +149,17 @@ fn whole_mask<'a>(stream: &Stream, mask: View<'a>, shape: [usize; 4]) -> Result<
 impl Outputs<'_> {
     pub fn checked(self, stream: &Stream, q: View) -> Result<Self> {
         require_alike(OP, stream, ["q", "out"], &[Some(q), Some(self.out.view())])?;
-        let Some(sums) = self.log_sum_exp else { return Ok(self) };
-        sums.require_floats(stream, OP, "log_sum_exp")?;
+        let Some(log_sum_exp) = self.log_sum_exp else { return Ok(self) };
+        log_sum_exp.require_floats(stream, OP, "log_sum_exp")?;
         let rows = &q.shape()[..3];
-        require!(sums.shape() == rows, Shape, OP, "log_sum_exp is {:?}, but q is {:?}", sums.shape(), q.shape());
-        Ok(Self { out: self.out, log_sum_exp: Some(sums.reshape([rows[0], rows[1], rows[2], 1])?) })
+        require!(
+            log_sum_exp.shape() == rows,
+            Shape,
+            OP,
+            "log_sum_exp is {:?}, but q is {:?}",
+            log_sum_exp.shape(),
+            q.shape()
+        );
+        Ok(Self { out: self.out, log_sum_exp: Some(log_sum_exp.reshape([rows[0], rows[1], rows[2], 1])?) })
     }
 }

@@ -8,7 +8,7 @@ use super::{Pairing, Part, Pass, Rope, step};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::math::sin_cos;
-use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, load};
+use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, load};
 use crate::cpu::simd::with_simd;
 use crate::error::Fault;
 use crate::ops::norm::cpu::RowNorm;
@@ -39,7 +39,7 @@ pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
     (0..tokens).filter_map(|token| place(token).err()).for_each(|fault| cpu.report(fault));
     // A tensor may name a slot twice, which two threads must not write at once.
     let may_repeat = parts[0].cached && step(slots.unwrap_or(position)) == 0;
-    let least = if may_repeat { tokens } else { LEAST_VALUES / (heads * d) };
+    let least = if may_repeat { tokens } else { MIN_TASK_VALUES / (heads * d) };
 
     let isa = cpu.isa;
     let frequencies = rope.map(|rope| frequencies(&rope, d)).unwrap_or_default();

@@ -8,7 +8,7 @@ use crate::cpu::rows::{Rows, RowsMut, sum_pairs};
 use crate::cpu::simd::with_simd;
 
 /// The fewest multiplications that are worth a task.
-const LEAST_WORK: usize = 1 << 15;
+const MIN_TASK_MACS: usize = 1 << 15;
 
 pub(super) fn run(cpu: &Cpu, Problem { q, k, v, mut state, mut out, causal }: Problem) -> Result<()> {
     let [batch, heads, queries, d] = std::array::from_fn(|dim| q.shape()[dim]);
@@ -18,7 +18,7 @@ pub(super) fn run(cpu: &Cpu, Problem { q, k, v, mut state, mut out, causal }: Pr
     let state = state.as_mut().map(RowsMut::new);
     let out = RowsMut::new(&mut out);
     let isa = cpu.isa;
-    let least = LEAST_WORK / ((queries + keys) * d * e);
+    let least = MIN_TASK_MACS / ((queries + keys) * d * e);
     cpu.run_ranges(batch * heads, least, (e + 2) * d + e, |own, room| {
         // A row for each channel of the values, and one for a further channel that is all ones.
         let (sums, room) = room.split_at_mut((e + 1) * d);

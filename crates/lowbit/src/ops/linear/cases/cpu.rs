@@ -32,7 +32,7 @@ pub(crate) fn cases() -> Vec<Case> {
     cases
 }
 
-fn product(stream: &Stream, weight: &Weight, activations: Activations, x: &[f32]) -> Result<Vec<f32>> {
+fn matmul(stream: &Stream, weight: &Weight, activations: Activations, x: &[f32]) -> Result<Vec<f32>> {
     let (m, n) = (x.len() / weight.columns(), weight.rows());
     let (x, mut y) = (View::from_slice(x, [m, weight.columns()])?, vec![f32::NAN; m * n]);
     Linear::new(weight).activations(activations).run(stream, x, ViewMut::from_slice(&mut y, [m, n])?)?;
@@ -61,10 +61,10 @@ fn shapes(trial: &mut Trial, format: Format) -> Result<()> {
         }
         let want = reference(&x, &values, [m, n, k]);
         for activations in [Activations::Auto, Activations::Native] {
-            let y = product(stream, &weight, activations, &x)?;
+            let y = matmul(stream, &weight, activations, &x)?;
             trial.close(&y, &want, 1e-5);
-            trial.identical(&product(&crowd, &weight, activations, &x)?, &y);
-            trial.identical(&product(stream, &weight, activations, &x[..k])?, &y[..n]);
+            trial.identical(&matmul(&crowd, &weight, activations, &x)?, &y);
+            trial.identical(&matmul(stream, &weight, activations, &x[..k])?, &y[..n]);
         }
     }
     Ok(())
@@ -84,7 +84,7 @@ fn extreme_codes(trial: &mut Trial, format: Format) -> Result<()> {
         let (k, x) = (format.block_len(), vec![x; format.block_len()]);
         let data = TensorData::new("weight", format, &[1, k], &block)?;
         trial.context(format!("bytes of {byte:#x}, x = {}", x[0]));
-        let y = product(stream, &Weight::load(stream, data)?, Activations::Int8, &x)?;
+        let y = matmul(stream, &Weight::load(stream, data)?, Activations::Int8, &x)?;
         trial.close(&y, &reference(&x, &data.to_f32(), [1, 1, k]), 1e-6);
     }
     Ok(())
@@ -93,7 +93,7 @@ fn extreme_codes(trial: &mut Trial, format: Format) -> Result<()> {
 fn extreme_activations(trial: &mut Trial, format: Format) -> Result<()> {
     let stream = trial.stream;
     let weight = Weight::quantize(stream, &[127.0; 32], [1, 32], format)?;
-    let times = |x: f32| Ok::<_, crate::Error>(product(stream, &weight, Activations::Int8, &[x; 32])?[0]);
+    let times = |x: f32| Ok::<_, crate::Error>(matmul(stream, &weight, Activations::Int8, &[x; 32])?[0]);
     for x in [0.0, 1e-38, -1e-37, 1e34] {
         trial.close(&[times(x)?], &[f64::from(x) * 127.0 * 32.0], 1e-3);
     }

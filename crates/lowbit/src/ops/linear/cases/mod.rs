@@ -56,7 +56,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/nan-stays-in-its-row", nan_stays_in_its_row),
         Case::new("linear/edge/scratch-under-a-graph", scratch_under_a_graph).needs(Needs::Gpu),
         Case::new("linear/edge/dependent-calls", dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
-        Case::new("linear/edge/busy-rings", busy_pipelines).needs(Needs::Wgmma),
+        Case::new("linear/edge/busy-pipelines", busy_pipelines).needs(Needs::Wgmma),
         Case::new("linear/edge/many-rows", many_rows).needs(Needs::Hardware),
         far("linear", far_offsets),
     ]);
@@ -238,7 +238,7 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     Ok(())
 }
 
-/// A router's shape. A simulated GPU has too few units to choose slices for many tokens, so those are forced.
+/// A router's shape. A simulated GPU has too few SMs to choose slices for many tokens, so those are forced.
 fn skinny(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Bf16, 20, 4200, 0.02)?;
     known.check(trial, Call { bias: Some(DType::F32), ..Call::new(1, BF16) })?;

@@ -134,12 +134,12 @@ fn fused(trial: &mut Trial, step: Step, kind: Activations, shape @ [m, k]: [usiz
     let mut results = Vec::new();
     for is_fused in [false, true] {
         let output = |len| trial.output(DType::Bf16, &[m, len], Placement::Plain);
-        let (mut sum, mut hidden, mut y, product) = (output(k)?, output(k)?, output(32)?, MergedLinear::new(&parts));
+        let (mut sum, mut hidden, mut y, matmul) = (output(k)?, output(k)?, output(32)?, MergedLinear::new(&parts));
         if is_fused {
-            product.run_after(stream, inputs.producer(sum.view_mut()), hidden.view_mut(), y.view_mut())?;
+            matmul.run_after(stream, inputs.producer(sum.view_mut()), hidden.view_mut(), y.view_mut())?;
         } else {
             inputs.producer(sum.view_mut()).run(stream, hidden.view_mut())?;
-            product.run(stream, hidden.view(), y.view_mut())?;
+            matmul.run(stream, hidden.view(), y.view_mut())?;
         }
         let sum = if inputs.adds() { trial.read(&sum)? } else { Vec::new() };
         results.push([trial.read(&hidden)?, trial.read(&y)?, sum].concat());
@@ -157,8 +157,8 @@ fn empty(trial: &mut Trial) -> Result<()> {
         let (stream, known) = (trial.stream, Known::gaussian(trial, Format::Int4, n, k, 0.04)?);
         let output = |len| trial.output(DType::F32, &[m, len], Placement::Plain);
         let (mut unused, mut hidden, mut y) = (output(0)?, output(k)?, output(n)?);
-        let product = Linear::new(&known.weight).activations(kind);
-        product.run_after(stream, inputs.producer(unused.view_mut()), hidden.view_mut(), y.view_mut())?;
+        let matmul = Linear::new(&known.weight).activations(kind);
+        matmul.run_after(stream, inputs.producer(unused.view_mut()), hidden.view_mut(), y.view_mut())?;
         let (hidden, y) = (trial.read(&hidden)?, trial.read(&y)?);
         trial.close(&hidden, &inputs.reference(DType::F32), 1e-5);
         trial.close(&y, &super::reference(&hidden, &known.values, [m, n, k]), 5e-3);
@@ -176,8 +176,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(Producer::rms_norm(norm.weight(&other), &x).run(stream, &mut out), "weight is [2, 4]");
     trial.refused(Producer::sigmoid_gate(&x, &x).one_plus_weight().run(stream, &mut out), "no norm's weight");
     let known = Known::gaussian(trial, Format::Int4, 4, 128, 1.0)?;
-    let product = Linear::new(&known.weight);
-    trial.refused(product.run_after(stream, Producer::silu_mul(&x, &x), &mut out, &mut other), "128 columns");
+    let matmul = Linear::new(&known.weight);
+    trial.refused(matmul.run_after(stream, Producer::silu_mul(&x, &x), &mut out, &mut other), "128 columns");
     trial.refuses_the_host(&[2, 64], |gate| Producer::sigmoid_gate(&x, gate).run(stream, &mut out))
 }
 

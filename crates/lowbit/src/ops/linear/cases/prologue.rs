@@ -90,9 +90,9 @@ impl Arrays {
         Rotation::load(trial.stream, &arrays.data()?).map(|rotation| (arrays, rotation))
     }
 
-    fn rotate(&self, row: &mut [f32], turns: &[(f64, f64)]) {
+    fn rotate(&self, row: &mut [f32], sin_cos: &[(f64, f64)]) {
         let mut v = Vec::from_iter(row.iter().zip(&self.scales).map(|(&x, &scale)| f64::from(x) * f64::from(scale)));
-        for (at, (pair, (sin, cos))) in self.pairs.chunks(2).zip(turns).enumerate() {
+        for (at, (pair, (sin, cos))) in self.pairs.chunks(2).zip(sin_cos).enumerate() {
             let [i, j] = [0, 1].map(|side| 2 * at % row.len() / 128 * 128 + pair[side] as usize);
             (v[i], v[j]) = (cos * v[i] + sin * v[j], cos * v[j] - sin * v[i]);
         }
@@ -107,10 +107,11 @@ pub(crate) fn after_prologue(x: &[f32], k: usize, arrays: Option<&Arrays>, kind:
         let value = |code: i32| if code < 8 { f64::from(code) } else { f64::from((8 + code % 8) << (code / 8 - 1)) };
         (0..127).map(|code| value(code) / 512.0).collect()
     });
-    let turns = Vec::from_iter(arrays.iter().flat_map(|arrays| &arrays.theta).map(|&angle| f64::from(angle).sin_cos()));
+    let sin_cos =
+        Vec::from_iter(arrays.iter().flat_map(|arrays| &arrays.theta).map(|&angle| f64::from(angle).sin_cos()));
     let mut x = x.to_vec();
     x.par_chunks_mut(k.max(1)).for_each(|row| {
-        arrays.inspect(|arrays| arrays.rotate(row, &turns));
+        arrays.inspect(|arrays| arrays.rotate(row, &sin_cos));
         match kind {
             Fp8 => row.chunks_mut(128).for_each(|group| round(group, &E4M3, DType::F32)),
             Int8Group => row.chunks_mut(128).for_each(|group| round(group, &INTEGERS, DType::F32)),

@@ -1,9 +1,9 @@
 //! The matmul on the CPU.
 //!
-//! One loop serves every M. It decodes 32 columns of a panel of 32 rows and runs up to 64 tokens past
-//! them, with their accumulators in the first-level cache. For many tokens, decoding then costs next to nothing. A few are bound
-//! by memory, which a core reads faster from several places at once, so it takes two panels in step. Each sum is taken
-//! by one thread in the order of the columns, so a result depends neither on the threads nor on the other tokens.
+//! One loop serves every M. It decodes 32 columns of a panel of 32 rows and multiplies up to 64 tokens by them, with their
+//! accumulators in the L1 cache. In a GEMM, decoding then costs next to nothing. A GEMV is memory-bound, and a core reads
+//! faster from several places at once, so it takes two panels in step. Each output is accumulated by one thread in the
+//! order of the columns, so a result depends neither on the threads nor on the other tokens.
 
 mod int8;
 mod native;
@@ -30,7 +30,7 @@ const BATCH: usize = 256;
 /// Tokens that pass a decoded group.
 pub(crate) const TILE: usize = 64;
 /// The most tokens that are bound by memory, and the panels that they take in step.
-const FEW: usize = 2;
+const MAX_GEMV_TOKENS: usize = 2;
 const STREAMS: usize = 2;
 /// The fewest multiply-accumulates (MACs) that are worth a task.
 const MIN_TASK_MACS: usize = 1 << 15;
@@ -104,7 +104,7 @@ pub(crate) struct Matmul<'a> {
     pub panels: usize,
     /// A token's row of `x`.
     pub row_of: &'a (dyn Fn(usize) -> usize + Sync),
-    /// Takes the accumulators of the tokens from the given one on, for the panel that starts at the given one of their rows.
+    /// The epilogue. It takes the first token, the panel's first row, and the accumulators of the tokens from that one on.
     pub write: &'a (dyn Fn(usize, usize, &mut [Accumulators]) + Sync),
 }
 
@@ -135,10 +135,10 @@ impl Matmul<'_> {
         encode(kernel.zero, &mut encoded);
 
         let sizes = self.tiles.iter().map(|tile| tile.tokens.len());
-        let few = sizes.clone().all(|size| size <= FEW);
+        let is_gemv = sizes.clone().all(|size| size <= MAX_GEMV_TOKENS);
         let tokens = sizes.sum::<usize>();
         let macs = (self.panels * PANEL * self.weight.columns).saturating_mul(tokens);
-        let per_thread = if few {
+        let per_thread = if is_gemv {
             (macs / cpu.threads() / MIN_STREAMED_MACS).clamp(1, MAX_STREAMED_TASKS)
         } else {
             TASKS_PER_THREAD
@@ -148,7 +148,7 @@ impl Matmul<'_> {
         let walks = 0..self.tiles.len() * self.panels;
         let tasks = (per_thread * cpu.threads()).min(macs / MIN_TASK_MACS).max(1).min(walks.len());
         cpu.run(tasks, |task| match part(&walks, tasks, task) {
-            own if few => self.walk::<A, STREAMS, FEW>(isa, &kernel, encoded, own),
+            own if is_gemv => self.walk::<A, STREAMS, MAX_GEMV_TOKENS>(isa, &kernel, encoded, own),
             own => self.walk::<A, 1, TILE>(isa, &kernel, encoded, own),
         });
         Ok(())

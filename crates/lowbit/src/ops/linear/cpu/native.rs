@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panel::{Accumulators, Arithmetic, Kernel, Tokens, Walk, look_ahead};
+use super::panel::{Accumulators, Arithmetic, Kernel, Tokens, Walk, prefetch_ahead};
 use crate::Format;
 use crate::cpu::simd::{Isa, Simd, with_simd};
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
@@ -30,14 +30,14 @@ impl Arithmetic for Native {
         acc: &mut [Accumulators],
     ) {
         for (vector, group) in groups.iter().enumerate() {
-            expand_and_multiply(simd, group, D::ZERO, tokens, row + vector * S::LANES, acc);
+            dequantize_and_multiply(simd, group, D::ZERO, tokens, row + vector * S::LANES, acc);
         }
     }
 }
 
 /// All formats share one copy of this.
 #[inline(never)]
-fn expand_and_multiply<S: Simd>(
+fn dequantize_and_multiply<S: Simd>(
     simd: S,
     group: &Group<S>,
     zero: i32,
@@ -63,11 +63,11 @@ fn expand_and_multiply<S: Simd>(
 #[inline(always)]
 fn multiply<S: Simd>(simd: S, columns: &[S::Floats], tokens: Tokens<Native>, row: usize, acc: &mut [Accumulators]) {
     let (tiles, rest) = tokens.rows.as_chunks::<TOKENS>();
-    let (tile_sums, rest_sums) = acc.as_chunks_mut();
-    for (rows, acc) in tiles.iter().zip(tile_sums) {
+    let (tile_accs, rest_accs) = acc.as_chunks_mut();
+    for (rows, acc) in tiles.iter().zip(tile_accs) {
         tile(simd, columns, rows.map(|row| &row[tokens.group]), row, acc);
     }
-    for (token, acc) in rest.iter().zip(rest_sums) {
+    for (token, acc) in rest.iter().zip(rest_accs) {
         tile(simd, columns, [&token[tokens.group]], row, std::array::from_mut(acc));
     }
 }
@@ -119,7 +119,7 @@ fn step<S: Simd>(simd: S, format: Format, walk: &mut Walk<Native>, group: usize)
         let row = pass * S::LANES;
         for (k, (column, block)) in columns.iter_mut().zip(blocks.clone()).enumerate() {
             if k % (PANEL / S::LANES) == pass {
-                look_ahead(simd, block, 0, block_bytes, GROUP * block_bytes);
+                prefetch_ahead(simd, block, 0, block_bytes, GROUP * block_bytes);
             }
             let fields = Fields { simd, block, row };
             *column = match format {

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use crate::Format;
 use crate::cpu::math::gated;
 use crate::cpu::simd::{Isa, Simd, with_simd};
+use crate::tensor::host_bytes::CACHE_LINE;
 use crate::weight::GATE_RUN;
 use crate::weight::cpu::decoders::wide::Wide;
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group, k, lattice, small};
@@ -15,7 +16,7 @@ use crate::weight::cpu::{Fields, MAX_BLOCK, PANEL, Packed};
 /// A group of so many vectors of rows is decoded to memory before tokens pass it, so that they share each token's loads.
 pub(super) const VECTORS: usize = 4;
 /// The fewest tokens for which that pays. Fewer meet each vector in registers.
-const MANY: usize = 12;
+const MIN_SHARING_TOKENS: usize = 12;
 
 /// One token's accumulators for the rows of a panel.
 #[derive(Clone, Copy)]
@@ -57,7 +58,7 @@ pub(super) struct Tokens<'a, A> {
     pub group: usize,
 }
 
-/// A panel, and the tokens that go along it with a sum each.
+/// A panel, and the tokens that go along it with their accumulators.
 pub(super) struct Walk<'a, A> {
     pub panel: &'a [u8],
     pub tokens: &'a [&'a [A]],
@@ -149,7 +150,7 @@ fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(simd: S, first_group: usize, wa
             for vector in 0..PANEL / S::LANES {
                 let row = vector * S::LANES;
                 let one = fetch::<S, D>(simd, block, group, row);
-                if vectors == 1 || tokens.rows.len() < MANY {
+                if vectors == 1 || tokens.rows.len() < MIN_SHARING_TOKENS {
                     A::accumulate::<S, D>(simd, &[one], tokens, row, walk.acc);
                     continue;
                 }
@@ -163,22 +164,22 @@ fn walk_with<S: Simd, A: Arithmetic, D: Decoder>(simd: S, first_group: usize, wa
     }
 }
 
-/// Decodes a group for the vector of rows from `row` on, and asks for as many bytes of what is to come.
+/// Decodes a group for the vector of rows from `row` on, and prefetches as many bytes of what is to come.
 #[inline(always)]
 fn fetch<S: Simd, D: Decoder>(simd: S, block: &[u8], group: usize, row: usize) -> Group<S> {
     // A group's fields lie all over its block.
     let group_bytes = PANEL * D::BYTES / D::GROUPS;
     let vector_bytes = group_bytes * S::LANES / PANEL;
-    look_ahead(simd, block, group * group_bytes + row / S::LANES * vector_bytes, vector_bytes, PANEL * D::BYTES);
+    prefetch_ahead(simd, block, group * group_bytes + row / S::LANES * vector_bytes, vector_bytes, PANEL * D::BYTES);
     D::decode(Fields { simd, block, row }, group)
 }
 
-/// Asks for `len` bytes that lie at least `distance` past byte `at`. Long bursts of requests slow the core down, so
+/// Prefetches `len` bytes that lie at least `distance` past byte `at`. Long bursts of requests slow the core down, so
 /// callers spread them out.
 #[inline(always)]
-pub(super) fn look_ahead<S: Simd>(simd: S, bytes: &[u8], at: usize, len: usize, distance: usize) {
-    for line in 0..len.div_ceil(64) {
-        simd.prefetch(bytes.as_ptr().wrapping_add(at + distance.max(S::LOOKAHEAD) + 64 * line));
+pub(super) fn prefetch_ahead<S: Simd>(simd: S, bytes: &[u8], at: usize, len: usize, distance: usize) {
+    for line in 0..len.div_ceil(CACHE_LINE) {
+        simd.prefetch(bytes.as_ptr().wrapping_add(at + distance.max(S::LOOKAHEAD) + CACHE_LINE * line));
     }
 }
 
@@ -189,7 +190,7 @@ mod tests {
     use super::*;
     use crate::cpu::Cpu;
 
-    fn product<A: Arithmetic>(isa: Isa, kernel: Kernel<A>, weight: &Packed, panel: &[u8], x: &[f32]) -> Vec<f32> {
+    fn matmul<A: Arithmetic>(isa: Isa, kernel: Kernel<A>, weight: &Packed, panel: &[u8], x: &[f32]) -> Vec<f32> {
         let x = Vec::from_iter(x.as_chunks().0.iter().map(|x| A::encode(x, kernel.zero)));
         let tokens = Vec::from_iter(x.chunks(weight.columns / GROUP));
         let mut acc = vec![Accumulators::ZERO; tokens.len()];
@@ -206,10 +207,10 @@ mod tests {
         let cpu = Cpu::new();
         let mut weight = Packed::zeros(&cpu, format, PANEL, columns).unwrap();
         weight.fill(&cpu, 0..PANEL, &|row| rows[row]);
-        for (isa, tokens) in Isa::available().flat_map(|isa| [(isa, 1), (isa, MANY + 1)]) {
+        for (isa, tokens) in Isa::available().flat_map(|isa| [(isa, 1), (isa, MIN_SHARING_TOKENS + 1)]) {
             let x = &values[..tokens * columns];
-            let want = product::<A>(isa, Kernel::of(format), &weight, weight.panel(0), x);
-            let got = product::<A>(isa, Kernel { multiply: widened, zero: Wide::ZERO }, &weight, &blocks, x);
+            let want = matmul::<A>(isa, Kernel::of(format), &weight, weight.panel(0), x);
+            let got = matmul::<A>(isa, Kernel { multiply: widened, zero: Wide::ZERO }, &weight, &blocks, x);
             assert!(want[0] > 50.0, "{format}: the first row meets itself, but gives {}", want[0]);
             assert!(got.iter().zip(want).all(|(got, want)| (got - want).abs() < 1e-3), "{format} with {isa:?}");
         }

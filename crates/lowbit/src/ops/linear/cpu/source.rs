@@ -10,7 +10,7 @@ use crate::{Input, Result, View, ViewMut};
 /// Groups of a token that are read at a time.
 const RUN: usize = 8;
 /// The fewest activations that are worth a task.
-const LEAST_VALUES: usize = 1 << 12;
+const MIN_TASK_VALUES: usize = 1 << 12;
 
 /// A matrix of activations.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ impl<'a> Floats<'a> {
         let isa = cpu.isa;
         let len = self.columns.div_ceil(GROUP).max(1);
         let [row_stride, stride] = self.strides;
-        let share = cpu.share(out.len() / len, LEAST_VALUES / (len * GROUP));
+        let share = cpu.share(out.len() / len, MIN_TASK_VALUES / (len * GROUP));
         cpu.run_chunks(out, share * len, |task, rows| {
             let mut values = [[0.0; GROUP]; RUN];
             with_simd!(isa, _ => for (row, out) in (first + task * share..).zip(rows.chunks_mut(len)) {
@@ -70,7 +70,7 @@ impl<'a> Floats<'a> {
 
 /// Copies groups that are encoded already, for a weight with this zero.
 pub(super) fn adopt(cpu: &Cpu, groups: &[Int8], zero: i32, out: &mut [Int8]) {
-    let share = cpu.share(out.len(), LEAST_VALUES);
+    let share = cpu.share(out.len(), MIN_TASK_VALUES);
     cpu.run_chunks(out, share, |task, out| {
         out.iter_mut().zip(&groups[task * share..]).for_each(|(out, group)| *out = group.against(zero));
     });

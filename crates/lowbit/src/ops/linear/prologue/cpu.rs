@@ -1,7 +1,7 @@
 //! On the CPU the prologue gives f32, which holds every rounded value, and the matmuls take it from there.
 
 use half::bf16;
-use lowbit_formats::paro::{GROUP, Turn};
+use lowbit_formats::paro::{GROUP, Givens};
 
 use super::Prologue;
 use crate::cpu::Cpu;
@@ -11,7 +11,7 @@ use crate::ops::quantize::grid::Grid;
 use crate::{Activations, Input, Result, RotationData, View, ViewMut};
 
 /// The fewest activations that are worth a task.
-const LEAST_VALUES: usize = 1 << 12;
+const MIN_TASK_VALUES: usize = 1 << 12;
 /// Tokens that are rotated together.
 const TOKENS: usize = 8;
 
@@ -36,7 +36,7 @@ impl Prologue<'_> {
         let out = RowsMut::new(&mut out);
         let grid = Grid::of(self.activations).filter(|_| self.activations != Activations::Int8);
         let rotation = self.rotation.map(|rotation| rotation.host());
-        cpu.run_ranges(m.div_ceil(TOKENS), LEAST_VALUES / (TOKENS * k), TOKENS.min(m) * k, |batches, room| {
+        cpu.run_ranges(m.div_ceil(TOKENS), MIN_TASK_VALUES / (TOKENS * k), TOKENS.min(m) * k, |batches, room| {
             with_simd!(isa, _ => for first in batches.map(|batch| batch * TOKENS) {
                 let rows = &mut room[..TOKENS.min(m - first) * k];
                 rows.chunks_mut(k).zip(first..).for_each(|(row, token)| x.load([token, 0], row));
@@ -66,7 +66,7 @@ fn rotate(rotation: &RotationData, rows: &mut [f32]) {
             channels.iter_mut().zip(values).for_each(|(lanes, (value, scale))| lanes[token] = value * scale);
         }
         for round in rotation.rounds(group) {
-            for &Turn { channels: pair, cos, sin, .. } in round {
+            for &Givens { channels: pair, cos, sin, .. } in round {
                 let [i, j] = pair.map(|channel| usize::from(channel) % GROUP);
                 let a = channels[i];
                 let b = channels[j];

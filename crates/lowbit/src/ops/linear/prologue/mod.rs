@@ -1,4 +1,5 @@
-//! A matmul's prologue, which is what happens to activations on their way to a weight: ParoQuant's rotation, and rounding to narrow numbers.
+//! A matmul's prologue, which is what happens to activations on their way to a weight: ParoQuant's rotation, and
+//! quantization.
 
 pub(super) mod cpu;
 pub(crate) mod gpu;

@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 
 use crate::cpu::Cpu;
 use crate::cpu::math::exp;
-use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, load, store};
+use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, load, store};
 use crate::cpu::simd::with_simd;
 use crate::kernel::rank::rank;
 use crate::weight::MAX_EXPERTS;
@@ -43,7 +43,7 @@ pub(super) fn combine(cpu: &Cpu, outputs: View, weights: View, mut y: ViewMut) -
     let outputs = Rows::new(outputs);
     let weights = Rows::new(weights);
     let y = RowsMut::new(&mut y);
-    cpu.run_ranges(tokens, LEAST_VALUES / (n * k.max(1)), 2 * n + k, |tokens, room| {
+    cpu.run_ranges(tokens, MIN_TASK_VALUES / (n * k.max(1)), 2 * n + k, |tokens, room| {
         let (rows, shares) = room.split_at_mut(2 * n);
         let (row, sums) = rows.split_at_mut(n);
         with_simd!(isa, _ => for token in tokens {

@@ -10,16 +10,20 @@ use crate::kernel::elements::host::{Compute, Elements};
 use crate::kernel::elements::walk::Walk;
 use crate::{DType, Result};
 
-/// A block's rows and columns, and a stretch of k. Together they fit in the second cache.
+/// A block's rows and columns, and a stretch of k. Together they fit in the L2 cache.
 const ROWS: usize = 256;
 const COLUMNS: usize = 40 * TILE;
 const DEPTH: usize = 128;
-/// The columns whose sums are in registers at once.
+/// The columns whose accumulators are in registers at once.
 const TILE: usize = 6;
 /// What the rows of a block are rounded up to: a multiple of any tile's.
 const ROW_UNIT: usize = 64;
-/// Keeps the lines of a stretch out of each other's sets in the first cache.
+/// Keeps the lines of a stretch out of each other's sets in the L1 cache.
 const PADDING: usize = 16;
+/// The fewest multiply-accumulates that are worth a task.
+const MIN_TASK_MACS: usize = 1 << 20;
+/// A shorter k counts as this long, since storing the block then takes most of the time.
+const MIN_COUNTED_DEPTH: usize = 8;
 
 /// A matmul, with its operands in memory.
 struct Work<'a> {
@@ -75,7 +79,8 @@ fn run_in<C: Compute>(cpu: &Cpu, gemm: Gemm) -> Result<()> {
     let room = DEPTH * (height + PADDING + width) + width * height;
     let blocks = batches.count() * row_blocks * column_blocks;
     let isa = cpu.isa;
-    let share = cpu.share(blocks, (1 << 20) / (height * width * depth.count().max(8)));
+    let block_macs = height * width * depth.count().max(MIN_COUNTED_DEPTH);
+    let share = cpu.share(blocks, MIN_TASK_MACS / block_macs);
     cpu.run_chunks(&mut cpu.scratch::<C>(blocks.div_ceil(share) * room)?, room, |task, room| {
         for block in task * share..blocks.min((task + 1) * share) {
             let row = block / column_blocks % row_blocks * ROWS;
@@ -99,10 +104,10 @@ impl Work<'_> {
         let (height, width) = (rows.next_multiple_of(ROW_UNIT), columns.next_multiple_of(TILE));
         let (a, room) = room.split_at_mut(DEPTH * (height + PADDING));
         let (b, room) = room.split_at_mut(DEPTH * width);
-        let sums = &mut room[..width * height];
+        let acc = &mut room[..width * height];
         let weights = self.depth.of([3]);
         let zero = C::default();
-        sums.fill(zero);
+        acc.fill(zero);
         for first in (0..self.depth.count()).step_by(DEPTH) {
             let depth = DEPTH.min(self.depth.count() - first);
             for (k, line) in a.chunks_mut(height + PADDING).take(depth).enumerate() {
@@ -118,25 +123,25 @@ impl Work<'_> {
             b[DEPTH * columns..].fill(zero);
             let a = &a[..depth * (height + PADDING)];
             match C::DTYPE {
-                DType::F32 => narrow(isa, cast_slice(a), cast_slice(b), cast_slice_mut(sums), height),
-                _ => wide(isa, cast_slice(a), cast_slice(b), cast_slice_mut(sums), height),
+                DType::F32 => multiply_f32(isa, cast_slice(a), cast_slice(b), cast_slice_mut(acc), height),
+                _ => multiply_f64(isa, cast_slice(a), cast_slice(b), cast_slice_mut(acc), height),
             }
         }
         let mut biases = [zero; ROWS];
-        for (sums, column) in sums.chunks_mut(height).zip(column..column + columns) {
-            let sums = &mut sums[..rows];
+        for (acc, column) in acc.chunks_mut(height).zip(column..column + columns) {
+            let acc = &mut acc[..rows];
             let [row_step, column_step] = self.bias_steps;
             if let Some(bias) = self.bias {
                 bias.read(at[3] + row * row_step + column * column_step, row_step, &mut biases[..rows]);
-                sums.iter_mut().zip(&biases).for_each(|(sum, &bias)| *sum = sum.plus(bias));
+                acc.iter_mut().zip(&biases).for_each(|(sum, &bias)| *sum = sum.plus(bias));
             }
             if self.relu {
-                sums.iter_mut().for_each(|sum| *sum = if *sum < zero { zero } else { *sum });
+                acc.iter_mut().for_each(|sum| *sum = if *sum < zero { zero } else { *sum });
             }
             for ([.., offset], part) in self.rows.runs(row..row + rows) {
                 // SAFETY: it is an output, and each block belongs to one task.
                 unsafe {
-                    self.out.write(at[2] + column * self.column_steps[1] + offset, self.rows.steps()[3], &sums[part])
+                    self.out.write(at[2] + column * self.column_steps[1] + offset, self.rows.steps()[3], &acc[part])
                 };
             }
         }
@@ -174,15 +179,15 @@ impl Work<'_> {
     }
 }
 
-/// Adds the product of a stretch to `sums`, which has `height` for each column.
-fn narrow(isa: Isa, a: &[f32], b: &[f32], sums: &mut [f32], height: usize) {
-    with_simd!(isa, simd => narrow_with(simd, a, b, sums, height));
+/// Adds a stretch's `a · b` to `acc`, which has `height` for each column.
+fn multiply_f32(isa: Isa, a: &[f32], b: &[f32], acc: &mut [f32], height: usize) {
+    with_simd!(isa, simd => multiply_f32_with(simd, a, b, acc, height));
 }
 
 #[inline(always)]
-fn narrow_with<S: Simd>(simd: S, a: &[f32], b: &[f32], sums: &mut [f32], height: usize) {
+fn multiply_f32_with<S: Simd>(simd: S, a: &[f32], b: &[f32], acc: &mut [f32], height: usize) {
     for row in (0..height).step_by(2 * S::LANES) {
-        for (b, sums) in b.as_chunks::<DEPTH>().0.as_chunks::<TILE>().0.iter().zip(sums.chunks_mut(TILE * height)) {
+        for (b, acc) in b.as_chunks::<DEPTH>().0.as_chunks::<TILE>().0.iter().zip(acc.chunks_mut(TILE * height)) {
             let mut tile = [[simd.float(0.0); 2]; TILE];
             for (k, line) in (0..DEPTH).zip(a.chunks_exact(height + PADDING)) {
                 let line = &line[row..row + 2 * S::LANES];
@@ -195,8 +200,8 @@ fn narrow_with<S: Simd>(simd: S, a: &[f32], b: &[f32], sums: &mut [f32], height:
             }
             for (column, vectors) in tile.into_iter().enumerate() {
                 for (half, vector) in vectors.into_iter().enumerate() {
-                    let sums = &mut sums[column * height + row + half * S::LANES..];
-                    simd.store(simd.load(sums) + vector, sums);
+                    let acc = &mut acc[column * height + row + half * S::LANES..];
+                    simd.store(simd.load(acc) + vector, acc);
                 }
             }
         }
@@ -204,17 +209,17 @@ fn narrow_with<S: Simd>(simd: S, a: &[f32], b: &[f32], sums: &mut [f32], height:
 }
 
 /// The same in f64, for the compiler to put into vectors.
-fn wide(isa: Isa, a: &[f64], b: &[f64], sums: &mut [f64], height: usize) {
+fn multiply_f64(isa: Isa, a: &[f64], b: &[f64], acc: &mut [f64], height: usize) {
     const LANES: usize = 32;
     with_simd!(isa, _ => for row in (0..height).step_by(LANES) {
-        for (b, sums) in b.chunks(DEPTH).zip(sums.chunks_mut(height)) {
+        for (b, acc) in b.chunks(DEPTH).zip(acc.chunks_mut(height)) {
             let mut tile = [0.0; LANES];
             for (b, line) in b.iter().zip(a.chunks_exact(height + PADDING)) {
                 for (sum, a) in tile.iter_mut().zip(&line[row..row + LANES]) {
                     *sum += a * b;
                 }
             }
-            sums[row..].iter_mut().zip(tile).for_each(|(sum, part)| *sum += part);
+            acc[row..].iter_mut().zip(tile).for_each(|(sum, part)| *sum += part);
         }
     });
 }

@@ -1,4 +1,4 @@
-use lowbit_gpu::{Gpu, Param, Stream, Template, kernel_args};
+use lowbit_gpu::{Arch, Param, Stream, Template, kernel_args};
 
 use super::{Axis, Gemm};
 use crate::kernel::elements::device::{DeviceWalk, Divisor, Operand};
@@ -58,14 +58,9 @@ struct Tiling {
 
 impl Tiling {
     /// The largest that still gives every SM a block. The GEMM `is_regular` if both sides are whole chunks along k.
-    fn choose(gpu: &Gpu, gemm: &Gemm, is_regular: bool) -> Self {
-        let arch = gpu.arch();
-        let sms = gpu.sm_count() as usize;
-        let dtype = gemm.a.dtype();
-        let [rows, columns] = [gemm.rows(), gemm.columns.0];
+    fn choose(arch: &Arch, sms: usize, dtype: DType, [batches, rows, columns]: [usize; 3], is_regular: bool) -> Self {
         let uses_matrix_cores = dtype.size() == 2 && arch.matrix_cores;
-        let blocks =
-            |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * gemm.batches.count();
+        let blocks = |[height, width]: [usize; 2]| rows.div_ceil(height) * columns.div_ceil(width) * batches;
 
         if arch.wgmma && uses_matrix_cores && is_regular && rows > 128 {
             for tile @ [height, width] in [[256, 128], [256, 64]] {
@@ -112,8 +107,9 @@ pub(super) fn run(stream: &Stream, gemm: Gemm) -> Result<()> {
         let items = VECTOR_BYTES / dtype.size();
         let ends = |side: usize| if along[side] { gemm.channels.0 } else { args.sides[side].lines as usize };
         let whole = (0..2).all(|side| args.sides[side].values.aligned != 0 && ends(side).is_multiple_of(items));
+        let is_regular = whole && along == [true; 2];
         let Tiling { template, accumulators, tile: [height, width], stages, stretch_bytes } =
-            Tiling::choose(gpu, &gemm, whole && along == [true; 2]);
+            Tiling::choose(gpu.arch(), gpu.sm_count() as usize, dtype, [batches, rows, columns], is_regular);
         let numbers = [dtype.into(), out_type.into(), height.into(), width.into(), stages.into(), accumulators.into()];
         let flags = [along[0], along[1], gemm.axes.is_some(), whole].map(Param::from);
         let grid = [columns.div_ceil(width), rows.div_ceil(height)];

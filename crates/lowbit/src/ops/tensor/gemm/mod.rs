@@ -49,7 +49,7 @@ pub(super) struct Gemm<'a> {
     pub channels: Dim<2>,
 }
 
-/// What follows the sums.
+/// What is applied to the accumulators as they are stored.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Epilogue<'a> {
     pub bias: Option<View<'a>>,

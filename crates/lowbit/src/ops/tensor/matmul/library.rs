@@ -10,7 +10,7 @@ use crate::ops::tensor::gemm::Gemm;
 use crate::{DType, Result};
 
 /// Some of the libraries' kernels give the batch a grid dimension, which ends here.
-const MOST_BATCHES: usize = 65_535;
+const MAX_BATCHES: usize = 65_535;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Algorithm {
@@ -68,7 +68,7 @@ impl Translation {
         let &[(batches, strides)] = gemm.batches.dims() else { return None };
         let bias_fits = gemm.epilogue.bias.is_none_or(|bias| bias.dtype() == gemm.out.dtype() && columns[2] == 1);
         let sizes_fit = [m, n, k].iter().all(|size| (1..=i32::MAX as usize).contains(size));
-        if !(bias_fits && sizes_fit && (1..=MOST_BATCHES).contains(&batches)) {
+        if !(bias_fits && sizes_fit && (1..=MAX_BATCHES).contains(&batches)) {
             return None;
         }
         let types = [gemm.a.dtype(), gemm.out.dtype()].map(|dtype| match dtype {
@@ -105,7 +105,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tuning_serves_its_own_product() {
+    fn a_tuning_serves_its_own_matmul() {
         let (gpu, folder) = (Gpu::survey("sm_80").unwrap(), tempfile::tempdir().unwrap());
         let (path, matrices) = (folder.path().join("tunings.txt"), [matrix([8, 8], [1, 8], 0).unwrap(); 3]);
         let gemm = |m| BlasGemm { types: [BlasType::F16; 2], shape: [m, 8, 8], batches: 1, matrices, bias: false };

@@ -38,7 +38,10 @@ const MIN_PIECES: usize = 3;
 /// The most elements in a vector.
 const MAX_WIDTH: usize = 8;
 /// The vectors that a thread should have, to pay for joining its result with others.
-const SHARE: usize = 8;
+const VECTORS_PER_THREAD: usize = 8;
+/// The neighbouring threads that should read neighbouring memory: across results, and along one result's elements.
+const COALESCED_ACROSS: usize = 32;
+const COALESCED_ALONG: usize = 8;
 
 /// One launch's view of a reduction.
 #[derive(Clone, Copy)]
@@ -84,7 +87,7 @@ impl Reduction {
         let plan = pass.plan(size, kept.count() * over.count() >= FEW);
         let blocks_per_sm = if plan.across { BLOCKS_PER_SM_ACROSS } else { BLOCKS_PER_SM_ALONG };
         let to_fill_gpu = blocks_per_sm * stream.gpu().sm_count() as usize / plan.blocks;
-        let pieces = to_fill_gpu.min(plan.vectors / (plan.lanes * SHARE / 2));
+        let pieces = to_fill_gpu.min(plan.vectors / (plan.lanes * VECTORS_PER_THREAD / 2));
         Self { pass, plan, size, pieces: if pieces >= MIN_PIECES { pieces } else { 1 } }
     }
 }
@@ -139,12 +142,11 @@ impl Pass {
         let width = if in_lines && self.input(across, line).aligned != 0 { line } else { 1 };
         let (results, vectors) = self.walks(across, width);
         let (results, vectors) = (results.count as usize, vectors.count as usize);
-        let useful = vectors.div_ceil(if known { SHARE } else { 1 }).next_power_of_two();
-        // Neighbouring threads read neighbouring memory.
+        let useful = vectors.div_ceil(if known { VECTORS_PER_THREAD } else { 1 }).next_power_of_two();
         let lanes = if across {
-            useful.min(THREADS / results.next_power_of_two().min(32))
+            useful.min(THREADS / results.next_power_of_two().min(COALESCED_ACROSS))
         } else {
-            useful.max(vectors.next_power_of_two().min(8)).min(THREADS)
+            useful.max(vectors.next_power_of_two().min(COALESCED_ALONG)).min(THREADS)
         };
         Plan { known, across, width, lanes, blocks: results.div_ceil(THREADS / lanes), vectors }
     }

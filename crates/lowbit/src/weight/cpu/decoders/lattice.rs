@@ -23,7 +23,7 @@ static IQ3_S_POINTS: [u32; 512] = points(&IQ3_S_GRID, &IQ3_S_LEVELS);
 /// In eighths. Here the top bit of a nibble is no sign: it moves a level down an eighth instead of up.
 const IQ1_CODES: [u8; 16] = biased([-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0], 16);
 const IQ2_CODES: [u8; 16] = biased(with_signs(IQ2_LEVELS, 1), 64);
-/// Halved, which leaves the sums of a matmul more room.
+/// Halved, which leaves a matmul's accumulators more room.
 const IQ3_XXS_CODES: [u8; 16] = biased(with_signs(IQ3_XXS_LEVELS, 2), 32);
 const IQ3_S_CODES: [u8; 16] = biased(with_signs(IQ3_S_LEVELS, 1), 16);
 
@@ -230,11 +230,11 @@ impl Decoder for Iq3Xxs {
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 0.5, block.item(word, 4, 7)));
         let signs = even_signs(simd, block.word(word));
         each_run!(run => {
-        let at = 2 + 8 * group + run / 2 * 4;
-        let byte = run % 2 * 2;
-                    let points = block.entry(&IQ3_XXS_POINTS, at, byte) | block.entry(&IQ3_XXS_POINTS, at, byte + 1) << 4;
-                    out.set_run(simd, run, points, signs << (3 - run), IQ3_XXS_CODES);
-                });
+            let at = 2 + 8 * group + run / 2 * 4;
+            let byte = run % 2 * 2;
+            let points = block.entry(&IQ3_XXS_POINTS, at, byte) | block.entry(&IQ3_XXS_POINTS, at, byte + 1) << 4;
+            out.set_run(simd, run, points, signs << (3 - run), IQ3_XXS_CODES);
+        });
         out
     }
 }
@@ -252,14 +252,14 @@ impl Decoder for Iq3S {
         let high = block.item(66, 8, group);
         let mut out = Group::scaled(simd, odd_multiple(simd, block.f16(0), 1.0, block.item(106, 4, group)));
         each_run!(run => {
-        let low = block.word(2 + 8 * group + run / 2 * 4);
-        let mut points = simd.word(0);
-                    for half in 0..2 {
-                        let u = 2 * run + half;
-                        points = points | simd.gather(&IQ3_S_POINTS, joined(simd, low, u % 4, high >> u)) << (4 * half);
-                    }
-                    out.set_run(simd, run, points, block.word(74 + 4 * group) << (3 - run), IQ3_S_CODES);
-                });
+            let low = block.word(2 + 8 * group + run / 2 * 4);
+            let mut points = simd.word(0);
+            for half in 0..2 {
+                let u = 2 * run + half;
+                points = points | simd.gather(&IQ3_S_POINTS, joined(simd, low, u % 4, high >> u)) << (4 * half);
+            }
+            out.set_run(simd, run, points, block.word(74 + 4 * group) << (3 - run), IQ3_S_CODES);
+        });
         out
     }
 }

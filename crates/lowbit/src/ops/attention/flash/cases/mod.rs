@@ -182,9 +182,9 @@ fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
     let ([q, k, v], mut len) = (inputs.qkv.each_ref().map(Fenced::view), Tensor::zeros(stream, DType::U32, [1])?);
     let mut out = trial.output(DType::Bf16, &[4, 1, 4, 1, 64], Placement::Plain)?;
     let graph = stream.capture(|| {
-        (0..4).try_for_each(|turn| {
-            crate::copy(stream, lens.view().select(0, turn)?, &mut len)?;
-            call.op(&inputs).key_len(&len).run(stream, q, k, v, out.view_mut().select(0, turn)?)
+        (0..4).try_for_each(|round| {
+            crate::copy(stream, lens.view().select(0, round)?, &mut len)?;
+            call.op(&inputs).key_len(&len).run(stream, q, k, v, out.view_mut().select(0, round)?)
         })
     })?;
     (0..3).try_for_each(|_| stream.replay(&graph))?;

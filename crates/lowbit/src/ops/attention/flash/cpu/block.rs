@@ -23,7 +23,7 @@ impl<'a> Block<'a> {
         &self.values[(key - self.first) * self.stride + channels.start..][..channels.len()]
     }
 
-    /// Asks for the memory that a line would have, whether or not the block reaches so far.
+    /// Prefetches the memory that a line would have, whether or not the block reaches so far.
     #[inline(always)]
     fn prefetch<S: Simd>(self, simd: S, key: usize, channels: Range<usize>) {
         let line = self.values.as_ptr().wrapping_add(key.wrapping_sub(self.first).wrapping_mul(self.stride));
@@ -33,12 +33,12 @@ impl<'a> Block<'a> {
     }
 
     /// The query's dot product with each of `keys`. `scores` has room for their number rounded up to eight. The same lines
-    /// of `next` are asked for on the way.
+    /// of `next` are prefetched on the way.
     #[inline(always)]
     pub fn score<S: Simd>(self, simd: S, query: &[f32], keys: Range<usize>, scores: &mut [f32], next: Option<Self>) {
         for (start, scores) in keys.clone().step_by(8).zip(scores.as_chunks_mut::<8>().0) {
             let mut lines = [query; 8];
-            let mut sums = [simd.float(0.0); 8];
+            let mut acc = [simd.float(0.0); 8];
             for (i, line) in lines.iter_mut().enumerate() {
                 *line = self.line((start + i).min(keys.end - 1), 0..query.len());
                 if let Some(next) = next {
@@ -48,23 +48,23 @@ impl<'a> Block<'a> {
             for at in (0..query.len() / S::LANES).map(|vector| vector * S::LANES) {
                 let query = simd.load(&query[at..]);
                 for i in 0..8 {
-                    sums[i] = simd.mul_add(query, simd.load(&lines[i][at..]), sums[i]);
+                    acc[i] = simd.mul_add(query, simd.load(&lines[i][at..]), acc[i]);
                 }
             }
-            *scores = simd.totals(sums);
+            *scores = simd.totals(acc);
         }
     }
 
-    /// `sums = sums * shrink + Σ weight * value`, over the keys from `first` on.
+    /// `acc = acc * rescale + Σ weight * value`, over the keys from `first` on.
     #[inline(always)]
-    pub fn weigh<S: Simd>(self, simd: S, terms: Terms, sums: &mut [f32], next: Option<Self>) {
+    pub fn weigh<S: Simd>(self, simd: S, terms: Terms, acc: &mut [f32], next: Option<Self>) {
         let mut at = 0;
-        while at < sums.len() {
-            at += match (sums.len() - at) / S::LANES {
-                8.. => self.weigh_part::<S, 8>(simd, terms, at, sums, next),
-                4.. => self.weigh_part::<S, 4>(simd, terms, at, sums, next),
-                2.. => self.weigh_part::<S, 2>(simd, terms, at, sums, next),
-                _ => self.weigh_part::<S, 1>(simd, terms, at, sums, next),
+        while at < acc.len() {
+            at += match (acc.len() - at) / S::LANES {
+                8.. => self.weigh_part::<S, 8>(simd, terms, at, acc, next),
+                4.. => self.weigh_part::<S, 4>(simd, terms, at, acc, next),
+                2.. => self.weigh_part::<S, 2>(simd, terms, at, acc, next),
+                _ => self.weigh_part::<S, 1>(simd, terms, at, acc, next),
             };
         }
     }
@@ -74,9 +74,9 @@ impl<'a> Block<'a> {
     fn weigh_part<S: Simd, const N: usize>(
         self,
         simd: S,
-        Terms { first, weights, shrink }: Terms,
+        Terms { first, weights, rescale }: Terms,
         at: usize,
-        sums: &mut [f32],
+        acc: &mut [f32],
         next: Option<Self>,
     ) -> usize {
         let mut partial = [simd.float(0.0); N];
@@ -92,8 +92,8 @@ impl<'a> Block<'a> {
                 }
             }
         }
-        for (partial, sums) in partial.into_iter().zip(sums[at..].chunks_exact_mut(S::LANES)) {
-            simd.store(simd.mul_add(simd.load(sums), simd.float(shrink), partial), sums);
+        for (partial, acc) in partial.into_iter().zip(acc[at..].chunks_exact_mut(S::LANES)) {
+            simd.store(simd.mul_add(simd.load(acc), simd.float(rescale), partial), acc);
         }
         len
     }
@@ -105,6 +105,6 @@ pub(super) struct Terms<'a> {
     /// The key of the first weight.
     pub first: usize,
     pub weights: &'a [f32],
-    /// What the row's earlier sums are multiplied by.
-    pub shrink: f32,
+    /// What the row's accumulators are multiplied by.
+    pub rescale: f32,
 }

@@ -20,14 +20,14 @@ use crate::error::Fault;
 use crate::{DType, Result};
 
 const TILE_ROWS: usize = 32;
-/// The keys in a block. Heads of over 64 have half as many, which keeps a block in the first cache.
-const MOST_KEYS: usize = 64;
+/// The keys in a block. Heads of over 64 have half as many, which keeps a block in the L1 cache.
+const MAX_KEYS: usize = 64;
 /// The fewest multiplications that are worth a task.
-const LEAST_WORK: usize = 1 << 14;
+const MIN_TASK_MACS: usize = 1 << 14;
 /// Rows differ in their keys, so each thread has several tasks to even them out.
 const TASKS_PER_THREAD: usize = 16;
 /// Scores are written eight at a time, so a row of them has room for that many more.
-const SCORES_ROOM: usize = MOST_KEYS + 8;
+const SCORES_ROOM: usize = MAX_KEYS + 8;
 /// The score of a key that a row does not see.
 const HIDDEN: f32 = f32::NEG_INFINITY;
 
@@ -48,7 +48,8 @@ struct Tile<'a> {
     rows: Range<usize>,
 }
 
-/// A row's largest score so far, and its weights' total, which like its weighted values is relative to that score.
+/// The online softmax of a row: its largest score so far, and its weights' total. That and its accumulators are
+/// relative to that score.
 #[derive(Clone, Copy)]
 struct Softmax {
     peak: f32,
@@ -82,8 +83,8 @@ pub(super) fn run(cpu: &Cpu, problem: &Problem, Outputs { mut out, mut log_sum_e
     let all = 0..problem.batch * problem.kv_heads * each;
     let is_one_step = problem.batch * problem.queries == 1;
     let wanted = cpu.threads() * if is_one_step { 1 } else { TASKS_PER_THREAD };
-    let tasks = if overlap { 1 } else { wanted.min(work / LEAST_WORK).max(1).min(all.len()) };
-    let room = (2 * TILE_ROWS + MOST_KEYS) * problem.d.next_multiple_of(MAX_LANES) + TILE_ROWS * SCORES_ROOM;
+    let tasks = if overlap { 1 } else { wanted.min(work / MIN_TASK_MACS).max(1).min(all.len()) };
+    let room = (2 * TILE_ROWS + MAX_KEYS) * problem.d.next_multiple_of(MAX_LANES) + TILE_ROWS * SCORES_ROOM;
     cpu.run_with_room(tasks, room, |task, room| {
         let own = part(&all, tasks, task);
         for head in own.start / each..own.end.div_ceil(each) {
@@ -109,18 +110,18 @@ impl Tile<'_> {
         let count = self.rows.len();
         let d = self.sequence.problem.d;
         let width = d.next_multiple_of(S::LANES);
-        let block_keys = if d <= 64 { MOST_KEYS } else { MOST_KEYS / 2 };
+        let block_keys = if d <= 64 { MAX_KEYS } else { MAX_KEYS / 2 };
         let (rows, room) = room.split_at_mut(2 * count * width);
         let (widened, weights) = room.split_at_mut(block_keys * width);
         let weights = weights.as_chunks_mut::<SCORES_ROOM>().0;
         rows.fill(0.0);
-        let (queries, sums) = rows.split_at_mut(count * width);
+        let (queries, acc) = rows.split_at_mut(count * width);
         for (row, query) in self.rows.clone().zip(queries.chunks_mut(width)) {
             q.load(self.index(row, 0), &mut query[..d]);
         }
         let own: ArrayVec<_, TILE_ROWS> = self.rows.clone().map(|row| self.sequence.keys(&(row..row + 1))).collect();
         let mut softmaxes = [Softmax { peak: f32::MIN, total: 0.0 }; TILE_ROWS];
-        let mut shrinks = [1.0; TILE_ROWS];
+        let mut rescales = [1.0; TILE_ROWS];
 
         let all = self.sequence.keys(&self.rows);
         for start in (all.start / block_keys * block_keys..all.end).step_by(block_keys) {
@@ -135,17 +136,17 @@ impl Tile<'_> {
                 block.score(simd, query, seen.clone(), &mut weights[i], values.filter(|_| i == 0));
                 let scores = &mut weights[i][..block_keys];
                 self.adjust(self.rows.start + i, seen, scores);
-                shrinks[i] = softmaxes[i].absorb(scores);
+                rescales[i] = softmaxes[i].absorb(scores);
             }
             let block = values.unwrap_or_else(|| self.widen(v, &present, widened, width));
             let next = keys.map(|keys| Block { first: keys.first.wrapping_sub(block_keys), ..keys });
             for (i, seen) in seen() {
-                let terms = Terms { first: seen.start, weights: &weights[i][..seen.len()], shrink: shrinks[i] };
-                block.weigh(simd, terms, &mut sums[i * width..][..width], next.filter(|_| i == 0));
+                let terms = Terms { first: seen.start, weights: &weights[i][..seen.len()], rescale: rescales[i] };
+                block.weigh(simd, terms, &mut acc[i * width..][..width], next.filter(|_| i == 0));
             }
         }
-        for ((row, softmax), sums) in self.rows.clone().zip(softmaxes).zip(sums.chunks_mut(width)) {
-            self.finish(row, softmax, &mut sums[..d]);
+        for ((row, softmax), acc) in self.rows.clone().zip(softmaxes).zip(acc.chunks_mut(width)) {
+            self.finish(row, softmax, &mut acc[..d]);
         }
     }
 
@@ -191,34 +192,34 @@ impl Tile<'_> {
             }
         }
         let Some(mask) = mask else { return };
-        let entries = &mut [0.0; MOST_KEYS][..keys.len()];
+        let entries = &mut [0.0; MAX_KEYS][..keys.len()];
         let is_boolean = mask.dtype() == DType::U8;
         load(mask, &self.index(row, keys.start), entries);
         for (score, &mut entry) in scores.iter_mut().zip(entries) {
-            *score = match is_boolean {
-                true if entry == 0.0 => HIDDEN,
-                true => *score,
-                false if entry < HIDING_BIAS => HIDDEN,
-                false => *score + entry,
-            };
+            let is_hidden = if is_boolean { entry == 0.0 } else { entry < HIDING_BIAS };
+            if is_hidden {
+                *score = HIDDEN;
+            } else if !is_boolean {
+                *score += entry;
+            }
         }
     }
 
     #[inline(always)]
-    fn finish(&self, row: usize, mut softmax: Softmax, sums: &mut [f32]) {
+    fn finish(&self, row: usize, mut softmax: Softmax, acc: &mut [f32]) {
         let at = self.index(row, 0);
-        let mut shrink = 1.0;
+        let mut rescale = 1.0;
         if let Some(sinks) = &self.sequence.problem.sinks {
             let mut sink = [0.0];
             load(sinks, &[at[1]], &mut sink);
-            shrink = softmax.absorb(&mut sink);
+            rescale = softmax.absorb(&mut sink);
         }
         if softmax.total != 0.0 {
-            sums.iter_mut().for_each(|sum| *sum = *sum * shrink / softmax.total);
+            acc.iter_mut().for_each(|sum| *sum = *sum * rescale / softmax.total);
         }
         // SAFETY: the row is in one tile, and no other task's sequence has its query.
         unsafe {
-            self.shared.out.store(at, sums);
+            self.shared.out.store(at, acc);
             if let Some(log_sum_exp) = &self.shared.log_sum_exp {
                 log_sum_exp.store(at, &[softmax.peak + softmax.total.ln()]);
             }
@@ -234,8 +235,8 @@ impl Softmax {
         for score in scores.iter_mut() {
             *score = if *score == HIDDEN { UNSEEN } else { exp(*score - peak) };
         }
-        let shrink = if peak > self.peak { exp(self.peak - peak) } else { 1.0 };
-        *self = Self { peak, total: self.total * shrink + sum_pairs(scores, scores, |weight, _| weight) };
-        shrink
+        let rescale = if peak > self.peak { exp(self.peak - peak) } else { 1.0 };
+        *self = Self { peak, total: self.total * rescale + sum_pairs(scores, scores, |weight, _| weight) };
+        rescale
     }
 }

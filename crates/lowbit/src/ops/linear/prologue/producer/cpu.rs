@@ -4,7 +4,7 @@ use super::{Kind, Producer, Production};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::math::gated;
-use crate::cpu::rows::{LEAST_VALUES, Rows, RowsMut, sum_row};
+use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, sum_row};
 use crate::cpu::simd::with_simd;
 
 pub(super) fn run(cpu: &Cpu, Production { producer, out }: &mut Production) -> Result<()> {
@@ -18,7 +18,7 @@ pub(super) fn run(cpu: &Cpu, Production { producer, out }: &mut Production) -> R
     let weight = norm.0.weight.map(Rows::new);
     let sum = sum.as_mut().map(RowsMut::new);
     let out = RowsMut::new(out);
-    cpu.run_ranges(m, LEAST_VALUES / k, 3 * k, |tokens, room| {
+    cpu.run_ranges(m, MIN_TASK_VALUES / k, 3 * k, |tokens, room| {
         let (row, room) = room.split_at_mut(k);
         let (other, weights) = room.split_at_mut(k);
         let weights = &mut weights[..if kind == Kind::GatedHeadNorm { GROUP } else { k }];
