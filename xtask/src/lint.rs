@@ -27,7 +27,8 @@ fn sources(directory: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
-        let (path, name) = (entry.path(), entry.file_name());
+        let path = entry.path();
+        let name = entry.file_name();
         let is_foreign =
             name.as_encoded_bytes().starts_with(b".") || name == "target" || path.join("pyvenv.cfg").exists();
         if entry.file_type()?.is_dir() && !is_foreign {

@@ -121,8 +121,11 @@ struct Stages(Vec<String>);
 
 impl Stages {
     fn time<T>(&mut self, name: &str, stage: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (start, cpu_before, result) = (Instant::now(), children_cpu_seconds(), stage());
-        let (wall, cpu) = (start.elapsed().as_secs(), children_cpu_seconds() - cpu_before);
+        let start = Instant::now();
+        let cpu_before = children_cpu_seconds();
+        let result = stage();
+        let wall = start.elapsed().as_secs();
+        let cpu = children_cpu_seconds() - cpu_before;
         let verdict = if result.is_ok() { "ok" } else { "FAILED" };
         self.0.push(format!("{name:8} {wall:5} s, {cpu:5} s of CPU  {verdict}"));
         result

@@ -51,7 +51,8 @@ impl QuantLinear {
 
 impl Module for QuantLinear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (inputs, shape) = (([&as_rows(x)?], [self.bias.as_ref()]), with_columns(x, self.weight.rows()));
+        let inputs = ([&as_rows(x)?], [self.bias.as_ref()]);
+        let shape = with_columns(x, self.weight.rows());
         produce("linear", inputs, (x.dtype(), &shape), |stream, [x], [bias], y| {
             with(Linear::new(&self.weight).activations(self.activations), bias, Linear::bias).run(stream, x, y)
         })

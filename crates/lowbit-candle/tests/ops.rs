@@ -10,7 +10,9 @@ fn device() -> Result<Device> {
 
 /// Values within ±1 in a view that starts inside its storage, has gaps between rows and swaps its first dimensions.
 fn awkward(device: &Device, seed: f64, shape: &[usize]) -> Result<Tensor> {
-    let (mut stored, last, second) = (shape.to_vec(), shape.len() - 1, shape.len().saturating_sub(2).min(1));
+    let mut stored = shape.to_vec();
+    let last = shape.len() - 1;
+    let second = shape.len().saturating_sub(2).min(1);
     stored.swap(0, second);
     stored[last] += 3;
     let counts = Tensor::arange(0f32, stored.iter().product::<usize>() as f32, device)?;
@@ -50,7 +52,8 @@ fn layers_take_formats_that_candle_lacks() -> Result<()> {
 fn attention_takes_views_and_a_mask() -> Result<()> {
     let device = &device()?;
     let [q, k, v] = [0.0, 0.1, 0.2].map(|seed| awkward(device, seed, &[2, 3, 5, 16]).unwrap());
-    let (mask, earlier) = (awkward(device, 0.3, &[5, 5])?, Tensor::tril2(5, DType::F32, device)?);
+    let mask = awkward(device, 0.3, &[5, 5])?;
+    let earlier = Tensor::tril2(5, DType::F32, device)?;
     let scores = |q: &Tensor, k: &Tensor| q.contiguous()?.matmul(&k.t()?.contiguous()?);
     let mix = |weights: Tensor| shares(weights.broadcast_mul(&earlier)?)?.matmul(&v.contiguous()?);
     let got = lowbit_candle::attention(&q, &k, &v, Some(&mask), Attention::new().causal())?;
@@ -77,9 +80,10 @@ fn fused_ops_take_views() -> Result<()> {
     assert_close(lowbit_candle::fat_relu(&x, Some(&y), FatRelu::new(0.0))?, (x.relu()? * &y)?, 1e-5)?;
 
     // With a base of one, every pair rotates by its position.
-    let (positions, halves) = (Tensor::new(&[9u32, 4, 1], device)?.narrow(0, 1, 2)?, x.chunk(2, 2)?);
-    let (angles, quarter) =
-        (positions.to_dtype(DType::F32)?.reshape((2, 1, 1))?, [halves[1].neg()?, halves[0].clone()]);
+    let positions = Tensor::new(&[9u32, 4, 1], device)?.narrow(0, 1, 2)?;
+    let halves = x.chunk(2, 2)?;
+    let angles = positions.to_dtype(DType::F32)?.reshape((2, 1, 1))?;
+    let quarter = [halves[1].neg()?, halves[0].clone()];
     let want = (x.broadcast_mul(&angles.cos()?)? + Tensor::cat(&quarter, 2)?.broadcast_mul(&angles.sin()?))?;
     assert_close(lowbit_candle::rope(&x, &positions, Rope::new(1.0))?, want, 1e-5)
 }

@@ -14,11 +14,13 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     println!("format     bits  relative error  encode, M/s  decode, M/s");
     for &format in Format::ALL {
-        let (mut bytes, mut decoded) = (vec![0; format.row_bytes(values.len())?], values.clone());
+        let mut bytes = vec![0; format.row_bytes(values.len())?];
+        let mut decoded = values.clone();
         let encode = millions_a_second(values.len(), || format.encode(&values, &mut bytes))?;
         let decode = millions_a_second(values.len(), || format.decode(&bytes, &mut decoded))?;
         let error: f64 = values.iter().zip(&decoded).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-        let (bits, error) = (format.bits_per_value(), (error / energy).sqrt());
+        let bits = format.bits_per_value();
+        let error = (error / energy).sqrt();
         println!("{format:8} {bits:6.3} {error:15.5} {encode:12.1} {decode:12.0}");
     }
     Ok(())

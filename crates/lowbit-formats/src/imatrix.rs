@@ -68,7 +68,8 @@ impl Imatrix {
         let add = || {
             let len = crate::tensor::value_count(shape)?;
             ensure!(len > 0 && (2..=3).contains(&shape.len()), "the shape {shape:?} is no matrix or stack of them");
-            let (experts, columns) = (shape[..shape.len() - 2].iter().product(), shape[shape.len() - 1]);
+            let experts = shape[..shape.len() - 2].iter().product();
+            let columns = shape[shape.len() - 1];
             let (mut sums, mut counts) = (vec![0.0; experts * columns], vec![0.0; experts]);
             if let Some(old) = self.0.get(tensor) {
                 ensure!((old.means.len(), old.counts.len()) == (sums.len(), experts), "it had another shape before");

@@ -37,7 +37,8 @@ impl<'a> Cursor<'a> {
     /// Holds a count from the file against the bytes that remain and the limit on headers, before anything is allocated
     /// for it.
     pub fn expect(&self, what: &'static str, count: u64, least_bytes_each: usize) -> Result<usize> {
-        let (needed, left) = (u128::from(count) * least_bytes_each as u128, self.bytes.len() - self.position);
+        let needed = u128::from(count) * least_bytes_each as u128;
+        let left = self.bytes.len() - self.position;
         if needed > left as u128 {
             return Err(Error::Truncated { what, needed, left });
         }

@@ -41,25 +41,33 @@ pub fn import(name: &str, shape: &[usize], codes: Array, scales: Array) -> Resul
 }
 
 fn join(shape: &[usize], codes: Array, scales: Array) -> Result<Vec<u8>> {
-    let (size, columns) = (Format::Mxfp4.block_bytes(), shape.last().copied().unwrap_or(1));
-    let (count, row_blocks) = (tensor::byte_len(Format::Mxfp4, shape)? / size, columns / BLOCK);
-    let (rows, padded) = (count / row_blocks.max(1), row_blocks.next_multiple_of(8));
+    let size = Format::Mxfp4.block_bytes();
+    let columns = shape.last().copied().unwrap_or(1);
+    let count = tensor::byte_len(Format::Mxfp4, shape)? / size;
+    let row_blocks = columns / BLOCK;
+    let rows = count / row_blocks.max(1);
+    let padded = row_blocks.next_multiple_of(8);
     let (Array::Plain(code_bytes) | Array::Shuffled(code_bytes)) = codes;
     expect_len("bytes of codes", count * CODE_BYTES, code_bytes.len())?;
     if let Array::Shuffled(_) = codes {
-        ensure!(rows % 16 == 0 && row_blocks % 2 == 0, "shuffled codes are tiles of 16 by 64, unlike {shape:?}");
+        ensure!(
+            rows.is_multiple_of(16) && row_blocks.is_multiple_of(2),
+            "shuffled codes are tiles of 16 by 64, unlike {shape:?}"
+        );
     }
     match scales {
         Array::Plain(bytes) => expect_len("scales", count, bytes.len())?,
         Array::Shuffled(bytes) => {
-            let (least, len) = (rows.next_multiple_of(32) * padded, bytes.len());
+            let least = rows.next_multiple_of(32) * padded;
+            let len = bytes.len();
             ensure!(len >= least, "the shuffled scales of {shape:?} take at least {least} bytes, not {len}");
         }
     }
 
     let mut blocks = vec![0; count * size];
     blocks.par_chunks_mut(size).with_min_len(MIN_TASK_BLOCKS).enumerate().for_each(|(index, block)| {
-        let (n, b) = (index / row_blocks, index % row_blocks);
+        let n = index / row_blocks;
+        let b = index % row_blocks;
         block[0] = match scales {
             Array::Plain(bytes) => bytes[index],
             Array::Shuffled(bytes) => bytes[shuffled_scale_index(n, b, padded)],
@@ -97,7 +105,8 @@ pub fn export(tensor: TensorData) -> Result<[Vec<u8>; 2]> {
 pub fn read_gpt_oss(file: &safetensors::File, name: &str) -> Result<TensorBuf> {
     let scales = RawInfo { dtype: "u8".into(), ..file.raw_info(&format!("{name}_scales"))? };
     let codes = RawInfo::new(format!("{name}_blocks"), "u8", &[&scales.shape[..], &[CODE_BYTES]].concat());
-    let (codes, mut shape) = (file.raw(&codes)?, scales.shape.clone());
+    let codes = file.raw(&codes)?;
+    let mut shape = scales.shape.clone();
     if let Some(blocks) = shape.last_mut() {
         *blocks = blocks.saturating_mul(BLOCK);
     }

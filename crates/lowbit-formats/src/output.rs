@@ -59,9 +59,12 @@ impl Declared for TensorInfo {
 /// Checks a list of tensors, and gives the offset of each when all are padded to `alignment`.
 pub(crate) fn lay_out(tensors: &[impl Declared], alignment: usize) -> Result<Vec<usize>> {
     within_limit("tensors", tensors.len() as u64, MAX_TENSORS)?;
-    let (mut names, mut offsets, mut end) = (HashSet::new(), Vec::new(), 0_usize);
+    let mut names = HashSet::new();
+    let mut offsets = Vec::new();
+    let mut end = 0_usize;
     for tensor in tensors {
-        let ((name, shape), start) = (tensor.name_and_shape(), end);
+        let (name, shape) = tensor.name_and_shape();
+        let start = end;
         ensure!(names.insert(name), "tensor {name:?} occurs twice");
         let padded = start.checked_add(tensor.size()?).and_then(|end| end.checked_next_multiple_of(alignment));
         end = padded.ok_or_else(|| Error::Overflow(shape.into()).in_tensor(name))?;

@@ -164,7 +164,8 @@ impl Writer {
 
     /// Starts a file that will hold just these tensors, in that order.
     pub fn create_raw(path: impl AsRef<Path>, tensors: impl IntoIterator<Item = RawInfo>) -> Result<Self> {
-        let (path, tensors) = (path.as_ref(), Vec::from_iter(tensors));
+        let path = path.as_ref();
+        let tensors = Vec::from_iter(tensors);
         in_file(path, || Output::create(path, &write_header(&tensors)?, tensors, 1).map(Self))
     }
 

@@ -48,7 +48,9 @@ impl Network {
         let trained = |shape: &[usize], seed| -> Result<_> {
             let master = Tensor::from_slice(stream, &pattern(shape.iter().product(), seed, 0.25), shape)?;
             let zeros = |dtype| Tensor::zeros(stream, dtype, shape);
-            let (half, scaled_gradient, moments) = (zeros(F16)?, zeros(F16)?, [zeros(F32)?, zeros(F32)?]);
+            let half = zeros(F16)?;
+            let scaled_gradient = zeros(F16)?;
+            let moments = [zeros(F32)?, zeros(F32)?];
             Ok(Trained { half, scaled_gradient, master, gradient: zeros(F32)?, moments })
         };
         let [inputs, hidden, outputs] = WIDTHS;
@@ -115,7 +117,8 @@ fn train(device: &str) -> Result<()> {
             None => network.round(&stream, &x, &target)?,
         }
         if round % 10 == 0 {
-            let (loss, wanted) = (network.loss.view().to_f32_vec(&stream)?[0], PYTORCH[round / 10]);
+            let loss = network.loss.view().to_f32_vec(&stream)?[0];
+            let wanted = PYTORCH[round / 10];
             let scale = network.scale.scale().to_f32_vec(&stream)?[0];
             println!("round {round:3}: the loss is {loss:.5}, and PyTorch's {wanted:.5}; the scale is {scale}");
             assert!((loss - wanted).abs() < 0.02 * wanted, "the loss is over 2 % from PyTorch's");

@@ -71,9 +71,11 @@ impl Run {
     /// A sample has every format and half of the edge cases somewhere, each op for each vendor and in each order, and on
     /// each device both kinds of attention and a matmul with each matrix instruction.
     fn tags(&self) -> Vec<String> {
-        let (device, order) = (self.device.to_string(), self.order);
+        let device = self.device.to_string();
+        let order = self.order;
         let (op, what) = self.case.name().split_once('/').unwrap_or((self.case.name(), ""));
-        let (first, last) = (what.split('/').next().unwrap_or(what), what.rsplit('/').next().unwrap_or(what));
+        let first = what.split('/').next().unwrap_or(what);
+        let last = what.rsplit('/').next().unwrap_or(what);
         let mut tags = vec![
             format!("{device} in order {order:?}"),
             format!("{op} in order {order:?}"),

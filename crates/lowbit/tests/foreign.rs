@@ -26,7 +26,8 @@ fn a_product_reads_and_writes_in_place() -> Result<()> {
 
 #[test]
 fn impossible_arrays_are_refused() {
-    let (cpu, values) = (Device::cpu(), &mut [f16::ONE; 8]);
+    let cpu = Device::cpu();
+    let values = &mut [f16::ONE; 8];
     for strides in [[0, 1], [1, 1], [2, 1]] {
         let refusal = wrap(&cpu, values, &[2, 3], &strides).unwrap().view_mut().unwrap_err();
         assert!(refusal.to_string().contains("overlaps itself"), "{refusal}");

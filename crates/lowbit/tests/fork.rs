@@ -8,15 +8,18 @@ use lowbit::{Device, Format, Linear, Result, Stream, View, ViewMut, Weight};
 const SIZE: usize = 512;
 
 fn matmul(stream: &Stream, weight: &Weight, x: &[f32]) -> Result<Vec<f32>> {
-    let (x, mut y) = (View::from_slice(x, [8, SIZE])?, vec![0.0; 8 * SIZE]);
+    let x = View::from_slice(x, [8, SIZE])?;
+    let mut y = vec![0.0; 8 * SIZE];
     Linear::new(weight).run(stream, x, ViewMut::from_slice(&mut y, [8, SIZE])?)?;
     Ok(y)
 }
 
 #[test]
 fn old_and_new_streams_work_in_a_child() -> Result<()> {
-    let (old, values) = (Device::cpu().stream()?, Vec::from_iter((0..SIZE * SIZE).map(|i| (i as f32).sin())));
-    let (weight, x) = (Weight::quantize(&old, &values, [SIZE, SIZE], Format::Q8_0)?, &values[..8 * SIZE]);
+    let old = Device::cpu().stream()?;
+    let values = Vec::from_iter((0..SIZE * SIZE).map(|i| (i as f32).sin()));
+    let weight = Weight::quantize(&old, &values, [SIZE, SIZE], Format::Q8_0)?;
+    let x = &values[..8 * SIZE];
     let want = matmul(&old, &weight, x)?;
     let agrees = |stream: &Stream| matmul(stream, &weight, x).is_ok_and(|y| y == want);
     let mut status = -1;

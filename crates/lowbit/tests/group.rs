@@ -25,7 +25,8 @@ fn two_halves_of_a_product_add_up_to_the_whole() -> Result<()> {
     let values = Vec::from_iter((0..n * k).map(|at| (at % 7) as f32));
     let data = TensorData::new("weight", Format::F32, &[n, k], bytemuck::cast_slice(&values))?;
     let rank = |(gpu, group): (&Device, Result<Group>)| -> Result<_> {
-        let (stream, mut group) = (gpu.stream()?, group?);
+        let stream = gpu.stream()?;
+        let mut group = group?;
         let half = Weight::load_part(&stream, data, 0..n, group.rank() * k / 2..(group.rank() + 1) * k / 2)?;
         let x = Tensor::from_slice(&stream, &[1f32; 128], [2, k / 2])?;
         let mut y = Tensor::zeros(&stream, DType::F32, [3, n])?;

@@ -181,9 +181,12 @@ impl Job {
     }
 
     fn check(&self, only_compile: bool) -> Result<()> {
-        let (start, compiled) = (Instant::now(), self.target.compile(&self.instance)?);
+        let start = Instant::now();
+        let compiled = self.target.compile(&self.instance)?;
         let seconds = start.elapsed().as_secs_f32();
-        let (registers, shared, spilled) = (compiled.registers(), compiled.shared_bytes(), compiled.spill_bytes());
+        let registers = compiled.registers();
+        let shared = compiled.shared_bytes();
+        let spilled = compiled.spill_bytes();
         println!("{registers:9} {shared:7} {spilled:8} {seconds:8.1}  {}", self.name());
         if only_compile {
             return Ok(());

@@ -94,7 +94,8 @@ fn graph() -> Graph {
     for file in files(&Place::new()).into_iter().filter(|file| file.last().unwrap() != "tests.rs") {
         for used in uses(&file, &exports) {
             let Some(fork) = file.iter().zip(&used).position(|(a, b)| a != b) else { continue };
-            let (from, to) = (&file[..=fork], &used[..=fork]);
+            let from = &file[..=fork];
+            let to = &used[..=fork];
             if is_folder(from) && is_folder(to) {
                 graph.entry(from.to_vec()).or_default().insert(to.to_vec());
             }

@@ -41,7 +41,8 @@ fn what_a_link_cannot_do_is_refused() -> Result<()> {
         assert!(matches!(Link::pair([&a?, &b?], [1, 8], PATIENCE), Err(Error::Unsupported { .. })));
     }
     let [(a, mut link), (b, _)] = ends(&Device::simulator("sm_80")?, PATIENCE)?;
-    let (x, mut out) = (values(&a, DType::F32, [6, K], 0)?, values(&a, DType::F32, [6, K], 0)?);
+    let x = values(&a, DType::F32, [6, K], 0)?;
+    let mut out = values(&a, DType::F32, [6, K], 0)?;
     let norm = || Producer::rms_norm(RmsNorm::new(0.0), &x);
     let refusals = [
         (Link::pair([&a, &a], [1, 8], PATIENCE).map(drop), "one stream"),
@@ -108,7 +109,8 @@ impl Layer {
 
     fn run(&mut self, stream: &Stream, x: &Tensor, link: Option<&mut Link>) -> Result<()> {
         let linear = Linear::new(&self.weight).activations(self.activations);
-        let (parts, [sum, normed, y]) = (self.rotations.each_ref().map(|it| linear.rotation(it)), &mut self.results);
+        let parts = self.rotations.each_ref().map(|it| linear.rotation(it));
+        let [sum, normed, y] = &mut self.results;
         let matmul = MergedLinear::new(&parts);
         let norm = Producer::add_rms_norm(RmsNorm::new(1e-5), x, &self.residual, sum);
         match link {
@@ -129,7 +131,8 @@ fn gives_the_bits_of_the_separate_steps(device: &Device, kinds: &[(DType, Activa
         let mut rank = 0..;
         // All is loaded and allocated first: on a shared GPU, that may wait for the other rank's kernel.
         let [a, b] = ends.each_mut().map(|(stream, link)| -> Result<_> {
-            let (rank, mut calls) = (rank.next().unwrap(), Vec::new());
+            let rank = rank.next().unwrap();
+            let mut calls = Vec::new();
             for (call, m) in [5, 1, 2].into_iter().enumerate() {
                 let [own, other] = [rank, 1 - rank].map(|rank| values(stream, dtype, [m, K], 10 + 2 * call + rank));
                 let own = own?;
@@ -160,7 +163,8 @@ fn gives_the_bits_of_the_separate_steps(device: &Device, kinds: &[(DType, Activa
 fn breaks(device: &Device) -> Result<()> {
     let rank = |(stream, link): (Stream, Link)| -> Result<_> {
         // Transposed, so that one kernel serves both types.
-        let (x, out) = (values(&stream, DType::F16, [77, 2], 0)?, Tensor::zeros(&stream, DType::F32, [2, 77])?);
+        let x = values(&stream, DType::F16, [77, 2], 0)?;
+        let out = Tensor::zeros(&stream, DType::F32, [2, 77])?;
         stream.synchronize().map(|()| (stream, link, x, out))
     };
     let call = |(stream, link, x, out): &mut (Stream, Link, Tensor, Tensor)| {
@@ -176,7 +180,8 @@ fn breaks(device: &Device) -> Result<()> {
         assert!(is_broken(call(&mut late)?, &late)?);
     }
 
-    let ([a, b], start) = (ends(device, PATIENCE)?, Instant::now());
+    let [a, b] = ends(device, PATIENCE)?;
+    let start = Instant::now();
     let mut ranks = [rank(a)?, rank(b)?];
     together(ranks.each_mut(), call)?.into_iter().collect::<Result<()>>()?;
     let outs = [0, 1].map(|at| ranks[at].3.view().to_f32_vec(&ranks[at].0).unwrap());

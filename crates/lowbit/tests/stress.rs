@@ -50,10 +50,12 @@ impl Step {
 
     /// Each op overwrites what the one before it read, so none can be left out or overtake another unseen.
     fn run(&mut self, stream: &Stream, Layer { weights, cache }: &Layer) -> Result<()> {
-        let ([a, b], heads) = (&mut self.between, [1, self.x.shape()[0], HEADS, HEAD]);
+        let [a, b] = &mut self.between;
+        let heads = [1, self.x.shape()[0], HEADS, HEAD];
         RmsNorm::new(1e-6).run(stream, &self.x, &mut *a)?;
         Linear::new(&weights[0]).run(stream, &*a, &mut *b)?;
-        let (q, out) = (b.view().reshape(heads)?.transpose(1, 2)?, a.view_mut().reshape(heads)?.transpose(1, 2)?);
+        let q = b.view().reshape(heads)?.transpose(1, 2)?;
+        let out = a.view_mut().reshape(heads)?.transpose(1, 2)?;
         Attention::new().causal().run(stream, q, cache, cache, out)?;
         Linear::new(&weights[1]).run(stream, &*a, &mut *b)?;
         argmax(stream, &*b, &mut self.best)
@@ -73,7 +75,8 @@ fn once(stream: &Stream, layer: &Layer, tokens: usize) -> Result<(Vec<f32>, Vec<
 }
 
 fn eight_threads_agree_with_one(device: &Device, rounds: usize) -> Result<()> {
-    let (stream, start) = (device.stream()?, &Barrier::new(8));
+    let stream = device.stream()?;
+    let start = &Barrier::new(8);
     let layer = &Layer::new(&stream)?;
     let work = |tokens: usize| {
         start.wait();
@@ -101,7 +104,8 @@ fn resident_pages() -> usize {
 
 fn replays_keep_their_bits_and_their_memory(device: &Device) -> Result<()> {
     let stream = device.stream()?;
-    let (layer, mut step) = (Layer::new(&stream)?, Step::new(&stream, 2)?);
+    let layer = Layer::new(&stream)?;
+    let mut step = Step::new(&stream, 2)?;
     let want = once(&stream, &layer, 2)?;
     let graph = stream.capture(|| step.run(&stream, &layer))?;
     let replay = |thousands: usize| -> Result<_> {
@@ -121,7 +125,8 @@ fn replays_keep_their_bits_and_their_memory(device: &Device) -> Result<()> {
 fn work_goes_on_when_the_gpu_was_full(device: &Device) -> Result<()> {
     let stream = device.stream()?;
     let layer = Layer::new(&stream)?;
-    let (want, mut ballast) = (once(&stream, &layer, 70)?, Vec::new());
+    let want = once(&stream, &layer, 70)?;
+    let mut ballast = Vec::new();
     for bytes in [1 << 32, 1 << 26, 1 << 20, 1 << 14] {
         let full = loop {
             match Tensor::zeros(&stream, DType::U8, [bytes]) {
@@ -142,21 +147,25 @@ fn work_goes_on_when_the_gpu_was_full(device: &Device) -> Result<()> {
 fn huge_weights_keep_their_last_rows(stream: &Stream) -> Result<()> {
     let [count, n, k] = [1000, 512, 8192];
     let tail = Weight::quantize(stream, &noise(n * k, 0.02), [n, k], Format::Q8_0)?;
-    let (tail_blocks, rows) = (tail.to_blocks(stream)?, count * n);
+    let tail_blocks = tail.to_blocks(stream)?;
+    let rows = count * n;
     let mut blocks = vec![0; count * tail_blocks.len()];
     blocks[(count - 1) * tail_blocks.len()..].copy_from_slice(&tail_blocks);
     let weight = Weight::load(stream, TensorData::new("huge", Format::Q8_0, &[rows, k], &blocks)?)?;
     let experts = Experts::load(stream, TensorData::new("huge", Format::Q8_0, &[count, n, k], &blocks)?)?;
     let floats = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
     let agree = |got: View, want: &Tensor| -> Result<()> {
-        let (got, want) = (got.to_f32_vec(stream)?, want.view().to_f32_vec(stream)?);
+        let got = got.to_f32_vec(stream)?;
+        let want = want.view().to_f32_vec(stream)?;
         let distance: f32 = got.iter().zip(&want).map(|(got, want)| (got - want).powi(2)).sum();
         assert!((distance / want.iter().map(|want| want * want).sum::<f32>()).sqrt() < 5e-3);
         Ok(())
     };
     for m in [1, 24, 300] {
         let x = Tensor::from_f32(stream, DType::Bf16, &noise(m * k, 1.0), [m, k])?;
-        let (mut want, mut y, mut routed) = (floats(&[m, n])?, floats(&[m, rows])?, floats(&[m, 1, n])?);
+        let mut want = floats(&[m, n])?;
+        let mut y = floats(&[m, rows])?;
+        let mut routed = floats(&[m, 1, n])?;
         Linear::new(&tail).run(stream, &x, &mut want)?;
         Linear::new(&weight).run(stream, &x, &mut y)?;
         agree(y.view().narrow(1, rows - n..rows)?, &want)?;

@@ -135,7 +135,8 @@ impl Comparison {
     }
 
     fn table(&self, model: &str) -> String {
-        let (threads, rate) = (self.threads, self.decode_gb_per_s());
+        let threads = self.threads;
+        let rate = self.decode_gb_per_s();
         let mut table =
             format!("{model}, threads: {threads}\n{:20} {:>9} {:>9} {:>6}\n", "", "lowbit", "llama.cpp", "ratio");
         for (name, unit, [ours, theirs], ratio) in self.rows() {
@@ -145,7 +146,8 @@ impl Comparison {
     }
 
     fn json(&self, model: &str) -> String {
-        let (threads, rate) = (self.threads, self.decode_gb_per_s());
+        let threads = self.threads;
+        let rate = self.decode_gb_per_s();
         let model = serde_json::Value::from(model);
         let mut line = format!(r#"{{"model":{model},"threads":{threads},"decode_gb_per_s":{rate:.2}"#);
         for (name, _, [ours, theirs], ratio) in self.rows() {

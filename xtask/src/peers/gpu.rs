@@ -12,7 +12,8 @@ const PACKAGES: [&str; 3] = ["torch>=2.10", "humming-kernels", "matplotlib"];
 
 /// `args` are those of `lowbit bench`.
 pub fn compare_kernels(args: &[&str]) -> Result<()> {
-    let (target, scripts) = (target()?, root().join("xtask/peers/gpu"));
+    let target = target()?;
+    let scripts = root().join("xtask/peers/gpu");
     let folder = target.join("peers");
     let [ours, ggml, pytorch] = ["lowbit", "ggml", "pytorch"].map(|name| folder.join(name).with_extension("jsonl"));
     let lowbit = || Command::new(target.join("release/lowbit"));

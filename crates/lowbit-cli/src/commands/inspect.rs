@@ -33,7 +33,8 @@ pub fn run(args: Args) -> Result<()> {
     };
     let extension = args.file.extension().unwrap_or_default().to_ascii_lowercase();
     if args.file.is_dir() || extension == "safetensors" || extension == "json" {
-        let (file, metadata) = (safetensors::open(&args.file)?, &Metadata::new());
+        let file = safetensors::open(&args.file)?;
+        let metadata = &Metadata::new();
         show(Contents { metadata, tensors: file.tensors().collect(), others: file.other_tensors().collect() })
     } else {
         let file = gguf::open(&args.file)?;
@@ -105,7 +106,8 @@ impl Contents<'_> {
         }
         writeln!(out, "\n{:<8} {:>8} {:>14} {:>12} {:>6}", "format", "tensors", "weights", "size", "bits")?;
         for (format, totals) in by_format.into_iter().chain([("all", self.totals())]) {
-            let (size, bits) = (HumanBytes(totals.bytes as u64).to_string(), totals.bits_per_weight());
+            let size = HumanBytes(totals.bytes as u64).to_string();
+            let bits = totals.bits_per_weight();
             writeln!(out, "{format:<8} {:>8} {:>14} {size:>12} {bits:>6.2}", totals.tensors, totals.weights)?;
         }
         if !self.others.is_empty() {

@@ -9,7 +9,8 @@ pub const E2M1_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, 
 /// Half the value of each scale byte of `nvfp4`, in rising order up to the NaN at 0x7F, which ggml reads as zero. It
 /// ignores the top bit, and reads the NaN that has it by the rule for numbers.
 pub static NVFP4_FACTORS: [f32; 256] = {
-    let (mut factors, mut byte) = ([0.0; 256], 0);
+    let mut factors = [0.0; 256];
+    let mut byte = 0;
     while byte < 256 {
         let low = byte % 128;
         let units = if low < 8 { low } else { (8 + low % 8) << (low / 8 - 1) };
@@ -40,7 +41,9 @@ pub const fn even_signs(stored: u8) -> u8 {
 
 /// Reads a word for each point, with a digit for each coordinate: its place in `levels`.
 const fn grid<const DIM: usize, const POINTS: usize>(text: &str, levels: &[i8]) -> [[i8; DIM]; POINTS] {
-    let (mut grid, mut filled, mut rest) = ([[0; DIM]; POINTS], 0, text.as_bytes());
+    let mut grid = [[0; DIM]; POINTS];
+    let mut filled = 0;
+    let mut rest = text.as_bytes();
     while let [byte, tail @ ..] = rest {
         if byte.is_ascii_digit() {
             grid[filled / DIM][filled % DIM] = levels[(*byte - b'0') as usize];

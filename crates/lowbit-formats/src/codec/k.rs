@@ -65,7 +65,8 @@ impl Codec for Q3 {
 
     #[inline(always)]
     fn pack(block: &Block, bytes: &mut [u8]) {
-        let (codes, steps) = (biased::<256>(&block.codes, 4), biased::<16>(&block.scale_steps, 32));
+        let codes = biased::<256>(&block.codes, 4);
+        let steps = biased::<16>(&block.scale_steps, 32);
         Plane::<1, 32>::write(&codes, 2, &mut bytes[..32]);
         Plane::<2, 32>::write(&codes, 0, &mut bytes[32..96]);
         Plane::<4, 8>::write(&steps, 0, &mut bytes[96..104]);
@@ -108,7 +109,8 @@ impl<const BITS: u32> Codec for Shifted<BITS> {
     fn pack(block: &Block, bytes: &mut [u8]) {
         put_f16(bytes, 0, block.scale);
         put_f16(bytes, 2, block.offset);
-        let (s, o) = (block.scale_steps.map(i8::cast_unsigned), block.offset_steps.map(i8::cast_unsigned));
+        let s = block.scale_steps.map(i8::cast_unsigned);
+        let o = block.offset_steps.map(i8::cast_unsigned);
         for j in 0..4 {
             bytes[4 + j] = s[j + 4] >> 4 << 6 | s[j];
             bytes[8 + j] = o[j + 4] >> 4 << 6 | o[j];

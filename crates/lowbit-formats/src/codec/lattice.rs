@@ -78,7 +78,8 @@ impl Codec for Iq1S {
 
     #[inline(always)]
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
-        let (unit, word) = (get_f16(bytes, 0) / 8.0, |group: usize| usize::from(get_u16(bytes, 34 + 2 * group)));
+        let unit = get_f16(bytes, 0) / 8.0;
+        let word = |group: usize| usize::from(get_u16(bytes, 34 + 2 * group));
         for (v, run) in runs(codes) {
             let word = word(v / 4);
             *run = iq1_point(word >> 15 << 11 | (word >> (v % 4 * 3) & 7) << 8 | usize::from(bytes[2 + v]));
@@ -145,7 +146,8 @@ impl Codec for Iq2Xxs {
 
     #[inline(always)]
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
-        let (unit, word) = (get_f16(bytes, 0) / 8.0, |group: usize| get_u32(bytes, 6 + 8 * group));
+        let unit = get_f16(bytes, 0) / 8.0;
+        let word = |group: usize| get_u32(bytes, 6 + 8 * group);
         for (v, run) in runs(codes) {
             let point = IQ2_XXS_GRID[usize::from(bytes[2 + v / 4 * 8 + v % 4])];
             set_signed(run, point, even_signs((word(v / 4) >> (v % 4 * 7)) as u8));
@@ -239,7 +241,8 @@ impl Codec for Iq3Xxs {
 
     #[inline(always)]
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
-        let (unit, word) = (get_f16(bytes, 0) / 4.0, |group: usize| get_u32(bytes, 66 + 4 * group));
+        let unit = get_f16(bytes, 0) / 4.0;
+        let word = |group: usize| get_u32(bytes, 66 + 4 * group);
         let point = |u: usize| IQ3_XXS_GRID[usize::from(bytes[2 + u])];
         for (v, run) in runs(codes) {
             set_signed(run, joined(point(2 * v), point(2 * v + 1)), even_signs((word(v / 4) >> (v % 4 * 7)) as u8));

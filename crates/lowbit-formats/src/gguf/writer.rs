@@ -21,7 +21,8 @@ impl Writer {
         metadata: &Metadata,
         tensors: impl IntoIterator<Item = TensorInfo>,
     ) -> Result<Self> {
-        let (path, tensors) = (path.as_ref(), Vec::from_iter(tensors));
+        let path = path.as_ref();
+        let tensors = Vec::from_iter(tensors);
         in_file(path, || {
             Output::create(path, &header::write(metadata, &tensors)?, tensors, header::alignment(metadata)?).map(Self)
         })

@@ -42,7 +42,9 @@ impl Plane {
 
 /// The arrays have the sizes that the shape implies.
 pub(super) fn join(format: Format, [n, k]: [usize; 2], arrays: &[&[u8]]) -> Result<Vec<u8>> {
-    let (scales, size, groups) = (arrays[0].as_chunks::<2>().0, format.block_bytes(), k / GROUP);
+    let scales = arrays[0].as_chunks::<2>().0;
+    let size = format.block_bytes();
+    let groups = k / GROUP;
     if let Some(at) = scales.iter().position(|&scale| !f16::from_le_bytes(scale).is_finite()) {
         return Err(Error::Invalid(format!("scale {at} is not finite")));
     }
@@ -52,10 +54,12 @@ pub(super) fn join(format: Format, [n, k]: [usize; 2], arrays: &[&[u8]]) -> Resu
     blocks.par_chunks_mut((RUN * groups * size).max(1)).enumerate().for_each(|(task, rows)| {
         for group in 0..groups {
             for (output, row) in (task * RUN..).zip(rows.chunks_mut(groups * size)) {
-                let (block, mut codes) = (&mut row[group * size..][..size], [0; GROUP]);
+                let block = &mut row[group * size..][..size];
+                let mut codes = [0; GROUP];
                 block[..2].copy_from_slice(&scales[group * n + output]);
                 for (plane, pair) in PLANES.iter().zip(arrays[1..].chunks(2)) {
-                    let (len, bit) = (plane.row_bytes(n), (plane.place)(output));
+                    let len = plane.row_bytes(n);
+                    let bit = (plane.place)(output);
                     let inputs = pair[0][group * GROUP * len..].chunks(len);
                     codes.iter_mut().zip(inputs).for_each(|(code, input)| *code |= plane.get(input, bit) as i8);
                     block[2] |= plane.get(&pair[1][group * len..], bit);
@@ -69,7 +73,9 @@ pub(super) fn join(format: Format, [n, k]: [usize; 2], arrays: &[&[u8]]) -> Resu
 
 /// The weight is a matrix whose outputs fill whole words.
 pub(super) fn split(weight: TensorData) -> Result<Vec<Vec<u8>>> {
-    let (n, k, size) = (weight.shape()[0], weight.shape()[1], weight.format().block_bytes());
+    let n = weight.shape()[0];
+    let k = weight.shape()[1];
+    let size = weight.format().block_bytes();
     let groups = k / GROUP;
     let planes = if weight.format() == Format::Int5 { &PLANES[..] } else { &PLANES[..1] };
     let block = |output: usize, group: usize| &weight.bytes()[(output * groups + group) * size..][..size];
@@ -84,7 +90,9 @@ pub(super) fn split(weight: TensorData) -> Result<Vec<Vec<u8>>> {
         let parts = inputs.par_chunks_mut((GROUP * len).max(1)).zip(zeros.par_chunks_mut(len.max(1)));
         parts.enumerate().for_each(|(group, (inputs, zeros))| {
             for output in 0..n {
-                let (block, bit, mut codes) = (block(output, group), (plane.place)(output), [0; GROUP]);
+                let block = block(output, group);
+                let bit = (plane.place)(output);
+                let mut codes = [0; GROUP];
                 read_codes(block, &mut codes);
                 inputs.chunks_mut(len).zip(codes).for_each(|(input, code)| plane.put(input, bit, code as u8));
                 plane.put(zeros, bit, block[2]);

@@ -63,7 +63,8 @@ fn sample(weights: &[TensorData], k: usize, group: usize) -> Vec<Vec<f32>> {
     let mut columns = vec![Vec::new(); GROUP];
     // An odd step meets every place in a head.
     for (format, row) in rows.clone().step_by(rows.count().div_ceil(SAMPLE) | 1) {
-        let (len, mut values) = (format.block_len().max(GROUP), [0.0; MAX_BLOCK]);
+        let len = format.block_len().max(GROUP);
+        let mut values = [0.0; MAX_BLOCK];
         let bytes = len / format.block_len() * format.block_bytes();
         format.decode_blocks(&row[group * GROUP / len * bytes..][..bytes], &mut values[..len]);
         for (column, &value) in columns.iter_mut().zip(&values[group * GROUP % len..]) {
@@ -107,7 +108,8 @@ fn choose_round(columns: &mut [Vec<f32>], round: usize) -> Vec<([usize; 2], f32)
     let pairs = masks.flat_map(|mask| (0..GROUP).map(move |i| [i, i ^ mask])).filter(|[i, j]| i < j);
     let mut offers = Vec::from_iter(pairs.map(|pair @ [i, j]| (pair, best_rotation(&columns[i], &columns[j]))));
     offers.sort_by(|(_, (a, _)), (_, (b, _))| b.total_cmp(a));
-    let (mut is_free, mut rotations) = ([true; GROUP], Vec::new());
+    let mut is_free = [true; GROUP];
+    let mut rotations = Vec::new();
     for (pair @ [i, j], (_, angle)) in offers {
         if is_free[i] && is_free[j] {
             (is_free[i], is_free[j]) = (false, false);
@@ -134,7 +136,8 @@ fn best_rotation(a: &[f32], b: &[f32]) -> (f32, f32) {
             let mut sums = [[0.0; LANES]; 2];
             for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
                 for lane in 0..LANES {
-                    let (real, imaginary) = (a[lane] * a[lane] - b[lane] * b[lane], 2.0 * a[lane] * b[lane]);
+                    let real = a[lane] * a[lane] - b[lane] * b[lane];
+                    let imaginary = 2.0 * a[lane] * b[lane];
                     sums[0][lane] += real * real - imaginary * imaginary;
                     sums[1][lane] += 2.0 * real * imaginary;
                 }

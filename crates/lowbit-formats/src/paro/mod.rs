@@ -23,7 +23,8 @@ pub const MAX_ROUNDS: usize = 8;
 #[doc(hidden)]
 pub fn weight_tensors(module: &str, format: Format, [n, k]: [usize; 2]) -> Result<Vec<RawInfo>> {
     let info = |suffix: &str, dtype, shape: [usize; 2]| RawInfo::new(format!("{module}.{suffix}"), dtype, &shape);
-    let (groups, mut tensors) = (k / GROUP, Vec::new());
+    let groups = k / GROUP;
+    let mut tensors = Vec::new();
     let multiple = match format {
         Format::Int4 => 8,
         Format::Int5 => 32,

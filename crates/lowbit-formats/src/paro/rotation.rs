@@ -59,7 +59,8 @@ impl RotationData {
         }
         for (index, group) in pairs.chunks(GROUP).enumerate() {
             let seen = group.iter().fold(0, |seen, &channel| seen | 1u128.unbounded_shl(channel as u32));
-            let (round, group) = (index / (k / GROUP), index % (k / GROUP));
+            let round = index / (k / GROUP);
+            let group = index % (k / GROUP);
             ensure!(seen == u128::MAX, "the pairs of round {round}, group {group} are no permutation of 0 to 127");
         }
         let rotations =
@@ -81,7 +82,8 @@ impl RotationData {
     pub fn read(file: &safetensors::File, prefix: &str, rounds: usize, k: usize) -> Result<Self> {
         let [scales, pairs, theta] = Self::tensors(prefix, rounds, k);
         let floats = |RawInfo { name, shape, .. }: &RawInfo| {
-            let (tensor, flat) = (file.tensor(name)?, shape.strip_prefix(&[1]));
+            let tensor = file.tensor(name)?;
+            let flat = shape.strip_prefix(&[1]);
             let found = tensor.shape();
             ensure!(found == shape || Some(found) == flat, "tensor {name:?} has shape {found:?}, not {shape:?}");
             Ok(tensor.to_f32())
@@ -187,7 +189,8 @@ impl RotationData {
         convert: impl Fn(usize, &mut [f32], &mut [u8]) -> Result<()> + Sync,
     ) -> Result<TensorBuf> {
         let k = self.scales.len();
-        let (rows, row_bytes) = (weight.bytes().par_chunks(weight.format().row_bytes(k)?), format.row_bytes(k)?);
+        let rows = weight.bytes().par_chunks(weight.format().row_bytes(k)?);
+        let row_bytes = format.row_bytes(k)?;
         let mut bytes = vec![0; rows.len() * row_bytes];
         let first_error =
             rows.zip(bytes.par_chunks_mut(row_bytes)).enumerate().find_map_first(|(index, (from, to))| {

@@ -62,7 +62,8 @@ impl<const BITS: u32> Line<BITS> {
 
     #[inline(always)]
     fn fit(group: Target, least_offset: f32) -> Self {
-        let ([weight], (low, high)) = (group.sums(|_| [1.0]), group.range());
+        let [weight] = group.sums(|_| [1.0]);
+        let (low, high) = group.range();
         let low = low.min(-least_offset);
         let mut best = Best::or(Self { scale: (high - low) / Self::TOP, offset: -low });
         for (below, above) in MARGINS {
@@ -114,8 +115,10 @@ pub(crate) fn stepped<const BITS: u32, const LEN: usize>(target: Target, limit: 
 /// A block with one f16 scale, and an offset that is a whole number of steps of it.
 #[inline(always)]
 pub(crate) fn zero_point<const BITS: u32>(target: Target, block: &mut Block) {
-    let (top, (low, high)) = (Line::<BITS>::TOP, target.range());
-    let (low, high) = (low.min(0.0), high.max(0.0));
+    let top = Line::<BITS>::TOP;
+    let (low, high) = target.range();
+    let low = low.min(0.0);
+    let high = high.max(0.0);
     let line = |scale: f32, zero: f32| Line::<BITS> { scale, offset: scale * zero };
     let mut best = Best::or(((high - low) / top, round_within(-low * inverse((high - low) / top), 0.0, top)));
     for margins in [0.0, 0.6, 1.2, 2.0] {
@@ -132,7 +135,8 @@ pub(crate) fn zero_point<const BITS: u32>(target: Target, block: &mut Block) {
             best.offer((lost_lost - slope * lost_steps).abs(), (scale + slope, zero));
         }
     }
-    let (scale, zero) = (round_scale_up(best.choice.0), best.choice.1);
+    let scale = round_scale_up(best.choice.0);
+    let zero = best.choice.1;
     (block.scale, block.offset_steps[0]) = (scale, zero as i8);
     target.write_codes(&mut block.codes, line(scale, zero).coder());
 }

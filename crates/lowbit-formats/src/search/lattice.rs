@@ -107,11 +107,13 @@ impl<const DIM: usize> Grid<DIM> {
         let mut values: [f32; MAX_BLOCK] = array::from_fn(|i| target.values[i] * inverse(peak));
         take_signs(&mut values, target.weights, signs, &mut block.signs);
 
-        let (runs, part_len) = (LEN / DIM, self.columns[0].len() / PARTS);
+        let runs = LEN / DIM;
+        let part_len = self.columns[0].len() / PARTS;
         let mut lists = [[ShortList::default(); MAX_BLOCK / 4]; PARTS];
         let mut scales = [0.0; 16];
         for (j, group) in (Target { values: &values, ..target }).groups(LEN).enumerate() {
-            let (trials, mut best) = (self.trial_scales(group), Best::or(0.0));
+            let trials = self.trial_scales(group);
+            let mut best = Best::or(0.0);
             for (part, lists) in lists.iter_mut().enumerate() {
                 let lists = &mut lists[j * runs..][..runs];
                 for (list, run) in lists.iter_mut().zip(group.groups(DIM)) {
@@ -160,7 +162,8 @@ impl<const DIM: usize> Grid<DIM> {
     fn trial_scales(&self, group: Target) -> [f32; TRIALS] {
         let [energy, weight] = group.sums(|value| [value * value, 1.0]);
         let matched = (energy / weight).sqrt().max(1e-6) / self.root_mean_square;
-        let (low, high) = (0.8 * matched, (1.25 * matched).max(group.peak().abs() / self.peak));
+        let low = 0.8 * matched;
+        let high = (1.25 * matched).max(group.peak().abs() / self.peak);
         array::from_fn(
             |i| if i == TRIALS - 1 { 4.0 * high } else { low + (high - low) * i as f32 / (TRIALS - 2) as f32 },
         )
@@ -176,7 +179,8 @@ impl<const DIM: usize> Grid<DIM> {
         // With the constant term an error is not negative, so its bits order as an integer's. The point's number rides
         // in the lowest of them, and one minimum finds both.
         let terms = scales.map(|scale| (0.5 * scale, 0.5 * energy / scale));
-        let (mask, mut least) = (len as i32 - 1, [i32::MAX; TRIALS]);
+        let mask = len as i32 - 1;
+        let mut least = [i32::MAX; TRIALS];
         for point in 0..len {
             let Sums { norm, dot } = Sums::of(&columns, point, &weights, &weighted);
             for (least, (half_scale, constant)) in least.iter_mut().zip(terms) {

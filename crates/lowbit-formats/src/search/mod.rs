@@ -117,7 +117,8 @@ pub(crate) fn round_scale(scale: f32) -> f32 {
 /// clip the largest values, or lose them all.
 #[inline(always)]
 fn round_scale_up(scale: f32) -> f32 {
-    let (rounded, least) = (round_scale(scale), f16::MIN_POSITIVE_SUBNORMAL.to_f32_const());
+    let rounded = round_scale(scale);
+    let least = f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
     let clips = rounded.abs() < scale.abs() && rounded.abs() < f16::MIN_POSITIVE.to_f32_const();
     if clips { rounded + least.copysign(scale) } else { rounded }
 }

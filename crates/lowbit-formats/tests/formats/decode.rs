@@ -8,11 +8,13 @@ fn every_format_decodes_and_unpacks_to_the_bits_of_ggml() {
     let expected = safetensors::open(data("expected.safetensors")).unwrap();
     assert_eq!(ggml_formats().count(), 25);
     for format in ggml_formats() {
-        let (tensor, expected) = (blocks.tensor(format.name()).unwrap(), expected.tensor(format.name()).unwrap());
+        let tensor = blocks.tensor(format.name()).unwrap();
+        let expected = expected.tensor(format.name()).unwrap();
         assert_eq!((tensor.format(), tensor.shape()), (format, &[8, 512][..]));
         assert!(bytes_of(&tensor.to_f32()) == expected.bytes(), "{format}");
 
-        let (mut codes, mut scales) = (vec![-1; 4096], vec![Scale::default(); 4096 / format.group_len()]);
+        let mut codes = vec![-1; 4096];
+        let mut scales = vec![Scale::default(); 4096 / format.group_len()];
         format.unpack(tensor.bytes(), &mut codes, &mut scales).unwrap();
         assert_eq!(scales.iter().any(|scale| scale.offset != 0.0), format.has_offset(), "{format}");
         let value = |(i, &code): (usize, &i8)| {

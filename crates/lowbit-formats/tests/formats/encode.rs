@@ -36,9 +36,11 @@ fn rms(a: &[f32], b: &[f32]) -> f64 {
 fn no_encoder_is_worse_than_that_of_ggml() {
     let theirs: serde_json::Value =
         serde_json::from_slice(&std::fs::read(data("encoder-errors.json")).unwrap()).unwrap();
-    let (source, mut worse) = (source(), Vec::new());
+    let source = source();
+    let mut worse = Vec::new();
     for format in ggml_formats() {
-        let (values, theirs) = (round_trip(format, &source), &theirs["types"][format.name()]);
+        let values = round_trip(format, &source);
+        let theirs = &theirs["types"][format.name()];
         let rows = source.chunks(512).zip(values.chunks(512)).map(|(source, values)| rms(source, values));
         for (row, ours) in rows.enumerate() {
             let theirs = theirs["rmse_by_row"][row].as_f64().unwrap();
@@ -112,10 +114,12 @@ fn a_weight_that_does_not_fit_is_an_error_that_names_it() {
 #[test]
 fn a_nan_reaches_its_own_block_only() {
     for format in block_formats() {
-        let (len, mut values) = (format.block_len(), source()[..512].to_vec());
+        let len = format.block_len();
+        let mut values = source()[..512].to_vec();
         let clean = round_trip(format, &values);
         values[3] = f32::NAN;
-        let (bytes, values) = (encoded(format, &values), round_trip(format, &values));
+        let bytes = encoded(format, &values);
+        let values = round_trip(format, &values);
         assert_eq!(values[len..], clean[len..], "{format}");
         match format {
             Format::Mxfp4 => assert_eq!(bytes[..17], [&[255][..], &[0; 16]].concat()),

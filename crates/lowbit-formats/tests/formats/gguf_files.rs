@@ -46,7 +46,8 @@ fn patched(landmark: &str, distance: usize, bytes: &[u8]) -> Result<gguf::File> 
 
 #[test]
 fn a_file_of_ggml_is_written_back_byte_for_byte() {
-    let (file, (_folder, copy)) = (gguf::open(data("blocks.gguf")).unwrap(), scratch(&[]));
+    let file = gguf::open(data("blocks.gguf")).unwrap();
+    let (_folder, copy) = scratch(&[]);
     write(&copy, file.metadata(), &Vec::from_iter(file.tensors())).unwrap();
     assert!(fs::read(copy).unwrap() == fs::read(data("blocks.gguf")).unwrap());
 }

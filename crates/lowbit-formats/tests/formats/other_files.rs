@@ -28,7 +28,8 @@ fn legacy_imatrix() -> Vec<u8> {
 
 #[test]
 fn dequantized_tensors_are_read_by_the_reference_library() {
-    let (blocks, (_folder, path)) = (gguf::open(data("blocks.gguf")).unwrap(), scratch(&[]));
+    let blocks = gguf::open(data("blocks.gguf")).unwrap();
+    let (_folder, path) = scratch(&[]);
     let long = bytes_of(&Vec::from_iter((0..9001_u16).map(f32::from)));
     let tensors = Vec::from_iter(blocks.tensors().chain([dense("a \"name\"\n", &[9001], &long), dense("", &[0], &[])]));
     write(&path, &tensors);
@@ -91,7 +92,8 @@ fn an_importance_matrix_of_either_layout_gives_means() {
     let (_folder, path) = scratch(&legacy_imatrix());
     assert_eq!(imatrix::open(&path).unwrap().get("up").unwrap(), [0.5, 2.0]);
 
-    let (sums, counts) = (bytes_of(&[2.0, 8.0, 0.0, 0.0, 3.0, 6.0]), bytes_of(&[4.0, 0.0, 3.0]));
+    let sums = bytes_of(&[2.0, 8.0, 0.0, 0.0, 3.0, 6.0]);
+    let counts = bytes_of(&[4.0, 0.0, 3.0]);
     let tensors = [dense("up.in_sum2", &[3, 2], &sums), dense("up.counts", &[3, 1], &counts)];
     write_gguf(&path, &gguf::Metadata::new(), &tensors).unwrap();
     let matrix = imatrix::open(&path).unwrap();
@@ -104,7 +106,8 @@ fn an_importance_matrix_of_either_layout_gives_means() {
 
 #[test]
 fn recorded_activations_give_each_expert_its_own_means_and_survive_a_file() {
-    let (mut matrix, shape) = (imatrix::Imatrix::new(), [3, 5, 2]);
+    let mut matrix = imatrix::Imatrix::new();
+    let shape = [3, 5, 2];
     matrix.record("up", &shape, [(0, &[1.0, -2.0][..]), (2, &[3.0, 0.0])]).unwrap();
     matrix.record("up", &shape, [(0, &[3.0, 4.0][..])]).unwrap();
     assert_refused(matrix.record("up", &shape, [(0, &[9.0, 9.0][..]), (3, &[0.0, 0.0])]), &["up", "no expert 3"]);

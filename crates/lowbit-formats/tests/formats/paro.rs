@@ -40,7 +40,8 @@ fn awq_arrays_decode_as_their_layout_says_and_come_back() {
             (low + 16 * (word(&format!("{name}_hi"), (row * n + output) / 32) >> (output % 32) & 1)) as f32
         };
         let value = |at: usize| {
-            let (output, input) = (at / k, at % k);
+            let output = at / k;
+            let input = at % k;
             let scale = f16::from_le_bytes(array("m.scales").unwrap().as_chunks().0[input / 128 * n + output]);
             scale.to_f32() * (number("m.qweight", input, output) - number("m.qzeros", input / 128, output))
         };
@@ -60,7 +61,8 @@ fn awq_arrays_decode_as_their_layout_says_and_come_back() {
 
 #[test]
 fn gguf_has_no_place_for_int4() {
-    let (folder, tensor) = (tempfile::tempdir().unwrap(), TensorInfo::new("t", Format::Int4, &[128]));
+    let folder = tempfile::tempdir().unwrap();
+    let tensor = TensorInfo::new("t", Format::Int4, &[128]);
     assert_refused(
         gguf::Writer::create(folder.path().join("a"), &gguf::Metadata::new(), [tensor]),
         &["int4 in a GGUF"],
@@ -77,7 +79,8 @@ fn the_integer_grids_beat_rounding_over_the_whole_range() {
             let zero = -(low / scale).round();
             group.iter().map(move |w| scale * (((w / scale).round() + zero).clamp(0.0, top) - zero))
         }));
-        let (mut bytes, mut decoded) = (vec![0; format.row_bytes(values.len()).unwrap()], values.clone());
+        let mut bytes = vec![0; format.row_bytes(values.len()).unwrap()];
+        let mut decoded = values.clone();
         format.encode(&values, &mut bytes).unwrap();
         format.decode(&bytes, &mut decoded).unwrap();
         assert!(squared_error(&values, &decoded, &[1.0]) < squared_error(&values, &rounded, &[1.0]), "{format}");
@@ -86,7 +89,8 @@ fn the_integer_grids_beat_rounding_over_the_whole_range() {
 
 #[test]
 fn a_quarter_turn_follows_the_scales() {
-    let (mut row, mut pairs) = ([0.0; 128], in_order(1, 128));
+    let mut row = [0.0; 128];
+    let mut pairs = in_order(1, 128);
     (row[5], row[0]) = (0.5, 1.0);
     pairs.swap(0, 5);
     pairs.swap(1, 5);
@@ -113,7 +117,8 @@ fn a_rotation_that_is_none_is_refused() {
 #[test]
 fn a_fitted_rotation_lowers_the_error_and_survives_a_file() {
     let (n, k) = (256, 256);
-    let (values, uneven) = (weights(n, k), Vec::from_iter((0..k).map(|at| if at % 29 == 0 { 100.0 } else { 1.0 })));
+    let values = weights(n, k);
+    let uneven = Vec::from_iter((0..k).map(|at| if at % 29 == 0 { 100.0 } else { 1.0 }));
     let bytes = bytes_of(&values);
     let weight = dense("w", &[n, k], &bytes);
     for importance in [vec![1.0; k], uneven] {
@@ -125,7 +130,8 @@ fn a_fitted_rotation_lowers_the_error_and_survives_a_file() {
         let [with, without] = [&restored, &plain].map(|decoded| squared_error(&values, decoded, &importance));
         assert!(with < 0.5 * without, "{with} against {without}");
 
-        let (x, mut rotated) = (&values[..k], values[..k].to_vec());
+        let x = &values[..k];
+        let mut rotated = values[..k].to_vec();
         rotation.apply(&mut rotated).unwrap();
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
         assert!((dot(&rotated, &encoded.data().to_f32()) / dot(x, &restored) - 1.0).abs() < 1e-5);
@@ -152,7 +158,8 @@ fn zeros_can_be_fitted_and_a_nan_is_named() {
 #[test]
 fn a_part_of_a_rotation_turns_its_channels_as_the_whole_does() {
     let pairs = Vec::from_iter((0..3 * 384).map(|at| (at * (2 * (at / 128) + 1) % 128) as i16));
-    let (whole, mut row) = (RotationData::new(&weights(1, 384), &pairs, &weights(3, 192)).unwrap(), weights(2, 192));
+    let whole = RotationData::new(&weights(1, 384), &pairs, &weights(3, 192)).unwrap();
+    let mut row = weights(2, 192);
     let mut part = row[128..].to_vec();
     whole.part(128..384).unwrap().apply(&mut part).unwrap();
     whole.apply(&mut row).unwrap();

@@ -88,7 +88,9 @@ mod tests {
 
         #[test]
         fn blocks_never_overlap_and_all_come_back(steps in prop::collection::vec((1..=SLAB, 0..24usize), 1..200)) {
-            let (mut heap, mut live, mut slabs) = (Heap::default(), Vec::<Block>::new(), 0);
+            let mut heap = Heap::default();
+            let mut live = Vec::<Block>::new();
+            let mut slabs = 0;
             for (bytes, victim) in steps {
                 let block = heap.take(bytes).unwrap_or_else(|| {
                     slabs += 1;

@@ -215,7 +215,8 @@ mod tests {
 
     #[test]
     fn it_waits_for_a_dropped_block_rather_than_grow() {
-        let (pool, stream) = (pool(), Arc::new(Busy::default()));
+        let pool = pool();
+        let stream = Arc::new(Busy::default());
         let block = pool.take(8 << 20).unwrap();
         pool.retire(block, vec![stream.clone()]);
         assert_eq!(pool.take(8 << 20).unwrap(), block);
@@ -225,7 +226,8 @@ mod tests {
     #[test]
     fn awkward_sizes_waste_little() {
         for len in [300_000, 1_100_000, 2_200_000, 4_300_000, 33_600_000] {
-            let (pool, count) = (pool(), 400_000_000 / len);
+            let pool = pool();
+            let count = 400_000_000 / len;
             (0..count).for_each(|_| _ = pool.take(len).unwrap());
             // The last slab may be nearly empty.
             assert!(reserved(pool) < count * len / 15 * 16 + 16 * PAGE as usize, "{len}: {}", reserved(pool));

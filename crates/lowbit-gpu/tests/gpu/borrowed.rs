@@ -36,7 +36,9 @@ fn an_owners_graph_keeps_its_scratch(gpu: &Gpu) {
     let owner = gpu.stream().unwrap();
     // SAFETY: the owner outlives it.
     let guest = unsafe { gpu.borrow_stream(owner.handle().unwrap()) }.unwrap();
-    let (x, y, dropped) = (upload(&guest, &[1u32; 100]), upload(&guest, &[0u32; 100]), upload(&guest, &[0u32]));
+    let x = upload(&guest, &[1u32; 100]);
+    let y = upload(&guest, &[0u32; 100]);
+    let dropped = upload(&guest, &[0u32]);
     let graph = owner.capture(|| -> Result<()> {
         drop(dropped);
         assert_eq!(guest.synchronize(), Err(Error::DuringCapture("synchronize")));

@@ -39,7 +39,9 @@ fn only_a_replay_runs_the_work(gpu: &Gpu) {
 
 fn a_graph_keeps_its_buffers(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
-    let (x, y, unused) = (upload(&stream, &[1u32; 100]), stream.alloc(400).unwrap(), upload(&stream, &[0u32]));
+    let x = upload(&stream, &[1u32; 100]);
+    let y = stream.alloc(400).unwrap();
+    let unused = upload(&stream, &[0u32]);
     let graph = stream.capture(|| {
         drop(unused);
         let temporary = stream.alloc(400)?;
@@ -55,7 +57,8 @@ fn a_graph_keeps_its_buffers(gpu: &Gpu) {
 
 fn a_graph_keeps_its_scratch(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
-    let (x, y) = (upload(&stream, &[1u32; 64]), stream.alloc(256).unwrap());
+    let x = upload(&stream, &[1u32; 64]);
+    let y = stream.alloc(256).unwrap();
     let through_scratch = |bytes| {
         let scratch = stream.scratch(bytes)?;
         add(&stream, 1, &x, &scratch)?;
@@ -83,7 +86,8 @@ fn a_fault_reaches_the_replaying_stream(gpu: &Gpu) {
 
 fn a_capture_refuses_what_a_graph_cannot_hold(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
-    let (x, event) = (upload(&stream, &[0u32]), stream.record().unwrap());
+    let x = upload(&stream, &[0u32]);
+    let event = stream.record().unwrap();
     let earlier = stream.capture(|| add(&stream, 1, &x, &x)).unwrap();
     let graph = stream.capture(|| {
         for result in [

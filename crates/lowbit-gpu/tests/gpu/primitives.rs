@@ -104,14 +104,16 @@ fn assert_same(result: f32, expected: f32, what: &str, case: Case) {
 }
 
 fn lanes_know_their_places(gpu: &Gpu) {
-    let (wave, cases) = (gpu.arch().wave as usize, random(384));
+    let wave = gpu.arch().wave as usize;
+    let cases = random(384);
     check(gpu, Op::Indices, &cases, |i, _| (3 << 16 | (i % 128 / wave) << 8 | (i % wave)) as u32);
     check(gpu, Op::Uniform, &cases, |i, _| (i % 128 / wave + 5) as u32);
     check(gpu, Op::FromQuarter, &cases, |_, _| 0);
 }
 
 fn shuffles_move_words(gpu: &Gpu) {
-    let (wave, cases) = (gpu.arch().wave as usize, random(256));
+    let wave = gpu.arch().wave as usize;
+    let cases = random(256);
     let run = |i: usize, width: usize| cases[i / width * width..][..width].iter().map(|case| case[0]);
     check(gpu, Op::Shuffle, &cases, |i, [_, lane, _]| run(i, wave).nth(lane as usize % wave).unwrap());
     check(gpu, Op::ShuffleXor, &cases, |i, _| cases[i ^ (wave / 2 + 3)][0]);

@@ -74,7 +74,8 @@ fn transfers_stay_in_bounds(gpu: &Gpu) {
 
 fn empty_work_does_nothing(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
-    let (empty, full) = (upload::<u8>(&stream, &[]), upload(&stream, &[7u32]));
+    let empty = upload::<u8>(&stream, &[]);
+    let full = upload(&stream, &[7u32]);
     add(&stream, 1, &empty, &full).unwrap();
     stream.copy(&empty, 0, &full, 4, 0).unwrap();
     stream.fill(&full, 0, 0, 1).unwrap();
@@ -126,7 +127,8 @@ fn a_grid_may_pass_65535_blocks(gpu: &Gpu) {
 
 fn bad_launches_are_refused(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
-    let (kernel, x) = (gpu.kernel(&ADD, &[1.into()]).unwrap(), stream.alloc(4).unwrap());
+    let kernel = gpu.kernel(&ADD, &[1.into()]).unwrap();
+    let x = stream.alloc(4).unwrap();
     let args = |offset| Words { x: stream.input(&x, offset), y: Out::NULL, len: 0 };
     // SAFETY: with a length of zero the kernel touches nothing.
     unsafe {
@@ -142,7 +144,8 @@ fn bad_launches_are_refused(gpu: &Gpu) {
 }
 
 fn other_devices_objects_are_refused(gpu: &Gpu) {
-    let (stream, other) = (gpu.stream().unwrap(), Gpu::sim("sm_86").unwrap().stream().unwrap());
+    let stream = gpu.stream().unwrap();
+    let other = Gpu::sim("sm_86").unwrap().stream().unwrap();
     let foreign = other.alloc(4).unwrap();
     let idle = Words { x: In::NULL, y: Out::NULL, len: 0 };
     for result in [
@@ -175,7 +178,8 @@ fn a_kernel_may_fill_shared_memory(gpu: &Gpu) {
 fn clusters_and_tensor_maps_need_their_abilities(gpu: &Gpu) {
     let stream = gpu.stream().unwrap();
     let matrix = stream.alloc(4096).unwrap();
-    let (address, swizzle) = (stream.input(&matrix, 0).address(), Swizzle::Bytes128);
+    let address = stream.input(&matrix, 0).address();
+    let swizzle = Swizzle::Bytes128;
     let spec =
         TensorMapSpec { address, element_bytes: 2, dims: &[128, 16], stride_bytes: &[256], tile: [64, 8], swizzle };
     let arch = gpu.arch();
@@ -214,7 +218,8 @@ fn events_order_streams(gpu: &Gpu) {
 
 fn a_dropped_buffer_outlasts_its_work(gpu: &Gpu) {
     let (reader, writer) = (gpu.stream().unwrap(), gpu.stream().unwrap());
-    let (x, y) = (upload(&writer, &[1u32; 4096]), reader.alloc(4 * 4096).unwrap());
+    let x = upload(&writer, &[1u32; 4096]);
+    let y = reader.alloc(4 * 4096).unwrap();
     writer.synchronize().unwrap();
     (0..100).for_each(|_| add(&reader, 1, &x, &y).unwrap());
     drop(x);

@@ -78,7 +78,8 @@ impl Run<'_> {
     /// The kernel stays within its buffers, or the device is simulated and stops it.
     pub unsafe fn on(&self, gpu: &Gpu, inputs: &[u32]) -> Result<Vec<u32>> {
         let stream = gpu.stream()?;
-        let (x, y) = (upload(&stream, inputs), stream.alloc(4 * self.outputs)?);
+        let x = upload(&stream, inputs);
+        let y = stream.alloc(4 * self.outputs)?;
         let args = Words { x: stream.input(&x, 0), y: stream.output(&y, 0), len: self.outputs as u32 };
         // SAFETY: the caller's promise.
         unsafe { stream.launch(&gpu.kernel(self.template, self.params)?, self.blocks, &args) }?;

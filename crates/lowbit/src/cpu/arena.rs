@@ -91,7 +91,8 @@ mod tests {
 
     #[test]
     fn allocations_start_as_zeros_and_outlive_their_neighbours() {
-        let (mut arena, mut kept) = (Arena::default(), Vec::new());
+        let mut arena = Arena::default();
+        let mut kept = Vec::new();
         for (mark, len) in (1..).zip([0, 1, 70_001, 300_000, 9_999, FIRST_MAPPING, 5, MAX_SHARED_BYTES + 1].repeat(3)) {
             let mut bytes = arena.zeros(len).unwrap();
             assert!(

@@ -100,7 +100,8 @@ mod tests {
         close("tanh", tanh, f64::tanh, (-12.0, 12.0), 1e-6);
         close("erfc", erfc, libm::erfc, (-9.0, 9.0), 5e-6);
         for turns in sweep(-3.0, 3.0).map(f64::from) {
-            let ((sin, cos), (want_sin, want_cos)) = (sin_cos(turns + 1e6), (TAU * turns).sin_cos());
+            let (sin, cos) = sin_cos(turns + 1e6);
+            let (want_sin, want_cos) = (TAU * turns).sin_cos();
             assert!((f64::from(sin) - want_sin).abs() < 5e-8 && (f64::from(cos) - want_cos).abs() < 5e-8, "{turns}");
         }
     }

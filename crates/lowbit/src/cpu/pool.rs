@@ -171,7 +171,8 @@ mod tests {
 
     #[test]
     fn workers_sleep_wake_and_leave() {
-        let (pool, all_three) = (Pool::new(3), Barrier::new(3));
+        let pool = Pool::new(3);
+        let all_three = Barrier::new(3);
         for _ in 0..2 {
             let numbers = AtomicUsize::new(0);
             pool.run(3, &|_, thread| {
@@ -192,7 +193,8 @@ mod tests {
 
     #[test]
     fn a_panic_on_any_thread_reaches_the_caller() {
-        let (pool, both) = (Pool::new(2), Barrier::new(2));
+        let pool = Pool::new(2);
+        let both = Barrier::new(2);
         let fail = |_, _| {
             both.wait();
             panic!("on purpose")

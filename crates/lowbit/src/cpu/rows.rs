@@ -96,7 +96,8 @@ impl<'a, const RANK: usize> RowsMut<'a, RANK> {
 /// The sum of `term` over the pairs of two slices of one length, in a fixed order.
 #[inline(always)]
 pub(crate) fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
     for (a, b) in a.iter().zip(b) {
         (0..LANES).for_each(|i| sums[i] += term(a[i], b[i]));

@@ -145,7 +145,8 @@ impl<'a> Trial<'a> {
         (dtype, shape, placement): (DType, &[usize], Placement),
         mut call: impl FnMut(ViewMut) -> Result<()>,
     ) -> Result<Vec<f32>> {
-        let (mut first, mut second) = (self.output(dtype, shape, placement)?, self.output(dtype, shape, placement)?);
+        let mut first = self.output(dtype, shape, placement)?;
+        let mut second = self.output(dtype, shape, placement)?;
         call(first.view_mut())?;
         call(second.view_mut())?;
         let (first, second) = (self.read(&first)?, self.read(&second)?);

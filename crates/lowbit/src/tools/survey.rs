@@ -43,7 +43,8 @@ fn quantized_matmuls(device: &Device, format: Format) -> Result<()> {
     for ([n, k], m) in SHAPES.into_iter().flat_map(|shape| TOKENS.map(|m| (shape, m))) {
         // SAFETY: a survey runs no kernel.
         let [weight, common] = [format, Format::Q4K].map(|format| unsafe { Weight::hollow(&stream, format, [n, k]) });
-        let (weight, common) = (weight?, common?);
+        let weight = weight?;
+        let common = common?;
         for &(dtype, activations) in &kinds[..if format.is_dense() { 2 } else { 3 }] {
             let x = Tensor::zeros(&stream, dtype, [m, k])?;
             let mut y = Tensor::zeros(&stream, dtype, [m, n])?;
@@ -76,7 +77,8 @@ fn dense_matmuls(device: &Device) -> Result<()> {
         let (x, mut out) = (zeros(&[len, len])?, zeros(&[len, len])?);
         Matmul::new().run(&stream, &x, &x, &mut out)?;
         Matmul::new().run(&stream, x.view().transpose(0, 1)?, x.view().transpose(0, 1)?, &mut out)?;
-        let (image, weight) = (zeros(&[64, len / 32 + len % 2, 32, 32])?, zeros(&[128, len / 32 + len % 2, 3, 3])?);
+        let image = zeros(&[64, len / 32 + len % 2, 32, 32])?;
+        let weight = zeros(&[128, len / 32 + len % 2, 3, 3])?;
         Conv::new().run(&stream, &image, &weight, &mut zeros(&[64, 128, 30, 30])?)?;
     }
     Ok(())

@@ -7,7 +7,8 @@ pub(crate) fn cases() -> Vec<Case> {
 }
 
 fn parts_keep_their_blocks(trial: &mut Trial, format: Format) -> Result<()> {
-    let (block, n) = (format.block_len(), 37);
+    let block = format.block_len();
+    let n = 37;
     let k = 601usize.next_multiple_of(block);
     let blocks = trial.random.arbitrary(format, n * k)?;
     let data = TensorData::new("whole", format, &[n, k], &blocks)?;

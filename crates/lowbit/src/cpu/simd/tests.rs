@@ -26,7 +26,9 @@ fn same<S: Simd>(simd: S, got: S::Floats, want: impl Fn(usize) -> u32) {
 
 fn words<S: Simd>(simd: S, a: [u32; MAX_LANES], b: [u32; MAX_LANES]) {
     let same = |got, want: &dyn Fn(usize) -> u32| same(simd, simd.as_floats(got), want);
-    let (x, y, by) = (simd.load_words(bytes_of(&a)), simd.load_words(bytes_of(&b)), b[0] as usize % 32);
+    let x = simd.load_words(bytes_of(&a));
+    let y = simd.load_words(bytes_of(&b));
+    let by = b[0] as usize % 32;
     same(x + y, &|i| a[i].wrapping_add(b[i]));
     same(x * y, &|i| a[i].wrapping_mul(b[i]));
     same(x & y | x ^ simd.word(b[1]), &|i| a[i] & b[i] | a[i] ^ b[1]);
@@ -43,7 +45,8 @@ fn words<S: Simd>(simd: S, a: [u32; MAX_LANES], b: [u32; MAX_LANES]) {
     same(simd.gather_by_byte(&large, bytes_of(&a), by % 4), &|i| large[usize::from(a[i].to_le_bytes()[by % 4])]);
 
     for (bits, len) in (2..=8).flat_map(|bits| [(bits, 4), (bits, 8)]) {
-        let (zero, mask) = (1 << (bits - 1), ((1 << bits) - 1) * 0x0101_0101);
+        let zero = 1 << (bits - 1);
+        let mask = ((1 << bits) - 1) * 0x0101_0101;
         let code = |word: usize, i: usize| a[(i + 3 * word) % MAX_LANES] & mask;
         let vector = |word| simd.load_words(bytes_of(&std::array::from_fn::<_, MAX_LANES, _>(|i| code(word, i))));
         let x = Vec::from_iter(b[..len].iter().map(|&word| cast::<_, [i8; 4]>(word).map(|x| x.max(-127))));

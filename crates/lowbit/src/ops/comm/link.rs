@@ -74,7 +74,8 @@ impl Link {
     /// Ranks that share a GPU have room for one token for every six SMs, since a waiting rank must not fill
     /// it. They must allocate and load their kernels before they start, which capturing a graph does.
     pub fn pair(streams: [&Stream; 2], room: [usize; 2], patience: Duration) -> Result<[Self; 2]> {
-        let ([first, second], [tokens, columns]) = (streams, room);
+        let [first, second] = streams;
+        let [tokens, columns] = room;
         require!(!std::ptr::eq(first, second), Argument, OP, "both ends are on one stream");
         require!(tokens <= MAX_TOKENS, Shape, OP, "there are {tokens} tokens; the limit is {MAX_TOKENS}");
         require!(columns <= MAX_EXTENT, Shape, OP, "there are {columns} columns; the limit is {MAX_EXTENT}");

@@ -39,7 +39,9 @@ fn dequantize(trial: &mut Trial, format: Format) -> Result<()> {
 }
 
 fn dequantize_experts(trial: &mut Trial) -> Result<()> {
-    let (stream, format, shape @ [count, n, k]) = (trial.stream, Format::Q4_0, [3, 21, 96]);
+    let stream = trial.stream;
+    let format = Format::Q4_0;
+    let shape @ [count, n, k] = [3, 21, 96];
     let gate = trial.random.arbitrary(format, count * n * k)?;
     let up = trial.random.arbitrary(format, count * n * k)?;
     let gate = TensorData::new("gate", format, &shape, &gate)?;
@@ -91,8 +93,10 @@ fn bad_id(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, (weight, _)) = (trial.stream, weight(trial, Format::Q8_0)?);
-    let (ids, floats) = (Tensor::zeros(stream, DType::U32, [2])?, Tensor::zeros(stream, DType::F32, [2])?);
+    let stream = trial.stream;
+    let (weight, _) = weight(trial, Format::Q8_0)?;
+    let ids = Tensor::zeros(stream, DType::U32, [2])?;
+    let floats = Tensor::zeros(stream, DType::F32, [2])?;
     let mut out = Tensor::zeros(stream, DType::F32, [3, weight.columns()])?;
     trial.refused(Embedding::new(&weight).run(stream, &ids, &mut out), "but ids is [2]");
     trial.refused(Embedding::new(&weight).run(stream, &floats, &mut out), "not u32");
@@ -101,7 +105,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, values) = (trial.stream, trial.random.gaussian(2 * 64, DType::F32));
+    let stream = trial.stream;
+    let values = trial.random.gaussian(2 * 64, DType::F32);
     let weight = Weight::quantize(stream, &values, [2, 64], Format::Q8_0)?;
     trial.far_as_alone([1, 64], |_, out| {
         let count = out.shape()[0];

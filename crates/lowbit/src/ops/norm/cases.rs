@@ -38,7 +38,9 @@ pub(crate) fn reference(x: &[f32], d: usize, centred: bool, epsilon: f32, [weigh
 /// Runs all three forms of a norm. The operands are x, the residual, y, and the weight and bias if there are any.
 fn check(trial: &mut Trial, centred: bool, shape: &[usize], operands: &[(DType, Placement)]) -> Result<()> {
     trial.context(format!("{shape:?}, {operands:?}"));
-    let (stream, d, [x, residual, y]) = (trial.stream, shape[shape.len() - 1], [0, 1, 2].map(|i| operands[i]));
+    let stream = trial.stream;
+    let d = shape[shape.len() - 1];
+    let [x, residual, y] = [0, 1, 2].map(|i| operands[i]);
     let vectors =
         operands[3..].iter().take(1 + usize::from(centred)).map(|&(dtype, at)| trial.gaussian(dtype, &[d], at));
     let vectors = vectors.collect::<Result<Vec<_>>>()?;
@@ -63,7 +65,8 @@ fn check(trial: &mut Trial, centred: bool, shape: &[usize], operands: &[(DType, 
     trial.close(&got, &want(&values), bound(&[x.0]));
 
     let before = trial.random.gaussian(values.len(), residual.0);
-    let (mut sum, mut out) = (trial.in_place(residual.0, shape, residual.1, &before)?, trial.output(y.0, shape, y.1)?);
+    let mut sum = trial.in_place(residual.0, shape, residual.1, &before)?;
+    let mut out = trial.output(y.0, shape, y.1)?;
     call!(run_with_residual(input.view(), sum.view_mut(), out.view_mut()))?;
     let after = Vec::from_iter(before.iter().zip(&values).map(|(a, b)| round_to(residual.0, a + b)));
     let (sum, got) = (trial.read(&sum)?, trial.read(&out)?);
@@ -90,16 +93,22 @@ fn views(trial: &mut Trial) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (shape, random) = (trial.any_shape(2, 1), &mut trial.random);
-    let (common, centred, count) = (random.pick(&DType::FLOATS), random.below(2) == 0, 3 + random.below(3));
+    let shape = trial.any_shape(2, 1);
+    let random = &mut trial.random;
+    let common = random.pick(&DType::FLOATS);
+    let centred = random.below(2) == 0;
+    let count = 3 + random.below(3);
     let operands = [(); 5].map(|()| (random.pick(&[common, common, DType::F32]), random.placement()));
     check(trial, centred, &shape, &operands[..count])
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, norm) = (trial.stream, LayerNorm::new(EPSILON));
+    let stream = trial.stream;
+    let norm = LayerNorm::new(EPSILON);
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (x, mut y, mut other) = (zeros(DType::F32, &[2, 5])?, zeros(DType::F16, &[2, 5])?, zeros(DType::F32, &[4])?);
+    let x = zeros(DType::F32, &[2, 5])?;
+    let mut y = zeros(DType::F16, &[2, 5])?;
+    let mut other = zeros(DType::F32, &[4])?;
     trial.refused(norm.run(stream, &x, &mut other), "y is [4], but x is [2, 5]");
     trial.refused(norm.run_with_residual(stream, &x, &mut other, &mut y), "residual is [4]");
     trial.refused(norm.weight(&other).run(stream, &x, &mut y), "weight is [4], but rows are 5 long");
@@ -111,9 +120,11 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// Both norms of these rows, in f32, each with the reference's.
 fn both_norms(trial: &mut Trial, dtype: DType, d: usize, values: &[f32]) -> Result<[(Vec<f32>, Vec<f64>); 2]> {
-    let (stream, shape) = (trial.stream, [values.len() / d, d]);
+    let stream = trial.stream;
+    let shape = [values.len() / d, d];
     trial.context(format!("{dtype} {shape:?}"));
-    let (x, y) = (trial.input(dtype, &shape, Placement::Plain, values)?, (DType::F32, &shape[..], Placement::Plain));
+    let x = trial.input(dtype, &shape, Placement::Plain, values)?;
+    let y = (DType::F32, &shape[..], Placement::Plain);
     let rms = trial.twice(y, |y| RmsNorm::new(EPSILON).run(stream, x.view(), y))?;
     let layer = trial.twice(y, |y| LayerNorm::new(EPSILON).run(stream, x.view(), y))?;
     Ok([(rms, false), (layer, true)].map(|(got, centred)| (got, reference(values, d, centred, EPSILON, [&[]; 2]))))
@@ -156,7 +167,8 @@ fn many_rows(trial: &mut Trial) -> Result<()> {
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     for d in [64, 300] {
-        let (stream, last) = (trial.stream, trial.random.gaussian(d, DType::Bf16));
+        let stream = trial.stream;
+        let last = trial.random.gaussian(d, DType::Bf16);
         let mut x = Far::new(stream, &last)?;
         RmsNorm::new(EPSILON).run_in_place(stream, x.view_mut()?)?;
         trial.close(&x.last(stream)?, &reference(&last, d, false, EPSILON, [&[]; 2]), bound(&[DType::Bf16]));

@@ -34,7 +34,8 @@ fn check(
     [values, meant]: [&[f32]; 2],
 ) -> Result<()> {
     trial.context(format!("{op:?}, {shape:?}, {x:?} to {y:?}"));
-    let (stream, input) = (trial.stream, trial.input(x.0, shape, x.1, values)?);
+    let stream = trial.stream;
+    let input = trial.input(x.0, shape, x.1, values)?;
     let want = reference(meant, shape[shape.len() - 1], op.scale);
     let got = trial.twice((y.0, shape, y.1), |mut y| op.run(stream, input.view(), &mut y))?;
     trial.close(&got, &want, bound(&[y.0]));
@@ -58,7 +59,8 @@ fn sizes(trial: &mut Trial, dtype: DType) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (shape, random) = (trial.any_shape(2, 1), &mut trial.random);
+    let shape = trial.any_shape(2, 1);
+    let random = &mut trial.random;
     // The shares of a long row are below the normal numbers of f16.
     let types = if shape[1] > 1000 { &[DType::F32, DType::Bf16][..] } else { &DType::FLOATS };
     let operands = [(); 2].map(|()| (random.pick(types), random.placement()));
@@ -88,12 +90,15 @@ fn causal(trial: &mut Trial) -> Result<()> {
 /// Exponentials that overflow or vanish, a row with no score, and rows with a NaN or an infinity.
 fn extremes(trial: &mut Trial) -> Result<()> {
     for len in [20, 704] {
-        let (stream, shape, mut x) = (trial.stream, [7, len], trial.random.gaussian(7 * len, DType::F32));
+        let stream = trial.stream;
+        let shape = [7, len];
+        let mut x = trial.random.gaussian(7 * len, DType::F32);
         for (row, shift) in x.chunks_mut(len).zip([1e4, 0.0, -1e4, 0.0, f32::NEG_INFINITY, f32::MIN]) {
             row.iter_mut().for_each(|x| *x += shift);
         }
         (x[len], x[4 * len - 1], x[6 * len]) = (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
-        let (input, y) = (Tensor::from_slice(stream, &x, shape)?, (DType::F32, &shape[..], Placement::Plain));
+        let input = Tensor::from_slice(stream, &x, shape)?;
+        let y = (DType::F32, &shape[..], Placement::Plain);
         let got = trial.twice(y, |mut y| Softmax::new().run(stream, &input, &mut y))?;
         trial.confined(&got, &reference(&x, len, 1.0), len, |row| row == 1 || row == 3, bound(&[DType::F32]));
     }
@@ -101,7 +106,8 @@ fn extremes(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, op) = (trial.stream, Softmax::new());
+    let stream = trial.stream;
+    let op = Softmax::new();
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
     let (x, mut y) = (zeros(DType::F32, &[5])?, zeros(DType::F16, &[5])?);
     trial.refused(op.run(stream, &x, &mut zeros(DType::F32, &[4])?), "y is [4], but x is [5]");
@@ -124,7 +130,8 @@ fn many_rows(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last) = (trial.stream, trial.random.gaussian(304, DType::Bf16));
+    let stream = trial.stream;
+    let last = trial.random.gaussian(304, DType::Bf16);
     let mut x = Far::new(stream, &last)?;
     Softmax::new().run_in_place(stream, x.view_mut()?)?;
     trial.close(&x.last(stream)?, &reference(&last, 304, 1.0), bound(&[DType::Bf16]));

@@ -29,7 +29,8 @@ pub(crate) fn optim(stream: &Stream, _: &Options, report: Report) -> Result<()> 
     state = fresh()?;
     step(&mut state)?;
     let reference = |row, column| {
-        let (w, g) = (start.values.at(row * shape[1] + column), gradient.values.at(row * shape[1] + column));
+        let w = start.values.at(row * shape[1] + column);
+        let g = gradient.values.at(row * shape[1] + column);
         w * (1.0 - RATE * DECAY) - RATE * g / (g.abs() + 1e-8)
     };
     let (elements, operations) = (7 * count, 12 * count);

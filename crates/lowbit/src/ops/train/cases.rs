@@ -22,7 +22,8 @@ fn noise<const N: usize>(trial: &mut Trial, types: [DType; N], shape: &[usize]) 
 }
 
 fn sgd(trial: &mut Trial) -> Result<()> {
-    let (stream, kinds) = (trial.stream, [[F16, F32, F32, F16], [Bf16; 4]]);
+    let stream = trial.stream;
+    let kinds = [[F16, F32, F32, F16], [Bf16; 4]];
     let factor = Tensor::from_slice(stream, &[0.5f32], [1])?;
     for momentum in [0.9, 0.0] {
         let lists = SHAPES.iter().flat_map(|shape| kinds.map(|types| noise(trial, types, shape)));
@@ -52,8 +53,10 @@ fn sgd(trial: &mut Trial) -> Result<()> {
 /// A weight and its moments after the step with this number, at a rate of 0.05.
 fn adam_step([w, m, v]: [f64; 3], g: f64, step: i32, [b1, b2]: [f64; 2], [decay, shrinkage]: [f64; 2]) -> [f64; 3] {
     let g = g + decay * w;
-    let (m, v) = (b1 * m + (1.0 - b1) * g, b2 * v + (1.0 - b2) * g * g);
-    let (mean, square) = (m / (1.0 - b1.powi(step)), v / (1.0 - b2.powi(step)));
+    let m = b1 * m + (1.0 - b1) * g;
+    let v = b2 * v + (1.0 - b2) * g * g;
+    let mean = m / (1.0 - b1.powi(step));
+    let square = v / (1.0 - b2.powi(step));
     [w * (1.0 - 0.05 * shrinkage) - 0.05 * mean / (square.sqrt() + 1e-3), m, v]
 }
 
@@ -64,7 +67,8 @@ fn adam(trial: &mut Trial) -> Result<()> {
     {
         let adam = Adam::new(0.05).betas(betas[0], betas[1]).epsilon(1e-3);
         let adam = adam.weight_decay(decays[0]).decoupled_weight_decay(decays[1]);
-        let (mut lists, mut steps) = (Vec::new(), Tensor::from_slice(stream, &[start as u32], [])?);
+        let mut lists = Vec::new();
+        let mut steps = Tensor::from_slice(stream, &[start as u32], [])?;
         for shape in SHAPES {
             let mut list = noise(trial, [F16, F32, Bf16], shape)?;
             let zeros = vec![0.0; list[0].values.len()];
@@ -127,7 +131,8 @@ fn loss_scale(trial: &mut Trial) -> Result<()> {
     let mut divisor = 1.0;
     for (value, overflow, next) in rounds {
         trial.context(format!("a gradient of {value} at a scale of {divisor}"));
-        let (from, mut to) = (trial.noise(F16, &[5000], Lie::Plain, 1.0)?, trial.blank(F32, &[5000], Lie::Plain)?);
+        let from = trial.noise(F16, &[5000], Lie::Plain, 1.0)?;
+        let mut to = trial.blank(F32, &[5000], Lie::Plain)?;
         let mut own = trial.array(F16, &[3], Lie::Plain, &[3.0, -2.0, value])?;
         scale.unscale_in_place(stream, [own.view_mut()])?;
         scale.unscale(stream, [(from.view(), to.view_mut())])?;
@@ -151,8 +156,10 @@ fn squared_error(trial: &mut Trial) -> Result<()> {
     let scale = Tensor::from_slice(trial.stream, &[1024f32], [])?;
     for (shape, lie) in [(&[][..], Lie::Plain), (&[5, 3, 7], Lie::Scattered), (&[9, 4003], Lie::Padded)] {
         trial.context(format!("{shape:?}"));
-        let (prediction, target) = (trial.noise(F16, shape, lie, 1.0)?, trial.noise(F32, shape, lie, 1.0)?);
-        let (mut loss, mut gradient) = (trial.blank(F32, &[1], Lie::Plain)?, trial.blank(F16, shape, lie)?);
+        let prediction = trial.noise(F16, shape, lie, 1.0)?;
+        let target = trial.noise(F32, shape, lie, 1.0)?;
+        let mut loss = trial.blank(F32, &[1], Lie::Plain)?;
+        let mut gradient = trial.blank(F16, shape, lie)?;
         let outputs = (loss.view_mut(), gradient.view_mut());
         SquaredError::new().scale(&scale).run(trial.stream, prediction.view(), target.view(), outputs)?;
         let errors = Vec::from_iter(prediction.values.iter().zip(&target.values).map(|(p, t)| held(F32, p - t)));
@@ -165,7 +172,8 @@ fn squared_error(trial: &mut Trial) -> Result<()> {
 
 /// A count that the host kept would be frozen in the graph.
 fn replayed_steps(trial: &mut Trial) -> Result<()> {
-    let (stream, gradient) = (trial.stream, trial.noise(F16, &[100], Lie::Plain, 1.0)?);
+    let stream = trial.stream;
+    let gradient = trial.noise(F16, &[100], Lie::Plain, 1.0)?;
     let zeros = || Tensor::zeros(stream, F32, [100]);
     let fresh = || -> Result<_> { Ok([zeros()?, zeros()?, zeros()?, Tensor::zeros(stream, DType::U32, [])?]) };
     let step = |[w, m, v, steps]: &mut [Tensor; 4]| {
@@ -182,7 +190,9 @@ fn replayed_steps(trial: &mut Trial) -> Result<()> {
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (g, mut steps, mut w) = (zeros(F32, &[3, 3])?, zeros(DType::U32, &[])?, trial.blank(F32, &[3, 3], Lie::Plain)?);
+    let g = zeros(F32, &[3, 3])?;
+    let mut steps = zeros(DType::U32, &[])?;
+    let mut w = trial.blank(F32, &[3, 3], Lie::Plain)?;
     let (mut m, mut v) = (zeros(F32, &[3, 3])?, zeros(F16, &[3, 3])?);
     let descend = |sgd: Sgd, g: View, w: ViewMut| sgd.run(stream, [Parameter::new(g, w)]);
     trial.refused(descend(Sgd::new(f64::NAN), g.view(), m.view_mut()), "the rate is NaN");

@@ -31,7 +31,8 @@ pub(crate) fn cases() -> Vec<Case> {
 
 /// Rotates `[tokens, heads, d]`, with a factor for each pair that is rotated.
 fn rotated(x: &[f64], d: usize, positions: &[u32], pairing: Pairing, factors: &[f32]) -> Vec<f64> {
-    let (mut y, pairs) = (x.to_vec(), factors.len());
+    let mut y = x.to_vec();
+    let pairs = factors.len();
     for (start, pair) in (0..x.len()).step_by(d.max(1)).flat_map(|start| (0..pairs).map(move |pair| (start, pair))) {
         let position = f64::from(positions[start / (x.len() / positions.len())]);
         let angle = position / f64::from(BASE).powf(pair as f64 / pairs as f64) / f64::from(factors[pair]);
@@ -93,12 +94,14 @@ fn check_rope(
     partial: Option<usize>,
 ) -> Result<()> {
     trial.context(format!("{dtype} {shape:?}, {placement:?}, {given:?} from {first}, {pairing:?} of {partial:?}"));
-    let (stream, [tokens, heads, d]) = (trial.stream, shape);
+    let stream = trial.stream;
+    let [tokens, heads, d] = shape;
     let values = trial.random.gaussian(tokens * heads * d, dtype);
     let positions = Positions::new(stream, given, first, tokens)?;
     // A partial rotation also has factors.
     let factors = Vec::from_iter((0..partial.unwrap_or(d) / 2).map(|i| partial.map_or(1.0, |_| 1.0 + i as f32 / 4.0)));
-    let (tensor, rope) = (trial.input(dtype, &[factors.len()], placement, &factors)?, Rope::new(BASE).pairing(pairing));
+    let tensor = trial.input(dtype, &[factors.len()], placement, &factors)?;
+    let rope = Rope::new(BASE).pairing(pairing);
     let rope = partial.map_or(rope, |channels| rope.rotary_dim(channels).factors(tensor.view()));
     let got = trial.twice((dtype, &shape, placement), |mut x| {
         crate::copy(stream, &Tensor::from_slice(stream, &values, shape)?, &mut x)?;
@@ -113,7 +116,8 @@ fn rope(trial: &mut Trial, dtype: DType) -> Result<()> {
     let partial = [([5, 3, 80], 32), ([4, 2, 27], 10), ([2, 2, 8], 0)].map(|(shape, channels)| (shape, Some(channels)));
     for (shape, partial) in whole.into_iter().chain(partial) {
         for (round, placement) in Placement::ALL.into_iter().enumerate() {
-            let (given, pairing) = (trial.random.pick(&Positions::WAYS), [Pairing::HalfSplit, Pairing::Interleaved]);
+            let given = trial.random.pick(&Positions::WAYS);
+            let pairing = [Pairing::HalfSplit, Pairing::Interleaved];
             check_rope(trial, (dtype, shape, placement), (given, 1000), pairing[round % 2], partial)?;
         }
     }
@@ -134,7 +138,8 @@ fn many_tokens(trial: &mut Trial) -> Result<()> {
 }
 
 fn rope_refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, rope) = (trial.stream, Rope::new(BASE));
+    let stream = trial.stream;
+    let rope = Rope::new(BASE);
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
     let (mut x, three) = (zeros(DType::F32, &[2, 1, 8])?, zeros(DType::F32, &[3])?);
     trial.refused(rope.run_in_place(stream, 0, &mut zeros(DType::F32, &[2, 8])?), "not [tokens, heads, d]");
@@ -191,9 +196,11 @@ impl Caches {
 fn plain(trial: &mut Trial, dtype: DType) -> Result<()> {
     for shape @ [tokens, heads, d] in [[0, 2, 8], [1, 3, 64], [9, 2, 27], [36, 5, 40]] {
         for (given, placement) in Positions::WAYS.into_iter().cycle().zip(Placement::ALL) {
-            let (from, source) = (trial.random.pick(&DType::FLOATS), trial.random.pick(&Placement::ALL));
+            let from = trial.random.pick(&DType::FLOATS);
+            let source = trial.random.pick(&Placement::ALL);
             trial.context(format!("{from} {shape:?}, {source:?} to {placement:?}, {given:?}"));
-            let (k, v) = (trial.gaussian(from, &shape, source)?, trial.gaussian(from, &shape, source)?);
+            let k = trial.gaussian(from, &shape, source)?;
+            let v = trial.gaussian(from, &shape, source)?;
             let positions = Positions::new(trial.stream, given, 4, tokens)?;
             let mut caches = Caches::new(trial, dtype, [40, heads, d], placement)?;
             caches.write(trial.stream, CacheWrite::new(positions.position()?), [&k.1, &v.1])?;
@@ -209,11 +216,14 @@ fn plain(trial: &mut Trial, dtype: DType) -> Result<()> {
 fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
     let shapes = [[1, 9, 3, 64], [35, 4, 2, 128], [3, 2, 1, 22], [2, 2, 2, 600]];
     for (round, [tokens, heads, kv_heads, d]) in shapes.into_iter().cycle().take(12).enumerate() {
-        let (given, placement) = (Positions::WAYS[round % 3], Placement::ALL[round / 3]);
-        let (pairing, all) = (trial.random.pick(&[Pairing::HalfSplit, Pairing::Interleaved]), heads + 2 * kv_heads);
+        let given = Positions::WAYS[round % 3];
+        let placement = Placement::ALL[round / 3];
+        let pairing = trial.random.pick(&[Pairing::HalfSplit, Pairing::Interleaved]);
+        let all = heads + 2 * kv_heads;
         trial
             .context(format!("{tokens} tokens, {heads} over {kv_heads} of {d}, {given:?}, {placement:?}, {pairing:?}"));
-        let (stream, (values, qkv)) = (trial.stream, trial.gaussian(dtype, &[tokens, all, d], placement)?);
+        let stream = trial.stream;
+        let (values, qkv) = trial.gaussian(dtype, &[tokens, all, d], placement)?;
         let weights = [trial.gaussian(dtype, &[d], placement)?, trial.gaussian(DType::F32, &[d], placement)?];
         let positions = Positions::new(stream, given, 5, tokens)?;
         let mut caches = Caches::new(trial, dtype, [40, kv_heads, d], placement)?;
@@ -223,7 +233,8 @@ fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
         let [q_norm, k_norm] = weights.each_ref().map(|w| RmsNorm::new(EPSILON).weight(w.1.view()));
         let new = (q?, k?, v?);
         let write = CacheWrite::new(positions.position()?).rope(Rope::new(BASE).pairing(pairing));
-        let (write, [keys, cached]) = (write.query_norm(q_norm).key_norm(k_norm), &mut caches.tensors);
+        let write = write.query_norm(q_norm).key_norm(k_norm);
+        let [keys, cached] = &mut caches.tensors;
         let got = trial.twice((dtype, &[tokens, heads, d], placement), |mut out| {
             write.run_with_queries(stream, new, (&mut out, keys.view_mut(), cached.view_mut()))
         })?;
@@ -243,7 +254,8 @@ fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
 
 /// The tokens that fit are written, and the others are reported.
 fn bad_position(trial: &mut Trial) -> Result<()> {
-    let (stream, (values, x)) = (trial.stream, trial.gaussian(DType::F16, &[3, 2, 8], Placement::Plain)?);
+    let stream = trial.stream;
+    let (values, x) = trial.gaussian(DType::F16, &[3, 2, 8], Placement::Plain)?;
     for (given, meant) in [(&[8][..], [8, 9, 10]), (&[u32::MAX], [u32::MAX; 3]), (&[10, 2, u32::MAX], [10, 2, 10])] {
         trial.context(format!("{given:?}"));
         let mut caches = Caches::new(trial, DType::F16, [10, 2, 8], Placement::Plain)?;
@@ -257,12 +269,14 @@ fn bad_position(trial: &mut Trial) -> Result<()> {
 
 /// Tokens of several sequences go to pages. The last one's slot is out of range.
 fn slots(trial: &mut Trial) -> Result<()> {
-    let (stream, [pages, heads, len, d]) = (trial.stream, [3, 2, 5, 16]);
+    let stream = trial.stream;
+    let [pages, heads, len, d] = [3, 2, 5, 16];
     let (positions, slots) = ([900, 901, 3, 3, 7], [4, 5, 14, 0, 15]);
     let (values, x) = trial.gaussian(DType::F32, &[5, heads, d], Placement::Plain)?;
     let old = vec![OLD; pages * heads * len * d];
     let [keys, cached] = [(); 2].map(|()| trial.in_place(DType::F32, &[pages, heads, len, d], Placement::Padded, &old));
-    let (mut keys, mut cached) = (keys?, cached?);
+    let mut keys = keys?;
+    let mut cached = cached?;
     let given = Tensor::from_slice(stream, &[positions, slots].concat(), [2, 5])?;
     let write = CacheWrite::new(given.view().select(0, 0)?).slots(given.view().select(0, 1)?).rope(Rope::new(BASE));
     write.run(stream, (x.view(), x.view()), (keys.view_mut(), cached.view_mut()))?;
@@ -270,9 +284,11 @@ fn slots(trial: &mut Trial) -> Result<()> {
 
     let new_keys = rotated(&widened(&values), d, &positions, Pairing::HalfSplit, &[1.0; 8]);
     for (cache, new) in [(keys, new_keys), (cached, widened(&values))] {
-        let (got, mut want) = (trial.read(&cache)?, widened(&old));
+        let got = trial.read(&cache)?;
+        let mut want = widened(&old);
         for (index, new) in new.chunks(d).take(4 * heads).enumerate() {
-            let (slot, head) = (slots[index / heads] as usize, index % heads);
+            let slot = slots[index / heads] as usize;
+            let head = index % heads;
             want[((slot / len * heads + head) * len + slot % len) * d..][..d].copy_from_slice(new);
         }
         trial.close(&got, &want, bound(&[DType::F32]));
@@ -282,7 +298,8 @@ fn slots(trial: &mut Trial) -> Result<()> {
 
 /// Padding leaves the caches alone and is no fault, but still gets its queries.
 fn negative_slots(trial: &mut Trial) -> Result<()> {
-    let (stream, shape @ [_, heads, d]) = (trial.stream, [3, 2, 16]);
+    let stream = trial.stream;
+    let shape @ [_, heads, d] = [3, 2, 16];
     let (values, x) = trial.gaussian(DType::F32, &shape, Placement::Plain)?;
     let old = vec![OLD; values.len()];
     let mut keys = trial.in_place(DType::F32, &shape, Placement::Padded, &old)?;
@@ -303,7 +320,8 @@ fn negative_slots(trial: &mut Trial) -> Result<()> {
 }
 
 fn nan_stays_in_its_head(trial: &mut Trial) -> Result<()> {
-    let (shape, d) = ([2, 3, 16], 16);
+    let shape = [2, 3, 16];
+    let d = 16;
     let mut values = trial.random.gaussian(6 * d, DType::F32);
     (values[d], values[5 * d - 1]) = (f32::NAN, f32::INFINITY);
     let x = trial.input(DType::F32, &shape, Placement::Plain, &values)?;
@@ -318,7 +336,8 @@ fn nan_stays_in_its_head(trial: &mut Trial) -> Result<()> {
 }
 
 fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
-    let (stream, (values, x)) = (trial.stream, trial.gaussian(DType::F32, &[1, 2, 16], Placement::Plain)?);
+    let stream = trial.stream;
+    let (values, x) = trial.gaussian(DType::F32, &[1, 2, 16], Placement::Plain)?;
     let mut caches = Caches::new(trial, DType::F32, [6, 2, 16], Placement::Plain)?;
     let mut position = Tensor::zeros(stream, DType::U32, [1])?;
     let graph = stream.capture(|| caches.write(stream, CacheWrite::new(&position).rope(Rope::new(BASE)), [&x, &x]))?;
@@ -334,8 +353,12 @@ fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
 fn write_refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
-    let (x, other, write) = (zeros(&[2, 1, 8])?, zeros(&[2, 3, 8])?, CacheWrite::new(0));
-    let (mut keys, mut values, mut q_out) = (zeros(&[4, 1, 8])?, zeros(&[4, 1, 8])?, zeros(&[2, 1, 8])?);
+    let x = zeros(&[2, 1, 8])?;
+    let other = zeros(&[2, 3, 8])?;
+    let write = CacheWrite::new(0);
+    let mut keys = zeros(&[4, 1, 8])?;
+    let mut values = zeros(&[4, 1, 8])?;
+    let mut q_out = zeros(&[2, 1, 8])?;
     let mut run = |write: CacheWrite, k: &Tensor, v: &Tensor| write.run(stream, (k, v), (&mut keys, &mut values));
     trial.refused(run(CacheWrite::new(3), &x, &x), "2 tokens from position 3 do not fit in 4");
     trial.refused(run(write.slots(3), &x, &x), "2 tokens from slot 3 do not fit in 4");
@@ -350,9 +373,12 @@ fn write_refusals(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last, shape) = (trial.stream, trial.random.gaussian(32, DType::Bf16), [Far::ROWS, 2, 16]);
+    let stream = trial.stream;
+    let last = trial.random.gaussian(32, DType::Bf16);
+    let shape = [Far::ROWS, 2, 16];
     let (x, mut keys) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 32])?);
-    let (new, mut values) = (x.view()?.reshape(shape)?, Tensor::zeros(stream, DType::Bf16, shape)?);
+    let new = x.view()?.reshape(shape)?;
+    let mut values = Tensor::zeros(stream, DType::Bf16, shape)?;
     CacheWrite::new(0).run(stream, (new, new), (keys.view_mut()?.reshape(shape)?, &mut values))?;
     trial.identical(&keys.last(stream)?, &last);
     Ok(())

@@ -17,7 +17,8 @@ pub(super) fn cases() -> Vec<Case> {
 
 /// OCP's E4M3.
 fn fp8(code: u8) -> f32 {
-    let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+    let exponent = i32::from(code >> 3 & 15);
+    let fraction = f32::from(code & 7) / 8.0;
     let magnitude = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
     (if code & 127 == 127 { f32::NAN } else { magnitude }) * if code > 127 { -1.0 } else { 1.0 }
 }
@@ -37,9 +38,12 @@ fn decoded(trial: &Trial, cache: View) -> Result<Vec<f32>> {
 
 /// Writes `values` as one head of each token, and checks that the host encodes them to the same bytes.
 fn written(trial: &mut Trial, dtype: DType, d: usize, values: &[f32]) -> Result<Tensor> {
-    let (stream, tokens) = (trial.stream, values.len() / d);
-    let (x, shape) = (Tensor::from_slice(stream, values, [tokens, 1, d])?, [tokens, 1, d / dtype.block_len()]);
-    let (mut keys, mut others) = (Tensor::zeros(stream, dtype, shape)?, Tensor::zeros(stream, DType::F32, x.shape())?);
+    let stream = trial.stream;
+    let tokens = values.len() / d;
+    let x = Tensor::from_slice(stream, values, [tokens, 1, d])?;
+    let shape = [tokens, 1, d / dtype.block_len()];
+    let mut keys = Tensor::zeros(stream, dtype, shape)?;
+    let mut others = Tensor::zeros(stream, DType::F32, x.shape())?;
     CacheWrite::new(0).run(stream, (&x, &x), (&mut keys, &mut others))?;
     let by_the_host = Tensor::from_f32(stream, dtype, values, shape)?;
     let same = keys.view().download::<u8>(stream)? == by_the_host.view().download::<u8>(stream)?;
@@ -52,7 +56,8 @@ fn blocks(trial: &mut Trial, dtype: DType) -> Result<()> {
     let bound = [2.9e-2, 5.9e-3, 9.5e-2][TYPES.iter().position(|&other| other == dtype).expect("it is listed")];
     for (d, placement) in [32, 96, 128, 256].into_iter().zip(Placement::ALL) {
         trial.context(format!("heads of {d}, {placement:?}"));
-        let (stream, shape) = (trial.stream, [9, 11, d]);
+        let stream = trial.stream;
+        let shape = [9, 11, d];
         let (values, x) = trial.gaussian(DType::Bf16, &shape, placement)?;
         let plain = written(trial, dtype, d, &values)?;
         let meant = decoded(trial, plain.view())?;
@@ -60,10 +65,12 @@ fn blocks(trial: &mut Trial, dtype: DType) -> Result<()> {
         trial.identical(&plain.view().to_f32_vec(stream)?, &meant);
 
         // Keys are encoded after they have been rotated, with no rounding between.
-        let (rope, mut rotated) = (Rope::new(100.0), Tensor::from_slice(stream, &values, shape)?);
+        let rope = Rope::new(100.0);
+        let mut rotated = Tensor::from_slice(stream, &values, shape)?;
         rope.run_in_place(stream, 0, &mut rotated)?;
         let rotated = written(trial, dtype, d, &rotated.view().to_vec(stream)?)?;
-        let (mut keys, mut cached) = (trial.output(dtype, &shape, placement)?, trial.output(dtype, &shape, placement)?);
+        let mut keys = trial.output(dtype, &shape, placement)?;
+        let mut cached = trial.output(dtype, &shape, placement)?;
         CacheWrite::new(0).rope(rope).run(stream, (x.view(), x.view()), (keys.view_mut(), cached.view_mut()))?;
         let (keys, cached) = (trial.read(&keys)?, trial.read(&cached)?);
         trial.identical(&keys, &decoded(trial, rotated.view())?);
@@ -83,7 +90,8 @@ fn fp8_codes(trial: &mut Trial) -> Result<()> {
     trial.ensure(got == codes, || format!("the codes are {got:x?}"));
 
     // A lone key's value is the result.
-    let (shape, all) = ([256, 1, 1, 8], Vec::from_iter((0..=255).flat_map(|code| [code; 8])));
+    let shape = [256, 1, 1, 8];
+    let all = Vec::from_iter((0..=255).flat_map(|code| [code; 8]));
     let (zeros, mut v) = (Tensor::zeros(stream, DType::F32, shape)?, Tensor::zeros(stream, DType::Fp8, shape)?);
     v.view_mut().upload(stream, &all)?;
     let out = (DType::F32, &shape[..], Placement::Plain);
@@ -107,7 +115,8 @@ fn nan_stays_in_its_block(trial: &mut Trial) -> Result<()> {
 fn copy_of_a_cache(trial: &mut Trial) -> Result<()> {
     for (dtype, placement) in TYPES.into_iter().flat_map(|dtype| Placement::ALL.map(|placement| (dtype, placement))) {
         trial.context(format!("{dtype}, {placement:?}"));
-        let (stream, shape) = (trial.stream, [3, 7, 96]);
+        let stream = trial.stream;
+        let shape = [3, 7, 96];
         let values = trial.random.gaussian(shape.iter().product(), DType::F32);
         let x = trial.input(dtype, &shape, Placement::Plain, &values)?;
         let got = trial.twice((dtype, &shape, placement), |mut out| copy(stream, x.view(), &mut out))?;

@@ -57,7 +57,9 @@ impl Call {
     /// The output's row with this number, as a mean of the values weighted by dot products of features.
     pub fn reference_row(&self, [q, k]: &[Vec<f64>; 2], v: &[f32], row: usize) -> Vec<f64> {
         let Self { lens: [queries, keys], sizes: [d, e], .. } = *self;
-        let (first, mut total, mut out) = (row / queries * keys, 0.0, vec![0.0; e]);
+        let first = row / queries * keys;
+        let mut total = 0.0;
+        let mut out = vec![0.0; e];
         for key in first..first + if self.causal { row % queries + 1 } else { keys } {
             let weight: f64 = q[row * d..][..d].iter().zip(&k[key * d..]).map(|(q, k)| q * k).sum();
             out.iter_mut().zip(&v[key * e..]).for_each(|(out, &value)| *out += weight * f64::from(value));
@@ -71,7 +73,8 @@ impl Call {
     }
 
     fn reference(&self, values: &[Vec<f32>; 3]) -> Vec<f64> {
-        let (features, rows) = (Self::features(values), self.heads[0] * self.heads[1] * self.lens[0]);
+        let features = Self::features(values);
+        let rows = self.heads[0] * self.heads[1] * self.lens[0];
         (0..rows).into_par_iter().flat_map_iter(|row| self.reference_row(&features, &values[2], row)).collect()
     }
 
@@ -101,8 +104,10 @@ impl Call {
 
     /// The output and the reference's.
     fn run(&self, trial: &mut Trial, change: impl FnOnce(&mut [Vec<f32>; 3])) -> Result<(Vec<f32>, Vec<f64>)> {
-        let (stream, (values, inputs)) = (trial.stream, self.inputs(trial, change)?);
-        let ([q, k, v], (dtype, placement)) = (inputs.each_ref().map(Fenced::view), self.operands[3]);
+        let stream = trial.stream;
+        let (values, inputs) = self.inputs(trial, change)?;
+        let [q, k, v] = inputs.each_ref().map(Fenced::view);
+        let (dtype, placement) = self.operands[3];
         let got =
             trial.twice((dtype, &self.shapes()[3], placement), |mut out| self.op().run(stream, q, k, v, &mut out))?;
         Ok((got, self.reference(&values)))
@@ -110,7 +115,8 @@ impl Call {
 
     /// Later rows are means of more values, and smaller, so each stretch of rows counts alone.
     fn check(&self, trial: &mut Trial) -> Result<()> {
-        let ((got, want), stretch) = (self.run(trial, |_| ())?, 64 * self.sizes[1]);
+        let (got, want) = self.run(trial, |_| ())?;
+        let stretch = 64 * self.sizes[1];
         got.chunks(stretch).zip(want.chunks(stretch)).for_each(|(got, want)| trial.close(got, want, self.bound()));
         Ok(())
     }
@@ -136,9 +142,12 @@ fn large(trial: &mut Trial, dtype: DType) -> Result<()> {
 
 fn anything(trial: &mut Trial) -> Result<()> {
     let random = &mut trial.random;
-    let (dtype, sizes) = (random.pick(&DType::FLOATS), [(); 2].map(|()| 8 + 8 * random.below(16)));
-    let (causal, keys) = (random.below(2) == 0, random.size(1500));
-    let (heads, lens) = ([random.size(2), random.size(3)], [if causal { keys } else { random.size(300) }, keys]);
+    let dtype = random.pick(&DType::FLOATS);
+    let sizes = [(); 2].map(|()| 8 + 8 * random.below(16));
+    let causal = random.below(2) == 0;
+    let keys = random.size(1500);
+    let heads = [random.size(2), random.size(3)];
+    let lens = [if causal { keys } else { random.size(300) }, keys];
     let operands = [(); 4].map(|()| (dtype, random.placement()));
     Call { heads, lens, sizes, causal, operands }.check(trial)
 }
@@ -159,10 +168,14 @@ fn views(trial: &mut Trial) -> Result<()> {
 
 /// A sequence that is given in pieces has the results of the whole, and leaves the sums over it in the state.
 fn pieces(trial: &mut Trial, kernel: (DType, [usize; 2])) -> Result<()> {
-    let (stream, len, [d, e]) = (trial.stream, 170, kernel.1);
+    let stream = trial.stream;
+    let len = 170;
+    let [d, e] = kernel.1;
     let call = Call { heads: [1, 2], ..Call::new(kernel, len) };
-    let ((values, inputs), zeros) = (call.inputs(trial, |_| ())?, vec![0.0; 2 * (e + 1) * d]);
-    let (features, whole) = (Call::features(&values), call.reference(&values));
+    let (values, inputs) = call.inputs(trial, |_| ())?;
+    let zeros = vec![0.0; 2 * (e + 1) * d];
+    let features = Call::features(&values);
+    let whole = call.reference(&values);
     let term = |token: usize, row: usize, column: usize| {
         features[1][token * d + column] * if row < e { values[2][token * e + row].into() } else { 1.0 }
     };
@@ -189,7 +202,8 @@ fn pieces(trial: &mut Trial, kernel: (DType, [usize; 2])) -> Result<()> {
 fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
     for kernel @ (_, [d, e]) in KERNELS {
         for (operand, bad) in [(0, f32::NAN), (1, f32::NAN), (2, f32::NAN), (2, f32::INFINITY)] {
-            let (call, size) = (Call { heads: [1, 2], ..Call::new(kernel, 135) }, [d, d, e][operand]);
+            let call = Call { heads: [1, 2], ..Call::new(kernel, 135) };
+            let size = [d, d, e][operand];
             let (got, want) = call.run(trial, |values| values[operand][76 * size - 1] = bad)?;
             let spoiled = if operand == 0 { 75..76 } else { 75..135 };
             trial.confined(&got, &want, e, |row| spoiled.contains(&row), call.bound());
@@ -212,10 +226,14 @@ fn range_of_f16(trial: &mut Trial) -> Result<()> {
 }
 
 fn state_under_a_graph(trial: &mut Trial) -> Result<()> {
-    let (stream, call, (dtype, [d, e])) = (trial.stream, Call::new(KERNELS[0], 3), KERNELS[0]);
+    let stream = trial.stream;
+    let call = Call::new(KERNELS[0], 3);
+    let (dtype, [d, e]) = KERNELS[0];
     let (values, inputs) = call.inputs(trial, |_| ())?;
     let [q, k, v, out] = [d, d, e, e].map(|size| Tensor::zeros(stream, dtype, [1, 1, 1, size]));
-    let (mut step, mut out, mut state) = ([q?, k?, v?], out?, Tensor::zeros(stream, DType::F32, [1, 1, e + 1, d])?);
+    let mut step = [q?, k?, v?];
+    let mut out = out?;
+    let mut state = Tensor::zeros(stream, DType::F32, [1, 1, e + 1, d])?;
     let graph =
         stream.capture(|| call.op().run_with_state(stream, &step[0], &step[1], &step[2], (&mut out, &mut state)))?;
     for (token, want) in call.reference(&values).chunks(e).enumerate() {
@@ -229,9 +247,12 @@ fn state_under_a_graph(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, op) = (trial.stream, LinearAttention::new());
+    let stream = trial.stream;
+    let op = LinearAttention::new();
     let zeros = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
-    let (x, long, mut out) = (zeros(&[1, 2, 3, 8])?, zeros(&[1, 2, 5, 8])?, zeros(&[1, 2, 3, 8])?);
+    let x = zeros(&[1, 2, 3, 8])?;
+    let long = zeros(&[1, 2, 5, 8])?;
+    let mut out = zeros(&[1, 2, 3, 8])?;
     trial.refused(op.run(stream, &zeros(&[2, 3, 8])?, &x, &x, &mut out), "not [batch, heads, len, d]");
     trial.refused(op.run(stream, &x, &x, &long, &mut out), "v is [1, 2, 5, 8]");
     trial.refused(op.causal().run(stream, &x, &long, &long, &mut out), "k is [1, 2, 5, 8]");
@@ -247,7 +268,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// The mean of one value is that value.
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last) = (trial.stream, trial.random.gaussian(32, DType::Bf16));
+    let stream = trial.stream;
+    let last = trial.random.gaussian(32, DType::Bf16);
     let (far, mut out) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 32])?);
     let x = far.view()?.reshape([Far::ROWS, 1, 1, 32])?;
     LinearAttention::new().causal().run(stream, x, x, x, out.view_mut()?.reshape(x.shape())?)?;

@@ -33,21 +33,27 @@ pub(crate) fn cases() -> Vec<Case> {
 }
 
 fn matmul(stream: &Stream, weight: &Weight, activations: Activations, x: &[f32]) -> Result<Vec<f32>> {
-    let (m, n) = (x.len() / weight.columns(), weight.rows());
-    let (x, mut y) = (View::from_slice(x, [m, weight.columns()])?, vec![f32::NAN; m * n]);
+    let m = x.len() / weight.columns();
+    let n = weight.rows();
+    let x = View::from_slice(x, [m, weight.columns()])?;
+    let mut y = vec![f32::NAN; m * n];
     Linear::new(weight).activations(activations).run(stream, x, ViewMut::from_slice(&mut y, [m, n])?)?;
     Ok(y)
 }
 
 /// Activations that int8 holds exactly leave either arithmetic only the rounding of f32.
 fn shapes(trial: &mut Trial, format: Format) -> Result<()> {
-    let (stream, crowd) = (&trial.with_threads(1)?, trial.with_threads(5)?);
+    let stream = &trial.with_threads(1)?;
+    let crowd = trial.with_threads(5)?;
     for (least, spread) in [(1, 1), (2, 1), (3, 14), (60, 20), (257, 9)] {
-        let (m, n) = (least + trial.random.below(spread), 8 + trial.random.below(if least < 60 { 300 } else { 60 }));
+        let m = least + trial.random.below(spread);
+        let n = 8 + trial.random.below(if least < 60 { 300 } else { 60 });
         let k = (1 + trial.random.below(700)).next_multiple_of(format.block_len());
         let blocks = trial.random.arbitrary(format, n * k)?;
         let data = TensorData::new("weight", format, &[n, k], &blocks)?;
-        let (weight, values, mut decoded) = (Weight::load(&crowd, data)?, data.to_f32(), vec![f32::NAN; n * k]);
+        let weight = Weight::load(&crowd, data)?;
+        let values = data.to_f32();
+        let mut decoded = vec![f32::NAN; n * k];
         trial.context(format!("{weight:?}, M = {m}"));
         weight.dequantize(&crowd, ViewMut::from_slice(&mut decoded, [n, k])?)?;
         trial.identical(&decoded, &values);
@@ -81,7 +87,8 @@ fn extreme_codes(trial: &mut Trial, format: Format) -> Result<()> {
     for (byte, x) in [0x00, 0x7F, 0x80, 0xFF].into_iter().flat_map(|byte| [(byte, 127.0), (byte, -127.0)]) {
         let mut block = vec![byte; format.block_bytes()];
         scales.iter().for_each(|&at| block[at..at + 2].copy_from_slice(&crate::f16::ONE.to_le_bytes()));
-        let (k, x) = (format.block_len(), vec![x; format.block_len()]);
+        let k = format.block_len();
+        let x = vec![x; format.block_len()];
         let data = TensorData::new("weight", format, &[1, k], &block)?;
         trial.context(format!("bytes of {byte:#x}, x = {}", x[0]));
         let y = matmul(stream, &Weight::load(stream, data)?, Activations::Int8, &x)?;

@@ -70,7 +70,8 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     let mut add = |a: &[f32], b: &[f32]| {
         sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (&a, &b))| *sum += f64::from(a) * f64::from(b));
     };
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     a.iter().zip(b).for_each(|(a, b)| add(a, b));
     add(a_rest, b_rest);
     sums.iter().sum()
@@ -136,7 +137,9 @@ impl Known {
 
     /// Makes the call twice on Gaussian inputs, and holds it against the reference and against itself.
     fn check(&self, trial: &mut Trial, call: Call) -> Result<()> {
-        let (m, n, k) = (call.m, self.weight.rows(), self.weight.columns());
+        let m = call.m;
+        let n = self.weight.rows();
+        let k = self.weight.columns();
         trial.context(format!("{:?}, {call}", self.weight));
         let (x_values, x) = trial.gaussian(call.kind.0, &[m, k], call.placements[0])?;
         let bias = call.bias.map(|dtype| trial.gaussian(dtype, &[n], call.placements[1])).transpose()?;
@@ -160,7 +163,8 @@ impl Known {
 
     /// The matmul with exactly these activations.
     fn times(&self, trial: &mut Trial, (dtype, activations): Kind, x: &[f32]) -> Result<Vec<f32>> {
-        let (m, k) = (x.len() / self.weight.columns(), self.weight.columns());
+        let m = x.len() / self.weight.columns();
+        let k = self.weight.columns();
         trial.context(format!("{:?}, M = {m}, {dtype} as {activations}", self.weight));
         let x = trial.input(dtype, &[m, k], Placement::Plain, x)?;
         let mut y = trial.output(DType::F32, &[m, self.weight.rows()], Placement::Plain)?;
@@ -179,7 +183,8 @@ fn small(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
 
 /// With nothing rounded, only the error of the f32 sums is left.
 fn exact(trial: &mut Trial, format: Format) -> Result<()> {
-    let (known, kind) = (Known::gaussian(trial, format, 75, 605, 0.04)?, trial.random.pick(&[BF16, F16]));
+    let known = Known::gaussian(trial, format, 75, 605, 0.04)?;
+    let kind = trial.random.pick(&[BF16, F16]);
     [3, 40].into_iter().try_for_each(|m| known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(m, kind) }))
 }
 
@@ -204,13 +209,15 @@ fn large(trial: &mut Trial, format: Format, kind: Kind) -> Result<()> {
             known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(if k > n { 9 } else { 1 }, kind) })?;
         }
     }
-    let (n, blocks) = (shapes[0].0, trial.random.arbitrary(format, shapes[0].0 * 256)?);
+    let n = shapes[0].0;
+    let blocks = trial.random.arbitrary(format, shapes[0].0 * 256)?;
     Known::from_blocks(trial, format, [n, 256], &blocks)?.check(trial, Call { y: DType::F32, ..Call::new(1, kind) })
 }
 
 /// An error is a ratio of norms, which says little of a few outputs or a few terms.
 pub(crate) fn any_shape(trial: &mut Trial) -> [usize; 3] {
-    let (m, k) = (trial.random.size(1100), 16 + trial.random.size(10_000));
+    let m = trial.random.size(1100);
+    let k = 16 + trial.random.size(10_000);
     let k = k.next_multiple_of(trial.random.pick(&[1, 8, 256]));
     [m, 256 / m + 3 + trial.random.size(((1 << 22) / k).min((1 << 26) / (m * k)).min((1 << 19) / m)), k]
 }
@@ -220,9 +227,12 @@ pub(crate) fn any_kind(trial: &mut Trial, format: Format) -> Kind {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let ([m, n, k], format) = (any_shape(trial), trial.random.pick(Format::ALL));
-    let (kind, random) = (any_kind(trial, format), &mut trial.random);
-    let (y, placements) = (random.pick(&DType::FLOATS), [random.placement(), random.placement()]);
+    let [m, n, k] = any_shape(trial);
+    let format = trial.random.pick(Format::ALL);
+    let kind = any_kind(trial, format);
+    let random = &mut trial.random;
+    let y = random.pick(&DType::FLOATS);
+    let placements = [random.placement(), random.placement()];
     let call = Call { y, bias: random.pick(&[None, Some(kind.0)]), placements, ..Call::new(m, kind) };
     Known::gaussian(trial, format, n, k, 0.03)?.check(trial, call)
 }
@@ -230,7 +240,8 @@ fn anything(trial: &mut Trial) -> Result<()> {
 /// One kernel at one tiling, on shapes that leave each of its loops a remainder.
 fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     let format = trial.random.pick(&[Format::Q4_0, Format::Q5_0, Format::Q8_0, Format::Q4K, Format::Q6K]);
-    let (tokens, limit) = (tiling.tokens(), tiling.limit());
+    let tokens = tiling.tokens();
+    let limit = tiling.limit();
     for (m, n, k) in [(tokens, 16, 32), (limit.min(tokens + 3), 296, 2336), (tokens.div_ceil(2), 777, 800)] {
         let call = Call { bias: Some(DType::F16), tiling: Some(tiling), ..Call::new(m, BF16) };
         Known::gaussian(trial, format, n, k, 0.03)?.check(trial, call)?;
@@ -250,14 +261,17 @@ fn skinny(trial: &mut Trial) -> Result<()> {
 
 /// The result is the product of two, and so has twice the bound.
 fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> {
-    let (stream, format) = (trial.stream, Format::Q4K);
+    let stream = trial.stream;
+    let format = Format::Q4K;
     let blocks = [trial.random.encoded(format, n * k, 0.05)?, trial.random.encoded(format, n * k, 0.05)?];
     let [gate, up] = blocks.each_ref().map(|blocks| TensorData::new("weight", format, &[n, k], blocks));
-    let (gate, up) = (gate?, up?);
+    let gate = gate?;
+    let up = up?;
     let weight = Weight::load_gated(stream, gate, up)?;
     let linear = Linear::new(&weight).activations(Activations::Native);
     for (m, tiling) in tokens.iter().map(|&m| (m, None)).chain([(3, Some(Tiling::SplitK { slices: 2 }))]) {
-        let (linear, placement) = (Linear { tiling, ..linear }, trial.random.pick(&Placement::ALL));
+        let linear = Linear { tiling, ..linear };
+        let placement = trial.random.pick(&Placement::ALL);
         trial.context(format!("M = {m}, {placement:?}"));
         let (values, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
         let got = trial.twice((DType::F16, &[m, n], placement), |y| linear.run(stream, x.view(), y))?;
@@ -265,7 +279,8 @@ fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> 
         let want = gates.iter().zip(ups).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up);
         trial.close(&got, &Vec::from_iter(want), 2.0 * bound(format, F16, DType::F16));
     }
-    let (x, mut y) = (Tensor::zeros(stream, DType::F16, [1, k])?, Tensor::zeros(stream, DType::F16, [1, n])?);
+    let x = Tensor::zeros(stream, DType::F16, [1, k])?;
+    let mut y = Tensor::zeros(stream, DType::F16, [1, n])?;
     let odd = TensorData::new("odd", format, &[4, k], &blocks[0][..4 * format.row_bytes(k)?])?;
     trial.refused(linear.bias(&x).run(stream, &x, &mut y), "no bias");
     trial.refused(MergedLinear::new(&[linear; 2]).run(stream, &x, &mut y), "cannot be merged");
@@ -282,7 +297,8 @@ fn views(trial: &mut Trial) -> Result<()> {
     for (x, y) in Placement::ALL.into_iter().flat_map(|x| Placement::ALL.map(|y| (x, y))) {
         for m in [2, 40] {
             let kind = trial.random.pick(&[BF16, F16, F32, INT8]);
-            let (out, bias) = (trial.random.pick(&DType::FLOATS), Some(trial.random.pick(&DType::FLOATS)));
+            let out = trial.random.pick(&DType::FLOATS);
+            let bias = Some(trial.random.pick(&DType::FLOATS));
             known.check(trial, Call { y: out, bias, placements: [x, y], ..Call::new(m, kind) })?;
         }
     }
@@ -303,7 +319,9 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let weight = Known::gaussian(trial, Format::F16, 4, 32, 1.0)?.weight;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (x, mut y, linear) = (zeros(DType::F32, &[2, 32])?, zeros(DType::F32, &[2, 4])?, Linear::new(&weight));
+    let x = zeros(DType::F32, &[2, 32])?;
+    let mut y = zeros(DType::F32, &[2, 4])?;
+    let linear = Linear::new(&weight);
     trial.refused(linear.run(stream, &zeros(DType::F32, &[2, 33])?, &mut y), "32 columns");
     trial.refused(linear.run(stream, &zeros(DType::F32, &[])?, &mut y), "32 columns");
     trial.refused(linear.run(stream, &x, &mut zeros(DType::F32, &[3, 4])?), "y is [3, 4]");
@@ -323,14 +341,16 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// Activations that are encoded once give each matmul the bits that it would get by itself.
 fn encoded(trial: &mut Trial) -> Result<()> {
-    let (stream, n, k) = (trial.stream, 40, 256);
+    let stream = trial.stream;
+    let (n, k) = (40, 256);
     let weights = [Known::gaussian(trial, Format::Q4K, n, k, 0.05)?, Known::gaussian(trial, Format::Q8_0, n, k, 0.05)?];
     for (m, placement) in [(3, Placement::Plain), (70, Placement::Odd)] {
         let (values, x) = trial.gaussian(DType::F32, &[m, k], placement)?;
         let mut shared = Encoded::zeros(stream, Activations::Int8, [m, k])?;
         shared.encode(stream, x.view())?;
         for known in &weights {
-            let (alone, linear) = (known.times(trial, INT8, &values)?, Linear::new(&known.weight));
+            let alone = known.times(trial, INT8, &values)?;
+            let linear = Linear::new(&known.weight);
             let mut y = trial.output(DType::F32, &[m, n], Placement::Plain)?;
             linear.run(stream, &shared, y.view_mut())?;
             let got = trial.read(&y)?;
@@ -378,7 +398,8 @@ fn hidden_outliers(trial: &mut Trial) -> Result<()> {
     let is_outlier = |at: usize| (at % k).is_multiple_of(97);
     for (format, kind) in [Format::Q4_0, Format::Q5_0, Format::Tq2_0].into_iter().flat_map(|it| [(it, BF16), (it, F16)])
     {
-        let (mut values, mut x) = (trial.random.gaussian(n * k, DType::F32), trial.random.gaussian(k, kind.0));
+        let mut values = trial.random.gaussian(n * k, DType::F32);
+        let mut x = trial.random.gaussian(k, kind.0);
         (0..n * k).filter(|&at| is_outlier(at)).for_each(|at| (values[at], x[at % k]) = (0.0, 8192.0));
         let mut blocks = vec![0; format.row_bytes(n * k)?];
         format.encode(&values, &mut blocks)?;
@@ -456,7 +477,8 @@ fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
 }
 
 fn scratch_under_a_graph(trial: &mut Trial) -> Result<()> {
-    let (stream, known) = (trial.stream, Known::gaussian(trial, Format::Q4K, 32, 256, 0.05)?);
+    let stream = trial.stream;
+    let known = Known::gaussian(trial, Format::Q4K, 32, 256, 0.05)?;
     let (values, x) = trial.gaussian(DType::F32, &[1, 256], Placement::Plain)?;
     let mut y = trial.output(DType::F32, &[1, 32], Placement::Plain)?;
     let linear = Linear::new(&known.weight).activations(Activations::Int8);
@@ -475,7 +497,8 @@ fn scratch_under_a_graph(trial: &mut Trial) -> Result<()> {
 
 /// Each call reads what the last wrote and overwrites what it read, so an access ahead of the wait changes the result.
 fn dependent_calls(trial: &mut Trial) -> Result<()> {
-    let (stream, size) = (trial.stream, 2048);
+    let stream = trial.stream;
+    let size = 2048;
     let weight = Known::gaussian(trial, Format::Q4K, size, size, (size as f32).sqrt().recip())?.weight;
     for (m, activations) in [1, 16, 64, 600].into_iter().flat_map(|m| [(m, BF16.1), (m, INT8.1)]) {
         trial.context(format!("M = {m}, {activations}"));
@@ -525,7 +548,8 @@ fn many_rows(trial: &mut Trial) -> Result<()> {
 
 /// The activations and the output each end past 2³¹ elements.
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, n, k) = (trial.stream, 64, 256);
+    let stream = trial.stream;
+    let (n, k) = (64, 256);
     let known = Known::gaussian(trial, Format::Q4K, n, k, 0.06)?;
     for (m, stride) in [(16_385, 131_072), (3, 1 << 30)] {
         let last = trial.random.gaussian(k, DType::Bf16);

@@ -67,7 +67,9 @@ impl Inputs {
     }
 
     fn producer<'a>(&'a self, sum: ViewMut<'a>) -> Producer<'a> {
-        let (x, z, norm) = (self.x.1.view(), self.z.1.view(), RmsNorm::new(EPSILON).weight(self.weight.1.view()));
+        let x = self.x.1.view();
+        let z = self.z.1.view();
+        let norm = RmsNorm::new(EPSILON).weight(self.weight.1.view());
         match self.step {
             Step::Norm => Producer::rms_norm(norm, x),
             Step::AddNorm => Producer::add_rms_norm(norm, x, z, sum),
@@ -109,7 +111,8 @@ fn alone(trial: &mut Trial, step: Step) -> Result<()> {
         let [x, z, w, sum, out] = [(); 5].map(|()| if round == 0 { (DType::Bf16, Placement::Plain) } else { any() });
         let shape = [12_000 / k, k];
         trial.context(format!("{shape:?}, {:?}", [x, z, w, sum, out]));
-        let (stream, inputs) = (trial.stream, Inputs::new(trial, step, shape, [x, z, w])?);
+        let stream = trial.stream;
+        let inputs = Inputs::new(trial, step, shape, [x, z, w])?;
         let mut sums = trial.output(sum.0, &shape, sum.1)?;
         let got = trial.twice((out.0, &shape, out.1), |out| inputs.producer(sums.view_mut()).run(stream, out))?;
         trial.close(&got, &inputs.reference(out.0), (bound(&[out.0]) / 10.0).max(1e-5));
@@ -125,16 +128,21 @@ fn alone(trial: &mut Trial, step: Step) -> Result<()> {
 fn fused(trial: &mut Trial, step: Step, kind: Activations, shape @ [m, k]: [usize; 2]) -> Result<()> {
     trial.context(format!("{shape:?}, {kind}"));
     let operands = [Placement::Plain, Placement::Padded, Placement::Plain].map(|at| (DType::Bf16, at));
-    let (stream, inputs) = (trial.stream, Inputs::new(trial, step, shape, operands)?);
+    let stream = trial.stream;
+    let inputs = Inputs::new(trial, step, shape, operands)?;
     let known = Known::gaussian(trial, if kind == Mxfp4 { Format::Mxfp4 } else { Format::Int4 }, 16, k, 0.04)?;
-    let (rotations, linear) = ([Arrays::on(trial, 2, k)?, Arrays::on(trial, 1, k)?], Linear::new(&known.weight));
+    let rotations = [Arrays::on(trial, 2, k)?, Arrays::on(trial, 1, k)?];
+    let linear = Linear::new(&known.weight);
     let parts =
         rotations.each_ref().map(|(_, rotation)| if kind == Mxfp4 { linear } else { linear.rotation(rotation) });
     let parts = parts.map(|part| part.activations(kind));
     let mut results = Vec::new();
     for is_fused in [false, true] {
         let output = |len| trial.output(DType::Bf16, &[m, len], Placement::Plain);
-        let (mut sum, mut hidden, mut y, matmul) = (output(k)?, output(k)?, output(32)?, MergedLinear::new(&parts));
+        let mut sum = output(k)?;
+        let mut hidden = output(k)?;
+        let mut y = output(32)?;
+        let matmul = MergedLinear::new(&parts);
         if is_fused {
             matmul.run_after(stream, inputs.producer(sum.view_mut()), hidden.view_mut(), y.view_mut())?;
         } else {
@@ -154,7 +162,8 @@ fn empty(trial: &mut Trial) -> Result<()> {
     for (m, n, k, kind) in [(0, 4, 128, Fp8), (2, 0, 128, Fp8), (2, 4, 0, Fp8), (2, 4, 128, Native)] {
         trial.context(format!("{m} by {n} by {k}"));
         let inputs = Inputs::new(trial, Step::SiluMul, [m, k], [(DType::F32, Placement::Plain); 3])?;
-        let (stream, known) = (trial.stream, Known::gaussian(trial, Format::Int4, n, k, 0.04)?);
+        let stream = trial.stream;
+        let known = Known::gaussian(trial, Format::Int4, n, k, 0.04)?;
         let output = |len| trial.output(DType::F32, &[m, len], Placement::Plain);
         let (mut unused, mut hidden, mut y) = (output(0)?, output(k)?, output(n)?);
         let matmul = Linear::new(&known.weight).activations(kind);
@@ -167,7 +176,8 @@ fn empty(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, norm) = (trial.stream, RmsNorm::new(EPSILON));
+    let stream = trial.stream;
+    let norm = RmsNorm::new(EPSILON);
     let zeros = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
     let (x, mut out, mut other) = (zeros(&[2, 64])?, zeros(&[2, 64])?, zeros(&[2, 4])?);
     trial.refused(Producer::silu_mul(&other, &x).run(stream, &mut out), "gate is [2, 4], but up is [2, 64]");

@@ -162,7 +162,9 @@ impl Call {
 
     /// Holds each part's outputs against the reference. The spans differ in size, so it shows which share a scale.
     fn check(self, trial: &mut Trial, parts: &[Part]) -> Result<()> {
-        let (stream, m, k) = (trial.stream, self.m, parts[0].0.weight.columns());
+        let stream = trial.stream;
+        let m = self.m;
+        let k = parts[0].0.weight.columns();
         let n = parts.iter().map(|part| part.0.weight.rows()).sum();
         let mut values = trial.random.gaussian(m * k, self.x);
         if parts[0].2 != Int8 {
@@ -170,10 +172,12 @@ impl Call {
         }
         let x = trial.input(self.x, &[m, k], self.placement, &values)?;
         let (bias_values, bias) = trial.gaussian(DType::F32, &[n], Placement::Plain)?;
-        let (mut linears, mut ranges) = (Vec::new(), Vec::<std::ops::Range<usize>>::new());
+        let mut linears = Vec::new();
+        let mut ranges = Vec::<std::ops::Range<usize>>::new();
         for &(known, rotation, kind) in parts {
             let first = ranges.last().map_or(0, |range| range.end);
-            let (rows, rotation) = (first..first + known.weight.rows(), rotation.map(|(_, rotation)| rotation));
+            let rows = first..first + known.weight.rows();
+            let rotation = rotation.map(|(_, rotation)| rotation);
             let linear = Linear::new(&known.weight).activations(kind).bias(bias.view().narrow(0, rows.clone())?);
             linears.push(Linear { rotation, tiling: self.tiling, ..linear });
             ranges.push(rows);
@@ -240,18 +244,22 @@ fn any_zero_point(trial: &mut Trial) -> Result<()> {
 /// A GPU keeps only the start of such a row while it looks for the peak.
 fn long_rows(trial: &mut Trial) -> Result<()> {
     for (m, k) in [(4, 21_632), (258, 5504)] {
-        let (known, rotation) = (Known::gaussian(trial, Format::Int4, 64, k, 0.02)?, Arrays::on(trial, 2, k)?);
+        let known = Known::gaussian(trial, Format::Int4, 64, k, 0.02)?;
+        let rotation = Arrays::on(trial, 2, k)?;
         Call::new(m).check(trial, &[(&known, Some(&rotation), Fp8Token)])?;
     }
     Ok(())
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let ([m, n, k], format) = (any_shape(trial), trial.random.pick(&[Format::Int4, Format::Int5, Format::Mxfp4]));
+    let [m, n, k] = any_shape(trial);
+    let format = trial.random.pick(&[Format::Int4, Format::Int5, Format::Mxfp4]);
     let kinds = [Native, Fp8, Fp8Token, Int8Group, Int8Token, Mxfp4];
     let kind = trial.random.pick(&kinds[..if format == Format::Mxfp4 { 6 } else { 5 }]);
-    let (k, rounds) = (k.next_multiple_of(128), trial.random.below(9));
-    let (known, rotation) = (Known::gaussian(trial, format, n, k, 0.03)?, Arrays::on(trial, rounds.max(1), k)?);
+    let k = k.next_multiple_of(128);
+    let rounds = trial.random.below(9);
+    let known = Known::gaussian(trial, format, n, k, 0.03)?;
+    let rotation = Arrays::on(trial, rounds.max(1), k)?;
     let call = Call { y: DType::F32, placement: trial.random.placement(), ..Call::new(m) };
     // A rotation's last bit can tip a value to the next narrow number, which only many values would average out.
     call.check(trial, &[(&known, Some(&rotation).filter(|_| rounds > 0 && (kind == Native || m * k > 1 << 16)), kind)])
@@ -267,7 +275,8 @@ fn mxfp4_calls(trial: &mut Trial) -> Result<()> {
     exact(3, DType::Bf16, Placement::Plain).check(trial, &[(&a, None, Mxfp4), (&b, None, Mxfp4)])?;
     Call::new(3).check(trial, &[(&a, Some(&rotation), Mxfp4)])?;
 
-    let (stream, [m, n, k]) = (trial.stream, [4, 24, 640]);
+    let stream = trial.stream;
+    let [m, n, k] = [4, 24, 640];
     for placement in [Placement::Plain, Placement::Odd] {
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
         values[2 * k..3 * k].fill(0.0);
@@ -282,7 +291,8 @@ fn mxfp4_calls(trial: &mut Trial) -> Result<()> {
 }
 
 fn rotated(trial: &mut Trial, kind: Activations) -> Result<()> {
-    let (known, rotation) = (Known::gaussian(trial, Format::Int4, 40, 1152, 0.04)?, Arrays::on(trial, 8, 1152)?);
+    let known = Known::gaussian(trial, Format::Int4, 40, 1152, 0.04)?;
+    let rotation = Arrays::on(trial, 8, 1152)?;
     let many = if kind == Int8Token { 258 } else { 70 };
     [2, many].into_iter().try_for_each(|m| Call::new(m).check(trial, &[(&known, Some(&rotation), kind)]))
 }
@@ -304,7 +314,8 @@ fn in_f32(trial: &mut Trial) -> Result<()> {
 /// Shapes on which a real GPU takes its other kernels.
 fn large(trial: &mut Trial, kind: Activations) -> Result<()> {
     let format = if kind == Mxfp4 { Format::Mxfp4 } else { Format::Int4 };
-    let (known, rotation) = (Known::gaussian(trial, format, 520, 2944, 0.02)?, Arrays::on(trial, 8, 2944)?);
+    let known = Known::gaussian(trial, format, 520, 2944, 0.02)?;
+    let rotation = Arrays::on(trial, 8, 2944)?;
     for m in [1, 16, 33, 300] {
         Call::new(m).check(trial, &[(&known, Some(&rotation), kind)])?;
     }
@@ -359,8 +370,10 @@ fn gated(trial: &mut Trial) -> Result<()> {
     Call { y: DType::F32, placement: Placement::Odd, ..call(70) }
         .check(trial, &[(&up, None, Int8), (&dense, None, Native)])?;
 
-    let (stream, [short]) = (trial.stream, weights(trial, 512, [(Format::Q6K, 74)])?);
-    let (x, mut y) = (Tensor::zeros(stream, DType::F32, [1, 512])?, Tensor::zeros(stream, DType::F32, [1, 75])?);
+    let stream = trial.stream;
+    let [short] = weights(trial, 512, [(Format::Q6K, 74)])?;
+    let x = Tensor::zeros(stream, DType::F32, [1, 512])?;
+    let mut y = Tensor::zeros(stream, DType::F32, [1, 75])?;
     let [gate, up, short] = [&gate, &up, &short].map(|known| Linear::new(&known.weight));
     trial.refused(MergedLinear::new(&[gate, up, up]).gated().run(stream, &x, &mut y), "2 parts, not 3");
     trial.refused(MergedLinear::new(&[gate, short]).gated().run(stream, &x, &mut y), "up projection has 74");
@@ -386,7 +399,8 @@ fn gated_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
 
 /// A graph keeps the rotation and its scratch alive.
 fn graph(trial: &mut Trial) -> Result<()> {
-    let (stream, parts) = (trial.stream, weights(trial, 256, [(Format::Int4, 40); 3])?);
+    let stream = trial.stream;
+    let parts = weights(trial, 256, [(Format::Int4, 40); 3])?;
     let (_, rotation) = Arrays::on(trial, 8, 256)?;
     let (_, x) = trial.gaussian(DType::Bf16, &[3, 256], Placement::Plain)?;
     let linears = parts.each_ref().map(|known| Linear::new(&known.weight).rotation(&rotation).activations(Fp8));
@@ -404,12 +418,15 @@ fn graph(trial: &mut Trial) -> Result<()> {
 
 /// A few routes are a work tile each, and many are grouped.
 fn experts(trial: &mut Trial) -> Result<()> {
-    let (stream, shape @ [count, n, k], top) = (trial.stream, [6, 24, 256], 2);
+    let stream = trial.stream;
+    let shape @ [count, n, k] = [6, 24, 256];
+    let top = 2;
     let (arrays, rotation) = Arrays::on(trial, 8, k)?;
     for (tokens, format, kind) in [(1, Format::Int4, Native), (30, Format::Int4, Fp8), (30, Format::Mxfp4, Mxfp4)] {
         let blocks = trial.random.encoded(format, count * n * k, 0.05)?;
         let data = TensorData::new("experts", format, &shape, &blocks)?;
-        let (stack, weights) = (Experts::load(stream, data)?, data.to_f32());
+        let stack = Experts::load(stream, data)?;
+        let weights = data.to_f32();
         trial.context(format!("{tokens} tokens, {kind}"));
         let ids = Vec::from_iter((0..tokens * top).map(|_| trial.random.below(count) as u32));
         let (values, x) = trial.gaussian(DType::Bf16, &[tokens, k], Placement::Plain)?;
@@ -426,10 +443,12 @@ fn experts(trial: &mut Trial) -> Result<()> {
 }
 
 fn encoded(trial: &mut Trial) -> Result<()> {
-    let (stream, [m, n, k]) = (trial.stream, [3, 40, 160]);
+    let stream = trial.stream;
+    let [m, n, k] = [3, 40, 160];
     let known = Known::gaussian(trial, Format::Mxfp4, n, k, 0.05)?;
     let (_, x) = trial.gaussian(DType::Bf16, &[m, k], Placement::Odd)?;
-    let (linear, mut shared) = (Linear::new(&known.weight), Encoded::zeros(stream, Mxfp4, [m, k])?);
+    let linear = Linear::new(&known.weight);
+    let mut shared = Encoded::zeros(stream, Mxfp4, [m, k])?;
     shared.encode(stream, x.view())?;
     let output = (DType::F32, &[m, n][..], Placement::Plain);
     let alone = trial.twice(output, |y| linear.activations(Mxfp4).run(stream, x.view(), y))?;
@@ -446,8 +465,10 @@ fn encoded(trial: &mut Trial) -> Result<()> {
 
 /// Rows 0 and 1 are spoiled, and row 2 is all zeros.
 fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
-    let (stream, [n, k]) = (trial.stream, [20, 256]);
-    let (known, (arrays, rotation)) = (Known::gaussian(trial, Format::Int4, n, k, 0.05)?, Arrays::on(trial, 2, k)?);
+    let stream = trial.stream;
+    let [n, k] = [20, 256];
+    let known = Known::gaussian(trial, Format::Int4, n, k, 0.05)?;
+    let (arrays, rotation) = Arrays::on(trial, 2, k)?;
     for (kind, m) in [(Fp8, 4), (Int8Token, 4), (Mxfp4, 4), (Fp8Token, 130)] {
         trial.context(kind);
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
@@ -463,10 +484,14 @@ fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, [int4, dense]) = (trial.stream, weights(trial, 256, [(Format::Int4, 4), (Format::F16, 4)])?);
-    let ((arrays, fits), (_, narrow)) = (Arrays::on(trial, 1, 256)?, Arrays::on(trial, 1, 128)?);
-    let (x, mut y) = (Tensor::zeros(stream, DType::F32, [2, 256])?, Tensor::zeros(stream, DType::F32, [2, 4])?);
-    let (linear, encoded) = (Linear::new(&int4.weight), Encoded::zeros(stream, Int8, [2, 256])?);
+    let stream = trial.stream;
+    let [int4, dense] = weights(trial, 256, [(Format::Int4, 4), (Format::F16, 4)])?;
+    let (arrays, fits) = Arrays::on(trial, 1, 256)?;
+    let (_, narrow) = Arrays::on(trial, 1, 128)?;
+    let x = Tensor::zeros(stream, DType::F32, [2, 256])?;
+    let mut y = Tensor::zeros(stream, DType::F32, [2, 4])?;
+    let linear = Linear::new(&int4.weight);
+    let encoded = Encoded::zeros(stream, Int8, [2, 256])?;
     trial.refused(linear.rotation(&narrow).run(stream, &x, &mut y), "128 channels");
     trial.refused(linear.rotation(&fits).run(stream, &encoded, &mut y), "cannot be rotated");
     trial.refused(Linear::new(&dense.weight).activations(Fp8).run(stream, &x, &mut y), "block format");
@@ -482,8 +507,10 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// FNUZ has a NaN where OCP's fp8 has −0, which is what a tiny negative value would round to.
 fn negative_zero(trial: &mut Trial) -> Result<()> {
-    let (stream, [n, k]) = (trial.stream, [20, 128]);
-    let (known, mut values) = (Known::gaussian(trial, Format::Int4, n, k, 0.05)?, vec![0.0; k]);
+    let stream = trial.stream;
+    let [n, k] = [20, 128];
+    let known = Known::gaussian(trial, Format::Int4, n, k, 0.05)?;
+    let mut values = vec![0.0; k];
     values[..3].copy_from_slice(&[448.0, -1e-6, -0.0]);
     let x = trial.input(DType::F32, &[1, k], Placement::Plain, &values)?;
     for kind in [Fp8, Fp8Token] {
@@ -496,7 +523,8 @@ fn negative_zero(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, known) = (trial.stream, Known::gaussian(trial, Format::Int4, 24, 128, 0.05)?);
+    let stream = trial.stream;
+    let known = Known::gaussian(trial, Format::Int4, 24, 128, 0.05)?;
     let (_, rotation) = Arrays::on(trial, 2, 128)?;
     let linear = Linear::new(&known.weight).rotation(&rotation).activations(Fp8);
     trial.far_as_alone([128, 24], |x, y| linear.run(stream, x, y))

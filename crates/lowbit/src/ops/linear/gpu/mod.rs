@@ -45,7 +45,8 @@ pub(super) fn run(
 }
 
 fn operand_of(stream: &Stream, part: &Part, x: Input) -> Operand {
-    let (arch, weight) = (stream.gpu().arch(), packed(part));
+    let arch = stream.gpu().arch();
+    let weight = packed(part);
     let (format, activations) = (weight.layout.format, part.prologue.activations);
     let exact = part.linear.exact || !weight.can_be_rounded();
     let operand = Operand::choose(arch, format, x.view.dtype(), activations, exact);
@@ -108,7 +109,9 @@ fn run_alike(
     };
 
     let call = |index: usize, y: &ViewMut| {
-        let (part, problem, x) = (&parts[index], problems[index], inputs[index]);
+        let part = &parts[index];
+        let problem = problems[index];
+        let x = inputs[index];
         let mut args = LinearArgs::new(stream, packed(part), &problem, &x, y);
         args.gated = part.linear.weight.gated.into();
         if let Some(scratch) = &scratch {

@@ -77,9 +77,11 @@ impl Known {
 
     /// The rows of y, where `fan_out` routes share each row of `x`.
     fn reference(&self, x: &[f32], ids: &[u32], fan_out: usize) -> Vec<f64> {
-        let (n, k) = (self.experts.rows(), self.experts.columns());
+        let n = self.experts.rows();
+        let k = self.experts.columns();
         let output = |at: usize| {
-            let (x, row) = (&x[at / n / fan_out * k..][..k], ids[at / n] as usize * n + at % n);
+            let x = &x[at / n / fan_out * k..][..k];
+            let row = ids[at / n] as usize * n + at % n;
             let times = |part: &[f32]| dot(x, &part[row * k..][..k]);
             match &self.parts[..] {
                 [gate, up] => times(gate) / (1.0 + (-times(gate)).exp()) * times(up),
@@ -102,7 +104,9 @@ impl Known {
 
     /// Makes the call twice on Gaussian inputs, and holds it against the reference and against itself.
     fn check(&self, trial: &mut Trial, ids: &[u32], call: Call) -> Result<()> {
-        let (tokens, n, k) = (ids.len() / call.top, self.experts.rows(), self.experts.columns());
+        let tokens = ids.len() / call.top;
+        let n = self.experts.rows();
+        let k = self.experts.columns();
         trial.context(format!("{:?}, {tokens} tokens, {call:?}", self.experts));
         let x_shape: &[_] = if call.own_rows { &[tokens, call.top, k] } else { &[tokens, k] };
         let (values, x) = trial.gaussian(call.kind.0, x_shape, call.placement)?;
@@ -124,10 +128,13 @@ impl Known {
 
 fn anything(trial: &mut Trial) -> Result<()> {
     let format = trial.random.pick(Format::ALL);
-    let (kind, random) = (any_kind(trial, format), &mut trial.random);
+    let kind = any_kind(trial, format);
+    let random = &mut trial.random;
     let (count, top, tokens) = (random.size(40), random.size(8), random.size(150));
     let shape = [count, 256 / (top * tokens) + random.size(150), 16 + random.size(1000)];
-    let (gated, own_rows, placement) = (random.below(2) == 0, random.below(2) == 0, random.placement());
+    let gated = random.below(2) == 0;
+    let own_rows = random.below(2) == 0;
+    let placement = random.placement();
     // The routes of all tokens must be one run of rows.
     let placement = if placement == Placement::Transposed { Placement::Odd } else { placement };
     let known = Known::new(trial, format, shape, gated)?;
@@ -191,9 +198,12 @@ fn empty(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, known) = (trial.stream, Known::new(trial, Format::Q8_0, [3, 4, 32], false)?);
+    let stream = trial.stream;
+    let known = Known::new(trial, Format::Q8_0, [3, 4, 32], false)?;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (x, ids, mut y) = (zeros(DType::F32, &[5, 32])?, zeros(DType::U32, &[5, 2])?, zeros(DType::F32, &[5, 2, 4])?);
+    let x = zeros(DType::F32, &[5, 32])?;
+    let ids = zeros(DType::U32, &[5, 2])?;
+    let mut y = zeros(DType::F32, &[5, 2, 4])?;
     let op = ExpertLinear::new(&known.experts);
     trial.refused(op.run(stream, &zeros(DType::F32, &[5, 33])?, &ids, &mut y), "32 columns");
     trial.refused(op.run(stream, &zeros(DType::F32, &[4, 32])?, &ids, &mut y), "but ids is [5, 2]");
@@ -209,7 +219,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// Activations that are encoded ahead give the same bits.
 fn encoded(trial: &mut Trial) -> Result<()> {
-    let (stream, known) = (trial.stream, Known::new(trial, Format::Q4K, [4, 24, 512], true)?);
+    let stream = trial.stream;
+    let known = Known::new(trial, Format::Q4K, [4, 24, 512], true)?;
     for tokens in [1, 9] {
         let ids = Tensor::from_slice(stream, &known.ids(trial, 2 * tokens), [tokens, 2])?;
         let (_, x) = trial.gaussian(DType::F32, &[tokens, 512], Placement::Plain)?;
@@ -227,7 +238,9 @@ fn encoded(trial: &mut Trial) -> Result<()> {
 }
 
 fn bad_id(trial: &mut Trial) -> Result<()> {
-    let (stream, n, known) = (trial.stream, 24, Known::new(trial, Format::Q4K, [4, 24, 256], false)?);
+    let stream = trial.stream;
+    let n = 24;
+    let known = Known::new(trial, Format::Q4K, [4, 24, 256], false)?;
     for tokens in [1, 30] {
         trial.context(format!("{tokens} tokens"));
         let mut ids = known.ids(trial, 3 * tokens);
@@ -247,7 +260,8 @@ fn bad_id(trial: &mut Trial) -> Result<()> {
 
 /// A replay routes by the ids of the moment.
 fn graph(trial: &mut Trial) -> Result<()> {
-    let (stream, known) = (trial.stream, Known::new(trial, Format::Q4K, [6, 24, 256], true)?);
+    let stream = trial.stream;
+    let known = Known::new(trial, Format::Q4K, [6, 24, 256], true)?;
     for tokens in [1, 40] {
         let (values, x) = trial.gaussian(DType::Bf16, &[tokens, 256], Placement::Plain)?;
         let mut device_ids = Tensor::zeros(stream, DType::U32, [tokens, 2])?;
@@ -283,7 +297,8 @@ fn many_routes(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, known) = (trial.stream, Known::new(trial, Format::Q4K, [2, 24, 256], false)?);
+    let stream = trial.stream;
+    let known = Known::new(trial, Format::Q4K, [2, 24, 256], false)?;
     trial.far_as_alone([256, 24], |x, y| {
         let tokens = x.shape()[0];
         let ids = Tensor::from_slice(stream, &vec![1u32; tokens], [tokens, 1])?;

@@ -57,7 +57,8 @@ mod tests {
 
     /// For the experts of Qwen3-30B-A3B.
     fn plan(arch: &str, sms: usize, tokens: usize) -> Plan {
-        let (arch, layout) = (Arch::named(arch).unwrap(), TileLayout::of(Format::Q4K).unwrap());
+        let arch = Arch::named(arch).unwrap();
+        let layout = TileLayout::of(Format::Q4K).unwrap();
         let dense = Problem::of_shape(arch, sms, layout, [8 * tokens, 768, 2048], Operand::Float(DType::Bf16));
         Plan::new(&Problem { routing: Some(Routing { experts: 128, top: 8 }), ..dense }, 2048, None)
     }

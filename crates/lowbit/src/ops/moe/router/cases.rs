@@ -40,7 +40,8 @@ fn check_routes(
     logits: &[f32],
     spoiled: &[usize],
 ) -> Result<()> {
-    let (stream, tokens) = (trial.stream, logits.len() / experts);
+    let stream = trial.stream;
+    let tokens = logits.len() / experts;
     let input = trial.input(dtype, &[tokens, experts], placement, logits)?;
     for (router, renormalize) in [(Router::new(), false), (Router::new().renormalize(), true)] {
         trial.context(format!("{router:?}, {tokens} tokens, {k} of {experts}, {placement:?}"));
@@ -79,8 +80,11 @@ fn routes(trial: &mut Trial, dtype: DType) -> Result<()> {
 
 fn anything(trial: &mut Trial) -> Result<()> {
     let random = &mut trial.random;
-    let (tokens, experts, dtype) = (random.size(300), random.size(1024), random.pick(&DType::FLOATS));
-    let (k, placement) = (random.size(experts.min(32)), random.placement());
+    let tokens = random.size(300);
+    let experts = random.size(1024);
+    let dtype = random.pick(&DType::FLOATS);
+    let k = random.size(experts.min(32));
+    let placement = random.placement();
     let logits = random.gaussian(tokens * experts, dtype);
     check_routes(trial, (dtype, placement), [experts, k], &logits, &[])
 }
@@ -113,7 +117,8 @@ fn many_tokens(trial: &mut Trial) -> Result<()> {
 }
 
 fn router_refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, router) = (trial.stream, Router::new());
+    let stream = trial.stream;
+    let router = Router::new();
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
     let run = |logits: &[usize], ids: &[usize], weights: &[usize]| {
         router.run(stream, &zeros(DType::F32, logits)?, &mut zeros(DType::U32, ids)?, &mut zeros(DType::F32, weights)?)
@@ -136,7 +141,8 @@ fn weighted(outputs: &[f32], weights: &[f32], [tokens, k, n]: [usize; 3]) -> Vec
 /// The operands are the outputs, the weights and y.
 fn check_sums(trial: &mut Trial, shape: [usize; 3], operands: [(DType, Placement); 3]) -> Result<()> {
     trial.context(format!("{shape:?}, {operands:?}"));
-    let (stream, [x, w, y]) = (trial.stream, operands);
+    let stream = trial.stream;
+    let [x, w, y] = operands;
     let (x, w) = (trial.gaussian(x.0, &shape, x.1)?, trial.gaussian(w.0, &shape[..2], w.1)?);
     let got =
         trial.twice((y.0, &[shape[0], shape[2]], y.1), |mut y| combine(stream, x.1.view(), w.1.view(), &mut y))?;
@@ -155,10 +161,13 @@ fn sums(trial: &mut Trial, dtype: DType) -> Result<()> {
 }
 
 fn combined_nan(trial: &mut Trial) -> Result<()> {
-    let (stream, shape) = (trial.stream, [5, 3, 16]);
-    let (mut x, mut w) = (trial.random.gaussian(240, DType::F32), trial.random.gaussian(15, DType::F32));
+    let stream = trial.stream;
+    let shape = [5, 3, 16];
+    let mut x = trial.random.gaussian(240, DType::F32);
+    let mut w = trial.random.gaussian(15, DType::F32);
     (x[48], w[9]) = (f32::NAN, f32::NAN);
-    let (outputs, weights) = (Tensor::from_slice(stream, &x, shape)?, Tensor::from_slice(stream, &w, [5, 3])?);
+    let outputs = Tensor::from_slice(stream, &x, shape)?;
+    let weights = Tensor::from_slice(stream, &w, [5, 3])?;
     let y = (DType::F32, &[5, 16][..], Placement::Plain);
     let got = trial.twice(y, |mut y| combine(stream, &outputs, &weights, &mut y))?;
     trial.confined(&got, &weighted(&x, &w, shape), 16, |token| token % 2 == 1, bound(&[DType::F32]));
@@ -177,7 +186,8 @@ fn combine_refusals(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last) = (trial.stream, trial.random.gaussian(64, DType::Bf16));
+    let stream = trial.stream;
+    let last = trial.random.gaussian(64, DType::Bf16);
     let (x, mut y) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 32])?);
     combine(stream, x.view()?.reshape([Far::ROWS, 2, 32])?, x.view()?.narrow(1, 0..2)?, y.view_mut()?)?;
     trial.close(&y.last(stream)?, &weighted(&last, &last, [1, 2, 32]), bound(&[DType::Bf16]));

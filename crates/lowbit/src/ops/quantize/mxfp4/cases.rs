@@ -25,7 +25,8 @@ pub(crate) fn reference(block: &[f32], rule: ScaleRule) -> (u32, Vec<u32>) {
     if block.iter().any(|value| !value.is_finite()) {
         return (255, vec![0; block.len()]);
     }
-    let (peak, scale) = (block.iter().fold(0f32, |peak, value| peak.max(value.abs())), |byte| 2f64.powi(byte - 127));
+    let peak = block.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+    let scale = |byte| 2f64.powi(byte - 127);
     let limit = if rule == ScaleRule::Rounded { 7.0 } else { 8.0 };
     let byte = (0..).find(|&byte| f64::from(peak) / scale(byte) < limit).expect("the peak is finite");
     let code = |&x: &f32| nearest_place(&E2M1, f64::from(x.abs()) / scale(byte)) as u32 + 8 * (x.to_bits() >> 31);
@@ -34,9 +35,12 @@ pub(crate) fn reference(block: &[f32], rule: ScaleRule) -> (u32, Vec<u32>) {
 
 /// The scales and the codes of a matrix. Outputs that are not plain lie transposed.
 fn encode(trial: &mut Trial, x: &[f32], k: usize, kind: (DType, Placement), rule: ScaleRule) -> Result<[Vec<u32>; 2]> {
-    let (stream, m, (dtype, placement)) = (trial.stream, x.len() / k, kind);
+    let stream = trial.stream;
+    let m = x.len() / k;
+    let (dtype, placement) = kind;
     trial.context(format!("{m} by {k}, {kind:?}, {rule}"));
-    let (x, order) = (trial.input(dtype, &[m, k], placement, x)?, usize::from(placement != Placement::Plain));
+    let x = trial.input(dtype, &[m, k], placement, x)?;
+    let order = usize::from(placement != Placement::Plain);
     let output = |len| Tensor::from_slice(stream, &vec![0xABu8; m * len], if order == 0 { [m, len] } else { [len, m] });
     let (mut codes, mut scales) = (output(k / 2)?, output(k / 32)?);
     mxfp4_encode(
@@ -54,8 +58,10 @@ fn encode(trial: &mut Trial, x: &[f32], k: usize, kind: (DType, Placement), rule
 /// Blocks of every size that the type has. Those in bf16 often land on ties.
 fn bytes(trial: &mut Trial, rule: ScaleRule) -> Result<()> {
     for (dtype, placement) in DType::FLOATS.into_iter().flat_map(|dtype| Placement::ALL.map(|at| (dtype, at))) {
-        let (m, k) = (1 + trial.random.below(40), 32 * (1 + trial.random.below(9)));
-        let (mut x, reach) = (trial.random.gaussian(m * k, dtype), if dtype == DType::F16 { 20 } else { 135 });
+        let m = 1 + trial.random.below(40);
+        let k = 32 * (1 + trial.random.below(9));
+        let mut x = trial.random.gaussian(m * k, dtype);
+        let reach = if dtype == DType::F16 { 20 } else { 135 };
         for block in x.chunks_mut(32) {
             let factor = 2f64.powi(trial.random.below(2 * reach) as i32 - reach as i32);
             block.iter_mut().for_each(|x| *x = round_to(dtype, (f64::from(*x) * factor) as f32));
@@ -94,7 +100,8 @@ fn edges(trial: &mut Trial) -> Result<()> {
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let call = |x: &[usize], (dtype, codes): (DType, &[usize]), scales: &[usize]| {
-        let (mut codes, mut scales) = (Tensor::zeros(stream, dtype, codes)?, Tensor::zeros(stream, DType::U8, scales)?);
+        let mut codes = Tensor::zeros(stream, dtype, codes)?;
+        let mut scales = Tensor::zeros(stream, DType::U8, scales)?;
         mxfp4_encode(stream, &Tensor::zeros(stream, DType::F16, x)?, ScaleRule::Floor, &mut codes, &mut scales)
     };
     call(&[0, 64], (DType::U8, &[0, 32]), &[0, 2])?;

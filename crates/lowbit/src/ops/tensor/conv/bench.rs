@@ -27,7 +27,8 @@ pub(crate) fn conv(stream: &Stream, options: &Options, report: Report) -> Result
 
             let flat =
                 |shape: [usize; 4], at| shape.into_iter().zip(stored(at)).fold(0, |flat, (size, i)| flat * size + i);
-            let (x, weight) = (&x.values, &weight.values);
+            let x = &x.values;
+            let weight = &weight.values;
             let reference = |row: usize, column| {
                 let at = [row / image[2] / image[1], row / image[2] % image[1], row % image[2], column];
                 let [n, output, i, j] = order.map(|dim| at[dim]);

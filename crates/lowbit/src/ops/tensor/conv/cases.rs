@@ -97,7 +97,9 @@ impl Call {
             };
             array.map(|array| if self.channels_last { array.with_last_second() } else { array })
         };
-        let (lens, taps, places) = (each(&|s| s.len), each(&|s| s.taps), each(&|s| s.places(transposed) as usize));
+        let lens = each(&|s| s.len);
+        let taps = each(&|s| s.taps);
+        let places = each(&|s| s.places(transposed) as usize);
         let x = array([images, groups * from], lens.clone(), Some(1.0))?;
         let weight =
             array(if transposed { [groups * from, to] } else { [groups * to, from] }, taps.clone(), Some(1.0))?;
@@ -114,7 +116,8 @@ impl Call {
 
         let mut meetings = vec![[0; 3]];
         for (dim, side) in self.sides.iter().enumerate() {
-            let (sizes, own) = ([lens[dim], taps[dim], places[dim]], side.meetings(transposed));
+            let sizes = [lens[dim], taps[dim], places[dim]];
+            let own = side.meetings(transposed);
             let join = |outer: &[usize; 3]| {
                 Vec::from_iter(own.iter().map(|inner| [0, 1, 2].map(|i| outer[i] * sizes[i] + inner[i])))
             };
@@ -141,7 +144,9 @@ fn anything(trial: &mut Trial) -> Result<()> {
     let [transposed, fused, channels_last, flat] = [(); 4].map(|()| random.below(2) == 0);
     let sides = Vec::from_iter((0..if flat { 1 } else { 2 }).map(|_| Side::any(random, 24, transposed)));
     let [from, to] = [(); 2].map(|()| random.size(80).next_multiple_of(random.pick(&[1, 8])));
-    let (dtype, sizes, groups) = (random.pick(&REALS), [random.size(3), from, to], random.size(3));
+    let dtype = random.pick(&REALS);
+    let sizes = [random.size(3), from, to];
+    let groups = random.size(3);
     Call { dtype, sizes, groups, sides, transposed, fused, lie: random.pick(&Lie::ALL), channels_last }.check(trial)
 }
 
@@ -150,7 +155,9 @@ fn random(trial: &mut Trial, dtype: DType, transposed: bool) -> Result<()> {
         let random = &mut trial.random;
         let sides = Vec::from_iter((0..1 + round % 2).map(|_| Side::any(random, 9, transposed)));
         let sizes = [random.pick(&[0, 1, 1, 2, 2, 3]), random.pick(&[1, 3, 9, 19]), random.pick(&[1, 2, 7, 10])];
-        let (groups, lie, channels_last) = (1 + random.below(3), random.pick(&Lie::ALL), random.below(2) == 0);
+        let groups = 1 + random.below(3);
+        let lie = random.pick(&Lie::ALL);
+        let channels_last = random.below(2) == 0;
         Call { dtype, sizes, groups, sides, transposed, fused: round % 3 == 0, lie, channels_last }.check(trial)?;
     }
     Ok(())
@@ -188,7 +195,9 @@ fn large(trial: &mut Trial) -> Result<()> {
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |shape: &[usize]| Tensor::zeros(stream, F32, shape);
-    let (x, weight, mut out) = (zeros(&[1, 2, 5, 5])?, zeros(&[2, 2, 3, 3])?, zeros(&[1, 2, 3, 3])?);
+    let x = zeros(&[1, 2, 5, 5])?;
+    let weight = zeros(&[2, 2, 3, 3])?;
+    let mut out = zeros(&[1, 2, 3, 3])?;
     for (conv, cause) in [
         (Conv::new().stride([0]), "the stride is [0]"),
         (Conv::new().stride([1, 1, 1]), "the stride has 3 numbers"),
@@ -208,7 +217,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, weight) = (trial.stream, trial.noise(Bf16, &[8, 8, 3], Lie::Plain, 1.0)?);
+    let stream = trial.stream;
+    let weight = trial.noise(Bf16, &[8, 8, 3], Lie::Plain, 1.0)?;
     trial.far_as_alone([32, 16], |x, out| {
         let images = x.shape()[0];
         Conv::new().run(stream, x.reshape([images, 8, 4])?, weight.view(), out.reshape([images, 8, 2])?)

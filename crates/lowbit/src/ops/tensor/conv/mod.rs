@@ -157,7 +157,9 @@ impl<'a> Conv<'a> {
         let paddings = self.padding.resolve(OP, "the padding", rank, 0)?;
         let dilations = self.dilation.resolve(OP, "the dilation", rank, 1)?;
         let windows = [0, 1].map(|dim| {
-            let (stride, padding, dilation) = (strides[dim], paddings[dim], dilations[dim]);
+            let stride = strides[dim];
+            let padding = paddings[dim];
+            let dilation = dilations[dim];
             Window { len: lens[dim], taps: taps[dim], places: places[dim], stride, padding, dilation, transposed }
         });
         windows.iter().try_for_each(|window| window.check(OP))?;

@@ -58,7 +58,8 @@ fn check(
     let (x, mut out) = if reads { (array(&far)?, array(near)?) } else { (array(near)?, array(&far)?) };
     (op.run)(trial.stream, x.view(), dim, ids.view(), out.view_mut())?;
 
-    let (mut want, mut strayed) = (out.values.clone(), false);
+    let mut want = out.values.clone();
+    let mut strayed = false;
     for (flat, mut index) in indices(near).enumerate() {
         let id = ids.values[if slices { index[dim] } else { flat }];
         if !(0.0..bound as f64).contains(&id) {
@@ -78,8 +79,10 @@ fn check(
 
 fn views(trial: &mut Trial, op: Op) -> Result<()> {
     for (dtype, strays) in NUMBERS.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
-        let (mut shape, lie) = (trial.small_shape(), trial.random.pick(&Lie::ALL));
-        let (dim, bound) = (trial.random.below(shape.len() + 1), trial.random.pick(&[0, 1, 3, 3, 8, 20]));
+        let mut shape = trial.small_shape();
+        let lie = trial.random.pick(&Lie::ALL);
+        let dim = trial.random.below(shape.len() + 1);
+        let bound = trial.random.pick(&[0, 1, 3, 3, 8, 20]);
         shape.insert(dim, trial.random.pick(&[0, 1, 2, 5, 5, 9]));
         check(trial, op, (dtype, lie), &shape, [dim, bound], strays)?;
     }
@@ -88,20 +91,26 @@ fn views(trial: &mut Trial, op: Op) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (rank, op, lie) = (1 + trial.random.below(3), trial.random.pick(&OPS), trial.random.pick(&Lie::ALL));
-    let (shape, dim) = (trial.any_shape(rank, 8), trial.random.below(rank));
+    let rank = 1 + trial.random.below(3);
+    let op = trial.random.pick(&OPS);
+    let lie = trial.random.pick(&Lie::ALL);
+    let shape = trial.any_shape(rank, 8);
+    let dim = trial.random.below(rank);
     // Only these hold the sums of many terms.
     let dtype =
         trial.random.pick(if op.name.ends_with("add") { &[DType::F32, DType::F64, DType::I64] } else { &NUMBERS });
-    let (bound, strays) = (trial.random.size((2 * shape[dim]).min(256)), trial.random.below(4) == 0);
+    let bound = trial.random.size((2 * shape[dim]).min(256));
+    let strays = trial.random.below(4) == 0;
     check(trial, op, (dtype, lie), &shape, [dim, bound], strays)
 }
 
 /// In f32, each one is lost beside the large term that comes before it, and any other order would keep some.
 fn sums_in_order(trial: &mut Trial) -> Result<()> {
-    let (stream, mut terms) = (trial.stream, vec![1f32; 3000]);
+    let stream = trial.stream;
+    let mut terms = vec![1f32; 3000];
     (terms[0], terms[2990]) = (1e9, -1e9);
-    let (x, ids) = (Tensor::from_slice(stream, &terms, [3000])?, Tensor::zeros(stream, DType::U8, [])?);
+    let x = Tensor::from_slice(stream, &terms, [3000])?;
+    let ids = Tensor::zeros(stream, DType::U8, [])?;
     let mut out = Tensor::zeros(stream, DType::F16, [2])?;
     index_add(stream, &x, 0, ids.view().broadcast([3000])?, &mut out)?;
     trial.identical(&out.view().to_f32_vec(stream)?, &[9.0, 0.0]);
@@ -109,8 +118,10 @@ fn sums_in_order(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, mut row) = (trial.stream, trial.blank(DType::Bf16, &[1, 2], Lie::Plain)?);
-    let (mut far, ids) = (Far::new(stream, &[1.0, 2.0])?, Tensor::from_slice(stream, &[Far::ROWS as u32 - 1], [1])?);
+    let stream = trial.stream;
+    let mut row = trial.blank(DType::Bf16, &[1, 2], Lie::Plain)?;
+    let mut far = Far::new(stream, &[1.0, 2.0])?;
+    let ids = Tensor::from_slice(stream, &[Far::ROWS as u32 - 1], [1])?;
     index_select(stream, far.view()?, 0, &ids, row.view_mut())?;
     index_add(stream, row.view(), 0, &ids, far.view_mut()?)?;
     trial.identical(&far.last(stream)?, &[2.0, 4.0]);
@@ -120,7 +131,9 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (x, ids, mut out) = (zeros(DType::F32, &[2, 5])?, zeros(DType::U32, &[2, 5])?, zeros(DType::F32, &[2, 5])?);
+    let x = zeros(DType::F32, &[2, 5])?;
+    let ids = zeros(DType::U32, &[2, 5])?;
+    let mut out = zeros(DType::F32, &[2, 5])?;
     trial.refused(gather(stream, &x, 2, &ids, &mut out), "no dimension 2");
     trial.refused(gather(stream, &x, 0, &x, &mut out), "ids is f32, not an integer");
     trial.refused(gather(stream, &zeros(DType::F32, &[2, 4])?, 0, &ids, &mut out), "out is [2, 5], but x is [2, 4]");

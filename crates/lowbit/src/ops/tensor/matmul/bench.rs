@@ -33,11 +33,14 @@ pub(crate) fn with_cases(
         let a = noise("a", &if flips[0] { [k, m] } else { [m, k] })?;
         let b = noise("b", &if flips[1] { [n, k] } else { [k, n] })?;
         let bias = noise("bias", &[n])?;
-        let (x, y) = (a.tensor.view().transpose(0, flips[0].into())?, b.tensor.view().transpose(0, flips[1].into())?);
+        let x = a.tensor.view().transpose(0, flips[0].into())?;
+        let y = b.tensor.view().transpose(0, flips[1].into())?;
         let matmul = if has_bias { Matmul::new().bias(&bias.tensor) } else { Matmul::new() };
         let mut out = Tensor::zeros(stream, dtype, [m, n])?;
         let steps = [x, y].map(|of| [of.strides()[0], of.strides()[1]]);
-        let (a, b, bias) = (&a.values, &b.values, &bias.values);
+        let a = &a.values;
+        let b = &b.values;
+        let bias = &bias.values;
         let reference = |i, j| {
             let terms =
                 (0..k).map(|d| a.at(i * steps[0][0] + d * steps[0][1]) * b.at(d * steps[1][0] + j * steps[1][1]));

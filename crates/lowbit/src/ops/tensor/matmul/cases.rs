@@ -50,7 +50,8 @@ impl Call<'_> {
     }
 
     fn check(&self, trial: &mut Trial) -> Result<()> {
-        let ([m, n, k], dtype) = (self.sizes, self.types[0]);
+        let [m, n, k] = self.sizes;
+        let dtype = self.types[0];
         let a = trial.noise(dtype, &self.index(0, self.batches[0], m, k), self.lie, 1.0)?;
         let b = trial.noise(dtype, &self.index(1, self.batches[1], k, n), self.lie, 1.0)?;
         self.check_with(trial, &a, &b)
@@ -58,8 +59,10 @@ impl Call<'_> {
 
     fn check_with(&self, trial: &mut Trial, a: &Array, b: &Array) -> Result<()> {
         trial.context(format!("{self:?}"));
-        let ([m, n, k], shape) = (self.sizes, self.index(2, self.batches[2], self.sizes[0], self.sizes[1]));
-        let (bias, last) = (trial.noise(self.types[1], &[n], self.lie, 2.0)?, shape.len() - 1);
+        let [m, n, k] = self.sizes;
+        let shape = self.index(2, self.batches[2], self.sizes[0], self.sizes[1]);
+        let bias = trial.noise(self.types[1], &[n], self.lie, 2.0)?;
+        let last = shape.len() - 1;
         let mut want = Vec::new();
         for batch in indices(self.batches[2]).filter(|_| !trial.random.hollow) {
             let rows = Vec::from_iter(indices(&[m, k]).map(|at| a.at(&self.index(0, &batch, at[0], at[1]))));
@@ -120,16 +123,20 @@ fn library(trial: &mut Trial) -> Result<()> {
     let kinds = [[Bf16; 2], [F16, F32], [F32; 2]].into_iter().cycle();
     for (flips, types) in indices(&[2; 3]).map(|bits| [0, 1, 2].map(|i| bits[i] == 1)).zip(kinds) {
         let batches: [&[usize]; 3] = if flips[0] { [&[], &[3], &[3]] } else { [&[]; 3] };
-        let (by, fused) = (Some(Algorithm::Library(0)), !flips[2] && types[0] == types[1]);
+        let by = Some(Algorithm::Library(0));
+        let fused = !flips[2] && types[0] == types[1];
         Call { flips, batches, fused, by, ..Call::new(types, [72, 40, 88], Padded) }.check(trial)?;
     }
     // Each of its algorithms for a long sum, in a graph and directly, must give the same bits.
-    let (stream, k) = (trial.stream, 8192);
-    let (a, b) = (trial.noise(F16, &[16, k], Plain, 1.0)?, trial.noise(F16, &[k, 24], Plain, 1.0)?);
+    let stream = trial.stream;
+    let k = 8192;
+    let a = trial.noise(F16, &[16, k], Plain, 1.0)?;
+    let b = trial.noise(F16, &[k, 24], Plain, 1.0)?;
     for algorithm in (0..).map(Algorithm::Library) {
         trial.context(algorithm);
         let run = |out: &mut Tensor| Matmul::new().run_by(stream, a.view(), b.view(), out.into(), Some(algorithm));
-        let (mut replayed, mut direct) = (Tensor::zeros(stream, F32, [16, 24])?, Tensor::zeros(stream, F32, [16, 24])?);
+        let mut replayed = Tensor::zeros(stream, F32, [16, 24])?;
+        let mut direct = Tensor::zeros(stream, F32, [16, 24])?;
         stream.replay(&stream.capture(|| run(&mut replayed).map(drop))?)?;
         if run(&mut direct)? == Algorithm::Own {
             break;
@@ -152,8 +159,10 @@ fn large(trial: &mut Trial) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let ((outputs, k), dtype) = ((trial.any_shape(3, 32), trial.random.size(600)), trial.random.pick(&REALS));
-    let (random, count) = (&mut trial.random, [outputs[0].min(5)]);
+    let (outputs, k) = (trial.any_shape(3, 32), trial.random.size(600));
+    let dtype = trial.random.pick(&REALS);
+    let random = &mut trial.random;
+    let count = [outputs[0].min(5)];
     let to = if dtype == F64 { F64 } else { random.pick(&[dtype, F32]) };
     let k = k.next_multiple_of(random.pick(&[1, 8]));
     let batches = [random.pick(&[&count[..], &[]]), random.pick(&[&count[..], &[1]]), &count];
@@ -166,13 +175,16 @@ fn nans(trial: &mut Trial) -> Result<()> {
     let call = Call { fused: true, ..Call::new([F16; 2], [20, 24, 40], Padded) };
     let (mut a, mut b) = (vec![0.5; 20 * 40], vec![-0.25; 40 * 24]);
     (a[3 * 40 + 39], a[19 * 40], b[7]) = (f64::NAN, f64::NEG_INFINITY, f64::NAN);
-    let (a, b) = (trial.array(F16, &[20, 40], Padded, &a)?, trial.array(F16, &[40, 24], Padded, &b)?);
+    let a = trial.array(F16, &[20, 40], Padded, &a)?;
+    let b = trial.array(F16, &[40, 24], Padded, &b)?;
     call.check_with(trial, &a, &b)
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, b) = (trial.stream, trial.noise(Bf16, &[8, 16], Plain, 1.0)?);
-    let (a, mut out) = (Far::new(stream, &[0.0, 2.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0])?, Far::new(stream, &[0.0; 16])?);
+    let stream = trial.stream;
+    let b = trial.noise(Bf16, &[8, 16], Plain, 1.0)?;
+    let a = Far::new(stream, &[0.0, 2.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0])?;
+    let mut out = Far::new(stream, &[0.0; 16])?;
     Matmul::new().run(stream, a.view()?, b.view(), out.view_mut()?)?;
     trial.identical(&out.last(stream)?, &Vec::from_iter(b.values[16..32].iter().map(|&b| 2.0 * b as f32)));
     Ok(())

@@ -106,8 +106,10 @@ mod tests {
 
     #[test]
     fn a_tuning_serves_its_own_matmul() {
-        let (gpu, folder) = (Gpu::survey("sm_80").unwrap(), tempfile::tempdir().unwrap());
-        let (path, matrices) = (folder.path().join("tunings.txt"), [matrix([8, 8], [1, 8], 0).unwrap(); 3]);
+        let gpu = Gpu::survey("sm_80").unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("tunings.txt");
+        let matrices = [matrix([8, 8], [1, 8], 0).unwrap(); 3];
         let gemm = |m| BlasGemm { types: [BlasType::F16; 2], shape: [m, 8, 8], batches: 1, matrices, bias: false };
         for (m, name) in [(1, Algorithm::Own.to_string()), (2, Algorithm::Library(5).to_string()), (3, "junk".into())] {
             Tunings::keep(&path, &case(&gpu, &gemm(m)), &name).unwrap();

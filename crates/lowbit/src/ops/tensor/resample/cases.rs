@@ -96,12 +96,14 @@ fn mixture(upsample: Upsample, len: usize, places: usize, place: usize) -> Vec<(
 
 fn upsamples(trial: &mut Trial, modes: &[Upsample]) -> Result<()> {
     for (round, kind) in kinds(trial, modes.len() == 1).into_iter().enumerate() {
-        let (upsample, joins) = (trial.random.pick(modes), round % 2 == 0 || kind.channels_last);
+        let upsample = trial.random.pick(modes);
+        let joins = round % 2 == 0 || kind.channels_last;
         let lens = Vec::from_iter((0..kind.dims).map(|_| 1 + trial.random.below(6)));
         let places = Vec::from_iter(lens.iter().map(|len| if joins { 2 * len } else { 1 + trial.random.below(12) }));
         trial.context(format!("{upsample:?} {kind:?}: {lens:?} to {places:?}"));
         let more = if joins { kind.channels / 9 + 1 } else { 0 };
-        let (x, skip) = (kind.array(trial, kind.channels, &lens, true)?, kind.array(trial, more, &places, true)?);
+        let x = kind.array(trial, kind.channels, &lens, true)?;
+        let skip = kind.array(trial, more, &places, true)?;
         let mut out = kind.array(trial, kind.channels + more, &places, false)?;
         match joins {
             true => upsample.run_with_concat(trial.stream, x.view(), skip.view(), out.view_mut())?,
@@ -144,7 +146,8 @@ fn pool_refusals(trial: &mut Trial) -> Result<()> {
 }
 
 fn upsample_refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, nearest) = (trial.stream, Upsample::Nearest);
+    let stream = trial.stream;
+    let nearest = Upsample::Nearest;
     let zeros = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
     let (x, mut out) = (zeros(&[1, 2, 2, 2])?, zeros(&[1, 3, 4, 4])?);
     trial.refused(nearest.run(stream, &x, &mut out), "out has 3 channels, not 2");

@@ -31,7 +31,8 @@ pub(super) fn run(stream: &Stream, filter: Filter, compute: DType, parts: &[Part
     let width = if in_lines { line } else { 1 };
 
     let on_device = |index: usize| {
-        let (Part { x, scales, .. }, (out, walk)) = (parts[index], &walks[index]);
+        let Part { x, scales, .. } = parts[index];
+        let (out, walk) = &walks[index];
         let strides = walk.dims()[1..].iter().map(|(_, strides)| strides[1]).chain(x.strides()[2..].iter().copied());
         let scales = [0, 1].map(|dim| {
             let Scale { stride, origin, unit, taps, ratio } = scales[dim];

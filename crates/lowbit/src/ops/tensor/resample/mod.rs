@@ -104,7 +104,9 @@ impl Pool {
         let strides = self.stride.resolve(OP, "the stride", rank, 1)?;
         let paddings = self.padding.resolve(OP, "the padding", rank, 0)?;
         resample(stream, OP, self.filter, &[x], out.into(), &|dim, len, places| {
-            let (taps, stride, padding) = (windows[dim], strides[dim], paddings[dim]);
+            let taps = windows[dim];
+            let stride = strides[dim];
+            let padding = paddings[dim];
             require!(2 * padding <= taps, Argument, OP, "a padding of {padding} is over half the window of {taps}");
             let size = (len + 2 * padding).checked_sub(taps).map(|room| room / stride + 1);
             require!(size.is_some(), Shape, OP, "a window of {taps} is longer than the padded input");

@@ -21,14 +21,18 @@ fn check(trial: &mut Trial, sort: Sort, dtype: DType, shape: &[usize], dim: usiz
         Some(&value) if !dtype.is_integer() => value,
         _ => trial.random.below(range) as f64 - (range / 2) as f64,
     };
-    let (values, lie) = (Vec::from_iter(indices(shape).map(&mut draw)), trial.random.pick(&Lie::ALL));
-    let (x, mut short) = (trial.array(dtype, shape, lie, &values)?, shape.to_vec());
+    let values = Vec::from_iter(indices(shape).map(&mut draw));
+    let lie = trial.random.pick(&Lie::ALL);
+    let x = trial.array(dtype, shape, lie, &values)?;
+    let mut short = shape.to_vec();
     short[dim] = kept;
     let of_places = trial.random.pick(&[DType::U32, DType::I32, DType::I64]);
-    let (mut sorted, mut places) = (trial.blank(dtype, &short, lie)?, trial.blank(of_places, &short, lie)?);
+    let mut sorted = trial.blank(dtype, &short, lie)?;
+    let mut places = trial.blank(of_places, &short, lie)?;
     sort.run_with_values(trial.stream, x.view(), dim, (sorted.view_mut(), places.view_mut()))?;
 
-    let (mut rows, mut want) = (std::collections::HashMap::new(), [Vec::new(), Vec::new()]);
+    let mut rows = std::collections::HashMap::new();
+    let mut want = [Vec::new(), Vec::new()];
     for mut index in indices(&short) {
         let position = std::mem::take(&mut index[dim]);
         let row = rows.entry(index.clone()).or_insert_with(|| {
@@ -50,7 +54,8 @@ fn check(trial: &mut Trial, sort: Sort, dtype: DType, shape: &[usize], dim: usiz
 fn views(trial: &mut Trial) -> Result<()> {
     for (dtype, sort) in NUMBERS.into_iter().flat_map(|dtype| [(dtype, Sort::Ascending), (dtype, Sort::Descending)]) {
         let mut shape = trial.small_shape();
-        let (dim, len) = (trial.random.below(shape.len() + 1), trial.random.pick(&[0, 1, 2, 3, 7, 16, 21]));
+        let dim = trial.random.below(shape.len() + 1);
+        let len = trial.random.pick(&[0, 1, 2, 3, 7, 16, 21]);
         shape.insert(dim, len);
         let some = trial.random.below(len + 1);
         let kept = trial.random.pick(&[len, len, some]);
@@ -69,8 +74,11 @@ fn long(trial: &mut Trial) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (rank, sort) = (1 + trial.random.below(3), trial.random.pick(&[Sort::Ascending, Sort::Descending]));
-    let (shape, dim, dtype) = (trial.any_shape(rank, 4), trial.random.below(rank), trial.random.pick(&NUMBERS));
+    let rank = 1 + trial.random.below(3);
+    let sort = trial.random.pick(&[Sort::Ascending, Sort::Descending]);
+    let shape = trial.any_shape(rank, 4);
+    let dim = trial.random.below(rank);
+    let dtype = trial.random.pick(&NUMBERS);
     let some = trial.random.size(shape[dim]);
     let kept = trial.random.pick(&[shape[dim], some]);
     check(trial, sort, dtype, &shape, dim, kept)
@@ -79,7 +87,9 @@ fn anything(trial: &mut Trial) -> Result<()> {
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (x, mut places, sort) = (zeros(DType::F32, &[2, 5])?, zeros(DType::U32, &[2, 3])?, Sort::Ascending);
+    let x = zeros(DType::F32, &[2, 5])?;
+    let mut places = zeros(DType::U32, &[2, 3])?;
+    let sort = Sort::Ascending;
     trial.refused(sort.run(stream, &x, 2, &mut places), "no dimension 2");
     trial.refused(sort.run(stream, &x, 0, &mut places), "places is [2, 3], but x is [2, 5]");
     trial.refused(sort.run(stream, &x, 1, &mut zeros(DType::U32, &[2, 6])?), "places is [2, 6]");

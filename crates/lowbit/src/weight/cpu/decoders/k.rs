@@ -49,7 +49,8 @@ impl Decoder for Q3 {
         let mut out = Group::scaled(block.simd, block.f16(108));
         for half in 0..2 {
             let j = 2 * group + half;
-            let (low, top) = (block.item(96, 4, j % 8 * 2 + j / 8), block.item(104, 2, j % 4 * 4 + j / 4));
+            let low = block.item(96, 4, j % 8 * 2 + j / 8);
+            let top = block.item(104, 2, j % 4 * 4 + j / 4);
             out.factors[half] = out.factors[half] * centred(block.simd, low, top);
         }
         for w in 0..8 {

@@ -90,10 +90,14 @@ impl Call {
 
     /// The output's row with this number, and its log-sum-exp.
     pub fn reference_row(&self, values: &Values, lens: &[u32], row: usize) -> (Vec<f64>, f64) {
-        let (&Self { heads, kv_heads, queries, capacity, d, .. }, [q, k, v]) = (self, &values.qkv);
-        let (outer, head, query) = (row / queries / heads, row / queries % heads, row % queries);
+        let &Self { heads, kv_heads, queries, capacity, d, .. } = self;
+        let [q, k, v] = &values.qkv;
+        let outer = row / queries / heads;
+        let head = row / queries % heads;
+        let query = row % queries;
         let sequence = self.starts.map_or(outer, |starts| starts.partition_point(|&start| start as usize <= query) - 1);
-        let (first, len) = ((sequence * kv_heads + head * kv_heads / heads) * capacity, lens[sequence] as usize);
+        let first = (sequence * kv_heads + head * kv_heads / heads) * capacity;
+        let len = lens[sequence] as usize;
         let own = (len + query) as i64 - self.queries_of(sequence)[1] as i64;
 
         let bias = |key: usize| {
@@ -112,7 +116,8 @@ impl Call {
         let terms = Vec::from_iter(visible.map(|key| (score(key), &v[(first + key) * d..][..d])).chain(sink));
 
         let peak = terms.iter().map(|term| term.0).fold(f64::MIN, f64::max);
-        let (total, mut out) = (terms.iter().map(|term| (term.0 - peak).exp()).sum::<f64>(), vec![0.0; d]);
+        let total = terms.iter().map(|term| (term.0 - peak).exp()).sum::<f64>();
+        let mut out = vec![0.0; d];
         for (score, value) in terms {
             let weight = (score - peak).exp() / total;
             out.iter_mut().zip(value).for_each(|(out, &value)| *out += weight * f64::from(value));
@@ -154,7 +159,8 @@ impl Call {
 
     /// Whether a key is inside its sequence, and inside the window of some query.
     fn reaches(&self, lens: &[u32], sequence: usize, key: usize) -> bool {
-        let ([start, end], len) = (self.queries_of(sequence), lens[sequence] as usize);
+        let [start, end] = self.queries_of(sequence);
+        let len = lens[sequence] as usize;
         key < len && self.window.is_none_or(|window| key + window + (end - start) > len)
     }
 
@@ -166,11 +172,13 @@ impl Call {
         change: impl FnOnce(&mut [Vec<f32>; 3]),
     ) -> Result<Inputs> {
         trial.context(format!("{self:?}, lengths {:?}", &lens[..lens.len().min(4)]));
-        let (stream, shapes) = (trial.stream, self.shapes());
+        let stream = trial.stream;
+        let shapes = self.shapes();
         let mut qkv = [0, 1, 2].map(|i| trial.random.gaussian(shapes[i].iter().product(), DType::F32));
         let masks_keys = self.mask.is_some_and(|(.., varies)| varies[3]);
         for (line, row) in qkv[1..].iter_mut().flat_map(|cache| cache.chunks_mut(self.d).enumerate()) {
-            let (sequence, key) = (line / self.capacity / self.kv_heads, line % self.capacity);
+            let sequence = line / self.capacity / self.kv_heads;
+            let key = line % self.capacity;
             if !self.reaches(lens, sequence, key) || masks_keys && always_masked(key) {
                 row.fill(f32::NAN);
             }
@@ -182,7 +190,8 @@ impl Call {
         let operand = |i: usize| match self.page_len.filter(|_| i > 0) {
             None => trial.input(self.operands[i].0, &shapes[i], self.operands[i].1, &qkv[i]),
             Some(len) => {
-                let (shape, values) = ([order.len(), self.kv_heads, len, self.d], self.paged(&qkv[i], len, &order));
+                let shape = [order.len(), self.kv_heads, len, self.d];
+                let values = self.paged(&qkv[i], len, &order);
                 trial.input(self.operands[i].0, &shape, self.operands[i].1, &values)
             }
         };
@@ -193,7 +202,8 @@ impl Call {
 
         let sinks =
             self.sinks.then(|| trial.gaussian(self.operands[0].0, &[self.heads], Placement::Odd)).transpose()?;
-        let ((sink_values, sinks), (biases, mask)) = (sinks.unzip(), self.random_mask(trial)?.unzip());
+        let (sink_values, sinks) = sinks.unzip();
+        let (biases, mask) = self.random_mask(trial)?.unzip();
         Ok(Inputs {
             values: Values { qkv, biases: biases.unwrap_or_default(), sinks: sink_values.unwrap_or_default() },
             qkv: tensors,
@@ -206,9 +216,12 @@ impl Call {
 
     /// A cache cut into pages of `len`, of which the i-th goes to `order[i]`.
     fn paged(&self, cache: &[f32], len: usize, order: &[usize]) -> Vec<f32> {
-        let (mut pages, entries, size) = (cache.to_vec(), self.capacity / len, len * self.d);
+        let mut pages = cache.to_vec();
+        let entries = self.capacity / len;
+        let size = len * self.d;
         for (index, piece) in cache.chunks(size).enumerate() {
-            let (sequence, head) = (index / entries / self.kv_heads, index / entries % self.kv_heads);
+            let sequence = index / entries / self.kv_heads;
+            let head = index / entries % self.kv_heads;
             let page = order[sequence * entries + index % entries];
             pages[(page * self.kv_heads + head) * size..][..size].copy_from_slice(piece);
         }
@@ -241,7 +254,8 @@ impl Call {
     }
 
     pub(super) fn run(&self, trial: &mut Trial, op: Attention, inputs: &Inputs) -> Result<Vec<f32>> {
-        let (stream, [q, k, v]) = (trial.stream, inputs.qkv.each_ref().map(Fenced::view));
+        let stream = trial.stream;
+        let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
         trial.twice((self.operands[3].0, &self.shapes()[0], self.operands[3].1), |mut out| {
             op.run(stream, q, k, v, &mut out)
         })
@@ -249,10 +263,14 @@ impl Call {
 
     /// Holds the call against the reference, and each way to give the lengths against the others.
     pub(super) fn check(self, trial: &mut Trial, lens: &[u32]) -> Result<Vec<f32>> {
-        let (stream, call) = (trial.stream, Self { batch: lens.len(), ..self });
-        let (inputs, tensor) = (call.inputs(trial, lens, |_| ())?, Tensor::from_slice(stream, lens, [lens.len()])?);
-        let (op, (want, want_sums)) = (call.op(&inputs), call.reference(&inputs.values, lens));
-        let (shape, (dtype, placement)) = (call.shapes()[0], call.operands[3]);
+        let stream = trial.stream;
+        let call = Self { batch: lens.len(), ..self };
+        let inputs = call.inputs(trial, lens, |_| ())?;
+        let tensor = Tensor::from_slice(stream, lens, [lens.len()])?;
+        let op = call.op(&inputs);
+        let (want, want_sums) = call.reference(&inputs.values, lens);
+        let shape = call.shapes()[0];
+        let (dtype, placement) = call.operands[3];
         let mut out = trial.output(dtype, &shape, placement)?;
         let mut sums = trial.output(DType::F32, &shape[..3], placement)?;
         let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);

@@ -73,9 +73,12 @@ fn threads(trial: &mut Trial) -> Result<()> {
     let [q, k, v] = [[2, 6, 45, 40], [2, 2, 300, 40], [2, 2, 300, 40]].map(|shape| {
         Tensor::from_slice(trial.stream, &trial.random.gaussian(shape.iter().product(), DType::F32), shape)
     });
-    let (q, k, v) = (q?, k?, v?);
+    let q = q?;
+    let k = k?;
+    let v = v?;
     let [alone, crowd] = [1, 7].map(|threads| {
-        let (stream, mut out) = (trial.with_threads(threads)?, Tensor::zeros(trial.stream, DType::F32, q.shape())?);
+        let stream = trial.with_threads(threads)?;
+        let mut out = Tensor::zeros(trial.stream, DType::F32, q.shape())?;
         Attention::new().causal().window(100).run(&stream, &q, &k, &v, &mut out)?;
         out.view().to_f32_vec(&stream)
     });
@@ -162,7 +165,8 @@ fn drifting_scores(trial: &mut Trial) -> Result<()> {
     for ((start, slope), scale) in drifts.into_iter().flat_map(|drift| [(drift, 0.125), (drift, -0.125)]) {
         let (dtype, d) = trial.random.pick(&KERNELS[..2]);
         let call = Call { scale: Some(scale), ..Call::new(dtype, [4, 2], [40, 1000], d) };
-        let (call, lens) = (Call { batch: 40, ..call }, [1000; 40]);
+        let call = Call { batch: 40, ..call };
+        let lens = [1000; 40];
         let inputs = call.inputs(trial, &lens, |[q, k, _]| {
             q.iter_mut().step_by(d).for_each(|q| *q = 16.0);
             k.iter_mut().step_by(d).enumerate().for_each(|(key, k)| *k = start + slope * (key % 1000 / 128) as f32);
@@ -177,9 +181,13 @@ fn drifting_scores(trial: &mut Trial) -> Result<()> {
 
 /// A kernel may start before the one that writes its length has ended.
 fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
-    let (stream, call, wanted) = (trial.stream, Call::new(DType::Bf16, [4, 1], [1, 1100], 64), [1100u32, 3, 600, 129]);
-    let (inputs, lens) = (call.inputs(trial, &[1100], |_| ())?, Tensor::from_slice(stream, &wanted, [4, 1])?);
-    let ([q, k, v], mut len) = (inputs.qkv.each_ref().map(Fenced::view), Tensor::zeros(stream, DType::U32, [1])?);
+    let stream = trial.stream;
+    let call = Call::new(DType::Bf16, [4, 1], [1, 1100], 64);
+    let wanted = [1100u32, 3, 600, 129];
+    let inputs = call.inputs(trial, &[1100], |_| ())?;
+    let lens = Tensor::from_slice(stream, &wanted, [4, 1])?;
+    let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+    let mut len = Tensor::zeros(stream, DType::U32, [1])?;
     let mut out = trial.output(DType::Bf16, &[4, 1, 4, 1, 64], Placement::Plain)?;
     let graph = stream.capture(|| {
         (0..4).try_for_each(|round| {
@@ -188,7 +196,8 @@ fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
         })
     })?;
     (0..3).try_for_each(|_| stream.replay(&graph))?;
-    let (got, want) = (trial.read(&out)?, wanted.map(|len| call.reference(&inputs.values, &[len]).0));
+    let got = trial.read(&out)?;
+    let want = wanted.map(|len| call.reference(&inputs.values, &[len]).0);
     got.chunks(4 * 64).zip(want).for_each(|(got, want)| trial.close(got, &want, call.bound()));
     Ok(())
 }
@@ -214,7 +223,8 @@ fn faint_keys(trial: &mut Trial) -> Result<()> {
 fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
     for ((dtype, d), queries) in KERNELS.into_iter().flat_map(|kernel| [(kernel, 6), (kernel, 40), (kernel, 150)]) {
         for (operand, bad) in [(0, f32::NAN), (1, f32::NAN), (2, f32::NAN), (2, f32::INFINITY)] {
-            let (call, len) = (Call::new(dtype, [2, 2], [queries, 300], d), 300);
+            let call = Call::new(dtype, [2, 2], [queries, 300], d);
+            let len = 300;
             let line = if operand == 0 { 3 } else { len - queries + 3 };
             let inputs = call.inputs(trial, &[len as u32], |values| values[operand][line * d + 9] = bad)?;
             let got = call.run(trial, call.op(&inputs), &inputs)?;
@@ -231,9 +241,12 @@ fn bad_length(trial: &mut Trial) -> Result<()> {
     // The last has many rows, and too few keys to split.
     let shapes = [(1, 1100, 1101), (1, 20, u32::MAX), (1, 1100, 1 << 31), (70, 200, 201)];
     for ((dtype, d), (queries, capacity, bad)) in KERNELS.into_iter().cycle().zip(shapes) {
-        let (stream, call) = (trial.stream, Call { batch: 2, ..Call::new(dtype, [1, 1], [queries, capacity], d) });
-        let (inputs, lens) = (call.inputs(trial, &[9, 9], |_| ())?, Tensor::from_slice(stream, &[bad, 9], [2])?);
-        let ([q, k, v], each) = (inputs.qkv.each_ref().map(Fenced::view), queries * d);
+        let stream = trial.stream;
+        let call = Call { batch: 2, ..Call::new(dtype, [1, 1], [queries, capacity], d) };
+        let inputs = call.inputs(trial, &[9, 9], |_| ())?;
+        let lens = Tensor::from_slice(stream, &[bad, 9], [2])?;
+        let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+        let each = queries * d;
         let mut out = trial.in_place(dtype, &call.shapes()[0], Placement::Plain, &vec![7.0; 2 * each])?;
         call.op(&inputs).key_len(&lens).run(stream, q, k, v, out.view_mut())?;
         trial.refused(stream.synchronize(), "key length of an attention was out of range");
@@ -246,8 +259,10 @@ fn bad_length(trial: &mut Trial) -> Result<()> {
 
 /// A call between the replays outgrows the scratch memory that the graph was captured with.
 fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
-    let (stream, call) = (trial.stream, Call::new(DType::Bf16, [2, 1], [1, 1100], 64));
-    let (inputs, mut position) = (call.inputs(trial, &[1100], |_| ())?, Tensor::zeros(stream, DType::U32, [1])?);
+    let stream = trial.stream;
+    let call = Call::new(DType::Bf16, [2, 1], [1, 1100], 64);
+    let inputs = call.inputs(trial, &[1100], |_| ())?;
+    let mut position = Tensor::zeros(stream, DType::U32, [1])?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
     let graph = stream.capture(|| call.op(&inputs).position(&position).run(stream, q, k, v, out.view_mut()))?;
@@ -256,7 +271,8 @@ fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
         trial.context(format!("position {at}"));
         position.view_mut().copy_from_slice(stream, &[at])?;
         stream.replay(&graph)?;
-        let (got, direct) = (trial.read(&out)?, call.run(trial, call.op(&inputs).position(at as usize), &inputs)?);
+        let got = trial.read(&out)?;
+        let direct = call.run(trial, call.op(&inputs).position(at as usize), &inputs)?;
         trial.close(&got, &call.reference(&inputs.values, &[at + 1]).0, call.bound());
         trial.identical(&got, &direct);
     }
@@ -267,7 +283,8 @@ fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, op) = (trial.stream, Attention::new());
+    let stream = trial.stream;
+    let op = Attention::new();
     let zeros = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
     let run =
         |op: Attention, q: &[usize], k: &[usize]| op.run(stream, &zeros(q)?, &zeros(k)?, &zeros(k)?, &mut zeros(q)?);
@@ -296,7 +313,8 @@ fn many_sequences(trial: &mut Trial) -> Result<()> {
 
 /// The scores of these four heads would take 128 GiB in bf16.
 fn long_context(trial: &mut Trial) -> Result<()> {
-    let (stream, len) = (trial.stream, 131_072);
+    let stream = trial.stream;
+    let len = 131_072;
     let call = Call::new(DType::Bf16, [4, 1], [len, len], 64);
     let inputs = call.inputs(trial, &[len as u32], |_| ())?;
     let mut out = Tensor::zeros(stream, DType::Bf16, call.shapes()[0])?;
@@ -314,14 +332,16 @@ fn long_context(trial: &mut Trial) -> Result<()> {
 
 /// One far tensor is the queries, keys and values: first as many sequences, and then as one long one.
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last) = (trial.stream, trial.random.gaussian(64, DType::Bf16));
+    let stream = trial.stream;
+    let last = trial.random.gaussian(64, DType::Bf16);
     let (far, mut out) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 64])?);
     let x = far.view()?.reshape([Far::ROWS, 1, 1, 64])?;
     Attention::new().run(stream, x, x, x, out.view_mut()?.reshape(x.shape())?)?;
     trial.identical(&out.last(stream)?, &last);
 
     // At this scale the last key, which is the query, takes all the weight.
-    let (x, mut out) = (x.transpose(0, 2)?, Tensor::zeros(stream, DType::Bf16, [1, 1, 1, 64])?);
+    let x = x.transpose(0, 2)?;
+    let mut out = Tensor::zeros(stream, DType::Bf16, [1, 1, 1, 64])?;
     Attention::new().scale(1.0).run(stream, x.narrow(2, Far::ROWS - 1..Far::ROWS)?, x, x, &mut out)?;
     trial.identical(&out.view().to_f32_vec(stream)?, &last);
     Ok(())

@@ -113,9 +113,12 @@ fn unsplit(trial: &mut Trial) -> Result<()> {
 
 fn anything(trial: &mut Trial) -> Result<()> {
     let random = &mut trial.random;
-    let (dtype, kv_heads, queries) = (random.pick(&DType::FLOATS), 1 + random.size(3), random.size(200));
+    let dtype = random.pick(&DType::FLOATS);
+    let kv_heads = 1 + random.size(3);
+    let queries = random.size(200);
     let heads = [kv_heads * (1 + random.size(7)), kv_heads];
-    let (d, capacity) = (random.pick(&[64, 128, 128, 0]), random.size(400_000 / heads[0] / queries.max(10)));
+    let d = random.pick(&[64, 128, 128, 0]);
+    let capacity = random.size(400_000 / heads[0] / queries.max(10));
     let d = if d == 0 { 8 * (1 + random.below(32)) } else { d };
     let capacity = (queries + capacity).next_multiple_of(16);
     let call = Call {
@@ -135,7 +138,11 @@ fn with_cache(call: Call, [k, v]: [DType; 2], placement: Placement) -> Call {
 }
 
 fn encoded(trial: &mut Trial) -> Result<()> {
-    let (bf16, f16, fp8, q8, q4) = (DType::Bf16, DType::F16, DType::Fp8, DType::Q8_0, DType::Q4_0);
+    let bf16 = DType::Bf16;
+    let f16 = DType::F16;
+    let fp8 = DType::Fp8;
+    let q8 = DType::Q8_0;
+    let q4 = DType::Q4_0;
     // Each pairing on the matrix cores is a kernel, so only a few are simulated.
     for (dtype, cache, queries, d) in [(bf16, [q8, q4], 1, 64), (f16, [fp8, q8], 19, 96), (bf16, [bf16, fp8], 2, 40)] {
         let call = Call::new(dtype, [4, 2], [queries, 320], d);
@@ -163,7 +170,9 @@ fn bad_start(trial: &mut Trial, call: Call) -> Result<()> {
     // Many rows have too few keys to split.
     let (heads, capacity) = if call.queries > 8 { (33, 200) } else { (1, call.capacity) };
     let call = Call { batch: 2, heads, capacity, queries: 6, starts: Some(&[0, 3, 6]), ..call };
-    let (stream, inputs, d) = (trial.stream, call.inputs(trial, &[9, 9], |_| ())?, call.d);
+    let stream = trial.stream;
+    let inputs = call.inputs(trial, &[9, 9], |_| ())?;
+    let d = call.d;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let (want, _) = call.reference(&inputs.values, &[9, 9]);
     for (starts, longest) in [([0, 3, 2], 3), ([0, 3, 7], 4), ([0, 3, u32::MAX], 6), ([1, 3, 6], 2)] {
@@ -181,7 +190,8 @@ fn bad_start(trial: &mut Trial, call: Call) -> Result<()> {
 }
 
 fn bad_page(trial: &mut Trial, call: Call) -> Result<()> {
-    let (stream, call) = (trial.stream, Call { page_len: Some(16), ..call });
+    let stream = trial.stream;
+    let call = Call { page_len: Some(16), ..call };
     for bad in [512 / 16, u32::MAX] {
         let mut inputs = call.inputs(trial, &[200], |_| ())?;
         let table = inputs.table.as_mut().expect("the call is paged");
@@ -200,8 +210,10 @@ fn bad_page(trial: &mut Trial, call: Call) -> Result<()> {
 /// One graph serves batches that are divided in different ways.
 fn batch_under_a_graph(trial: &mut Trial) -> Result<()> {
     let call = Call::new(DType::Bf16, [2, 1], [8, 512], 64);
-    let (stream, call) = (trial.stream, Call { batch: 2, starts: Some(&[0, 7, 8]), page_len: Some(16), ..call });
-    let (mut inputs, mut lens) = (call.inputs(trial, &[512; 2], |_| ())?, Tensor::zeros(stream, DType::U32, [2])?);
+    let stream = trial.stream;
+    let call = Call { batch: 2, starts: Some(&[0, 7, 8]), page_len: Some(16), ..call };
+    let mut inputs = call.inputs(trial, &[512; 2], |_| ())?;
+    let mut lens = Tensor::zeros(stream, DType::U32, [2])?;
     let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let graph = stream.capture(|| call.op(&inputs).key_len(&lens).run(stream, q, k, v, out.view_mut()))?;
@@ -209,14 +221,16 @@ fn batch_under_a_graph(trial: &mut Trial) -> Result<()> {
         lens.view_mut().copy_from_slice(stream, &new_lens)?;
         inputs.starts.as_mut().expect("the call is ragged").view_mut().copy_from_slice(stream, starts)?;
         stream.replay(&graph)?;
-        let (got, call) = (trial.read(&out)?, Call { starts: Some(starts), ..call });
+        let got = trial.read(&out)?;
+        let call = Call { starts: Some(starts), ..call };
         trial.close(&got, &call.reference(&inputs.values, &new_lens).0, call.bound());
     }
     Ok(())
 }
 
 fn refusals(trial: &mut Trial) -> Result<()> {
-    let (stream, op) = (trial.stream, Attention::new());
+    let stream = trial.stream;
+    let op = Attention::new();
     let floats = |shape: &[usize]| Tensor::zeros(stream, DType::F32, shape);
     let indices = |shape: &[usize]| Tensor::zeros(stream, DType::U32, shape);
     let (q, k) = (floats(&[2, 4, 3, 32])?, floats(&[2, 2, 6, 32])?);

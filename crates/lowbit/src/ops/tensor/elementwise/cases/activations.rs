@@ -86,8 +86,10 @@ fn call(stream: &Stream, function: Function, a: View, b: View, mut out: ViewMut)
 /// The types and placements are those of the two inputs and the output.
 fn check(trial: &mut Trial, function: Function, shape: &[usize], operands: [(DType, Placement); 3]) -> Result<()> {
     trial.context(format!("{shape:?}, {operands:?}"));
-    let (stream, [a, b, (dtype, placement)]) = (trial.stream, operands);
-    let ((a_values, a), (b_values, b)) = (trial.gaussian(a.0, shape, a.1)?, trial.gaussian(b.0, shape, b.1)?);
+    let stream = trial.stream;
+    let [a, b, (dtype, placement)] = operands;
+    let (a_values, a) = trial.gaussian(a.0, shape, a.1)?;
+    let (b_values, b) = trial.gaussian(b.0, shape, b.1)?;
     let got = trial.twice((dtype, shape, placement), |out| call(stream, function, a.view(), b.view(), out))?;
     let want = reference(function, &a_values, &b_values);
     if matches!(function, Function::Copy | Function::Add) {
@@ -113,9 +115,11 @@ fn views(trial: &mut Trial, function: Function) -> Result<()> {
 
 /// No exponential overflows into a NaN, and a NaN stays in its element.
 fn extremes(trial: &mut Trial, function: Function) -> Result<()> {
-    let (stream, values) = (trial.stream, [0.0, 1e-30, THRESHOLD, 6.0, 100.0, 1e4, 1e30, f32::NAN]);
+    let stream = trial.stream;
+    let values = [0.0, 1e-30, THRESHOLD, 6.0, 100.0, 1e4, 1e30, f32::NAN];
     let values = [values, values.map(|value| -value)].concat();
-    let (a, b) = (Tensor::from_slice(stream, &values, [16])?, Tensor::from_slice(stream, &[0.5f32; 16], [16])?);
+    let a = Tensor::from_slice(stream, &values, [16])?;
+    let b = Tensor::from_slice(stream, &[0.5f32; 16], [16])?;
     let out = (DType::F32, &[16][..], Placement::Plain);
     let got = trial.twice(out, |out| call(stream, function, a.view(), b.view(), out))?;
     for ((x, got), want) in values.iter().zip(got).zip(reference(function, &values, &[0.5; 16])) {
@@ -126,10 +130,12 @@ fn extremes(trial: &mut Trial, function: Function) -> Result<()> {
 }
 
 fn in_place(trial: &mut Trial) -> Result<()> {
-    let (stream, shape) = (trial.stream, [7, 61]);
+    let stream = trial.stream;
+    let shape = [7, 61];
     for (dtype, placement) in DType::FLOATS.into_iter().cycle().zip(Placement::ALL) {
         trial.context(format!("{dtype}, {placement:?}"));
-        let (start, (more, x)) = (trial.random.gaussian(7 * 61, dtype), trial.gaussian(dtype, &shape, placement)?);
+        let start = trial.random.gaussian(7 * 61, dtype);
+        let (more, x) = trial.gaussian(dtype, &shape, placement)?;
         let mut sum = trial.in_place(dtype, &shape, placement, &start)?;
         add_in_place(stream, x.view(), sum.view_mut())?;
         let added = trial.read(&sum)?;
@@ -142,7 +148,8 @@ fn in_place(trial: &mut Trial) -> Result<()> {
 }
 
 fn head_major(trial: &mut Trial) -> Result<()> {
-    let (stream, [batch, len, heads, d]) = (trial.stream, [2, 5, 3, 16]);
+    let stream = trial.stream;
+    let [batch, len, heads, d] = [2, 5, 3, 16];
     let (values, x) = trial.gaussian(DType::F16, &[batch, len, heads, d], Placement::Plain)?;
     let out = (DType::F16, &[batch, heads, len, d][..], Placement::Plain);
     let got = trial.twice(out, |mut out| copy(stream, x.view().transpose(1, 2)?, &mut out))?;
@@ -155,7 +162,8 @@ fn repeated_heads(trial: &mut Trial) -> Result<()> {
     for shape @ [batch, kv_heads, len, d] in [[2, 3, 5, 16], [1, 1, 7, 9], [2, 2, 1, 1], [2, 0, 3, 8]] {
         for (group, placement) in [4, 1, 3, 2].into_iter().zip(Placement::ALL) {
             trial.context(format!("{shape:?} {group} times, {placement:?}"));
-            let (stream, (values, x)) = (trial.stream, trial.gaussian(DType::Bf16, &shape, placement)?);
+            let stream = trial.stream;
+            let (values, x) = trial.gaussian(DType::Bf16, &shape, placement)?;
             let out = (DType::F32, &[batch, kv_heads * group, len, d][..], placement);
             let got = trial.twice(out, |mut out| repeat_heads(stream, x.view(), &mut out))?;
             trial.identical(&got, &Vec::from_iter(values.chunks(len * d).flat_map(|head| head.repeat(group))));
@@ -169,7 +177,8 @@ fn rounding(trial: &mut Trial) -> Result<()> {
     let numbers = [0x3F80_8000, 0x3F81_8000, 0x3F80_1000, 0x3F80_3000, 0x7F7F_FFFF, 0x477F_F000, 0x3380_0000, 1 << 31];
     let nans = [0x7FFF_FFFF, 0xFFFF_FFFF, 0x7F80_0001, 0xFF80_0001];
     let values = Vec::from_iter(nans.into_iter().chain(numbers).chain([0x0001_8000, 1]).map(f32::from_bits));
-    let (stream, shape) = (trial.stream, [values.len()]);
+    let stream = trial.stream;
+    let shape = [values.len()];
     let x = Tensor::from_slice(stream, &values, shape)?;
     for (dtype, placement) in DType::FLOATS.into_iter().flat_map(|to| [(to, Placement::Plain), (to, Placement::Odd)]) {
         trial.context(format!("to {dtype}, {placement:?}"));
@@ -189,7 +198,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(SwiGlu::new().run(stream, &x, &zeros(DType::U32, &[2, 5])?, &mut out), "up is u32");
     trial.refused(Gelu::Erf.run(stream, &x, &mut zeros(DType::F32, &[5, 2])?), "out is [5, 2]");
     trial.refused(FatRelu::new(f32::NAN).run(stream, &x, &mut out), "the threshold is NaN");
-    let (two, mut three) = (zeros(DType::F32, &[1, 2, 4, 8])?, zeros(DType::F32, &[1, 3, 4, 8])?);
+    let two = zeros(DType::F32, &[1, 2, 4, 8])?;
+    let mut three = zeros(DType::F32, &[1, 3, 4, 8])?;
     trial.refused(repeat_heads(stream, &two, &mut three), "a multiple of its heads");
     trial.refused(repeat_heads(stream, &x, &mut out), "out is [2, 5]");
     trial.refuses_the_host(&[2, 5], |x| copy(stream, x, &mut out))
@@ -197,7 +207,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 /// More blocks than a grid's second dimension could count.
 fn many_blocks(trial: &mut Trial) -> Result<()> {
-    let (stream, rows, len) = (trial.stream, 65_536 + 17, 2048);
+    let stream = trial.stream;
+    let (rows, len) = (65_536 + 17, 2048);
     let last = trial.random.gaussian(len, DType::Bf16);
     let mut x = Tensor::zeros(stream, DType::Bf16, [rows, len])?;
     let mut out = Tensor::zeros(stream, DType::Bf16, [rows, len])?;
@@ -208,7 +219,8 @@ fn many_blocks(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last) = (trial.stream, trial.random.gaussian(100, DType::Bf16));
+    let stream = trial.stream;
+    let last = trial.random.gaussian(100, DType::Bf16);
     let (x, mut out) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 100])?);
     SwiGlu::new().run(stream, x.view()?, x.view()?, out.view_mut()?)?;
     trial.close(&out.last(stream)?, &reference(Function::SwiGlu, &last, &last), bound(&[DType::Bf16]));

@@ -74,8 +74,11 @@ fn arithmetic(trial: &mut Trial, function: Binary, reference: Reference) -> Resu
     let same = REALS.into_iter().chain(integers).map(|dtype| [dtype; 3]);
     let mixed = [[DType::F16, DType::I32, DType::F32], [DType::Fp8, DType::F64, DType::F64]];
     for [a, b, to] in same.chain(mixed).flat_map(|types| [types; 4]) {
-        let (shape, lie) = (trial.small_shape(), trial.random.pick(&Lie::ALL));
-        let (a, b, out) = (operand(trial, a, &shape)?, operand(trial, b, &shape)?, trial.blank(to, &shape, lie)?);
+        let shape = trial.small_shape();
+        let lie = trial.random.pick(&Lie::ALL);
+        let a = operand(trial, a, &shape)?;
+        let b = operand(trial, b, &shape)?;
+        let out = trial.blank(to, &shape, lie)?;
         check(trial, function, reference, [&a, &b], out)?;
         let mut a = trial.noise(to, &shape, lie, 3.0)?;
         function.run_in_place(trial.stream, b.view(), a.view_mut())?;
@@ -86,8 +89,11 @@ fn arithmetic(trial: &mut Trial, function: Binary, reference: Reference) -> Resu
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (rank, (_, function, reference)) = (1 + trial.random.below(4), trial.random.pick(&ARITHMETIC[..3]));
-    let (shape, dtype, lie) = (trial.any_shape(rank, 2), trial.random.pick(&REALS), trial.random.pick(&Lie::ALL));
+    let rank = 1 + trial.random.below(4);
+    let (_, function, reference) = trial.random.pick(&ARITHMETIC[..3]);
+    let shape = trial.any_shape(rank, 2);
+    let dtype = trial.random.pick(&REALS);
+    let lie = trial.random.pick(&Lie::ALL);
     let (a, b) = (operand(trial, dtype, &shape)?, operand(trial, dtype, &shape)?);
     let out = trial.blank(dtype, &shape, lie)?;
     check(trial, function, reference, [&a, &b], out)
@@ -139,7 +145,8 @@ fn bias(trial: &mut Trial) -> Result<()> {
 
 /// Long enough for kernels that know their types, with a second operand that is whole, a row, a column or askew.
 fn long(trial: &mut Trial) -> Result<()> {
-    let (shape, (_, function, reference)) = ([3, 70, 203], ARITHMETIC[1]);
+    let shape = [3, 70, 203];
+    let (_, function, reference) = ARITHMETIC[1];
     for (own, lie) in
         [(&shape[..], Lie::Padded), (&[203], Lie::Plain), (&[70, 1], Lie::Plain), (&shape, Lie::Scattered)]
     {
@@ -155,7 +162,8 @@ fn long(trial: &mut Trial) -> Result<()> {
 
 /// Values that no float holds, overflow, and the divisions that trap on a processor.
 fn integers(trial: &mut Trial) -> Result<()> {
-    let (stream, big) = (trial.stream, (1 << 62) + 1);
+    let stream = trial.stream;
+    let big = (1 << 62) + 1;
     let a = Tensor::from_slice(stream, &[big, i64::MIN, -7, 3, -1, 0], [6])?;
     let b = Tensor::from_slice(stream, &[2i64, -1, 2, 41, -3, 0], [6])?;
     let mut out = Tensor::zeros(stream, DType::I64, [6])?;
@@ -180,7 +188,9 @@ fn integers(trial: &mut Trial) -> Result<()> {
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let zeros = |dtype, shape: &[usize]| Tensor::zeros(stream, dtype, shape);
-    let (x, mut out, two) = (zeros(DType::F32, &[2, 5])?, zeros(DType::F32, &[2, 5])?, zeros(DType::F32, &[2])?);
+    let x = zeros(DType::F32, &[2, 5])?;
+    let mut out = zeros(DType::F32, &[2, 5])?;
+    let two = zeros(DType::F32, &[2])?;
     trial.refused(Binary::Add.run(stream, &x, &two, &mut out), "b is [2], but out is [2, 5]");
     trial.refused(Binary::Mul.run_in_place(stream, &x, &mut zeros(DType::F32, &[1, 5])?), "out is [1, 5]");
     trial.refused(Binary::Add.run(stream, &x, &x, &mut zeros(DType::I64, &[2, 5])?), "the result is a float");

@@ -30,7 +30,8 @@ fn casts(trial: &mut Trial) -> Result<()> {
 fn long_casts(trial: &mut Trial) -> Result<()> {
     for (from, to) in NUMBERS.into_iter().zip(NUMBERS.into_iter().cycle().skip(3)) {
         trial.context(format!("{from} to {to}"));
-        let (x, mut out) = (trial.noise(from, &[3, 701], Lie::Padded, 50.0)?, trial.blank(to, &[3, 701], Lie::Padded)?);
+        let x = trial.noise(from, &[3, 701], Lie::Padded, 50.0)?;
+        let mut out = trial.blank(to, &[3, 701], Lie::Padded)?;
         copy(trial.stream, x.view(), out.view_mut())?;
         trial.holds(&out, &x.values)?;
     }
@@ -38,7 +39,9 @@ fn long_casts(trial: &mut Trial) -> Result<()> {
 }
 
 fn deepest(trial: &mut Trial) -> Result<()> {
-    let (stream, shape, order) = (trial.stream, [2, 3, 2, 2, 3, 2, 2, 3], [6, 4, 2, 0, 7, 5, 3, 1]);
+    let stream = trial.stream;
+    let shape = [2, 3, 2, 2, 3, 2, 2, 3];
+    let order = [6, 4, 2, 0, 7, 5, 3, 1];
     let x = trial.noise(DType::I32, &[shape.iter().product()], Lie::Plain, 1e6)?;
     let mut out = Tensor::zeros(stream, DType::I32, order.map(|dim| shape[dim]))?;
     copy(stream, x.view().reshape(shape)?.permute(order)?, &mut out)?;
@@ -66,8 +69,11 @@ fn transposed(trial: &mut Trial) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (rank, from, other) = (2 + trial.random.below(3), trial.random.pick(&NUMBERS), trial.random.pick(&NUMBERS));
-    let (shape, to) = (trial.any_shape(rank, 2), trial.random.pick(&[from, other]));
+    let rank = 2 + trial.random.below(3);
+    let from = trial.random.pick(&NUMBERS);
+    let other = trial.random.pick(&NUMBERS);
+    let shape = trial.any_shape(rank, 2);
+    let to = trial.random.pick(&[from, other]);
     let lies = [(); 2].map(|()| trial.random.pick(&Lie::ALL));
     let x = trial.noise(from, &shape, lies[0], 50.0)?;
     let x = if trial.random.below(2) == 0 { x.with_last_second() } else { x };
@@ -82,7 +88,8 @@ fn fills(trial: &mut Trial) -> Result<()> {
     for dtype in NUMBERS {
         let shape = if dtype == DType::F16 { vec![3, 1001] } else { trial.small_shape() };
         trial.context(format!("{dtype} {shape:?}"));
-        let (mut out, count) = (trial.blank(dtype, &shape, Lie::Padded)?, shape.iter().product());
+        let mut out = trial.blank(dtype, &shape, Lie::Padded)?;
+        let count = shape.iter().product();
         fill(stream, 16_777_217.3, out.view_mut())?;
         trial.holds(&out, &vec![16_777_217.3; count])?;
         fill(stream, -3i16, out.view_mut())?;
@@ -97,7 +104,8 @@ fn fills(trial: &mut Trial) -> Result<()> {
 }
 
 fn concats(trial: &mut Trial) -> Result<()> {
-    let (stream, shape) = (trial.stream, [5, 5, 5]);
+    let stream = trial.stream;
+    let shape = [5, 5, 5];
     for dim in 0..3 {
         let mut part =
             |dtype, len| trial.noise(dtype, &[0, 1, 2].map(|d| if d == dim { len } else { 5 }), Lie::Scattered, 9.0);

@@ -66,9 +66,11 @@ fn check(
     of: [(DType, Lie); 2],
 ) -> Result<()> {
     trial.context(format!("{function:?} of {shape:?}, {of:?}"));
-    let (stream, [(from, lie), (to, out_lie)]) = (trial.stream, of);
+    let stream = trial.stream;
+    let [(from, lie), (to, out_lie)] = of;
     let mut x = trial.noise(from, shape, lie, if from.is_integer() { 100.0 } else { 2.0 })?;
-    let (want, mut out) = (Vec::from_iter(x.values.iter().map(|&x| reference(x))), trial.blank(to, shape, out_lie)?);
+    let want = Vec::from_iter(x.values.iter().map(|&x| reference(x)));
+    let mut out = trial.blank(to, shape, out_lie)?;
     function.run(stream, x.view(), out.view_mut())?;
     trial.holds_nearly(&out, &want, floor(function, to))?;
     if from == to {
@@ -85,7 +87,8 @@ fn views(trial: &mut Trial, function: Unary, reference: Reference) -> Result<()>
     let same = REALS.into_iter().chain(integers).map(|dtype| [dtype; 2]);
     for types in same.chain([[DType::Fp8, DType::F32], [DType::I16, DType::F32], [DType::Bf16, DType::F64]]) {
         for _ in 0..3 {
-            let (shape, operands) = (trial.small_shape(), types.map(|dtype| (dtype, trial.random.pick(&Lie::ALL))));
+            let shape = trial.small_shape();
+            let operands = types.map(|dtype| (dtype, trial.random.pick(&Lie::ALL)));
             check(trial, function, reference, &shape, operands)?;
         }
     }

@@ -19,7 +19,9 @@ fn sizes(trial: &mut Trial) -> Result<()> {
     // Enough to be read in vectors, and blocks long enough to be cut into pieces.
     let shapes = [&shapes[..], &[[40, 2056, 64], [1, 100_000, 60_000]]].concat();
     for ([rows, len, block], placement) in shapes.into_iter().flat_map(|shape| Placement::ALL.map(|at| (shape, at))) {
-        let (stream, from, to) = (trial.stream, DType::Bf16, trial.random.pick(&DType::FLOATS));
+        let stream = trial.stream;
+        let from = DType::Bf16;
+        let to = trial.random.pick(&DType::FLOATS);
         trial.context(format!("{from} [{rows}, {len}] by {block} to {to}, {placement:?}"));
         let (values, x) = trial.gaussian(from, &[rows, len], placement)?;
         let out = (to, &[rows, len.div_ceil(block)][..], placement);
@@ -31,7 +33,8 @@ fn sizes(trial: &mut Trial) -> Result<()> {
 }
 
 fn nan_stays_in_its_block(trial: &mut Trial) -> Result<()> {
-    let (stream, mut values) = (trial.stream, trial.random.gaussian(160, DType::F32));
+    let stream = trial.stream;
+    let mut values = trial.random.gaussian(160, DType::F32);
     (values[63], values[96]) = (-f32::NAN, f32::NEG_INFINITY);
     let x = Tensor::from_slice(stream, &values, [160])?;
     let got = trial.twice((DType::F32, &[5], Placement::Plain), |mut out| block_absmax(stream, &x, 32, &mut out))?;
@@ -51,7 +54,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 }
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
-    let (stream, last) = (trial.stream, trial.random.gaussian(2048, DType::Bf16));
+    let stream = trial.stream;
+    let last = trial.random.gaussian(2048, DType::Bf16);
     let (x, mut out) = (Far::new(stream, &last)?, Far::new(stream, &[f32::NAN; 4])?);
     block_absmax(stream, x.view()?, 512, out.view_mut()?)?;
     trial.identical(&out.last(stream)?, &Vec::from_iter(reference(&last, 512)));

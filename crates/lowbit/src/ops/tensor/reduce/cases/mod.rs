@@ -64,7 +64,8 @@ fn check(trial: &mut Trial, reduce: Reduce, x: &Array, dims: &[usize]) -> Result
         Reduce::Sum if dtype.is_integer() => DType::I64,
         _ => dtype,
     };
-    let (mut out, len) = (trial.blank(to, &out_shape, Lie::Scattered)?, groups.first().map_or(1, Vec::len));
+    let mut out = trial.blank(to, &out_shape, Lie::Scattered)?;
+    let len = groups.first().map_or(1, Vec::len);
     let result = reduce.run(trial.stream, x.view(), dims, out.view_mut());
     if len == 0 && !reduce.adds() {
         trial.refused(result, "of no elements");
@@ -81,7 +82,8 @@ fn check(trial: &mut Trial, reduce: Reduce, x: &Array, dims: &[usize]) -> Result
 
 fn views(trial: &mut Trial, reduce: Reduce) -> Result<()> {
     for (dtype, round) in NUMBERS.into_iter().flat_map(|dtype| (0..8).map(move |round| (dtype, round))) {
-        let (shape, lie) = (trial.small_shape(), trial.random.pick(&Lie::ALL));
+        let shape = trial.small_shape();
+        let lie = trial.random.pick(&Lie::ALL);
         let mut dims = Vec::from_iter((0..shape.len()).filter(|_| trial.random.below(2) == 0));
         dims.reverse();
         let mut x = trial.noise(dtype, &shape, lie, 4.0)?;
@@ -116,8 +118,11 @@ fn long(trial: &mut Trial) -> Result<()> {
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
-    let (rank, (_, reduce)) = (1 + trial.random.below(4), trial.random.pick(&REDUCTIONS));
-    let (shape, dtype, lie) = (trial.any_shape(rank, 1), trial.random.pick(&NUMBERS), trial.random.pick(&Lie::ALL));
+    let rank = 1 + trial.random.below(4);
+    let (_, reduce) = trial.random.pick(&REDUCTIONS);
+    let shape = trial.any_shape(rank, 1);
+    let dtype = trial.random.pick(&NUMBERS);
+    let lie = trial.random.pick(&Lie::ALL);
     let dims = Vec::from_iter((0..rank).filter(|_| trial.random.below(3) > 0));
     let x = trial.noise(dtype, &shape, lie, 4.0)?;
     check(trial, reduce, &x, &dims)
@@ -130,7 +135,8 @@ fn empty_piece(trial: &mut Trial) -> Result<()> {
 }
 
 fn exact_integers(trial: &mut Trial) -> Result<()> {
-    let (stream, big) = (trial.stream, 1i64 << 62);
+    let stream = trial.stream;
+    let big = 1i64 << 62;
     let x = Tensor::from_slice(stream, &[big, big + 1, i64::MIN, i64::MAX, 5], [5])?;
     let mut out = Tensor::zeros(stream, DType::I64, [])?;
     for (reduce, want) in
@@ -145,7 +151,8 @@ fn exact_integers(trial: &mut Trial) -> Result<()> {
 
 /// One running f32 sum would stop at 2²⁴.
 fn many_ones(trial: &mut Trial) -> Result<()> {
-    let (mut one, mut out) = (trial.blank(DType::F16, &[], Lie::Plain)?, trial.blank(DType::F32, &[2], Lie::Plain)?);
+    let mut one = trial.blank(DType::F16, &[], Lie::Plain)?;
+    let mut out = trial.blank(DType::F32, &[2], Lie::Plain)?;
     fill(trial.stream, 1.0, one.view_mut())?;
     Reduce::Sum.run(trial.stream, one.view().broadcast([3 << 24, 2])?, [0], out.view_mut())?;
     trial.holds_nearly(&out, &[(3 << 24).into(); 2], 0.0)
