@@ -8,7 +8,7 @@ use crate::shell::{Result, answer, run};
 use crate::tools::{Venv, conda};
 
 const SOURCES: &str = "crates/lowbit-py/python";
-const BESIDES_TORCH: [&str; 3] = ["transformers>=5", "numpy>=2.1", "pytest"];
+const BESIDES_TORCH: [&str; 5] = ["transformers>=5.17", "peft>=0.18.1", "accelerate", "numpy>=2.1", "pytest"];
 
 /// An interpreter that has what the tests need. conda-forge's PyTorch is a tenth the size of PyPI's, which brings CUDA.
 pub fn interpreter(venv: &Venv, target: &Path) -> Result<PathBuf> {
@@ -20,10 +20,22 @@ pub fn interpreter(venv: &Venv, target: &Path) -> Result<PathBuf> {
         return Ok(venv.program("python").get_program().into());
     };
     let (prefix, python) = (target.join("torch"), target.join("torch/bin/python"));
-    if answer(Command::new(&python).args(["-m", "pytest", "--version"])).is_none() {
+    if !has_packages(&python) {
+        // Another checkout may have made it with fewer. What was downloaded for it stays in conda's cache.
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
         run(conda.args(["python=3.11", "pytorch-cpu>=2.10"]).args(BESIDES_TORCH).arg("-p").arg(prefix))?;
     }
     Ok(python)
+}
+
+/// Whether an interpreter has everything in [`BESIDES_TORCH`], in a version that will do.
+fn has_packages(python: &Path) -> bool {
+    const CHECK: &str =
+        "import sys; from importlib.metadata import version; from packaging.requirements import Requirement
+sys.exit(not all(version(wanted.name) in wanted.specifier for wanted in map(Requirement, sys.argv[1:])))";
+    answer(Command::new(python).args(["-c", CHECK]).args(BESIDES_TORCH)).is_some()
 }
 
 /// The command that runs the tests, on the module of the last build. It goes where `maturin develop` would put it.
