@@ -120,6 +120,31 @@ impl<'py> Array<'py> {
         self.address..self.address.saturating_add(last.map_or(0, |last| (last + 1).saturating_mul(self.dtype.size())))
     }
 
+    /// The same bytes as the blocks of a KV cache with heads of `head_size`, or why they are none.
+    pub fn as_cache_blocks(&self, head_size: usize) -> std::result::Result<Self, String> {
+        let head_bytes = |dtype: DType| head_size / dtype.block_len() * dtype.size();
+        let fits = |dtype: &DType| {
+            head_size.is_multiple_of(dtype.block_len()) && self.shape.last() == Some(&head_bytes(*dtype))
+        };
+        let Some(dtype) = [DType::Q8_0, DType::Q4_0].into_iter().find(fits) else {
+            let rule = "a block of 32 values takes 34 bytes in q8_0 and 18 in q4_0";
+            return Err(format!("is uint8 {:?}, which holds no heads of {head_size}: {rule}", self.shape));
+        };
+        let (&last, outer) = self.strides.split_last().expect("it has a last dimension");
+        if (last != 1 && head_size > 0) || outer.iter().any(|stride| !stride.is_multiple_of(dtype.size())) {
+            return Err(format!("has the strides {:?}, which cut its blocks of {dtype}", self.strides));
+        }
+        Ok(Self {
+            object: self.object.clone(),
+            device: self.device.clone(),
+            dtype,
+            shape: self.with_columns(head_size / dtype.block_len()),
+            strides: outer.iter().map(|stride| stride / dtype.size()).chain([1]).collect(),
+            _owner: None,
+            ..*self
+        })
+    }
+
     /// Its shape with the last dimension replaced.
     pub fn with_columns(&self, columns: usize) -> Vec<usize> {
         self.shape.iter().take(self.shape.len().saturating_sub(1)).copied().chain([columns]).collect()

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use lowbit::{DType, Device, Foreign, Stream, Tensor, View, ViewMut};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::array::{Array, Order};
@@ -23,6 +24,8 @@ pub struct Call<'a, 'py> {
     claims: Vec<(&'static str, Range<usize>, bool)>,
     /// What the call itself has allocated.
     made: Vec<Array<'py>>,
+    /// The caller's array for the result.
+    out: Option<&'a Array<'py>>,
 }
 
 /// It must not outlive its call.
@@ -55,7 +58,12 @@ impl<'a, 'py> Call<'a, 'py> {
             Some(handle) => unsafe { Lease::borrowed(py, &device, handle) }?,
         };
         stream.poll()?;
-        Ok(Self { op, first, stream, waits: false, claims: Vec::new(), made: Vec::new() })
+        Ok(Self { op, first, stream, waits: false, claims: Vec::new(), made: Vec::new(), out: None })
+    }
+
+    /// Has [`result`](Self::result) use the caller's array, if there is one.
+    pub fn with_out(self, out: &'a Option<Array<'py>>) -> Self {
+        Self { out: out.as_ref(), ..self }
     }
 
     pub fn input(&mut self, name: &'static str, array: &'a Array) -> Result<Operand> {
@@ -76,6 +84,11 @@ impl<'a, 'py> Call<'a, 'py> {
 
     /// Integers of any type, as u32. A negative one becomes 2³¹ or more.
     pub fn indices(&mut self, name: &'static str, array: &'a Array<'py>) -> Result<Operand> {
+        self.indices_up_to(name, array, u32::MAX)
+    }
+
+    /// Like [`indices`](Self::indices), where an int64 above `largest` becomes that.
+    pub fn indices_up_to(&mut self, name: &'static str, array: &'a Array<'py>, largest: u32) -> Result<Operand> {
         let (op, dtype) = (self.op, array.dtype);
         require!(dtype.is_integer(), PyTypeError, "{op}: {name} must be integers, not {dtype}");
         require!(!array.is_boolean, PyTypeError, "{op}: {name} must be integers, not booleans");
@@ -88,7 +101,7 @@ impl<'a, 'py> Call<'a, 'py> {
         // A cast keeps the low bits, which could bring an index that is far out of range into it.
         // Indexing keeps NumPy from making a scalar of an array with no dimensions.
         let clip =
-            || Array::new(array.object.call_method1("clip", (-1, u32::MAX))?.get_item(array.object.py().Ellipsis())?);
+            || Array::new(array.object.call_method1("clip", (-1, largest))?.get_item(array.object.py().Ellipsis())?);
         let clipped = (dtype == DType::I64).then(clip).transpose()?;
         let input = self.wrap(clipped.as_ref().unwrap_or(array), dtype, true)?;
         self.made.extend(clipped);
@@ -101,13 +114,43 @@ impl<'a, 'py> Call<'a, 'py> {
 
     /// An argument that the op changes. Pass it to [`write_back`](Self::write_back) afterwards.
     pub fn in_place(&mut self, name: &'static str, array: &'a Array) -> Result<Operand> {
-        require!(array.is_writable, PyValueError, "{}: {name} is read-only, reversed or not aligned", self.op);
-        self.claim(name, array, true)?;
-        library::note_write(array)?;
+        self.claim_to_write(name, array)?;
         self.wrap(array, array.dtype, true)
     }
 
-    /// A result, for [`finish`](Self::finish).
+    /// The keys or values of a KV cache, for heads of `head_size`. Bytes are blocks of `q8_0` or `q4_0`, whichever
+    /// gives a head of their length.
+    pub fn cache(
+        &mut self,
+        name: &'static str,
+        array: &'a Array,
+        head_size: usize,
+        is_written: bool,
+    ) -> Result<Operand> {
+        if array.dtype != DType::U8 || array.is_boolean {
+            return if is_written { self.in_place(name, array) } else { self.input(name, array) };
+        }
+        let blocks = array
+            .as_cache_blocks(head_size)
+            .map_err(|why| PyValueError::new_err(format!("{}: {name} {why}", self.op)))?;
+        if is_written {
+            self.claim_to_write(name, array)?;
+        } else {
+            self.claim(name, array, false)?;
+        }
+        self.wrap(&blocks, blocks.dtype, true)
+    }
+
+    /// The op's one result: the caller's `out`, or else a new array.
+    pub fn result(&mut self, kind: Kind<'_, 'py>, shape: &[usize]) -> Result<Operand> {
+        let Some(out) = self.out else { return self.output(kind, shape) };
+        let op = self.op;
+        require!(!matches!(kind, Kind::Given(_)), PyValueError, "{op}: out has a type, so give no dtype with it");
+        require!(out.shape == shape, PyValueError, "{op}: out is {:?}, but the result is {shape:?}", out.shape);
+        self.in_place("out", out)
+    }
+
+    /// A new array, for [`finish`](Self::finish) or as a temporary.
     pub fn output(&mut self, kind: Kind<'_, 'py>, shape: &[usize]) -> Result<Operand> {
         // The op checks the shapes, but only after this has allocated.
         require!(shape.len() <= lowbit_formats::MAX_RANK, PyValueError, "{}: the rank is over the limit of 8", self.op);
@@ -128,6 +171,11 @@ impl<'a, 'py> Call<'a, 'py> {
         })
     }
 
+    /// The elements of a view of an operand, in row-major order.
+    pub fn download(&mut self, view: View) -> Result<Vec<u8>> {
+        self.stream.detach(|stream| view.to_bytes(stream))
+    }
+
     pub fn write_back(&mut self, mut operand: Operand) -> Result<()> {
         let Some(staged) = &operand.staged else { return Ok(()) };
         let bytes = self.stream.detach(|stream| staged.view().to_bytes(stream))?;
@@ -136,9 +184,12 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     pub fn finish(&mut self, output: Operand) -> Result<Bound<'py, PyAny>> {
-        let array = output.made.map(|at| self.made[at].object.clone()).expect("it came from `output`");
+        let made = output.made;
         self.write_back(output)?;
-        library::deliver(self.first, array)
+        match made {
+            Some(at) => library::deliver(self.first, self.made[at].object.clone()),
+            None => Ok(self.out.expect("it came from `result`").object.clone()),
+        }
     }
 
     /// The usual end of a call: `work` writes its one result.
@@ -148,7 +199,7 @@ impl<'a, 'py> Call<'a, 'py> {
         shape: &[usize],
         work: impl FnOnce(&Stream, ViewMut) -> lowbit::Result<()> + Send,
     ) -> Result<Bound<'py, PyAny>> {
-        let mut output = self.output(kind, shape)?;
+        let mut output = self.result(kind, shape)?;
         self.run(|stream| work(stream, output.view_mut()?))?;
         self.finish(output)
     }
@@ -157,6 +208,12 @@ impl<'a, 'py> Call<'a, 'py> {
         let mut copy = self.output(Kind::Fixed(dtype), input.view().shape())?;
         self.stream.detach(|stream| lowbit::copy(stream, input.view(), copy.view_mut()?))?;
         Ok(copy)
+    }
+
+    fn claim_to_write(&mut self, name: &'static str, array: &Array) -> Result<()> {
+        require!(array.is_writable, PyValueError, "{}: {name} is read-only, reversed or not aligned", self.op);
+        self.claim(name, array, true)?;
+        Ok(library::note_write(array)?)
     }
 
     /// Refuses an argument that is out of the stream's reach, or that shares memory with another while one is written.
@@ -209,5 +266,5 @@ fn handle(array: &Array) -> Option<usize> {
 pub fn download(op: &'static str, array: &Array) -> Result<Vec<u8>> {
     let mut call = Call::new(op, array, None)?;
     let input = call.input("the array", array)?;
-    call.stream.detach(|stream| input.view().to_bytes(stream))
+    call.download(input.view())
 }

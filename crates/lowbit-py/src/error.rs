@@ -4,7 +4,8 @@ use std::io;
 
 use pyo3::PyErr;
 use pyo3::exceptions::{
-    PyIndexError, PyKeyError, PyMemoryError, PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError,
+    PyFileNotFoundError, PyIndexError, PyKeyError, PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError,
+    PyTypeError, PyValueError,
 };
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -48,6 +49,21 @@ impl From<lowbit_formats::Error> for Error {
             lowbit_formats::Error::MissingTensor(_) => PyKeyError::new_err(message),
             _ => PyValueError::new_err(message),
         })
+    }
+}
+
+impl From<lowbit_model::Error> for Error {
+    fn from(error: lowbit_model::Error) -> Self {
+        match error {
+            lowbit_model::Error::Format(error) => error.into(),
+            lowbit_model::Error::Device(error) => error.into(),
+            lowbit_model::Error::File { ref path, .. } if !path.exists() => {
+                Self(PyFileNotFoundError::new_err(error.to_string()))
+            }
+            lowbit_model::Error::Download { .. } => Self(PyOSError::new_err(error.to_string())),
+            lowbit_model::Error::Unsupported(_) => Self(PyNotImplementedError::new_err(error.to_string())),
+            _ => Self(PyValueError::new_err(error.to_string())),
+        }
     }
 }
 

@@ -3,10 +3,13 @@
 use lowbit::{Device, Format, TensorData};
 use pyo3::prelude::*;
 
+use crate::array::Array;
+use crate::call::Call;
 use crate::error::Result;
+use crate::host::{bytes_of, numpy, to_numpy};
+use crate::library::Kind;
 use crate::named::{Named, Where};
 use crate::streams::Lease;
-use crate::weight::{byte_array, bytes_of};
 
 /// E matrices of N outputs by K inputs in one format, packed for one device, for `expert_linear`.
 #[pyclass(frozen, module = "lowbit")]
@@ -46,7 +49,16 @@ impl Experts {
         let Self(experts) = self;
         let blocks = Lease::new(py, &experts.device())?.detach_with_encoders(|stream| experts.to_blocks(stream))?;
         let (parts, row_bytes) = (1 + usize::from(experts.is_gated()), experts.format().row_bytes(experts.columns())?);
-        byte_array(py, &blocks, &[parts, experts.count(), experts.rows(), row_bytes])
+        to_numpy(py, &blocks, "uint8", &[parts, experts.count(), experts.rows(), row_bytes])
+    }
+
+    /// One expert's values, `[N, K]`, or with `up` `[2, N, K]`: a NumPy array of float32, or `out`.
+    #[pyo3(signature = (expert, *, out = None))]
+    fn dequantize<'py>(&self, py: Python<'py>, expert: usize, out: Option<Array<'py>>) -> Result<Bound<'py, PyAny>> {
+        let (like, shape) = (numpy(py, "float32")?, [2, self.0.rows(), self.0.columns()]);
+        let call = Call::new("dequantize", out.as_ref().unwrap_or(&like), Some(self.0.device()))?.with_out(&out);
+        let shape = if self.0.is_gated() { &shape } else { &shape[1..] };
+        call.produce(Kind::Same, shape, |stream, out| self.0.dequantize(stream, expert, out))
     }
 
     /// `(E, N, K)`.

@@ -7,9 +7,13 @@ mod call;
 mod error;
 mod experts;
 mod gguf;
+mod host;
+mod hub;
 mod library;
+mod model;
 mod named;
 mod ops;
+mod quantize;
 mod rotation;
 mod streams;
 mod weight;
@@ -29,17 +33,22 @@ mod _native {
     use crate::{
         experts::Experts,
         gguf::GgufReader,
-        ops::attention::{attention, cache_write, linear_attention, rope},
+        hub::resolve_model,
+        model::{Checkpoint, Recipe, read_imatrix},
+        ops::attention::{attention, linear_attention},
         ops::dense::{conv, matmul, pool, upsample},
         ops::elements::{
             binary, concat, copy, gather, index_add, index_select, reduce, scatter, scatter_add, sort, unary,
             where_cond,
         },
-        ops::products::{combine, embedding, expert_linear, linear, mxfp4_encode, route},
+        ops::kv_cache::{cache_write, rope},
+        ops::producer::Producer,
+        ops::products::{combine, embedding, expert_linear, linear, merged_linear, mxfp4_encode, route},
         ops::rows::{fat_relu, gelu, layer_norm, rms_norm, softmax, swiglu},
+        quantize::quantize,
         rotation::Rotation,
-        streams::check_errors,
-        weight::{Weight, quantize},
+        streams::{check_errors, threads},
+        weight::Weight,
     };
 
     #[pymodule_export]
@@ -66,6 +75,12 @@ mod _native {
     #[pyfunction]
     fn block_len(format: Named<Format>) -> usize {
         format.0.block_len()
+    }
+
+    /// The bytes of a row of `len` values in a format.
+    #[pyfunction]
+    fn row_bytes(format: Named<Format>, len: usize) -> Result<usize> {
+        Ok(format.0.row_bytes(len)?)
     }
 
     /// Runs the `lowbit` command, and gives its exit status.

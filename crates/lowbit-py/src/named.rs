@@ -35,7 +35,7 @@ impl FromPyObject<'_, '_> for Where {
             return Ok(Self::cpu());
         }
         let name = match object.get_type().module()? == "torch" {
-            true => object.py().import("lowbit.torch._weight")?.call_method1("device_name", (object,))?,
+            true => object.py().import("lowbit.torch._devices")?.call_method1("device_name", (object,))?,
             false => object.to_owned(),
         };
         name.extract().map(|Named(device)| Self(device))

@@ -1,22 +1,65 @@
 //! The streams and threads that calls run on. A call has its stream to itself, and leaves it for the next.
 
 use std::mem;
+use std::num::NonZeroUsize;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use lowbit::{Device, Stream};
+use lowbit::{Device, DeviceKind, Stream};
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyDict};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::error::Result;
 
 #[derive(Default)]
 struct Idle {
-    /// Each with the handle that it borrows. None is ever dropped: a graph of PyTorch's may use its scratch memory.
-    streams: Vec<(Option<usize>, Box<Stream>)>,
-    encoders: Option<Arc<ThreadPool>>,
+    /// None of a GPU is ever dropped: a graph of PyTorch's may use its scratch memory.
+    streams: Vec<(Purpose, Box<Stream>)>,
+    /// With the number of threads that was asked for.
+    encoders: Option<(Option<NonZeroUsize>, Arc<ThreadPool>)>,
+}
+
+/// What a stream was made for, besides its device.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// It is lowbit's own. One of the CPU may have been given a number of threads.
+    Own(Option<NonZeroUsize>),
+    /// It is another library's, with this handle.
+    Borrowed(usize),
+}
+
+/// What `torch.set_num_threads` last set, if the program uses PyTorch.
+fn chosen_threads(py: Python) -> PyResult<Option<NonZeroUsize>> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let Some(torch) = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))? else { return Ok(None) };
+    // Another thread may be halfway through importing it.
+    let Some(get) = torch.getattr_opt(intern!(py, "get_num_threads"))? else { return Ok(None) };
+    Ok(NonZeroUsize::new(get.call0()?.extract()?))
+}
+
+/// The threads that an op on the CPU uses. Once PyTorch is imported, they follow `torch.set_num_threads`.
+#[pyfunction]
+pub fn threads(py: Python) -> Result<usize> {
+    Ok(Lease::new(py, &Device::cpu())?.threads())
+}
+
+/// The threads that encode and pack weights.
+pub fn encoders(py: Python) -> Result<Arc<ThreadPool>> {
+    let threads = chosen_threads(py)?;
+    with_idle(py, |idle| {
+        if let Some((_, pool)) = idle.encoders.as_ref().filter(|(made_for, _)| *made_for == threads) {
+            return Ok(pool.clone());
+        }
+        // To Rayon, zero means one for each core.
+        let pool = ThreadPoolBuilder::new().num_threads(threads.map_or(0, NonZeroUsize::get)).build();
+        let pool = Arc::new(pool.map_err(|error| PyRuntimeError::new_err(format!("cannot start threads: {error}")))?);
+        idle.encoders = Some((threads, pool.clone()));
+        Ok(pool)
+    })
 }
 
 /// Taking `Python` keeps the lock free whenever the interpreter forks.
@@ -40,34 +83,38 @@ pub fn forget_at_fork(py: Python) -> PyResult<()> {
 /// A stream, until this is dropped.
 pub struct Lease<'py> {
     py: Python<'py>,
-    handle: Option<usize>,
+    purpose: Purpose,
     stream: Option<Box<Stream>>,
 }
 
 impl<'py> Lease<'py> {
     /// One of lowbit's own.
     pub fn new(py: Python<'py>, device: &Device) -> Result<Self> {
-        Self::take(py, device, None, || device.stream())
+        let threads = if device.kind() == DeviceKind::Cpu { chosen_threads(py)? } else { None };
+        Self::take(py, device, Purpose::Own(threads), || match threads {
+            Some(threads) => device.stream()?.with_threads(threads),
+            None => device.stream(),
+        })
     }
 
     /// # Safety
     /// `handle` is a stream of `device` for as long as the lease is used.
     pub unsafe fn borrowed(py: Python<'py>, device: &Device, handle: usize) -> Result<Self> {
         // SAFETY: the caller's promise. An idle stream is used again only under the same promise.
-        Self::take(py, device, Some(handle), || unsafe { device.borrow_stream(handle) })
+        Self::take(py, device, Purpose::Borrowed(handle), || unsafe { device.borrow_stream(handle) })
     }
 
     fn take(
         py: Python<'py>,
         device: &Device,
-        handle: Option<usize>,
+        purpose: Purpose,
         make: impl FnOnce() -> lowbit::Result<Stream>,
     ) -> Result<Self> {
         let found = with_idle(py, |idle| {
-            let at = idle.streams.iter().rposition(|(its, stream)| *its == handle && stream.device() == device)?;
+            let at = idle.streams.iter().rposition(|(its, stream)| *its == purpose && stream.device() == device)?;
             Some(idle.streams.remove(at).1)
         });
-        Ok(Self { py, handle, stream: Some(found.map_or_else(|| make().map(Box::new), Ok)?) })
+        Ok(Self { py, purpose, stream: Some(found.map_or_else(|| make().map(Box::new), Ok)?) })
     }
 
     /// Calls `work` while other Python threads run.
@@ -81,11 +128,7 @@ impl<'py> Lease<'py> {
         &mut self,
         work: impl FnOnce(&Stream) -> lowbit::Result<T> + Send,
     ) -> Result<T> {
-        let encoders = with_idle(self.py, |idle| match &idle.encoders {
-            Some(pool) => Ok(pool.clone()),
-            None => ThreadPoolBuilder::new().build().map(|pool| idle.encoders.insert(pool.into()).clone()),
-        });
-        let encoders = encoders.map_err(|error| PyRuntimeError::new_err(format!("cannot start threads: {error}")))?;
+        let encoders = encoders(self.py)?;
         let (py, stream) = (self.py, &mut **self);
         Ok(py.detach(move || encoders.install(move || work(stream)))?)
     }
@@ -107,7 +150,7 @@ impl DerefMut for Lease<'_> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        with_idle(self.py, |idle| idle.streams.extend(self.stream.take().map(|stream| (self.handle, stream))));
+        with_idle(self.py, |idle| idle.streams.extend(self.stream.take().map(|stream| (self.purpose, stream))));
     }
 }
 

@@ -1,14 +1,12 @@
-//! The class `Weight`, and the ways to make one.
+//! The class `Weight`.
 
-use std::borrow::Cow;
-
-use lowbit::{DType, Device, Format, TensorData};
+use lowbit::{Device, Format, TensorData};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
-use crate::array::Array;
-use crate::call::{Call, download};
+use crate::call::Call;
 use crate::error::{Result, require};
+use crate::host::{bytes_of, numpy, to_numpy};
 use crate::library::Kind;
 use crate::named::{Named, Where};
 use crate::streams::Lease;
@@ -17,63 +15,58 @@ use crate::streams::Lease;
 #[pyclass(frozen, module = "lowbit")]
 pub struct Weight(pub lowbit::Weight);
 
-/// The bytes of a `bytes`, a `bytearray`, a `memoryview` or an array of uint8.
-pub fn bytes_of<'a>(raw: &'a Bound<PyAny>) -> Result<Cow<'a, [u8]>> {
-    if let Ok(bytes) = raw.cast::<PyBytes>() {
-        return Ok(bytes.as_bytes().into());
-    }
-    let as_array = || raw.py().import("numpy")?.call_method1("frombuffer", (raw, "uint8"));
-    let array = Array::new(if raw.hasattr("__dlpack__")? { raw.clone() } else { as_array()? })?;
-    require!(array.dtype == DType::U8, PyTypeError, "from_blocks: the blocks must be uint8, not {}", array.dtype);
-    Ok(download("from_blocks", &array)?.into())
-}
-
-/// An uninitialised NumPy array.
-fn numpy<'py>(py: Python<'py>, shape: [usize; 2], dtype: &str) -> Result<Array<'py>> {
-    Array::new(py.import("numpy")?.call_method1("empty", (PyTuple::new(py, shape)?, dtype))?)
-}
-
-/// A NumPy array of uint8.
-pub fn byte_array<'py>(py: Python<'py>, bytes: &[u8], shape: &[usize]) -> Result<Bound<'py, PyAny>> {
-    let like = numpy(py, [0, 0], "uint8")?;
-    Call::new("to_blocks", &like, None)?
-        .produce(Kind::Same, shape, |stream, mut out| out.copy_from_bytes(stream, bytes))
-}
-
 impl Weight {
-    pub fn load(py: Python, device: &Device, data: TensorData) -> Result<Self> {
-        Lease::new(py, device)?.detach_with_encoders(|stream| lowbit::Weight::load(stream, data)).map(Self)
+    pub fn load(py: Python, device: &Device, data: TensorData, up: Option<TensorData>) -> Result<Self> {
+        let weight = Lease::new(py, device)?.detach_with_encoders(|stream| match up {
+            None => lowbit::Weight::load(stream, data),
+            Some(up) => lowbit::Weight::load_gated(stream, data, up),
+        });
+        weight.map(Self)
     }
 
     fn bytes(&self, py: Python) -> Result<Vec<u8>> {
         Lease::new(py, &self.0.device())?.detach_with_encoders(|stream| self.0.to_blocks(stream))
     }
 
-    fn part(&self, py: Python, device: &Device, rows: (usize, usize), columns: (usize, usize)) -> Result<Self> {
-        let blocks = self.bytes(py)?;
-        let data = TensorData::new("weight", self.0.format(), &[self.0.rows(), self.0.columns()], &blocks)?;
-        let load = |stream: &_| lowbit::Weight::load_part(stream, data, rows.0..rows.1, columns.0..columns.1);
-        Lease::new(py, device)?.detach_with_encoders(load).map(Self)
+    /// Its own blocks as a matrix, and if it is gated as the gate and the up projection.
+    fn matrices<'a>(&self, blocks: &'a [u8]) -> Result<(TensorData<'a>, Option<TensorData<'a>>)> {
+        let matrix = |name, blocks| TensorData::new(name, self.0.format(), &[self.0.rows(), self.0.columns()], blocks);
+        if !self.0.is_gated() {
+            return Ok((matrix("weight", blocks)?, None));
+        }
+        let (gate, up) = blocks.split_at(blocks.len() / 2);
+        Ok((matrix("gate", gate)?, Some(matrix("up", up)?)))
     }
 }
 
 #[pymethods]
 impl Weight {
-    /// Packs blocks as a GGUF file stores them: `bytes`, or an array of uint8.
+    /// Packs blocks as a GGUF file stores them: `bytes`, or an array of uint8. With the blocks of `up`, `raw` holds the
+    /// gate, and `linear` computes `silu(gate x) * (up x)` in one pass.
     #[staticmethod]
-    #[pyo3(signature = (raw, format, shape, device = Where::cpu()))]
-    fn from_blocks(raw: &Bound<PyAny>, format: Named<Format>, shape: Vec<usize>, device: Where) -> Result<Self> {
-        Self::load(raw.py(), &device.0, TensorData::new("weight", format.0, &shape, &bytes_of(raw)?)?)
+    #[pyo3(signature = (raw, format, shape, device = Where::cpu(), up = None))]
+    fn from_blocks(
+        raw: &Bound<PyAny>,
+        format: Named<Format>,
+        shape: Vec<usize>,
+        device: Where,
+        up: Option<&Bound<PyAny>>,
+    ) -> Result<Self> {
+        let (blocks, up) = (bytes_of(raw)?, up.map(bytes_of).transpose()?);
+        let up = up.as_ref().map(|up| TensorData::new("up", format.0, &shape, up)).transpose()?;
+        Self::load(raw.py(), &device.0, TensorData::new("weight", format.0, &shape, &blocks)?, up)
     }
 
-    /// The bytes that it was made from, as a NumPy array of uint8 with a row for each output.
+    /// The bytes that it was made from, as a NumPy array of uint8 with a row for each output: `[N, bytes]`, or with
+    /// `up` `[2, N, bytes]`.
     fn to_blocks<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        byte_array(py, &self.bytes(py)?, &[self.0.rows(), self.0.format().row_bytes(self.0.columns())?])
+        let shape = [2, self.0.rows(), self.0.format().row_bytes(self.0.columns())?];
+        to_numpy(py, &self.bytes(py)?, "uint8", if self.0.is_gated() { &shape } else { &shape[1..] })
     }
 
     /// Its exact values, as a NumPy array of float32.
     pub fn dequantize<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        let like = numpy(py, [0, 0], "float32")?;
+        let like = numpy(py, "float32")?;
         let call = Call::new("dequantize", &like, Some(self.0.device()))?;
         call.produce(Kind::Same, &[self.0.rows(), self.0.columns()], |stream, out| self.0.dequantize(stream, out))
     }
@@ -84,19 +77,37 @@ impl Weight {
         if device.0 == weight.0.device() {
             return Ok(this.clone());
         }
-        Ok(Bound::new(py, weight.part(py, &device.0, (0, weight.0.rows()), (0, weight.0.columns()))?)?)
+        let blocks = weight.bytes(py)?;
+        let (data, up) = weight.matrices(&blocks)?;
+        Ok(Bound::new(py, Self::load(py, &device.0, data, up)?)?)
     }
 
     /// A `(start, stop)` of its rows and of its columns, with nothing encoded again. Columns are cut between blocks.
-    #[pyo3(name = "part", signature = (rows = None, columns = None))]
-    fn cut(&self, py: Python, rows: Option<(usize, usize)>, columns: Option<(usize, usize)>) -> Result<Self> {
-        self.part(py, &self.0.device(), rows.unwrap_or((0, self.0.rows())), columns.unwrap_or((0, self.0.columns())))
+    #[pyo3(signature = (rows = None, columns = None))]
+    fn part(&self, py: Python, rows: Option<(usize, usize)>, columns: Option<(usize, usize)>) -> Result<Self> {
+        require!(
+            !self.0.is_gated(),
+            PyValueError,
+            "part: the weight is gated; cut its two matrices before joining them"
+        );
+        let rows = rows.map_or(0..self.0.rows(), |(start, stop)| start..stop);
+        let columns = columns.map_or(0..self.0.columns(), |(start, stop)| start..stop);
+        let blocks = self.bytes(py)?;
+        let (data, _) = self.matrices(&blocks)?;
+        let load = |stream: &_| lowbit::Weight::load_part(stream, data, rows, columns);
+        Lease::new(py, &self.0.device())?.detach_with_encoders(load).map(Self)
     }
 
     /// `(N, K)`.
     #[getter]
     fn shape(&self) -> (usize, usize) {
         (self.0.rows(), self.0.columns())
+    }
+
+    /// Whether it was made with `up`.
+    #[getter]
+    fn gated(&self) -> bool {
+        self.0.is_gated()
     }
 
     /// The name of its format.
@@ -122,45 +133,10 @@ impl Weight {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> Result<(Bound<'py, PyAny>, Bound<'py, PyTuple>)> {
-        let arguments = (PyBytes::new(py, &self.bytes(py)?), self.format(), self.shape(), self.device());
+        let blocks = self.bytes(py)?;
+        let (data, up) = self.matrices(&blocks)?;
+        let [raw, up] = [Some(data), up].map(|matrix| matrix.map(|matrix| PyBytes::new(py, matrix.bytes())));
+        let arguments = (raw, self.format(), self.shape(), self.device(), up);
         Ok((py.get_type::<Self>().getattr("from_blocks")?, arguments.into_pyobject(py)?))
     }
-}
-
-/// Encodes a matrix of floats, `[N, K]`, and packs it. K is a whole number of the format's blocks.
-///
-/// `importance` gives each column's weight in the error: the mean square of the activations that multiply it.
-#[pyfunction]
-#[pyo3(signature = (array, format, device = Where::cpu(), *, importance = None))]
-pub fn quantize(array: Array, format: Named<Format>, device: Where, importance: Option<Array>) -> Result<Weight> {
-    let (py, (dense, values)) = (array.object.py(), floats("quantize", &array)?);
-    let values = TensorData::new("weight", dense, &array.shape, &values)?;
-    let importance = importance.map(|array| to_f32("quantize", &array)).transpose()?;
-    let weight = Lease::new(py, &device.0)?.detach_with_encoders(|stream| {
-        let blocks = match importance {
-            None => values.encode(format.0)?,
-            Some(importance) => values.encode_with_importance(format.0, &importance)?,
-        };
-        lowbit::Weight::load(stream, TensorData::new("weight", format.0, values.shape(), &blocks)?)
-    });
-    weight.map(Weight)
-}
-
-/// An array's values in a dense format.
-fn floats(op: &'static str, array: &Array) -> Result<(Format, Vec<u8>)> {
-    let (dtype, bytes) = (array.dtype, download(op, array)?);
-    if dtype == DType::F64 {
-        let narrow = |value: &[u8; 8]| (f64::from_ne_bytes(*value) as f32).to_ne_bytes();
-        return Ok((Format::F32, bytes.as_chunks().0.iter().flat_map(narrow).collect()));
-    }
-    let is_float = matches!(dtype, DType::F32 | DType::F16 | DType::Bf16);
-    require!(is_float, PyTypeError, "{op}: the values must be floats, not {dtype}");
-    Ok((dtype.name().parse()?, bytes))
-}
-
-pub fn to_f32(op: &'static str, array: &Array) -> Result<Vec<f32>> {
-    let (format, bytes) = floats(op, array)?;
-    let mut values = vec![0.0; bytes.len() / format.block_bytes()];
-    format.decode(&bytes, &mut values)?;
-    Ok(values)
 }

@@ -52,3 +52,17 @@ def smollm2():
 
 
 FILES = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Saves a model, and gives what `from_pretrained` makes of it with a `LowbitConfig` of these settings."""
+
+    def run(model, format="q8_0", *, loading=None, **settings):
+        from lowbit.torch import LowbitConfig
+
+        model.save_pretrained(tmp_path / "dense")
+        config = LowbitConfig(format, **{"activations": "native"} | settings)
+        return type(model).from_pretrained(tmp_path / "dense", quantization_config=config, **loading or {})
+
+    return run

@@ -1,5 +1,7 @@
 """Each keyword reaches its op. The ops themselves are held to their bounds by `lowbit check`."""
 
+import copy
+import functools
 import math
 
 import numpy as np
@@ -171,3 +173,106 @@ def test_attention_reads_pages_as_they_were_written(device, normal, error):
     lowbit.cache_write(k, v, keys, values, np.array([8, 9, 10, 11, 0]), device=device)
     paged = lowbit.attention(q, keys, values, device=device, pages=np.array([[2, 0]]), key_len=5)
     assert error(paged, lowbit.attention(q, k.swapaxes(0, 1)[None], v.swapaxes(0, 1)[None])) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_negative_slot_is_skipped_and_a_large_one_reported(device, normal, dtype):
+    (k, q), caches = normal(2, 3, 2, 16), np.ones((2, 4, 2, 16), np.float32)
+    got = lowbit.cache_write(k, k, *caches, np.array([-1, 2, -7], dtype), q=q, position=5, device=device)
+    assert np.array_equal(got, lowbit.rope(q, 5, device=device))
+    assert np.array_equal(caches[1, 2], k[1]) and (caches[:, [0, 1, 3]] == 1).all()
+    lowbit.cache_write(k[:1], k[:1], *caches, np.array([-1], dtype), device=device)
+    with pytest.raises(IndexError, match="slot"):
+        lowbit.cache_write(k, k, *caches, np.array([0, 1, np.iinfo(dtype).max], dtype), device=device)
+
+
+def test_a_cache_write_norms_and_rotates(device, normal, error):
+    (k, v), q, (q_norm, k_norm), caches = normal(2, 3, 2, 16), normal(3, 4, 16), normal(2, 16), normal(2, 3, 2, 16)
+    rope = {
+        "position": np.array([9, 2, 5]),
+        "base": 100,
+        "interleaved": True,
+        "rotary_dim": 8,
+        "factors": normal(4) ** 2 + 1,
+    }
+    got = lowbit.cache_write(k, v, *caches, 0, q=q, q_norm=q_norm, k_norm=k_norm, eps=0.5, device=device, **rope)
+    for result, x, weight in [(got, q, q_norm), (caches[0], k, k_norm)]:
+        assert error(result, lowbit.rope(lowbit.rms_norm(x, weight, 0.5), **rope)) < 1e-5
+    assert np.array_equal(caches[1], v)
+    for settings, cause in [({"base": 100}, "need a position"), ({"q_norm": q_norm}, "need q")]:
+        with pytest.raises(ValueError, match=cause):
+            lowbit.cache_write(k, v, *caches, 0, **settings)
+
+
+def test_caches_of_blocks(device, normal, error):
+    (k, v), q = normal(2, 5, 2, 64), normal(1, 4, 1, 64)
+    keys, values = np.zeros((1, 2, 8, 68), np.uint8), np.zeros((1, 2, 8, 36), np.uint8)
+    lowbit.cache_write(k, v, keys, values, 0, device=device)
+    decoded = [
+        lowbit.Weight.from_blocks(cache, format, (16, 64)).dequantize().reshape(1, 2, 8, 64)[:, :, :5]
+        for cache, format in [(keys, "q8_0"), (values, "q4_0")]
+    ]
+    assert error(decoded[0][0], k.swapaxes(0, 1)) < 1e-2 and error(decoded[1][0], v.swapaxes(0, 1)) < 0.12
+    assert error(lowbit.attention(q, keys, values, key_len=5, device=device), lowbit.attention(q, *decoded)) < 5e-3
+    for cache, cause in [(keys[..., :64], "holds no heads of 64"), (keys[..., :36], "cut its blocks")]:
+        with pytest.raises(ValueError, match=cause):
+            lowbit.attention(q, cache, values, device=device)
+
+
+def test_merged_and_gated_weights(device, normal, error):
+    gate, up, other = (lowbit.quantize(normal(16, 128), format, device) for format in ("q4_0", "q4_0", "q8_0"))
+    x, bias, rotation = normal(3, 128) / 8, normal(16), lowbit.Rotation.fit(normal(8, 128), device)
+    parts = [x @ gate.dequantize().T, x @ up.dequantize().T + bias, rotation.apply(x) @ other.dequantize().T]
+    got = lowbit.merged_linear(x, [gate, up, other], [None, bias, None], "native", rotations=[None, None, rotation])
+    assert error(got, np.concatenate(parts, 1)) < 5e-3
+    assert (
+        error(lowbit.merged_linear(x, [gate, up], [None, bias], "native", gated=True), silu(parts[0]) * parts[1]) < 5e-3
+    )
+    gated = lowbit.Weight.from_blocks(gate.to_blocks(), "q4_0", gate.shape, up=up.to_blocks()).to(device)
+    for same in (gated, copy.deepcopy(gated)):
+        assert same.gated and error(lowbit.linear(x, same, None, "native"), silu(parts[0]) * (parts[1] - bias)) < 5e-3
+    assert np.array_equal(copy.deepcopy(rotation).apply(x), rotation.apply(x))
+    with pytest.raises(ValueError, match="1 biases for 2 weights"):
+        lowbit.merged_linear(x, [gate, up], [bias])
+
+
+def test_producers_come_before_the_rotation(device, normal, error):
+    (x, z), scale, total = normal(2, 3, 256), normal(256), np.zeros((3, 256), np.float32)
+    weight, rotation = lowbit.quantize(normal(16, 256), "int4", device), lowbit.Rotation.fit(normal(8, 256), device)
+    heads = lowbit.rms_norm(x.reshape(3, 2, 128), scale[:128], 0.5).reshape(3, 256)
+    for producer, produced in [
+        (lowbit.Producer.rms_norm(scale, 0.5, one_plus_weight=True), lowbit.rms_norm(x, 1 + scale, 0.5)),
+        (lowbit.Producer.add_rms_norm(z, total, scale), lowbit.rms_norm(x + z, scale)),
+        (lowbit.Producer.silu_mul(z), silu(z) * x),
+        (lowbit.Producer.sigmoid_gate(z), x / (1 + np.exp(-z))),
+        (lowbit.Producer.gated_head_norm(z, scale[:128], 0.5), heads * silu(z)),
+    ]:
+        got = lowbit.linear(x, weight, None, "int8_group", rotation=rotation, producer=producer)
+        assert error(got, lowbit.linear(produced, weight, None, "int8_group", rotation=rotation)) < 5e-3
+    assert np.array_equal(total, x + z)
+    with pytest.raises(ValueError, match="overlap"):
+        lowbit.merged_linear(x, [weight], producer=lowbit.Producer.add_rms_norm(z, z))
+
+
+def test_a_result_goes_to_out(device, normal):
+    x, heads, ids = normal(3, 32), normal(1, 2, 3, 16), np.array([[1], [0], [1]])
+    weight, experts = (lowbit.quantize(normal(*shape), "q8_0", device) for shape in [(8, 32), (2, 8, 32)])
+    with_weights = {
+        "linear": (x, weight),
+        "merged_linear": (x, [weight] * 2),
+        "embedding": (ids, weight),
+        "expert_linear": (x, experts, ids),
+    }
+    others = {"combine": (heads[0], normal(2, 3)), "swiglu": (x, x), "rope": (heads[0], 3)}
+    others |= dict.fromkeys(["rms_norm", "layer_norm", "softmax", "gelu", "fat_relu"], (x,))
+    others |= dict.fromkeys(["attention", "linear_attention"], (heads,) * 3)
+    for name, arguments in (with_weights | others).items():
+        op = functools.partial(getattr(lowbit, name), *arguments, **{"device": device} if name in others else {})
+        want = op()
+        wider = np.full((*want.shape[:-1], 2 * want.shape[-1]), np.nan, np.float32)
+        out = wider[..., : want.shape[-1]]
+        assert op(out=out) is out and np.array_equal(out, want) and np.isnan(wider).sum() == want.size, name
+        with pytest.raises(ValueError, match="out is"):
+            op(out=wider)
+    with pytest.raises(ValueError, match="overlap"):
+        lowbit.softmax(x, out=x)

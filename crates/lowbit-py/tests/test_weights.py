@@ -2,7 +2,11 @@ import ast
 import copy
 import inspect
 import pickle
+import signal
 import struct
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +80,47 @@ def test_a_gguf_file_is_a_mapping(tmp_path, device, rng):
     assert np.array_equal(file["norm"], arrays["norm"])
     assert np.array_equal(file["matrix"].dequantize(), arrays["matrix"])
     assert (file["stack"].shape, file["stack"].device, file.format("stack")) == ((2, 4, 32), device, "f32")
+
+
+def test_experts_are_encoded_each_by_its_own_importance(device, rng):
+    values, importance = rng.standard_normal((3, 600, 256)), rng.random((3, 256))
+    experts = lowbit.quantize(values, "q4_k", device, importance=importance)
+    for expert in range(3):
+        want = lowbit.quantize(values[expert], "q4_k", importance=importance[expert])
+        assert np.array_equal(experts.to_blocks()[0, expert], want.to_blocks())
+    assert np.array_equal(experts.dequantize(2), want.dequantize())
+    values[2, 599, 255] = np.inf
+    with pytest.raises(ValueError, match=f"value {values.size - 1} is inf"):
+        lowbit.quantize(values, "q4_k")
+
+
+def test_ctrl_c_stops_quantize():
+    # It would take many minutes.
+    program = """if True:
+        import numpy as np, lowbit
+        values = np.broadcast_to(np.random.randn(4096).astype("f4"), (1 << 19, 4096))
+        print(flush=True)
+        lowbit.quantize(values, "iq1_s")
+    """
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            child.stdout.readline()
+            time.sleep(0.5)
+            child.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in child.communicate(timeout=10)[1]
+        finally:
+            child.kill()
+
+
+def test_ctrl_c_stops_the_command(smollm2, tmp_path):
+    arguments = ["quantize", smollm2, tmp_path / "model.gguf", "--type", "iq3_xxs"]
+    with subprocess.Popen([sys.executable, "-m", "lowbit", *arguments], stderr=subprocess.DEVNULL) as child:
+        while child.poll() is None and not any(tmp_path.iterdir()):
+            time.sleep(0.01)
+        child.send_signal(signal.SIGINT)
+        assert child.wait(10) == -signal.SIGINT and not any(tmp_path.iterdir())
 
 
 def test_the_command_is_there(command):

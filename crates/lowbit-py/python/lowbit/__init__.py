@@ -1,7 +1,8 @@
 """Low-precision kernels for language models, on NVIDIA, AMD and the CPU.
 
 Arrays are NumPy's or any DLPack tensor, and a result is of the first array's kind. An op runs on its weight's device,
-or on `device`, or else where its first array is. `lowbit.torch` has layers and compilable ops for PyTorch.
+or on `device`, or else where its first array is. With `out`, it writes its result into that array and returns it.
+`lowbit.torch` has layers and compilable ops for PyTorch, and a quantization method for `transformers`.
 """
 
 from lowbit import tensor
@@ -9,6 +10,7 @@ from lowbit._gguf import GgufFile, open_gguf
 from lowbit._native import VERSION as __version__
 from lowbit._native import (
     Experts,
+    Producer,
     Rotation,
     Weight,
     attention,
@@ -24,6 +26,7 @@ from lowbit._native import (
     layer_norm,
     linear,
     linear_attention,
+    merged_linear,
     mxfp4_encode,
     quantize,
     rms_norm,
@@ -31,11 +34,13 @@ from lowbit._native import (
     route,
     softmax,
     swiglu,
+    threads,
 )
 
 __all__ = [
     "Experts",
     "GgufFile",
+    "Producer",
     "Rotation",
     "Weight",
     "__version__",
@@ -52,6 +57,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_attention",
+    "merged_linear",
     "mxfp4_encode",
     "open_gguf",
     "quantize",
@@ -61,4 +67,5 @@ __all__ = [
     "softmax",
     "swiglu",
     "tensor",
+    "threads",
 ]

@@ -1,5 +1,6 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar, final
 
 import numpy as np
@@ -17,13 +18,17 @@ VERSION: str
 @final
 class Weight:
     @staticmethod
-    def from_blocks(raw: _Bytes, format: str, shape: Sequence[int], device: object = ...) -> Weight: ...
+    def from_blocks(
+        raw: _Bytes, format: str, shape: Sequence[int], device: object = ..., up: _Bytes | None = None
+    ) -> Weight: ...
     def to_blocks(self) -> NDArray[np.uint8]: ...
     def dequantize(self) -> NDArray[np.float32]: ...
     def to(self, device: object) -> Weight: ...
     def part(self, rows: tuple[int, int] | None = None, columns: tuple[int, int] | None = None) -> Weight: ...
     @property
     def shape(self) -> tuple[int, int]: ...
+    @property
+    def gated(self) -> bool: ...
     @property
     def format(self) -> str: ...
     @property
@@ -38,6 +43,7 @@ class Experts:
         raw: _Bytes, format: str, shape: Sequence[int], device: object = ..., *, up: _Bytes | None = None
     ) -> Experts: ...
     def to_blocks(self) -> NDArray[np.uint8]: ...
+    def dequantize(self, expert: int, *, out: _Array | None = None) -> Any: ...
     @property
     def shape(self) -> tuple[int, int, int]: ...
     @property
@@ -51,7 +57,53 @@ class Experts:
 
 @final
 class Rotation:
-    def __new__(cls, channel_scales: _Array, pairs: _Array, theta: _Array, *, device: object = ...) -> Rotation: ...
+    def __new__(cls, channel_scales: _Array, pairs: _Array, theta: _Array, device: object = ...) -> Rotation: ...
+    @staticmethod
+    def fit(array: _Array, device: object = ..., *, importance: _Array | None = None) -> Rotation: ...
+    def to_arrays(self) -> tuple[NDArray[np.float32], NDArray[np.int16], NDArray[np.float32]]: ...
+    def apply(self, x: _Array) -> NDArray[np.float32]: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+
+@final
+class Producer:
+    @staticmethod
+    def rms_norm(weight: _Array | None = None, eps: float = 1e-6, *, one_plus_weight: bool = False) -> Producer: ...
+    @staticmethod
+    def add_rms_norm(
+        residual: _Array, sum: _Array, weight: _Array | None = None, eps: float = 1e-6, *, one_plus_weight: bool = False
+    ) -> Producer: ...
+    @staticmethod
+    def silu_mul(gate: _Array) -> Producer: ...
+    @staticmethod
+    def sigmoid_gate(gate: _Array) -> Producer: ...
+    @staticmethod
+    def gated_head_norm(
+        gate: _Array, weight: _Array | None = None, eps: float = 1e-6, *, one_plus_weight: bool = False
+    ) -> Producer: ...
+
+@final
+class Recipe:
+    def __new__(cls, name: str, pure: bool) -> Recipe: ...
+    @property
+    def needs_imatrix(self) -> bool: ...
+    def formats(
+        self,
+        role: str,
+        layer: int | None,
+        shape: Sequence[int],
+        *,
+        layers: int,
+        query_heads_per_kv_head: int,
+        experts: int,
+    ) -> tuple[str, str]: ...
+
+@final
+class Checkpoint:
+    def __new__(cls, path: str | os.PathLike[str]) -> Checkpoint: ...
+    def end_tokens(self) -> list[int]: ...
 
 @final
 class GgufReader:
@@ -65,8 +117,19 @@ def main(arguments: Sequence[str]) -> int: ...
 def devices() -> list[str]: ...
 def formats() -> list[str]: ...
 def block_len(format: str) -> int: ...
+def row_bytes(format: str, len: int) -> int: ...
+def read_imatrix(path: str | os.PathLike[str]) -> dict[str, NDArray[np.float32]]: ...
+def resolve_model(model: str | os.PathLike[str], report: Callable[[int, int], None]) -> Path: ...
+def threads() -> int: ...
 def check_errors() -> None: ...
-def quantize(array: _Array, format: str, device: object = ..., *, importance: _Array | None = None) -> Weight: ...
+def quantize(
+    array: _Array,
+    format: str,
+    device: object = ...,
+    *,
+    importance: _Array | None = None,
+    rotation: Rotation | None = None,
+) -> Any: ...
 def linear(
     x: _A,
     weight: Weight,
@@ -74,17 +137,43 @@ def linear(
     activations: str = ...,
     *,
     rotation: Rotation | None = None,
+    producer: Producer | None = None,
     dtype: object = None,
+    out: _Array | None = None,
+) -> _A: ...
+def merged_linear(
+    x: _A,
+    weights: Sequence[Weight],
+    biases: Sequence[_Array | None] | None = None,
+    activations: str = ...,
+    *,
+    rotations: Sequence[Rotation | None] | None = None,
+    gated: bool = False,
+    producer: Producer | None = None,
+    dtype: object = None,
+    out: _Array | None = None,
 ) -> _A: ...
 def mxfp4_encode(x: _Array, rule: str = ..., device: object = None) -> tuple[Any, Any]: ...
-def embedding(ids: _Array, weight: Weight, *, dtype: object = None) -> Any: ...
+def embedding(ids: _Array, weight: Weight, *, dtype: object = None, out: _Array | None = None) -> Any: ...
 def route(logits: _Array, k: int, *, renormalize: bool = False, device: object = None) -> tuple[Any, Any]: ...
 def expert_linear(
-    x: _A, experts: Experts, ids: _Array, *, activations: str = ..., rotation: Rotation | None = None
+    x: _A,
+    experts: Experts,
+    ids: _Array,
+    *,
+    activations: str = ...,
+    rotation: Rotation | None = None,
+    out: _Array | None = None,
 ) -> _A: ...
-def combine(outputs: _A, weights: _Array, *, device: object = None) -> _A: ...
+def combine(outputs: _A, weights: _Array, *, device: object = None, out: _Array | None = None) -> _A: ...
 def rms_norm(
-    x: _A, weight: _Array | None = None, eps: float = 1e-6, *, residual: _Array | None = None, device: object = None
+    x: _A,
+    weight: _Array | None = None,
+    eps: float = 1e-6,
+    *,
+    residual: _Array | None = None,
+    device: object = None,
+    out: _Array | None = None,
 ) -> _A: ...
 def layer_norm(
     x: _A,
@@ -94,11 +183,18 @@ def layer_norm(
     *,
     residual: _Array | None = None,
     device: object = None,
+    out: _Array | None = None,
 ) -> _A: ...
-def softmax(x: _A, *, scale: float = 1.0, causal: bool = False, device: object = None) -> _A: ...
-def swiglu(gate: _A, up: _Array, *, device: object = None) -> _A: ...
-def gelu(x: _A, up: _Array | None = None, *, approximate: str = "none", device: object = None) -> _A: ...
-def fat_relu(x: _A, up: _Array | None = None, *, threshold: float = 0.0, device: object = None) -> _A: ...
+def softmax(
+    x: _A, *, scale: float = 1.0, causal: bool = False, device: object = None, out: _Array | None = None
+) -> _A: ...
+def swiglu(gate: _A, up: _Array, *, device: object = None, out: _Array | None = None) -> _A: ...
+def gelu(
+    x: _A, up: _Array | None = None, *, approximate: str = "none", device: object = None, out: _Array | None = None
+) -> _A: ...
+def fat_relu(
+    x: _A, up: _Array | None = None, *, threshold: float = 0.0, device: object = None, out: _Array | None = None
+) -> _A: ...
 def attention(
     q: _A,
     k: _Array,
@@ -116,9 +212,17 @@ def attention(
     query_starts: _Array | None = None,
     max_queries: int | None = None,
     log_sum_exp: _Array | None = None,
+    out: _Array | None = None,
 ) -> _A: ...
 def linear_attention(
-    q: _A, k: _Array, v: _Array, *, causal: bool = False, state: _Array | None = None, device: object = None
+    q: _A,
+    k: _Array,
+    v: _Array,
+    *,
+    causal: bool = False,
+    state: _Array | None = None,
+    device: object = None,
+    out: _Array | None = None,
 ) -> _A: ...
 def rope(
     x: _A,
@@ -129,10 +233,27 @@ def rope(
     rotary_dim: int | None = None,
     factors: _Array | None = None,
     device: object = None,
+    out: _Array | None = None,
 ) -> _A: ...
 def cache_write(
-    k: _Array, v: _Array, k_cache: _Array, v_cache: _Array, slots: int | _Array, *, device: object = None
-) -> None: ...
+    k: _Array,
+    v: _Array,
+    k_cache: _Array,
+    v_cache: _Array,
+    slots: int | _Array,
+    *,
+    q: _Array | None = None,
+    q_norm: _Array | None = None,
+    k_norm: _Array | None = None,
+    eps: float = 1e-6,
+    position: int | _Array | None = None,
+    base: float | None = None,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    factors: _Array | None = None,
+    device: object = None,
+    out: _Array | None = None,
+) -> Any: ...
 def copy(x: _Array, *, dtype: object = None) -> Any: ...
 def unary(
     name: str, x: _Array, *, alpha: float | None = None, beta: float | None = None, dtype: object = None

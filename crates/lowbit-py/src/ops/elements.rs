@@ -11,7 +11,7 @@ use crate::error::{Result, require};
 use crate::library::Kind;
 
 /// The entry of that name, in any letter case.
-pub(super) fn named<T: Copy>(op: &str, name: &str, table: &[(&str, T)]) -> Result<T> {
+pub fn named<T: Copy>(op: &str, name: &str, table: &[(&str, T)]) -> Result<T> {
     let found = table.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|&(_, entry)| entry);
     let names = || Vec::from_iter(table.iter().map(|&(name, _)| name)).join(", ");
     Ok(found.ok_or_else(|| PyValueError::new_err(format!("{op}: `{name}` is none of {}", names())))?)

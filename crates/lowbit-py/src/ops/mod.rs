@@ -3,6 +3,9 @@
 pub mod attention;
 pub mod dense;
 pub mod elements;
+pub mod kv_cache;
+mod place;
+pub mod producer;
 pub mod products;
 pub mod rows;
 

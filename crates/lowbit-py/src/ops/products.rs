@@ -1,9 +1,10 @@
 //! Ops with a weight, the encoding of activations, and the routing of experts.
 
-use lowbit::{Activations, DType, Embedding, ExpertLinear, Linear, Router, ScaleRule};
+use lowbit::{Activations, DType, Embedding, ExpertLinear, Linear, MergedLinear, Router, ScaleRule};
 use pyo3::prelude::*;
 
-use super::{OnDevice, Returned, chosen, with};
+use super::producer::{Producer, ProducerArrays};
+use super::{OnDevice, Returned, Type, chosen, with};
 use crate::array::Array;
 use crate::call::{Call, Operand};
 use crate::error::{Result, require};
@@ -15,23 +16,104 @@ use crate::weight::Weight;
 
 /// `x @ weight.T + bias`, on the weight's device. `x` is `[..., K]`, and the result has its type or `dtype`.
 ///
-/// `activations` is what `x` is rounded to, after any `rotation`: `"native"`, `"int8"`, `"int8_group"`, `"int8_token"`,
-/// `"fp8"`, `"fp8_token"` or `"mxfp4"`. `"auto"` is `"int8"` on the CPU and `"native"` on a GPU.
+/// `activations` is what `x` is rounded to, after any `producer` and `rotation`: `"native"`, `"int8"`, `"int8_group"`,
+/// `"int8_token"`, `"fp8"`, `"fp8_token"` or `"mxfp4"`. `"auto"` is `"int8"` on the CPU and `"native"` on a GPU.
 #[pyfunction]
-#[pyo3(signature = (x, weight, bias = None, activations = Named(Activations::Auto), *, rotation = None, dtype = None))]
+#[pyo3(signature = (
+    x, weight, bias = None, activations = Named(Activations::Auto), *, rotation = None, producer = None, dtype = None,
+    out = None
+))]
 pub fn linear<'py>(
     x: Array<'py>,
     weight: &Weight,
     bias: Option<Array<'py>>,
     activations: Named<Activations>,
     rotation: Option<&Rotation>,
-    dtype: Option<Bound<'py, PyAny>>,
+    producer: Option<&Producer>,
+    dtype: Type<'py>,
+    out: Option<Array<'py>>,
 ) -> Returned<'py> {
-    let mut call = Call::new("linear", &x, Some(weight.0.device()))?;
-    let (input, bias) = (call.rows("x", &x)?, call.optional("bias", &bias)?);
-    let op = with(Linear::new(&weight.0).activations(activations.0), bias.as_ref().map(Operand::view), Linear::bias);
-    let op = with(op, rotation.map(|rotation| &rotation.0), Linear::rotation);
-    call.produce((&dtype).into(), &x.with_columns(weight.0.rows()), |stream, y| op.run(stream, input.view(), y))
+    let producer = producer.map(|producer| producer.arrays(x.object.py())).transpose()?;
+    let mut call = Call::new("linear", &x, Some(weight.0.device()))?.with_out(&out);
+    let bias = call.optional("bias", &bias)?;
+    let parts = [part(weight, &bias, rotation, activations.0)];
+    multiply(call, &x, producer.as_ref(), MergedLinear::new(&parts), weight.0.rows(), &dtype)
+}
+
+/// `linear` of one `x` with up to three weights, such as those of the queries, keys and values. The results lie side by
+/// side in one array, and on a GPU usually take one launch.
+///
+/// `biases` and `rotations` have an entry, or `None`, for each weight. With `gated`, there are two weights of one shape,
+/// and the result is `silu(first) * second`.
+#[pyfunction]
+#[pyo3(signature = (
+    x, weights, biases = None, activations = Named(Activations::Auto), *, rotations = None, gated = false,
+    producer = None, dtype = None, out = None
+))]
+pub fn merged_linear<'py>(
+    x: Array<'py>,
+    weights: Vec<PyRef<'py, Weight>>,
+    biases: Option<Vec<Option<Array<'py>>>>,
+    activations: Named<Activations>,
+    rotations: Option<Vec<Option<PyRef<'py, Rotation>>>>,
+    gated: bool,
+    producer: Option<&Producer>,
+    dtype: Type<'py>,
+    out: Option<Array<'py>>,
+) -> Returned<'py> {
+    const OP: &str = "merged_linear";
+    require!(!weights.is_empty(), PyValueError, "{OP}: there are no weights");
+    let biases = one_for_each(weights.len(), "biases", biases)?;
+    let rotations = one_for_each(weights.len(), "rotations", rotations)?;
+    let producer = producer.map(|producer| producer.arrays(x.object.py())).transpose()?;
+    let mut call = Call::new(OP, &x, Some(weights[0].0.device()))?.with_out(&out);
+    let biases = biases.iter().map(|bias| call.optional("a bias", bias)).collect::<Result<Vec<_>>>()?;
+    let parts = Vec::from_iter(
+        (0..weights.len()).map(|i| part(&weights[i], &biases[i], rotations[i].as_deref(), activations.0)),
+    );
+    let (op, columns) = match gated {
+        true => (MergedLinear::new(&parts).gated(), weights[0].0.rows()),
+        false => (MergedLinear::new(&parts), weights.iter().map(|weight| weight.0.rows()).sum()),
+    };
+    multiply(call, &x, producer.as_ref(), op, columns, &dtype)
+}
+
+fn one_for_each<T>(weights: usize, name: &str, given: Option<Vec<Option<T>>>) -> Result<Vec<Option<T>>> {
+    let entries = given.unwrap_or_else(|| (0..weights).map(|_| None).collect());
+    let count = entries.len();
+    require!(count == weights, PyValueError, "merged_linear: there are {count} {name} for {weights} weights");
+    Ok(entries)
+}
+
+fn part<'a>(
+    weight: &'a Weight,
+    bias: &'a Option<Operand>,
+    rotation: Option<&'a Rotation>,
+    activations: Activations,
+) -> Linear<'a> {
+    let op = with(Linear::new(&weight.0).activations(activations), bias.as_ref().map(Operand::view), Linear::bias);
+    with(op, rotation.map(|rotation| &rotation.loaded), Linear::rotation)
+}
+
+/// The rest of a call of `op`, whose result has `columns`.
+fn multiply<'a, 'py>(
+    mut call: Call<'a, 'py>,
+    x: &'a Array<'py>,
+    producer: Option<&'a ProducerArrays<'py>>,
+    op: MergedLinear,
+    columns: usize,
+    dtype: &Type<'py>,
+) -> Returned<'py> {
+    let (input, shape) = (call.rows("x", x)?, x.with_columns(columns));
+    let Some(producer) = producer else {
+        return call.produce(dtype.into(), &shape, |stream, y| op.run(stream, input.view(), y));
+    };
+    let mut producer = producer.operands(&mut call)?;
+    let mut produced = call.output(Kind::Same, &x.shape)?;
+    let mut y = call.result(dtype.into(), &shape)?;
+    call.run(|stream| op.run_after(stream, producer.of(input.view())?, produced.view_mut()?, y.view_mut()?))?;
+    producer.write_back(&mut call)?;
+    call.finish(y)
 }
 
 /// Encodes `x`, `[..., K]`, as MXFP4: uint8 codes `[..., K / 2]`, with even columns in the low nibbles, and uint8 scales
@@ -53,9 +135,9 @@ pub fn mxfp4_encode<'py>(
 
 /// The rows of a weight that `ids` name, as float32 or `dtype`.
 #[pyfunction]
-#[pyo3(signature = (ids, weight, *, dtype = None))]
-pub fn embedding<'py>(ids: Array<'py>, weight: &Weight, dtype: Option<Bound<'py, PyAny>>) -> Returned<'py> {
-    let mut call = Call::new("embedding", &ids, Some(weight.0.device()))?;
+#[pyo3(signature = (ids, weight, *, dtype = None, out = None))]
+pub fn embedding<'py>(ids: Array<'py>, weight: &Weight, dtype: Type<'py>, out: Option<Array<'py>>) -> Returned<'py> {
+    let mut call = Call::new("embedding", &ids, Some(weight.0.device()))?.with_out(&out);
     let (input, shape) = (call.indices("ids", &ids)?, [&ids.shape[..], &[weight.0.columns()]].concat());
     let kind = dtype.as_ref().map_or(Kind::Fixed(DType::F32), Kind::Given);
     call.produce(kind, &shape, |stream, out| Embedding::new(&weight.0).run(stream, input.view(), out))
@@ -84,29 +166,35 @@ pub fn route<'py>(
 /// Each token times each of its experts: `[tokens, k, N]`. `ids` is `[tokens, k]`, and `x` is `[tokens, K]` or
 /// `[tokens, k, K]`. `activations` and `rotation` are as in `linear`.
 #[pyfunction]
-#[pyo3(signature = (x, experts, ids, *, activations = Named(Activations::Auto), rotation = None))]
+#[pyo3(signature = (x, experts, ids, *, activations = Named(Activations::Auto), rotation = None, out = None))]
 pub fn expert_linear<'py>(
     x: Array<'py>,
     experts: &Experts,
     ids: Array<'py>,
     activations: Named<Activations>,
     rotation: Option<&Rotation>,
+    out: Option<Array<'py>>,
 ) -> Returned<'py> {
-    let mut call = Call::new("expert_linear", &x, Some(experts.0.device()))?;
+    let mut call = Call::new("expert_linear", &x, Some(experts.0.device()))?.with_out(&out);
     let (input, choice) = (call.rows("x", &x)?, call.indices("ids", &ids)?);
     let op = ExpertLinear::new(&experts.0).activations(activations.0);
-    let op = with(op, rotation.map(|rotation| &rotation.0), ExpertLinear::rotation);
+    let op = with(op, rotation.map(|rotation| &rotation.loaded), ExpertLinear::rotation);
     let shape = [&ids.shape[..], &[experts.0.rows()]].concat();
     call.produce(Kind::Same, &shape, |stream, y| op.run(stream, input.view(), choice.view(), y))
 }
 
 /// The sum of each token's `outputs`, `[tokens, k, N]`, times its `weights`, `[tokens, k]`.
 #[pyfunction]
-#[pyo3(signature = (outputs, weights, *, device = None))]
-pub fn combine<'py>(outputs: Array<'py>, weights: Array<'py>, device: OnDevice) -> Returned<'py> {
+#[pyo3(signature = (outputs, weights, *, device = None, out = None))]
+pub fn combine<'py>(
+    outputs: Array<'py>,
+    weights: Array<'py>,
+    device: OnDevice,
+    out: Option<Array<'py>>,
+) -> Returned<'py> {
     let shape = &outputs.shape;
     require!(shape.len() == 3, PyValueError, "combine: the outputs are {shape:?}, not [tokens, k, N]");
-    let mut call = Call::new("combine", &outputs, chosen(device))?;
+    let mut call = Call::new("combine", &outputs, chosen(device))?.with_out(&out);
     let (parts, weights) = (call.input("outputs", &outputs)?, call.input("weights", &weights)?);
     call.produce(Kind::Same, &[shape[0], shape[2]], |stream, y| {
         lowbit::combine(stream, parts.view(), weights.view(), y)

@@ -1,9 +1,15 @@
-"""Quantized layers for PyTorch, and lowbit's ops in a form that `torch.compile` and CUDA graphs accept."""
+"""Quantized layers for PyTorch, and lowbit's ops in a form that `torch.compile` and CUDA graphs accept.
 
+Importing it makes lowbit a quantization method and an attention implementation of `transformers`, if that is installed.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from lowbit.torch import _merge, _peft, _transformers
 from lowbit.torch._convert import quantize_model
 from lowbit.torch._experts import QuantExperts
-from lowbit.torch._gguf import load_gguf
-from lowbit.torch._layers import QuantEmbedding, QuantLinear
+from lowbit.torch._layers import QuantEmbedding, QuantLinear, TransposedLinear, merged_linear
+from lowbit.torch._matrices import _before_loading
 from lowbit.torch._ops import (
     add_rms_norm_,
     attention,
@@ -30,6 +36,7 @@ __all__ = [
     "QuantLinear",
     "QuantWeight",
     "RowParallelLinear",
+    "TransposedLinear",
     "add_rms_norm_",
     "attention",
     "cache_write",
@@ -38,7 +45,7 @@ __all__ = [
     "gelu",
     "layer_norm",
     "linear_attention",
-    "load_gguf",
+    "merged_linear",
     "mxfp4_encode",
     "quantize_model",
     "rms_norm",
@@ -48,6 +55,28 @@ __all__ = [
     "swiglu",
 ]
 
-# A pickle names each class by its module, which must be one that stays.
-for _layer in (ColumnParallelLinear, QuantEmbedding, QuantExperts, QuantLinear, QuantWeight, RowParallelLinear):
-    _layer.__module__ = __name__
+_merge.register()
+_peft.register()
+
+if TYPE_CHECKING or _transformers.IS_AVAILABLE:
+    from lowbit.torch._transformers import attention as _attention  # noqa: F401
+    from lowbit.torch._transformers.config import LowbitConfig
+    from lowbit.torch._transformers.gguf import load_gguf
+    from lowbit.torch._transformers.model import _new_quantized_model
+    from lowbit.torch._transformers.quantizer import LowbitQuantizer
+
+    __all__ += ["LowbitConfig", "LowbitQuantizer", "load_gguf"]
+    _new_quantized_model.__module__ = __name__
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("LowbitConfig", "load_gguf"):
+            raise ImportError(f"{name} needs transformers 5: pip install 'lowbit[torch]'")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+# A pickle names each class and function by its module, which must be one that stays.
+_before_loading.__module__ = __name__
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

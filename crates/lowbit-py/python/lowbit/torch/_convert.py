@@ -1,13 +1,15 @@
 """Quantizing a model that is in memory."""
 
+import dataclasses
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from lowbit._native import block_len
-from lowbit.torch._layers import QuantLinear, quantized
+from lowbit.torch import _transformers
+from lowbit.torch._held import Held
+from lowbit.torch._matrices import Matrix, find_matrices, install
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -20,48 +22,67 @@ def quantize_model(
     skip: Iterable[str] = ("lm_head", "*.lm_head"),
     activations: str = "auto",
 ) -> _Model:
-    """Replaces each `nn.Linear` and each `Conv1D` of `transformers` with a `QuantLinear`, and returns the model.
+    """Quantizes each `nn.Linear`, and each `Conv1D` and stack of experts of `transformers`, and returns the model.
 
     A layer whose inputs are no whole number of the format's blocks takes `fallback`, or failing that stays as it is.
-    So do those that have forward hooks, and those whose full dotted names match a glob of `skip`. If one layer cannot be
-    encoded, none is replaced.
+    So do PEFT's adapters, layers that have forward hooks, and those whose full dotted names match a glob of `skip`. If
+    one layer cannot be encoded, none is replaced.
     """
     blocks = [(name, block_len(name)) for name in (format, fallback)]
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    layers: dict[nn.Module, QuantLinear] = {}
-    places: dict[str, QuantLinear] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        matrix = _matrix(module)
-        if matrix is None or any(fnmatchcase(name, pattern) for pattern in patterns):
+    adapters = _adapters(model)
+    encoded: dict[tuple[nn.Module, str], Held[Any]] = {}
+    weights: dict[Matrix, Held[Any]] = {}
+    for matrix in find_matrices(model):
+        if (
+            matrix.is_embedding
+            or matrix.module in adapters
+            or _is_hooked(matrix.module)
+            or _is_skipped(matrix, patterns)
+        ):
             continue
-        if not name:
+        if not matrix.module_name:
             raise ValueError("the model is itself a layer; use QuantLinear.from_linear")
-        fitting = next((candidate for candidate, block in blocks if matrix.shape[1] % block == 0), None)
+        fitting = next((candidate for candidate, block in blocks if matrix.shape[-1] % block == 0), None)
         if fitting is None:
             continue
-        if module not in layers:
-            try:
-                weight = quantized(matrix, fitting)
-                layers[module] = QuantLinear(weight, getattr(module, "bias", None), activations=activations)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
-        places[name] = layers[module].train(module.training)
-    for name, layer in places.items():
-        model.set_submodule(name, layer)
+        place = (matrix.module, matrix.attribute)
+        if place not in encoded:
+            encoded[place] = matrix.encode(matrix.read(), fitting, matrix.storage_device, activations)
+        weights[matrix] = encoded[place]
+    install(model, weights, activations)
     for module in model.modules():
-        # Their fused paths would read the layers' weights as tensors.
+        # Their fused paths would decode the layers' weights at each call.
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
         elif isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
+    if weights and _transformers.IS_AVAILABLE:
+        from lowbit.torch._transformers.config import LowbitConfig
+        from lowbit.torch._transformers.quantizer import adopt
+
+        adopt(model, LowbitConfig(format, pure=True, skip=patterns, activations=activations))
     return model
 
 
-def _matrix(module: nn.Module) -> Tensor | None:
-    """A plain layer's weight as `[N, K]`. A subclass, a hook or a replaced `forward` may compute something else."""
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-        return None
-    if type(module) is nn.Linear:
-        return module.weight
-    is_conv1d = type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
-    return module.get_parameter("weight").T if is_conv1d else None
+def _is_skipped(matrix: Matrix, patterns: list[str]) -> bool:
+    """A layer that PEFT has wrapped also answers to the name that it had."""
+    unwrapped = dataclasses.replace(matrix, module_name=matrix.module_name.removesuffix(".base_layer"))
+    return matrix.matches(patterns) or unwrapped.matches(patterns)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """A hook or a replaced `forward` may compute something else. Those of accelerate only move tensors."""
+    is_replaced = "forward" in vars(module) and not hasattr(module, "_hf_hook")
+    return bool(module._forward_hooks or module._forward_pre_hooks or is_replaced)
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT trains and saves, whether or not they are active now."""
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        for name in (*getattr(type(module), "adapter_layer_names", ()), "prompt_encoder"):
+            child = module._modules.get(name)
+            if child is not None and any(base.__module__.startswith("peft.") for base in type(module).__mro__):
+                found.update(child.modules())
+    return found

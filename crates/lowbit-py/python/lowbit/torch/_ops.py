@@ -59,9 +59,41 @@ def rope(
     return lowbit.rope(x, position, base, interleaved=interleaved, rotary_dim=rotary_dim, factors=factors)
 
 
-@custom_op("lowbit::cache_write", mutates_args=("k_cache", "v_cache"))
-def _cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    lowbit.cache_write(k, v, k_cache, v_cache, slots)
+@custom_op("lowbit::cache_write", mutates_args=("k_cache", "v_cache", "q_out"))
+def _cache_write(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    q_out: Tensor | None,
+    q: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    position: Tensor | None = None,
+    base: float | None = None,
+    interleaved: bool = False,
+    rotary_dim: int | None = None,
+    factors: Tensor | None = None,
+) -> None:
+    lowbit.cache_write(
+        k,
+        v,
+        k_cache,
+        v_cache,
+        slots,
+        q=q,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        eps=eps,
+        position=position,
+        base=base,
+        interleaved=interleaved,
+        rotary_dim=rotary_dim,
+        factors=factors,
+        out=q_out,
+    )
 
 
 @custom_op("lowbit::rms_norm", mutates_args=())
@@ -114,10 +146,14 @@ def combine(outputs: Tensor, weights: Tensor) -> Tensor:
     return lowbit.combine(outputs, weights)
 
 
-def cache_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    """Writes `k` and `v` into the caches, as `lowbit.cache_write` does."""
-    _require_untracked("cache_write", k, v, k_cache, v_cache)
-    _cache_write(k, v, k_cache, v_cache, slots)
+def cache_write(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *, q: Tensor | None = None, **settings: Any
+) -> Tensor | None:
+    """Writes `k` and `v` into the caches, and gives the prepared `q`. The settings are those of `lowbit.cache_write`."""
+    _require_untracked("cache_write", k, v, k_cache, v_cache, q, *settings.values())
+    q_out = None if q is None else q.new_empty(q.shape)
+    _cache_write(k, v, k_cache, v_cache, slots, q_out, q, **settings)
+    return q_out
 
 
 def add_rms_norm_(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
@@ -126,9 +162,9 @@ def add_rms_norm_(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps
     return _add_rms_norm(x, residual, weight, eps)
 
 
-def _require_untracked(op: str, *tensors: Tensor) -> None:
+def _require_untracked(op: str, *operands: object) -> None:
     """Autograd would not see what an op writes in place, and would give a wrong gradient."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in operands):
         raise ValueError(f"{op} has no gradient, but an operand requires one")
 
 

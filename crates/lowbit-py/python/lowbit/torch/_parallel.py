@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lowbit._native import block_len
-from lowbit.torch._layers import QuantLinear, autocast, linear
-from lowbit.torch._weight import QuantWeight
+from lowbit.torch._layers import QuantLinear, autocast
+from lowbit.torch._linear import linear
+from lowbit.torch._rotation import ROTATION_GROUP
 
 if dist.is_available():
     # PyTorch imports this at the first call of an op, and its default arguments would then keep the world's group
@@ -64,7 +65,7 @@ class ColumnParallelLinear(nn.Module):
         super().__init__()
         self.group, self.gather, self.out_features = group, gather, whole.out_features
         self.part = start, stop = _share(whole.out_features, multiple, group)
-        weight = QuantWeight(whole.weight.packed.part(rows=self.part), whole.weight.dtype)
+        weight = whole.weight.part(rows=self.part)
         bias = whole.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach()[start:stop].clone(), bias.requires_grad)
@@ -89,10 +90,12 @@ class RowParallelLinear(nn.Module):
         self, whole: QuantLinear, group: dist.ProcessGroup | None = None, *, multiple: int | None = None
     ) -> None:
         super().__init__()
-        packed = whole.weight.packed
         self.group, self.activations, self.bias = group, whole.activations, whole.bias
-        self.part = _share(whole.in_features, block_len(packed.format) if multiple is None else multiple, group)
-        self.weight = QuantWeight(packed.part(columns=self.part), whole.weight.dtype)
+        block = block_len(whole.weight.packed.format)
+        if whole.weight.rotation is not None:
+            block = max(block, ROTATION_GROUP)
+        self.part = _share(whole.in_features, block if multiple is None else multiple, group)
+        self.weight = whole.weight.part(columns=self.part)
 
     def forward(self, x: Tensor) -> Tensor:
         x = autocast(x)

@@ -1,0 +1,126 @@
+//! The class `Producer`.
+
+use lowbit::{RmsNorm, View};
+use pyo3::prelude::*;
+
+use super::with;
+use crate::array::Array;
+use crate::call::{Call, Operand};
+use crate::error::Result;
+
+/// A norm or a gate that `linear` applies to its `x` first. On a GPU it shares the launch that rotates or encodes `x`.
+///
+/// It holds its arrays, and reads them at each call. All but `weight` have the shape of `x`. With `one_plus_weight`, a
+/// norm multiplies by `1 + weight`, as Gemma's does.
+#[pyclass(frozen, module = "lowbit")]
+pub struct Producer(Parts<Py<PyAny>>);
+
+/// A producer whose arrays were looked at for one call.
+pub type ProducerArrays<'py> = Parts<Array<'py>>;
+
+pub struct Parts<T> {
+    step: Step<T>,
+    weight: Option<T>,
+    eps: f32,
+    one_plus_weight: bool,
+}
+
+enum Step<T> {
+    RmsNorm,
+    AddRmsNorm { residual: T, sum: T },
+    SiluMul { gate: T },
+    SigmoidGate { gate: T },
+    GatedHeadNorm { gate: T },
+}
+
+#[pymethods]
+impl Producer {
+    /// The RMS norm of `x`.
+    #[staticmethod]
+    #[pyo3(signature = (weight = None, eps = 1e-6, *, one_plus_weight = false))]
+    fn rms_norm(weight: Option<Py<PyAny>>, eps: f32, one_plus_weight: bool) -> Self {
+        Self(Parts { step: Step::RmsNorm, weight, eps, one_plus_weight })
+    }
+
+    /// The RMS norm of `x + residual`. The new residual is written to `sum`, which is another array than the old.
+    #[staticmethod]
+    #[pyo3(signature = (residual, sum, weight = None, eps = 1e-6, *, one_plus_weight = false))]
+    fn add_rms_norm(
+        residual: Py<PyAny>,
+        sum: Py<PyAny>,
+        weight: Option<Py<PyAny>>,
+        eps: f32,
+        one_plus_weight: bool,
+    ) -> Self {
+        Self(Parts { step: Step::AddRmsNorm { residual, sum }, weight, eps, one_plus_weight })
+    }
+
+    /// `silu(gate) * x`.
+    #[staticmethod]
+    fn silu_mul(gate: Py<PyAny>) -> Self {
+        Self(Parts { step: Step::SiluMul { gate }, weight: None, eps: 0.0, one_plus_weight: false })
+    }
+
+    /// `x * sigmoid(gate)`.
+    #[staticmethod]
+    fn sigmoid_gate(gate: Py<PyAny>) -> Self {
+        Self(Parts { step: Step::SigmoidGate { gate }, weight: None, eps: 0.0, one_plus_weight: false })
+    }
+
+    /// The RMS norm of each head of 128 channels of `x`, times `silu(gate)`. One `weight` of 128 serves all the heads.
+    #[staticmethod]
+    #[pyo3(signature = (gate, weight = None, eps = 1e-6, *, one_plus_weight = false))]
+    fn gated_head_norm(gate: Py<PyAny>, weight: Option<Py<PyAny>>, eps: f32, one_plus_weight: bool) -> Self {
+        Self(Parts { step: Step::GatedHeadNorm { gate }, weight, eps, one_plus_weight })
+    }
+}
+
+impl Producer {
+    pub fn arrays<'py>(&self, py: Python<'py>) -> Result<ProducerArrays<'py>> {
+        self.0.map(|_, object| Array::new(object.bind(py).clone()))
+    }
+}
+
+impl<T> Parts<T> {
+    /// Converts each array, which comes with its name.
+    fn map<'a, U>(&'a self, mut convert: impl FnMut(&'static str, &'a T) -> Result<U>) -> Result<Parts<U>> {
+        let step = match &self.step {
+            Step::RmsNorm => Step::RmsNorm,
+            Step::AddRmsNorm { residual, sum } => {
+                Step::AddRmsNorm { residual: convert("residual", residual)?, sum: convert("sum", sum)? }
+            }
+            Step::SiluMul { gate } => Step::SiluMul { gate: convert("gate", gate)? },
+            Step::SigmoidGate { gate } => Step::SigmoidGate { gate: convert("gate", gate)? },
+            Step::GatedHeadNorm { gate } => Step::GatedHeadNorm { gate: convert("gate", gate)? },
+        };
+        let weight = self.weight.as_ref().map(|weight| convert("the norm's weight", weight)).transpose()?;
+        Ok(Parts { step, weight, eps: self.eps, one_plus_weight: self.one_plus_weight })
+    }
+}
+
+impl<'py> ProducerArrays<'py> {
+    pub fn operands<'a>(&'a self, call: &mut Call<'a, 'py>) -> Result<Parts<Operand>> {
+        self.map(|name, array| if name == "sum" { call.in_place(name, array) } else { call.rows(name, array) })
+    }
+}
+
+impl Parts<Operand> {
+    /// The op that applies it to `x`.
+    pub fn of<'a>(&'a mut self, x: View<'a>) -> lowbit::Result<lowbit::Producer<'a>> {
+        let norm = with(RmsNorm::new(self.eps), self.weight.as_ref().map(Operand::view), RmsNorm::weight);
+        let op = match &mut self.step {
+            Step::RmsNorm => lowbit::Producer::rms_norm(norm, x),
+            Step::AddRmsNorm { residual, sum } => {
+                lowbit::Producer::add_rms_norm(norm, x, residual.view(), sum.view_mut()?)
+            }
+            Step::SiluMul { gate } => lowbit::Producer::silu_mul(gate.view(), x),
+            Step::SigmoidGate { gate } => lowbit::Producer::sigmoid_gate(x, gate.view()),
+            Step::GatedHeadNorm { gate } => lowbit::Producer::gated_head_norm(norm, x, gate.view()),
+        };
+        Ok(if self.one_plus_weight { op.one_plus_weight() } else { op })
+    }
+
+    pub fn write_back(self, call: &mut Call) -> Result<()> {
+        if let Step::AddRmsNorm { sum, .. } = self.step { call.write_back(sum) } else { Ok(()) }
+    }
+}
