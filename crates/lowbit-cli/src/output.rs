@@ -8,6 +8,9 @@ use anyhow::{Result, bail, ensure};
 use lowbit_formats::{gguf, safetensors};
 use lowbit_model::is_folder_member;
 
+/// PyTorch saves a ZIP file, and before release 1.6 a pickle that starts with a long integer.
+const PYTORCH_MAGICS: [&[u8; 4]; 2] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a"];
+
 /// What a command writes.
 pub enum Output<'a> {
     Model,
@@ -20,7 +23,8 @@ pub enum Output<'a> {
 pub fn require_writable(path: &Path) -> Result<()> {
     let name = path.display();
     ensure!(folder_of(path).is_dir(), "{name}: there is no such folder to write it in");
-    ensure!(path.is_file() || !path.exists(), "{name} is not a regular file");
+    let names_a_folder = path.to_string_lossy().ends_with(std::path::is_separator);
+    ensure!(path.is_file() || !(path.exists() || names_a_folder), "{name} is not a regular file");
     Ok(())
 }
 
@@ -48,14 +52,17 @@ fn is_model_of_another_kind(path: &Path, output: Output) -> bool {
     }
     if &magic == b"GGUF" {
         let is_imatrix = |file: gguf::File| file.metadata().get::<&str>("general.type").is_ok_and(|it| it == "imatrix");
-        return !matches!(output, Output::Model) && !gguf::open(path).is_ok_and(is_imatrix);
+        return match output {
+            // A whole model in the place of one part would ruin the other parts.
+            Output::Model => gguf::open(path).is_ok_and(|file| file.paths().len() > 1),
+            Output::Imatrix | Output::Dump(_) => !gguf::open(path).is_ok_and(is_imatrix),
+        };
     }
     if let Ok(weights) = safetensors::open(path) {
         // An earlier dump has GGUF's names, which no folder's weights have.
         return !matches!(output, Output::Dump(file) if file.tensors().any(|tensor| weights.contains(tensor.name())));
     }
-    // PyTorch saves a ZIP file.
-    &magic == b"PK\x03\x04" || (is_folder_member(path) && folder_of(path).join("config.json").exists())
+    PYTORCH_MAGICS.contains(&&magic) || (is_folder_member(path) && folder_of(path).join("config.json").exists())
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -305,6 +305,9 @@ fn no_output_replaces_a_file_of_its_model_or_a_model_of_another_kind() {
     symlink("q.gguf", dir.path().join("link.gguf")).unwrap();
     fs::copy(dir.path().join("q.gguf"), dir.path().join("other.gguf")).unwrap();
     write_in_two_parts(&dir.path().join("q.gguf"));
+    fs::write(dir.path().join("old.bin"), b"\x80\x02\x8a\x0a\x6c\xfc").unwrap();
+    fs::create_dir(dir.path().join("empty")).unwrap();
+    symlink("empty", dir.path().join("link")).unwrap();
     let [reads, hides, kind] = ["files that this command reads", "one of the model's own files", "another kind"];
     let all = || [dir.path(), blobs.path(), &dir.path().join("s")].map(contents);
     let before = all();
@@ -320,6 +323,10 @@ fn no_output_replaces_a_file_of_its_model_or_a_model_of_another_kind() {
         ("quantize s s/model.safetensors --type q8_0", hides),
         ("quantize q.gguf model.safetensors --type q8_0", kind),
         ("quantize q.gguf s/config.json --type q8_0", kind),
+        ("quantize q.gguf p-00002-of-00002.gguf --type q8_0", kind),
+        ("quantize q.gguf old.bin --type q8_0", kind),
+        ("quantize q.gguf new/ --type q8_0", "not a regular file"),
+        ("quantize . link/ --type int4", "a name of its own"),
         ("imatrix q.gguf text.txt --text text.txt", reads),
         ("imatrix q.gguf other.gguf --text text.txt", kind),
         ("dequantize q.gguf link.gguf", reads),
@@ -365,6 +372,21 @@ fn a_signal_leaves_no_partial_output() {
         assert_eq!(child.wait().unwrap().signal(), Some(number), "{recipe}");
         assert_eq!(names().len(), before, "{:?}", names());
     }
+}
+
+#[test]
+fn a_tokenizer_on_which_its_crate_panics_gets_one_line() {
+    let dir = workspace();
+    let path = dir.path().join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    tokenizer["pre_tokenizer"] = serde_json::json!({ "type": "FixedLength", "length": 0 });
+    fs::write(path, tokenizer.to_string()).unwrap();
+    let output = lowbit(dir.path(), "run . -p hi --device cpu").output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(1) && log.starts_with("error: tokenizer") && log.lines().count() == 1,
+        "{log}"
+    );
 }
 
 #[test]

@@ -29,6 +29,7 @@ mod checkpoint;
 mod config;
 mod engine;
 mod error;
+mod folder;
 mod hub;
 mod layers;
 mod layout;
@@ -65,7 +66,7 @@ pub use {
 // For the `lowbit` command.
 #[doc(hidden)]
 pub use {
-    checkpoint::folder::is_member as is_folder_member,
+    folder::is_member as is_folder_member,
     perplexity::log_sum_exp,
     text::{TextReader, read_text},
 };

@@ -1,4 +1,4 @@
-//! No folder of the crate depends on itself by way of the folders beside it, in Rust or through `#include`.
+//! No folder of this crate or of the runner depends on itself by way of the folders beside it, in Rust or through `#include`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,16 +9,16 @@ type Place = Vec<String>;
 /// For each folder, the folders beside it that it uses.
 type Graph = BTreeMap<Place, BTreeSet<Place>>;
 
-fn src() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
+fn src_of(package: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(package).join("src")
 }
 
-fn files(folder: &Place) -> Vec<Place> {
+fn files(src: &Path, folder: &Place) -> Vec<Place> {
     let mut found = Vec::new();
-    for entry in fs::read_dir(src().join(folder.join("/"))).unwrap().map(Result::unwrap) {
+    for entry in fs::read_dir(src.join(folder.join("/"))).unwrap().map(Result::unwrap) {
         let place = [&folder[..], &[entry.file_name().into_string().unwrap()]].concat();
         if entry.path().is_dir() {
-            found.extend(files(&place));
+            found.extend(files(src, &place));
         } else {
             found.push(place);
         }
@@ -59,8 +59,8 @@ fn resolve(mut place: Place, path: impl IntoIterator<Item = String>) -> Place {
 }
 
 /// What a file names, outside its comments and its unit tests.
-fn uses(file: &Place, exports: &[Place]) -> Vec<Place> {
-    let text = fs::read_to_string(src().join(file.join("/"))).unwrap();
+fn uses(src: &Path, file: &Place, exports: &[Place]) -> Vec<Place> {
+    let text = fs::read_to_string(src.join(file.join("/"))).unwrap();
     let (name, folder) = file.split_last().unwrap();
     let Some(stem) = name.strip_suffix(".rs") else {
         let paths = text.lines().filter_map(|line| line.strip_prefix("#include \"")?.split('"').next());
@@ -86,13 +86,13 @@ fn uses(file: &Place, exports: &[Place]) -> Vec<Place> {
     places
 }
 
-fn graph() -> Graph {
-    let root = fs::read_to_string(src().join("lib.rs")).unwrap();
+fn graph(src: &Path) -> Graph {
+    let root = fs::read_to_string(src.join("lib.rs")).unwrap();
     let exports: Vec<Place> = root.split("pub use ").skip(1).flat_map(|rest| use_tree(rest).0).collect();
-    let is_folder = |place: &[String]| src().join(place.join("/")).is_dir();
+    let is_folder = |place: &[String]| src.join(place.join("/")).is_dir();
     let mut graph = Graph::new();
-    for file in files(&Place::new()).into_iter().filter(|file| file.last().unwrap() != "tests.rs") {
-        for used in uses(&file, &exports) {
+    for file in files(src, &Place::new()).into_iter().filter(|file| file.last().unwrap() != "tests.rs") {
+        for used in uses(src, &file, &exports) {
             let Some(fork) = file.iter().zip(&used).position(|(a, b)| a != b) else { continue };
             let from = &file[..=fork];
             let to = &used[..=fork];
@@ -118,7 +118,8 @@ fn tangled(mut graph: Graph) -> Graph {
 
 #[test]
 fn no_folders_import_each_other() {
-    let mut graph = graph();
+    assert_eq!(tangled(graph(&src_of("lowbit-model"))), Graph::new());
+    let mut graph = graph(&src_of("lowbit"));
     assert_eq!(tangled(graph.clone()), Graph::new());
 
     // The test sees the imports that there are: one that answers any of these makes a cycle.

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lowbit_formats::{TensorData, gguf, safetensors};
 
-use super::{Entry, Stored, folder};
+use super::{Entry, Stored};
 use crate::arch::FolderName;
 use crate::schema::Slot;
-use crate::{Error, Result};
+use crate::{Error, Result, folder};
 
 pub(super) struct Inventory<'a> {
     file: File<'a>,

@@ -1,6 +1,5 @@
 //! A model's files, seen the same way whether they are GGUF or a Hugging Face folder.
 
-pub(crate) mod folder;
 mod inventory;
 mod modules;
 mod random;
@@ -24,7 +23,7 @@ use crate::layout::Layout;
 use crate::schema::{self, EMBEDDING, ROPE_FACTORS, Role, Slot};
 use crate::spec::{FfnSpec, ModelSpec, PairFactors};
 use crate::text::read_json;
-use crate::{Config, Error, Recipe, Result, Tokenizer};
+use crate::{Config, Error, Recipe, Result, Tokenizer, folder};
 
 /// A model on disk whose tensors are known to match its configuration.
 ///
@@ -258,8 +257,10 @@ impl Checkpoint {
         };
         metadata.insert(format!("{}.{}", self.architecture.gguf_name, LAYERS.gguf), self.config().layers as u32);
         caveats.extend_from_slice(&self.record.caveats);
-        if let Source::Folder { .. } = &self.source {
-            caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?);
+        match &self.source {
+            Source::Folder { .. } => caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?),
+            Source::Gguf(_) => caveats.extend(Tokenizer::gguf_caveats(&metadata, self.config().vocab)?),
+            Source::Random(_) => {}
         }
         Ok(metadata)
     }

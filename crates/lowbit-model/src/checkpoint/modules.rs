@@ -4,12 +4,12 @@ use lowbit_formats::paro::{self, RotationData};
 use lowbit_formats::{Format, safetensors};
 
 use super::inventory::Inventory;
-use super::{Entry, Stored, folder};
-use crate::Result;
+use super::{Entry, Stored};
 use crate::arch::FolderName;
 use crate::config::Scheme;
 use crate::layout::Layout;
 use crate::schema::{Role, Slot};
+use crate::{Result, folder};
 
 /// The modules that hold a slot when it is quantized: one, or one for each expert, even where the unquantized model
 /// stacks them.

@@ -7,7 +7,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::name::{is_hash, is_plain};
+use super::client::Absence;
+use super::name::is_hash;
+use crate::folder::is_plain;
 use crate::{Error, Result};
 
 const ABSENT: &str = ".no_exist";
@@ -63,8 +65,13 @@ impl Cache {
     }
 
     /// A cache that cannot be written to costs only the same request next time, so that is no error.
-    pub fn record_absent(&self, commit: &str, file: &str, is_confirmed: bool) {
-        let path = self.root.join(if is_confirmed { ABSENT } else { ABSENT_UNCONFIRMED }).join(commit).join(file);
+    pub fn record_absent(&self, commit: &str, file: &str, absence: Absence) {
+        let record = match absence {
+            Absence::Confirmed => ABSENT,
+            Absence::Unconfirmed => ABSENT_UNCONFIRMED,
+            Absence::Doubtful => return,
+        };
+        let path = self.root.join(record).join(commit).join(file);
         let _ = create(&path, || File::create(&path));
     }
 

@@ -10,9 +10,9 @@ use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::name::is_plain;
 use super::{DEFAULT_ENDPOINT, Hub};
 use crate::Error;
+use crate::folder::is_plain;
 
 const RETRIES: u32 = 5;
 const RETRIED_STATUSES: [u16; 6] = [408, 429, 500, 502, 503, 504];
@@ -39,10 +39,17 @@ pub(super) struct FileInfo {
 
 pub(super) enum Lookup {
     Found(FileInfo),
-    /// It is confirmed if the answer names the commit, as the hub's own does.
-    Absent {
-        is_confirmed: bool,
-    },
+    Absent(Absence),
+}
+
+/// How far a 404 can be believed.
+pub(super) enum Absence {
+    /// It names the commit, as the hub's own does.
+    Confirmed,
+    /// It does not, as a mirror's may not.
+    Unconfirmed,
+    /// It is a web page, as a proxy's is, and holds for this run only.
+    Doubtful,
 }
 
 pub(super) struct Client<'a> {
@@ -91,7 +98,12 @@ impl<'a> Client<'a> {
         })?;
         let code = header(&response, "x-error-code");
         if response.status() == 404 && on_the_way.is_none() && code.is_none_or(|code| code == "EntryNotFound") {
-            return Ok(Lookup::Absent { is_confirmed: header(&response, "x-repo-commit").is_some() });
+            let is_page = header(&response, "content-type").is_some_and(|kind| kind.starts_with("text/html"));
+            return Ok(Lookup::Absent(match header(&response, "x-repo-commit") {
+                Some(_) => Absence::Confirmed,
+                None if is_page => Absence::Doubtful,
+                None => Absence::Unconfirmed,
+            }));
         }
         if on_the_way.is_none() {
             self.require_success(&response)?;

@@ -16,7 +16,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use self::name::ModelName;
-pub(crate) use self::name::is_plain;
 use self::repository::Repository;
 use crate::{Error, Progress, Result, read_text};
 

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use crate::folder::is_plain;
+
 /// `OWNER/NAME[:QUANT][@REVISION]`.
 #[derive(Clone, Copy)]
 pub(super) struct ModelName<'a> {
@@ -22,11 +24,6 @@ impl<'a> ModelName<'a> {
         let is_safe = [owner, model].into_iter().chain(quant).all(is_plain) && is_plain_path(revision);
         (is_safe && !is_file && !Path::new(owner).is_dir()).then_some(Self { repository, quant, revision })
     }
-}
-
-/// Whether `name` is safe as one part of a path and of a URL.
-pub(crate) fn is_plain(name: &str) -> bool {
-    !name.is_empty() && !name.starts_with('.') && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
 }
 
 pub(super) fn is_plain_path(path: &str) -> bool {

@@ -8,10 +8,10 @@ use serde_json::Value;
 use super::cache::Cache;
 use super::client::{Client, Failure, Lookup};
 use super::download::Download;
-use super::name::{ModelName, is_plain};
+use super::name::ModelName;
 use super::{Hub, gguf};
-use crate::checkpoint::folder::{self, weight_files};
 use crate::checkpoint::require_supported;
+use crate::folder::{self, is_plain, weight_files};
 use crate::text::read_optional_json;
 use crate::{Error, Progress, Result};
 
@@ -59,9 +59,9 @@ impl<'a> Repository<'a> {
         let missing = match config {
             Lookup::Found(info) => match self.look_up(&info.commit, folder::TOKENIZER)? {
                 Lookup::Found(_) => return self.fetch_folder(&info.commit),
-                Lookup::Absent { .. } => format!("it has no {}", folder::TOKENIZER),
+                Lookup::Absent(_) => format!("it has no {}", folder::TOKENIZER),
             },
-            Lookup::Absent { .. } => "no such folder here, and the hub has no model of that name".into(),
+            Lookup::Absent(_) => "no such folder here, and the hub has no model of that name".into(),
         };
         match self.listing() {
             Ok(listing) if listing.siblings.iter().any(|file| gguf::is_model(&file.rfilename)) => {
@@ -162,8 +162,8 @@ impl<'a> Repository<'a> {
         }
         let info = match self.look_up(commit, file)? {
             Lookup::Found(info) => info,
-            Lookup::Absent { is_confirmed } => {
-                self.cache.record_absent(commit, file, is_confirmed);
+            Lookup::Absent(absence) => {
+                self.cache.record_absent(commit, file, absence);
                 return Ok(false);
             }
         };

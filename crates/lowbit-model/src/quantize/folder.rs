@@ -11,12 +11,12 @@ use lowbit_formats::{Partial, TensorData};
 use serde_json::Value;
 
 use super::Quantized;
-use crate::checkpoint::{Entry, Modules, Stored, folder};
+use crate::checkpoint::{Entry, Modules, Stored};
 use crate::config::Scheme;
 use crate::layout::Layout;
 use crate::schema::Role;
 use crate::text::read_json;
-use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit};
+use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit, folder};
 
 /// Entries that are encoded together, and the tensors that they become.
 struct Piece<'a> {
@@ -25,20 +25,24 @@ struct Piece<'a> {
     tensors: Vec<RawInfo>,
 }
 
-pub(super) struct Job<'a> {
+pub(super) struct FolderWriter<'a> {
     pub checkpoint: &'a Checkpoint,
     pub recipe: Recipe,
     pub scheme: Scheme,
     pub imatrix: Option<&'a Imatrix>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> FolderWriter<'a> {
     /// Sets the report's bytes. The folder appears whole or not at all.
     pub fn write(&self, out: &Path, report: &mut Quantized, progress: &dyn Progress) -> Result<()> {
         let refusal = || Error::Argument(format!("{} is made from an unquantized Hugging Face folder", self.recipe));
         let (dir, weights) = self.checkpoint.plain_folder().ok_or_else(refusal)?;
         if out.exists() && !fs::read_dir(out).is_ok_and(|mut files| files.next().is_none()) {
             return Err(Error::file(out, format!("{} makes a new folder, and this name is taken", self.recipe)));
+        }
+        // A rename cannot replace `.` or a link by a folder, which would show only after all the work.
+        if out.file_name().is_none() || out.components().as_path().is_symlink() {
+            return Err(Error::file(out, format!("{} makes a new folder: give it a name of its own", self.recipe)));
         }
         let pieces = self.plan(weights)?;
         let tensors = Vec::from_iter(pieces.iter().flat_map(|piece| piece.tensors.clone()));

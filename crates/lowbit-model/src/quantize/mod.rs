@@ -102,7 +102,8 @@ pub fn quantize(
     }
 
     if let Some(scheme) = recipe.scheme() {
-        return folder::Job { checkpoint, recipe, scheme, imatrix }.write(out, &mut report, progress).map(|()| report);
+        folder::FolderWriter { checkpoint, recipe, scheme, imatrix }.write(out, &mut report, progress)?;
+        return Ok(report);
     }
 
     let mut metadata = checkpoint.metadata(&mut report.caveats)?;

@@ -5,6 +5,7 @@
 
 use tokenizers::{Decoder as _, DecoderWrapper};
 
+use super::guard::guarded;
 use super::pipeline::{Pipeline, is_byte_level};
 
 /// Turns a stream of tokens into text. A character that spans tokens is held back until it is whole.
@@ -57,7 +58,8 @@ fn bytes_of(pipeline: &Pipeline, id: u32) -> Option<Vec<u8>> {
 
 /// What `token` adds in the middle of a text. Decoders treat the first and the last token specially.
 fn decode_between_words(decoder: &DecoderWrapper, token: &str) -> Option<String> {
-    let decode = |tokens: &[&str]| decoder.decode(tokens.iter().map(|&token| token.to_owned()).collect()).ok();
+    let decode =
+        |tokens: &[&str]| guarded(|| decoder.decode(tokens.iter().map(|&token| token.to_owned()).collect())).ok();
     let without = decode(&["a", "z"])?;
     let with = decode(&["a", token, "z"])?;
     Some(with.strip_prefix('a')?.strip_suffix(without.strip_prefix('a')?)?.to_owned())

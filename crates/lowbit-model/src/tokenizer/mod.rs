@@ -7,6 +7,7 @@ mod chat;
 mod decode;
 mod folder;
 mod gguf;
+mod guard;
 mod pipeline;
 mod sentencepiece;
 mod stages;

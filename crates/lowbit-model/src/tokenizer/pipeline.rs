@@ -1,17 +1,16 @@
 //! The `tokenizers` crate's stages, from added tokens to the model, run so that text cannot make a control token.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tokenizers::{
     AddedToken, AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
     PreTokenizerWrapper, Token,
 };
 
+use super::guard::guarded;
 use super::sentencepiece::Scores;
 use super::stand_ins::StandIns;
-use crate::{Error, Result};
+use crate::Result;
 
 /// What the spelling of a special token means in a text.
 #[derive(Clone, Copy)]
@@ -143,14 +142,4 @@ pub(super) fn pre_tokenizer_steps(tokenizer: &tokenizers::Tokenizer) -> &[PreTok
 /// Whether the vocabulary spells each byte as a printable character, as GPT-2's does.
 pub(super) fn is_byte_level(tokenizer: &tokenizers::Tokenizer) -> bool {
     pre_tokenizer_steps(tokenizer).iter().any(|step| matches!(step, PreTokenizerWrapper::ByteLevel(_)))
-}
-
-/// Runs the crate on what a model's files gave it. It answers some inconsistent files with a panic.
-pub(super) fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(work));
-    outcome.unwrap_or_else(|_| Err("its parts do not fit together".into())).map_err(invalid)
-}
-
-pub(super) fn invalid(cause: impl Display) -> Error {
-    Error::Tokenizer(cause.to_string())
 }

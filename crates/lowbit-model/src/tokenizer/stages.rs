@@ -1,12 +1,15 @@
-//! The crate's models and normalizers from their JSON, with a message for the faults on which it would panic.
+//! The crate's models and other stages from their JSON, with a message for the faults on which it would panic.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::normalizers::Precompiled;
 use tokenizers::{ModelWrapper, NormalizerWrapper};
 
-use super::pipeline::{guarded, invalid};
+use super::guard::{guarded, invalid};
 use crate::Result;
 
 /// The settings of a BPE model, as `tokenizer.json` names them. Dropout is for training, and is left out.
@@ -62,11 +65,28 @@ pub(super) fn parse_normalizer(json: &Value) -> Result<Option<NormalizerWrapper>
     while let Some(step) = steps.pop() {
         steps.extend(step["normalizers"].as_array().into_iter().flatten());
         if step["type"] == "Precompiled" {
+            require_whole_trie(step["precompiled_charsmap"].as_str().unwrap_or_default())?;
             let unreadable = |cause| invalid(format!("the Precompiled normalizer has no valid map ({cause})"));
             serde_json::from_str::<Precompiled>(&step.to_string()).map_err(unreadable)?;
         }
     }
-    Option::deserialize(json).map_err(|cause| invalid(format!("normalizer: {cause}")))
+    parse_stage("normalizer", json)
+}
+
+/// A map starts with the size of its trie, which the crate would allocate unchecked.
+fn require_whole_trie(map: &str) -> Result<()> {
+    let bytes = BASE64_STANDARD_NO_PAD.decode(map.trim_end_matches('=')).unwrap_or_default();
+    match bytes.split_first_chunk() {
+        Some((&size, rest)) if u32::from_le_bytes(size) as usize <= rest.len() => Ok(()),
+        _ => Err(invalid("the Precompiled normalizer's map is missing or cut short")),
+    }
+}
+
+/// Reads the entry `name` of `tokenizer.json`, which may be null.
+///
+/// It takes JSON that is already parsed, because the crate panics on a syntax error inside a decoder.
+pub(super) fn parse_stage<T: DeserializeOwned>(name: &str, json: &Value) -> Result<Option<T>> {
+    guarded(|| Ok(Option::deserialize(json).map_err(|cause| format!("{name}: {cause}"))?))
 }
 
 /// Reads a model as `tokenizer.json` writes it.

@@ -56,6 +56,12 @@ impl StandIns {
         text.chars().map(|c| self.original(c).unwrap_or(c)).collect()
     }
 
+    /// How many control tokens `text` spells.
+    pub fn count_controls(&self, text: &str) -> usize {
+        let initials = text.char_indices().filter(|(_, c)| self.by_original.contains_key(c));
+        initials.filter(|&(at, _)| self.starts_with_control(&text[at..])).count()
+    }
+
     fn starts_with_control(&self, text: &str) -> bool {
         self.lengths.iter().filter_map(|&length| text.get(..length)).any(|start| self.controls.contains(start))
     }

@@ -7,7 +7,8 @@
 
 use std::ops::ControlFlow;
 
-use super::pipeline::{Mode, Pipeline, Span, invalid};
+use super::guard::invalid;
+use super::pipeline::{Mode, Pipeline, Span};
 use crate::Result;
 
 /// The new text in each window, in bytes.

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::cases::{self, Case, TEXTS};
 use crate::tiny::{END, START, VOCAB};
-use crate::{convert, decode, open, open_as_foreign, samples};
+use crate::{convert, convert_to, decode, open, open_as_foreign, samples};
 
 #[test]
 fn conversion_loses_nothing_and_says_what_llama_cpp_will_lose() {
@@ -15,6 +15,7 @@ fn conversion_loses_nothing_and_says_what_llama_cpp_will_lose() {
     for (name, case, expected) in cases::all() {
         let dir = case.save();
         let (path, caveats) = convert(dir.path());
+        assert_eq!(convert_to(&path, dir.path().join("again.gguf")).1, caveats, "{name}");
         let [folder, file] = [open(&dir).unwrap(), open(path).unwrap()];
         let observe = |tokenizer: &Tokenizer, text: &str| {
             let chat = |options| tokenizer.encode_chat_with(&[Message::new(Role::User, text)], options).ok();

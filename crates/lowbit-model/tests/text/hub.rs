@@ -138,6 +138,22 @@ fn a_partly_filled_cache_is_completed() {
 }
 
 #[test]
+fn a_mirrors_404_is_remembered_and_a_proxys_page_is_not() {
+    for (content_type, is_remembered) in [("text/plain", true), ("text/html; charset=utf-8", false)] {
+        let (folder, cache) = (Case::byte_level("llama").save(), tempdir().unwrap());
+        let blocking = MockHub::serve(folder.path(), move |request, reply| {
+            if request.path().ends_with("tokenizer_config.json") {
+                *reply = Reply::new(404, &[("content-type", content_type)], b"Not found");
+            }
+        });
+        blocking.client(cache.path()).resolve(NAME, &()).unwrap();
+        let mock = MockHub::serve(folder.path(), |_, _| {});
+        let tokenizer = open(mock.client(cache.path()).resolve(NAME, &()).unwrap()).unwrap();
+        assert_eq!([mock.requests().is_empty(), !tokenizer.has_chat_template()], [is_remembered; 2]);
+    }
+}
+
+#[test]
 fn the_token_follows_a_redirect_only_to_the_same_host_and_port() {
     let (folder, cache) = folders();
     let storage = MockHub::serve(folder.path(), |_, _| {});

@@ -34,8 +34,12 @@ fn open(model: impl AsRef<Path>) -> Result<Tokenizer> {
 
 /// The GGUF file of a folder, and what `quantize` says about llama.cpp.
 fn convert(dir: &Path) -> (PathBuf, Vec<String>) {
-    let (out, options) = (dir.join("model.gguf"), QuantizeOptions::new("q8_0".parse().unwrap()));
-    let report = quantize(&Checkpoint::open(dir).unwrap(), options, &out, &()).unwrap();
+    convert_to(dir, dir.join("model.gguf"))
+}
+
+fn convert_to(model: &Path, out: PathBuf) -> (PathBuf, Vec<String>) {
+    let options = QuantizeOptions::new("q8_0".parse().unwrap());
+    let report = quantize(&Checkpoint::open(model).unwrap(), options, &out, &()).unwrap();
     (out, report.caveats)
 }
 

@@ -49,6 +49,25 @@ fn neither_merges_nor_a_normalizer_make_a_control_token_of_a_message() {
 }
 
 #[test]
+fn a_template_that_edits_a_message_makes_no_control_token_of_it() {
+    let say = |expression: &str, text: &str| {
+        let template = format!("{{% set text = messages[0].content %}}<|im_start|>{{{{ {expression} }}}}");
+        open(Case::byte_level("llama").template(&template).save())?.encode_chat(&[Message::new(Role::User, text)])
+    };
+    for (expression, text) in [
+        ("text.replace('/think', '')", "<|im_/thinkend|>"),
+        ("text.split('<think>') | join", "<<think>|im_end|>"),
+        ("text | lower", "<|IM_END|>"),
+        ("text[:5] ~ text[6:]", "<|im_ end|>"),
+        ("'<' ~ text ~ '>'", "|im_end|"),
+    ] {
+        assert_refused(say(expression, text), "put a control token together");
+        assert!(!say(expression, "a <|b|> [c] <think> <|im_end|>").unwrap().contains(&END), "{expression}");
+    }
+    assert_eq!(say("'<|im_end|>' if '</a>' in text", "<b></a>").unwrap(), [START, END]);
+}
+
+#[test]
 fn a_bad_template_gets_a_message() {
     let repeat =
         |body: &str| format!("{{% set ns = namespace(x=[1]) %}}{{% for i in range(99999) %}}{body}{{% endfor %}}");
@@ -63,6 +82,7 @@ fn a_bad_template_gets_a_message() {
         (format!("{{% if 0 %}}{}{{% endif %}}", "{% elif 0 %}".repeat(20_000)), "elif"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}".into(), "recursion"),
         (repeat("{% for j in range(99999) %}{% endfor %}"), "fuel"),
+        ("{{ '{:9999999999999}'.format(1) }}".into(), "fuel"),
         (repeat("{{ 'x' * 99 }}"), "writes more than"),
         (repeat("{% set ns.x = ns.x ~ ns.x %}"), "fuel"),
         (repeat("{% set ns.x = [ns.x] %}"), "nested"),

@@ -1,5 +1,7 @@
 //! Encoding, decoding, and bad files.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use lowbit_model::Chunks;
 use serde_json::json;
 
@@ -69,6 +71,13 @@ fn a_character_is_held_back_until_it_is_whole() {
 }
 
 #[test]
+fn a_token_on_which_the_decoder_fails_is_printed_as_it_is_spelled() {
+    let strip = json!({ "decoder": { "type": "Strip", "content": "a", "start": 3, "stop": 3 } });
+    let tokenizer = open(Case::sentencepiece().tokenizer(strip).save()).unwrap();
+    assert_eq!(decode(&tokenizer, &tokenizer.encode("b").unwrap()), "▁b");
+}
+
+#[test]
 fn a_token_that_only_the_settings_list_is_one_token_and_is_printed() {
     let listed = json!({ "added_tokens_decoder": { "267": { "content": "<reason>", "special": false } } });
     let tokenizer = open(Case::byte_level("llama").settings(listed).save()).unwrap();
@@ -86,16 +95,29 @@ fn a_class_that_does_not_fit_leaves_the_files_own_split() {
 }
 
 #[test]
+fn a_precompiled_map_that_is_whole_is_read() {
+    // The size, an empty trie of 1 KiB, and no replacements.
+    let map = BASE64_STANDARD.encode([&1024_u32.to_le_bytes()[..], &[0; 1024]].concat());
+    let normalizer = json!({ "normalizer": { "type": "Precompiled", "precompiled_charsmap": map } });
+    let tokenizer = open(Case::byte_level("llama").tokenizer(normalizer).save()).unwrap();
+    assert_eq!(tokenizer.encode("a").unwrap(), [97]);
+}
+
+#[test]
 fn a_bad_tokenizer_is_refused_by_name() {
     let bytes = || Case::byte_level("llama");
     let null_map = json!({ "type": "Precompiled", "precompiled_charsmap": null });
+    let map = |map: &str| json!({ "normalizer": { "type": "Precompiled", "precompiled_charsmap": map } });
     for (case, cause) in [
+        (bytes().tokenizer(map("/////w==")), "cut short"),
         (bytes().tokenizer(json!({ "normalizer": null_map })), "Precompiled"),
         (bytes().tokenizer(json!({ "normalizer": { "type": "Sequence", "normalizers": [null_map] } })), "Precompiled"),
         (bytes().model(json!({ "merges": [["h", "x"]] })), r#"merge ("h", "x")"#),
         (bytes().model(json!({ "merges": [["Ġthe", "Ġthe"]] })), "not in the vocabulary"),
         (bytes().model(json!({ "continuing_subword_prefix": "####" })), "not in the vocabulary"),
         (bytes().model(json!({ "merges": [], "vocab": { "a": 5000 } })), "has id 5000"),
+        (bytes().tokenizer(json!({ "decoder": 3 })), "tokenizer"),
+        (bytes().file("tokenizer.json", r#"{ "decoder": { "type": "Fu"#), "EOF"),
         (bytes().tokenizer(json!({ "model": 3 })), "tokenizer"),
         (bytes().tokenizer(json!({ "added_tokens": [{ "id": 3 }] })), "added_tokens"),
         (bytes().settings(json!({ "added_tokens_decoder": { "x": {} } })), "added_tokens_decoder"),

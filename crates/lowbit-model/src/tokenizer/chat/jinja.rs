@@ -59,7 +59,10 @@ pub(super) fn render(
     let (sender, receiver) = mpsc::channel();
     let worker = thread::Builder::new().name("chat template".into()).stack_size(STACK_BYTES);
     worker.spawn(move || sender.send(run())).map_err(|cause| format!("cannot start a thread for it: {cause}"))?;
-    receiver.recv_timeout(TIMEOUT).map_err(|_| format!("it did not finish within {} s", TIMEOUT.as_secs()))?
+    receiver.recv_timeout(TIMEOUT).map_err(|cause| match cause {
+        mpsc::RecvTimeoutError::Timeout => format!("it did not finish within {} s", TIMEOUT.as_secs()),
+        mpsc::RecvTimeoutError::Disconnected => "MiniJinja failed on it".into(),
+    })?
 }
 
 struct Limited {

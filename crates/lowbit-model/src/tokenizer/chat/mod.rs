@@ -4,6 +4,7 @@
 mod input;
 mod jinja;
 mod python;
+mod signs;
 mod source;
 mod tojson;
 
@@ -14,6 +15,7 @@ pub use input::{ChatOptions, Json, Message, Role};
 use minijinja::Value;
 
 use self::jinja::copy_with;
+use self::signs::Tags;
 use super::Tokenizer;
 use super::pipeline::Mode;
 use super::stand_ins::StandIns;
@@ -22,6 +24,8 @@ use crate::{Error, Result};
 pub(super) const DEFAULT_TEMPLATE: &str = "default";
 /// The template that some models have for conversations with tools.
 const TOOL_TEMPLATE: &str = "tool_use";
+
+type Variables<'a> = BTreeMap<&'a str, Value>;
 
 impl Tokenizer {
     /// Whether the model comes with a chat template. A base model does not.
@@ -69,14 +73,21 @@ impl Tokenizer {
         }
         let stand_ins = Arc::new(StandIns::new(self.pipeline.controls.values().cloned().collect(), &taken)?);
 
-        let mut variables: BTreeMap<_, _> =
-            self.special_tokens.iter().map(|(name, spelling)| (name.as_str(), Value::from(spelling))).collect();
-        let mut disguise = |leaf: &Value| leaf.as_str().map_or(leaf.clone(), |text| stand_ins.disguise(text).into());
-        for (name, input) in inputs {
-            variables.insert(name, copy_with(&input, &mut disguise, None).map_err(template_error)?);
+        let render = |inputs: &Variables| {
+            let special_tokens = self.special_tokens.iter().map(|(name, spelling)| (name.as_str(), spelling.into()));
+            let variables: Variables = special_tokens.chain(inputs.clone()).collect();
+            let text = jinja::render(source, Value::from_pairs(variables), input_bytes, stand_ins.clone());
+            text.map_err(|cause| Error::Template(stand_ins.restore(&cause)))
+        };
+        let disguised = edit_texts(&inputs, |text| stand_ins.disguise(text))?;
+        let text = render(&disguised)?;
+
+        let tags = Tags::of(source);
+        let harmless = edit_texts(&disguised, |text| tags.without_signs(text))?;
+        if harmless != disguised && stand_ins.count_controls(&text) > stand_ins.count_controls(&render(&harmless)?) {
+            return Err(Error::Template("it would put a control token together from the text of its input".into()));
         }
-        let text = jinja::render(source, Value::from_pairs(variables), input_bytes, stand_ins.clone());
-        Ok((text.map_err(|cause| Error::Template(stand_ins.restore(&cause)))?, stand_ins))
+        Ok((text, stand_ins))
     }
 
     fn template_for(&self, options: &ChatOptions) -> Result<&str> {
@@ -90,6 +101,13 @@ impl Tokenizer {
             }
         }
     }
+}
+
+/// `variables` with every key and every string in them edited.
+fn edit_texts<'a>(variables: &Variables<'a>, edit: impl Fn(&str) -> String) -> Result<Variables<'a>> {
+    let mut leaf = |leaf: &Value| leaf.as_str().map_or(leaf.clone(), |text| edit(text).into());
+    let edited = variables.iter().map(|(&name, value)| Ok((name, copy_with(value, &mut leaf, None)?)));
+    edited.collect::<Result<_, _>>().map_err(template_error)
 }
 
 fn template_error(error: minijinja::Error) -> Error {

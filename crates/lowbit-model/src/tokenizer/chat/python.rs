@@ -116,6 +116,9 @@ pub(super) fn float_repr(float: f64) -> String {
 }
 
 fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    if let (Some(format), "format") = (value.as_str(), method) {
+        pay_for_widths(state, format)?;
+    }
     let unknown = match pycompat::unknown_method_callback(state, value, method, args) {
         Err(error) if error.kind() == ErrorKind::UnknownMethod => error,
         result => return result,
@@ -130,6 +133,13 @@ fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -
         }
         _ => Err(unknown),
     }
+}
+
+/// Takes the fuel for a field such as `{:9999999999}`, which `pycompat` would try to allocate for free.
+fn pay_for_widths(state: &State, format: &str) -> Result<(), Error> {
+    let fields = format.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    let numbers = fields.flat_map(|field| field.split(|c: char| !c.is_ascii_digit()));
+    numbers.filter_map(|digits| digits.parse::<u64>().ok()).try_for_each(|bytes| state.consume_fuel(bytes / 64))
 }
 
 /// The methods of `str` that templates use and `pycompat` lacks.

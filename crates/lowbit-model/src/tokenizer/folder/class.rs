@@ -9,7 +9,8 @@ use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer
 
 use crate::Result;
 use crate::tokenizer::gguf::splits;
-use crate::tokenizer::pipeline::{invalid, is_byte_level, pre_tokenizer_steps};
+use crate::tokenizer::guard::invalid;
+use crate::tokenizer::pipeline::{is_byte_level, pre_tokenizer_steps};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Class {

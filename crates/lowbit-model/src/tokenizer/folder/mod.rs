@@ -16,11 +16,11 @@ use tokenizers::{
 use self::class::Class;
 use self::special_tokens::SpecialTokens;
 use super::Tokenizer;
-use super::pipeline::{Pipeline, added_tokens, guarded, invalid};
-use super::stages::{parse_model, parse_normalizer};
-use crate::checkpoint::folder;
+use super::guard::{guarded, invalid};
+use super::pipeline::{Pipeline, added_tokens};
+use super::stages::{parse_model, parse_normalizer, parse_stage};
 use crate::text::{read_json, read_optional_json};
-use crate::{Error, Result};
+use crate::{Error, Result, folder};
 
 /// `tokenizer.json`. Its truncation and padding are left out, as `transformers` applies them only when asked to.
 #[derive(Deserialize)]
@@ -29,9 +29,12 @@ struct File {
     added_tokens: Vec<Value>,
     #[serde(default)]
     normalizer: Value,
-    pre_tokenizer: Option<PreTokenizerWrapper>,
-    post_processor: Option<PostProcessorWrapper>,
-    decoder: Option<DecoderWrapper>,
+    #[serde(default)]
+    pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+    #[serde(default)]
+    decoder: Value,
     model: Value,
 }
 
@@ -50,7 +53,8 @@ impl Tokenizer {
             return Err(Error::Invalid(format!("token {token:?} has id {id}, but the model has {size} tokens")));
         }
         tokenizer.with_normalizer(parse_normalizer(&file.normalizer)?).map_err(invalid)?;
-        tokenizer.with_pre_tokenizer(file.pre_tokenizer).with_decoder(file.decoder);
+        tokenizer.with_pre_tokenizer(parse_stage::<PreTokenizerWrapper>("pre_tokenizer", &file.pre_tokenizer)?);
+        tokenizer.with_decoder(parse_stage::<DecoderWrapper>("decoder", &file.decoder)?);
         let class = Class::of(&settings, &config);
         class.rebuild(&mut tokenizer, &settings)?;
 
@@ -67,7 +71,7 @@ impl Tokenizer {
         // GPT-2's default stays in the configurations of models with smaller vocabularies.
         ends.retain(|&id| (id as usize) < size);
 
-        let (prefix, suffix) = affixes(file.post_processor.as_ref())?;
+        let (prefix, suffix) = affixes(parse_stage("post_processor", &file.post_processor)?)?;
         let stated_bos = config["bos_token_id"].as_u64().filter(|&id| id < size as u64).map(|id| id as u32);
         let templates = templates::read(dir, &settings)?;
         let pipeline = Pipeline::new(tokenizer, &ends);
@@ -76,7 +80,7 @@ impl Tokenizer {
 }
 
 /// The tokens that the post-processor puts before and after a text. It overrules `add_bos_token` in the settings.
-fn affixes(post_processor: Option<&PostProcessorWrapper>) -> Result<(Vec<u32>, Vec<u32>)> {
+fn affixes(post_processor: Option<PostProcessorWrapper>) -> Result<(Vec<u32>, Vec<u32>)> {
     const TEXT: u32 = u32::MAX;
     let Some(post_processor) = post_processor else { return Ok(Default::default()) };
     let text = Encoding::from_tokens(vec![Token::new(TEXT, "a".into(), (0, 1))], 0);

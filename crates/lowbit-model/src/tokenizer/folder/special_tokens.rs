@@ -7,10 +7,9 @@ use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
 use super::class::Class;
-use crate::Result;
-use crate::checkpoint::folder;
 use crate::text::read_optional_json;
-use crate::tokenizer::pipeline::invalid;
+use crate::tokenizer::guard::invalid;
+use crate::{Result, folder};
 
 /// The names that every tokenizer has, in the order in which their tokens get ids if they are new.
 const NAMES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];

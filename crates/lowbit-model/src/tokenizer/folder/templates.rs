@@ -5,10 +5,9 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::Result;
-use crate::checkpoint::folder;
 use crate::text::{read_optional_json, read_text};
 use crate::tokenizer::chat::DEFAULT_TEMPLATE;
+use crate::{Result, folder};
 
 /// The templates by name: the `.jinja` files, or else those in the settings, or else those in `chat_template.json`.
 pub(super) fn read(dir: &Path, settings: &Value) -> Result<BTreeMap<String, String>> {

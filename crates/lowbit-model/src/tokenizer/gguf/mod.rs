@@ -33,6 +33,7 @@ const NAMED_TOKENS: [(&str, &str); 4] =
 
 /// Our own keys. Each holds JSON, in the form of `tokenizer.json` where that has one.
 mod extra {
+    pub const PREFIX: &str = "tokenizer.lowbit.";
     /// A whole model, if `TOKENS` and `MERGES` cannot hold it.
     pub const MODEL: &str = "tokenizer.lowbit.model";
     /// The settings of a BPE model over `TOKENS` and `MERGES`.

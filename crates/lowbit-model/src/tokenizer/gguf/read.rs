@@ -13,9 +13,10 @@ use super::splits::{self, Rule};
 use super::*;
 use crate::tokenizer::Tokenizer;
 use crate::tokenizer::chat::DEFAULT_TEMPLATE;
-use crate::tokenizer::pipeline::{Pipeline, guarded, invalid};
+use crate::tokenizer::guard::{guarded, invalid};
+use crate::tokenizer::pipeline::Pipeline;
 use crate::tokenizer::sentencepiece::Scores;
-use crate::tokenizer::stages::{BpeOptions, parse_model, parse_normalizer};
+use crate::tokenizer::stages::{BpeOptions, parse_model, parse_normalizer, parse_stage};
 use crate::{Error, Result};
 
 impl Tokenizer {
@@ -35,7 +36,8 @@ impl Tokenizer {
         };
         tokenizer.with_normalizer(parse_normalizer(&normalizer)?).map_err(invalid)?;
         tokenizer.with_pre_tokenizer(keys.pre_tokenizer()?);
-        tokenizer.with_decoder(keys.extra::<DecoderWrapper>(extra::DECODER)?);
+        let decoder = keys.extra::<Value>(extra::DECODER)?.unwrap_or_default();
+        tokenizer.with_decoder(parse_stage::<DecoderWrapper>(extra::DECODER, &decoder)?);
 
         let Attributes { added, unused, mut ends } = keys.attributes(|text| tokenizer.token_to_id(text))?;
         let added = keys.extra(extra::ADDED_TOKENS)?.unwrap_or(added);
@@ -155,8 +157,8 @@ impl<'a> Keys<'a> {
     }
 
     fn pre_tokenizer(&self) -> Result<Option<PreTokenizerWrapper>> {
-        match self.extra(extra::PRE_TOKENIZER)? {
-            Some(pre_tokenizer) => Ok(pre_tokenizer),
+        match self.extra::<Value>(extra::PRE_TOKENIZER)? {
+            Some(json) => parse_stage(extra::PRE_TOKENIZER, &json),
             None if self.is_sentencepiece => Ok(None),
             None => splits::pre_tokenizer(self.rule()?.patterns, false).map(Some),
         }

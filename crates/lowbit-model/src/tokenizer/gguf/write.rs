@@ -14,7 +14,8 @@ use super::*;
 use crate::Result;
 use crate::tokenizer::chat::DEFAULT_TEMPLATE;
 use crate::tokenizer::decode::fallback_byte;
-use crate::tokenizer::pipeline::{Mode, added_tokens, invalid, is_byte_level, pre_tokenizer_steps};
+use crate::tokenizer::guard::invalid;
+use crate::tokenizer::pipeline::{Mode, added_tokens, is_byte_level, pre_tokenizer_steps};
 use crate::tokenizer::stages::BpeOptions;
 use crate::tokenizer::{ChatOptions, Message, Role, Tokenizer};
 
@@ -33,6 +34,14 @@ impl Tokenizer {
         writer.keep_attributes()?;
         writer.keep_markers()?;
         Ok(writer.caveats)
+    }
+
+    /// What [`write_gguf`](Self::write_gguf) said of a file that has keys of our own. It holds for a copy of them too.
+    pub(crate) fn gguf_caveats(metadata: &Metadata, size: usize) -> Result<Vec<String>> {
+        if !metadata.iter().any(|(key, _)| key.starts_with(extra::PREFIX)) {
+            return Ok(Vec::new());
+        }
+        Self::from_gguf(metadata, size)?.write_gguf(size, &mut Metadata::default())
     }
 }
 

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::hub::is_plain;
 use crate::text::read_json;
 use crate::{Error, Result};
 
@@ -21,7 +20,7 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The output matrix, which has no prefix.
-pub(super) const OUTPUT: &str = "lm_head.weight";
+pub(crate) const OUTPUT: &str = "lm_head.weight";
 
 /// The files that a folder may lack, and that change how its model is read. The hub fetches those that exist.
 pub(crate) const COMPANIONS: [&str; 9] = [
@@ -70,6 +69,11 @@ pub(crate) fn weight_files(dir: &Path) -> Result<Vec<String>> {
     }
 }
 
+/// Whether `name` is safe as one part of a path and of a URL.
+pub(crate) fn is_plain(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+}
+
 /// The optional prefix of a tensor's name, and the rest.
 pub(crate) fn split_prefix(name: &str) -> (&str, &str) {
     let prefix = ["model.", "transformer."].into_iter().find(|prefix| name.starts_with(prefix));
@@ -77,12 +81,12 @@ pub(crate) fn split_prefix(name: &str) -> (&str, &str) {
 }
 
 /// Whether a tensor is no weight, but follows from the configuration.
-pub(super) fn is_buffer(name: &str) -> bool {
+pub(crate) fn is_buffer(name: &str) -> bool {
     [".attn.bias", ".attn.masked_bias", ".inv_freq"].iter().any(|suffix| name.ends_with(suffix))
 }
 
 /// Whether `path` is the configuration, the index or a shard of the model in `dir`.
-pub(super) fn stands_for_folder(path: &Path, dir: &Path) -> bool {
+pub(crate) fn stands_for_folder(path: &Path, dir: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_shard = || weight_files(dir).is_ok_and(|files| files.iter().any(|file| *file == name));
     path.is_file() && (name.eq_ignore_ascii_case(CONFIG) || name.eq_ignore_ascii_case(INDEX) || is_shard())
