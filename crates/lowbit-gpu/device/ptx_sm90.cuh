@@ -47,8 +47,15 @@ DEV u32 mapa(const void* shared, u32 rank) {
 }
 // Stores 16 bytes in a block of the cluster and counts them on one of its barriers.
 DEV void st_async(u32 place, Vec<f32, 4> v, u32 barrier) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
+  // The instruction came with CUDA 12.1.
+  LOWBIT_PTX("st.shared::cluster.v4.f32 [%0],{%1,%2,%3,%4};", "r"(place), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+  LOWBIT_PTX("fence.acq_rel.cluster;");
+  LOWBIT_PTX("mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%0],16;", "r"(barrier));
+#else
   LOWBIT_PTX("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0],{%2,%3,%4,%5},[%1];", "r"(place),
              "r"(barrier), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+#endif
 }
 
 template <bool EVICT_FIRST>

@@ -2,7 +2,7 @@
 //! if one for AMD lacks its matrix instruction.
 //!
 //! `cargo xtask kernels` runs it. Its first argument is an architecture, and its second part of a kernel's name. With
-//! `--only-compile` before them, it takes one kernel of each template and asks only that it compiles.
+//! `--only-compile` before them, it takes a few kernels of each template and asks only that they compile.
 
 mod common;
 
@@ -53,7 +53,7 @@ fn main() -> Result<ExitCode> {
     };
     let filter = args.next().unwrap_or_default();
     let jobs = archs.par_iter().map(|arch| jobs(arch, &filter)).collect::<Result<Vec<_>>>()?;
-    let tags = |job: &Job| if only_compile { vec![job.instance.template.name.into()] } else { job.tags() };
+    let tags = |job: &Job| if only_compile { job.code_paths() } else { job.tags() };
     let jobs = common::sample(jobs.into_iter().flatten().collect(), Job::name, tags);
     if jobs.is_empty() {
         return Err(format!("no kernel's name holds `{filter}`").into());
@@ -155,6 +155,19 @@ impl Job {
             tags.push(format!("{template} for {}", self.target.name()));
         }
         tags.extend(self.instruction().filter(|_| !hiprtc).map(|name| format!("{name} for {}", arch.name)));
+        tags
+    }
+
+    /// The template and, for Hopper's own, each switch or count of one among its parameters, which choose instructions.
+    fn code_paths(&self) -> Vec<String> {
+        let template = self.instance.template.name;
+        let mut tags = vec![template.into()];
+        if template.ends_with("Tma") || template.ends_with("Wgmma") {
+            for (index, param) in self.instance.params.iter().map(Param::to_string).enumerate() {
+                let is_switch = ["0", "1", "true", "false", "i8", "e4m3"].contains(&&*param) || param.contains("::");
+                tags.push(format!("{template} with {} at {index}", if is_switch { &param } else { "another" }));
+            }
+        }
         tags
     }
 

@@ -16,6 +16,8 @@ const INVALID_OPTION: c_int = 5;
 const WANTS_PTX: &str = "--lowbit-ptx";
 /// CUDA 13 renamed this target, so a later driver may not know its PTX.
 const RENAMED_TARGET: c_int = 101;
+/// What the assembler says of `mma` on fp8, which came with CUDA 12.4, and of conversions to fp8 on `sm_89`.
+const FP8_REFUSALS: [&str; 2] = ["Unexpected instruction types specified for 'mma'", ".e4m3x2"];
 
 pub(super) struct Nvrtc {
     /// Major and minor.
@@ -110,6 +112,9 @@ impl Compiler for Nvrtc {
             // SAFETY: the functions are those of the library that this keeps loaded.
             unsafe { rtc.run(source, flags) }.map_err(|(status, log)| match status {
                 INVALID_OPTION => format!("{log}NVRTC {major}.{minor} is too old: install a newer one"),
+                _ if self.release < (12, 4) && FP8_REFUSALS.iter().any(|refusal| log.contains(refusal)) => {
+                    format!("fp8 activations need NVRTC 12.4 or later on this GPU, and this is {major}.{minor}")
+                }
                 _ => format!("{log}(NVRTC {major}.{minor}, status {status})"),
             })
         };
