@@ -12,6 +12,7 @@ use crate::{
 
 /// Llama-3-8B's projections, as `[N, K]`.
 const SHAPES: [[usize; 2]; 4] = [[4096, 4096], [6144, 4096], [14336, 4096], [4096, 14336]];
+const OUTPUT_LAYER: [usize; 2] = [128256, 4096];
 const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
 
 /// Every kernel that the conformance suite and a model would launch on a typical GPU of this architecture.
@@ -66,7 +67,11 @@ fn quantized_matmuls(device: &Device, format: Format) -> Result<()> {
             }
         }
     }
-    Ok(())
+    // SAFETY: as above.
+    let output_layer = unsafe { Weight::hollow(&stream, format, OUTPUT_LAYER) }?;
+    let x = Tensor::zeros(&stream, DType::F16, [64, OUTPUT_LAYER[1]])?;
+    let mut logits = Tensor::zeros(&stream, DType::F32, [64, OUTPUT_LAYER[0]])?;
+    Linear::new(&output_layer).exact_weights().run(&stream, &x, &mut logits)
 }
 
 /// Likewise for the largest tiles of the dense matmul, with whole chunks and with ragged ones.

@@ -5,6 +5,8 @@ use crate::ops::linear::gpu::{Problem, Routing, Tiling};
 
 /// With no more tiles than this for each SM, only splitting K makes enough waves.
 const FEW_TILES_PER_SM: usize = 4;
+/// Up to this K, a block for one route ends before its pipeline is full, so grouping pays a little earlier.
+const SHORT_K: usize = 1024;
 
 /// `GemmPortable` with a work tile for each route.
 pub(super) fn ungrouped(waves: usize, k_split: usize) -> Tiling {
@@ -15,7 +17,8 @@ impl Problem {
     pub(super) fn choose_for_experts(&self, Routing { experts, top }: Routing) -> Tiling {
         // While few routes share an expert, grouping them costs more than it saves.
         let is_one_token = self.m <= top;
-        if is_one_token || 2 * self.m <= experts {
+        let most_ungrouped = if self.padded_k() <= SHORT_K { experts.saturating_sub(1) / 2 } else { experts / 2 };
+        if is_one_token || self.m <= most_ungrouped {
             return match self.choose_gemv() {
                 Some(gemv) => Tiling::GemvTma(gemv),
                 None if self.work_tiles(1, 1) <= FEW_TILES_PER_SM * self.sms => ungrouped(8, 8),
@@ -27,7 +30,8 @@ impl Problem {
             return Tiling::GemmPortable(self.choose_portable(mean_tokens));
         }
         let (tokens, warpgroups) = match mean_tokens {
-            ..=48 => (64, 3),
+            ..=8 => (32, 3),
+            9..=48 => (64, 3),
             49..=512 => (128, 3),
             _ => (256, 2),
         };

@@ -19,6 +19,10 @@ pub(crate) const PORTABLE_DEFAULTS: [PortableTiling; 6] = [
     PortableTiling::new(64, [2, 4, 1]),
 ];
 
+/// For the logits of a batch, and the fewest tiles of rows that give each SM its fill of such blocks.
+const OUTPUT_LAYER: PortableTiling = PortableTiling::new(64, [1, 4, 1]);
+const OUTPUT_LAYER_TILES_PER_SM: usize = 12;
+
 /// The waves that an SM needs to run one while others wait for memory.
 const MIN_RESIDENT_WAVES: usize = 8;
 /// A lane's registers besides its accumulators and its weights, by estimate.
@@ -35,6 +39,9 @@ const ENCODED_BLOCKS_PER_PDL_LAUNCH: usize = 128;
 impl Problem {
     /// The largest default that so many tokens more than half fill, and that keeps the GPU busy.
     pub(super) fn choose_portable(&self, tokens: usize) -> PortableTiling {
+        if self.is_large_output_layer(tokens) {
+            return OUTPUT_LAYER;
+        }
         let mut defaults = PORTABLE_DEFAULTS;
         if self.tile_bytes > self.arch.paired_tile_bytes {
             // A wave lacks the registers for two tiles.
@@ -55,6 +62,14 @@ impl Problem {
         let blocks = self.row_tiles * self.m.div_ceil(instruction_tokens) * (self.padded_k() / Grid::MXFP4_BLOCK);
         let per_sm = if self.arch.pdl { ENCODED_BLOCKS_PER_PDL_LAUNCH } else { ENCODED_BLOCKS_PER_LAUNCH };
         self.arch.matrix_cores && self.m <= MAX_ENCODING_TOKENS && blocks <= self.sms * per_sm
+    }
+
+    /// Exact weights, with enough rows and tokens that splitting K would only add work. This has been timed only where
+    /// there is wgmma, which cannot multiply them.
+    fn is_large_output_layer(&self, tokens: usize) -> bool {
+        let is_exact = matches!(self.operand, Operand::Exact(_)) && self.routing.is_none();
+        let has_rows = self.row_tiles >= OUTPUT_LAYER_TILES_PER_SM * self.sms;
+        self.arch.wgmma && is_exact && has_rows && 2 * tokens > OUTPUT_LAYER.tokens
     }
 
     fn max_portable_tokens(&self) -> usize {
