@@ -105,6 +105,12 @@ impl Device {
         Ok(memory.map(|(free, total)| Memory { free: free as u64, total: total as u64 }))
     }
 
+    /// Gives a GPU's driver the memory of dropped tensors and weights, which is otherwise kept for new ones and does not
+    /// count as [free](Memory::free). It waits for the work that used them.
+    pub fn release_unused_memory(&self) -> Result<()> {
+        Ok(self.0.as_ref().map_or(Ok(()), Gpu::trim)?)
+    }
+
     /// A new queue of work on this device.
     pub fn stream(&self) -> Result<Stream> {
         Ok(Stream::new(self, self.0.as_ref().map(Gpu::stream).transpose()?))

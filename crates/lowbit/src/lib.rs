@@ -50,6 +50,7 @@ pub use ops::moe::experts::ExpertLinear;
 pub use ops::moe::router::{Router, combine};
 pub use ops::norm::{LayerNorm, RmsNorm};
 pub use ops::quantize::mxfp4::{ScaleRule, mxfp4_encode};
+pub use ops::sampling::{Sample, SampleSettings};
 pub use ops::softmax::{Softmax, causal_mask};
 pub use ops::tensor::conv::Conv;
 pub use ops::tensor::elementwise::{

@@ -8,6 +8,7 @@ pub(crate) mod linear;
 pub(crate) mod moe;
 pub(crate) mod norm;
 pub(crate) mod quantize;
+pub(crate) mod sampling;
 pub(crate) mod softmax;
 pub(crate) mod tensor;
 pub(crate) mod train;

@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Case> {
         ops::attention::linear::cases::cases,
         ops::tensor::elementwise::cases::cases,
         ops::softmax::cases::cases,
+        ops::sampling::cases::cases,
         ops::tensor::reduce::cases::cases,
         ops::moe::router::cases::cases,
         ops::tensor::resample::cases::cases,

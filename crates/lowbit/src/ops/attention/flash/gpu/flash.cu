@@ -60,8 +60,10 @@ struct FlashAttention {
   static DEV void announce(const Work& work, const Strided& from, i32 first) {
     constexpr int LANES = THREADS / KEYS;
     const i32 key = first + thread_index() / LANES;
-    if (!FEW_ROWS || !SAME<Stored, T> || work.args.table || key >= work.end) return;
-    const u8* row = Row(from, work.sequence, work.kv_head, key).start;
+    if (!FEW_ROWS || !SAME<Stored, T> || key >= work.end) return;
+    const u32 page = work.page_of(key);
+    if (page >= work.args.pages) return;
+    const u8* row = Row(from, page, work.kv_head, work.line_in_page(key)).start;
     UNROLL for (u32 line = 0; 64 * line < D; line += LANES) {
       const u32 channel = 64 * (line + thread_index() % LANES);
       if (channel < work.args.d) prefetch(row + 2 * channel);

@@ -147,11 +147,9 @@ fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, splits: usiz
 fn wgmma_arguments(stream: &Stream, problem: &Problem, plan: &Plan, common: AttentionArgs) -> Result<FlashWgmmaArgs> {
     let fits = plan.work_tiles <= i32::MAX as usize;
     require!(fits, Shape, "attention", "q is {:?}, which is too large", problem.q.shape());
-    // TMA cannot follow a page table.
-    let maps = match problem.table {
-        Some(_) => None,
-        None => tensor_map(stream, problem.k)?.zip(tensor_map(stream, problem.v)?),
-    };
+    // Tiles start at multiples of their length, and so lie in one page, unless a window moves the first.
+    let tiles_span_pages = problem.table.is_some() && problem.before < problem.capacity;
+    let maps = if tiles_span_pages { None } else { tensor_map(stream, problem.k)?.zip(tensor_map(stream, problem.v)?) };
     let (k_map, v_map) = maps.unwrap_or((TensorMap::NULL, TensorMap::NULL));
     Ok(FlashWgmmaArgs { k_map, v_map, common, has_maps: maps.is_some().into(), work_tiles: plan.work_tiles as u32 })
 }

@@ -39,9 +39,12 @@ struct Mover {
   static DEV void fetch(Tile& tile, const Work& work, const Strided& from, i32 first) {
     constexpr int PASSES = Tile::LINES / LINES_PER_PASS;
     const bool inside = channel() < work.args.d;
-    // A whole tile with no pages needs no checks.
-    if (SAME<Stored, T> && !work.args.table && inside && first + Tile::LINES <= work.end) {
-      const u8* source = Row(from, work.sequence, work.kv_head, first + line(0)).start + 2 * channel();
+    // A whole tile in one page needs no checks.
+    const u32 page = work.page_of(first), top = work.line_in_page(first);
+    const bool is_whole =
+        work.exists(page, first + Tile::LINES - 1) && (top + Tile::LINES - 1) >> work.args.page_bits == 0;
+    if (SAME<Stored, T> && inside && is_whole) {
+      const u8* source = Row(from, page, work.kv_head, top + line(0)).start + 2 * channel();
       UNROLL for (int pass = 0; pass < PASSES; pass++, source += LINES_PER_PASS * from.strides[2]) {
         copy_async(place(tile, pass), source);
       }

@@ -1,8 +1,8 @@
 // The producer of `FlashWgmma`, which finds a block's work tiles and brings their operands. It is one warpgroup.
 //
 // Queries, and tiles of 128 keys and values, pass through pipelines, so the next work tile's load while this one's
-// results are written. Tiles come by TMA, or by plain asynchronous copies where TMA cannot follow the layout, as with a
-// page table. They come from last to first, since the last is partly hidden and takes longest to bring.
+// results are written. Tiles come by TMA, or by plain asynchronous copies where TMA cannot follow the layout, as when
+// a tile can span pages. They come from last to first, since the last is partly hidden and takes longest to bring.
 
 #pragma once
 
@@ -72,9 +72,10 @@ struct AttentionFeed {
       Move::template fetch<T, 4>(tile, work, from, first);
     } else if (thread_index() % WARPGROUP == 0) {
       ptx::mbarrier_expect_tx(landed, sizeof(Tile));
+      // TMA gives zeros for a page that is out of range.
+      const u32 page = min(work.page_of(first), work.args.pages), line = work.line_in_page(first);
       UNROLL for (u32 panel = 0; panel < D / 64; panel++) {
-        ptx::cp_async_bulk_tensor_load(tile.panels[panel], *map, {64 * panel, (u32)first, work.kv_head, work.sequence},
-                                       landed);
+        ptx::cp_async_bulk_tensor_load(tile.panels[panel], *map, {64 * panel, line, work.kv_head, page}, landed);
       }
     }
     ptx::cp_async_mbarrier_arrive_noinc(landed);

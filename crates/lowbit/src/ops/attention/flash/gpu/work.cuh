@@ -148,11 +148,12 @@ struct Work : WorkTile {
     return args.table ? ((const u32*)args.table)[sequence * args.table_strides[0] + entry * args.table_strides[1]]
                       : sequence;
   }
+  DEV u32 line_in_page(i32 key) const { return key & ((1u << args.page_bits) - 1); }
   // A key that does not exist counts as zeros. Its row is some other, so that it can be fetched without a branch.
   DEV bool exists(u32 page, i32 key) const { return key < end && page < args.pages; }
   DEV CacheRow cache_row(const Strided& cache, u32 page, i32 key) const {
     const bool real = exists(page, key);
-    return CacheRow(cache, real ? page : 0, kv_head, real ? key & ((1u << args.page_bits) - 1) : 0);
+    return CacheRow(cache, real ? page : 0, kv_head, real ? line_in_page(key) : 0);
   }
   DEV void report_bad_pages(u32 threads) const {
     if (!args.table || begin >= end) return;
