@@ -8,7 +8,7 @@ use crate::shell::{Result, answer, run};
 use crate::tools::{Venv, conda};
 
 const SOURCES: &str = "crates/lowbit-py/python";
-const BESIDES_TORCH: [&str; 5] = ["transformers>=5.17", "peft>=0.18.1", "accelerate", "numpy>=2.1", "pytest"];
+const BESIDES_TORCH: [&str; 6] = ["transformers>=5.17", "peft>=0.18.1", "accelerate", "numpy>=2.1", "openai", "pytest"];
 
 /// An interpreter that has what the tests need. conda-forge's PyTorch is a tenth the size of PyPI's, which brings CUDA.
 pub fn interpreter(venv: &Venv, target: &Path) -> Result<PathBuf> {

@@ -11,6 +11,9 @@ use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, Recipe, TextRead
 
 use crate::progress::{Bar, warn};
 
+/// Small enough to try at once, on any machine.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
 #[derive(clap::Args)]
 pub struct DeviceArg {
     /// auto, cpu, cuda:N, hip:N or sim:ARCH

@@ -74,6 +74,21 @@ fn run_stops_at_the_end_of_the_context() {
 }
 
 #[test]
+fn run_honours_its_settings() {
+    let dir = workspace();
+    let run = |more: &str| succeed(dir.path(), &format!("run q.gguf --device cpu --raw -p hello -n 40 {more}"));
+    let (greedy, _) = run("--temp 0");
+    for narrow in ["--top-k 1", "--min-p 1"] {
+        assert_eq!(run(&format!("--temp 2 --seed 1 {narrow}")).0, greedy);
+    }
+    assert_ne!(run("--repeat-penalty 0.1").0, greedy);
+    let (at, stop) = greedy.char_indices().find(|(_, c)| c.is_ascii_graphic()).unwrap();
+    assert_eq!(run(&format!("--stop never --stop {stop}")).0, format!("{}\n", &greedy[..at]));
+    let (_, log) = run("--ctx 8");
+    assert!(log.contains("prompt 4 tokens") && log.contains("decode 4 tokens") && log.contains("context"), "{log}");
+}
+
+#[test]
 fn a_warmed_folder_runs_a_model_with_no_compiler() {
     let dir = workspace();
     let run = |folder| {
@@ -194,7 +209,7 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("run cut.gguf -p hi", 1, "cut.gguf"),
         ("run text.txt -p hi", 1, "GGUF"),
         ("run other -p hi", 1, "architecture \"mamba\""),
-        (&long, 1, "701 tokens do not fit the model's context of 700"),
+        (&long, 1, "701 tokens do not fit the context of 700"),
         ("run q.gguf", 1, "no prompt"),
         ("run q.gguf --raw --prompt=", 1, "empty"),
         ("run q.gguf -p hi --temp -1", 1, "temperature"),
@@ -203,6 +218,10 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("run q.gguf -p hi --quant q9", 2, "q4_k_m"),
         ("run q.gguf -p hi --dtype fp16", 2, "values: f32, f16, bf16]"),
         ("run q.gguf -p hi --kv-type q4_k", 2, "q4_0"),
+        ("run q.gguf -p hi --ctx 99999", 1, "--ctx"),
+        ("run q.gguf --raw -p hello --ctx 4", 1, "context of 4"),
+        ("serve q.gguf --port 0 --parallel 0", 1, "at once"),
+        ("serve q.gguf --port 0 --ctx 99999", 1, "context"),
         ("bench linear --layers 2", 1, "suite model"),
         ("bench rows model --shape 8x32", 1, "takes --shape"),
         ("bench matmul --format q4_k", 1, "takes --format"),

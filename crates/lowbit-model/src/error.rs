@@ -51,6 +51,20 @@ pub enum Error {
         /// The positions that the model has.
         context: usize,
     },
+    /// The device has too little memory.
+    #[error("{needed_mib} MiB are needed for {what}, but the device has {free_mib} MiB free")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// What does not fit.
+        what: String,
+        /// Its size.
+        needed_mib: u64,
+        /// What the device has left.
+        free_mib: u64,
+    },
+    /// A request's constraint leaves no token to draw.
+    #[error("no token can be drawn: the constraint allows none, or the model's logits are not numbers")]
+    NoToken,
     /// The model's output is not a number.
     #[error("the model computes a NaN or an infinity: a weight is damaged, or activations overflow their type")]
     NotFinite,

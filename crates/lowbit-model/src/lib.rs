@@ -1,7 +1,7 @@
 //! A small language-model runner and quantizer on lowbit's kernels.
 //!
 //! A [`Checkpoint`] is a model on disk, which [`Hub`] can fetch by name and [`quantize()`] can convert. Loading it gives a
-//! [`Model`], on which a [`Session`] is one sequence of tokens.
+//! [`Model`], on which a [`Session`] is one sequence of tokens, and an [`Engine`] runs many at once.
 //!
 //! ```no_run
 //! use lowbit::Device;
@@ -33,19 +33,21 @@ mod folder;
 mod hub;
 mod layers;
 mod layout;
+mod memory;
 mod model;
 mod perplexity;
 mod progress;
 mod quantize;
 mod recipe;
+mod reply;
 mod sampler;
 mod schema;
 mod spec;
 mod text;
 mod tokenizer;
 
-pub use checkpoint::Checkpoint;
-pub use engine::Session;
+pub use checkpoint::{Checkpoint, Recommended};
+pub use engine::{Constraint, Engine, EngineOptions, EngineStats, Event, Finish, Request, RequestId, Session, Token};
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use lowbit;
@@ -54,6 +56,7 @@ pub use perplexity::{Chunks, Perplexity, perplexity};
 pub use progress::{Progress, Unit};
 pub use quantize::{Fallback, QuantizeOptions, Quantized, quantize};
 pub use recipe::Recipe;
+pub use reply::{Part, Reply, Syntax, ToolCall, ToolUse};
 pub use sampler::Sampler;
 pub use spec::Config;
 pub use tokenizer::{ChatOptions, Decoder, Json, Message, Role, Tokenizer};

@@ -1,8 +1,9 @@
 //! A model's weights on a device, and its forward pass.
 
-use lowbit::{Activations, DType, DeviceKind, Embedding, Position, Stream, Tensor, View, ViewMut, Weight};
+use lowbit::{Activations, DType, DeviceKind, Embedding, Stream, View, ViewMut, Weight};
 
-use crate::layers::{Block, Buffer, Buffers, KvSlice, Layer, Loader, Norm, Projection};
+use crate::layers::{Block, Buffer, Buffers, KvLayer, Layer, Loader, Norm, Projection, Sequences};
+use crate::memory::{free_memory, mebibytes};
 use crate::spec::{MixerSpec, ModelSpec};
 use crate::{Checkpoint, Config, Error, Progress, Recipe, Result, Unit};
 
@@ -40,7 +41,8 @@ impl LoadOptions {
     }
 }
 
-/// A model's weights, packed for one device. Any number of [`Session`](crate::Session)s can share it.
+/// A model's weights, packed for one device. Any number of [`Engine`](crate::Engine)s and
+/// [`Session`](crate::Session)s can share it.
 pub struct Model {
     pub(crate) spec: ModelSpec,
     dtype: DType,
@@ -57,10 +59,7 @@ pub struct Model {
 pub(crate) struct Inputs<'a> {
     /// `[tokens]` of u32.
     pub tokens: View<'a>,
-    /// Each token's.
-    pub positions: View<'a>,
-    /// The first token's.
-    pub position: Position<'a>,
+    pub sequences: Sequences<'a>,
 }
 
 /// The memory for passes of up to some number of tokens.
@@ -88,7 +87,12 @@ impl Model {
         require_kv_type(kv_type, &spec)?;
 
         let loader = Loader { stream, checkpoint, recipe, activations, progress, layer: None };
-        progress.begin("loading", loader.total_bytes(), Unit::Bytes);
+        let bytes = loader.total_bytes();
+        if let Some(free) = free_memory(stream.device())?.filter(|&free| free < bytes) {
+            let what = "the model's weights".into();
+            return Err(Error::OutOfMemory { what, needed_mib: mebibytes(bytes), free_mib: mebibytes(free) });
+        }
+        progress.begin("loading", bytes, Unit::Bytes);
         // The largest go first, while there is the most room for what packing them takes.
         let output = loader.output(spec.tied, spec.output_bias)?;
         let embedding = if spec.tied { None } else { Some(loader.table("token_embd")?) };
@@ -134,15 +138,15 @@ impl Model {
     pub(crate) fn forward(
         &self,
         stream: &Stream,
-        inputs: Inputs,
+        inputs: &Inputs,
         work: &mut Workspace,
-        cache: &mut [[Tensor; 2]],
+        cache: &mut [KvLayer],
         mut observe: impl FnMut(usize, Block, &Buffers) -> Result<()>,
     ) -> Result<()> {
-        self.embed(stream, &inputs, work)?;
+        self.embed(stream, inputs, work)?;
         let buffers = &mut work.buffers;
-        for (index, (layer, [keys, values])) in self.layers.iter().zip(cache).enumerate() {
-            layer.mix(stream, KvSlice { keys, values, position: inputs.position }, buffers)?;
+        for (index, (layer, cache)) in self.layers.iter().zip(cache).enumerate() {
+            layer.mix(stream, &inputs.sequences, cache, buffers)?;
             observe(index, Block::Mixer, buffers)?;
             layer.feed_forward(stream, buffers)?;
             observe(index, Block::Ffn, buffers)?;
@@ -150,11 +154,9 @@ impl Model {
         self.output_norm.run(stream, &mut buffers.hidden)
     }
 
-    /// After [`forward`](Self::forward), the logits of as many of the last tokens as `logits` has rows.
-    pub(crate) fn predict(&self, stream: &Stream, work: &Workspace, logits: ViewMut) -> Result<()> {
-        let hidden = &work.buffers.hidden;
-        let last = hidden.tokens() - logits.shape()[0]..hidden.tokens();
-        self.output.run(stream, hidden.normed()?.narrow(0, last)?, logits)
+    /// The logits for rows of the last norm's result.
+    pub(crate) fn predict(&self, stream: &Stream, normed: View, logits: ViewMut) -> Result<()> {
+        self.output.run(stream, normed, logits)
     }
 
     /// Refuses values of which one is not finite.
@@ -181,7 +183,7 @@ impl Model {
             }
         }
         if let Some(table) = &self.positions {
-            Embedding::new(table).run(stream, inputs.positions, scratch.view_mut())?;
+            Embedding::new(table).run(stream, inputs.sequences.positions, scratch.view_mut())?;
             lowbit::add_in_place(stream, scratch.view(), residual)?;
         }
         Ok(())

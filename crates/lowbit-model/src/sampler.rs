@@ -1,83 +1,96 @@
-//! The choice of a token from logits.
+//! How a sequence's tokens are chosen.
 
+use lowbit::{Device, SampleSettings, Stream, View};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use crate::engine::sampling::Sampling;
 use crate::{Error, Result};
 
-/// Draws tokens by temperature and top-p. In one build, the same seed and logits give the same tokens.
+/// The settings of [`lowbit::Sample`] for one sequence, and how many tokens have been drawn with them.
+///
+/// The same seed and logits give the same tokens, whatever other sequences are sampled beside them.
 #[derive(Clone, Debug)]
 pub struct Sampler {
-    temperature: f32,
-    top_p: f32,
-    rng: SmallRng,
+    pub(crate) settings: SampleSettings,
 }
 
 impl Sampler {
     /// Always takes the likeliest token, and of equals the first.
     pub fn greedy() -> Self {
-        Self { temperature: 0.0, top_p: 1.0, rng: SmallRng::seed_from_u64(0) }
+        Self { settings: SampleSettings::default() }
     }
 
     /// Draws from the fewest likeliest tokens whose probabilities at `temperature` add up to `top_p`.
     ///
     /// A temperature of zero is greedy. Without a seed the system gives one.
     pub fn new(temperature: f32, top_p: f32, seed: Option<u64>) -> Result<Self> {
-        if !(0.0..f32::INFINITY).contains(&temperature) {
-            return Err(Error::Argument(format!("the temperature must be finite and 0 or more, not {temperature}")));
-        }
-        if !(top_p > 0.0 && top_p <= 1.0) {
-            return Err(Error::Argument(format!("top-p must be above 0 and at most 1, not {top_p}")));
-        }
-        Ok(Self { temperature, top_p, rng: seed.map_or_else(SmallRng::from_os_rng, SmallRng::seed_from_u64) })
+        Self::greedy().with(|settings| {
+            settings.temperature = temperature;
+            settings.top_p = top_p;
+            settings.seed = seed.unwrap_or_else(|| SmallRng::from_os_rng().random());
+        })
     }
 
-    /// Whether the choice is the largest logit, which a device can find without sending the logits back.
-    pub(crate) fn is_greedy(&self) -> bool {
-        self.temperature == 0.0
+    /// Starts again from another seed.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.settings.seed = seed;
+        self.settings.draw = 0;
+        self
     }
 
-    /// Chooses an index into `logits`.
+    /// Keeps only the `k` likeliest tokens, before top-p. Zero keeps all.
+    pub fn top_k(mut self, k: u32) -> Self {
+        self.settings.top_k = k;
+        self
+    }
+
+    /// Keeps only the tokens that are at least `p` times as likely as the likeliest.
+    pub fn min_p(self, p: f32) -> Result<Self> {
+        self.with(|settings| settings.min_p = p)
+    }
+
+    /// Divides the positive logits of the tokens in the prompt and the reply so far, and multiplies the negative ones.
+    pub fn repetition_penalty(self, penalty: f32) -> Result<Self> {
+        self.with(|settings| settings.repetition_penalty = penalty)
+    }
+
+    /// Lowers the logit of each token that is in the reply so far.
+    pub fn presence_penalty(self, penalty: f32) -> Result<Self> {
+        self.with(|settings| settings.presence_penalty = penalty)
+    }
+
+    /// Lowers a token's logit for each time that it is in the reply so far.
+    pub fn frequency_penalty(self, penalty: f32) -> Result<Self> {
+        self.with(|settings| settings.frequency_penalty = penalty)
+    }
+
+    /// Chooses an index into `logits`, on the host. Penalties see no earlier tokens here.
     pub fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        if !logits.iter().all(|logit| logit.is_finite()) {
-            return Err(Error::NotFinite);
+        if logits.is_empty() {
+            return Err(Error::Argument("there are no logits to sample from".into()));
         }
-        let tokens = (0..).zip(logits.iter().copied());
-        let (best, peak) = (tokens.clone().reduce(|best, next| if next.1 > best.1 { next } else { best }))
-            .ok_or_else(|| Error::Argument("there are no logits to sample from".into()))?;
-        if self.is_greedy() {
-            return Ok(best);
-        }
-        let mut weights: Vec<_> =
-            tokens.map(|(id, x)| (id, f64::from(((x - peak) / self.temperature).exp()))).collect();
-        if self.top_p < 1.0 {
-            keep_nucleus(&mut weights, self.top_p.into());
-        }
-        let point = self.rng.random::<f64>() * total(&weights);
-        Ok(first_past(&weights, point).map_or(best, |index| weights[index].0))
+        let stream = Device::cpu().stream()?;
+        let mut sampling = Sampling::new(&stream, logits.len(), 1, 0)?;
+        sampling.set_history(&stream, 0, &[], &[])?;
+        self.draw(&mut sampling, &stream, View::from_slice(logits, [1, logits.len()])?)?.ok_or(Error::NotFinite)
     }
-}
 
-fn total(weights: &[(u32, f64)]) -> f64 {
-    weights.iter().map(|&(_, weight)| weight).sum()
-}
+    /// Draws from one row of logits and waits for the token. There is none if they are not numbers.
+    pub(crate) fn draw(&mut self, sampling: &mut Sampling, stream: &Stream, logits: View) -> Result<Option<u32>> {
+        sampling.run(stream, logits, &[self.settings])?;
+        self.settings.draw += 1;
+        sampling.fetch(stream)?;
+        Ok(sampling.result(0, 0).map(|token| token.id))
+    }
 
-/// The index at which the running sum of the weights first exceeds `point`.
-fn first_past(weights: &[(u32, f64)], mut point: f64) -> Option<usize> {
-    weights.iter().position(|&(_, weight)| {
-        point -= weight;
-        point < 0.0
-    })
-}
-
-fn keep_nucleus(weights: &mut Vec<(u32, f64)>, top_p: f64) {
-    let total = total(weights);
-    // Tokens below this weigh less than 1 - top_p together, so none is in the nucleus and they need no sorting.
-    let floor = (1.0 - top_p) * total / weights.len() as f64;
-    weights.retain(|&(_, weight)| weight >= floor);
-    weights.sort_by(|a, b| b.1.total_cmp(&a.1));
-    if let Some(last) = first_past(weights, (top_p * total).next_down()) {
-        weights.truncate(last + 1);
+    fn with(mut self, change: impl FnOnce(&mut SampleSettings)) -> Result<Self> {
+        change(&mut self.settings);
+        match self.settings.to_words() {
+            Ok(_) => Ok(self),
+            Err(lowbit::Error::Argument { reason, .. }) => Err(Error::Argument(reason)),
+            Err(error) => Err(error.into()),
+        }
     }
 }
 

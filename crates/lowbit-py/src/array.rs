@@ -163,14 +163,14 @@ fn import(object: &Bound<PyAny>, api: Option<ExchangeApi>) -> Result<(ImportedDl
     let is_array = object.hasattr(pyo3::intern!(object.py(), "__dlpack__"))?;
     require!(is_array, PyTypeError, "expected a NumPy array or a DLPack tensor, not {}", object.get_type().name()?);
     let request = ImportRequest::new(object.as_borrowed())?;
-    let cards = [DLDeviceType::CUDA, DLDeviceType::CUDAMANAGED, DLDeviceType::ROCM];
-    let is_on_card = request.device().is_ok_and(|device| cards.contains(&device.device_type));
-    Ok((request.import(is_on_card.then_some(&DefaultStream), None)?, Order::Default))
+    let gpus = [DLDeviceType::CUDA, DLDeviceType::CUDAMANAGED, DLDeviceType::ROCM];
+    let is_on_gpu = request.device().is_ok_and(|device| gpus.contains(&device.device_type));
+    Ok((request.import(is_on_gpu.then_some(&DefaultStream), None)?, Order::Default))
 }
 
 struct DefaultStream;
 
-// SAFETY: every card has a default stream, which DLPack spells as here.
+// SAFETY: every GPU has a default stream, which DLPack spells as here.
 unsafe impl DlpackStream for DefaultStream {
     fn as_python_arg(&self, _: Python, device: ffi::DLDevice) -> PyResult<StreamArg> {
         let null = std::ptr::null_mut();

@@ -61,6 +61,7 @@ impl From<lowbit_model::Error> for Error {
                 Self(PyFileNotFoundError::new_err(error.to_string()))
             }
             lowbit_model::Error::Download { .. } => Self(PyOSError::new_err(error.to_string())),
+            lowbit_model::Error::OutOfMemory { .. } => Self(PyMemoryError::new_err(error.to_string())),
             lowbit_model::Error::Unsupported(_) => Self(PyNotImplementedError::new_err(error.to_string())),
             _ => Self(PyValueError::new_err(error.to_string())),
         }

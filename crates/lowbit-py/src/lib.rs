@@ -6,6 +6,7 @@ mod array;
 mod call;
 mod error;
 mod experts;
+mod generate;
 mod gguf;
 mod host;
 mod hub;
@@ -32,6 +33,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         experts::Experts,
+        generate::Model,
         gguf::GgufReader,
         hub::resolve_model,
         model::{Checkpoint, Recipe, read_imatrix},

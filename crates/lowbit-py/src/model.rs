@@ -83,7 +83,6 @@ impl Checkpoint {
 
     /// The tokens that end a reply.
     fn end_tokens(&self) -> Result<Vec<u32>> {
-        let tokenizer = self.0.tokenizer()?;
-        Ok((0..self.0.config().vocab as u32).filter(|&token| tokenizer.is_end(token)).collect())
+        Ok(self.0.tokenizer()?.end_tokens().collect())
     }
 }

@@ -7,7 +7,7 @@ import pytest
 
 import lowbit
 
-CARDS = [name for name in lowbit.devices() if name != "cpu"]
+GPUS = [name for name in lowbit.devices() if name != "cpu"]
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["cpu", *(["sim:sm_80"] if os.environ.get("LOWBIT_CLANG") else []), *CARDS[:1]])
+@pytest.fixture(params=["cpu", *(["sim:sm_80"] if os.environ.get("LOWBIT_CLANG") else []), *GPUS[:1]])
 def device(request):
     return request.param
 

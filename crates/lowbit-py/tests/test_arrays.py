@@ -109,7 +109,7 @@ def test_a_forked_child_can_go_on(rng):
 
 
 class OnCard:
-    """An array that claims to be on the stand-in's card, whose memory is the host's."""
+    """An array that claims to be on the stand-in's GPU, whose memory is the host's."""
 
     def __init__(self, array):
         self.array, self.streams = array, []

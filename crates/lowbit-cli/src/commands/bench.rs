@@ -1,12 +1,11 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::PossibleValuesParser;
 use lowbit::bench::{self, Limits, Measurement, Options, SUITES};
 use lowbit::{Activations, DType, DeviceKind, Format};
 use serde_json::json;
 
-use super::bench_model;
+use super::bench_model::{self, ModelArgs};
 use crate::args::{FLOATS, StreamArgs, dtype, heading};
 
 /// The suite that is the runner's and not the library's.
@@ -15,8 +14,7 @@ const MODEL: &str = "model";
 /// Time the kernels, and hold each time against the device's measured limits
 #[derive(clap::Args)]
 pub struct Args {
-    /// The suites to run [default: all but model]
-    #[arg(value_name = "SUITE", ignore_case = true, value_parser = suite_names())]
+    #[arg(value_name = "SUITE", help = suites_help())]
     suites: Vec<String>,
     #[command(flatten)]
     cases: CaseArgs,
@@ -26,9 +24,8 @@ pub struct Args {
     /// Also time the tilings that were not chosen
     #[arg(long)]
     tilings: bool,
-    /// Keep only the first N layers of each model in the suite model
-    #[arg(long, value_name = "N")]
-    layers: Option<usize>,
+    #[command(flatten)]
+    model: ModelArgs,
     /// Print a JSON object for each case
     #[arg(long)]
     json: bool,
@@ -67,8 +64,12 @@ impl CaseArgs {
     }
 }
 
-fn suite_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name).chain([MODEL]))
+fn suite_names() -> String {
+    Vec::from_iter(SUITES.iter().map(|suite| suite.name).chain([MODEL])).join(", ")
+}
+
+fn suites_help() -> String {
+    format!("The suites to run: {}. A MODEL may follow the last. [default: all but model]", suite_names())
 }
 
 fn size(text: &str) -> Result<usize> {
@@ -83,11 +84,21 @@ fn shape(text: &str) -> Result<[usize; 2]> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let named = |name: &String| SUITES.iter().copied().find(|suite| suite.name.eq_ignore_ascii_case(name));
-    let suites = if args.suites.is_empty() { SUITES.to_vec() } else { args.suites.iter().filter_map(named).collect() };
-    let has_model = args.suites.iter().any(|name| name.eq_ignore_ascii_case(MODEL));
+    let mut suites = if args.suites.is_empty() { SUITES.to_vec() } else { Vec::new() };
+    let (mut has_model, mut model) = (false, None);
+    for name in &args.suites {
+        match SUITES.iter().find(|suite| suite.name.eq_ignore_ascii_case(name)) {
+            Some(&suite) => suites.push(suite),
+            None if name.eq_ignore_ascii_case(MODEL) => has_model = true,
+            None if has_model && model.is_none() => model = Some(name.as_str()),
+            None => {
+                let message = format!("there is no suite {name:?}; the suites are {}\n", suite_names());
+                clap::Error::raw(clap::error::ErrorKind::InvalidValue, message).exit()
+            }
+        }
+    }
     let CaseArgs { format, shape, .. } = &args.cases;
-    ensure!(args.layers.is_none() || has_model, "--layers is for the suite {MODEL}");
+    ensure!(has_model || !args.model.is_used(), "--layers, --sequences and --temp are for the suite {MODEL}");
     ensure!(format.is_empty() || suites.iter().any(|suite| suite.has_formats), "no suite of these takes --format");
     ensure!(shape.is_empty() || suites.iter().any(|suite| suite.has_shapes), "no suite of these takes --shape");
     let stream = args.device.open()?;
@@ -119,7 +130,17 @@ pub fn run(args: Args) -> Result<()> {
         })?;
     }
     ensure!(failed.is_empty(), "wrong results on {}:\n{}", stream.device(), failed.join("\n"));
-    if has_model { bench_model::run(&stream, &limits, &options, args.layers, args.json) } else { Ok(()) }
+    if has_model {
+        let suite = bench_model::Suite {
+            stream: &stream,
+            limits: &limits,
+            options: &options,
+            args: &args.model,
+            as_json: args.json,
+        };
+        suite.run(model)?;
+    }
+    Ok(())
 }
 
 fn as_failure(case: &Measurement) -> String {

@@ -1,17 +1,19 @@
-//! The suite `model` of `bench`: whole passes through the runner, on random weights.
+//! The suite `model` of `bench`: whole steps of the engine, sampling included.
 
-use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
-use indicatif::HumanBytes;
+use anyhow::{Result, bail, ensure};
 use lowbit::bench::{Limits, Options};
 use lowbit::{DeviceKind, Stream};
-use lowbit_model::{Checkpoint, LoadOptions, Model, Sampler, Session};
+use lowbit_model::{Checkpoint, Engine, EngineOptions, Error, Finish, LoadOptions, Model, Request, RequestId, Sampler};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use serde_json::json;
 
-use crate::progress::Bar;
+use crate::args::open_model;
+use crate::progress::{Bar, warn};
 
 const RECIPE: &str = "q4_k_m";
 const MODELS: [(&str, &str); 2] = [
@@ -30,103 +32,187 @@ const MODELS: [(&str, &str); 2] = [
     ),
 ];
 
-/// Room for the cache, the buffers, packing's padding and the host's copy of the largest tensors.
-const HEADROOM: u64 = 3 << 30;
+/// With a temperature, as a server's users mostly have it.
+const TOP_P: f32 = 0.95;
 
-/// One timed pass.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// For the suite model: keep only the first N layers
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+    /// For the suite model: the numbers of sequences that decode together [default: 1]
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
+    sequences: Vec<u16>,
+    /// For the suite model: the temperature, with a top-p of 0.95 [default: greedy]
+    #[arg(long, value_name = "T")]
+    temp: Option<f32>,
+}
+
+impl ModelArgs {
+    pub fn is_used(&self) -> bool {
+        self.layers.is_some() || !self.sequences.is_empty() || self.temp.is_some()
+    }
+}
+
+/// One timed step, or the steps of one prompt.
 struct Pass {
     op: &'static str,
     tokens: usize,
-    /// The tokens that were in the cache before.
+    /// The tokens that each sequence had in the cache before.
     cached: usize,
     seconds: f64,
 }
 
-pub fn run(stream: &Stream, limits: &Limits, options: &Options, layers: Option<usize>, as_json: bool) -> Result<()> {
-    let on_cpu = stream.device().kind() == DeviceKind::Cpu;
-    let (prompt, prefills, steps) = if on_cpu { (32, 1, 9) } else { (512, 7, 65) };
-    let prompts = if options.tokens.is_empty() { &[prompt][..] } else { &options.tokens };
-    let longest = prompts.iter().max().unwrap_or(&0) + 1 + steps;
+pub struct Suite<'a> {
+    pub stream: &'a Stream,
+    pub limits: &'a Limits,
+    pub options: &'a Options,
+    pub args: &'a ModelArgs,
+    pub as_json: bool,
+}
 
-    let mut timed = 0;
-    for (name, config) in MODELS {
-        let mut checkpoint = Checkpoint::random(config, RECIPE.parse()?)?;
-        layers.map_or(Ok(()), |layers| checkpoint.keep_layers(layers))?;
-        checkpoint.config().require_room(longest)?;
-        let needed = checkpoint.bytes_read(usize::MAX) + HEADROOM;
-        if let Some(free) = free_memory(stream)?.filter(|&free| free < needed) {
-            let (needed, free) = (HumanBytes(needed), HumanBytes(free));
-            writeln!(io::stderr(), "{name} is skipped: it needs {needed}, and {} has {free} free", stream.device())?;
-            continue;
-        }
-
-        let load = LoadOptions::default().activations(options.activations);
-        let load = options.dtype.map_or(load, |dtype| load.dtype(dtype));
-        let model = Model::load(stream, &checkpoint, load, &Bar::default())?;
-        let (mut session, layers) = (model.session(stream)?, model.config().layers);
-        session.reserve(longest)?;
-        if !as_json && timed == 0 {
+impl Suite<'_> {
+    /// Times `model`, which may be the name of one of the random ones, or else all of those.
+    pub fn run(&self, model: Option<&str>) -> Result<()> {
+        if !self.as_json {
             let titles = ["model", "layers", "op", "tokens", "cached", "ms", "tokens/s", "read, ms", "limit"];
             writeln!(io::stdout(), "{}", row(titles.map(String::from)))?;
         }
-        for &prompt in prompts {
-            for Pass { op, tokens, cached, seconds } in measure(&mut session, prompt, prefills, steps)? {
-                let (rate, bytes) = (tokens as f64 / seconds, checkpoint.bytes_read(tokens));
-                let read = bytes as f64 / limits.bandwidth;
-                let line = if as_json {
-                    let line = json!({
-                        "op": op, "model": name, "format": RECIPE, "layers": layers, "m": tokens, "cached": cached,
-                        "us": seconds * 1e6, "tokens_per_s": rate, "bytes": bytes, "read_us": read * 1e6,
-                    });
-                    line.to_string()
-                } else {
-                    let [layers, tokens, cached] = [layers, tokens, cached].map(|count| count.to_string());
-                    let share = format!("{:.0} %", 100.0 * read / seconds);
-                    let [time, rate, read] = [seconds * 1e3, rate, read * 1e3].map(|figure| format!("{figure:.2}"));
-                    row([name.into(), layers, op.into(), tokens, cached, time, rate, read, share])
-                };
-                writeln!(io::stdout(), "{line}")?;
+        let is_wanted = |(name, _): &(&str, &str)| model.is_none_or(|model| model.eq_ignore_ascii_case(name));
+        if let Some(model) = model.filter(|_| !MODELS.iter().any(is_wanted)) {
+            return self.time(model, None, open_model(Path::new(model))?);
+        }
+        let mut timed = 0;
+        for (name, config) in MODELS.into_iter().filter(is_wanted) {
+            match self.time(name, Some(RECIPE), Checkpoint::random(config, RECIPE.parse()?)?) {
+                Ok(()) => timed += 1,
+                Err(error) if matches!(error.downcast_ref(), Some(Error::OutOfMemory { .. })) => {
+                    warn(format_args!("{name} is skipped: {error}"));
+                }
+                Err(error) => return Err(error),
             }
         }
-        timed += 1;
+        ensure!(timed > 0, "no model fits in the free memory; --layers makes them smaller");
+        Ok(())
     }
-    ensure!(timed > 0, "no model fits in the free memory; --layers makes them smaller");
-    Ok(())
+
+    fn time(&self, name: &str, format: Option<&str>, mut checkpoint: Checkpoint) -> Result<()> {
+        let on_cpu = self.stream.device().kind() == DeviceKind::Cpu;
+        let (default_prompt, prefills, steps) = if on_cpu { (32, 1, 9) } else { (512, 7, 65) };
+        let prompts = if self.options.tokens.is_empty() { &[default_prompt][..] } else { &self.options.tokens };
+        let batches = if self.args.sequences.is_empty() { &[1][..] } else { &self.args.sequences };
+        let sampler = Sampler::new(self.args.temp.unwrap_or(0.0), TOP_P, Some(0))?;
+        if let Some(layers) = self.args.layers {
+            checkpoint.keep_layers(layers)?;
+        }
+        let mut load = LoadOptions::default().activations(self.options.activations);
+        if let Some(dtype) = self.options.dtype {
+            load = load.dtype(dtype);
+        }
+        let model = Model::load(self.stream, &checkpoint, load, &Bar::default())?;
+
+        let mut random = SmallRng::seed_from_u64(0);
+        for &prompt in prompts {
+            for (index, sequences) in batches.iter().copied().map(usize::from).enumerate() {
+                // The first sequences decode while the prompts of the others run.
+                let context = prompt + steps + 4 + sequences * prompt.div_ceil(256);
+                let options = EngineOptions::default().context(context).parallel(sequences).cache_tokens(usize::MAX);
+                let engine = Engine::new(&model, self.stream, options)?;
+                let (vocab, sampler) = (model.config().vocab as u32, sampler.clone());
+                let mut timer = Timer { engine, sampler, random: &mut random, vocab, prompt };
+                if index == 0 {
+                    let seconds = median_seconds(prefills, || timer.prefill())?;
+                    self.print(name, format, &checkpoint, Pass { op: "prefill", tokens: prompt, cached: 0, seconds })?;
+                }
+                let seconds = timer.decode(sequences, steps)?;
+                self.print(
+                    name,
+                    format,
+                    &checkpoint,
+                    Pass { op: "decode", tokens: sequences, cached: prompt, seconds },
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn print(&self, name: &str, format: Option<&str>, checkpoint: &Checkpoint, pass: Pass) -> Result<()> {
+        let Pass { op, tokens, cached, seconds } = pass;
+        let layers = checkpoint.config().layers;
+        let rate = tokens as f64 / seconds;
+        let bytes = checkpoint.bytes_read(tokens);
+        let read = bytes as f64 / self.limits.bandwidth;
+        let line = if self.as_json {
+            let line = json!({
+                "op": op, "model": name, "format": format, "layers": layers, "m": tokens, "cached": cached,
+                "us": seconds * 1e6, "tokens_per_s": rate, "bytes": bytes, "read_us": read * 1e6,
+            });
+            line.to_string()
+        } else {
+            let [layers, tokens, cached] = [layers, tokens, cached].map(|count| count.to_string());
+            let share = format!("{:.0} %", 100.0 * read / seconds);
+            let [time, rate, read] = [seconds * 1e3, rate, read * 1e3].map(|figure| format!("{figure:.2}"));
+            row([name.into(), layers, op.into(), tokens, cached, time, rate, read, share])
+        };
+        Ok(writeln!(io::stdout(), "{line}")?)
+    }
 }
 
 fn row([model, layers, op, tokens, cached, time, rate, read, share]: [String; 9]) -> String {
     format!("{model:<14} {layers:>6} {op:<8} {tokens:>6} {cached:>6} {time:>9} {rate:>9} {read:>9} {share:>6}")
 }
 
-/// Of a host's memory only Linux tells, and there a container may allow less than the machine has.
-fn free_memory(stream: &Stream) -> Result<Option<u64>> {
-    if let Some(lowbit::Memory { free, .. }) = stream.device().memory()? {
-        return Ok(Some(free));
-    }
-    let number_after = |path, label| -> Option<u64> {
-        fs::read_to_string(path).ok()?.split_once(label)?.1.split_whitespace().next()?.parse().ok()
-    };
-    let available = number_after("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    Ok(available.into_iter().chain(number_after("/sys/fs/cgroup/memory.max", "")).min())
+/// Feeds an engine random prompts, so that sequences share no pages and meet different experts.
+struct Timer<'a> {
+    engine: Engine<'a>,
+    sampler: Sampler,
+    random: &'a mut SmallRng,
+    vocab: u32,
+    /// The tokens in each.
+    prompt: usize,
 }
 
-/// A prompt, and the steps after it. Each ends with the next token on the host, which also shows that it is finite.
-fn measure(session: &mut Session, prompt: usize, prefills: usize, steps: usize) -> Result<[Pass; 2]> {
-    let mut tokens = (0..session.config().vocab as u32).cycle();
-    let mut pass = |session: &mut Session, count| -> Result<()> {
-        session.append(&Vec::from_iter(tokens.by_ref().take(count)))?;
-        session.sample(&mut Sampler::greedy())?;
+impl Timer<'_> {
+    /// From a prompt to its first token on the host.
+    fn prefill(&mut self) -> Result<()> {
+        self.add(1)?;
+        while !self.engine.is_idle() {
+            self.step()?;
+        }
         Ok(())
-    };
-    let prefill = median_seconds(prefills, || {
-        session.clear();
-        pass(session, prompt)
-    })?;
-    let decode = median_seconds(steps, || pass(session, 1))?;
-    Ok([
-        Pass { op: "prefill", tokens: prompt, cached: 0, seconds: prefill },
-        Pass { op: "decode", tokens: 1, cached: prompt, seconds: decode },
-    ])
+    }
+
+    /// The seconds of a step in which all sequences decode.
+    fn decode(&mut self, sequences: usize, steps: usize) -> Result<f64> {
+        let mut last = None;
+        for _ in 0..sequences {
+            last = Some(self.add(usize::MAX)?);
+        }
+        while self.step()?.into_iter().all(|request| Some(request) != last) {}
+        median_seconds(steps, || {
+            ensure!(self.step()?.len() == sequences, "a sequence did not decode in every step");
+            Ok(())
+        })
+    }
+
+    fn add(&mut self, max_tokens: usize) -> Result<RequestId> {
+        let prompt = (0..self.prompt).map(|_| self.random.random_range(0..self.vocab)).collect();
+        let mut request = Request::new(prompt, max_tokens);
+        request.sampler = self.sampler.clone().seed(self.random.random());
+        Ok(self.engine.add(request)?)
+    }
+
+    /// The requests that got a token.
+    fn step(&mut self) -> Result<Vec<RequestId>> {
+        let mut requests = Vec::new();
+        for event in self.engine.step()? {
+            if let Some(Finish::Failed(error)) = event.finish {
+                bail!(error);
+            }
+            requests.push(event.request);
+        }
+        Ok(requests)
+    }
 }
 
 /// A first round, which compiles and captures, is not counted.

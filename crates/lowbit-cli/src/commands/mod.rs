@@ -10,12 +10,14 @@ mod inspect;
 mod perplexity;
 mod quantize;
 mod run;
+mod serve;
 mod tune;
 mod warm;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Run(run::Args),
+    Serve(serve::Args),
     Perplexity(perplexity::Args),
     Quantize(quantize::Args),
     Imatrix(imatrix::Args),
@@ -32,6 +34,7 @@ impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args),
+            Self::Serve(args) => serve::run(args),
             Self::Perplexity(args) => perplexity::run(args),
             Self::Quantize(args) => quantize::run(args),
             Self::Imatrix(args) => imatrix::run(args),

@@ -4,6 +4,7 @@ mod inventory;
 mod modules;
 mod random;
 mod read;
+mod recommended;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ use self::inventory::Inventory;
 pub(crate) use self::modules::Modules;
 use self::random::Pools;
 pub(crate) use self::read::Bytes;
+pub use self::recommended::Recommended;
 use crate::arch::{self, Architecture, Description, FolderName};
 use crate::config::{LAYERS, Record, Scheme};
 use crate::layout::Layout;
@@ -179,6 +181,15 @@ impl Checkpoint {
         }
     }
 
+    /// Reads the sampling that its makers recommend.
+    pub fn recommended(&self) -> Result<Recommended> {
+        match &self.source {
+            Source::Gguf(file) => Recommended::from_gguf(file.metadata()),
+            Source::Folder { dir, .. } => Recommended::from_folder(dir),
+            Source::Random(_) => Ok(Recommended::default()),
+        }
+    }
+
     /// The files that it consists of: every part of a GGUF file, or a folder's weights, settings and tokenizer.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<PathBuf> {
@@ -258,7 +269,10 @@ impl Checkpoint {
         metadata.insert(format!("{}.{}", self.architecture.gguf_name, LAYERS.gguf), self.config().layers as u32);
         caveats.extend_from_slice(&self.record.caveats);
         match &self.source {
-            Source::Folder { .. } => caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?),
+            Source::Folder { .. } => {
+                caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?);
+                self.recommended()?.write_gguf(&mut metadata);
+            }
             Source::Gguf(_) => caveats.extend(Tokenizer::gguf_caveats(&metadata, self.config().vocab)?),
             Source::Random(_) => {}
         }

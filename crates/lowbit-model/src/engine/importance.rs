@@ -3,8 +3,8 @@
 use lowbit::Stream;
 use lowbit_formats::imatrix::Imatrix;
 
-use super::batch::Batch;
-use super::kv_cache::KvCache;
+use super::batch::Piece;
+use super::runner::Runner;
 use crate::layers::{Block, Buffers};
 use crate::schema::{self, EMBEDDING, OUTPUT};
 use crate::{Chunks, Config, Model, Progress, Result, Unit};
@@ -16,21 +16,19 @@ impl Model {
     pub fn imatrix(&self, stream: &Stream, chunks: &Chunks, progress: &dyn Progress) -> Result<Imatrix> {
         let len = chunks.chunk_len();
         self.config().require_room(len)?;
-        let mut batch = Batch::new(stream, len)?;
-        let mut work = self.workspace(stream, len)?;
-        let mut cache = KvCache::new(stream, self)?;
-        cache.grow(stream, self, 0, len)?;
+        let mut runner = Runner::new(self, stream, None)?;
+        runner.grow_cache(0, len)?;
 
         let mut imatrix = Imatrix::new();
         let Config { vocab, width, .. } = *self.config();
         let output = if self.spec.tied { EMBEDDING } else { OUTPUT };
         progress.begin("measuring", chunks.iter().len() as u64, Unit::Chunks);
         for chunk in chunks.iter() {
-            batch.set(stream, chunk, 0)?;
-            self.forward(stream, batch.inputs()?, &mut work, &mut cache.layers, |layer, block, buffers| {
-                self.measure(stream, layer, block, buffers, &mut imatrix)
-            })?;
-            let last = self.finite(work.buffers.hidden.normed()?.to_f32_vec(stream)?)?;
+            self.config().require_tokens(chunk)?;
+            let piece = Piece { tokens: chunk, start: 0, pages: &[], logits: 0 };
+            let mut measure =
+                |layer, block, buffers: &Buffers| self.measure(stream, layer, block, buffers, &mut imatrix);
+            let last = self.finite(runner.run_observed(piece, &mut measure)?.to_f32_vec(stream)?)?;
             imatrix.record(output, &[vocab, width], last.chunks(width).map(|row| (0, row)))?;
             progress.advance(1);
         }

@@ -1,35 +1,37 @@
-//! The keys and values of the tokens so far.
+//! The memory for keys and values.
 
-use lowbit::{DType, Stream, Tensor};
+use lowbit::{Stream, Tensor};
 
+use crate::layers::KvLayer;
 use crate::spec::{LayerSpec, MixerSpec};
 use crate::{Model, Result};
 
-/// The cache grows by whole multiples of this many tokens.
-const GRAIN: usize = 256;
-
-/// For each layer, keys and values of shape `[kv heads, capacity, head size]`, so that a head is read in order. In a
-/// block type the last dimension counts blocks.
 pub(super) struct KvCache {
-    pub layers: Vec<[Tensor; 2]>,
+    pub layers: Vec<KvLayer>,
     /// The tokens that every layer has room for.
     pub capacity: usize,
+    /// The tokens in a page. Without pages, the cache holds one sequence, in order.
+    pub page_len: Option<usize>,
 }
 
 impl KvCache {
-    pub fn new(stream: &Stream, model: &Model) -> Result<Self> {
-        let layers = model.spec.layers.iter().map(|layer| allocate(stream, layer, model.kv_type, 0));
-        Ok(Self { layers: layers.collect::<Result<_>>()?, capacity: 0 })
+    pub fn new(stream: &Stream, model: &Model, capacity: usize, page_len: Option<usize>) -> Result<Self> {
+        let layers = model.spec.layers.iter().map(|layer| allocate(stream, model, layer, capacity, page_len));
+        Ok(Self { layers: layers.collect::<Result<_>>()?, capacity, page_len })
     }
 
-    /// Makes room for `needed` tokens and keeps the first `used`.
+    pub fn bytes_per_token(model: &Model) -> usize {
+        let elements = model.spec.layers.iter().map(|layer| shape(model, layer, 1).iter().product::<usize>());
+        2 * elements.sum::<usize>() * model.kv_type.size()
+    }
+
+    /// Makes room for `capacity` tokens, and keeps the first `used`.
     ///
     /// It goes a layer at a time, so the old and the new cache are never both whole in memory.
-    pub fn grow(&mut self, stream: &Stream, model: &Model, used: usize, needed: usize) -> Result<()> {
-        let capacity = needed.max(self.capacity * 3 / 2).next_multiple_of(GRAIN).min(model.config().context);
+    pub fn grow(&mut self, stream: &Stream, model: &Model, used: usize, capacity: usize) -> Result<()> {
         for (layer, spec) in self.layers.iter_mut().zip(&model.spec.layers) {
-            let mut larger = allocate(stream, spec, model.kv_type, capacity)?;
-            for (old, new) in layer.iter().zip(&mut larger) {
+            let mut larger = allocate(stream, model, spec, capacity, self.page_len)?;
+            for (old, new) in [(&layer.keys, &mut larger.keys), (&layer.values, &mut larger.values)] {
                 lowbit::copy(stream, old.view().narrow(1, 0..used)?, new.view_mut().narrow(1, 0..used)?)?;
             }
             *layer = larger;
@@ -39,9 +41,18 @@ impl KvCache {
     }
 }
 
-fn allocate(stream: &Stream, layer: &LayerSpec, kv_type: DType, capacity: usize) -> Result<[Tensor; 2]> {
+fn shape(model: &Model, layer: &LayerSpec, capacity: usize) -> [usize; 3] {
     let MixerSpec::Attention(attention) = layer.mixer;
-    let zeros =
-        || Tensor::zeros(stream, kv_type, [attention.kv_heads, capacity, attention.head_size / kv_type.block_len()]);
-    Ok([zeros()?, zeros()?])
+    [attention.kv_heads, capacity, attention.head_size / model.kv_type.block_len()]
+}
+
+fn allocate(
+    stream: &Stream,
+    model: &Model,
+    layer: &LayerSpec,
+    capacity: usize,
+    page_len: Option<usize>,
+) -> Result<KvLayer> {
+    let zeros = || Tensor::zeros(stream, model.kv_type, shape(model, layer, capacity));
+    Ok(KvLayer { keys: zeros()?, values: zeros()?, page_len: page_len.unwrap_or(capacity) })
 }

@@ -1,6 +1,8 @@
 //! Causal attention over a KV cache.
 
-use lowbit::{CacheWrite, DType, Position, RmsNorm, Rope, Stream, Tensor, View};
+use std::ops::Range;
+
+use lowbit::{CacheWrite, DType, RmsNorm, Rope, Stream, Tensor, View, ViewMut};
 
 use super::{Buffer, Hidden, Loader, Norm, Projection};
 use crate::Result;
@@ -23,12 +25,35 @@ struct QkNorm {
     key_weight: Tensor,
 }
 
-/// One layer's part of the KV cache, and where in it the pass begins.
-pub(crate) struct KvSlice<'a> {
-    /// Each is `[kv heads, capacity, head size]`.
-    pub keys: &'a mut Tensor,
-    pub values: &'a mut Tensor,
-    pub position: Position<'a>,
+/// One layer's part of the KV cache.
+pub(crate) struct KvLayer {
+    /// Each is `[kv heads, capacity, head size]`, so that a head's consecutive pages are read in order. In a block type
+    /// the last dimension counts blocks.
+    pub keys: Tensor,
+    pub values: Tensor,
+    /// The capacity, if the cache has no pages.
+    pub page_len: usize,
+}
+
+/// Which sequences the tokens of a pass belong to. Every view is of u32.
+pub(crate) struct Sequences<'a> {
+    /// Each token's place in its sequence, and in the cache.
+    pub positions: View<'a>,
+    pub slots: View<'a>,
+    /// Those with one token and those with more, which suit different kernels.
+    pub groups: [Option<Group<'a>>; 2],
+}
+
+/// Sequences that attend in one call.
+pub(crate) struct Group<'a> {
+    /// Their tokens, among those of the pass.
+    pub tokens: Range<usize>,
+    /// Each one's length, with those tokens.
+    pub key_lens: View<'a>,
+    /// Their page table, if the cache has pages.
+    pub pages: Option<View<'a>>,
+    /// Where each one's tokens start, and the most that one has, unless all have as many.
+    pub starts: Option<(View<'a>, usize)>,
 }
 
 pub(super) struct Buffers {
@@ -78,7 +103,8 @@ impl Attention {
         &self,
         stream: &Stream,
         norm: &Norm,
-        KvSlice { keys, values, position }: KvSlice,
+        sequences: &Sequences,
+        cache: &mut KvLayer,
         hidden: &mut Hidden,
         buffers: &mut Buffers,
     ) -> Result<()> {
@@ -90,24 +116,43 @@ impl Attention {
         let q = qkv.narrow(1, 0..heads)?;
         let k = qkv.narrow(1, heads..heads + kv_heads)?;
         let v = qkv.narrow(1, heads + kv_heads..heads + 2 * kv_heads)?;
-        let queries = buffers.queries.view_mut([tokens, heads, head_size])?;
-        let outputs = (queries, keys.view_mut().transpose(0, 1)?, values.view_mut().transpose(0, 1)?);
-        self.cache_write(position).run_with_queries(stream, (q, k, v), outputs)?;
+        let by_head = [tokens, heads, head_size];
+        let (keys, values) = (cache.keys.view_mut().transpose(0, 1)?, cache.values.view_mut().transpose(0, 1)?);
+        let outputs = (buffers.queries.view_mut(by_head)?, keys, values);
+        self.cache_write(sequences).run_with_queries(stream, (q, k, v), outputs)?;
 
-        let mut attention = lowbit::Attention::new().causal().position(position);
+        for group in sequences.groups.iter().flatten() {
+            let queries = buffers.queries.view(by_head)?.narrow(0, group.tokens.clone())?;
+            let attended = buffers.attended.view_mut(by_head)?.narrow(0, group.tokens.clone())?;
+            self.attend(stream, group, queries, cache, attended)?;
+        }
+        self.output.run(stream, self.attended(buffers, tokens)?, hidden.update()?)
+    }
+
+    /// `queries` and `out` are `[the group's tokens, heads, head size]`.
+    fn attend(&self, stream: &Stream, group: &Group, queries: View, cache: &KvLayer, out: ViewMut) -> Result<()> {
+        let mut attention = lowbit::Attention::new().causal().key_len(group.key_lens);
         if let Some(scale) = self.spec.scale {
             attention = attention.scale(scale);
         }
-        let by_token = [1, tokens, heads, head_size];
-        let cache = [1, kv_heads, keys.shape()[1], keys.shape()[2]];
-        attention.run(
+        if let Some(table) = group.pages {
+            attention = attention.pages(table);
+        }
+        let mut batch = group.key_lens.shape()[0];
+        if let Some((starts, longest)) = group.starts {
+            attention = attention.query_starts(starts, longest);
+            batch = 1;
+        }
+        let by_sequence = [batch, group.tokens.len() / batch, self.spec.heads, self.spec.head_size];
+        let stored = cache.keys.shape();
+        let by_page = [stored[0], stored[1] / cache.page_len, cache.page_len, stored[2]];
+        Ok(attention.run(
             stream,
-            buffers.queries.view(by_token)?.transpose(1, 2)?,
-            keys.view().reshape(cache)?,
-            values.view().reshape(cache)?,
-            buffers.attended.view_mut(by_token)?.transpose(1, 2)?,
-        )?;
-        self.output.run(stream, self.attended(buffers, tokens)?, hidden.update()?)
+            queries.reshape(by_sequence)?.transpose(1, 2)?,
+            cache.keys.view().reshape(by_page)?.transpose(0, 1)?,
+            cache.values.view().reshape(by_page)?.transpose(0, 1)?,
+            out.reshape(by_sequence)?.transpose(1, 2)?,
+        )?)
     }
 
     /// The input of the output projection.
@@ -115,8 +160,8 @@ impl Attention {
         buffers.attended.view([tokens, self.spec.query_width()])
     }
 
-    fn cache_write<'a>(&'a self, position: Position<'a>) -> CacheWrite<'a> {
-        let mut write = CacheWrite::new(position);
+    fn cache_write<'a>(&'a self, sequences: &Sequences<'a>) -> CacheWrite<'a> {
+        let mut write = CacheWrite::new(sequences.positions).slots(sequences.slots);
         if let Some(QkNorm { epsilon, query_weight, key_weight }) = &self.qk_norm {
             let norm = RmsNorm::new(*epsilon);
             write = write.query_norm(norm.weight(query_weight)).key_norm(norm.weight(key_weight));

@@ -11,7 +11,7 @@ mod norm;
 use lowbit::{DType, Stream, View};
 
 use self::attention::Attention;
-pub(crate) use self::attention::KvSlice;
+pub(crate) use self::attention::{Group, KvLayer, Sequences};
 pub(crate) use self::buffer::Buffer;
 pub(crate) use self::linear::Projection;
 pub(crate) use self::loader::Loader;
@@ -93,10 +93,16 @@ impl Layer {
     }
 
     /// From the residual stream, through the mixer's norm, to the next update.
-    pub fn mix(&self, stream: &Stream, cache: KvSlice, buffers: &mut Buffers) -> Result<()> {
+    pub fn mix(
+        &self,
+        stream: &Stream,
+        sequences: &Sequences,
+        cache: &mut KvLayer,
+        buffers: &mut Buffers,
+    ) -> Result<()> {
         match &self.mixer {
             Mixer::Attention(attention) => {
-                attention.run(stream, &self.mixer_norm, cache, &mut buffers.hidden, &mut buffers.attention)
+                attention.run(stream, &self.mixer_norm, sequences, cache, &mut buffers.hidden, &mut buffers.attention)
             }
         }
     }

@@ -34,7 +34,7 @@ impl<'a> Decoder<'a> {
     }
 }
 
-fn bytes_of(pipeline: &Pipeline, id: u32) -> Option<Vec<u8>> {
+pub(super) fn bytes_of(pipeline: &Pipeline, id: u32) -> Option<Vec<u8>> {
     let tokenizer = &pipeline.tokenizer;
     let added = tokenizer.get_added_vocabulary();
     let added_token = added.get_added_tokens_decoder().get(&id);

@@ -74,6 +74,25 @@ impl Tokenizer {
         self.ends.contains(&token)
     }
 
+    /// The tokens with which the model ends a text or its turn.
+    pub fn end_tokens(&self) -> impl Iterator<Item = u32> {
+        self.ends.iter().copied()
+    }
+
+    /// The bytes that `token` adds to a text. A special token has none.
+    pub fn token_bytes(&self, token: u32) -> Option<Vec<u8>> {
+        decode::bytes_of(&self.pipeline, token)
+    }
+
+    /// How the vocabulary spells `token`.
+    pub fn spelling(&self, token: u32) -> Option<String> {
+        self.pipeline.tokenizer.id_to_token(token)
+    }
+
+    pub(crate) fn token_id(&self, spelling: &str) -> Option<u32> {
+        self.pipeline.tokenizer.token_to_id(spelling)
+    }
+
     /// The first `limit` tokens of a document that comes in pieces. No more of it is read than they need.
     pub(crate) fn encode_start(&self, pieces: impl Iterator<Item = Result<String>>, limit: usize) -> Result<Vec<u32>> {
         let mut tokens = self.prefix.clone();

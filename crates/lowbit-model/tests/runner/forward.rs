@@ -113,7 +113,7 @@ fn a_cache_costs_what_its_type_rounds_off_and_survives_growing() {
 }
 
 #[test]
-fn a_cache_of_blocks_works_in_a_graph_on_a_simulated_card() {
+fn a_cache_of_blocks_works_in_a_graph_on_a_simulated_gpu() {
     let (tiny, tokens) = (Tiny::new("llama", 128), tokens(12));
     let options = LoadOptions::default().kv_type(DType::Q8_0);
     let got = with_session(tiny.save(1).path(), "sim:sm_80", options, |session| {
@@ -147,7 +147,7 @@ fn a_random_model_runs_and_knows_what_a_pass_reads() {
 
 /// In f32, as coarser rounding would send a token with a near tie to another expert.
 #[test]
-fn experts_match_the_reference_in_a_graph_on_a_simulated_card() {
+fn experts_match_the_reference_in_a_graph_on_a_simulated_gpu() {
     let (tiny, tokens) = (Tiny::new("granitemoe", 128), tokens(12));
     let options = LoadOptions::default().dtype(DType::F32);
     let got = with_session(tiny.save(1).path(), "sim:sm_80", options, |session| logits(session, &tokens, 9));
@@ -287,22 +287,22 @@ fn agrees_with_the_cpu(device: &str, models: [(&str, &str); 2]) {
 }
 
 #[test]
-fn a_simulated_nvidia_card_agrees_with_the_cpu() {
+fn a_simulated_nvidia_gpu_agrees_with_the_cpu() {
     agrees_with_the_cpu("sim:sm_80", DENSE);
 }
 
 #[test]
-fn a_simulated_nvidia_card_agrees_with_the_cpu_on_quantized_models() {
+fn a_simulated_nvidia_gpu_agrees_with_the_cpu_on_quantized_models() {
     agrees_with_the_cpu("sim:sm_80", QUANTIZED);
 }
 
 #[test]
-fn a_simulated_amd_card_agrees_with_the_cpu() {
+fn a_simulated_amd_gpu_agrees_with_the_cpu() {
     agrees_with_the_cpu("sim:gfx942", QUANTIZED);
 }
 
 #[test]
-#[ignore = "needs an NVIDIA card"]
+#[ignore = "needs an NVIDIA GPU"]
 fn cuda_agrees_with_the_cpu() {
     agrees_with_the_cpu("cuda:0", DENSE);
 }

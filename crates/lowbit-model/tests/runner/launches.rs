@@ -53,7 +53,7 @@ fn a_dense_layer_decodes_in_nine_launches_and_a_rotated_one_in_eleven() {
         for kernel in ["MergedPortable", "Merge", kernel] {
             assert!(two_layers.iter().any(|name| name == kernel), "there is no {kernel}: {two_layers:?}");
         }
-        let products = two_layers.iter().filter(|name| name.ends_with("Portable")).count();
-        assert_eq!(products, 2 * 4 + 1, "{two_layers:?}");
+        let gemms = two_layers.iter().filter(|name| name.ends_with("Portable")).count();
+        assert_eq!(gemms, 2 * 4 + 1, "{two_layers:?}");
     }
 }

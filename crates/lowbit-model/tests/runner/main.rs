@@ -1,6 +1,7 @@
 //! The runner, on small random models that the tests make and on one real model.
 
 mod checkpoint;
+mod engine;
 mod forward;
 mod launches;
 mod paro;

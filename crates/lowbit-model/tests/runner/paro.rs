@@ -91,7 +91,7 @@ fn a_folder_computes_what_its_tensors_say_and_what_encoding_at_load_does() {
 }
 
 #[test]
-fn rotated_and_merged_products_run_in_a_graph_on_a_simulated_card() {
+fn rotated_and_merged_gemms_run_in_a_graph_on_a_simulated_gpu() {
     let dir = Tiny::new("llama", 128).save(1);
     let folder = write(dir.path(), "paro4");
     assert_close(&run(&folder, "sim:sm_80", native()), &run(&folder, "cpu", native()), 5e-3, "paro4");

@@ -10,6 +10,7 @@ from lowbit._gguf import GgufFile, open_gguf
 from lowbit._native import VERSION as __version__
 from lowbit._native import (
     Experts,
+    Model,
     Producer,
     Rotation,
     Weight,
@@ -40,6 +41,7 @@ from lowbit._native import (
 __all__ = [
     "Experts",
     "GgufFile",
+    "Model",
     "Producer",
     "Rotation",
     "Weight",

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar, final
 
@@ -35,6 +35,32 @@ class Weight:
     def device(self) -> str: ...
     @property
     def packed_bytes(self) -> int: ...
+
+@final
+class Model:
+    def __new__(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        device: object = None,
+        quant: str | None = None,
+        dtype: str | None = None,
+        kv_type: str | None = None,
+    ) -> Model: ...
+    def generate(
+        self,
+        prompts: Sequence[str | Sequence[Mapping[str, Any]]],
+        *,
+        max_tokens: int = 512,
+        temperature: float = 0.0,
+        top_p: float = 0.95,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        stop: Sequence[str] = ...,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[str]: ...
 
 @final
 class Experts:

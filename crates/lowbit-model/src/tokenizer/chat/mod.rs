@@ -33,6 +33,11 @@ impl Tokenizer {
         !self.templates.is_empty()
     }
 
+    /// Whether the source of a chat template holds `text`, such as the name of a setting.
+    pub fn template_mentions(&self, text: &str) -> bool {
+        self.templates.values().any(|source| source.contains(text))
+    }
+
     /// The tokens of `messages` and of the opening of the model's reply.
     ///
     /// A message stays text: the spelling of a control token in it does not become that token.

@@ -1,0 +1,113 @@
+//! The sizes of an engine, and their defaults.
+
+use lowbit::{DeviceKind, Stream};
+
+use super::kv_cache::KvCache;
+use crate::memory::{free_memory, mebibytes};
+use crate::{Config, Error, Model, Result};
+
+/// The most sequences that an engine runs at once.
+const MAX_PARALLEL: usize = 1024;
+/// What a GPU keeps free for kernels, graphs and scratch memory.
+const GPU_RESERVE: u64 = 768 << 20;
+
+/// How large an [`Engine`](super::Engine) is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EngineOptions {
+    context: Option<usize>,
+    parallel: Option<usize>,
+    cache_tokens: Option<usize>,
+    step_tokens: Option<usize>,
+}
+
+impl EngineOptions {
+    /// Sets the most tokens in a sequence. It is otherwise the model's context, or what the cache holds if that is less.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
+
+    /// Sets the most sequences that run at once, up to 1,024. It is otherwise 128 on a GPU and 16 on the CPU.
+    pub fn parallel(self, sequences: usize) -> Self {
+        Self { parallel: Some(sequences), ..self }
+    }
+
+    /// Sets the tokens that the KV cache holds. It otherwise takes what the context and the sequences can use, up to
+    /// nine tenths of a GPU's free memory or half of the host's.
+    pub fn cache_tokens(self, tokens: usize) -> Self {
+        Self { cache_tokens: Some(tokens), ..self }
+    }
+
+    /// Sets the most tokens in a step, which bounds how long a prompt can hold up the sequences that are decoding. It is
+    /// otherwise 2,048 on a GPU and 512 on the CPU, and never fewer than the sequences.
+    pub fn step_tokens(self, tokens: usize) -> Self {
+        Self { step_tokens: Some(tokens), ..self }
+    }
+
+    /// Refuses the sizes that no device can give a model, which needs no weights to be loaded.
+    pub fn check(&self, config: &Config) -> Result<()> {
+        let context = self.context.unwrap_or(config.context);
+        config.require_room(context)?;
+        if context < 2 {
+            return Err(Error::Argument(format!("a context of {context} has no room for a prompt and a reply")));
+        }
+        match self.parallel {
+            Some(parallel) if !(1..=MAX_PARALLEL).contains(&parallel) => {
+                Err(Error::Argument(format!("1 to {MAX_PARALLEL} sequences can run at once, not {parallel}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The sizes that do not depend on the free memory.
+    pub(super) fn sizes(&self, model: &Model, stream: &Stream) -> Result<Sizes> {
+        self.check(model.config())?;
+        let on_cpu = stream.device().kind() == DeviceKind::Cpu;
+        let context = self.context.unwrap_or(model.config().context);
+        let parallel = self.parallel.unwrap_or(if on_cpu { 16 } else { 128 });
+        let step_tokens = self.step_tokens.unwrap_or(if on_cpu { 512 } else { 2048 });
+        Ok(Sizes {
+            context,
+            parallel,
+            step_tokens: step_tokens.min(parallel * context).max(parallel),
+            // A page is one tile of attention's keys.
+            page_len: if on_cpu { 64 } else { 128 },
+        })
+    }
+
+    /// The pages of the cache, once all else is allocated. A context that was not asked for shrinks to fit them.
+    pub(super) fn pages(&self, model: &Model, stream: &Stream, sizes: &mut Sizes) -> Result<usize> {
+        let page_bytes = (KvCache::bytes_per_token(model) * sizes.page_len) as u64;
+        let pages_each = sizes.context.div_ceil(sizes.page_len);
+        let free = free_memory(stream.device())?.unwrap_or(u64::MAX);
+        let share = match stream.device().kind() {
+            DeviceKind::Cpu => free / 2,
+            _ => (free / 10 * 9).min(free.saturating_sub(GPU_RESERVE)),
+        };
+        let pages = match self.cache_tokens {
+            Some(tokens) => tokens.div_ceil(sizes.page_len),
+            None => (share / page_bytes) as usize,
+        };
+        let pages = pages.min(pages_each * sizes.parallel);
+        let least = if self.context.is_some() { pages_each } else { 1 };
+        if self.cache_tokens.is_some() && pages < least {
+            let (tokens, context) = (pages * sizes.page_len, sizes.context);
+            return Err(Error::Argument(format!("a KV cache of {tokens} tokens cannot hold a context of {context}")));
+        }
+        let pages = pages.max(least);
+        let (tokens, bytes) = (pages * sizes.page_len, pages as u64 * page_bytes);
+        if bytes > free {
+            let what = format!("a KV cache of {tokens} tokens");
+            return Err(Error::OutOfMemory { what, needed_mib: mebibytes(bytes), free_mib: mebibytes(free) });
+        }
+        sizes.context = sizes.context.min(tokens);
+        Ok(pages)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub context: usize,
+    pub parallel: usize,
+    pub step_tokens: usize,
+    pub page_len: usize,
+}

@@ -1,0 +1,156 @@
+//! Runs forward passes. On a GPU, a pass with one token of each sequence replays a graph.
+
+use std::collections::HashMap;
+
+use lowbit::{DType, DeviceKind, Graph, Stream, View, ViewMut};
+
+use super::batch::{Batch, Piece, Shape};
+use super::kv_cache::KvCache;
+use crate::layers::{Block, Buffer, Buffers};
+use crate::model::Workspace;
+use crate::{Model, Result};
+
+/// The fewest entries of a graph's page table, so that short sequences share one graph.
+const MIN_GRAPH_ENTRIES: usize = 8;
+
+pub(super) struct Runner<'a> {
+    pub model: &'a Model,
+    pub stream: &'a Stream,
+    cache: KvCache,
+    memory: Memory,
+    /// They hold the addresses of `cache` and `memory`.
+    graphs: HashMap<Shape, Graph>,
+}
+
+/// What a pass works in, and the most that each part has room for.
+struct Memory {
+    batch: Batch,
+    words: usize,
+    work: Workspace,
+    tokens: usize,
+    /// The hidden states of the tokens that need logits.
+    chosen: Buffer,
+    logits: Buffer,
+    logit_rows: usize,
+}
+
+/// What a pass shows of itself: a layer's number and block, just after that has run.
+pub(super) type Observer<'a> = &'a mut dyn FnMut(usize, Block, &Buffers) -> Result<()>;
+
+impl<'a> Runner<'a> {
+    /// With a cache that has no room yet.
+    pub fn new(model: &'a Model, stream: &'a Stream, page_len: Option<usize>) -> Result<Self> {
+        let cache = KvCache::new(stream, model, 0, page_len)?;
+        Ok(Self { model, stream, cache, memory: Memory::new(model, stream, 0, 0, 0)?, graphs: HashMap::new() })
+    }
+
+    pub fn cache_capacity(&self) -> usize {
+        self.cache.capacity
+    }
+
+    /// Makes room in the cache for `capacity` tokens, and keeps the first `used`.
+    pub fn grow_cache(&mut self, used: usize, capacity: usize) -> Result<()> {
+        self.graphs.clear();
+        self.cache.grow(self.stream, self.model, used, capacity)
+    }
+
+    /// Makes room for passes of up to this shape. Otherwise the memory grows when it must.
+    pub fn reserve(&mut self, shape: Shape) -> Result<()> {
+        let Memory { words, tokens, logit_rows, .. } = self.memory;
+        if shape.words() > words || shape.tokens > tokens || shape.logit_rows > logit_rows {
+            self.graphs.clear();
+            let (words, tokens) = (words.max(shape.words()), tokens.max(shape.tokens));
+            self.memory = Memory::new(self.model, self.stream, words, tokens, logit_rows.max(shape.logit_rows))?;
+        }
+        Ok(())
+    }
+
+    /// Starts a pass. `fill` may replace some of its tokens, with ones that only the device knows.
+    pub fn run(&mut self, pieces: &[Piece], fill: impl FnOnce(ViewMut) -> Result<()>) -> Result<()> {
+        let mut shape = Shape::of(pieces, self.cache.page_len);
+        let has_graphs = self.stream.device().kind() != DeviceKind::Cpu;
+        let is_replayed = has_graphs && shape.prefills == 0 && shape.logit_rows == shape.tokens;
+        if is_replayed {
+            shape = padded(shape);
+        }
+        self.prepare(pieces, shape)?;
+        fill(self.memory.batch.tokens_mut()?)?;
+
+        let Self { model, stream, cache, memory, graphs } = self;
+        let mut pass = || memory.pass(model, stream, cache, shape, &mut |_, _, _| Ok(()));
+        if let Some(graph) = graphs.get(&shape) {
+            return Ok(stream.replay(graph)?);
+        }
+        // The direct run compiles and allocates, which would make the capture slow and its graph large.
+        pass()?;
+        if is_replayed {
+            graphs.insert(shape, stream.capture(pass)?);
+        }
+        Ok(())
+    }
+
+    /// Runs a pass under `observe`, and gives the result of the last norm.
+    pub fn run_observed(&mut self, piece: Piece, observe: Observer) -> Result<View<'_>> {
+        let shape = Shape::of(&[piece], self.cache.page_len);
+        self.prepare(&[piece], shape)?;
+        self.memory.pass(self.model, self.stream, &mut self.cache, shape, observe)?;
+        self.memory.work.buffers.hidden.normed()
+    }
+
+    /// The first rows of the latest pass's logits.
+    pub fn logits(&self, rows: usize) -> Result<View<'_>> {
+        self.memory.logits.view([rows, self.model.config().vocab])
+    }
+
+    fn prepare(&mut self, pieces: &[Piece], shape: Shape) -> Result<()> {
+        self.reserve(shape)?;
+        self.memory.batch.set(self.stream, pieces, shape, self.cache.page_len)
+    }
+}
+
+/// The shape of the graph that serves a decode pass. Few graphs serve all passes, and none does much idle work.
+pub(super) fn padded(shape: Shape) -> Shape {
+    let rows = match shape.decodes {
+        rows @ ..=8 => rows.next_power_of_two(),
+        rows @ ..=64 => rows.next_multiple_of(8),
+        rows => rows.next_multiple_of(32),
+    };
+    let entries = if shape.entries == 0 { 0 } else { shape.entries.next_power_of_two().max(MIN_GRAPH_ENTRIES) };
+    Shape { tokens: rows, decodes: rows, logit_rows: rows, entries, ..shape }
+}
+
+impl Memory {
+    fn new(model: &Model, stream: &Stream, words: usize, tokens: usize, logit_rows: usize) -> Result<Self> {
+        Ok(Self {
+            batch: Batch::new(stream, words)?,
+            words,
+            work: model.workspace(stream, tokens)?,
+            tokens,
+            chosen: Buffer::new(stream, model.dtype(), logit_rows, [model.config().width])?,
+            logits: Buffer::new(stream, DType::F32, logit_rows, [model.config().vocab])?,
+            logit_rows,
+        })
+    }
+
+    fn pass(
+        &mut self,
+        model: &Model,
+        stream: &Stream,
+        cache: &mut KvCache,
+        shape: Shape,
+        observe: Observer,
+    ) -> Result<()> {
+        let (inputs, logit_rows) = self.batch.inputs()?;
+        model.forward(stream, &inputs, &mut self.work, &mut cache.layers, observe)?;
+        if shape.logit_rows == 0 {
+            return Ok(());
+        }
+        let mut hidden = self.work.buffers.hidden.normed()?;
+        if shape.logit_rows < shape.tokens {
+            let chosen = [shape.logit_rows, model.config().width];
+            lowbit::index_select(stream, hidden, 0, logit_rows, self.chosen.view_mut(chosen)?)?;
+            hidden = self.chosen.view(chosen)?;
+        }
+        model.predict(stream, hidden, self.logits.view_mut([shape.logit_rows, model.config().vocab])?)
+    }
+}

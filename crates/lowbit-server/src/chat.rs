@@ -1,0 +1,206 @@
+//! `/v1/chat/completions`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use lowbit_model::{ChatOptions, Message, Part, Request, Token, ToolUse};
+use serde_json::{Map, Value, json};
+
+use crate::Shared;
+use crate::choices::{
+    Format, Prompt, Settings, Update, finite, off_thread, random_id, require_runnable, respond, token_bytes,
+};
+use crate::error::{ApiError, Result};
+use crate::fields::Fields;
+use crate::grammar::{Guide, json_rule, require_small};
+use crate::tools::Tools;
+
+/// Mistral's templates refuse an id of any other length.
+const CALL_ID_LEN: usize = 9;
+
+pub async fn complete(State(shared): State<Arc<Shared>>, mut fields: Fields) -> Result<Response> {
+    let messages: Vec<Map<_, _>> = fields.required("messages")?;
+    let mut options: ChatOptions = fields.optional("chat_template_kwargs")?.unwrap_or_default();
+    if shared.server.tokenizer.template_mentions("reasoning_effort")
+        && let Some(effort) = fields.optional::<String>("reasoning_effort")?
+    {
+        options = options.set("reasoning_effort", effort);
+    }
+    let tools = Tools::take(&mut fields)?;
+    let schema = response_schema(&mut fields)?;
+    let mut settings = Settings::take(&mut fields, &shared)?;
+    settings.max_tokens = fields.within("max_completion_tokens", 1..=usize::MAX)?.or(settings.max_tokens);
+    let alternatives = fields.within("top_logprobs", 0..=Request::MAX_ALTERNATIVES)?.unwrap_or(0);
+    settings.log_probs = fields.optional("logprobs")?.unwrap_or(false).then_some(alternatives);
+    if settings.log_probs.is_none() && alternatives > 0 {
+        return Err(ApiError::invalid("top_logprobs", "it needs logprobs to be true"));
+    }
+    fields.require_all_taken()?;
+
+    let max_calls = if tools.allows_several { usize::MAX } else { 1 };
+    let format = Chat { has_log_probs: settings.log_probs.is_some(), max_calls, calls: HashMap::new() };
+    let places = settings.reserve(&shared, 1)?;
+    let for_prompt = shared.clone();
+    let (prompt, places) =
+        off_thread(move || Ok((prompt(&for_prompt, messages, options, tools, schema)?, places))).await?;
+    respond(shared, settings, vec![prompt], places, format).await
+}
+
+fn response_schema(fields: &mut Fields) -> Result<Option<Value>> {
+    const PARAM: &str = "response_format";
+    let Some(format) = fields.optional::<Value>(PARAM)? else { return Ok(None) };
+    require_small(PARAM, &format)?;
+    match (format["type"].as_str(), &format["json_schema"]["schema"]) {
+        (Some("text"), _) => Ok(None),
+        (Some("json_object"), _) => Ok(Some(json!({ "type": "object" }))),
+        (Some("json_schema"), schema) if schema.is_object() => Ok(Some(schema.clone())),
+        _ => {
+            Err(ApiError::invalid(PARAM, "its type must be text, json_object, or json_schema with json_schema.schema"))
+        }
+    }
+}
+
+fn prompt(
+    shared: &Shared,
+    messages: Vec<Map<String, Value>>,
+    mut options: ChatOptions,
+    tools: Tools,
+    schema: Option<Value>,
+) -> Result<Prompt> {
+    let invalid = |cause: &dyn std::fmt::Display| ApiError::invalid("messages", cause);
+    if messages.is_empty() {
+        return Err(invalid(&"there are none"));
+    }
+    if !tools.all.is_empty() {
+        if !shared.syntax.has_tools() {
+            return Err(ApiError::invalid(
+                "tools",
+                "this model's chat template has no way to call them that lowbit knows",
+            ));
+        }
+        options = options.set("tools", &tools.all);
+    }
+    let messages = messages.into_iter().map(message).collect::<Result<Vec<_>, _>>().map_err(|cause| invalid(&cause))?;
+    let tokens = shared.server.tokenizer.encode_chat_with(&messages, &options).map_err(|cause| invalid(&cause))?;
+    require_runnable(shared, "messages", &tokens)?;
+
+    let guide = |param, lark, trigger| Guide::new(shared, param, lark, &tokens, trigger).map(Some);
+    let (guide, tools) = match schema {
+        _ if tools.required.is_some() => (guide("tools", tools.grammar(), None)?, ToolUse::Forced),
+        None if tools.all.is_empty() => (None, ToolUse::None),
+        None if tools.is_strict() => {
+            let unsupported =
+                || ApiError::invalid("tools", "with this model, strict needs a tool_choice that is not auto");
+            let trigger = shared.syntax.json_call_token().ok_or_else(unsupported)?;
+            (guide("tools", tools.grammar(), Some(trigger))?, ToolUse::Auto(tools.all))
+        }
+        None => (None, ToolUse::Auto(tools.all)),
+        Some(schema) if tools.all.is_empty() => {
+            (guide("response_format", format!("start: {}", json_rule(&schema)), None)?, ToolUse::None)
+        }
+        Some(_) => {
+            return Err(ApiError::invalid("response_format", "it cannot be combined with a tool_choice of auto"));
+        }
+    };
+    Ok(Prompt { tokens, guide, tools: Some(tools) })
+}
+
+/// From OpenAI's form to the one that chat templates expect.
+fn message(mut fields: Map<String, Value>) -> Result<Message, String> {
+    fields.retain(|_, value| !value.is_null());
+    match fields.get("role").and_then(Value::as_str) {
+        Some("developer") => drop(fields.insert("role".into(), "system".into())),
+        Some("system" | "user" | "assistant" | "tool") => {}
+        _ => return Err("a role is system, developer, user, assistant or tool".into()),
+    }
+    let content = match fields.get("content") {
+        Some(Value::String(text)) => text.clone(),
+        Some(Value::Array(parts)) => {
+            let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
+            texts.collect::<Option<Vec<_>>>().ok_or("only parts of the type text are supported")?.join("\n")
+        }
+        None if fields["role"] == "assistant" => String::new(),
+        _ => return Err("a content is a string, or a list of parts".into()),
+    };
+    fields.insert("content".into(), content.into());
+    if fields.get("tool_calls").and_then(Value::as_array).is_some_and(Vec::is_empty) {
+        fields.remove("tool_calls");
+    }
+    for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(arguments) = call.pointer_mut("/function/arguments")
+            && let Some(text) = arguments.as_str()
+        {
+            let text = if text.trim().is_empty() { "{}" } else { text };
+            *arguments =
+                serde_json::from_str(text).map_err(|cause| format!("a call's arguments are no JSON: {cause}"))?;
+        }
+    }
+    serde_json::from_value(fields.into()).map_err(|cause| cause.to_string())
+}
+
+struct Chat {
+    has_log_probs: bool,
+    max_calls: usize,
+    /// For each choice that has begun, its calls so far.
+    calls: HashMap<usize, usize>,
+}
+
+impl Format for Chat {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn choice(&mut self, shared: &Shared, update: Update, is_streamed: bool) -> Value {
+        let is_first = !self.calls.contains_key(&update.index);
+        let calls_so_far = self.calls.entry(update.index).or_default();
+        let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
+        for part in update.parts {
+            match part {
+                Part::Content(text) => content += &text,
+                Part::Reasoning(text) => reasoning += &text,
+                Part::ToolCall(_) if *calls_so_far == self.max_calls => {}
+                Part::ToolCall(call) => {
+                    let function = json!({ "name": call.name, "arguments": call.arguments });
+                    let mut call = json!({ "id": random_id(CALL_ID_LEN), "type": "function", "function": function });
+                    if is_streamed {
+                        call["index"] = (*calls_so_far).into();
+                    }
+                    calls.push(call);
+                    *calls_so_far += 1;
+                }
+            }
+        }
+
+        let mut message = if is_first { json!({ "role": "assistant", "content": "" }) } else { json!({}) };
+        if !content.is_empty() {
+            message["content"] = content.into();
+        } else if is_first && !calls.is_empty() {
+            message["content"] = Value::Null;
+        }
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        let finish_reason = match update.finish_reason {
+            Some("stop") if *calls_so_far > 0 => Some("tool_calls"),
+            reason => reason,
+        };
+        let entries = update.tokens.iter().map(|token| log_prob_entry(shared, token));
+        let log_probs = self.has_log_probs.then(|| json!({ "content": Vec::from_iter(entries) }));
+        let key = if is_streamed { "delta" } else { "message" };
+        json!({ "index": update.index, key: message, "logprobs": log_probs, "finish_reason": finish_reason })
+    }
+}
+
+fn log_prob_entry(shared: &Shared, token: &Token) -> Value {
+    let entry = |id, log_prob| {
+        let bytes = token_bytes(shared, id);
+        json!({ "token": String::from_utf8_lossy(&bytes), "logprob": finite(log_prob), "bytes": bytes })
+    };
+    let mut drawn = entry(token.id, token.log_prob);
+    drawn["top_logprobs"] = token.alternatives.iter().map(|&(id, log_prob)| entry(id, log_prob)).collect();
+    drawn
+}
