@@ -77,6 +77,12 @@ def test_a_gguf_file_gives_the_logits_of_its_source_and_is_saved(family, as_gguf
     assert torch.equal(logits(again), logits(loaded)) and formats(again) == formats(loaded)
 
 
+def test_the_scaling_of_rope_is_saved_after_quantizing_again(as_gguf, error, tmp_path):
+    model = lt.load_gguf(as_gguf("llama")[1]).dequantize()
+    lt.quantize_model(model, "q8_0", activations="native").save_pretrained(tmp_path / "again")
+    assert error(logits(type(model).from_pretrained(tmp_path / "again")), logits(model)) < 1e-3
+
+
 def test_fused_projections_and_linear_scaling_are_honoured(as_gguf, error, tmp_path):
     model, path = as_gguf("llama", rope_parameters={"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0})
     metadata, tensors = contents(path)

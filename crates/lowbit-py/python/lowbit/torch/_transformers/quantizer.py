@@ -199,6 +199,10 @@ def adopt(root: nn.Module, config: LowbitConfig) -> None:
         if not isinstance(model, QuantizedModel):
             model.__class__ = quantized_class(model.__class__)
         if getattr(model, "hf_quantizer", None) is None:
+            # A model from a GGUF file keeps these in its config even after it has been made dense.
+            earlier = getattr(model.config, "quantization_config", None)
+            if isinstance(earlier, LowbitConfig) and earlier.rope_divisors is not None:
+                config.rope_divisors = earlier.rope_divisors
             model.hf_quantizer = LowbitQuantizer(config)
     # If only some layers were given, their model is known by its config alone.
     for module in models or root.modules():
