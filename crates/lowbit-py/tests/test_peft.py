@@ -1,3 +1,4 @@
+import copy
 import re
 import runpy
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
 
-from models import IDS, formats, logits, random_model
+from models import IDS, formats, logits, random_model, with_values_of
 
 import lowbit.torch as lt
 
@@ -47,6 +48,9 @@ def test_an_adapter_trains_is_saved_and_merges(family, safe_merge, load, tmp_pat
     assert error(logits(merged), want) < 1e-3
     merged.save_pretrained(tmp_path / "merged")
     assert error(logits(type(dense).from_pretrained(tmp_path / "merged")), want) < 1e-3
+    lt.quantize_model(merged, "q8_0", skip=(), activations="native").save_pretrained(tmp_path / "again")
+    assert all(formats(merged)[f"{name}.weight"] == "q8_0" for name in adapted)
+    assert torch.equal(logits(type(dense).from_pretrained(tmp_path / "again")), logits(merged))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -98,15 +102,56 @@ def test_a_merge_does_not_reach_a_tied_layer(target, load, tmp_path, error):
         assert error(logits(each), want) < 1e-3
 
 
-@pytest.mark.filterwarnings("ignore:.*target_parameters", "ignore:Unsupported layer")
-def test_an_adapter_of_dense_experts_is_not_dropped(load, tmp_path, error):
-    settings = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"], "init_lora_weights": False}
-    adapted = lora(random_model("mixtral"), **settings)
-    adapted.save_pretrained(tmp_path)
-    with pytest.raises(NotImplementedError, match="name those in skip"):
-        peft.PeftModel.from_pretrained(load(random_model("mixtral")), tmp_path)
-    kept = peft.PeftModel.from_pretrained(load(random_model("mixtral"), "f32", skip="*.experts"), tmp_path)
-    assert error(logits(kept), logits(adapted)) < 1e-3
+STACKS = ["experts.down_proj", "experts.gate_up_proj"]
+
+
+def adapter_shapes(model):
+    return {name: tensor.shape for name, tensor in peft.get_peft_model_state_dict(model).items()}
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer", "ignore:Could not find a config")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"target_modules": r".*\.[qv]_proj.*"}),
+        ("llama", {"target_modules": ["q_proj"], "target_parameters": ["v_proj.weight"]}),
+        ("deepseek_v3", {"target_modules": ["down_proj"]}),
+        ("mixtral", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
+        ("mixtral", {}),
+        ("qwen3_moe", {"target_modules": r".*\.(q|down)_proj"}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": STACKS}),
+        ("llama4_text", {"target_modules": [], "target_parameters": STACKS}),
+    ],
+)
+def test_an_adapter_has_the_targets_that_it_has_in_the_dense_model(family, settings, load, tmp_path, error):
+    base = load(random_model(family))
+    dense = lora(with_values_of(random_model(family), base), init_lora_weights=False, **settings)
+    dense.save_pretrained(tmp_path / "adapter")
+    assert adapter_shapes(lora(base, **settings)) == adapter_shapes(dense)
+    loaded = peft.PeftModel.from_pretrained(load(random_model(family)), tmp_path / "adapter")
+    assert error(logits(loaded), logits(dense)) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer")
+@pytest.mark.parametrize("adapter_first", [False, True])
+def test_an_adapter_of_experts_trains_while_they_stay_quantized(adapter_first, error):
+    steps = [
+        lambda model: lt.quantize_model(model, "q4_0", activations="native"),
+        lambda model: lora(model, target_modules=[], target_parameters=STACKS),
+    ]
+    model = random_model("mixtral")
+    for step in reversed(steps) if adapter_first else steps:
+        model = step(model)
+    before, base = formats(model), logits(model)
+    model.gradient_checkpointing_enable()
+    train(model.train())
+    assert formats(model.eval()) == before and sum("experts" in name for name in before) == 4
+    with model.disable_adapter():
+        assert error(logits(model), base) < 1e-3
+    want = logits(model)
+    merged = copy.deepcopy(model).merge_and_unload()
+    assert formats(model) == before
+    assert error(logits(merged), want) < 1e-3 and not any("experts" in name for name in formats(merged))
 
 
 def test_an_adapter_merges_into_offloaded_layers(load, tmp_path, error):

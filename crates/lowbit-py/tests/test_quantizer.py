@@ -236,6 +236,14 @@ def test_an_automatic_device_map_counts_the_quantized_size(load, tmp_path):
         assert not any(parameter.is_meta for parameter in each.parameters())
 
 
+def test_the_experts_of_a_copy_or_a_pickle_are_made_dense(load, tmp_path, error):
+    model = load(random_model("mixtral"))
+    torch.save(model, tmp_path / "model.pt")
+    for other in (copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)):
+        assert error(logits(other.dequantize()), logits(model)) < 1e-3
+        assert formats(model) and not formats(other)
+
+
 def test_a_model_is_copied_pickled_resized_and_made_dense(load, tmp_path, error):
     assert b"lowbit.torch._" not in pickle.dumps(load(random_model("mixtral")))
     model = load(random_model("qwen2"))

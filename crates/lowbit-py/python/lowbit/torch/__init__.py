@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from lowbit.torch import _merge, _peft, _transformers
 from lowbit.torch._convert import quantize_model
 from lowbit.torch._experts import QuantExperts
+from lowbit.torch._held import Ownership, accept_dense_state
 from lowbit.torch._layers import QuantEmbedding, QuantLinear, TransposedLinear, merged_linear
-from lowbit.torch._matrices import _before_loading
 from lowbit.torch._ops import (
     add_rms_norm_,
     attention,
@@ -76,7 +76,7 @@ else:
 
 
 # A pickle names each class and function by its module, which must be one that stays.
-_before_loading.__module__ = __name__
+Ownership.__module__ = accept_dense_state.__module__ = __name__
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__

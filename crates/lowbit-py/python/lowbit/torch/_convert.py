@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from lowbit._native import block_len
-from lowbit.torch import _transformers
+from lowbit.torch import _peft, _transformers
 from lowbit.torch._held import Held
 from lowbit.torch._matrices import Matrix, find_matrices, install
 
@@ -30,7 +30,7 @@ def quantize_model(
     """
     blocks = [(name, block_len(name)) for name in (format, fallback)]
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    adapters = _adapters(model)
+    adapters = _peft.adapter_modules(model)
     encoded: dict[tuple[nn.Module, str], Held[Any]] = {}
     weights: dict[Matrix, Held[Any]] = {}
     for matrix in find_matrices(model):
@@ -51,6 +51,7 @@ def quantize_model(
             encoded[place] = matrix.encode(matrix.read(), fitting, matrix.storage_device, activations)
         weights[matrix] = encoded[place]
     install(model, weights, activations)
+    _peft.revisit(model)
     for module in model.modules():
         # Their fused paths would decode the layers' weights at each call.
         if isinstance(module, nn.TransformerEncoderLayer):
@@ -75,14 +76,3 @@ def _is_hooked(module: nn.Module) -> bool:
     """A hook or a replaced `forward` may compute something else. Those of accelerate only move tensors."""
     is_replaced = "forward" in vars(module) and not hasattr(module, "_hf_hook")
     return bool(module._forward_hooks or module._forward_pre_hooks or is_replaced)
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """The modules that PEFT trains and saves, whether or not they are active now."""
-    found: set[nn.Module] = set()
-    for module in model.modules():
-        for name in (*getattr(type(module), "adapter_layer_names", ()), "prompt_encoder"):
-            child = module._modules.get(name)
-            if child is not None and any(base.__module__.startswith("peft.") for base in type(module).__mro__):
-                found.update(child.modules())
-    return found

@@ -128,6 +128,10 @@ class Held(AsTensor, nn.Module, Generic[_Packed]):
                 setattr(owner, name, self._dense)
         self._dense.data = plain(values)
 
+    def decode_in_place(self) -> None:
+        """Has its layers use its decoded values in its place."""
+        self.make_dense(self.dequantize())
+
     def dequantize(self) -> Tensor:
         # Whoever wrote to it may still hold it, and must see what was written.
         return self._dense.detach() if "_dense" in vars(self) else self._decode()
@@ -189,18 +193,43 @@ class Held(AsTensor, nn.Module, Generic[_Packed]):
         self._restore(state, "cpu" if self.is_offloaded else device_name(self.device))
 
 
+def weights_of(owner: nn.Module) -> dict[str, Held[Any]]:
+    """A module's own quantized weights, by attribute."""
+    return {name: child for name, child in owner._modules.items() if isinstance(child, Held)}
+
+
+class Ownership:
+    """Kept by a module that is no layer of lowbit's, so that a copy of it is known to the copies of its weights.
+
+    `order` names the module's parameters as they were listed before any was quantized.
+    """
+
+    def __init__(self, owner: nn.Module, weights: Mapping[str, Held[Any]], order: list[str]) -> None:
+        self.owner, self.order = weakref.ref(owner), order
+        for name, weight in weights.items():
+            weight.attach(owner, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        owner: Any = self.owner()
+        return Ownership, (owner, weights_of(owner), self.order)
+
+
+def parameter_order(owner: nn.Module) -> list[str]:
+    """The names of a module's own parameters and quantized weights, in the order of the dense module."""
+    ownership = vars(owner).get("_ownership")
+    return [*weights_of(owner), *owner._parameters] if ownership is None else ownership.order
+
+
 def accept_dense_state(owner: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Before a module loads its state: makes dense those of its weights for which that has floats and no blocks."""
-    for name, weight in list(owner._modules.items()):
-        if not isinstance(weight, Held) or prefix + name not in state_dict:
+    for name, weight in weights_of(owner).items():
+        if prefix + name not in state_dict:
             continue
-        # A copy of a module is not yet known to the copies of its weights.
-        weight.attach(owner, name)
         if f"{prefix}{name}.blocks" in state_dict:
             # It is the stub that `save_pretrained` adds.
             del state_dict[prefix + name]
         else:
-            weight.make_dense(weight.dequantize())
+            weight.decode_in_place()
 
 
 def _upgrade_from_version_1(attributes: dict[str, Any]) -> None:

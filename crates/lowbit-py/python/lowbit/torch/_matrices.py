@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import lowbit
 from lowbit.torch._devices import device_name
 from lowbit.torch._experts import QuantExperts
-from lowbit.torch._held import Held, accept_dense_state
+from lowbit.torch._held import Held, Ownership, accept_dense_state, parameter_order
 from lowbit.torch._layers import QuantEmbedding, QuantLinear, TransposedLinear
 from lowbit.torch._weight import QuantWeight
 
@@ -127,11 +127,12 @@ def _converted(module: nn.Module, weights: Mapping[str, Held[Any]], activations:
     elif type(module) is nn.Embedding:
         layer = QuantEmbedding(weights["weight"], module.padding_idx)  # type: ignore[arg-type]
     else:
+        if not hasattr(module, "_ownership"):
+            module.register_load_state_dict_pre_hook(accept_dense_state)
+        vars(module)["_ownership"] = Ownership(module, weights, parameter_order(module))
         for attribute, weight in weights.items():
             delattr(module, attribute)
             module.add_module(attribute, weight)
-            weight.attach(module, attribute)
-        module.register_load_state_dict_pre_hook(_before_loading)
         return module
     if hasattr(module, "_hf_hook"):
         from accelerate.hooks import add_hook_to_module
@@ -140,17 +141,6 @@ def _converted(module: nn.Module, weights: Mapping[str, Held[Any]], activations:
     # Tells `transformers` not to zero its bias when it loads an adapter.
     layer._is_hf_initialized = True
     return layer.train(module.training)
-
-
-def _before_loading(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """For a module of another class that has been given quantized weights."""
-    accept_dense_state(module, state_dict, prefix)
-    # PEFT finds no parameter to adapt in quantized experts, and would drop that part of an adapter without a word.
-    has_experts = any(isinstance(child, QuantExperts) for child in module.children())
-    if has_experts and any(key.startswith(f"{prefix}lora_") for key in state_dict):
-        raise NotImplementedError(
-            f"the adapter changes the experts {prefix[:-1]}, so name those in skip to keep them dense"
-        )
 
 
 def _offloading_hook(module: nn.Module) -> Any:

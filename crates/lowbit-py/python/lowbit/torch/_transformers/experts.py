@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
 from lowbit.torch._experts import QuantExperts
+from lowbit.torch._held import weights_of
 from lowbit.torch._transformers import NAME
 
 
 def use_expert_kernels(module: nn.Module) -> None:
     """Selects `experts_forward` for a module with quantized stacks. One that has no such choice reads them as tensors."""
-    if hasattr(module, "has_gate") and any(isinstance(child, QuantExperts) for child in module.children()):
+    if hasattr(module, "has_gate") and weights_of(module):
         module.config._experts_implementation = NAME
 
 

@@ -113,7 +113,7 @@ class LowbitQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for weight in quantized_weights(model):
-            weight.make_dense(weight.dequantize())
+            weight.decode_in_place()
         return model.to(dtype)
 
     def remove_quantization_config(self, model: Any) -> None:
