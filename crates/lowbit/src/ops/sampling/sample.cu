@@ -152,6 +152,17 @@ struct Sample {
     return {sum(mass), best(own).token};
   }
 
+  // The mass of such a race alone. It takes no random numbers, and most winners need no more to be accepted.
+  DEV f32 mass_above(f32 peak, f32 floor) const {
+    f32 mass = 0;
+    for_each_chunk([&](u32, const Chunk&, const Chunk& adjusted) {
+      UNROLL for (int e = 0; e < CHUNK; e++) {
+        mass += adjusted[e] > floor ? exp2((adjusted[e] - peak) * settings.scale) : 0;
+      }
+    });
+    return sum(mass);
+  }
+
   // `own_peak` is the largest of this thread's adjusted logits, and `peak` of all.
   DEV u32 draw(f32 peak, f32 own_peak) const {
     f32 floor = LOWEST;
@@ -160,17 +171,14 @@ struct Sample {
       const f32 bound = settings.top_k <= THREADS ? least(own_peak) : -INFINITE;
       floor = max(floor, kth_largest(settings.top_k, bound));
     }
-    u32 winner = NO_TOKEN;
-    f32 nucleus = INFINITE;
-    ROLLED while (true) {
-      const bool is_first = winner == NO_TOKEN;
-      const Race above = race(peak, floor, is_first);
-      if (!is_first && above.mass < nucleus) return winner;
-      if (is_first) nucleus = settings.top_p * above.mass;
-      winner = above.winner;
-      if (winner == NO_TOKEN || !(settings.top_p < 1)) return winner;
-      floor = adjust(winner, logits.get(winner));
+    Race latest = race(peak, floor, true);
+    const f32 nucleus = settings.top_p * latest.mass;
+    ROLLED while (latest.winner != NO_TOKEN && settings.top_p < 1) {
+      floor = adjust(latest.winner, logits.get(latest.winner));
+      if (mass_above(peak, floor) < nucleus) break;
+      latest = race(peak, floor, false);
     }
+    return latest.winner;
   }
 
   DEV void report(u32 column, u32 token, f32 log_prob) const {

@@ -34,6 +34,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/gated", |trial| gated(trial, [40, 512], &[1, 40])),
         Case::new("linear/gated/large", |trial| gated(trial, [2056, 1024], &[1, 8, 24, 64, 700]))
             .needs(Needs::Hardware),
+        Case::new("linear/output-layer", output_layer).needs(Needs::Hardware).needs(Needs::Gpu),
         sweep("linear", 30, anything),
         Case::new("linear/skinny", skinny),
         Case::new("linear/views", views),
@@ -71,6 +72,12 @@ fn exact(trial: &mut Trial, format: Format) -> Result<()> {
     let known = Known::gaussian(trial, format, 75, 605, 0.04)?;
     let kind = trial.random.pick(&[BF16, F16]);
     [3, 40].into_iter().try_for_each(|m| known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(m, kind) }))
+}
+
+/// The same for the logits of a batch, with enough rows for the tiling that is made for those.
+fn output_layer(trial: &mut Trial) -> Result<()> {
+    let known = Known::gaussian(trial, Format::Q6K, 26_001, 768, 0.04)?;
+    [33, 70].into_iter().try_for_each(|m| known.check(trial, Call { y: DType::F32, exact: true, ..Call::new(m, F16) }))
 }
 
 /// Shapes on which a real GPU takes its other kernels.

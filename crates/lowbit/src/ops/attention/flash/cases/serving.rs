@@ -21,6 +21,7 @@ pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
         sweep("attention", 5, anything),
         Case::new("attention/unsplit", unsplit).needs(Needs::Wgmma),
+        Case::new("attention/large/paged", large_paged).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/encoded", encoded),
         Case::new("attention/large/encoded", large_encoded).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/refusals/settings", refusals),
@@ -89,6 +90,14 @@ fn paged(trial: &mut Trial, call: Call) -> Result<()> {
         Call { page_len: Some(page_len), heads: 4, kv_heads: 2, operands, ..call }.check(trial, &[45, 290])?;
     }
     Ok(())
+}
+
+/// As a server calls it, with pages of one tile: a few sequences that decode, more than there are SMs, and prompts.
+fn large_paged(trial: &mut Trial) -> Result<()> {
+    let call = |queries| Call { page_len: Some(128), ..Call::new(DType::F16, [16, 4], [queries, 512], 128) };
+    call(1).check(trial, &[512, 1, 129])?;
+    call(1).check(trial, &Vec::from_iter((1..=512).step_by(13)))?;
+    call(150).check(trial, &[150, 256, 500]).map(drop)
 }
 
 fn together(trial: &mut Trial, call: Call) -> Result<()> {
