@@ -62,7 +62,7 @@ def load(tmp_path):
         from lowbit.torch import LowbitConfig
 
         model.save_pretrained(tmp_path / "dense")
-        config = LowbitConfig(format, **{"activations": "native"} | settings)
+        config = LowbitConfig(format, **settings)
         return type(model).from_pretrained(tmp_path / "dense", quantization_config=config, **loading or {})
 
     return run

@@ -97,7 +97,8 @@ def test_experts_are_encoded_each_by_its_own_importance(device, rng):
 def test_ctrl_c_stops_quantize():
     # It would take many minutes.
     program = """if True:
-        import numpy as np, lowbit
+        import signal, numpy as np, lowbit
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
         values = np.broadcast_to(np.random.randn(4096).astype("f4"), (1 << 19, 4096))
         print(flush=True)
         lowbit.quantize(values, "iq1_s")

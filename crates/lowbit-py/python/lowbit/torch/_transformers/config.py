@@ -22,7 +22,8 @@ class LowbitConfig(QuantizationConfigMixin):
 
     `format` is a recipe or a format, read as `lowbit quantize --type` reads it: `q4_k` is the `q4_k_m` mix, unless
     `pure` asks for one format throughout. `imatrix` is the file of an importance matrix. The layers whose full dotted
-    names match a glob of `skip` stay dense. `activations` is as in `lowbit.linear`.
+    names match a glob of `skip` stay dense. `activations` is as in `lowbit.linear`; by default they stay floats, as in the
+    dense model and in a layer that an adapter is merged into.
     """
 
     # The divisors of RoPE's frequencies in a model from a GGUF file, for which `transformers` has no setting.
@@ -35,7 +36,7 @@ class LowbitConfig(QuantizationConfigMixin):
         imatrix: str | os.PathLike[str] | None = None,
         skip: Iterable[str] = (),
         pure: bool = False,
-        activations: str = "auto",
+        activations: str = "native",
     ) -> None:
         self.quant_method, self.version = NAME, _VERSION
         self.format, self.pure, self.activations = format, pure, activations
