@@ -11,17 +11,18 @@ import json
 import random
 import statistics
 import time
-from itertools import cycle, islice
 
-# Ids that are ordinary tokens in any real vocabulary.
-TOKENS = range(1000, 8000)
-# A prompt repeats a phrase, which the reply then copies. A reply of random bytes would make llama-server fail.
-PHRASE = 64
+# Each is one token in the usual vocabularies. Random ids would draw broken UTF-8, which makes llama-server fail.
+WORDS = """
+    the of and to in is that it for on with as was at by from this have or had not but what all were when we there can
+    use each which do how their if will up other about out many then them these so some would make like into time has
+    look two more write go see number way could people than first water been call who now find long down day get come
+"""
 
 
-async def client(address: str, prompt: list[int], reply: int) -> list[float]:
+async def client(address: str, prompt: str, reply: int, temperature: float) -> list[float]:
     """Sends one request, and gives the time at which each chunk of its reply came."""
-    fields = {"prompt": prompt, "max_tokens": reply, "ignore_eos": True, "temperature": 0.7, "top_p": 0.95}
+    fields = {"prompt": prompt, "max_tokens": reply, "ignore_eos": True, "temperature": temperature, "top_p": 0.95}
     body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}})
     host, _, port = address.rpartition(":")
     reader, writer = await asyncio.open_connection(host, int(port))
@@ -38,9 +39,9 @@ async def client(address: str, prompt: list[int], reply: int) -> list[float]:
     return times[:-1]
 
 
-async def crowd(address: str, prompts: list[list[int]], reply: int) -> dict[str, float]:
+async def crowd(address: str, prompts: list[str], reply: int, temperature: float) -> dict[str, float]:
     start = time.perf_counter()
-    replies = await asyncio.gather(*(client(address, prompt, reply) for prompt in prompts))
+    replies = await asyncio.gather(*(client(address, prompt, reply, temperature) for prompt in prompts))
     seconds = time.perf_counter() - start
     # From when the last reply begins until the first ends, every step serves all clients.
     begin, end = max(times[0] for times in replies), min(times[-1] for times in replies)
@@ -56,16 +57,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("addresses", nargs="+", metavar="HOST:PORT")
     parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument("--prompt", type=int, default=256, help="the tokens that each client sends")
+    parser.add_argument("--prompt", type=int, default=256, help="the random words that each client sends")
     parser.add_argument("--reply", type=int, default=128, help="the tokens that each client gets")
+    parser.add_argument("--temp", type=float, default=0.0, help="the temperature, with a top-p of 0.95")
     parser.add_argument("--rounds", type=int, default=3, help="the figures are medians of these")
     args = parser.parse_args()
 
     rounds: dict[str, list[dict[str, float]]] = {address: [] for address in args.addresses}
     for _ in range(args.rounds):
-        prompts = [list(islice(cycle(random.choices(TOKENS, k=PHRASE)), args.prompt)) for _ in range(args.clients)]
+        prompts = [" ".join(random.choices(WORDS.split(), k=args.prompt)) for _ in range(args.clients)]
         for address, figures in rounds.items():
-            figures.append(asyncio.run(crowd(address, prompts, args.reply)))
+            figures.append(asyncio.run(crowd(address, prompts, args.reply, args.temp)))
     for address, figures in rounds.items():
         medians = {name: round(statistics.median(each[name] for each in figures), 3) for name in figures[0]}
         print(json.dumps({"address": address} | medians))

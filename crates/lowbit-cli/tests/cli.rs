@@ -219,7 +219,7 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("run q.gguf -p hi --dtype fp16", 2, "values: f32, f16, bf16]"),
         ("run q.gguf -p hi --kv-type q4_k", 2, "q4_0"),
         ("run q.gguf -p hi --ctx 99999", 1, "--ctx"),
-        ("run q.gguf --raw -p hello --ctx 4", 1, "context of 4"),
+        ("run q.gguf --raw -p hello --ctx 3", 1, "context of 3"),
         ("serve q.gguf --port 0 --parallel 0", 1, "at once"),
         ("serve q.gguf --port 0 --ctx 99999", 1, "context"),
         ("bench linear --layers 2", 1, "suite model"),

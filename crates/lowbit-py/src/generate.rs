@@ -10,7 +10,7 @@ use lowbit_model::{
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use crate::error::{Result, require};
 use crate::named::{Named, Where};
@@ -81,7 +81,7 @@ impl Model {
     fn generate(
         &self,
         py: Python,
-        prompts: Vec<Bound<PyAny>>,
+        prompts: Bound<PyAny>,
         max_tokens: usize,
         temperature: f32,
         top_p: f32,
@@ -96,6 +96,8 @@ impl Model {
             Some(settings) => to_json(&settings)?.parse()?,
             None => ChatOptions::default(),
         };
+        require!(!prompts.is_instance_of::<PyString>(), PyTypeError, "prompts is a list; put a single str in one");
+        let prompts: Vec<Bound<PyAny>> = prompts.extract()?;
         let mut requests = Vec::new();
         for (index, prompt) in prompts.iter().enumerate() {
             let mut request = Request::new(self.encode(prompt, &options)?, max_tokens);
@@ -115,15 +117,16 @@ impl Model {
         }
         let messages: Vec<Message> = serde_json::from_str(&to_json(prompt)?)
             .map_err(|cause| PyValueError::new_err(format!("a prompt is a text or a list of messages: {cause}")))?;
+        require!(!messages.is_empty(), PyValueError, "a chat has no messages");
         Ok(self.tokenizer.encode_chat_with(&messages, options)?)
     }
 
     fn run(&self, stream: &Stream, requests: Vec<Request>, stops: &[String]) -> Result<Vec<String>> {
         let lengths = requests.iter().map(|request| request.prompt.len().saturating_add(request.max_tokens));
-        let Some(longest) = lengths.max() else { return Ok(Vec::new()) };
-        let context = longest.max(2).min(self.model.config().context);
+        let lengths = lengths.map(|len| len.max(2).min(self.model.config().context));
+        let Some(context) = lengths.clone().max() else { return Ok(Vec::new()) };
         let options = EngineOptions::default().context(context).parallel(requests.len().min(MAX_PARALLEL));
-        let mut engine = Engine::new(&self.model, stream, options)?;
+        let mut engine = Engine::new(&self.model, stream, options.total_tokens(lengths.sum()))?;
 
         let mut texts = vec![String::new(); requests.len()];
         let mut replies = HashMap::new();

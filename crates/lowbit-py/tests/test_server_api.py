@@ -30,7 +30,7 @@ def test_a_chat_gets_the_reply_of_run(server, smollm2, command):
     *chunks, last = server.chat(parts, stream=True, stream_options={"include_usage": True}, **GREEDY)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == choice.message.content
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
-    assert len(chunks) == reply.usage.completion_tokens and (last.choices, last.usage) == ([], reply.usage)
+    assert len(chunks) == 1 + reply.usage.completion_tokens and (last.choices, last.usage) == ([], reply.usage)
 
 
 def test_a_completion_ends_at_a_stop_string_or_its_length(server):
@@ -92,6 +92,27 @@ def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
+def chain(length):
+    """Objects nested through references. Each takes three of the schema's own."""
+    links = {str(i): {"type": "object", "properties": {"a": {"$ref": f"#/$defs/{i + 1}"}}} for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def test_schemas_at_the_limits_compile(server):
+    for schema in [chain(1364), {"type": "object", "properties": dict.fromkeys(range(256), True)}]:
+        assert (
+            server.chat(QUESTION, max_tokens=6, temperature=0, **schema_format(schema)).choices[0].message.content[0]
+            == "{"
+        )
+
+
+def test_the_helper_for_streams_puts_the_choices_together(server):
+    messages = [{"role": "user", "content": QUESTION}]
+    with server.client.chat.completions.stream(model="", messages=messages, n=2, logprobs=True, **GREEDY) as stream:
+        for choice in stream.get_final_completion().choices:
+            assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
@@ -103,6 +124,8 @@ def schema_format(schema):
         ({"stop": ["x"] * 17}, "stop", "limit"),
         ({"logit_bias": {"1": 5}}, "logit_bias", "does not support"),
         ({"temprature": 1}, "temprature", "does not support"),
+        ({"stream_options": {"usage": True}}, "stream_options", "unknown field"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "json_schema.schema"),
         ({"messages": []}, "messages", "none"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages", "role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "text"),
@@ -110,6 +133,8 @@ def schema_format(schema):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "chat template"),
         (schema_format({"type": "wizard"}), "response_format", "wizard"),
         (schema_format({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+        (schema_format(chain(1366)), "response_format", "4096 objects"),
+        (schema_format({"properties": dict.fromkeys(range(257), True)}), "response_format", "256 properties"),
         (schema_format({"title": "x" * 300_000}), "response_format", "256 KiB"),
     ],
 )

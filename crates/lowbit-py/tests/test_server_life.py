@@ -79,6 +79,11 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(model):
         assert server.metric("kv_cache_used_tokens") == 0
 
 
+def test_a_whole_response_holds_only_so_many_log_probabilities(model):
+    with serve(model) as server, pytest.raises(openai.BadRequestError, match="need a stream"):
+        server.complete("a", n=128, logprobs=20, **ENDLESS | {"stream": False, "max_tokens": 100})
+
+
 def test_sigterm_finishes_what_is_running_and_nothing_is_logged(model):
     with serve(model, "-vv") as server:
         stream = server.complete("swordfish", **ENDLESS | {"max_tokens": 3000}, stream_options={"include_usage": True})

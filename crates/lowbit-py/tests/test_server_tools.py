@@ -52,12 +52,14 @@ def test_they_come_apart_in_a_stream(server):
     chunks = [chunk.choices[0] for chunk in server.chat("Weather?", tools=TOOLS, stream=True)]
     deltas = [(getattr(c.delta, "reasoning_content", None), c.delta.content or None, calls(c.delta)) for c in chunks]
     assert deltas == [
+        (None, None, []),
         ("Look it", None, []),
         (" up.", None, []),
         (None, "One moment.", []),
         (None, None, [("weather", {"city": "Zürich"})]),
+        (None, None, []),
     ]
-    assert (chunks[-1].finish_reason, chunks[-1].delta.tool_calls[0].index) == ("tool_calls", 0)
+    assert (chunks[-1].finish_reason, chunks[-2].delta.tool_calls[0].index) == ("tool_calls", 0)
 
 
 def test_without_tools_a_call_is_content_and_thinking_can_be_switched_off(server):
@@ -85,3 +87,34 @@ def test_a_schema_holds_after_the_reasoning(server):
     response_format = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": [1, 2]}}}
     message = server.chat("Weather?", response_format=response_format).choices[0].message
     assert (message.reasoning_content, json.loads(message.content)) == ("Look it up.", [1, 2])
+
+
+def test_a_stop_string_ends_the_content_and_not_the_reasoning(server):
+    message = server.chat("Weather?", stop=".").choices[0].message
+    assert (message.reasoning_content, message.content) == ("Look it up.", "One moment")
+
+
+def test_a_schema_keeps_a_model_from_thinking_if_its_template_does(tmp_path):
+    template = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    with serve(save_scripted(tmp_path, [["</think>", "<think>", "Hm", "Hm"], ["<|end|>"]], template)) as server:
+        response_format = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 1}}}
+        settings = {"chat_template_kwargs": {"enable_thinking": False}}
+        reply = server.chat("", response_format=response_format, max_tokens=9, extra_body=settings)
+        assert reply.choices[0].message.content == "1"
+
+
+def test_a_strict_call_may_be_followed_by_another(tmp_path):
+    script = ["<|assistant|>", "<tool_call>", '{"name": "now", "arguments": {}}', "</tool_call>", "<tool_call>"]
+    with serve(save_scripted(tmp_path, [script, ["<|end|>"]], TEMPLATE)) as server:
+        message = server.chat("", tools=[tool("now", strict=True)], max_tokens=6).choices[0].message
+        assert calls(message) == [("now", {})] * 2
+
+
+def test_a_template_that_knows_no_calls_still_shows_them(tmp_path):
+    """As Granite 3's, whose model spells another marker than the template names."""
+    template = "<|tool_call|>{% for message in messages %}{{ message.content }}{% endfor %}<|assistant|>"
+    script = ["<|assistant|>", "<tool", '_call>[{"name": "weather", "arguments": {"city": "Paris"}}]', "<|end|>"]
+    with serve(save_scripted(tmp_path, [script, ["<|tool_call|>"]], template)) as server:
+        first = server.chat("", tools=TOOLS)
+        assert calls(first.choices[0].message) == [("weather", {"city": "Paris"})]
+        assert server.chat([first.choices[0].message], tools=TOOLS).usage.prompt_tokens > first.usage.prompt_tokens + 40

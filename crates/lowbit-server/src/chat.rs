@@ -8,14 +8,14 @@ use axum::response::Response;
 use lowbit_model::{ChatOptions, Message, Part, Request, Token, ToolUse};
 use serde_json::{Map, Value, json};
 
-use crate::Shared;
-use crate::choices::{
-    Format, Prompt, Settings, Update, finite, off_thread, random_id, require_runnable, respond, token_bytes,
-};
+use crate::choices::{Prompt, Ticket, Update, require_runnable};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 use crate::grammar::{Guide, json_rule, require_small};
+use crate::response::{Format, finite, random_id, respond, token_bytes};
+use crate::settings::Settings;
 use crate::tools::Tools;
+use crate::{Shared, off_thread};
 
 /// Mistral's templates refuse an id of any other length.
 const CALL_ID_LEN: usize = 9;
@@ -23,12 +23,14 @@ const CALL_ID_LEN: usize = 9;
 pub async fn complete(State(shared): State<Arc<Shared>>, mut fields: Fields) -> Result<Response> {
     let messages: Vec<Map<_, _>> = fields.required("messages")?;
     let mut options: ChatOptions = fields.optional("chat_template_kwargs")?.unwrap_or_default();
-    if shared.server.tokenizer.template_mentions("reasoning_effort")
-        && let Some(effort) = fields.optional::<String>("reasoning_effort")?
-    {
+    if let Some(effort) = fields.optional::<String>("reasoning_effort")? {
+        if !shared.server.tokenizer.template_mentions("reasoning_effort") {
+            return Err(ApiError::invalid("reasoning_effort", "this model's chat template has no such setting"));
+        }
         options = options.set("reasoning_effort", effort);
     }
-    let tools = Tools::take(&mut fields)?;
+    let mut tools = Tools::take(&mut fields)?;
+    tools.allows_several &= shared.syntax.has_parallel_calls();
     let schema = response_schema(&mut fields)?;
     let mut settings = Settings::take(&mut fields, &shared)?;
     settings.max_tokens = fields.within("max_completion_tokens", 1..=usize::MAX)?.or(settings.max_tokens);
@@ -37,21 +39,27 @@ pub async fn complete(State(shared): State<Arc<Shared>>, mut fields: Fields) -> 
     if settings.log_probs.is_none() && alternatives > 0 {
         return Err(ApiError::invalid("top_logprobs", "it needs logprobs to be true"));
     }
+    if settings.ignore_eos && (schema.is_some() || tools.required.is_some() || tools.is_strict()) {
+        return Err(ApiError::invalid("ignore_eos", "a reply that follows a schema must end"));
+    }
     fields.require_all_taken()?;
 
     let max_calls = if tools.allows_several { usize::MAX } else { 1 };
     let format = Chat { has_log_probs: settings.log_probs.is_some(), max_calls, calls: HashMap::new() };
-    let places = settings.reserve(&shared, 1)?;
+    let ticket = Ticket::take(&shared, settings.n)?;
     let for_prompt = shared.clone();
-    let (prompt, places) =
-        off_thread(move || Ok((prompt(&for_prompt, messages, options, tools, schema)?, places))).await?;
-    respond(shared, settings, vec![prompt], places, format).await
+    let (prompt, ticket) =
+        off_thread(move || Ok((prompt(&for_prompt, messages, options, tools, schema)?, ticket))).await?;
+    respond(shared, settings, vec![prompt], ticket, format).await
 }
 
 fn response_schema(fields: &mut Fields) -> Result<Option<Value>> {
     const PARAM: &str = "response_format";
     let Some(format) = fields.optional::<Value>(PARAM)? else { return Ok(None) };
     require_small(PARAM, &format)?;
+    if format.get("schema").is_some() {
+        return Err(ApiError::invalid(PARAM, "a schema goes in json_schema.schema, with the type json_schema"));
+    }
     match (format["type"].as_str(), &format["json_schema"]["schema"]) {
         (Some("text"), _) => Ok(None),
         (Some("json_object"), _) => Ok(Some(json!({ "type": "object" }))),
@@ -82,24 +90,30 @@ fn prompt(
         }
         options = options.set("tools", &tools.all);
     }
-    let messages = messages.into_iter().map(message).collect::<Result<Vec<_>, _>>().map_err(|cause| invalid(&cause))?;
+    let shows_calls = shared.server.tokenizer.template_mentions("tool_calls");
+    let messages = messages
+        .into_iter()
+        .map(|fields| message(fields, shows_calls))
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|cause| invalid(&cause))?;
     let tokens = shared.server.tokenizer.encode_chat_with(&messages, &options).map_err(|cause| invalid(&cause))?;
     require_runnable(shared, "messages", &tokens)?;
 
     let guide = |param, lark, trigger| Guide::new(shared, param, lark, &tokens, trigger).map(Some);
     let (guide, tools) = match schema {
-        _ if tools.required.is_some() => (guide("tools", tools.grammar(), None)?, ToolUse::Forced),
+        _ if tools.required.is_some() => (guide("tools", tools.grammar()?, None)?, ToolUse::Forced),
         None if tools.all.is_empty() => (None, ToolUse::None),
         None if tools.is_strict() => {
             let unsupported =
                 || ApiError::invalid("tools", "with this model, strict needs a tool_choice that is not auto");
             let trigger = shared.syntax.json_call_token().ok_or_else(unsupported)?;
-            (guide("tools", tools.grammar(), Some(trigger))?, ToolUse::Auto(tools.all))
+            (guide("tools", tools.grammar()?, Some(trigger))?, ToolUse::Auto(tools.all))
         }
         None => (None, ToolUse::Auto(tools.all)),
-        Some(schema) if tools.all.is_empty() => {
-            (guide("response_format", format!("start: {}", json_rule(&schema)), None)?, ToolUse::None)
-        }
+        Some(schema) if tools.all.is_empty() => (
+            guide("response_format", format!("start: {}", json_rule("response_format", &schema)?), None)?,
+            ToolUse::None,
+        ),
         Some(_) => {
             return Err(ApiError::invalid("response_format", "it cannot be combined with a tool_choice of auto"));
         }
@@ -107,15 +121,16 @@ fn prompt(
     Ok(Prompt { tokens, guide, tools: Some(tools) })
 }
 
-/// From OpenAI's form to the one that chat templates expect.
-fn message(mut fields: Map<String, Value>) -> Result<Message, String> {
+/// From OpenAI's form to the one that chat templates expect. Unless the template `shows_calls`, a message's calls go in its
+/// content, as Granite writes them.
+fn message(mut fields: Map<String, Value>, shows_calls: bool) -> Result<Message, String> {
     fields.retain(|_, value| !value.is_null());
     match fields.get("role").and_then(Value::as_str) {
         Some("developer") => drop(fields.insert("role".into(), "system".into())),
         Some("system" | "user" | "assistant" | "tool") => {}
         _ => return Err("a role is system, developer, user, assistant or tool".into()),
     }
-    let content = match fields.get("content") {
+    let mut content = match fields.get("content") {
         Some(Value::String(text)) => text.clone(),
         Some(Value::Array(parts)) => {
             let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
@@ -124,7 +139,6 @@ fn message(mut fields: Map<String, Value>) -> Result<Message, String> {
         None if fields["role"] == "assistant" => String::new(),
         _ => return Err("a content is a string, or a list of parts".into()),
     };
-    fields.insert("content".into(), content.into());
     if fields.get("tool_calls").and_then(Value::as_array).is_some_and(Vec::is_empty) {
         fields.remove("tool_calls");
     }
@@ -137,6 +151,10 @@ fn message(mut fields: Map<String, Value>) -> Result<Message, String> {
                 serde_json::from_str(text).map_err(|cause| format!("a call's arguments are no JSON: {cause}"))?;
         }
     }
+    if let Some(calls) = fields.get("tool_calls").and_then(Value::as_array).filter(|_| !shows_calls) {
+        content += &format!("<tool_call>{}", Value::from_iter(calls.iter().map(|call| call["function"].clone())));
+    }
+    fields.insert("content".into(), content.into());
     serde_json::from_value(fields.into()).map_err(|cause| cause.to_string())
 }
 
@@ -192,6 +210,14 @@ impl Format for Chat {
         let log_probs = self.has_log_probs.then(|| json!({ "content": Vec::from_iter(entries) }));
         let key = if is_streamed { "delta" } else { "message" };
         json!({ "index": update.index, key: message, "logprobs": log_probs, "finish_reason": finish_reason })
+    }
+
+    /// As from OpenAI, the role and the finish reason have chunks of their own. Its client's `stream` relies on that.
+    fn chunks(&self, mut update: Update) -> Vec<Update> {
+        let empty = |finish_reason| Update { index: update.index, finish_reason, ..Update::default() };
+        let first = (!self.calls.contains_key(&update.index)).then(|| empty(None));
+        let last = update.finish_reason.take().map(|reason| empty(Some(reason)));
+        [first, Some(update).filter(Update::has_text), last].into_iter().flatten().collect()
     }
 }
 

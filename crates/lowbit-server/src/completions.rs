@@ -9,10 +9,12 @@ use lowbit_model::{Part, Request};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::Shared;
-use crate::choices::{Format, Prompt, Settings, Update, finite, off_thread, require_runnable, respond, token_bytes};
+use crate::choices::{Prompt, Ticket, Update, require_runnable};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, OneOrMany};
+use crate::response::{Format, finite, respond, token_bytes};
+use crate::settings::Settings;
+use crate::{Shared, off_thread};
 
 /// OpenAI's default.
 const MAX_TOKENS: usize = 16;
@@ -31,14 +33,14 @@ pub async fn complete(State(shared): State<Arc<Shared>>, mut fields: Fields) -> 
     settings.log_probs = fields.within("logprobs", 0..=Request::MAX_ALTERNATIVES)?;
     fields.require_all_taken()?;
 
-    let places = settings.reserve(&shared, inputs.len())?;
+    let ticket = Ticket::take(&shared, settings.n * inputs.len())?;
     let for_prompts = shared.clone();
-    let (prompts, places) = off_thread(move || {
-        Ok((inputs.into_iter().map(|input| prompt(&for_prompts, input)).collect::<Result<_>>()?, places))
+    let (prompts, ticket) = off_thread(move || {
+        Ok((inputs.into_iter().map(|input| prompt(&for_prompts, input)).collect::<Result<_>>()?, ticket))
     })
     .await?;
     let format = Completion { has_log_probs: settings.log_probs.is_some(), offsets: HashMap::new() };
-    respond(shared, settings, prompts, places, format).await
+    respond(shared, settings, prompts, ticket, format).await
 }
 
 fn prompt(shared: &Shared, input: Input) -> Result<Prompt> {

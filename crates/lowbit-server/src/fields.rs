@@ -78,7 +78,7 @@ impl Fields {
 
 /// A field that may be one value or a list.
 #[derive(serde::Deserialize)]
-#[serde(untagged, expecting = "a value or a list of them")]
+#[serde(untagged, expecting = "it is of the wrong type")]
 pub enum OneOrMany<T> {
     One(T),
     Many(Vec<T>),

@@ -6,13 +6,19 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use lowbit_model::{Constraint, Error, Tokenizer};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::Shared;
 use crate::error::{ApiError, Result};
 
 /// The most bytes in a schema, or in all of a request's tools.
 const MAX_SCHEMA: usize = 256 << 10;
+/// The most objects in a schema. Through `$ref`, they can all be nested, and compiling it recurses once for each.
+const MAX_OBJECTS: usize = 4096;
+/// The stack that so many take, with room to spare. Only what is used is backed by memory.
+pub const STACK_BYTES: usize = 512 << 20;
+/// The most properties of an object. With many more that are optional, the parser gives up in the middle of a reply.
+const MAX_PROPERTIES: usize = 256;
 
 /// What all grammars share. It takes a moment to make, so it waits for the first.
 #[derive(Default)]
@@ -25,8 +31,10 @@ pub struct Guide {
     phase: Phase,
     /// The tokens that open and close reasoning.
     reasoning: Option<[u32; 2]>,
-    /// The token before which the reply is free.
-    trigger: Option<u32>,
+    /// Whether the reply may open the reasoning.
+    may_think: bool,
+    /// The token before which the reply is free, and the matcher with which each use of that token starts.
+    trigger: Option<(u32, Matcher)>,
     ends: Vec<u32>,
 }
 
@@ -46,14 +54,33 @@ pub fn require_small(param: &str, schema: &impl serde::Serialize) -> Result<()> 
 }
 
 /// A rule of a Lark grammar for the JSON that a schema allows.
-pub fn json_rule(schema: &Value) -> String {
+pub fn json_rule(param: &str, schema: &Value) -> Result<String> {
+    require_simple(param, schema)?;
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
     if let Some(keys) = schema.as_object_mut() {
         // With white space free, a small model can go on writing it for ever.
         let layout = json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " });
         keys.insert("x-guidance".into(), layout);
     }
-    format!("%json {schema}")
+    Ok(format!("%json {schema}"))
+}
+
+fn require_simple(param: &str, schema: &Value) -> Result<()> {
+    let mut unseen = vec![schema];
+    let mut objects = 0;
+    while let Some(value) = unseen.pop() {
+        unseen.extend(value.as_array().into_iter().flatten());
+        let Some(object) = value.as_object() else { continue };
+        unseen.extend(object.values());
+        objects += 1;
+        let named = value["properties"].as_object().map_or(0, Map::len);
+        let listed = ["required", "prefixItems"].map(|key| value[key].as_array().map_or(0, Vec::len));
+        if objects > MAX_OBJECTS || named > MAX_PROPERTIES || listed.iter().any(|&len| len > MAX_PROPERTIES) {
+            let limit = format!("a schema is limited to {MAX_OBJECTS} objects, each of {MAX_PROPERTIES} properties");
+            return Err(ApiError::invalid(param, limit));
+        }
+    }
+    Ok(())
 }
 
 impl Guide {
@@ -64,10 +91,12 @@ impl Guide {
         let factory = factory.as_ref().map_err(|cause| ApiError::invalid(param, cause))?;
         let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
         // The first mask shows a grammar that is too costly, or that allows nothing.
-        matcher.compute_mask().map_err(|cause| ApiError::invalid(param, cause))?;
+        matcher.compute_mask().map_err(|cause| ApiError::invalid(param, describe(cause)))?;
         let phase = if shared.syntax.is_thinking_after(tokenizer, prompt) { Phase::Reasoning } else { Phase::Start };
         let (reasoning, ends) = (shared.syntax.reasoning_tokens(), tokenizer.end_tokens().collect());
-        Ok(Self { matcher, phase, reasoning, trigger, ends })
+        let may_think = shared.syntax.may_think_after(tokenizer, prompt);
+        let trigger = trigger.map(|token| (token, matcher.clone()));
+        Ok(Self { matcher, phase, reasoning, may_think, trigger, ends })
     }
 
     fn answer_phase(&self) -> Phase {
@@ -91,8 +120,12 @@ fn factory(tokenizer: &Tokenizer, vocab: usize) -> Result<ParserFactory, String>
     Ok(factory)
 }
 
+fn describe(cause: impl std::fmt::Display) -> String {
+    cause.to_string().replace("\n<non-verbose/>", "")
+}
+
 fn failure(cause: impl std::fmt::Display) -> Error {
-    Error::Argument(format!("the schema cannot be followed: {cause}"))
+    Error::Argument(format!("the schema cannot be followed: {}", describe(cause)))
 }
 
 impl Constraint for Guide {
@@ -110,7 +143,7 @@ impl Constraint for Guide {
             }
         };
         match (self.phase, self.reasoning) {
-            (Phase::Start, Some([open, _])) => set(open, true),
+            (Phase::Start, Some([open, _])) if self.may_think => set(open, true),
             (Phase::Reasoning, _) => self.ends.iter().for_each(|&end| set(end, false)),
             _ => {}
         }
@@ -126,8 +159,17 @@ impl Constraint for Guide {
             Phase::Reasoning if self.reasoning.is_some_and(|[_, close]| token == close) => {
                 self.phase = self.answer_phase();
             }
-            Phase::Free if Some(token) == self.trigger => self.phase = Phase::Bound,
-            Phase::Bound => self.matcher.consume_token(token).map_err(failure)?,
+            Phase::Free if self.trigger.as_ref().is_some_and(|(trigger, _)| token == *trigger) => {
+                self.phase = Phase::Bound
+            }
+            Phase::Bound => {
+                self.matcher.consume_token(token).map_err(failure)?;
+                // Another call may follow.
+                if let Some((_, fresh)) = self.trigger.as_ref().filter(|_| self.matcher.is_stopped()) {
+                    self.matcher = fresh.clone();
+                    self.phase = Phase::Free;
+                }
+            }
             _ => {}
         }
         Ok(())

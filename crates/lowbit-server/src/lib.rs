@@ -10,6 +10,8 @@ mod error;
 mod fields;
 mod grammar;
 mod metrics;
+mod response;
+mod settings;
 mod tools;
 mod worker;
 
@@ -25,7 +27,7 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router, middleware};
 use lowbit_model::{Engine, Recommended, Syntax, Tokenizer};
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{RwLock, Semaphore, oneshot};
 
 pub use self::access::Access;
 use self::error::ApiError;
@@ -35,6 +37,8 @@ use self::worker::Job;
 
 /// The most bytes in a request.
 const MAX_BODY: usize = 4 << 20;
+/// The threads that render templates, tokenize, compile grammars and write long responses.
+const HELPER_THREADS: usize = 8;
 /// How long a server that is stopping waits for its last replies to be read.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -76,6 +80,8 @@ struct Shared {
     /// A permit for each sequence that may run or wait.
     places: Arc<Semaphore>,
     capacity: usize,
+    /// It is read-locked while a request has work to do.
+    work: Arc<RwLock<()>>,
     metrics: Arc<Metrics>,
     started: u64,
 }
@@ -84,6 +90,7 @@ impl Server {
     /// Serves until SIGTERM or Ctrl-C, and then until the requests under way have ended. A second signal ends those
     /// too. `ready` is called once signals are heard.
     pub fn run(self, mut engine: Engine, listener: TcpListener, ready: impl FnOnce() + Send) -> Result<(), Error> {
+        worker::warm_up(&mut engine)?;
         let (jobs, inbox) = mpsc::channel();
         let metrics = Arc::new(Metrics::new());
         let capacity = engine.parallel().saturating_add(self.queue).min(u32::MAX as usize);
@@ -95,10 +102,15 @@ impl Server {
             jobs,
             places: Arc::new(Semaphore::new(capacity)),
             capacity,
+            work: Arc::default(),
             metrics: metrics.clone(),
             started: unix_time(),
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(HELPER_THREADS)
+            .thread_stack_size(grammar::STACK_BYTES)
+            .build()?;
         let (engine_alive, engine_ended) = oneshot::channel::<()>();
         thread::scope(|scope| {
             let http = scope.spawn(move || runtime.block_on(listen(shared.into(), listener, engine_ended, ready)));
@@ -129,7 +141,7 @@ async fn listen(
         let _ = stop.send(());
         // A client that never finishes its request, or never reads its reply, must not keep the server alive.
         let drained = async {
-            drop(shared.places.acquire_many(shared.capacity as u32).await);
+            drop(shared.work.write().await);
             tokio::time::sleep(GRACE).await;
         };
         tokio::select! { () = signals.next() => {}, () = drained => {} }
@@ -145,7 +157,7 @@ fn routes(shared: Arc<Shared>) -> Router {
         .route("/v1/models/{*name}", get(|shared| async { Json(model(shared)) }))
         .route("/health", get(|| async { Json(json!({ "status": "ok" })) }))
         .route("/metrics", get(|State(shared): State<Arc<Shared>>| async move { shared.metrics.report() }))
-        .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such path") })
+        .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such path; the API is under /v1") })
         .method_not_allowed_fallback(|| async { ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong method") })
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(middleware::from_fn_with_state(shared.clone(), access::guard))
@@ -157,6 +169,11 @@ fn model(State(shared): State<Arc<Shared>>) -> Value {
         "id": shared.server.name, "object": "model", "created": shared.started, "owned_by": "lowbit",
         "max_model_len": shared.context,
     })
+}
+
+/// Runs `work` where it holds up no other connection.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> error::Result<T> + Send + 'static) -> error::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
 }
 
 fn unix_time() -> u64 {

@@ -49,7 +49,7 @@ impl Tools {
     }
 
     /// A Lark grammar for a call as a JSON object, or for a list of such.
-    pub fn grammar(&self) -> String {
+    pub fn grammar(&self) -> Result<String> {
         let tools = self.required.as_ref().unwrap_or(&self.all);
         let more = if self.allows_several { r#"(", " call)*"# } else { "" };
         let calls = Vec::from_iter((0..tools.len()).map(|index| format!("call{index}")));
@@ -65,8 +65,8 @@ impl Tools {
             // Lark's strings are JSON's, so the name stays text.
             let opening = Value::from(format!(r#"{{"name": {}, "arguments": "#, tool["function"]["name"]));
             lark += &format!("call{index}: {opening} arguments{index} \"}}\"\n");
-            lark += &format!("arguments{index}: {}\n", json_rule(&parameters));
+            lark += &format!("arguments{index}: {}\n", json_rule("tools", &parameters)?);
         }
-        lark
+        Ok(lark)
     }
 }

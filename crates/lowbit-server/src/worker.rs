@@ -21,6 +21,15 @@ struct Listener {
     arrival: Option<(Instant, usize)>,
 }
 
+/// Runs a short request, so that a device which cannot run the model fails before anybody is told that it is ready.
+pub fn warm_up(engine: &mut Engine) -> Result<()> {
+    engine.add(Request::new(vec![0], 2))?;
+    while !engine.is_idle() {
+        engine.step()?;
+    }
+    Ok(())
+}
+
 /// Runs jobs until no more can come, or the device fails.
 pub fn run(engine: &mut Engine, inbox: Receiver<Job>, metrics: &Metrics) -> Result<()> {
     let mut listeners = HashMap::<RequestId, Listener>::new();

@@ -78,6 +78,10 @@ pub fn run(args: Args) -> Result<()> {
     let is_sendable = |key: &String| key.bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(args.api_key.iter().all(is_sendable), "an API key is printable ASCII without spaces");
 
+    for origin in args.allow_origin.iter().filter(|origin| *origin != "*") {
+        ensure!(origin.contains("://"), "--allow-origin {origin}: an origin has a scheme, as in http://{origin}");
+    }
+
     let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
     let options = args.engine_options();

@@ -87,7 +87,8 @@ impl<'a> Engine<'a> {
         let decode =
             runner::padded(Shape { decodes: parallel, entries: context.div_ceil(page_len), ..Shape::default() });
         runner.reserve(Shape { tokens: step_tokens.max(decode.tokens), prefills: parallel, ..decode })?;
-        let sampling = Sampling::new(stream, model.config().vocab, parallel, Request::MAX_ALTERNATIVES)?;
+        let mut sampling = Sampling::new(stream, model.config().vocab, parallel, Request::MAX_ALTERNATIVES)?;
+        sampling.reserve(stream)?;
 
         let pages = options.pages(model, stream, &mut sizes)?;
         runner.grow_cache(0, (pages + 1) * page_len)?;

@@ -17,6 +17,7 @@ pub struct EngineOptions {
     context: Option<usize>,
     parallel: Option<usize>,
     cache_tokens: Option<usize>,
+    total_tokens: Option<usize>,
     step_tokens: Option<usize>,
 }
 
@@ -37,6 +38,11 @@ impl EngineOptions {
         Self { cache_tokens: Some(tokens), ..self }
     }
 
+    /// Says how many tokens all the requests will have together, so that the KV cache takes no more than those need.
+    pub fn total_tokens(self, tokens: usize) -> Self {
+        Self { total_tokens: Some(tokens), ..self }
+    }
+
     /// Sets the most tokens in a step, which bounds how long a prompt can hold up the sequences that are decoding. It is
     /// otherwise 2,048 on a GPU and 512 on the CPU, and never fewer than the sequences.
     pub fn step_tokens(self, tokens: usize) -> Self {
@@ -49,6 +55,9 @@ impl EngineOptions {
         config.require_room(context)?;
         if context < 2 {
             return Err(Error::Argument(format!("a context of {context} has no room for a prompt and a reply")));
+        }
+        if let Some(tokens) = self.cache_tokens.filter(|&tokens| tokens < self.context.unwrap_or(1)) {
+            return Err(Error::Argument(format!("a KV cache of {tokens} tokens cannot hold a context of {context}")));
         }
         match self.parallel {
             Some(parallel) if !(1..=MAX_PARALLEL).contains(&parallel) => {
@@ -87,12 +96,10 @@ impl EngineOptions {
             Some(tokens) => tokens.div_ceil(sizes.page_len),
             None => (share / page_bytes) as usize,
         };
-        let pages = pages.min(pages_each * sizes.parallel);
+        // The last page of each sequence may be nearly empty.
+        let needed = self.total_tokens.map_or(usize::MAX, |tokens| tokens / sizes.page_len + sizes.parallel);
+        let pages = pages.min(needed).min(pages_each * sizes.parallel);
         let least = if self.context.is_some() { pages_each } else { 1 };
-        if self.cache_tokens.is_some() && pages < least {
-            let (tokens, context) = (pages * sizes.page_len, sizes.context);
-            return Err(Error::Argument(format!("a KV cache of {tokens} tokens cannot hold a context of {context}")));
-        }
         let pages = pages.max(least);
         let (tokens, bytes) = (pages * sizes.page_len, pages as u64 * page_bytes);
         if bytes > free {

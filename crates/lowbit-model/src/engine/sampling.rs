@@ -39,6 +39,12 @@ impl Sampling {
         })
     }
 
+    /// Takes the memory for penalties and masks now. Otherwise their first use does.
+    pub fn reserve(&mut self, stream: &Stream) -> Result<()> {
+        self.set_history(stream, 0, &[], &[])?;
+        self.set_mask(stream, 0, &vec![0; self.vocab.div_ceil(32)])
+    }
+
     /// Tells the penalties of a slot which tokens its sequence has.
     pub fn set_history(&mut self, stream: &Stream, slot: usize, prompt: &[u32], drawn: &[u32]) -> Result<()> {
         let mut counts = vec![0; self.vocab];

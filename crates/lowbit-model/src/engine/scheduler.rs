@@ -42,6 +42,10 @@ impl Sequence {
     pub fn len(&self) -> usize {
         self.tokens().len() + usize::from(self.unread.is_some())
     }
+
+    fn uncomputed(&self) -> usize {
+        self.len() - self.computed
+    }
 }
 
 /// A running sequence's share of a step.
@@ -72,28 +76,45 @@ impl Scheduler {
     }
 
     /// Takes a token of each sequence that decodes, and fills the rest of the budget with pieces of prompts.
+    ///
+    /// A prompt that takes more than a step leaves half of what it finds to shorter ones, which may then pass the long
+    /// ones in the queue. Those wait for it to end, as they may share its pages.
     pub fn schedule(&mut self) -> Vec<Work> {
         let has_room = self.grow_or_preempt();
-        let is_decoding = |sequence: &Sequence| sequence.len() - sequence.computed == 1;
         let mut order = Vec::from_iter(0..self.running.len());
         order.retain(|&index| self.running[index].len() < self.running[index].limit);
-        order.sort_by_key(|&index| !is_decoding(&self.running[index]));
+        order.sort_by_key(|&index| self.running[index].uncomputed() > 1);
 
-        let (mut order, mut budget, mut step) = (order.into_iter(), self.step_tokens, Vec::new());
+        let mut order = order.into_iter();
+        let mut budget = self.step_tokens;
+        let mut step = Vec::new();
+        let mut long = None;
         while budget > 0 {
+            let longest = if long.is_some() { self.step_tokens } else { usize::MAX };
             let (index, is_new) = match order.next() {
                 Some(index) => (index, false),
-                None if has_room && self.admit() => (self.running.len() - 1, true),
+                None if has_room && self.admit(longest) => (self.running.len() - 1, true),
                 None => break,
             };
-            let sequence = &mut self.running[index];
-            let positions = sequence.computed..sequence.len().min(sequence.computed + budget);
-            sequence.computed = positions.end;
-            budget -= positions.len();
-            publish(sequence, &mut self.pages, self.page_len);
-            step.push(Work { index, positions, is_new });
+            if long.is_none() && self.running[index].uncomputed() > self.step_tokens {
+                long = Some((index, is_new, budget.div_ceil(2)));
+                budget /= 2;
+            } else {
+                let work = self.advance(index, is_new, budget);
+                budget -= work.positions.len();
+                step.push(work);
+            }
         }
+        step.extend(long.map(|(index, is_new, share)| self.advance(index, is_new, share + budget)));
         step
+    }
+
+    fn advance(&mut self, index: usize, is_new: bool, most_tokens: usize) -> Work {
+        let sequence = &mut self.running[index];
+        let positions = sequence.computed..sequence.len().min(sequence.computed + most_tokens);
+        sequence.computed = positions.end;
+        publish(sequence, &mut self.pages, self.page_len);
+        Work { index, positions, is_new }
     }
 
     pub fn find(&mut self, id: RequestId) -> Option<&mut Sequence> {
@@ -128,9 +149,11 @@ impl Scheduler {
         self.preemptions == before
     }
 
-    /// Starts the first sequence that waits, if there are a slot and pages for all its tokens.
-    fn admit(&mut self) -> bool {
-        let Some(sequence) = self.waiting.front_mut().filter(|_| !self.free_slots.is_empty()) else { return false };
+    /// Starts the first sequence that waits with at most `longest` tokens, if there are a slot and pages for them all.
+    fn admit(&mut self, longest: usize) -> bool {
+        let first = self.waiting.iter().position(|sequence| sequence.len() <= longest);
+        let Some(first) = first.filter(|_| !self.free_slots.is_empty()) else { return false };
+        let sequence = &mut self.waiting[first];
         let (mut pages, mut prefix) = (Vec::new(), Prefix::default());
         // The last token is always computed, for its logits.
         for tokens in sequence.tokens()[..sequence.len() - 1].chunks_exact(self.page_len) {
@@ -151,7 +174,7 @@ impl Scheduler {
         if sequence.len() == sequence.prompt_len {
             sequence.cached_tokens = sequence.computed;
         }
-        self.running.extend(self.waiting.pop_front());
+        self.running.extend(self.waiting.remove(first));
         true
     }
 

@@ -5,6 +5,8 @@ mod calls;
 mod parser;
 mod syntax;
 
+use std::mem;
+
 pub use self::calls::ToolCall;
 use self::parser::Parser;
 pub use self::parser::ToolUse;
@@ -34,9 +36,7 @@ impl Part {
 pub struct Reply<'a> {
     tokenizer: &'a Tokenizer,
     decoder: Decoder<'a>,
-    stops: Vec<String>,
-    held: String,
-    has_stopped: bool,
+    stops: Stops,
     parser: Option<Parser<'a>>,
 }
 
@@ -44,7 +44,8 @@ impl<'a> Reply<'a> {
     /// A reply that is all content, and ends before the first of `stops`.
     pub fn new(tokenizer: &'a Tokenizer, mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { tokenizer, decoder: tokenizer.decoder(), stops, held: String::new(), has_stopped: false, parser: None }
+        let stops = Stops { texts: stops, held: String::new(), has_stopped: false };
+        Self { tokenizer, decoder: tokenizer.decoder(), stops, parser: None }
     }
 
     /// Makes it the reply to a chat whose tokens are `prompt`.
@@ -54,46 +55,77 @@ impl<'a> Reply<'a> {
 
     /// Whether a stop string has come. Later tokens are ignored.
     pub fn has_stopped(&self) -> bool {
-        self.has_stopped
+        self.stops.has_stopped
     }
 
     /// The parts that `token` completes.
     pub fn push(&mut self, token: u32) -> Vec<Part> {
-        if self.has_stopped {
-            return Vec::new();
-        }
         // A marker may be a special token, which has no text.
-        match self.parser.as_ref().and_then(|parser| parser.marker(token)) {
-            Some(marker) => self.held += marker,
-            None => self.held += &self.decoder.push(token),
-        }
-        let ready = match self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            Some(end) => {
-                self.has_stopped = true;
-                self.held.truncate(end);
-                end
-            }
-            None => self.stops.iter().map(|stop| before_partial(&self.held, stop)).min().unwrap_or(self.held.len()),
+        let text = match self.parser.as_ref().and_then(|parser| parser.marker(token)) {
+            Some(marker) => marker.into(),
+            None => self.decoder.push(token),
         };
-        let text: String = self.held.drain(..ready).collect();
-        match &mut self.parser {
+        let parts = match &mut self.parser {
             Some(parser) => parser.push(&text),
             None => content(text),
-        }
+        };
+        self.stops.apply(parts)
     }
 
     /// What was held back when the reply ended.
-    pub fn finish(self) -> Vec<Part> {
-        let rest = if self.has_stopped { String::new() } else { self.held + &self.decoder.finish() };
-        match self.parser {
+    pub fn finish(mut self) -> Vec<Part> {
+        let rest = self.decoder.finish();
+        let parts = match self.parser {
             Some(parser) => parser.finish(&rest),
             None => content(rest),
+        };
+        let mut parts = self.stops.apply(parts);
+        parts.extend(content(self.stops.held));
+        parts
+    }
+}
+
+/// Ends the content before a stop string. Reasoning and tool calls may hold one.
+struct Stops {
+    texts: Vec<String>,
+    /// Content that may be the start of one.
+    held: String,
+    has_stopped: bool,
+}
+
+impl Stops {
+    fn apply(&mut self, parts: Vec<Part>) -> Vec<Part> {
+        let mut passed = Vec::new();
+        for part in parts {
+            match part {
+                _ if self.has_stopped => break,
+                Part::Content(text) => {
+                    self.held += &text;
+                    let (ready, is_found) = before_any(&self.held, &self.texts);
+                    passed.extend(content(self.held.drain(..ready).collect()));
+                    if is_found {
+                        self.has_stopped = true;
+                        self.held.clear();
+                    }
+                }
+                other => passed.extend(content(mem::take(&mut self.held)).into_iter().chain([other])),
+            }
         }
+        passed
     }
 }
 
 fn content(text: String) -> Vec<Part> {
     if text.is_empty() { Vec::new() } else { vec![Part::Content(text)] }
+}
+
+/// How much of `text` is known to come before any of `markers`, and whether one has come.
+fn before_any(text: &str, markers: &[impl AsRef<str>]) -> (usize, bool) {
+    let markers = markers.iter().map(AsRef::as_ref);
+    match markers.clone().filter_map(|marker| text.find(marker)).min() {
+        Some(start) => (start, true),
+        None => (markers.map(|marker| before_partial(text, marker)).min().unwrap_or(text.len()), false),
+    }
 }
 
 /// The length of `text` without its longest end that is a start of `marker`.

@@ -5,7 +5,7 @@ use std::mem;
 use serde_json::Value;
 
 use super::calls::{CallFormat, json_calls};
-use super::{Part, Syntax, before_partial, content};
+use super::{Part, Syntax, before_any, content};
 
 /// Whether a reply may call tools.
 #[derive(Clone, Debug, Default)]
@@ -96,7 +96,7 @@ impl<'a> Parser<'a> {
             }
             State::Reasoning => {
                 let [_, close] = self.syntax.reasoning?;
-                let (text, has_ended) = self.take_before(close);
+                let (text, has_ended) = self.take_before(&[close]);
                 parts.extend(reasoning(&text));
                 has_ended.then(|| {
                     (self.held, self.trims) = (self.held.trim_start()[close.len()..].into(), true);
@@ -111,7 +111,7 @@ impl<'a> Parser<'a> {
             },
             State::Content => {
                 let (text, has_ended) = match self.format() {
-                    Some(format) => self.take_before(format.markers()[0]),
+                    Some(format) => self.take_before(format.openers()),
                     None => (mem::take(&mut self.held), false),
                 };
                 parts.extend(content(text));
@@ -121,12 +121,12 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Takes the text that is known to come before `marker` and the white space in front of it, and says whether the
-    /// marker has come.
-    fn take_before(&mut self, marker: &str) -> (String, bool) {
-        let found = self.held.find(marker);
-        let end = self.held[..found.unwrap_or_else(|| before_partial(&self.held, marker))].trim_end().len();
-        (self.held.drain(..end).collect(), found.is_some())
+    /// Takes the text that is known to come before any of `markers` and the white space in front of it, and says
+    /// whether one has come.
+    fn take_before(&mut self, markers: &[&str]) -> (String, bool) {
+        let (before, is_found) = before_any(&self.held, markers);
+        let end = self.held[..before].trim_end().len();
+        (self.held.drain(..end).collect(), is_found)
     }
 
     fn format(&self) -> Option<CallFormat> {
@@ -150,7 +150,10 @@ mod tests {
     /// The reasoning, the content and the calls of a reply that comes in these pieces.
     fn read(format: CallFormat, is_thinking: bool, pieces: &[&str]) -> [String; 3] {
         let syntax = Syntax { reasoning: Some(["<think>", "</think>"]), calls: Some(format), ..Syntax::default() };
-        let parameters = json!({ "properties": { "a": { "type": "string" } } });
+        let parameters = json!({
+            "properties": { "a": { "type": "string" }, "c": { "$ref": "#/$defs/C" }, "d": { "type": ["string", "null"] } },
+            "$defs": { "C": { "anyOf": [{ "type": "string" }, { "$ref": "#/$defs/C" }] } },
+        });
         let tools = ToolUse::Auto(vec![json!({ "function": { "name": "f", "parameters": parameters } })]);
         let mut parser = Parser::new(&syntax, is_thinking, tools);
         let mut parts = Vec::from_iter(pieces.iter().flat_map(|piece| parser.push(piece)));
@@ -172,14 +175,18 @@ mod tests {
         (Hermes, false, "<think>\nHm, é.\n</think>\n\nYes <think>", ["Hm, é.", "Yes <think>", ""]),
         (Hermes, true, "\nNot <tool_call> yet</thi", ["Not <tool_call> yet</thi", "", ""]),
         (Hermes, false, "Wait.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"z\": \"</tool_call>\", \"a\": 1}}\n</tool_call>\n\
-            <tool_call>{\"name\": \"g\"}</tool_call>\n", ["", "Wait.", r#"f{"z":"</tool_call>","a":1}g{}"#]),
+            <tool_call>{\"name\": \"g\"}</tool_call>\n", ["", "Wait.", r#"f{"z": "</tool_call>", "a": 1}g{}"#]),
         (Hermes, false, "A <tool_call>{\"name\": \"f\", \"argu", ["", "A <tool_call>{\"name\": \"f\", \"argu", ""]),
         (Xml, true, "x</think><tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n\
-            </function>\n</tool_call>", ["x", "", r#"f{"a":"1","b":true}"#]),
+            </function>\n</tool_call>", ["x", "", r#"f{"a": "1", "b": true}"#]),
+        (Xml, false, "<tool_call><function=f><parameter=c>3.10</parameter><parameter=d>None</parameter>\
+            <parameter=e>3.10</parameter></function>", ["", "", r#"f{"c": "3.10", "d": null, "e": 3.10}"#]),
+        (Granite, false, r#"<tool_call>[{"name": "f", "arguments": {"n": 123456789012345678901234}}]"#,
+            ["", "", r#"f{"n": 123456789012345678901234}"#]),
         (Granite, false, r#"<|tool_call|>[{"name": "f", "arguments": {}}, {"name": "g", "arguments": "{}"}]"#, ["", "", "f{}g{}"]),
-        (MistralList, false, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": []}}] Done."#, ["", "Done.", r#"f{"a":[]}"#]),
+        (MistralList, false, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": []}}] Done."#, ["", "Done.", r#"f{"a": []}"#]),
         (MistralNamed, false, "[TOOL_CALLS]f[CALL_ID]123[ARGS]{}[TOOL_CALLS]g[ARGS]{}", ["", "", "f{}g{}"]),
-        (Llama, false, r#"<|python_tag|>{"name": "f", "parameters": {"a": "b"}}"#, ["", "", r#"f{"a":"b"}"#]),
+        (Llama, false, r#"<|python_tag|>{"name": "f", "parameters": {"a": "b"}}"#, ["", "", r#"f{"a": "b"}"#]),
         (Llama, false, r#" {"name": "f", "parameters": {}}; {"name": "f"}"#, ["", "", "f{}f{}"]),
         (Llama, false, r#"{"name": "Ada"}"#, ["", r#"{"name": "Ada"}"#, ""]),
     ];

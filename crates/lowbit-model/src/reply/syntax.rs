@@ -32,6 +32,11 @@ impl Syntax {
         self.calls.is_some()
     }
 
+    /// Whether the template can show several calls in one turn.
+    pub fn has_parallel_calls(&self) -> bool {
+        self.calls != Some(CallFormat::Llama)
+    }
+
     /// The tokens that open and close reasoning, if each is one.
     pub fn reasoning_tokens(&self) -> Option<[u32; 2]> {
         let [open, close] = self.reasoning?;
@@ -45,12 +50,23 @@ impl Syntax {
 
     /// Whether the template has already opened the reasoning at the end of `prompt`.
     pub fn is_thinking_after(&self, tokenizer: &Tokenizer, prompt: &[u32]) -> bool {
-        let is_blank = |token| tokenizer.token_bytes(token).is_some_and(|bytes| bytes.trim_ascii().is_empty());
-        let last = prompt.iter().rev().find(|&&token| !is_blank(token));
-        self.reasoning_tokens().is_some_and(|[open, _]| last == Some(&open))
+        self.reasoning_tokens().is_some_and(|[open, _]| last_word(tokenizer, prompt) == Some(open))
+    }
+
+    /// Whether the model is one that opens its reasoning itself, and the template has not closed it in `prompt`. Many
+    /// that never reason have the tokens too.
+    pub fn may_think_after(&self, tokenizer: &Tokenizer, prompt: &[u32]) -> bool {
+        let opens_it = ["enable_thinking", "[THINK]"].into_iter().any(|sign| tokenizer.template_mentions(sign));
+        opens_it && self.reasoning_tokens().is_some_and(|[_, close]| last_word(tokenizer, prompt) != Some(close))
     }
 
     fn token(&self, marker: &str) -> Option<u32> {
         self.tokens.iter().find(|(_, known)| *known == marker).map(|&(token, _)| token)
     }
+}
+
+/// The last token that is not white space.
+fn last_word(tokenizer: &Tokenizer, prompt: &[u32]) -> Option<u32> {
+    let is_blank = |token| tokenizer.token_bytes(token).is_some_and(|bytes| bytes.trim_ascii().is_empty());
+    prompt.iter().copied().rfind(|&token| !is_blank(token))
 }

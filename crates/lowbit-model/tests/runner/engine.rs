@@ -169,6 +169,20 @@ fn cuda_log_probabilities_match_the_reference() {
 }
 
 #[test]
+fn a_short_prompt_passes_long_ones() {
+    let (model, stream) = load(&Tiny::new("llama", 128), "cpu", LoadOptions::default());
+    let mut engine = Engine::new(&model, &stream, EngineOptions::default().step_tokens(32)).unwrap();
+    let [_, twin, short] = [300, 300, 10].map(|len| engine.add(Request::new(tokens(len), 1)).unwrap());
+    let mut replies = Replies::new();
+    step(&mut engine, &mut replies);
+    assert_eq!(Vec::from_iter(replies.keys()), [&short]);
+    while !engine.is_idle() {
+        step(&mut engine, &mut replies);
+    }
+    assert_eq!(replies[&twin].cached_tokens, 256);
+}
+
+#[test]
 fn a_long_prompt_does_not_stall_a_reply_and_is_shared_by_its_twin() {
     let (model, stream) = load(&Tiny::new("llama", 128), "cpu", LoadOptions::default());
     let mut engine = Engine::new(&model, &stream, EngineOptions::default().step_tokens(32)).unwrap();

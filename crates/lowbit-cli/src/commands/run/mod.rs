@@ -28,7 +28,7 @@ pub struct Args {
     /// End a reply before this text; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
-    /// The most tokens in a prompt and its reply [default: the model's context]
+    /// The most tokens that the model sees [default: the model's context]
     #[arg(long, value_name = "N")]
     ctx: Option<NonZeroUsize>,
     /// Standing instructions for the model
