@@ -85,7 +85,9 @@ def test_a_folder_that_does_not_say_it_is_quantized_loads_with_a_config(tmp_path
     model = random_model("mixtral")
     attention = model.model.layers[0].self_attn
     attention.q_proj = lt.QuantLinear.from_linear(attention.q_proj, "q4_0")
-    assert torch.equal(logits(reloaded(model, tmp_path, quantization_config=lt.LowbitConfig(activations="auto"))), logits(model))
+    assert torch.equal(
+        logits(reloaded(model, tmp_path, quantization_config=lt.LowbitConfig(activations="auto"))), logits(model)
+    )
 
 
 def test_without_lowbit_a_saved_model_does_not_load(load, tmp_path):
