@@ -28,7 +28,7 @@ kernel_args! {
 static SAMPLE: Template = template("Sample", "ops/sampling/sample.cu", SampleArgs::DECL);
 
 pub(super) fn run(stream: &Stream, op: Sample, logits: View, tokens: ViewMut, log_probs: ViewMut) -> Result<()> {
-    let kernel = stream.gpu().kernel(&SAMPLE, &[])?;
+    let kernel = stream.gpu().kernel(&SAMPLE, &[logits.dtype().into()])?;
     let (masks, counts) = (op.masks, op.counts.as_ref().map(ViewMut::view));
     let stride = |view: View| view.strides()[0] as u64;
     let slots = |view: View| view.shape()[0] as u64;

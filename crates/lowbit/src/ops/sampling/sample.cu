@@ -27,8 +27,10 @@ DEV f32 waiting_time(f32 x) {
   return x < 1.f / 32 ? x * fma(x, fma(x, fma(x, 1.f / 4, 1.f / 3), 1.f / 2), 1.f) : -log2(1 - x) / LOG2_E;
 }
 
+template <class Logit>
 struct Sample {
-  static constexpr int THREADS = 1024, WAVES = THREADS / WAVE, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;
+  // Twice the threads would have too few registers each.
+  static constexpr int THREADS = 512, MIN_BLOCKS = 1, WAVES = THREADS / WAVE, DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS;
   static constexpr u32 NO_TOKEN = ~0u;
 
   struct Shared {
@@ -240,6 +242,9 @@ struct Sample {
 
   static DEV void run(const SampleArgs& args, Shared& shared) {
     const u32* words = (const u32*)args.settings + block_index() * args.settings_stride;
-    Sample{args, shared, *(const RowSettings*)words, Row(args.logits, block_index())}.sample();
+    Row logits(args.logits, block_index());
+    // With the type known, the loads of the others take no registers.
+    logits.type = logits.of<Logit>().type;
+    Sample{args, shared, *(const RowSettings*)words, logits}.sample();
   }
 };
