@@ -167,6 +167,22 @@ def test_rope_and_the_cache(device, normal, error):
     assert np.array_equal(caches, want)
 
 
+def test_rope_takes_a_table_a_magnitude_and_a_norm(device, normal, error):
+    x, (cos, sin), weight, caches = normal(3, 2, 16), normal(2, 9, 4), normal(16), normal(2, 3, 2, 16)
+    rope = {"position": np.array([8, 0, 2]), "interleaved": True, "magnitude": 1.5, "cos": cos, "sin": sin}
+    normed = lowbit.rms_norm(x, weight, 0.5)
+    turns = 1.5 * (cos + 1j * sin)[rope["position"], None].astype("c16")
+    want = np.concatenate([(normed.view("c8")[..., :4] * turns).view(float), normed[..., 8:]], 2)
+    assert error(lowbit.rope(x, norm=weight, eps=0.5, device=device, **rope), want) < 1e-5
+    lowbit.cache_write(x, x, *caches, 0, k_norm=weight, v_norm=weight, eps=0.5, device=device, **rope)
+    assert error(caches[0], want) < 1e-5 and error(caches[1], normed) < 1e-5
+    with pytest.raises(IndexError, match="position"):
+        lowbit.rope(x, np.array([0, 9, 2]), cos=cos, sin=sin, device=device)
+    for settings, cause in [({"cos": cos}, "both cos and sin"), (rope | {"base": 100}, "excludes a base")]:
+        with pytest.raises(ValueError, match=cause):
+            lowbit.rope(x, **settings)
+
+
 def test_attention_reads_pages_as_they_were_written(device, normal, error):
     (k, v), q = normal(2, 5, 4, 16), normal(1, 4, 1, 16)
     keys, values = np.zeros((2, 3, 4, 4, 16), np.float32)

@@ -51,12 +51,29 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False) -
 def rope(
     x: Tensor,
     position: Tensor,
-    base: float = 10000.0,
+    base: float | None = None,
     interleaved: bool = False,
     rotary_dim: int | None = None,
     factors: Tensor | None = None,
+    magnitude: float | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    norm: Tensor | None = None,
+    eps: float = 1e-6,
 ) -> Tensor:
-    return lowbit.rope(x, position, base, interleaved=interleaved, rotary_dim=rotary_dim, factors=factors)
+    return lowbit.rope(
+        x,
+        position,
+        base,
+        interleaved=interleaved,
+        rotary_dim=rotary_dim,
+        factors=factors,
+        magnitude=magnitude,
+        cos=cos,
+        sin=sin,
+        norm=norm,
+        eps=eps,
+    )
 
 
 @custom_op("lowbit::cache_write", mutates_args=("k_cache", "v_cache", "q_out"))
@@ -76,6 +93,10 @@ def _cache_write(
     interleaved: bool = False,
     rotary_dim: int | None = None,
     factors: Tensor | None = None,
+    magnitude: float | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    v_norm: Tensor | None = None,
 ) -> None:
     lowbit.cache_write(
         k,
@@ -86,12 +107,16 @@ def _cache_write(
         q=q,
         q_norm=q_norm,
         k_norm=k_norm,
+        v_norm=v_norm,
         eps=eps,
         position=position,
         base=base,
         interleaved=interleaved,
         rotary_dim=rotary_dim,
         factors=factors,
+        magnitude=magnitude,
+        cos=cos,
+        sin=sin,
         out=q_out,
     )
 

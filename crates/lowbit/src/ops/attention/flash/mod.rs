@@ -61,7 +61,8 @@ impl<'a> Attention<'a> {
     }
 
     /// Hides from each query the keys that are `size` or more places from its own. With [`causal`](Self::causal), it
-    /// sees the latest `size`. Keys and pages that are outside every window are not read.
+    /// sees the latest `size`. The time depends on the window, and not on the keys behind it. A page that is outside
+    /// every window is not read, and its entry in the table may hold anything.
     pub fn window(self, size: usize) -> Self {
         Self { window: Some(size), ..self }
     }
@@ -122,7 +123,7 @@ impl<'a> Attention<'a> {
 
     /// `q` and `out` are `[batch, heads, queries, d]`, in any float type. `k` and `v` are `[batch, kv_heads, keys, d]`,
     /// each in any float type or [type for caches](crate::DType::Fp8). All have any strides. `kv_heads` divides
-    /// `heads`, and `d` is a multiple of 8 up to 256.
+    /// `heads`, and `d` is a multiple of 8 up to 512.
     ///
     /// A GPU uses its matrix cores, and rounds every operand to one 16-bit type, when those of `k` and `v` that are
     /// floats have that type and contiguous rows aligned to 16 bytes. If neither is a float, the type is `q`'s.

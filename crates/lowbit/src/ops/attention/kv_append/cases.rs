@@ -10,8 +10,14 @@ const OLD: f32 = 7.0;
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("rope/refusals", rope_refusals),
+        Case::new("rope/magnitude", magnitude),
+        Case::new("rope/table", table),
+        Case::new("rope/edge/past-the-table", past_the_table),
+        Case::new("rope/edge/still-pairs", still_pairs),
         Case::new("rope/edge/far-positions", far_positions),
         Case::new("rope/edge/many-tokens", many_tokens).needs(Needs::Hardware),
+        Case::new("cache-write/value-norm", value_norm),
+        Case::new("cache-write/only-queries", only_queries),
         Case::new("cache-write/slots", slots),
         Case::new("cache-write/negative-slots", negative_slots),
         Case::new("cache-write/refusals", write_refusals),
@@ -36,13 +42,17 @@ fn rotated(x: &[f64], d: usize, positions: &[u32], pairing: Pairing, factors: &[
     for (start, pair) in (0..x.len()).step_by(d.max(1)).flat_map(|start| (0..pairs).map(move |pair| (start, pair))) {
         let position = f64::from(positions[start / (x.len() / positions.len())]);
         let angle = position / f64::from(BASE).powf(pair as f64 / pairs as f64) / f64::from(factors[pair]);
-        let [i, j] = match pairing {
-            Pairing::HalfSplit => [start + pair, start + pairs + pair],
-            Pairing::Interleaved => [start + 2 * pair, start + 2 * pair + 1],
-        };
-        (y[i], y[j]) = (x[i] * angle.cos() - x[j] * angle.sin(), x[i] * angle.sin() + x[j] * angle.cos());
+        rotate_pair(&mut y[start..], pairing, [pair, pairs], [angle.cos(), angle.sin()]);
     }
     y
+}
+
+fn rotate_pair(head: &mut [f64], pairing: Pairing, [pair, pairs]: [usize; 2], [cos, sin]: [f64; 2]) {
+    let [i, j] = match pairing {
+        Pairing::HalfSplit => [pair, pairs + pair],
+        Pairing::Interleaved => [2 * pair, 2 * pair + 1],
+    };
+    (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[i] * sin + head[j] * cos);
 }
 
 fn widened(values: &[f32]) -> Vec<f64> {
@@ -124,6 +134,76 @@ fn rope(trial: &mut Trial, dtype: DType) -> Result<()> {
     Ok(())
 }
 
+/// The channels that are not rotated keep their size.
+fn magnitude(trial: &mut Trial) -> Result<()> {
+    let shape @ [_, _, d] = [3, 2, 40];
+    let (values, _) = trial.gaussian(DType::F32, &shape, Placement::Plain)?;
+    let mut x = trial.in_place(DType::F32, &shape, Placement::Padded, &values)?;
+    Rope::new(BASE).rotary_dim(24).magnitude(1.25).run_in_place(trial.stream, 70, x.view_mut())?;
+    let mut want = rotated(&widened(&values), d, &[70, 71, 72], Pairing::HalfSplit, &[1.0; 12]);
+    want.chunks_mut(d).flat_map(|head| &mut head[..24]).for_each(|value| *value *= 1.25);
+    let got = trial.read(&x)?;
+    trial.close(&got, &want, bound(&[DType::F32]));
+    Ok(())
+}
+
+/// The table holds any numbers, so that no formula could stand in for it.
+fn table(trial: &mut Trial) -> Result<()> {
+    for (round, (d, pairs)) in [(512, 256), (27, 5), (64, 16), (8, 0)].into_iter().enumerate() {
+        let placement = Placement::ALL[round];
+        let pairing = [Pairing::HalfSplit, Pairing::Interleaved][round % 2];
+        let given = Positions::WAYS[round % 3];
+        trial.context(format!("{pairs} pairs of {d}, {placement:?}, {pairing:?}, {given:?}"));
+        let shape @ [tokens, heads, _] = [4, 3, d];
+        let (cos, cos_table) = trial.gaussian(DType::FLOATS[round % 3], &[9, pairs], placement)?;
+        let (sin, sin_table) = trial.gaussian(DType::F32, &[9, pairs], Placement::Plain)?;
+        let values = trial.random.gaussian(tokens * heads * d, DType::F32);
+        let mut x = trial.in_place(DType::F32, &shape, placement, &values)?;
+        let positions = Positions::new(trial.stream, given, 5, tokens)?;
+        let rope = Rope::from_table(cos_table.view(), sin_table.view()).pairing(pairing).magnitude(0.5);
+        rope.run_in_place(trial.stream, positions.position()?, x.view_mut())?;
+
+        let mut want = widened(&values);
+        for (index, head) in want.chunks_mut(d).enumerate() {
+            let row = positions.values[index / heads] as usize * pairs;
+            for pair in 0..pairs {
+                let [cos, sin] = [&cos, &sin].map(|table| 0.5 * f64::from(table[row + pair]));
+                rotate_pair(head, pairing, [pair, pairs], [cos, sin]);
+            }
+        }
+        let got = trial.read(&x)?;
+        trial.close(&got, &want, bound(&[DType::F32]));
+    }
+    Ok(())
+}
+
+/// The token that the table has is rotated, by half a turn, and the other is left alone.
+fn past_the_table(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let cos = Tensor::from_slice(stream, &[-1f32; 3], [3, 1])?;
+    let sin = Tensor::zeros(stream, DType::F32, [3, 1])?;
+    let mut x = trial.in_place(DType::F32, &[2, 1, 2], Placement::Plain, &[1.0, 2.0, 3.0, 4.0])?;
+    let rope = Rope::from_table(&cos, &sin);
+    trial.refused(rope.run_in_place(stream, 2, x.view_mut()), "2 tokens from position 2 do not fit in 3");
+    rope.run_in_place(stream, &Tensor::from_slice(stream, &[3u32, 2], [2])?, x.view_mut())?;
+    trial.refused(stream.synchronize(), "position was out of range");
+    let got = trial.read(&x)?;
+    trial.identical(&got, &[1.0, 2.0, -3.0, -4.0]);
+    Ok(())
+}
+
+/// A huge factor stops its pair, even at the last position.
+fn still_pairs(trial: &mut Trial) -> Result<()> {
+    let shape = [2, 2, 512];
+    let values = trial.random.gaussian(shape.iter().product(), DType::F32);
+    let factors = Tensor::from_slice(trial.stream, &[1e30, f32::INFINITY].repeat(128), [256])?;
+    let mut x = trial.in_place(DType::F32, &shape, Placement::Plain, &values)?;
+    Rope::new(BASE).factors(&factors).run_in_place(trial.stream, u32::MAX as usize - 1, x.view_mut())?;
+    let got = trial.read(&x)?;
+    trial.identical(&got, &values);
+    Ok(())
+}
+
 /// An angle worked out in f32 would be far off.
 fn far_positions(trial: &mut Trial) -> Result<()> {
     for (given, first) in Positions::WAYS.into_iter().zip([131_072, u32::MAX - 3, 1 << 24]) {
@@ -150,6 +230,14 @@ fn rope_refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(rope.rotary_dim(10).run_in_place(stream, 0, &mut x), "rotary dimension is 10");
     trial.refused(rope.rotary_dim(3).run_in_place(stream, 0, &mut x), "rotary dimension is 3");
     trial.refused(rope.factors(&three).run_in_place(stream, 0, &mut x), "there are 4 pairs");
+    trial.refused(rope.magnitude(f32::INFINITY).run_in_place(stream, 0, &mut x), "the magnitude is inf");
+    let (narrow, wide) = (zeros(DType::F32, &[2, 3])?, zeros(DType::F32, &[2, 5])?);
+    let table = Rope::from_table(&narrow, &narrow);
+    trial.refused(Rope::from_table(&three, &three).run_in_place(stream, 0, &mut x), "not [positions, pairs]");
+    trial.refused(Rope::from_table(&narrow, &wide).run_in_place(stream, 0, &mut x), "sin is [2, 5]");
+    trial.refused(Rope::from_table(&wide, &wide).run_in_place(stream, 0, &mut x), "rotary dimension is 10");
+    trial.refused(table.rotary_dim(8).run_in_place(stream, 0, &mut x), "cos is [2, 3], but the rotary dimension is 8");
+    trial.refused(table.factors(&three).run_in_place(stream, 0, &mut x), "a table has no frequencies");
     trial.refused(Rope::new(f32::NAN).run_in_place(stream, 0, &mut x), "the base is NaN");
     trial.refuses_the_host(&[1], |position| rope.run_in_place(stream, position, &mut x))
 }
@@ -248,6 +336,39 @@ fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
         trial.close(&got, &q, bound(&[dtype]));
         caches.expect(&positions.values, [k, widened(&v)]);
         caches.check(trial, bound(&[dtype]))?;
+    }
+    Ok(())
+}
+
+/// As in Gemma 4: one projection gives both the keys and the values, and only the keys' norm has a weight.
+fn value_norm(trial: &mut Trial) -> Result<()> {
+    let [tokens, heads, d] = [3, 2, 512];
+    let (values, x) = trial.gaussian(DType::Bf16, &[tokens, heads, d], Placement::Padded)?;
+    let (weight, tensor) = trial.gaussian(DType::F32, &[d], Placement::Plain)?;
+    let mut caches = Caches::new(trial, DType::F32, [5, heads, d], Placement::Plain)?;
+    let write = CacheWrite::new(1).rope(Rope::new(BASE)).key_norm(RmsNorm::new(EPSILON).weight(tensor.view()));
+    caches.write(trial.stream, write.value_norm(RmsNorm::new(EPSILON)), [&x, &x])?;
+    let keys = norm(&values, d, false, EPSILON, [&weight, &[]]);
+    let keys = rotated(&keys, d, &[1, 2, 3], Pairing::HalfSplit, &[1.0; 256]);
+    caches.expect(&[1, 2, 3], [keys, norm(&values, d, false, EPSILON, [&[]; 2])]);
+    caches.check(trial, bound(&[DType::F32]))
+}
+
+/// The slots are those of another layer's cache, and mean nothing here.
+fn only_queries(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let shape @ [tokens, _, d] = [3, 9, 512];
+    for (given, placement) in Positions::WAYS.into_iter().zip(Placement::ALL) {
+        trial.context(format!("{given:?}, {placement:?}"));
+        let (values, q) = trial.gaussian(DType::F16, &shape, placement)?;
+        let (weight, tensor) = trial.gaussian(DType::F32, &[d], Placement::Plain)?;
+        let positions = Positions::new(stream, given, 900, tokens)?;
+        let write = CacheWrite::new(positions.position()?).slots(usize::MAX).rope(Rope::new(BASE));
+        let write = write.query_norm(RmsNorm::new(EPSILON).weight(tensor.view()));
+        let got =
+            trial.twice((DType::F32, &shape, placement), |mut out| write.run_queries(stream, q.view(), &mut out))?;
+        let want = norm(&values, d, false, EPSILON, [&weight, &[]]);
+        trial.close(&got, &rotated(&want, d, &positions.values, Pairing::HalfSplit, &[1.0; 256]), bound(&[DType::F32]));
     }
     Ok(())
 }
@@ -369,6 +490,7 @@ fn write_refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(run(write.key_norm(RmsNorm::new(EPSILON).weight(&zeros(&[7])?)), &x, &x), "weight is [7]");
     trial.refuses_the_host(&[2, 1, 8], |k| run(write, k, &x))?;
     trial.refused(write.run_with_queries(stream, (&other, &x, &x), (&mut q_out, &mut keys, &mut values)), "q_out is");
+    trial.refused(write.run_queries(stream, &other, &mut q_out), "q_out is");
     Ok(())
 }
 

@@ -24,6 +24,14 @@ struct Shared<'a> {
     lines: Option<usize>,
 }
 
+/// The angles of a [`Rope`], as threads share them.
+struct Angles<'a> {
+    /// The cosines and the sines, in place of the frequencies.
+    table: Option<[Rows<'a, 2>; 2]>,
+    frequencies: ArrayVec<f64, MAX_PAIRS>,
+    magnitude: f32,
+}
+
 pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
     let heads = pass.heads();
     let position_limit = pass.position_limit();
@@ -42,17 +50,18 @@ pub(super) fn run(cpu: &Cpu, pass: Pass) -> Result<()> {
     let least = if may_repeat { tokens } else { MIN_TASK_VALUES / (heads * d) };
 
     let isa = cpu.isa;
-    let frequencies = rope.map(|rope| frequencies(&rope, d)).unwrap_or_default();
-    let pairs = frequencies.len();
+    let angles = rope.filter(|rope| rope.pairs(d) > 0).map(|rope| Angles::new(&rope, d));
+    let pairs = rope.map_or(0, |rope| rope.pairs(d));
     let pairing = rope.map(|rope| rope.pairing).unwrap_or_default();
     let parts: ArrayVec<_, 3> = parts.iter_mut().map(Shared::new).collect();
     cpu.run_ranges(tokens, least, 2 * d + 2 * pairs, |tokens, room| {
-        let (rows, angles) = room.split_at_mut(2 * d);
-        let ((row, room), (sines, cosines)) = (rows.split_at_mut(d), angles.split_at_mut(pairs));
+        let (rows, room) = room.split_at_mut(2 * d);
+        let (sines, cosines) = room.split_at_mut(pairs);
+        let (row, room) = rows.split_at_mut(d);
         with_simd!(isa, _ => for token in tokens {
             let Ok((position, slot)) = place(token) else { continue };
-            for ((sin, cos), turns) in sines.iter_mut().zip(&mut *cosines).zip(&frequencies) {
-                (*sin, *cos) = sin_cos(position as f64 * turns);
+            if let Some(angles) = &angles {
+                angles.write(position, sines, cosines);
             }
             for part in &parts {
                 let [page, line] = match (part.lines, slot) {
@@ -86,6 +95,29 @@ impl<'a> Shared<'a> {
             heads: out.shape()[2],
             lines: cached.then(|| out.shape()[1]),
             out: RowsMut::new(out),
+        }
+    }
+}
+
+impl<'a> Angles<'a> {
+    fn new(rope: &Rope<'a>, d: usize) -> Self {
+        let table = rope.table.map(|table| table.map(Rows::new));
+        Self { table, frequencies: frequencies(rope, d), magnitude: rope.magnitude }
+    }
+
+    #[inline(always)]
+    fn write(&self, position: usize, sines: &mut [f32], cosines: &mut [f32]) {
+        if let Some([cos, sin]) = &self.table {
+            cos.load([position, 0], cosines);
+            sin.load([position, 0], sines);
+        } else {
+            for ((sin, cos), turns) in sines.iter_mut().zip(&mut *cosines).zip(&self.frequencies) {
+                (*sin, *cos) = sin_cos(position as f64 * turns);
+            }
+        }
+        for (sin, cos) in sines.iter_mut().zip(cosines) {
+            *sin *= self.magnitude;
+            *cos *= self.magnitude;
         }
     }
 }

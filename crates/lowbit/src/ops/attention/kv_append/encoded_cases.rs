@@ -54,7 +54,7 @@ fn written(trial: &mut Trial, dtype: DType, d: usize, values: &[f32]) -> Result<
 /// The bounds are the errors of these types on Gaussian values, and a tenth more.
 fn blocks(trial: &mut Trial, dtype: DType) -> Result<()> {
     let bound = [2.9e-2, 5.9e-3, 9.5e-2][TYPES.iter().position(|&other| other == dtype).expect("it is listed")];
-    for (d, placement) in [32, 96, 128, 256].into_iter().zip(Placement::ALL) {
+    for (d, placement) in [32, 96, 128, 512].into_iter().zip(Placement::ALL) {
         trial.context(format!("heads of {d}, {placement:?}"));
         let stream = trial.stream;
         let shape = [9, 11, d];

@@ -26,10 +26,13 @@ kernel_args! {
         position: Bounded,
         slot: Bounded,
         page_len: u64,
+        cos: Strided,
+        sin: Strided,
         factors: Strided,
         /// The first pair's frequency and the ratio of each to the one before, as the bits of f64s.
         frequency: u64,
         ratio: u64,
+        magnitude: f32,
         position_step: u32,
         slot_step: u32,
         has_signed_slots: u32,
@@ -70,6 +73,8 @@ pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
 
     let rope = pass.rope.filter(|rope| rope.pairs(d) > 0);
     let [first, second] = [0, 1].map(|pair| rope.map_or(1.0, |rope| rope.frequency(d, pair)));
+    let table = rope.and_then(|rope| rope.table);
+    let [cos, sin] = table.map_or([Strided::ABSENT; 2], |table| table.map(|view| Strided::input(stream, view)));
     let slots = pass.slots.unwrap_or(pass.position);
     let args = KvAppendArgs {
         // The kernel never counts past the last part, so any will do for those that are missing.
@@ -77,9 +82,12 @@ pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
         position: pass.position.bounded(stream, pass.position_limit(), Fault::Position),
         slot: slots.bounded(stream, pass.limit, Fault::Slot),
         page_len: pass.parts[0].out.shape()[1] as u64,
+        cos,
+        sin,
         factors: Strided::optional(stream, rope.and_then(|rope| rope.factors)),
         frequency: first.to_bits(),
         ratio: (second / first).to_bits(),
+        magnitude: rope.map_or(1.0, |rope| rope.magnitude),
         position_step: step(pass.position) as u32,
         slot_step: step(slots) as u32,
         has_signed_slots: pass.has_signed_slots().into(),
@@ -91,6 +99,6 @@ pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
     };
     // SAFETY: the kernel touches `d` of each part's heads, in the rows of its tokens or of slots below the limit,
     // which is the caches' capacity. The pairs are within `d` and `MAX_PAIRS`, and an encoded head within
-    // `MAX_ENCODED`.
+    // `MAX_ENCODED`. A table has a row of those pairs for each position below the limit.
     Ok(unsafe { stream.launch(&kernel, (pass.tokens * heads.div_ceil(heads_per_block)) as u64, &args) }?)
 }

@@ -30,6 +30,13 @@ DEV double power(double base, u32 exponent) {
   return result;
 }
 
+DEV Angle angle_of_pair(const KvAppendArgs& args, u64 position, u32 pair) {
+  if (args.cos.data) return {Row(args.sin, position).get(pair), Row(args.cos, position).get(pair)};
+  double turns = position * bit_cast<double>(args.frequency) * power(bit_cast<double>(args.ratio), pair);
+  if (args.factors.data) turns /= Row(args.factors).get(pair);
+  return angle_of(turns);
+}
+
 template <int MAX_PAIRS, int MAX_ENCODED>
 struct KvAppend {
   static constexpr int THREADS = 256, MIN_BLOCKS = 4;
@@ -69,9 +76,8 @@ struct KvAppend {
     const u64 page = slot < args.page_len ? 0 : slot / args.page_len, line = slot - page * args.page_len;
 
     for (u32 pair = thread_index(); pair < args.pairs; pair += THREADS) {
-      double turns = position * bit_cast<double>(args.frequency) * power(bit_cast<double>(args.ratio), pair);
-      if (args.factors.data) turns /= Row(args.factors).get(pair);
-      shared.angles[pair] = angle_of(turns);
+      const Angle angle = angle_of_pair(args, position, pair);
+      shared.angles[pair] = {angle.sin * args.magnitude, angle.cos * args.magnitude};
     }
     sync_block();
 

@@ -51,6 +51,7 @@ struct Pass<'a, 'b> {
 impl<'a> Pass<'a, '_> {
     fn run(mut self, op: &'static str, stream: &Stream) -> Result<()> {
         let Self { tokens, d, limit, .. } = self;
+        self.rope.map_or(Ok(()), |rope| rope.check(op, stream, d))?;
         let checked = |position: Position<'a>, what, limit| {
             let first = position.host;
             let fits = position.tensor.is_some() || first.saturating_add(tokens) <= limit;
@@ -59,7 +60,6 @@ impl<'a> Pass<'a, '_> {
         };
         self.position = checked(self.position, "position", self.position_limit())?;
         self.slots = self.slots.map(|slots| checked(slots, "slot", limit)).transpose()?;
-        self.rope.map_or(Ok(()), |rope| rope.check(op, stream, d))?;
         self.parts.iter().filter_map(|part| part.norm).try_for_each(|norm| norm.check(op, stream, d))?;
         let heads = self.heads();
         require!(heads.max(d) <= MAX_EXTENT, Shape, op, "{heads} heads of {d} are over the limit of {MAX_EXTENT}");
@@ -80,7 +80,8 @@ impl<'a> Pass<'a, '_> {
     }
 
     fn position_limit(&self) -> usize {
-        if self.slots.is_some() { POSITIONS } else { self.limit }
+        let limit = if self.slots.is_some() { POSITIONS } else { self.limit };
+        self.rope.map_or(limit, |rope| limit.min(rope.position_limit()))
     }
 }
 

@@ -32,16 +32,27 @@ pub enum Pairing {
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Rope<'a> {
+    /// It has no effect beside a table.
     base: f32,
+    /// The cosines and the sines.
+    pub(super) table: Option<[View<'a>; 2]>,
     pub(super) pairing: Pairing,
     rotary_dim: Option<usize>,
     pub(super) factors: Option<View<'a>>,
+    pub(super) magnitude: f32,
 }
 
 impl<'a> Rope<'a> {
     /// A rotation of all channels, paired as [`Pairing::HalfSplit`].
     pub fn new(base: f32) -> Self {
-        Self { base, pairing: Pairing::HalfSplit, rotary_dim: None, factors: None }
+        Self { base, table: None, pairing: Pairing::HalfSplit, rotary_dim: None, factors: None, magnitude: 1.0 }
+    }
+
+    /// A rotation of the first R channels by any angles. `cos` and `sin` are `[positions, R/2]`, in any float types.
+    ///
+    /// A token whose position on the device is past the table is left out, and the next synchronization reports it.
+    pub fn from_table(cos: impl Into<View<'a>>, sin: impl Into<View<'a>>) -> Self {
+        Self { table: Some([cos.into(), sin.into()]), ..Self::new(1.0) }
     }
 
     /// Chooses which channels make a pair.
@@ -55,8 +66,16 @@ impl<'a> Rope<'a> {
     }
 
     /// Divides each pair's frequency by a factor, as Llama 3 does. `factors` is `[R/2]`, in any float type.
+    ///
+    /// A pair whose factor is infinite, or as large as 10³⁰, is not rotated.
     pub fn factors(self, factors: impl Into<View<'a>>) -> Self {
         Self { factors: Some(factors.into()), ..self }
+    }
+
+    /// Multiplies the cosines and sines, as the attention factor of YaRN and LongRoPE does. The channels past the first
+    /// R stay as they are.
+    pub fn magnitude(self, magnitude: f32) -> Self {
+        Self { magnitude, ..self }
     }
 
     /// Rotates `x`, which is `[tokens, heads, d]` of f32, f16 or bf16.
@@ -77,8 +96,10 @@ impl<'a> Rope<'a> {
     }
 
     pub(super) fn check(&self, op: &'static str, stream: &Stream, d: usize) -> Result<()> {
-        let base = self.base;
-        let channels = self.rotary_dim.unwrap_or(d);
+        let Self { base, magnitude, .. } = *self;
+        require!(magnitude.is_finite(), Argument, op, "the magnitude is {magnitude}");
+        self.check_table(op, stream)?;
+        let channels = self.channels(d);
         let most = d.min(2 * MAX_PAIRS);
         require!(base.is_finite() && base >= 1.0, Argument, op, "the base is {base}, not a number from 1 up");
         let fits = channels.is_multiple_of(2) && channels <= most;
@@ -90,9 +111,31 @@ impl<'a> Rope<'a> {
         factors.require_floats(stream, op, "factors")
     }
 
+    fn check_table(&self, op: &'static str, stream: &Stream) -> Result<()> {
+        let Some([cos, sin]) = self.table else { return Ok(()) };
+        crate::ops::require_alike(op, stream, ["cos", "sin"], &[Some(cos), Some(sin)])?;
+        let shape = cos.shape();
+        require!(shape.len() == 2, Shape, op, "cos is {shape:?}, not [positions, pairs]");
+        if let Some(channels) = self.rotary_dim {
+            require!(shape[1] == channels / 2, Shape, op, "cos is {shape:?}, but the rotary dimension is {channels}");
+        }
+        require!(self.factors.is_none(), Argument, op, "a table has no frequencies for factors to divide");
+        Ok(())
+    }
+
+    /// R, for a head of `d`.
+    fn channels(&self, d: usize) -> usize {
+        self.rotary_dim.or(self.table.map(|[cos, _]| cos.shape()[1].saturating_mul(2))).unwrap_or(d)
+    }
+
     /// How many pairs of a head of `d` are rotated.
     pub(super) fn pairs(&self, d: usize) -> usize {
-        self.rotary_dim.unwrap_or(d) / 2
+        self.channels(d) / 2
+    }
+
+    /// The first position that it has no angles for.
+    pub(super) fn position_limit(&self) -> usize {
+        self.table.map_or(POSITIONS, |[cos, _]| cos.shape()[0])
     }
 
     /// The turns that a pair makes for each position, before its factor.

@@ -1,10 +1,10 @@
-use super::{Part, Pass, as_pages, dimensions};
+use super::{POSITIONS, Part, Pass, as_pages, dimensions};
 use crate::error::require;
 use crate::{Position, Result, RmsNorm, Rope, Stream, View, ViewMut};
 
 const OP: &str = "cache_write";
 /// A GPU encodes a head from shared memory.
-pub(super) const MAX_ENCODED: usize = 256;
+pub(super) const MAX_ENCODED: usize = 512;
 
 /// Writes new tokens' keys and values into a KV cache, in one launch with the norm and RoPE that come before.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +14,7 @@ pub struct CacheWrite<'a> {
     rope: Option<Rope<'a>>,
     query_norm: Option<RmsNorm<'a>>,
     key_norm: Option<RmsNorm<'a>>,
+    value_norm: Option<RmsNorm<'a>>,
 }
 
 impl<'a> CacheWrite<'a> {
@@ -21,7 +22,7 @@ impl<'a> CacheWrite<'a> {
     ///
     /// A token whose position on the device is past the cache is left out, and the next synchronization reports it.
     pub fn new(position: impl Into<Position<'a>>) -> Self {
-        Self { position: position.into(), slots: None, rope: None, query_norm: None, key_norm: None }
+        Self { position: position.into(), slots: None, rope: None, query_norm: None, key_norm: None, value_norm: None }
     }
 
     /// Says where in the caches the tokens go, so that their positions serve only RoPE. This is how one call writes
@@ -47,10 +48,15 @@ impl<'a> CacheWrite<'a> {
         Self { key_norm: Some(norm), ..self }
     }
 
+    /// Normalises each head of the values.
+    pub fn value_norm(self, norm: RmsNorm<'a>) -> Self {
+        Self { value_norm: Some(norm), ..self }
+    }
+
     /// `k` and `v` are `[tokens, heads, d]`, in any float types. Their caches are `[capacity, heads, d]`, or as
     /// [`Attention`](crate::Attention) reads them, `[pages, heads, page length, d]` with slots counted through the
-    /// pages. Each has any float type or, for heads of up to 256, a [type for caches](crate::DType::Fp8). All have any
-    /// strides.
+    /// pages. Each has any float type or, for heads of up to 512, a [type for caches](crate::DType::Fp8). All have any
+    /// strides, and `k` and `v` may be one view.
     pub fn run<'b>(
         &self,
         stream: &Stream,
@@ -70,7 +76,7 @@ impl<'a> CacheWrite<'a> {
         (q, k, v): (impl Into<View<'b>>, impl Into<View<'b>>, impl Into<View<'b>>),
         (q_out, k_cache, v_cache): (impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>),
     ) -> Result<()> {
-        let (q, k, out) = (q.into(), k.into(), q_out.into());
+        let (q, k) = (q.into(), k.into());
         let [keys, values] = self.cached(stream, [k, v.into()], [k_cache.into(), v_cache.into()])?;
         let [tokens, _, d] = dimensions(OP, stream, "q", q)?;
         require!(
@@ -81,10 +87,34 @@ impl<'a> CacheWrite<'a> {
             q.shape(),
             k.shape()
         );
+        self.write(stream, &mut [keys, values, self.queries(stream, q, q_out.into())?])
+    }
+
+    /// Writes only the normalised, rotated queries, for a layer that reads another layer's cache. The slots and the
+    /// other norms have no effect.
+    ///
+    /// `q` and `q_out` are `[tokens, query heads, d]`.
+    pub fn run_queries<'b>(
+        &self,
+        stream: &Stream,
+        q: impl Into<View<'b>>,
+        q_out: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
+        let q = q.into();
+        let [tokens, _, d] = dimensions(OP, stream, "q", q)?;
+        let parts = &mut [self.queries(stream, q, q_out.into())?];
+        Pass { parts, tokens, d, rope: self.rope, position: self.position, slots: None, limit: POSITIONS }
+            .run(OP, stream)
+    }
+
+    /// `q` has three dimensions.
+    fn queries<'b>(&self, stream: &Stream, q: View<'b>, out: ViewMut<'b>) -> Result<Part<'b>>
+    where
+        'a: 'b,
+    {
         crate::ops::require_alike(OP, stream, ["q", "q_out"], &[Some(q), Some(out.view())])?;
         let (q, out) = (q.reshape(as_pages(q.shape()))?, out.reshape(as_pages(q.shape()))?);
-        let queries = Part { x: Some(q), out, norm: self.query_norm.map(|norm| norm.0), rotated: true, cached: false };
-        self.write(stream, &mut [keys, values, queries])
+        Ok(Part { x: Some(q), out, norm: self.query_norm.map(|norm| norm.0), rotated: true, cached: false })
     }
 
     fn cached<'b>(&self, stream: &Stream, [k, v]: [View<'b>; 2], caches: [ViewMut<'b>; 2]) -> Result<[Part<'b>; 2]>
@@ -111,7 +141,7 @@ impl<'a> CacheWrite<'a> {
         let (k_cache, v_cache) = (by_slot(k_cache)?, by_slot(v_cache)?);
         Ok([
             Part { x: Some(k), out: k_cache, norm: self.key_norm.map(|norm| norm.0), rotated: true, cached: true },
-            Part { x: Some(v), out: v_cache, norm: None, rotated: false, cached: true },
+            Part { x: Some(v), out: v_cache, norm: self.value_norm.map(|norm| norm.0), rotated: false, cached: true },
         ])
     }
 

@@ -24,6 +24,8 @@ pub(crate) struct Call {
     pub mask: Option<(DType, Placement, [bool; 4])>,
     pub starts: Option<&'static [u32]>,
     pub page_len: Option<usize>,
+    /// Whether the entries that need not be read name a page of NaN, rather than one that is out of range.
+    pub has_junk_page: bool,
     /// Of q, k, v and the output.
     pub operands: [(DType, Placement); 4],
 }
@@ -69,6 +71,7 @@ impl Call {
             mask: None,
             starts: None,
             page_len: None,
+            has_junk_page: false,
             operands: [(dtype, Placement::Plain); 4],
         }
     }
@@ -187,6 +190,12 @@ impl Call {
 
         let mut order = Vec::from_iter(0..self.page_len.map_or(0, |len| self.batch * self.capacity / len));
         (1..order.len()).for_each(|page| order.swap(page, trial.random.below(page + 1)));
+        if self.has_junk_page {
+            // Page 0 becomes the first sequence's first, which the caller keeps behind its window.
+            assert!((0..self.page_len.unwrap_or(1)).all(|key| !self.reaches(lens, 0, key)));
+            let zero = order.iter().position(|&page| page == 0).expect("the call is paged");
+            order.swap(0, zero);
+        }
         let operand = |i: usize| match self.page_len.filter(|_| i > 0) {
             None => trial.input(self.operands[i].0, &shapes[i], self.operands[i].1, &qkv[i]),
             Some(len) => {
@@ -228,12 +237,12 @@ impl Call {
         pages
     }
 
-    /// The entries that need not be read are out of range.
     fn table(&self, trial: &Trial, lens: &[u32], len: usize, order: &[usize]) -> Result<Tensor> {
         let entries = self.capacity / len;
+        let unread = if self.has_junk_page { 0 } else { u32::MAX };
         let table = (0..order.len()).map(|at| (at % self.batch, at / self.batch)).map(|(sequence, entry)| {
             let needed = (entry * len..(entry + 1) * len).any(|key| self.reaches(lens, sequence, key));
-            if needed { order[sequence * entries + entry] as u32 } else { u32::MAX }
+            if needed { order[sequence * entries + entry] as u32 } else { unread }
         });
         Tensor::from_slice(trial.stream, &Vec::from_iter(table), [entries, self.batch])
     }

@@ -14,6 +14,7 @@ const KERNELS: [(DType, usize); 3] = [(DType::Bf16, 64), (DType::F16, 128), (DTy
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("attention/head-sizes", head_sizes),
+        Case::new("attention/wide-heads", wide_heads),
         Case::new("attention/views", views),
         Case::new("attention/empty", empty),
         Case::new("attention/refusals", refusals),
@@ -88,7 +89,7 @@ fn threads(trial: &mut Trial) -> Result<()> {
 
 /// Every kernel, on shapes that fill a real GPU.
 fn large(trial: &mut Trial, dtype: DType) -> Result<()> {
-    let sizes: &[_] = if *trial.stream.device() == Device::cpu() { &[128] } else { &[64, 128, 256] };
+    let sizes: &[_] = if *trial.stream.device() == Device::cpu() { &[128] } else { &[64, 128, 256, 512] };
     for &d in sizes {
         Call::new(dtype, [8, 2], [333, 400], d).check(trial, &[333, 400])?;
         Call::new(dtype, [8, 2], [1, 9000], d).check(trial, &[8191])?;
@@ -102,6 +103,23 @@ fn head_sizes(trial: &mut Trial) -> Result<()> {
     let few = [(bf16, 24), (f16, 96), (f16, 200), (f32, 256)].map(|kind| (kind, 1));
     for ((dtype, d), queries) in many.into_iter().chain(few) {
         Call::new(dtype, [2, 1], [queries, 1100], d).check(trial, &[70, 141])?;
+    }
+    Ok(())
+}
+
+/// Heads of more than one slice, whole and split. A NaN in either slice of a value spoils only the rows that see it.
+fn wide_heads(trial: &mut Trial) -> Result<()> {
+    for (dtype, queries) in [(DType::Bf16, 1), (DType::Bf16, 19), (DType::F32, 2)] {
+        let call = |capacity, d| Call { sinks: true, ..Call::new(dtype, [4, 1], [queries, capacity], d) };
+        Call { page_len: Some(16), ..call(256, 512) }.check(trial, &[70])?;
+        call(40, 264).check(trial, &[37])?;
+        for channel in [9, 500] {
+            let call = call(40, 512);
+            let inputs = call.inputs(trial, &[40], |[_, _, v]| v[39 * 512 + channel] = f32::NAN)?;
+            let got = call.run(trial, call.op(&inputs), &inputs)?;
+            let want = call.reference(&inputs.values, &[40]).0;
+            trial.confined(&got, &want, 512, |row| row % queries == queries - 1, call.bound());
+        }
     }
     Ok(())
 }
@@ -294,7 +312,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(run(op, &q, &[1, 3, 5, 8]), "must divide");
     trial.refused(run(op, &q, &[1, 0, 5, 8]), "must divide");
     trial.refused(run(op, &[1, 4, 2, 12], &[1, 2, 5, 12]), "head size is 12");
-    trial.refused(run(op, &[1, 4, 2, 264], &[1, 2, 5, 264]), "head size is 264");
+    trial.refused(run(op, &[1, 4, 2, 520], &[1, 2, 5, 520]), "head size is 520");
     trial.refused(run(op.scale(f32::NAN), &q, &k), "scale");
     trial.refused(run(op.key_len(6), &q, &k), "past the 5 keys");
     trial.refused(run(op.position(4), &q, &k), "key length 6");

@@ -7,13 +7,14 @@ use crate::{Attention, DType, Result, Tensor};
 type Body = fn(&mut Trial, Call) -> Result<()>;
 
 pub(super) fn cases() -> Vec<Case> {
-    let bodies: [(&str, Body); 9] = [
+    let bodies: [(&str, Body); 10] = [
         ("window", window),
         ("soft-cap", soft_cap),
         ("sinks", sinks),
         ("mask", mask),
         ("ragged", ragged),
         ("paged", paged),
+        ("freed-pages", freed_pages),
         ("together", together),
         ("edge/bad-start", bad_start),
         ("edge/bad-page", bad_page),
@@ -88,6 +89,15 @@ fn paged(trial: &mut Trial, call: Call) -> Result<()> {
     for (page_len, placement) in [(1, Placement::Plain), (16, Placement::Padded), (256, Placement::Plain)] {
         let operands = call.operands.map(|(dtype, _)| (dtype, placement));
         Call { page_len: Some(page_len), heads: 4, kv_heads: 2, operands, ..call }.check(trial, &[45, 290])?;
+    }
+    Ok(())
+}
+
+/// A server frees the pages behind a window, and leaves in their entries the number of a page that holds NaN.
+fn freed_pages(trial: &mut Trial, call: Call) -> Result<()> {
+    for (page_len, window) in [(128, 100), (16, 300), (128, 1)] {
+        let call = Call { page_len: Some(page_len), window: Some(window), has_junk_page: true, ..call };
+        call.check(trial, &[500, 127 + call.queries as u32 + window as u32])?;
     }
     Ok(())
 }

@@ -1,10 +1,11 @@
 // Attention on matrix cores, in the 16-bit type T, for heads of up to D channels. The keys are of the type K and the
 // values of V; each is T, or an encoded type that becomes T on its way to shared memory.
 //
-// A block passes tiles of 16 * WAVES keys through shared memory. The next tile of K loads while this tile of V is
+// A block passes tiles of 16 * TEAMS keys through shared memory. The next tile of K loads while this tile of V is
 // used, and the other way round. A wave holds 16 rows, whose scores become the next matmul's operand without leaving
-// its registers. With many rows, each wave has its own and takes the whole tile. With FEW_ROWS, as in decoding, the
-// waves have the same rows and take 16 keys each. ADJUSTED adds the code for a soft cap and a mask.
+// its registers. A team is one wave for each slice of the head: they all work out the same scores, and each weighs its
+// slice of the values. With many rows, each team has its own and takes the whole tile. With FEW_ROWS, as in decoding,
+// the teams have the same rows and take 16 keys each. ADJUSTED adds the code for a soft cap and a mask.
 
 #include "../../../../kernel/operands.cuh"
 #include "../../../../kernel/strided.cuh"
@@ -12,10 +13,11 @@
 #include "rows.cuh"
 #include "work.cuh"
 
-template <class T, class K, class V, int D, int WAVES, bool FEW_ROWS, bool ADJUSTED>
+template <class T, class K, class V, int D, int TEAMS, bool FEW_ROWS, bool ADJUSTED>
 struct FlashAttention {
-  static constexpr int THREADS = WAVES * WAVE, KEYS = 16 * WAVES, COLUMNS = Matrix::COLUMNS;
-  static constexpr int ROWS = FEW_ROWS ? 16 : 16 * WAVES, WAVE_KEYS = FEW_ROWS ? 16 : KEYS;
+  static constexpr int CHANNELS = min(D, SLICE), SLICES = D / CHANNELS, WAVES = TEAMS * SLICES;
+  static constexpr int THREADS = WAVES * WAVE, KEYS = 16 * TEAMS, COLUMNS = Matrix::COLUMNS;
+  static constexpr int ROWS = FEW_ROWS ? 16 : 16 * TEAMS, WAVE_KEYS = FEW_ROWS ? 16 : KEYS;
   // The padding of a line spreads eight of them over all banks.
   static constexpr int LINE = 2 * D + 16;
   // Beside the accumulators of a larger head, or the wide operands of dot products, the queries do not fit in
@@ -26,7 +28,7 @@ struct FlashAttention {
   static constexpr bool AWAITS_ITSELF = true;
 
   using Move = Mover<T, D, THREADS>;
-  using Rows = WaveRows<D, WAVE_KEYS>;
+  using Rows = WaveRows<CHANNELS, WAVE_KEYS>;
   using Scores = typename Rows::Scores;
 
   template <int N>
@@ -42,9 +44,9 @@ struct FlashAttention {
       struct {
         Tile<KEYS> k, v;
       } tiles;
-      Slab<FEW_ROWS ? D : 64> slabs[WAVES];
+      Slab<FEW_ROWS ? CHANNELS : 64> slabs[WAVES];
     };
-    bool spoiled[KEYS];
+    bool spoiled[SLICES][KEYS];
   };
 
   // Starts one batch of copies.
@@ -74,20 +76,21 @@ struct FlashAttention {
     UNROLL for (int step = 0; step < WAVE_KEYS / 16; step++) {
       Matrix::A a;
       pack_a<T>(a, [&](int t, int i) { return LIFT * weights[step * STEP_TILES + t][i]; });
-      UNROLL for (int slice = 0; slice < D / 16; slice++) {
-        multiply_transposed<T>(rows.acc + slice * STEP_TILES, a, values + 16 * step * LINE + 32 * slice, LINE);
+      UNROLL for (int column = 0; column < CHANNELS; column += 16) {
+        multiply_transposed<T>(rows.acc + column / COLUMNS, a, values + 16 * step * LINE + 2 * column, LINE);
       }
     }
   }
 
-  // Writes rows that all the waves have.
-  static DEV void join(const Work& work, const Rows& rows, int wave, Slab<D> (&slabs)[WAVES]) {
+  // Writes rows that all the teams have.
+  static DEV void join(const Work& work, const Rows& rows, int wave, Slab<CHANNELS> (&slabs)[WAVES]) {
     constexpr u32 CHUNKS = D / CHUNK;
     rows.write_slab(slabs[wave], 0);
     sync_block();
     ROLLED for (u32 index = thread_index(); index < ROWS * CHUNKS && work.has(index / CHUNKS); index += THREADS) {
       const u32 row = index / CHUNKS, column = index % CHUNKS * CHUNK;
-      const Partial partial = Partial::of_all<WAVES>([&](int of) { return slabs[of].partial(row, column); });
+      const Partial partial = Partial::of_all<TEAMS>(
+          [&](int team) { return slabs[team * SLICES + column / CHANNELS].partial(row, column % CHANNELS); });
       work.finish(row, column, partial, work.args.splits == 1);
     }
   }
@@ -95,7 +98,7 @@ struct FlashAttention {
   static DEV void run(const AttentionArgs& args, Shared& shared) {
     Work work{args};
     // With PDL the large blocks start while the previous kernel still runs, and the memory is then mostly idle.
-    if (FEW_ROWS && WAVES == 8 && !args.starts.tensor) {
+    if (FEW_ROWS && TEAMS == 8 && !args.starts.tensor) {
       work.guess(ROWS, args.splits, KEYS);
       announce<K>(work, args.k, work.begin), announce<V>(work, args.v, work.begin);
     }
@@ -106,7 +109,8 @@ struct FlashAttention {
     fetch<V>(shared.tiles.v, work, args.v, work.begin);
     work.report_bad_pages(THREADS);
 
-    const int wave = wave_index(), wave_row = FEW_ROWS ? 0 : 16 * wave, wave_key = FEW_ROWS ? 16 * wave : 0;
+    const int wave = wave_index(), team = wave / SLICES, slice = wave % SLICES;
+    const int wave_row = FEW_ROWS ? 0 : 16 * team, wave_key = FEW_ROWS ? 16 * team : 0;
     const Span common = work.common_span(ROWS);
     Rows rows(work, wave_row);
     Matrix::A q[D / 16];
@@ -159,10 +163,10 @@ struct FlashAttention {
       sync_block();
       if (partly_hidden) {
         Rows::for_each(scores, [&](f32, int p, int key, int number) {
-          if (~hidden >> number & shared.spoiled[wave_key + key]) rows.totals[p] = NOT_A_NUMBER;
+          if (~hidden >> number & shared.spoiled[slice][wave_key + key]) rows.totals[p] = NOT_A_NUMBER;
         });
       }
-      add_values(rows, scores, shared.tiles.v.at(wave_key));
+      add_values(rows, scores, shared.tiles.v.at(wave_key, slice * CHANNELS));
       sync_block();
       fetch<V>(shared.tiles.v, work, args.v, first + KEYS);
     }
@@ -170,7 +174,7 @@ struct FlashAttention {
     if constexpr (FEW_ROWS) {
       join(work, rows, wave, shared.slabs);
     } else {
-      rows.finish(work, wave_row, shared.slabs[wave]);
+      rows.finish(work, wave_row, slice * CHANNELS, shared.slabs[wave]);
     }
   }
 };

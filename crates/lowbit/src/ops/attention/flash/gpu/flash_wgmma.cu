@@ -112,7 +112,7 @@ struct FlashWgmma {
     };
     const auto finish_values = [&](i32 first) {
       // This branch also keeps the assembler from moving the wait above the exponentials.
-      const auto& spoiled = shared.spoiled[v.stage];
+      const auto& spoiled = shared.spoiled[v.stage][0];
       if (!common.covers(first, first + KEYS) && wave_max(((const u32*)spoiled)[lane_index()])) {
         ROLLED for (int key = 0; key < KEYS; key++) {
           UNROLL for (int p = 0; p < Rows::PARTS; p++) {
@@ -200,7 +200,7 @@ struct FlashWgmma {
       if (args.common.splits == 1 && out.aligned && out.type == out.of<T>().type) {
         store(rows, work, 16 * wave, shared.slabs[wave]);
       } else {
-        rows.finish(work, 16 * wave, shared.slabs[wave]);
+        rows.finish(work, 16 * wave, 0, shared.slabs[wave]);
       }
     }
   }

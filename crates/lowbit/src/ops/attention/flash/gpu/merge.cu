@@ -2,8 +2,9 @@
 #include "work.cuh"
 
 // Joins the splits of one row. Each of a run of LANES has some of the splits of one chunk.
+template <int MAX_HEAD_SIZE>
 struct Merge {
-  static constexpr int THREADS = 256, LANES = 8, AHEAD = 4;  // loads in flight
+  static constexpr int LANES = 8, THREADS = MAX_HEAD_SIZE / CHUNK * LANES, AHEAD = 4;  // loads in flight
   static constexpr bool AWAITS_ITSELF = true;
   struct Shared {};
 

@@ -6,7 +6,7 @@ use std::f32::consts::LOG2_E;
 
 use lowbit_gpu::{In, Out, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
 
-use self::plan::{Kernel, Plan, SCALAR_ROWS, Shape, WGMMA_ROWS};
+use self::plan::{Kernel, Plan, SLICE, Shape, WGMMA_ROWS};
 use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::error::{Fault, require};
 use crate::kernel::strided::{CHUNK, Strided};
@@ -85,10 +85,10 @@ pub(super) fn run(stream: &Stream, problem: &Problem, outputs: Outputs) -> Resul
     let shape = shape_of(stream, problem);
     let plan = Plan::new(gpu.arch(), gpu.sm_count() as usize, shape);
     let kernel = match plan.kernel {
-        Kernel::Scalar => gpu.kernel(&SCALAR, &[SCALAR_ROWS.into()])?,
-        Kernel::Flash { operand, head_size, waves, few_rows } => {
+        Kernel::Scalar { rows, slices } => gpu.kernel(&SCALAR, &[rows.into(), slices.into()])?,
+        Kernel::Flash { operand, head_size, teams, few_rows } => {
             let [t, k, v] = [operand, problem.k.dtype(), problem.v.dtype()].map(Into::into);
-            gpu.kernel(&FLASH, &[t, k, v, head_size.into(), waves.into(), few_rows.into(), shape.is_adjusted.into()])?
+            gpu.kernel(&FLASH, &[t, k, v, head_size.into(), teams.into(), few_rows.into(), shape.is_adjusted.into()])?
         }
         Kernel::FlashWgmma { operand, head_size } => gpu.kernel(&FLASH_WGMMA, &[operand.into(), head_size.into()])?,
     };
@@ -104,7 +104,8 @@ pub(super) fn run(stream: &Stream, problem: &Problem, outputs: Outputs) -> Resul
             stream.launch(&kernel, plan.blocks as u64, &args)?;
         }
         if plan.splits > 1 {
-            stream.launch(&gpu.kernel(&MERGE, &[])?, (shape.kv_heads * shape.rows) as u64, &args)?;
+            let merge = gpu.kernel(&MERGE, &[problem.d.next_multiple_of(SLICE).into()])?;
+            stream.launch(&merge, (shape.kv_heads * shape.rows) as u64, &args)?;
         }
     }
     Ok(())
@@ -134,7 +135,7 @@ fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, splits: usiz
         queries: problem.queries as u32,
         d: problem.d as u32,
         splits: splits as u32,
-        team_lanes: (problem.d / CHUNK).next_power_of_two() as u32,
+        team_lanes: (problem.d.min(SLICE) / CHUNK).next_power_of_two() as u32,
         before: problem.before as i32,
         after: problem.after as i32,
         scale: problem.scale * LOG2_E,

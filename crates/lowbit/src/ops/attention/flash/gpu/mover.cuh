@@ -9,7 +9,7 @@
 
 template <class T, int D, int THREADS>
 struct Mover {
-  static constexpr int LINE_CHUNKS = D / CHUNK, LINES_PER_PASS = THREADS / LINE_CHUNKS;
+  static constexpr int LINE_CHUNKS = D / CHUNK, LINES_PER_PASS = THREADS / LINE_CHUNKS, SLICES = ceil_div(D, SLICE);
   using Words = Vec<u32, CHUNK / 2>;
 
   static DEV u32 channel() { return thread_index() % LINE_CHUNKS * CHUNK; }
@@ -71,10 +71,11 @@ struct Mover {
   }
 
   // A weight of zero would not keep a NaN or an infinity in V from the rows that its key is hidden from. So where a
-  // tile is partly hidden, such values are cleared and their keys marked, by the threads that moved them.
+  // tile is partly hidden, such values are cleared and their keys marked in each slice, by the threads that moved
+  // them.
   template <class Tile>
-  static DEV void clear_spoiled(Tile& tile, bool (&spoiled)[Tile::LINES]) {
-    constexpr int PASSES = Tile::LINES / LINES_PER_PASS;
+  static DEV void clear_spoiled(Tile& tile, bool (&spoiled)[SLICES][Tile::LINES]) {
+    constexpr int PASSES = Tile::LINES / LINES_PER_PASS, SLICE_CHUNKS = LINE_CHUNKS / SLICES;
     static_assert(PASSES <= 32);
     u32 passes = 0;
     _Pragma("unroll 4") for (int pass = 0; pass < PASSES; pass++) passes |= is_spoiled<T>(Words(*place(tile, pass)))
@@ -82,8 +83,9 @@ struct Mover {
     ROLLED for (int pass = 0; pass < PASSES && passes; pass++) {
       if (passes >> pass & 1) *place(tile, pass) = Words{};
     }
-    passes = wave_reduce<LINE_CHUNKS>(passes, [](u32 a, u32 b) { return a | b; });
-    ROLLED for (int pass = channel() / CHUNK; pass < PASSES; pass += LINE_CHUNKS) spoiled[line(pass)] =
-        passes >> pass & 1;
+    passes = wave_reduce<SLICE_CHUNKS>(passes, [](u32 a, u32 b) { return a | b; });
+    ROLLED for (int pass = channel() % SLICE / CHUNK; pass < PASSES; pass += SLICE_CHUNKS) {
+      spoiled[channel() / SLICE][line(pass)] = passes >> pass & 1;
+    }
   }
 };

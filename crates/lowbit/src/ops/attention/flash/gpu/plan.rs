@@ -10,13 +10,16 @@ use crate::kernel::strided::CHUNK;
 const WAVE_ROWS: usize = 16;
 /// The rows of a block of `FlashWgmma`, and the keys of its tiles.
 pub(super) const WGMMA_ROWS: usize = 128;
-pub(super) const SCALAR_ROWS: usize = 4;
+/// The rows of a block of the scalar kernel, times their slices.
+const SCALAR_SLICES: usize = 4;
+/// The most channels of a row that one wave accumulates, as in work.cuh.
+pub(super) const SLICE: usize = 256;
 /// The kernels' tiles are whole panels of this many channels.
 const MIN_HEAD_SIZE: usize = 64;
 /// For `FlashWgmma`, whose tiles fill the shared memory at this size, and for the large blocks of decoding.
 const MAX_LARGE_BLOCK_HEAD_SIZE: usize = 128;
-const LARGE_BLOCK_WAVES: usize = 8;
-/// The tiles of the usual blocks stay within the shared memory that most GPUs have.
+const LARGE_BLOCK_TEAMS: usize = 8;
+/// The tiles of the usual blocks stay within the shared memory that most GPUs have, for each slice of a head.
 const MAX_TILES_BYTES: usize = 64 << 10;
 /// What a tile's line has beyond its channels, to spread neighbouring lines over the banks.
 const LINE_PADDING_BYTES: usize = 16;
@@ -51,12 +54,16 @@ pub(super) struct Shape {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kernel {
     /// f32 arithmetic, on any types and strides.
-    Scalar,
-    /// Matrix instructions. With `few_rows`, as in decoding, a block's waves share their rows and split the keys.
+    Scalar {
+        rows: usize,
+        slices: usize,
+    },
+    /// Matrix instructions. A team has a wave for each slice of the head. With `few_rows`, as in decoding, a block's
+    /// teams share their rows and split the keys.
     Flash {
         operand: DType,
         head_size: usize,
-        waves: usize,
+        teams: usize,
         few_rows: bool,
     },
     FlashWgmma {
@@ -94,7 +101,10 @@ impl Plan {
 impl Kernel {
     fn choose(arch: &Arch, sms: usize, shape: Shape) -> Self {
         // Made of dot products, the tiles would not fit in registers.
-        let Some(operand) = shape.operand.filter(|_| arch.matrix_cores) else { return Self::Scalar };
+        let Some(operand) = shape.operand.filter(|_| arch.matrix_cores) else {
+            let slices = shape.head_size.div_ceil(SLICE);
+            return Self::Scalar { rows: SCALAR_SLICES / slices, slices };
+        };
         let head_size = shape.head_size.next_power_of_two().max(MIN_HEAD_SIZE);
         let suits_large_blocks = head_size <= MAX_LARGE_BLOCK_HEAD_SIZE;
         let is_plain = shape.is_uniform && !shape.is_adjusted;
@@ -106,29 +116,30 @@ impl Kernel {
         // A few long caches go fastest in one large block for each SM, which spreads evenly and leaves half as much to
         // merge. That has been measured only on the architecture that has wgmma.
         if arch.wgmma && suits_large_blocks && few_rows && shape.kv_heads <= sms {
-            return Self::Flash { operand, head_size, waves: LARGE_BLOCK_WAVES, few_rows };
+            return Self::Flash { operand, head_size, teams: LARGE_BLOCK_TEAMS, few_rows };
         }
-        // Each wave adds its lines to three tiles: of queries, of keys and of values.
-        let wave_bytes = 3 * WAVE_ROWS * (head_size * operand.size() + LINE_PADDING_BYTES);
-        let room = arch.shared_per_block.min(MAX_TILES_BYTES);
-        let waves = [4, 2].into_iter().find(|waves| waves * wave_bytes < room).unwrap_or(1);
-        Self::Flash { operand, head_size, waves, few_rows }
+        // Each team adds its lines to three tiles: of queries, of keys and of values.
+        let team_bytes = 3 * WAVE_ROWS * (head_size * operand.size() + LINE_PADDING_BYTES);
+        let room = arch.shared_per_block.min(MAX_TILES_BYTES * head_size.div_ceil(SLICE));
+        let teams = [4, 2].into_iter().find(|teams| teams * team_bytes < room).unwrap_or(1);
+        Self::Flash { operand, head_size, teams, few_rows }
     }
 
     /// Those of a block.
     fn rows(self) -> usize {
         match self {
-            Self::Scalar => SCALAR_ROWS,
+            Self::Scalar { rows, .. } => rows,
             Self::Flash { few_rows: true, .. } => WAVE_ROWS,
-            Self::Flash { waves, .. } => waves * WAVE_ROWS,
+            Self::Flash { teams, .. } => teams * WAVE_ROWS,
             Self::FlashWgmma { .. } => WGMMA_ROWS,
         }
     }
 
     fn blocks_per_sm(self) -> usize {
         match self {
-            Self::Flash { waves: LARGE_BLOCK_WAVES, .. } | Self::FlashWgmma { .. } => 1,
-            Self::Flash { .. } | Self::Scalar => BLOCKS_PER_SM,
+            Self::Flash { teams: LARGE_BLOCK_TEAMS, .. } | Self::FlashWgmma { .. } => 1,
+            Self::Flash { head_size, .. } if head_size > SLICE => 2,
+            Self::Flash { .. } | Self::Scalar { .. } => BLOCKS_PER_SM,
         }
     }
 }
@@ -159,7 +170,7 @@ mod tests {
     #[test]
     fn decoding_splits_a_long_cache_until_the_gpu_is_full() {
         let long = on_h100(llama(1, 32768));
-        assert!(matches!(long.kernel, Kernel::Flash { waves: 8, few_rows: true, .. }), "{long:?}");
+        assert!(matches!(long.kernel, Kernel::Flash { teams: 8, few_rows: true, .. }), "{long:?}");
         assert_eq!((long.splits, long.blocks), (16, 128));
         let short = on_h100(llama(1, 200));
         assert_eq!((short.splits, short.partial_bytes), (1, 0));
@@ -175,6 +186,7 @@ mod tests {
 
     #[test]
     fn without_matrix_cores_it_is_scalar() {
-        assert_eq!(Plan::new(Arch::named("gfx1030").unwrap(), 40, llama(64, 64)).kernel, Kernel::Scalar);
+        let plan = Plan::new(Arch::named("gfx1030").unwrap(), 40, llama(64, 64));
+        assert!(matches!(plan.kernel, Kernel::Scalar { .. }), "{plan:?}");
     }
 }

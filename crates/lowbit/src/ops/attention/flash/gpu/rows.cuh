@@ -1,4 +1,4 @@
-// A lane's share of its wave's 16 rows, as they pass through tiles of KEYS keys.
+// A lane's share of its wave's 16 rows of D channels, as they pass through tiles of KEYS keys.
 
 #pragma once
 
@@ -85,7 +85,7 @@ struct WaveRows {
 
   // Writes rows that no other wave has. A lane keeps to one of them, so that it finds its place in the output once.
   template <int CHANNELS>
-  DEV void finish(const Work& work, int first_row, Slab<CHANNELS>& slab) const {
+  DEV void finish(const Work& work, int first_row, int first_channel, Slab<CHANNELS>& slab) const {
     constexpr int LANES = WAVE / 16;
     const int line = lane_index() / LANES, row = first_row + line, own_column = lane_index() % LANES * CHUNK;
     const bool whole = work.args.splits == 1 && work.has(row);
@@ -94,13 +94,15 @@ struct WaveRows {
     UNROLL for (int first = 0; first < D; first += CHANNELS) {
       write_slab(slab, first);
       sync_wave();
-      if (whole && first == 0) factor = work.close(row, slab.lines[line].peak, slab.lines[line].total, own_column == 0);
+      if (whole && first == 0) {
+        factor = work.close(row, slab.lines[line].peak, slab.lines[line].total, first_channel + own_column == 0);
+      }
       ROLLED for (int column = own_column; column < CHANNELS; column += LANES * CHUNK) {
         const Partial partial = slab.partial(line, column);
         if (whole) {
-          out.store(first + column, work.args.d, partial.scaled(factor));
+          out.store(first_channel + first + column, work.args.d, partial.scaled(factor));
         } else {
-          work.finish(row, first + column, partial, false);
+          work.finish(row, first_channel + first + column, partial, false);
         }
       }
       sync_wave();

@@ -1,11 +1,12 @@
-// Attention in f32 arithmetic, on any types and strides. A team of lanes spans a row, one chunk to a lane; a block's
-// teams take keys in turn, and join their results at the end. A key that has been loaded serves ROWS rows.
+// Attention in f32 arithmetic, on any types and strides. A team of lanes spans a row, with one chunk of each slice to
+// a lane; a block's teams take keys in turn, and join their results at the end. A key that has been loaded serves ROWS
+// rows.
 
 #include "../../../../kernel/strided.cuh"
 #include "../../kv_cache.cuh"
 #include "work.cuh"
 
-template <int ROWS>
+template <int ROWS, int SLICES>
 struct ScalarAttention {
   static constexpr int THREADS = 256;
   static constexpr bool AWAITS_ITSELF = true;
@@ -29,34 +30,40 @@ struct ScalarAttention {
     if (!work.take(ROWS, args.splits, THREADS / lanes)) return;
     work.report_bad_pages(THREADS);
 
-    Chunk q[ROWS];
+    Chunk q[ROWS][SLICES];
     Span spans[ROWS];
-    Partial partials[ROWS];
+    Partial partials[ROWS][SLICES];
     UNROLL for (int row = 0; row < ROWS; row++) {
-      q[row] = work.row_of(args.q, row).load(column, args.d);
+      UNROLL for (int s = 0; s < SLICES; s++) q[row][s] = work.row_of(args.q, row).load(column + s * SLICE, args.d);
       spans[row] = work.span(row);
     }
     for (i32 first = work.begin; first < work.end; first += THREADS / lanes) {
       // A team past the last key, or a lane past the last channel, takes part in its wave's shuffles with zeros.
       const i32 key = first + team;
       const u32 page = work.page_of(key);
-      Chunk k = {}, v = {};
-      if (work.exists(page, key) && column < args.d) {
+      Chunk k[SLICES] = {}, v[SLICES] = {};
+      UNROLL for (int s = 0; s < SLICES; s++) {
+        if (!work.exists(page, key) || column + s * SLICE >= args.d) continue;
         const CacheRow k_row = work.cache_row(args.k, page, key), v_row = work.cache_row(args.v, page, key);
-        const Fetched from_k = k_row.fetch(column), from_v = v_row.fetch(column);
-        k = k_row.widen(from_k), v = v_row.widen(from_v);
+        const Fetched from_k = k_row.fetch(column + s * SLICE), from_v = v_row.fetch(column + s * SLICE);
+        k[s] = k_row.widen(from_k), v[s] = v_row.widen(from_v);
       }
       UNROLL for (int row = 0; row < ROWS; row++) {
         f32 score = 0;
-        UNROLL for (int e = 0; e < CHUNK; e++) score = fma(q[row][e], k[e], score);
+        UNROLL for (int s = 0; s < SLICES; s++) {
+          UNROLL for (int e = 0; e < CHUNK; e++) score = fma(q[row][s][e], k[s][e], score);
+        }
         for (u32 mask = lanes / 2; mask > 0; mask /= 2) score += shuffle_xor(score, mask);
         score = spans[row].holds(key) ? work.adjusted(score, work.row_of(args.mask, row), key) : -INFINITE;
-        if (score != -INFINITE) partials[row].absorb({v, score, 1});
+        if (score == -INFINITE) continue;
+        UNROLL for (int s = 0; s < SLICES; s++) partials[row][s].absorb({v[s], score, 1});
       }
     }
     UNROLL for (int row = 0; row < ROWS; row++) {
-      join(partials[row], lanes, shared);
-      if (team == 0) work.finish(row, column, partials[row], args.splits == 1);
+      UNROLL for (int s = 0; s < SLICES; s++) {
+        join(partials[row][s], lanes, shared);
+        if (team == 0) work.finish(row, column + s * SLICE, partials[row][s], args.splits == 1);
+      }
     }
   }
 };

@@ -26,7 +26,7 @@ struct AttentionFeed {
 
   struct Shared {
     Tile q, k[STAGES], v[STAGES];
-    alignas(4) bool spoiled[STAGES][KEYS];
+    alignas(4) bool spoiled[STAGES][1][KEYS];
     WorkTile tile;  // comes with q, and has no queries after the last
     Pipeline<1> q_pipeline;
     Pipeline<STAGES> k_pipeline, v_pipeline;

@@ -10,6 +10,9 @@
 #include "../../kv_cache.cuh"
 #include "../../position.cuh"
 
+// The most channels of a row that one wave accumulates. A larger head is cut into slices of this size.
+constexpr int SLICE = 256;
+
 // A run of keys.
 struct Span {
   i32 begin, end;
