@@ -43,6 +43,7 @@ mod _native {
             binary, concat, copy, gather, index_add, index_select, reduce, scatter, scatter_add, sort, unary,
             where_cond,
         },
+        ops::gate::Gate,
         ops::kv_cache::{cache_write, rope},
         ops::producer::Producer,
         ops::products::{combine, embedding, expert_linear, linear, merged_linear, mxfp4_encode, route},

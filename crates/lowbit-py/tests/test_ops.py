@@ -84,6 +84,45 @@ def test_a_mixture_of_experts(device, normal, error):
     assert error(lowbit.combine(outputs, weights, device=device), np.einsum("ten,te->tn", outputs, weights)) < 1e-5
 
 
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def test_a_router_with_every_setting(device, normal, error):
+    logits, bias, scales = normal(5, 8), normal(8), normal(8)
+    settings = dict(sigmoid=True, selection_bias=bias, renormalize=True, eps=0.5, scale=2.5, expert_scales=scales)
+    ids, weights = lowbit.route(logits, 3, device=device, **settings)
+    assert np.array_equal(ids, np.argsort(-sigmoid(logits) - bias)[:, :3])
+    scores = np.take_along_axis(sigmoid(logits), ids, 1)
+    assert error(weights, scores / (scores.sum(1, keepdims=True) + 0.5) * 2.5 * scales[ids]) < 1e-5
+
+
+def test_gates(device, normal, error):
+    gate, up = normal(3, 1), normal(3, 40)
+    low = np.minimum(gate, 0.5)
+    for function, want in [
+        (lowbit.Gate.swiglu(), silu(gate) * up),
+        (lowbit.Gate.geglu(), lowbit.gelu(gate, approximate="tanh") * up),
+        (lowbit.Gate.clamped_swiglu(2, 0.5), low * sigmoid(2 * low) * (up.clip(-0.5, 0.5) + 1)),
+        (lowbit.Gate.fat_relu(gate.min()), gate * (gate > gate.min()) * up),
+        (lowbit.Gate.sigmoid(), sigmoid(gate) * up),
+    ]:
+        assert error(function(gate, up, device=device), want) < 1e-5, function
+
+
+def test_matmuls_take_a_gate(device, normal, error):
+    weights = [lowbit.quantize(normal(16, 64) / 8, "q8_0", device) for _ in range(2)]
+    blocks, up_blocks = (weight.to_blocks() for weight in weights)
+    x, bias, settings = normal(5, 64), normal(1, 2, 16), dict(activations="native", gate=lowbit.Gate.sigmoid())
+    gate, up = (x @ weight.dequantize().T for weight in weights)
+    gated = lowbit.Weight.from_blocks(blocks, "q8_0", (16, 64), device, up=up_blocks)
+    assert error(lowbit.linear(x, gated, **settings), sigmoid(gate) * up) < 1e-2
+    assert error(lowbit.merged_linear(x, weights, gated=True, **settings), sigmoid(gate) * up) < 1e-2
+    experts = lowbit.Experts.from_blocks(blocks, "q8_0", (1, 16, 64), device, up=up_blocks)
+    got = lowbit.expert_linear(x, experts, np.zeros((5, 1), np.int32), bias=bias, **settings)
+    assert error(got[:, 0], sigmoid(gate + bias[0, 0]) * (up + bias[0, 1])) < 1e-2
+
+
 def test_rows(device, normal, error):
     x, up, weight, bias, residual = normal(3, 4, 40), normal(3, 4, 40), normal(40), normal(40), normal(3, 4, 40)
     total = x + residual

@@ -10,6 +10,7 @@ from lowbit._gguf import GgufFile, open_gguf
 from lowbit._native import VERSION as __version__
 from lowbit._native import (
     Experts,
+    Gate,
     Model,
     Producer,
     Rotation,
@@ -40,6 +41,7 @@ from lowbit._native import (
 
 __all__ = [
     "Experts",
+    "Gate",
     "GgufFile",
     "Model",
     "Producer",

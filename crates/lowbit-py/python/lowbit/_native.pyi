@@ -94,6 +94,20 @@ class Rotation:
     def device(self) -> str: ...
 
 @final
+class Gate:
+    @staticmethod
+    def swiglu() -> Gate: ...
+    @staticmethod
+    def geglu() -> Gate: ...
+    @staticmethod
+    def clamped_swiglu(alpha: float = 1.702, limit: float = 7.0) -> Gate: ...
+    @staticmethod
+    def fat_relu(threshold: float = 0.0) -> Gate: ...
+    @staticmethod
+    def sigmoid() -> Gate: ...
+    def __call__(self, gate: _Array, up: _A, *, device: object = None, out: _Array | None = None) -> _A: ...
+
+@final
 class Producer:
     @staticmethod
     def rms_norm(weight: _Array | None = None, eps: float = 1e-6, *, one_plus_weight: bool = False) -> Producer: ...
@@ -163,6 +177,7 @@ def linear(
     activations: str = ...,
     *,
     rotation: Rotation | None = None,
+    gate: Gate | None = None,
     producer: Producer | None = None,
     dtype: object = None,
     out: _Array | None = None,
@@ -175,20 +190,34 @@ def merged_linear(
     *,
     rotations: Sequence[Rotation | None] | None = None,
     gated: bool = False,
+    gate: Gate | None = None,
     producer: Producer | None = None,
     dtype: object = None,
     out: _Array | None = None,
 ) -> _A: ...
 def mxfp4_encode(x: _Array, rule: str = ..., device: object = None) -> tuple[Any, Any]: ...
 def embedding(ids: _Array, weight: Weight, *, dtype: object = None, out: _Array | None = None) -> Any: ...
-def route(logits: _Array, k: int, *, renormalize: bool = False, device: object = None) -> tuple[Any, Any]: ...
+def route(
+    logits: _Array,
+    k: int,
+    *,
+    sigmoid: bool = False,
+    selection_bias: _Array | None = None,
+    renormalize: bool = False,
+    eps: float = 0.0,
+    scale: float = 1.0,
+    expert_scales: _Array | None = None,
+    device: object = None,
+) -> tuple[Any, Any]: ...
 def expert_linear(
     x: _A,
     experts: Experts,
     ids: _Array,
     *,
+    bias: _Array | None = None,
     activations: str = ...,
     rotation: Rotation | None = None,
+    gate: Gate | None = None,
     out: _Array | None = None,
 ) -> _A: ...
 def combine(outputs: _A, weights: _Array, *, device: object = None, out: _Array | None = None) -> _A: ...

@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod dense;
 pub mod elements;
+pub mod gate;
 pub mod kv_cache;
 mod place;
 pub mod producer;

@@ -3,6 +3,7 @@
 use lowbit::{Activations, DType, Embedding, ExpertLinear, Linear, MergedLinear, Router, ScaleRule};
 use pyo3::prelude::*;
 
+use super::gate::Gate;
 use super::producer::{Producer, ProducerArrays};
 use super::{OnDevice, Returned, Type, chosen, with};
 use crate::array::Array;
@@ -18,10 +19,11 @@ use crate::weight::Weight;
 ///
 /// `activations` is what `x` is rounded to, after any `producer` and `rotation`: `"native"`, `"int8"`, `"int8_group"`,
 /// `"int8_token"`, `"fp8"`, `"fp8_token"` or `"mxfp4"`. `"auto"` is `"int8"` on the CPU and `"native"` on a GPU.
+/// `gate` replaces SwiGLU for a weight that was made with `up`.
 #[pyfunction]
 #[pyo3(signature = (
-    x, weight, bias = None, activations = Named(Activations::Auto), *, rotation = None, producer = None, dtype = None,
-    out = None
+    x, weight, bias = None, activations = Named(Activations::Auto), *, rotation = None, gate = None, producer = None,
+    dtype = None, out = None
 ))]
 pub fn linear<'py>(
     x: Array<'py>,
@@ -29,6 +31,7 @@ pub fn linear<'py>(
     bias: Option<Array<'py>>,
     activations: Named<Activations>,
     rotation: Option<&Rotation>,
+    gate: Option<&Gate>,
     producer: Option<&Producer>,
     dtype: Type<'py>,
     out: Option<Array<'py>>,
@@ -36,7 +39,7 @@ pub fn linear<'py>(
     let producer = producer.map(|producer| producer.arrays(x.object.py())).transpose()?;
     let mut call = Call::new("linear", &x, Some(weight.0.device()))?.with_out(&out);
     let bias = call.optional("bias", &bias)?;
-    let parts = [part(weight, &bias, rotation, activations.0)];
+    let parts = [part(weight, &bias, rotation, activations.0).gate(Gate::or_swiglu(gate))];
     multiply(call, &x, producer.as_ref(), MergedLinear::new(&parts), weight.0.rows(), &dtype)
 }
 
@@ -44,11 +47,11 @@ pub fn linear<'py>(
 /// side in one array, and on a GPU usually take one launch.
 ///
 /// `biases` and `rotations` have an entry, or `None`, for each weight. With `gated`, there are two weights of one shape,
-/// and the result is `silu(first) * second`.
+/// and the result is `silu(first) * second`, or what another `gate` makes of them.
 #[pyfunction]
 #[pyo3(signature = (
     x, weights, biases = None, activations = Named(Activations::Auto), *, rotations = None, gated = false,
-    producer = None, dtype = None, out = None
+    gate = None, producer = None, dtype = None, out = None
 ))]
 pub fn merged_linear<'py>(
     x: Array<'py>,
@@ -57,6 +60,7 @@ pub fn merged_linear<'py>(
     activations: Named<Activations>,
     rotations: Option<Vec<Option<PyRef<'py, Rotation>>>>,
     gated: bool,
+    gate: Option<&Gate>,
     producer: Option<&Producer>,
     dtype: Type<'py>,
     out: Option<Array<'py>>,
@@ -75,7 +79,7 @@ pub fn merged_linear<'py>(
         true => (MergedLinear::new(&parts).gated(), weights[0].0.rows()),
         false => (MergedLinear::new(&parts), weights.iter().map(|weight| weight.0.rows()).sum()),
     };
-    multiply(call, &x, producer.as_ref(), op, columns, &dtype)
+    multiply(call, &x, producer.as_ref(), op.gate(Gate::or_swiglu(gate)), columns, &dtype)
 }
 
 fn one_for_each<T>(weights: usize, name: &str, given: Option<Vec<Option<T>>>) -> Result<Vec<Option<T>>> {
@@ -143,13 +147,24 @@ pub fn embedding<'py>(ids: Array<'py>, weight: &Weight, dtype: Type<'py>, out: O
     call.produce(kind, &shape, |stream, out| Embedding::new(&weight.0).run(stream, input.view(), out))
 }
 
-/// Each token's `k` best experts, from `logits` of `[tokens, experts]`: their int32 ids and their softmax weights.
+/// Each token's `k` best experts, from `logits` of `[tokens, experts]`: their int32 ids and their weights.
+///
+/// The scores are a softmax, or each logit's `sigmoid`. The choice is by score plus `selection_bias`, `[experts]`. A weight
+/// is its score, with `renormalize` over the sum of the chosen plus `eps`, times `scale` and its one of `expert_scales`.
 #[pyfunction]
-#[pyo3(signature = (logits, k, *, renormalize = false, device = None))]
+#[pyo3(signature = (
+    logits, k, *, sigmoid = false, selection_bias = None, renormalize = false, eps = 0.0, scale = 1.0,
+    expert_scales = None, device = None
+))]
 pub fn route<'py>(
     logits: Array<'py>,
     k: usize,
+    sigmoid: bool,
+    selection_bias: Option<Array<'py>>,
     renormalize: bool,
+    eps: f32,
+    scale: f32,
+    expert_scales: Option<Array<'py>>,
     device: OnDevice,
 ) -> Result<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
     let experts = logits.shape.last().copied().unwrap_or(0);
@@ -158,26 +173,40 @@ pub fn route<'py>(
     let (input, shape) = (call.input("logits", &logits)?, logits.with_columns(k));
     let mut ids = call.output(Kind::Fixed(DType::U32), &shape)?;
     let mut weights = call.output(Kind::Fixed(DType::F32), &shape)?;
-    let op = if renormalize { Router::new().renormalize() } else { Router::new() };
+    let bias = call.optional("selection_bias", &selection_bias)?;
+    let scales = call.optional("expert_scales", &expert_scales)?;
+    let op = Router::new().epsilon(eps).scale(scale);
+    let op = if sigmoid { op.sigmoid() } else { op };
+    let op = if renormalize { op.renormalize() } else { op };
+    let op = with(op, bias.as_ref().map(Operand::view), Router::selection_bias);
+    let op = with(op, scales.as_ref().map(Operand::view), Router::expert_scales);
     call.run(|stream| op.run(stream, input.view(), ids.view_mut()?, weights.view_mut()?))?;
     Ok((call.finish(ids)?, call.finish(weights)?))
 }
 
 /// Each token times each of its experts: `[tokens, k, N]`. `ids` is `[tokens, k]`, and `x` is `[tokens, K]` or
-/// `[tokens, k, K]`. `activations` and `rotation` are as in `linear`.
+/// `[tokens, k, K]`. `activations`, `rotation` and `gate` are as in `linear`.
+///
+/// `bias` is `[E, N]`, or for gated experts `[E, 2, N]`: the gate's and then the up projection's.
 #[pyfunction]
-#[pyo3(signature = (x, experts, ids, *, activations = Named(Activations::Auto), rotation = None, out = None))]
+#[pyo3(signature = (
+    x, experts, ids, *, bias = None, activations = Named(Activations::Auto), rotation = None, gate = None, out = None
+))]
 pub fn expert_linear<'py>(
     x: Array<'py>,
     experts: &Experts,
     ids: Array<'py>,
+    bias: Option<Array<'py>>,
     activations: Named<Activations>,
     rotation: Option<&Rotation>,
+    gate: Option<&Gate>,
     out: Option<Array<'py>>,
 ) -> Returned<'py> {
     let mut call = Call::new("expert_linear", &x, Some(experts.0.device()))?.with_out(&out);
     let (input, choice) = (call.rows("x", &x)?, call.indices("ids", &ids)?);
-    let op = ExpertLinear::new(&experts.0).activations(activations.0);
+    let bias = call.optional("bias", &bias)?;
+    let op = ExpertLinear::new(&experts.0).activations(activations.0).gate(Gate::or_swiglu(gate));
+    let op = with(op, bias.as_ref().map(Operand::view), ExpertLinear::bias);
     let op = with(op, rotation.map(|rotation| &rotation.loaded), ExpertLinear::rotation);
     let shape = [&ids.shape[..], &[experts.0.rows()]].concat();
     call.produce(Kind::Same, &shape, |stream, y| op.run(stream, input.view(), choice.view(), y))

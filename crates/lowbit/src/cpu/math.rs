@@ -1,6 +1,6 @@
 //! Functions of one number with no branch, table or call, so that a loop over them becomes vector code.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
 use std::f64::consts::TAU;
 
 /// Adding this to a small number rounds it to the nearest even integer, which is then the low bits of the sum.
@@ -33,6 +33,12 @@ pub(crate) fn exp(x: f32) -> f32 {
 #[inline(always)]
 pub(crate) fn gated(x: f32, gate: f32) -> f32 {
     x / (1.0 + exp(-gate))
+}
+
+/// GELU with the tanh approximation, where (1 + tanh u) / 2 is the sigmoid of 2u.
+#[inline(always)]
+pub(crate) fn gelu_tanh(x: f32) -> f32 {
+    gated(x, SQRT_2 * FRAC_2_SQRT_PI * x * (1.0 + 0.044715 * x * x))
 }
 
 #[inline(always)]

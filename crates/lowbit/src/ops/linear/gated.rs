@@ -1,5 +1,5 @@
-//! SwiGLU inside a matmul. In one weight the rows alternate between a gate and an up projection: `Accumulators::gate` joins
-//! them on the CPU, and the epilogue `SwiGlu` on a GPU. Of two weights, the second matmul finds the first's outputs in `y`.
+//! A gate inside a matmul. In one weight the rows alternate between a gate and an up projection: `Accumulators::gate` joins
+//! them on the CPU, and the epilogue on a GPU. Of two weights, the second matmul finds the first's outputs in `y`.
 
 use super::{Linear, OP};
 use crate::Result;

@@ -20,7 +20,7 @@ use prologue::Prologue;
 use crate::error::require;
 use crate::stream::Queue;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{Activations, Producer, Result, Rotation, Stream, View, ViewMut, Weight};
+use crate::{Activations, Gate, Producer, Result, Rotation, Stream, View, ViewMut, Weight};
 use prologue::producer::Production;
 
 const OP: &str = "linear";
@@ -30,7 +30,8 @@ const MAX_PARTS: usize = 3;
 /// One for each part. An eager call is short enough for allocations to show.
 type Each<T> = ArrayVec<T, MAX_PARTS>;
 
-/// `y = x Wᵀ + bias`, for a weight of N rows and K columns. With a [gated](Weight::load_gated) one it is SwiGLU.
+/// `y = x Wᵀ + bias`, for a weight of N rows and K columns. With a [gated](Weight::load_gated) one it is SwiGLU, or
+/// another [`gate`](Self::gate).
 #[derive(Clone, Copy, Debug)]
 pub struct Linear<'a> {
     weight: &'a Weight,
@@ -38,6 +39,7 @@ pub struct Linear<'a> {
     rotation: Option<&'a Rotation>,
     activations: Activations,
     exact: bool,
+    gate: Gate,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
     pub(crate) tiling: Option<gpu::Tiling>,
 }
@@ -60,6 +62,7 @@ pub struct Linear<'a> {
 pub struct MergedLinear<'a> {
     parts: &'a [Linear<'a>],
     gated: bool,
+    gate: Gate,
 }
 
 /// A matmul on the CPU: `x` is `[M, K]`, `y` is `[M, N]` and not empty, and `bias` is `[N]`.
@@ -69,8 +72,10 @@ pub(crate) struct Operands<'a> {
     pub bias: Option<View<'a>>,
     /// Whether the weight has two rows for each column of `y`.
     pub gated: bool,
-    /// Whether the outputs are multiplied by the SiLU of what they replace.
+    /// Whether the outputs are an up projection, and replace their gates.
     pub times_gate: bool,
+    /// The function for either of those.
+    pub gate: Gate,
     /// Whether the activations are encoded to int8.
     pub int8: bool,
 }
@@ -83,12 +88,22 @@ struct Part<'a> {
     first: usize,
     /// Whether the part before is its gate, and has the same columns.
     times_gate: bool,
+    /// The function, if it has a gate before it or in its own weight.
+    gate: Gate,
 }
 
 impl<'a> Linear<'a> {
     /// A matmul with no bias, no rotation and [`Activations::Auto`].
     pub fn new(weight: &'a Weight) -> Self {
-        Self { weight, bias: None, rotation: None, activations: Activations::Auto, exact: false, tiling: None }
+        Self {
+            weight,
+            bias: None,
+            rotation: None,
+            activations: Activations::Auto,
+            exact: false,
+            gate: Gate::SwiGlu,
+            tiling: None,
+        }
     }
 
     /// Adds a bias of shape `[N]`, in any float type, before the result is rounded.
@@ -104,6 +119,11 @@ impl<'a> Linear<'a> {
     /// Chooses the precision of the activations.
     pub fn activations(self, activations: Activations) -> Self {
         Self { activations, ..self }
+    }
+
+    /// Replaces SwiGLU as the function of a [gated](Weight::load_gated) weight.
+    pub fn gate(self, gate: Gate) -> Self {
+        Self { gate, ..self }
     }
 
     /// Multiplies by the weight's exact values, as the CPU and [`Activations::Int8`] always do.
@@ -136,7 +156,7 @@ impl<'a> Linear<'a> {
 impl<'a> MergedLinear<'a> {
     /// The matmuls, in the order of their outputs.
     pub fn new(parts: &'a [Linear<'a>]) -> Self {
-        Self { parts, gated: false }
+        Self { parts, gated: false, gate: Gate::SwiGlu }
     }
 
     /// Computes `silu(gate) * up` of two parts with the same number of rows, which is then the N of `y`.
@@ -145,6 +165,11 @@ impl<'a> MergedLinear<'a> {
     /// so is rounded to its type.
     pub fn gated(self) -> Self {
         Self { gated: true, ..self }
+    }
+
+    /// Replaces SwiGLU as the function of [`gated`](Self::gated).
+    pub fn gate(self, gate: Gate) -> Self {
+        Self { gate, ..self }
     }
 
     /// As [`Linear::run`], where N is the sum of the parts' rows.
@@ -177,6 +202,7 @@ impl<'a> MergedLinear<'a> {
         let mut parts = Each::new();
         let mut n = 0;
         require!((1..=MAX_PARTS).contains(&count), Argument, OP, "there are {count} parts, not 1 to {MAX_PARTS}");
+        self.gate.check_setting(OP, self.gated)?;
         if self.gated {
             gated::check_pair(self.parts)?;
         }
@@ -184,6 +210,8 @@ impl<'a> MergedLinear<'a> {
             let placed = weight.on(stream, OP)?;
             let rows = weight.rows();
             let times_gate = self.gated && index == 1;
+            let gate = if times_gate { self.gate } else { linear.gate };
+            linear.gate.check_setting(OP, weight.gated)?;
             if weight.gated {
                 gated::check(linear, count)?;
             }
@@ -201,7 +229,7 @@ impl<'a> MergedLinear<'a> {
             let prologue = Prologue::new(stream, OP, x, weight.format(), linear.activations, linear.rotation)?;
             let first = if times_gate { 0 } else { n };
             if rows > 0 {
-                parts.push(Part { linear, placed, prologue, first, times_gate });
+                parts.push(Part { linear, placed, prologue, first, times_gate, gate });
             }
             n = first + rows;
         }
@@ -224,9 +252,9 @@ fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Produ
             let y = part.columns(&mut y)?;
             let bias = part.linear.bias;
             let gated = part.linear.weight.gated;
-            let times_gate = part.times_gate;
+            let Part { times_gate, gate, .. } = *part;
             part.prologue
-                .on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, gated, times_gate, int8 }))
+                .on_cpu(cpu, x, |x, int8| cpu::run(cpu, packed, Operands { x, y, bias, gated, times_gate, gate, int8 }))
         }),
     }
 }

@@ -9,8 +9,10 @@ use std::collections::BTreeSet;
 use self::reference::Call;
 pub(crate) use self::reference::{BF16, F16, F32, INT8, Kind, Known, bound, dot, reference};
 use super::gpu::Tiling;
-use crate::testing::{Case, Needs, Placement, Trial, far, sweep};
-use crate::{Activations, DType, Device, Encoded, Format, Linear, MergedLinear, Result, Tensor, TensorData, Weight};
+use crate::testing::{Case, Needs, OTHER_GATES, Placement, Trial, far, gate_in_f64, sweep};
+use crate::{
+    Activations, DType, Device, Encoded, Format, Gate, Linear, MergedLinear, Result, Tensor, TensorData, Weight,
+};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -30,9 +32,14 @@ pub(crate) fn cases() -> Vec<Case> {
         let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         cases.push(Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
     }
+    for (name, gate) in OTHER_GATES {
+        cases.push(Case::new(format!("linear/gate/{name}"), move |trial| gated(trial, gate, [40, 512], &[1, 40])));
+    }
     cases.extend([
-        Case::new("linear/gated", |trial| gated(trial, [40, 512], &[1, 40])),
-        Case::new("linear/gated/large", |trial| gated(trial, [2056, 1024], &[1, 8, 24, 64, 700]))
+        Case::new("linear/gate/large", |trial| gated(trial, Gate::GeGlu, [2056, 1024], &[1, 24, 700]))
+            .needs(Needs::Hardware),
+        Case::new("linear/gated", |trial| gated(trial, Gate::SwiGlu, [40, 512], &[1, 40])),
+        Case::new("linear/gated/large", |trial| gated(trial, Gate::SwiGlu, [2056, 1024], &[1, 8, 24, 64, 700]))
             .needs(Needs::Hardware),
         Case::new("linear/output-layer", output_layer).needs(Needs::Hardware).needs(Needs::Gpu),
         sweep("linear", 30, anything),
@@ -152,7 +159,7 @@ fn skinny(trial: &mut Trial) -> Result<()> {
 }
 
 /// The result is the product of two, and so has twice the bound.
-fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> {
+fn gated(trial: &mut Trial, function: Gate, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> {
     let stream = trial.stream;
     let format = Format::Q4K;
     let blocks = [trial.random.encoded(format, n * k, 0.05)?, trial.random.encoded(format, n * k, 0.05)?];
@@ -160,7 +167,7 @@ fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> 
     let gate = gate?;
     let up = up?;
     let weight = Weight::load_gated(stream, gate, up)?;
-    let linear = Linear::new(&weight).activations(Activations::Native);
+    let linear = Linear::new(&weight).activations(Activations::Native).gate(function);
     for (m, tiling) in tokens.iter().map(|&m| (m, None)).chain([(3, Some(Tiling::SplitK { slices: 2 }))]) {
         let linear = Linear { tiling, ..linear };
         let placement = trial.random.pick(&Placement::ALL);
@@ -168,7 +175,7 @@ fn gated(trial: &mut Trial, [n, k]: [usize; 2], tokens: &[usize]) -> Result<()> 
         let (values, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
         let got = trial.twice((DType::F16, &[m, n], placement), |y| linear.run(stream, x.view(), y))?;
         let [gates, ups] = [gate, up].map(|part| reference(&values, &part.to_f32(), [m, n, k]));
-        let want = gates.iter().zip(ups).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up);
+        let want = gates.iter().zip(ups).map(|(&gate, up)| gate_in_f64(function, gate, up));
         trial.close(&got, &Vec::from_iter(want), 2.0 * bound(format, F16, DType::F16));
     }
     let x = Tensor::zeros(stream, DType::F16, [1, k])?;
@@ -219,6 +226,8 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(linear.run(stream, &x, &mut zeros(DType::F32, &[3, 4])?), "y is [3, 4]");
     trial.refused(linear.run(stream, &zeros(DType::U32, &[2, 32])?, &mut y), "x is u32");
     trial.refused(linear.bias(&x).run(stream, &x, &mut y), "bias is [2, 32]");
+    trial.refused(linear.gate(Gate::GeGlu).run(stream, &x, &mut y), "nothing is gated");
+    trial.refused(MergedLinear::new(&[linear]).gate(Gate::GeGlu).run(stream, &x, &mut y), "nothing is gated");
     trial.refused(linear.activations(Activations::Int8).run(stream, &x, &mut y), "block format");
     trial.refused(Weight::quantize(stream, &[f32::NAN; 32], [1, 32], Format::Q8_0), "weight");
     trial.refused(Weight::quantize(stream, &[0.0; 32], [32], Format::Q8_0), "not [N, K]");

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 use super::{Known, any_shape, dot, reference};
 use crate::ops::linear::gpu::Tiling;
 use crate::ops::quantize::mxfp4::cases::{self as mxfp4, E2M1, nearest_place};
-use crate::testing::{Case, Needs, Placement, Random, Trial, far, round_to, sweep};
+use crate::testing::{Case, Needs, OTHER_GATES, Placement, Random, Trial, far, gate_in_f64, round_to, sweep};
 use crate::{
-    Activations, DType, Device, Encoded, ExpertLinear, Experts, Format, Linear, MergedLinear, Result, Rotation,
+    Activations, DType, Device, Encoded, ExpertLinear, Experts, Format, Gate, Linear, MergedLinear, Result, Rotation,
     RotationData, ScaleRule, Tensor, TensorData,
 };
 
@@ -57,6 +57,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("merged/formats", merged_formats),
         Case::new("merged/rotations", merged_rotations),
         Case::new("merged/gated", gated),
+        Case::new("merged/gate/others", other_gates),
         Case::new("merged/gated/large", gated_large).needs(Needs::Hardware),
         Case::new("merged/graph", graph).needs(Needs::Gpu),
         Case::new("merged/large", merged_large).needs(Needs::Hardware),
@@ -152,12 +153,12 @@ struct Call {
     placement: Placement,
     tiling: Option<Tiling>,
     bound: Option<f64>,
-    gated: bool,
+    gate: Option<Gate>,
 }
 
 impl Call {
     fn new(m: usize) -> Self {
-        Self { m, x: DType::Bf16, y: DType::Bf16, placement: Placement::Plain, tiling: None, bound: None, gated: false }
+        Self { m, x: DType::Bf16, y: DType::Bf16, placement: Placement::Plain, tiling: None, bound: None, gate: None }
     }
 
     /// Holds each part's outputs against the reference. The spans differ in size, so it shows which share a scale.
@@ -184,7 +185,7 @@ impl Call {
         }
         trial.context(format!("{linears:?}, {self:?}"));
         let merged = MergedLinear::new(&linears);
-        let (merged, n) = if self.gated { (merged.gated(), n / 2) } else { (merged, n) };
+        let (merged, n) = self.gate.map_or((merged, n), |gate| (merged.gated().gate(gate), n / 2));
         let got = trial.twice((self.y, &[m, n], self.placement), |y| merged.run(stream, x.view(), y))?;
         let wants = Vec::from_iter(parts.iter().zip(ranges).map(|(&(known, rotation, kind), rows)| {
             let x = after_prologue(&values, k, rotation.map(|(arrays, _)| arrays), kind);
@@ -192,8 +193,8 @@ impl Call {
             want.iter_mut().zip(bias_values[rows.clone()].iter().cycle()).for_each(|(y, &bias)| *y += f64::from(bias));
             (rows, want, self.bound.unwrap_or(if kind == Int8 { 1.2e-2 } else { 5e-3 }))
         }));
-        if let (true, [(_, gates, gate_bound), (_, ups, up_bound)]) = (self.gated, &wants[..]) {
-            let want = gates.iter().zip(ups).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up);
+        if let (Some(function), [(_, gates, gate_bound), (_, ups, up_bound)]) = (self.gate, &wants[..]) {
+            let want = gates.iter().zip(ups).map(|(&gate, &up)| gate_in_f64(function, gate, up));
             trial.close(&got, &Vec::from_iter(want), gate_bound + up_bound);
             return Ok(());
         }
@@ -224,7 +225,7 @@ fn fp8_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
         Call { y, ..call(m) }.check(trial, &[(&known, None, Fp8Token)])?;
     }
     let pair = weights(trial, 1024, [(Format::Int4, 200); 2])?;
-    Call { gated: true, ..call(300) }.check(trial, &pair.each_ref().map(|it| (it, None, Fp8Token)))
+    Call { gate: Some(Gate::SwiGlu), ..call(300) }.check(trial, &pair.each_ref().map(|it| (it, None, Fp8Token)))
 }
 
 /// Up to 16, a code less its zero point is a number of e4m3. Past that it is not, unless its scale is zero.
@@ -364,7 +365,7 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
 fn gated(trial: &mut Trial) -> Result<()> {
     let [gate, up, dense] = weights(trial, 512, [(Format::Iq2Xs, 75), (Format::Q6K, 75), (Format::F16, 75)])?;
     let (a, b) = (Arrays::on(trial, 8, 512)?, Arrays::on(trial, 3, 512)?);
-    let call = |m| Call { gated: true, ..Call::new(m) };
+    let call = |m| Call { gate: Some(Gate::SwiGlu), ..Call::new(m) };
     call(1).check(trial, &[(&gate, None, Native), (&up, None, Native)])?;
     call(3).check(trial, &[(&gate, Some(&a), Native), (&up, Some(&b), Native)])?;
     Call { y: DType::F32, placement: Placement::Odd, ..call(70) }
@@ -380,11 +381,22 @@ fn gated(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+/// In one launch, and on Hopper in two.
+fn other_gates(trial: &mut Trial) -> Result<()> {
+    let parts = weights(trial, 512, [(Format::Q8_0, 75), (Format::Q4K, 75)])?;
+    for (_, gate) in OTHER_GATES {
+        for m in [3, 40] {
+            Call { gate: Some(gate), ..Call::new(m) }.check(trial, &parts.each_ref().map(|it| (it, None, Native)))?;
+        }
+    }
+    Ok(())
+}
+
 fn gated_large(trial: &mut Trial) -> Result<()> {
     for n in [520, 14_336] {
         let [gate, up] = weights(trial, 2048, [(Format::Iq3Xxs, n), (Format::Q4K, n)])?;
         for m in [1, 8, 32, 100] {
-            let call = Call { x: DType::F16, y: DType::F16, gated: true, ..Call::new(m) };
+            let call = Call { x: DType::F16, y: DType::F16, gate: Some(Gate::SwiGlu), ..Call::new(m) };
             call.check(trial, &[(&gate, None, Native), (&up, None, Native)])?;
         }
     }
@@ -393,7 +405,7 @@ fn gated_large(trial: &mut Trial) -> Result<()> {
 
 fn gated_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     let parts = weights(trial, 2304, [(Format::Q4K, 296), (Format::Q8_0, 296)])?;
-    Call { tiling: Some(tiling), gated: true, ..Call::new(tiling.limit().min(tiling.tokens() + 3)) }
+    Call { tiling: Some(tiling), gate: Some(Gate::SwiGlu), ..Call::new(tiling.limit().min(tiling.tokens() + 3)) }
         .check(trial, &parts.each_ref().map(|it| (it, None, Native)))
 }
 

@@ -21,7 +21,7 @@ pub(crate) use source::{Source, encode, encoded_bytes};
 use super::Operands;
 use crate::Result;
 use crate::cpu::simd::{Isa, with_simd};
-use crate::cpu::{Cpu, Reader, Writer, math, part};
+use crate::cpu::{Cpu, Reader, Writer, part};
 use crate::weight::cpu::decoders::GROUP;
 use crate::weight::cpu::{PANEL, Packed};
 
@@ -41,7 +41,7 @@ const MAX_STREAMED_TASKS: usize = 8;
 const TASKS_PER_THREAD: usize = 16;
 
 pub(super) fn run(cpu: &Cpu, weight: &Packed, operands: Operands) -> Result<()> {
-    let Operands { x, mut y, bias, gated, times_gate, int8 } = operands;
+    let Operands { x, mut y, bias, gated, times_gate, gate, int8 } = operands;
     let isa = cpu.isa;
     let [tokens, n] = [y.shape()[0], y.shape()[1]];
     let [token_stride, row_stride] = [y.strides()[0], y.strides()[1]];
@@ -54,17 +54,18 @@ pub(super) fn run(cpu: &Cpu, weight: &Packed, operands: Operands) -> Result<()> 
         if let Some((bias, stride)) = bias {
             let mut values = [0.0; PANEL];
             bias.read(row * stride, stride, &mut values[..len]);
-            acc.iter_mut().for_each(|acc| acc.0.iter_mut().zip(values).for_each(|(sum, bias)| *sum += bias));
+            acc.iter_mut().for_each(|acc| acc.add(&values));
         }
         with_simd!(isa, _ => for (token, acc) in (first_token..).zip(acc) {
             let start = token * token_stride + row * row_stride;
             if gated {
-                acc.gate();
+                acc.gate(gate);
             } else if times_gate {
                 let mut gates = [0.0; PANEL];
                 // SAFETY: as below.
                 unsafe { y.read(start, row_stride, &mut gates[..len]) };
-                acc.0.iter_mut().zip(gates).for_each(|(up, gate)| *up *= math::gated(gate, gate));
+                gate.apply(&mut gates, &acc.0);
+                acc.0 = gates;
             }
             // SAFETY: a matmul hands over each token's accumulators for each row once.
             unsafe { y.write(start, row_stride, &acc.0[..len]) };

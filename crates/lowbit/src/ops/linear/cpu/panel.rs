@@ -4,14 +4,13 @@ use std::slice::from_mut;
 
 use bytemuck::Pod;
 
-use crate::Format;
-use crate::cpu::math::gated;
 use crate::cpu::simd::{Isa, Simd, with_simd};
 use crate::tensor::host_bytes::CACHE_LINE;
 use crate::weight::GATE_RUN;
 use crate::weight::cpu::decoders::wide::Wide;
 use crate::weight::cpu::decoders::{Decoder, GROUP, Group, k, lattice, small};
 use crate::weight::cpu::{Fields, MAX_BLOCK, PANEL, Packed};
+use crate::{Format, Gate};
 
 /// A group of so many vectors of rows is decoded to memory before tokens pass it, so that they share each token's loads.
 pub(super) const VECTORS: usize = 4;
@@ -26,13 +25,17 @@ pub(crate) struct Accumulators(pub [f32; PANEL]);
 impl Accumulators {
     pub const ZERO: Self = Self([0.0; PANEL]);
 
-    /// For a gated weight, leaves `silu(gate) * up` in the first half.
+    pub fn add(&mut self, bias: &[f32; PANEL]) {
+        self.0.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+    }
+
+    /// For a gated weight, leaves the outputs in the first half.
     #[inline(always)]
-    pub fn gate(&mut self) {
+    pub fn gate(&mut self, function: Gate) {
         let [[a, up_a], [b, up_b]]: [[[f32; GATE_RUN]; 2]; 2] = bytemuck::cast(self.0);
-        for ((out, gate), up) in self.0.iter_mut().zip([a, b].as_flattened()).zip([up_a, up_b].as_flattened()) {
-            *out = gated(*gate, *gate) * up;
-        }
+        let outputs = &mut self.0[..PANEL / 2];
+        outputs.copy_from_slice([a, b].as_flattened());
+        function.apply(outputs, [up_a, up_b].as_flattened());
     }
 }
 

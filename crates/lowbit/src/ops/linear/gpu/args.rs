@@ -1,5 +1,7 @@
 //! The arguments of the main loops.
 
+use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
+
 use lowbit_gpu::{In, Out, Stream, TensorMap, kernel_args};
 
 use super::Problem;
@@ -7,9 +9,12 @@ use crate::ops::linear::MAX_PARTS;
 use crate::ops::linear::operand::Operand;
 use crate::ops::linear::prologue::prepare::Rows;
 use crate::weight::gpu::Packed;
-use crate::{DType, View, ViewMut};
+use crate::{DType, Gate, View, ViewMut};
 
 kernel_args! {
+    /// A [`Gate`], as the terms of `any_gate` in epilogue.cuh.
+    pub(crate) struct GateArgs { activation: u32, alpha: f32, cubic: f32, limit: f32, up_offset: f32, threshold: f32 }
+
     pub(crate) struct LinearArgs {
         x_map: TensorMap,
         y_map: TensorMap,
@@ -56,9 +61,38 @@ kernel_args! {
         /// For split-K; see split_k.cu.
         partials: Out,
         slices: u32,
+        /// For an epilogue that takes any gate.
+        gate: GateArgs,
+        /// For the experts' bias: from one expert to the next, and from a gate to its up projection.
+        expert_bias_strides: [u64; 2],
     }
 
     pub(super) struct MergedArgs { parts: [LinearArgs; MAX_PARTS] }
+}
+
+/// As in epilogue.cuh.
+enum Activation {
+    TimesSigmoid,
+    Sigmoid,
+    Threshold,
+}
+
+impl From<Gate> for GateArgs {
+    fn from(gate: Gate) -> Self {
+        let activation = Activation::TimesSigmoid as u32;
+        let swiglu = Self { activation, alpha: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0, threshold: 0.0 };
+        match gate {
+            Gate::SwiGlu => swiglu,
+            Gate::GeGlu => {
+                // (1 + tanh u) / 2 is the sigmoid of 2u.
+                let alpha = SQRT_2 * FRAC_2_SQRT_PI;
+                Self { alpha, cubic: 0.044715 * alpha, ..swiglu }
+            }
+            Gate::ClampedSwiGlu { alpha, limit } => Self { alpha, limit, up_offset: 1.0, ..swiglu },
+            Gate::FatRelu { threshold } => Self { activation: Activation::Threshold as u32, threshold, ..swiglu },
+            Gate::Sigmoid => Self { activation: Activation::Sigmoid as u32, ..swiglu },
+        }
+    }
 }
 
 impl LinearArgs {
@@ -100,13 +134,17 @@ impl LinearArgs {
             work_tiles: 0,
             partials: Out::NULL,
             slices: 0,
+            gate: Gate::SwiGlu.into(),
+            expert_bias_strides: [0; 2],
         }
     }
 
-    /// `bias` is a vector of floats.
-    pub(super) fn set_bias(&mut self, stream: &Stream, bias: View) {
+    /// `bias` is floats: `[N]`, or for experts `[E, N]` or `[E, 2, N]`.
+    pub(crate) fn set_bias(&mut self, stream: &Stream, bias: View) {
+        let (&stride, leading) = bias.strides().split_last().expect("it has rows");
         self.bias = bias.input(stream);
-        self.bias_stride = bias.strides()[0] as u64;
+        self.bias_stride = stride as u64;
+        self.expert_bias_strides = [0, 1].map(|dim| leading.get(dim).map_or(0, |&stride| stride as u64));
         self.bias_type = DType::FLOATS.iter().position(|&float| float == bias.dtype()).expect("it is a float") as u32;
     }
 }

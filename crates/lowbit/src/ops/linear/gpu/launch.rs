@@ -31,6 +31,9 @@ pub(crate) enum Epilogue {
     SwiGlu,
     SwiGluInPlace,
     OptionalSwiGlu,
+    AnyGlu,
+    AnyGluInPlace,
+    AnyExperts,
 }
 
 impl Epilogue {
@@ -41,6 +44,9 @@ impl Epilogue {
             Self::SwiGlu => "SwiGlu",
             Self::SwiGluInPlace => "SwiGluInPlace",
             Self::OptionalSwiGlu => "OptionalSwiGlu",
+            Self::AnyGlu => "AnyGlu",
+            Self::AnyGluInPlace => "AnyGluInPlace",
+            Self::AnyExperts => "AnyExperts",
         };
         Param::Applied(name, output.name())
     }
@@ -60,7 +66,7 @@ pub(crate) struct Call<'a> {
 impl Call<'_> {
     /// # Safety
     /// `args` began as [`LinearArgs::new`] of the other fields and `y`, and `launch` is for the problem. Any bias has `n`
-    /// elements. With experts, the ids and tables lead only to rows that `x` and `y` have, and with split-K, `partials`
+    /// elements, for each expert and each of its projections. With experts, the ids and tables lead only to rows that `x` and `y` have, and with split-K, `partials`
     /// has the plan's bytes.
     pub unsafe fn launch(&self, stream: &Stream, launch: &Launch, y: &ViewMut) -> Result<()> {
         let gpu = stream.gpu();
@@ -157,12 +163,13 @@ pub(super) unsafe fn launch_together(
         params.push(calls.len().into());
         // The kernel always names three formats, so the last may be repeated.
         params.extend((0..MAX_PARTS).map(|index| calls[index.min(calls.len() - 1)].decoder()));
+        params.extend([calls[0].arithmetic, output.into()]);
         if is_gemv { &MERGED_GEMV } else { &MERGED_PORTABLE }
     } else {
         params.extend(calls.iter().map(Call::decoder));
+        params.extend([calls[0].arithmetic, calls[1].epilogue.param(output)]);
         if is_gemv { &PAIRED_GEMV } else { &PAIRED_PORTABLE }
     };
-    params.extend([calls[0].arithmetic, output.into()]);
     params.extend(launch.params.iter().copied());
     let kernel = gpu.kernel(template, &params)?;
     // SAFETY: each block does what it would in its part's own launch, or in the two of a pair, which have one shape.

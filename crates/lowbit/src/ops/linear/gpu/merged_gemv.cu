@@ -11,6 +11,7 @@ using MergedGemv =
            GemvTma<A, X, WithBias<Y>, PartTiles, TILING...>, GemvTma<B, X, WithBias<Y>, PartTiles, TILING...>,
            GemvTma<C, X, WithBias<Y>, PartTiles, TILING...>>;
 
-template <class Gate, class Up, class X, class Y, int... TILING>
-using PairedGemv = Paired<GemvTma<Gate, X, WithBias<Y>, DenseTiles, TILING...>,
-                          GemvTma<Up, X, SwiGluInPlace<Y>, DenseTiles, TILING...>>;
+// The epilogue is the up projection's.
+template <class Gate, class Up, class X, class Epilogue, int... TILING>
+using PairedGemv = Paired<GemvTma<Gate, X, WithBias<typename Epilogue::Output>, DenseTiles, TILING...>,
+                          GemvTma<Up, X, Epilogue, DenseTiles, TILING...>>;

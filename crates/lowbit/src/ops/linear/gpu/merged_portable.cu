@@ -10,6 +10,7 @@ using MergedPortable = Merged<PARTS, 1, GemmPortable<A, X, WithBias<Y>, PartTile
                               GemmPortable<B, X, WithBias<Y>, PartTiles, TILING...>,
                               GemmPortable<C, X, WithBias<Y>, PartTiles, TILING...>>;
 
-template <class Gate, class Up, class X, class Y, int... TILING>
-using PairedPortable = Paired<GemmPortable<Gate, X, WithBias<Y>, DenseTiles, TILING...>,
-                              GemmPortable<Up, X, SwiGluInPlace<Y>, DenseTiles, TILING...>>;
+// The epilogue is the up projection's.
+template <class Gate, class Up, class X, class Epilogue, int... TILING>
+using PairedPortable = Paired<GemmPortable<Gate, X, WithBias<typename Epilogue::Output>, DenseTiles, TILING...>,
+                              GemmPortable<Up, X, Epilogue, DenseTiles, TILING...>>;

@@ -26,7 +26,7 @@ use super::prologue::producer::Production;
 use super::{Each, Part};
 use crate::weight::Placed;
 use crate::weight::gpu::Packed;
-use crate::{Input, Result, ViewMut};
+use crate::{Gate, Input, Result, ViewMut};
 
 /// If there is a `production`, `x` is its output, and the first part has a prologue that will run it.
 pub(super) fn run(
@@ -59,12 +59,12 @@ fn packed<'a>(part: &Part<'a>) -> &'a Packed {
 }
 
 fn epilogue_of(part: &Part) -> Epilogue {
-    if part.times_gate {
-        Epilogue::SwiGluInPlace
-    } else if part.linear.weight.gated {
-        Epilogue::SwiGlu
-    } else {
-        Epilogue::WithBias
+    match part.gate {
+        Gate::SwiGlu if part.times_gate => Epilogue::SwiGluInPlace,
+        Gate::SwiGlu if part.linear.weight.gated => Epilogue::SwiGlu,
+        _ if part.times_gate => Epilogue::AnyGluInPlace,
+        _ if part.linear.weight.gated => Epilogue::AnyGlu,
+        _ => Epilogue::WithBias,
     }
 }
 
@@ -114,6 +114,7 @@ fn run_alike(
         let x = inputs[index];
         let mut args = LinearArgs::new(stream, packed(part), &problem, &x, y);
         args.gated = part.linear.weight.gated.into();
+        args.gate = part.gate.into();
         if let Some(scratch) = &scratch {
             args.partials = stream.output(scratch, 0);
         }

@@ -47,7 +47,7 @@ struct ReduceSplitK {
     };
     const u32 row = gated ? output / 8 * 16 + output % 8 : output;
     f32 value = total(row);
-    if (gated) value = Epilogue::gate(value, total(row + 8));
+    if (gated) value = Epilogue::gate(args, value, total(row + 8));
     ((Y*)args.y)[token * args.y_strides[0] + output * args.y_strides[1]] = from_f32<Y>(Epilogue::activate(value));
   }
 };

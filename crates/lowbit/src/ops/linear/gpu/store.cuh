@@ -16,10 +16,10 @@ DEV bool is_in_work_tile(int acc) {
 
 // Leaves the outputs of an interleaved tile in its first 8 rows.
 template <class Epilogue>
-DEV void apply_gates(Accumulator& values) {
+DEV void apply_gates(const LinearArgs& args, Accumulator& values) {
   Accumulator ups;
   UNROLL for (int i = 0; i < Matrix::ACCS; i++) ups[i] = Matrix::acc_below(values, i);
-  UNROLL for (int i = 0; i < Matrix::ACCS; i++) values[i] = Epilogue::gate(values[i], ups[i]);
+  UNROLL for (int i = 0; i < Matrix::ACCS; i++) values[i] = Epilogue::gate(args, values[i], ups[i]);
 }
 
 // Each row of the weight gives an output.
@@ -46,7 +46,7 @@ struct RowWriter {
       if (is_in_work_tile<TOKENS>(i) && token < args.m && outputs[p]) {
         Y& output = outputs[p][token * args.y_strides[0]];
         constexpr bool IS_GATED = Epilogue::GATING == Gating::IN_PLACE;
-        output = IS_GATED ? from_f32<Y>(Epilogue::activate(Epilogue::gate(to_f32(output), value))) : ungated;
+        output = IS_GATED ? from_f32<Y>(Epilogue::activate(Epilogue::gate(args, to_f32(output), value))) : ungated;
       }
     }
   }
@@ -68,7 +68,7 @@ struct InterleavedWriter {
     Accumulator values;
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) values[i] =
         value_of<Epilogue>(args, acc[i], bias[Matrix::acc_part(i)]);
-    apply_gates<Epilogue>(values);
+    apply_gates<Epilogue>(args, values);
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
       const u32 line = Matrix::a_place(Matrix::acc_part(i)).line, token = base + first + Matrix::acc_column(i);
       Y* place = (Y*)args.y + token * args.y_strides[0] + (8 * tile + line) * args.y_strides[1];
@@ -109,7 +109,7 @@ struct ScatterWriter {
     Accumulator values;
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) values[i] =
         value_of<Epilogue>(args, acc[i], bias[Matrix::acc_part(i)]);
-    if (is_interleaved<Epilogue>(args)) apply_gates<Epilogue>(values);
+    if (is_interleaved<Epilogue>(args)) apply_gates<Epilogue>(args, values);
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
       const u32 token = first + Matrix::acc_column(i), p = Matrix::acc_part(i);
       const u32 route = TOKENS == 1 ? routes[0] : shuffle(routes[first / WAVE], token % WAVE);

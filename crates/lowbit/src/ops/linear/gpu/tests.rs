@@ -17,7 +17,7 @@ const EPILOGUE: &str = r#"
 template <class Y>
 struct ClampedReGlu : WithBias<Y> {
   static constexpr Gating GATING = Gating::INTERLEAVED;
-  static DEV f32 gate(f32 gate, f32 up) { return max(gate, 0.f) * up; }
+  static DEV f32 gate(const LinearArgs&, f32 gate, f32 up) { return max(gate, 0.f) * up; }
   static DEV f32 activate(f32 value) { return min(value, 0.5f); }
 };
 "#;

@@ -23,7 +23,7 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
             let copies = (0..COLD_BYTES.div_ceil(blocks.len()).min(16)).map(|_| Experts::load(stream, data));
             let copies = copies.collect::<Result<Vec<_>>>()?;
             let activations = options.activations.resolve(stream, format);
-            let op = |copy: usize, tiling| ExpertLinear { experts: &copies[copy], rotation: None, activations, tiling };
+            let op = |copy: usize, tiling| ExpertLinear { activations, tiling, ..ExpertLinear::new(&copies[copy]) };
 
             for &m in or(&options.tokens, &[1, 8, 64, 512, 4096]) {
                 let (ids, sets) = routings(&mut random, m);

@@ -1,7 +1,7 @@
 use crate::ops::linear::cases::{BF16, F16, F32, INT8, Kind, any_kind, bound, dot};
 use crate::ops::linear::gpu::Tiling;
-use crate::testing::{Case, Needs, Placement, Trial, far, sweep};
-use crate::{Activations, DType, Encoded, ExpertLinear, Experts, Format, Result, Tensor, TensorData};
+use crate::testing::{Case, Needs, OTHER_GATES, Placement, Trial, far, gate_in_f64, sweep};
+use crate::{Activations, DType, Encoded, ExpertLinear, Experts, Format, Gate, Result, Tensor, TensorData};
 
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -18,7 +18,18 @@ pub(crate) fn cases() -> Vec<Case> {
         let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         cases.push(Case::new(format!("experts/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
     }
+    for (name, gate) in OTHER_GATES {
+        cases.push(Case::new(format!("experts/gate/{name}"), move |trial| with_gate(trial, gate)));
+    }
+    for tiling in Tiling::routed_samples() {
+        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
+        let case = Case::new(format!("experts/bias/tiling/{tiling}"), move |trial| bias_tiled(trial, tiling));
+        cases.push(case.needs(needs));
+    }
     cases.extend([
+        Case::new("experts/bias/views", bias_views),
+        Case::new("experts/bias/gpt-oss", gpt_oss).needs(Needs::Hardware),
+        Case::new("experts/edge/ten-of-512", ten_of_512),
         sweep("experts", 5, anything),
         Case::new("experts/views", views),
         Case::new("experts/empty", empty),
@@ -49,11 +60,13 @@ struct Call {
     kind: Kind,
     placement: Placement,
     tiling: Option<Tiling>,
+    gate: Gate,
+    bias: Option<(DType, Placement)>,
 }
 
 impl Call {
     fn new(top: usize, kind: Kind) -> Self {
-        Self { top, own_rows: false, kind, placement: Placement::Plain, tiling: None }
+        Self { top, own_rows: false, kind, placement: Placement::Plain, tiling: None, gate: Gate::SwiGlu, bias: None }
     }
 }
 
@@ -77,16 +90,20 @@ impl Known {
 
     /// The rows of y, where `fan_out` routes share each row of `x`.
     fn reference(&self, x: &[f32], ids: &[u32], fan_out: usize) -> Vec<f64> {
+        self.reference_with(Gate::SwiGlu, None, x, ids, fan_out)
+    }
+
+    fn reference_with(&self, gate: Gate, bias: Option<&[f32]>, x: &[f32], ids: &[u32], fan_out: usize) -> Vec<f64> {
         let n = self.experts.rows();
         let k = self.experts.columns();
         let output = |at: usize| {
             let x = &x[at / n / fan_out * k..][..k];
-            let row = ids[at / n] as usize * n + at % n;
-            let times = |part: &[f32]| dot(x, &part[row * k..][..k]);
-            match &self.parts[..] {
-                [gate, up] => times(gate) / (1.0 + (-times(gate)).exp()) * times(up),
-                parts => times(&parts[0]),
-            }
+            let expert = ids[at / n] as usize;
+            let projection = |part: usize| {
+                let bias = bias.map_or(0.0, |bias| bias[(expert * self.parts.len() + part) * n + at % n]);
+                dot(x, &self.parts[part][(expert * n + at % n) * k..][..k]) + f64::from(bias)
+            };
+            if self.experts.is_gated() { gate_in_f64(gate, projection(0), projection(1)) } else { projection(0) }
         };
         (0..ids.len() * n).map(output).collect()
     }
@@ -112,14 +129,22 @@ impl Known {
         let (values, x) = trial.gaussian(call.kind.0, x_shape, call.placement)?;
         let padded: Vec<u32> = ids.chunks(call.top).flat_map(|row| [row, &[u32::MAX]].concat()).collect();
         let padded = Tensor::from_slice(trial.stream, &padded, [tokens, call.top + 1])?;
-        let op = ExpertLinear { experts: &self.experts, activations: call.kind.1, rotation: None, tiling: call.tiling };
+        let count = self.experts.count();
+        let bias_shape: &[_] = if self.experts.is_gated() { &[count, 2, n] } else { &[count, n] };
+        let bias = call.bias.map(|(dtype, placement)| trial.gaussian(dtype, bias_shape, placement)).transpose()?;
+        let op = ExpertLinear {
+            tiling: call.tiling,
+            bias: bias.as_ref().map(|(_, bias)| bias.view()),
+            ..ExpertLinear::new(&self.experts).activations(call.kind.1).gate(call.gate)
+        };
         let mut run = || {
             let mut y = trial.output(call.kind.0, &[tokens, call.top, n], call.placement)?;
             op.run(trial.stream, x.view(), padded.view().narrow(1, 0..call.top)?, y.view_mut())?;
             trial.read(&y)
         };
         let (first, second) = (run()?, run()?);
-        let want = self.reference(&values, ids, if call.own_rows { 1 } else { call.top });
+        let bias = bias.as_ref().map(|(values, _)| &values[..]);
+        let want = self.reference_with(call.gate, bias, &values, ids, if call.own_rows { 1 } else { call.top });
         trial.close(&first, &want, self.bound(call.kind));
         trial.identical(&second, &first);
         Ok(())
@@ -178,6 +203,59 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     Ok(())
 }
 
+fn with_gate(trial: &mut Trial, gate: Gate) -> Result<()> {
+    let known = Known::new(trial, Format::Mxfp4, [5, 43, 288], true)?;
+    for (tokens, bias) in [(2, None), (23, Some((DType::Bf16, Placement::Plain)))] {
+        let ids = known.ids(trial, 2 * tokens);
+        known.check(trial, &ids, Call { gate, bias, ..Call::new(2, BF16) })?;
+    }
+    Ok(())
+}
+
+fn bias_views(trial: &mut Trial) -> Result<()> {
+    for gated in [false, true] {
+        let known = Known::new(trial, Format::Mxfp4, [5, 43, 288], gated)?;
+        for (placement, tokens) in Placement::ALL.into_iter().zip([2, 23].into_iter().cycle()) {
+            let ids = known.ids(trial, 2 * tokens);
+            let bias = Some((trial.random.pick(&DType::FLOATS), placement));
+            known.check(trial, &ids, Call { bias, own_rows: !gated, ..Call::new(2, BF16) })?;
+        }
+    }
+    Ok(())
+}
+
+/// The last expert's last work tile reaches past the end of the bias.
+fn bias_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
+    let ids = Vec::from_iter((0..tiling.tokens() as u32 + 5).map(|route| 2 - route.min(2)).chain([2]));
+    let call = Call { tiling: Some(tiling), bias: Some((DType::F32, Placement::Plain)), ..Call::new(1, BF16) };
+    Known::new(trial, Format::Mxfp4, [3, 75, 288], true)?.check(trial, &ids, Call { gate: GPT_OSS_GATE, ..call })
+}
+
+const GPT_OSS_GATE: Gate = Gate::ClampedSwiGlu { alpha: 1.702, limit: 7.0 };
+
+/// Its experts are 2,880 square, which is no whole number of tiles along K. Here one side at a time has that size.
+fn gpt_oss(trial: &mut Trial) -> Result<()> {
+    let call = Call { bias: Some((DType::Bf16, Placement::Plain)), ..Call::new(4, BF16) };
+    let gate_up = Known::new(trial, Format::Mxfp4, [32, 40, 2880], true)?;
+    let down = Known::new(trial, Format::Mxfp4, [128, 2880, 32], false)?;
+    for tokens in [1, 8, 300] {
+        let ids = gate_up.ids(trial, 4 * tokens);
+        gate_up.check(trial, &ids, Call { gate: GPT_OSS_GATE, ..call })?;
+        let ids = down.ids(trial, 4 * tokens);
+        down.check(trial, &ids, Call { own_rows: true, ..call })?;
+    }
+    Ok(())
+}
+
+/// Qwen3-Next's routing.
+fn ten_of_512(trial: &mut Trial) -> Result<()> {
+    let known = Known::new(trial, Format::Q4K, [512, 8, 256], true)?;
+    [3, 30].into_iter().try_for_each(|tokens| {
+        let ids = known.ids(trial, 10 * tokens);
+        known.check(trial, &ids, Call::new(10, BF16))
+    })
+}
+
 fn views(trial: &mut Trial) -> Result<()> {
     let known = Known::new(trial, Format::Q4K, [4, 24, 256], true)?;
     for (placement, tokens) in [Placement::Padded, Placement::Odd].into_iter().flat_map(|p| [(p, 1), (p, 9)]) {
@@ -210,6 +288,9 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(op.run(stream, &x, &zeros(DType::F32, &[5, 2])?, &mut y), "not u32");
     trial.refused(op.run(stream, &x, &zeros(DType::U32, &[10])?, &mut y), "not [T, top]");
     trial.refused(op.run(stream, &x, &ids, &mut zeros(DType::F32, &[5, 4])?), "y is [5, 4]");
+    trial.refused(op.gate(Gate::GeGlu).run(stream, &x, &ids, &mut y), "nothing is gated");
+    trial.refused(op.bias(&zeros(DType::F32, &[3, 2, 4])?).run(stream, &x, &ids, &mut y), "the experts need [3, 4]");
+    trial.refused(op.bias(&zeros(DType::U32, &[3, 4])?).run(stream, &x, &ids, &mut y), "bias is u32");
     let data = |shape: &'static [usize]| TensorData::new("w", Format::F32, shape, &[]);
     trial.refused(Experts::load(stream, data(&[0, 4])?), "not [E, N, K]");
     trial.refused(Experts::load(stream, data(&[1025, 0, 4])?), "the limit is 1024");

@@ -3,13 +3,13 @@
 use arrayvec::ArrayVec;
 
 use super::Operands;
-use crate::Result;
 use crate::cpu::simd::with_simd;
-use crate::cpu::{Cpu, Writer};
+use crate::cpu::{Cpu, Reader, Writer};
 use crate::error::Fault;
 use crate::ops::linear::cpu::{Accumulators, Matmul, Source, TILE, Tile};
-use crate::weight::MAX_EXPERTS;
 use crate::weight::cpu::{PANEL, Packed};
+use crate::weight::{GATE_RUN, MAX_EXPERTS};
+use crate::{Result, View};
 
 /// Routes that are sorted at a time.
 const BATCH: usize = 4096;
@@ -17,7 +17,7 @@ const BATCH: usize = 4096;
 pub(super) fn run(
     cpu: &Cpu,
     weight: &Packed,
-    Operands { experts, x, ids, mut y, fan_out }: Operands,
+    Operands { experts, bias, gate, x, ids, mut y, fan_out }: Operands,
     int8: bool,
 ) -> Result<()> {
     let id_strides = ids.strides();
@@ -52,9 +52,13 @@ pub(super) fn run(
         let write = |first_token: usize, row: usize, acc: &mut [Accumulators]| {
             let (row, len) = if experts.gated { (row / 2, PANEL / 2) } else { (row, PANEL) };
             let len = len.min(experts.rows() - row);
+            if let Some(bias) = &bias {
+                let values = bias_of_panel(bias, expert(keys[first_token]), row, len);
+                acc.iter_mut().for_each(|acc| acc.add(&values));
+            }
             with_simd!(isa, _ => for (token, acc) in (first_token..).zip(acc) {
                 if experts.gated {
-                    acc.gate();
+                    acc.gate(gate);
                 }
                 // SAFETY: a route has one expert, whose matmul hands over its accumulators for each row once.
                 unsafe { y.write(route(token) * route_stride + row * row_stride, row_stride, &acc.0[..len]) };
@@ -65,4 +69,23 @@ pub(super) fn run(
         Matmul { weight, x, x_rows, tiles: &tiles, panels, row_of: &row_of, write: &write }.run(cpu, int8)?;
     }
     Ok(())
+}
+
+/// An expert's bias for `len` outputs from `first` on, in the order of a panel's rows.
+fn bias_of_panel(bias: &View, expert: usize, first: usize, len: usize) -> [f32; PANEL] {
+    let reader = Reader::new(bias);
+    let strides = bias.strides();
+    let step = strides[strides.len() - 1];
+    let start = expert * strides[0] + first * step;
+    let mut values = [0.0; PANEL];
+    if let &[_, to_up, _] = strides {
+        for (pair, output) in values.chunks_mut(2 * GATE_RUN).zip((0..len).step_by(GATE_RUN)) {
+            let count = GATE_RUN.min(len - output);
+            reader.read(start + output * step, step, &mut pair[..count]);
+            reader.read(start + output * step + to_up, step, &mut pair[GATE_RUN..][..count]);
+        }
+    } else {
+        reader.read(start, step, &mut values[..len]);
+    }
+    values
 }

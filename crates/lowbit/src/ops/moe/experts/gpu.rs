@@ -13,7 +13,7 @@ use crate::ops::linear::prologue::gpu::run_prologues;
 use crate::ops::linear::prologue::prepare::Rows;
 use crate::weight::MAX_EXPERTS;
 use crate::weight::gpu::{Packed, TILE_ROWS};
-use crate::{Experts, Result, View};
+use crate::{Experts, Gate, Result, View};
 
 kernel_args! {
     struct GroupArgs {
@@ -52,7 +52,7 @@ pub(super) fn run(
     prologue: Prologue,
     tiling: Option<Tiling>,
 ) -> Result<()> {
-    let Operands { experts, x, ids, y, fan_out } = operands;
+    let Operands { experts, bias, gate, x, ids, y, fan_out } = operands;
     let exact = !weight.can_be_rounded();
     let operand = Operand::choose(stream.gpu().arch(), experts.format(), x.view.dtype(), prologue.activations, exact);
     let problem = problem(stream, weight, experts, ids, operand);
@@ -61,9 +61,10 @@ pub(super) fn run(
     let reserved = plan.grouping.as_ref().map_or(0, |grouping| grouping.scratch_bytes);
     let (inputs, scratch) = run_prologues(stream, x, None, &[prologue], operand, reserved)?;
     let x = inputs[0];
-    let args = LinearArgs {
+    let mut args = LinearArgs {
         n: experts.rows() as u32,
         gated: experts.gated.into(),
+        gate: gate.into(),
         ids: ids.input(stream),
         fault_word: stream.fault_word(),
         id_strides: [ids.strides()[0] as u64, ids.strides()[1] as u64],
@@ -73,7 +74,11 @@ pub(super) fn run(
         fault: Fault::Expert as u32,
         ..LinearArgs::new(stream, weight, &problem, &x, &y)
     };
-    let mut call = Call { weight, problem, arithmetic: operand.into(), epilogue: Epilogue::OptionalSwiGlu, x, args };
+    if let Some(bias) = bias {
+        args.set_bias(stream, bias);
+    }
+    let epilogue = if bias.is_none() && gate == Gate::SwiGlu { Epilogue::OptionalSwiGlu } else { Epilogue::AnyExperts };
+    let mut call = Call { weight, problem, arithmetic: operand.into(), epilogue, x, args };
     if let Some(grouping) = &plan.grouping {
         let scratch = scratch.as_ref().expect("bytes were reserved");
         // SAFETY: the call describes the checked operands, and the scratch begins with the grouping's bytes.

@@ -15,10 +15,10 @@ use crate::error::require;
 use crate::ops::linear::gpu::Tiling;
 use crate::ops::linear::prologue::Prologue;
 use crate::weight::{MAX_EXTENT, Placed};
-use crate::{Activations, DType, Experts, Input, Result, Rotation, Stream, View, ViewMut};
+use crate::{Activations, DType, Experts, Gate, Input, Result, Rotation, Stream, View, ViewMut};
 
 /// `y[t, j] = x[t] Wᵀ`, where W is expert `ids[t, j]`. With [gated](Experts::load_gated) experts it is
-/// `silu(x[t] Gᵀ) * (x[t] Uᵀ)`, in one pass.
+/// `silu(x[t] Gᵀ) * (x[t] Uᵀ)`, or another [`gate`](Self::gate), in one pass.
 ///
 /// ```
 /// # use lowbit::{DType, Device, ExpertLinear, Experts, Format, Tensor, TensorData};
@@ -34,6 +34,8 @@ use crate::{Activations, DType, Experts, Input, Result, Rotation, Stream, View, 
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertLinear<'a> {
     experts: &'a Experts,
+    bias: Option<View<'a>>,
+    gate: Gate,
     rotation: Option<&'a Rotation>,
     activations: Activations,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
@@ -43,6 +45,8 @@ pub struct ExpertLinear<'a> {
 /// The checked operands: `x` and `y` are matrices, `y` is not empty, and `ids` is `[T, top]`.
 struct Operands<'a> {
     experts: &'a Experts,
+    bias: Option<View<'a>>,
+    gate: Gate,
     x: Input<'a>,
     ids: View<'a>,
     y: ViewMut<'a>,
@@ -53,7 +57,19 @@ struct Operands<'a> {
 impl<'a> ExpertLinear<'a> {
     /// A matmul with [`Activations::Auto`].
     pub fn new(experts: &'a Experts) -> Self {
-        Self { experts, rotation: None, activations: Activations::Auto, tiling: None }
+        Self { experts, bias: None, gate: Gate::SwiGlu, rotation: None, activations: Activations::Auto, tiling: None }
+    }
+
+    /// Adds each expert's bias, `[E, N]` in any float type and with any strides.
+    ///
+    /// For gated experts it is `[E, 2, N]`: the gate's and then the up projection's, both added before the gate function.
+    pub fn bias(self, bias: impl Into<View<'a>>) -> Self {
+        Self { bias: Some(bias.into()), ..self }
+    }
+
+    /// Replaces SwiGLU as the function of [gated](Experts::load_gated) experts.
+    pub fn gate(self, gate: Gate) -> Self {
+        Self { gate, ..self }
     }
 
     /// Scales and rotates `x` first, as ParoQuant experts expect. They all share it.
@@ -81,7 +97,7 @@ impl<'a> ExpertLinear<'a> {
         let x = x.into();
         let ids = ids.into();
         let y = y.into();
-        let experts = self.experts;
+        let Self { experts, bias, gate, .. } = *self;
         let placed = experts.stack.on(stream, OP)?;
         x.require_columns(stream, OP, experts.columns())?;
         y.require_floats(stream, OP, "y")?;
@@ -93,10 +109,16 @@ impl<'a> ExpertLinear<'a> {
         require!(is_shared || x.leading() == [tokens, top], Shape, OP, "x is {x}, but ids is {:?}", ids.shape());
         require!(y.shape() == shape, Shape, OP, "y is {:?}, but ids and the experts make {shape:?}", y.shape());
         require!(tokens * top <= MAX_EXTENT, Shape, OP, "ids is {:?}; it may hold {MAX_EXTENT}", ids.shape());
+        gate.check_setting(OP, experts.gated)?;
+        if let Some(bias) = bias {
+            bias.require_floats(stream, OP, "bias")?;
+            let wanted: &[_] = if experts.gated { &[experts.count(), 2, n] } else { &[experts.count(), n] };
+            require!(bias.shape() == wanted, Shape, OP, "bias is {:?}, but the experts need {wanted:?}", bias.shape());
+        }
         let prologue = Prologue::new(stream, OP, &x, experts.format(), self.activations, self.rotation)?;
 
         let fan_out = if is_shared { top } else { 1 };
-        let operands = Operands { experts, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };
+        let operands = Operands { experts, bias, gate, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };
         match placed {
             _ if tokens * top == 0 || n == 0 => Ok(()),
             Placed::Cpu(cpu, packed) => {

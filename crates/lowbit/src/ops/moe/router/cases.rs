@@ -4,6 +4,7 @@ use crate::{DType, Result, Router, Tensor, combine};
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         sweep("router", 3, anything),
+        Case::new("router/settings", settings),
         Case::new("router/refusals", router_refusals),
         Case::new("router/edge/ties-and-extremes", ties_and_extremes),
         Case::new("router/edge/nan-stays-in-its-row", nan_stays_in_its_row),
@@ -78,6 +79,56 @@ fn routes(trial: &mut Trial, dtype: DType) -> Result<()> {
     Ok(())
 }
 
+/// Every mix of the settings. The last token has a NaN.
+fn settings(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    for mix in 0..32 {
+        let [sigmoid, biased, renormalize, padded, scaled] = [0, 1, 2, 3, 4].map(|bit| mix >> bit & 1 == 1);
+        let [tokens, experts, k] = trial.random.pick(&[[4, 32, 4], [3, 70, 70], [3, 512, 10]]);
+        let mut values = trial.random.gaussian(tokens * experts, DType::F32);
+        values[tokens * experts - 1] = f32::NAN;
+        let logits = Tensor::from_slice(stream, &values, [tokens, experts])?;
+        // As large as the scores, so that both decide.
+        let bias_size = if sigmoid { 0.25 } else { 1.0 / experts as f32 };
+        let biases = Vec::from_iter(trial.random.gaussian(experts, DType::F32).iter().map(|bias| bias * bias_size));
+        let bias = trial.input(DType::F32, &[experts], Placement::Odd, &biases)?;
+        let (scales, expert_scales) = trial.gaussian(DType::Bf16, &[experts], Placement::Transposed)?;
+        let router = Router {
+            sigmoid,
+            selection_bias: biased.then(|| bias.view()),
+            renormalize,
+            epsilon: if padded { 0.125 } else { 0.0 },
+            scale: if scaled { 2.5 } else { 1.0 },
+            expert_scales: scaled.then(|| expert_scales.view()),
+        };
+        trial.context(format!("{router:?}, {k} of {experts}"));
+        let mut ids = Tensor::zeros(stream, DType::U32, [tokens, k])?;
+        let out = (DType::F32, &[tokens, k][..], Placement::Plain);
+        let weights = trial.twice(out, |weights| router.run(stream, &logits, &mut ids, weights))?;
+        let ids = ids.view().to_vec::<u32>(stream)?;
+
+        let mut want = Vec::new();
+        for (logits, ids) in values.chunks(experts).zip(ids.chunks(k)).take(tokens - 1) {
+            let powers = Vec::from_iter(logits.iter().map(|&logit| f64::from(logit).exp()));
+            let whole: f64 = powers.iter().sum();
+            let score = |expert: usize| powers[expert] / if sigmoid { 1.0 + powers[expert] } else { whole };
+            let key = |expert: usize| score(expert) + if biased { biases[expert].into() } else { 0.0 };
+            let mut best = Vec::from_iter(0..experts);
+            best.sort_by(|&a, &b| key(b).total_cmp(&key(a)));
+            best.truncate(k);
+            trial.equal(ids, &Vec::from_iter(best.iter().map(|&expert| expert as u32)));
+            let total = best.iter().map(|&expert| score(expert)).sum::<f64>() + f64::from(router.epsilon);
+            let factor = |expert: usize| if scaled { 2.5 * f64::from(scales[expert]) } else { 1.0 };
+            let divisor = if renormalize { total } else { 1.0 };
+            want.extend(best.iter().map(|&expert| score(expert) / divisor * factor(expert)));
+        }
+        let (sound, spoiled) = weights.split_at(want.len());
+        trial.close(sound, &want, bound(&[DType::F32]));
+        trial.ensure(spoiled.iter().any(|weight| weight.is_nan()), || format!("a NaN was lost in {spoiled:?}"));
+    }
+    Ok(())
+}
+
 fn anything(trial: &mut Trial) -> Result<()> {
     let random = &mut trial.random;
     let tokens = random.size(300);
@@ -130,6 +181,15 @@ fn router_refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(run(&[1, 1025], &[1, 2], &[1, 2]), "limit of 1024");
     let (logits, mut weights) = (zeros(DType::F32, &[1, 8])?, zeros(DType::F32, &[1, 2])?);
     trial.refused(router.run(stream, &logits, &mut zeros(DType::F32, &[1, 2])?, &mut weights), "ids is f32");
+    let mut ids = zeros(DType::U32, &[1, 2])?;
+    trial.refused(
+        router.selection_bias(&logits).run(stream, &logits, &mut ids, &mut weights),
+        "bias is [1, 8], not [8]",
+    );
+    trial
+        .refused(router.expert_scales(&logits).run(stream, &logits, &mut ids, &mut weights), "expert_scales is [1, 8]");
+    trial.refused(router.epsilon(-1.0).run(stream, &logits, &mut ids, &mut weights), "epsilon is -1");
+    trial.refused(router.scale(f32::NAN).run(stream, &logits, &mut ids, &mut weights), "the scale is NaN");
     trial.refuses_the_host(&[1, 8], |logits| router.run(stream, logits, &mut zeros(DType::U32, &[1, 2])?, &mut weights))
 }
 

@@ -2,37 +2,56 @@ use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
 
+use super::Router;
 use crate::cpu::Cpu;
-use crate::cpu::math::exp;
-use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, load, store};
+use crate::cpu::math::{exp, gated};
+use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, load, peak, store, sum_row};
 use crate::cpu::simd::with_simd;
 use crate::kernel::rank::rank;
 use crate::weight::MAX_EXPERTS;
 use crate::{Result, View, ViewMut};
 
-pub(super) fn route(cpu: &Cpu, logits: View, sharing: usize, mut ids: ViewMut, mut weights: ViewMut) -> Result<()> {
+pub(super) fn route(cpu: &Cpu, router: &Router, logits: View, mut ids: ViewMut, mut weights: ViewMut) -> Result<()> {
     let experts = logits.shape()[1];
     let k = ids.shape()[1];
     let strides = [ids.strides()[0], ids.strides()[1]];
-    let mut room = cpu.scratch(experts + sharing)?;
     let ids = ids.host::<u32>();
-    let (row, shares) = room.split_at_mut(experts);
+    let mut room = cpu.scratch(4 * experts + k)?;
+    let (rows, chosen) = room.split_at_mut(4 * experts);
+    let mut rows = rows.chunks_exact_mut(experts);
+    let [keys, scores, bias, scales] = [(); 4].map(|()| rows.next().expect("there is room for four"));
+    if let Some(view) = &router.selection_bias {
+        load(view, &[0], bias);
+    }
+    match &router.expert_scales {
+        Some(view) => load(view, &[0], scales),
+        None => scales.fill(1.0),
+    }
     for token in 0..logits.shape()[0] {
-        load(&logits, &[token, 0], row);
-        let mut order: ArrayVec<_, MAX_EXPERTS> = row.iter().map(|&logit| Reverse(rank(logit))).zip(0u32..).collect();
-        order.sort_unstable();
-        let logit = |&(_, expert): &(_, u32)| row[expert as usize];
-        let largest = logit(&order[0]);
-        for (share, entry) in shares.iter_mut().zip(&order) {
-            *share = exp(logit(entry) - largest);
+        load(&logits, &[token, 0], keys);
+        // An expert's score is its element of `scores` over this.
+        let whole = if router.sigmoid {
+            scores.iter_mut().zip(&*keys).for_each(|(score, &logit)| *score = gated(1.0, logit));
+            1.0
+        } else {
+            let largest = peak(keys, f32::NEG_INFINITY);
+            scores.iter_mut().zip(&*keys).for_each(|(score, &logit)| *score = exp(logit - largest));
+            sum_row(scores, |score| score)
+        };
+        if router.selection_bias.is_some() {
+            (0..experts).for_each(|expert| keys[expert] = scores[expert] / whole + bias[expert]);
         }
+        let mut order: ArrayVec<_, MAX_EXPERTS> = keys.iter().map(|&key| Reverse(rank(key))).zip(0u32..).collect();
+        order.sort_unstable();
+
         // From the smallest up, which loses the fewest digits.
-        let total = shares.iter().rev().sum::<f32>();
-        shares[..k].iter_mut().for_each(|share| *share /= total);
-        store(&mut weights, &[token, 0], &shares[..k]);
+        let total = order[..k].iter().rev().map(|&(_, expert)| scores[expert as usize]).sum::<f32>();
+        let divisor = if router.renormalize { total + router.epsilon * whole } else { whole };
         for (place, &(_, expert)) in order[..k].iter().enumerate() {
             ids[token * strides[0] + place * strides[1]] = expert;
+            chosen[place] = scores[expert as usize] / divisor * router.scale * scales[expert as usize];
         }
+        store(&mut weights, &[token, 0], chosen);
     }
     Ok(())
 }

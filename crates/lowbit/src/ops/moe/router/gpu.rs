@@ -1,6 +1,6 @@
 use lowbit_gpu::{Out, Stream, Template, kernel_args};
 
-use super::MAX_EXPERTS;
+use super::{MAX_EXPERTS, Router};
 use crate::kernel::strided::{CHUNK, Strided};
 use crate::kernel::template;
 use crate::{Result, View, ViewMut};
@@ -9,11 +9,16 @@ kernel_args! {
     struct RouteArgs {
         logits: Strided,
         weights: Strided,
+        selection_bias: Strided,
+        expert_scales: Strided,
         ids: Out,
         id_strides: [u64; 2],
         experts: u32,
         k: u32,
-        sharing: u32,
+        sigmoid: u32,
+        renormalize: u32,
+        epsilon: f32,
+        scale: f32,
     }
 
     struct CombineArgs { outputs: Strided, weights: Strided, y: Strided, tokens: u64, k: u64, n: u64 }
@@ -22,18 +27,24 @@ kernel_args! {
 static ROUTE: Template = template("Route", "ops/moe/router/route.cu", RouteArgs::DECL);
 static COMBINE: Template = template("Combine", "ops/moe/router/combine.cu", CombineArgs::DECL);
 
-pub(super) fn route(stream: &Stream, logits: View, sharing: usize, ids: ViewMut, weights: ViewMut) -> Result<()> {
+pub(super) fn route(stream: &Stream, router: &Router, logits: View, ids: ViewMut, weights: ViewMut) -> Result<()> {
     let kernel = stream.gpu().kernel(&ROUTE, &[MAX_EXPERTS.into()])?;
     let args = RouteArgs {
         logits: Strided::input(stream, logits),
         weights: Strided::output(stream, &weights),
+        selection_bias: Strided::optional(stream, router.selection_bias),
+        expert_scales: Strided::optional(stream, router.expert_scales),
         ids: ids.output(stream),
         id_strides: [0, 1].map(|dim| ids.strides()[dim] as u64),
         experts: logits.shape()[1] as u32,
         k: ids.shape()[1] as u32,
-        sharing: sharing as u32,
+        sigmoid: router.sigmoid.into(),
+        renormalize: router.renormalize.into(),
+        epsilon: router.epsilon,
+        scale: router.scale,
     };
-    // SAFETY: a block reads one token's `experts` logits, at most `MAX_EXPERTS`, and writes its `k` ids and weights.
+    // SAFETY: a block reads one token's `experts` logits, at most `MAX_EXPERTS`, and as many of the bias and the
+    // scales. It writes its `k` ids and weights.
     Ok(unsafe { stream.launch(&kernel, logits.shape()[0] as u64, &args) }?)
 }
 

@@ -11,10 +11,10 @@ use crate::{Result, Stream, View, ViewMut};
 
 const MAX_EXPERTS: usize = 1024;
 
-/// Chooses each token's experts: a softmax over its logits, of which the largest k are kept, in one launch.
+/// Chooses each token's experts: the k with the largest scores, which are a softmax over its logits, in one launch.
 ///
 /// Experts come best first, and of equal logits the lower index wins. A token's ids are always distinct and in range;
-/// if its logits hold a NaN or +∞, its weights are NaN.
+/// if its logits hold a NaN, or +∞ under a softmax, its weights hold a NaN.
 ///
 /// ```
 /// # use lowbit::{DType, Device, Router, Tensor};
@@ -25,30 +25,66 @@ const MAX_EXPERTS: usize = 1024;
 /// assert_eq!((ids.view().to_vec::<u32>(&stream)?, shares.view().to_vec::<f32>(&stream)?), (vec![1, 3], vec![0.5; 2]));
 /// # Ok::<(), lowbit::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Router {
+#[derive(Clone, Copy, Debug)]
+pub struct Router<'a> {
+    sigmoid: bool,
+    selection_bias: Option<View<'a>>,
     renormalize: bool,
+    epsilon: f32,
+    scale: f32,
+    expert_scales: Option<View<'a>>,
 }
 
-impl Router {
+impl Default for Router<'_> {
+    fn default() -> Self {
+        Self { sigmoid: false, selection_bias: None, renormalize: false, epsilon: 0.0, scale: 1.0, expert_scales: None }
+    }
+}
+
+impl<'a> Router<'a> {
     /// The weights are the chosen experts' shares of the softmax over all.
     pub fn new() -> Self {
         Self::default()
     }
 
+    /// Makes each score the sigmoid of its logit.
+    pub fn sigmoid(self) -> Self {
+        Self { sigmoid: true, ..self }
+    }
+
+    /// Chooses and orders the experts by their scores plus this bias, `[experts]`. The weights do not have it.
+    pub fn selection_bias(self, bias: impl Into<View<'a>>) -> Self {
+        Self { selection_bias: Some(bias.into()), ..self }
+    }
+
     /// Scales each token's weights so that they add up to one.
     pub fn renormalize(self) -> Self {
-        Self { renormalize: true }
+        Self { renormalize: true, ..self }
+    }
+
+    /// Adds to the sum of the chosen scores, which [`renormalize`](Self::renormalize) divides by.
+    pub fn epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Multiplies the weights, after they are renormalized.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Multiplies each weight by its expert's element of `scales`, `[experts]`, after it is renormalized.
+    pub fn expert_scales(self, scales: impl Into<View<'a>>) -> Self {
+        Self { expert_scales: Some(scales.into()), ..self }
     }
 
     /// `logits` is `[tokens, experts]`, with at most 1,024 experts. `ids` is `[tokens, k]` of u32, and `weights` is
-    /// `[tokens, k]`. The logits and the weights have any float type.
-    pub fn run<'a>(
+    /// `[tokens, k]`. All but the ids have any float type.
+    pub fn run<'b>(
         &self,
         stream: &Stream,
-        logits: impl Into<View<'a>>,
-        ids: impl Into<ViewMut<'a>>,
-        weights: impl Into<ViewMut<'a>>,
+        logits: impl Into<View<'b>>,
+        ids: impl Into<ViewMut<'b>>,
+        weights: impl Into<ViewMut<'b>>,
     ) -> Result<()> {
         const OP: &str = "router";
         let (logits, ids, weights) = (logits.into(), ids.into(), weights.into());
@@ -63,12 +99,23 @@ impl Router {
         require!(experts <= MAX_EXPERTS, Shape, OP, "{experts} experts are over the limit of {MAX_EXPERTS}");
         let k = chosen[1];
         require!(k <= experts, Shape, OP, "{k} experts cannot be chosen from {experts}");
-        // How many of the best experts share a weight of one.
-        let sharing = if self.renormalize { k } else { experts };
+        for (name, vector) in [("the selection bias", self.selection_bias), ("expert_scales", self.expert_scales)] {
+            let Some(vector) = vector else { continue };
+            vector.require_floats(stream, OP, name)?;
+            require!(vector.shape() == [experts], Shape, OP, "{name} is {:?}, not [{experts}]", vector.shape());
+        }
+        let Self { epsilon, scale, .. } = *self;
+        require!(
+            epsilon.is_finite() && epsilon >= 0.0,
+            Argument,
+            OP,
+            "epsilon is {epsilon}, not finite and zero or more"
+        );
+        require!(scale.is_finite(), Argument, OP, "the scale is {scale}");
         match &stream.queue {
             _ if chosen.contains(&0) => Ok(()),
-            Queue::Cpu(cpu) => cpu::route(cpu, logits, sharing, ids, weights),
-            Queue::Gpu(queue) => gpu::route(queue, logits, sharing, ids, weights),
+            Queue::Cpu(cpu) => cpu::route(cpu, self, logits, ids, weights),
+            Queue::Gpu(queue) => gpu::route(queue, self, logits, ids, weights),
         }
     }
 }

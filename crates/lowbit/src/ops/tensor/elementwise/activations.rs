@@ -3,7 +3,7 @@
 use super::{Function, Map, Source};
 use crate::error::require;
 use crate::ops::require_alike;
-use crate::{Result, Stream, View, ViewMut};
+use crate::{Gate, Result, Stream, View, ViewMut};
 
 /// `out = gate · sigmoid(gate) · up`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,6 +41,49 @@ impl SwiGlu {
         out: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
         Map::new("swiglu", Function::Silu).gate(stream, gate.into(), up.into(), out.into())
+    }
+}
+
+impl Gate {
+    /// `up` and `out` have one shape, to which `gate` broadcasts. Each is f32, f16 or bf16, with any strides.
+    pub fn run<'a>(
+        &self,
+        stream: &Stream,
+        gate: impl Into<View<'a>>,
+        up: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        self.join(stream, gate.into(), Source::Named("up", up.into()), out.into())
+    }
+
+    /// Replaces each element of `up` with its result.
+    pub fn run_in_place<'a>(
+        &self,
+        stream: &Stream,
+        gate: impl Into<View<'a>>,
+        up: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        self.join(stream, gate.into(), Source::Output, up.into())
+    }
+
+    fn join<'a>(self, stream: &Stream, gate: View<'a>, up: Source<'a>, out: ViewMut<'a>) -> Result<()> {
+        const OP: &str = "gate";
+        self.check(OP)?;
+        gate.require_floats(stream, OP, "gate")?;
+        out.require_floats(stream, OP, "out")?;
+        if let Source::Named(name, up) = up {
+            require_alike(OP, stream, [name, "out"], &[Some(up), Some(out.view())])?;
+        }
+        let map = match self {
+            Self::SwiGlu => Map::new(OP, Function::Silu),
+            Self::GeGlu => Map::new(OP, Function::GeluTanh),
+            Self::ClampedSwiGlu { alpha, limit } => {
+                Map::new(OP, Function::ClampedSwiGlu).with([alpha.into(), limit.into()])
+            }
+            Self::FatRelu { threshold } => Map::new(OP, Function::FatRelu).with([threshold.into(), 0.0]),
+            Self::Sigmoid => Map::new(OP, Function::Sigmoid),
+        };
+        map.run(stream, &[Source::Named("gate", gate), up], out)
     }
 }
 

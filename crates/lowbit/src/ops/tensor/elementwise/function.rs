@@ -42,7 +42,8 @@ functions! {
     Casting: Copy, Fill, Eq, Ne, Lt, Le;
     OfInputs: Neg, Abs, Sign, Sqr, Floor, Ceil, Round, Relu, Add, Sub, Mul, Pow, Min, Max, AddRelu, ReluGradient, Select;
     OfOutput: Div, Affine, Axpy;
-    Real: Recip, Sqrt, Exp, Log, Sin, Cos, Tanh, Erf, Elu, Sigmoid, Powf, Silu, GeluTanh, GeluErf, FatRelu;
+    Real: Recip, Sqrt, Exp, Log, Sin, Cos, Tanh, Erf, Elu, Sigmoid, Powf, Silu, GeluTanh, GeluErf, ClampedSwiGlu,
+        FatRelu;
 }
 
 #[derive(Clone, Copy)]

@@ -12,7 +12,8 @@ enum class Function {
   Copy, Fill, Eq, Ne, Lt, Le,
   Neg, Abs, Sign, Sqr, Floor, Ceil, Round, Relu, Add, Sub, Mul, Pow, Min, Max, AddRelu, ReluGradient, Select,
   Div, Affine, Axpy,
-  Recip, Sqrt, Exp, Log, Sin, Cos, Tanh, Erf, Elu, Sigmoid, Powf, Silu, GeluTanh, GeluErf, FatRelu,
+  Recip, Sqrt, Exp, Log, Sin, Cos, Tanh, Erf, Elu, Sigmoid, Powf, Silu, GeluTanh, GeluErf, ClampedSwiGlu,
+  FatRelu,
   // The one that the arguments name.
   Any
 };
@@ -67,12 +68,13 @@ DEV C apply(C a, C b, C c, C p, C q) {
   CASE(Tanh, tanh(a))
   CASE(Erf, erf(a))
   CASE(Elu, a > 0 ? a : p * expm1(min<C>(a, 0)))
-  CASE(Sigmoid, times_sigmoid(C(1), a))
+  CASE(Sigmoid, times_sigmoid(C(1), a) * b)
   CASE(Powf, p == 2 ? a * a : pow(a, p))
   CASE(Silu, times_sigmoid(a, a) * b)
   // (1 + tanh u) / 2 is the sigmoid of 2u.
   CASE(GeluTanh, times_sigmoid(a, C(ROOT_2 * TWO_OVER_ROOT_PI) * a * (1 + C(0.044715) * a * a)) * b)
   CASE(GeluErf, a * normal_below(a) * b)
+  CASE(ClampedSwiGlu, times_sigmoid(min(a, q), p * min(a, q)) * (max(min(b, q), -q) + 1))
   CASE(FatRelu, (a <= p ? 0 : a) * b)
   // clang-format on
 }

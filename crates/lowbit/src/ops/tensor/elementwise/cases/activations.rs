@@ -1,8 +1,8 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
-use crate::testing::{Case, Far, Needs, Placement, Trial, bound, far, round_to};
+use crate::testing::{Case, Far, Needs, OTHER_GATES, Placement, Trial, bound, far, gate_in_f64, round_to};
 use crate::{
-    DType, FatRelu, Gelu, Result, Stream, SwiGlu, Tensor, View, ViewMut, add, add_in_place, copy, repeat_heads,
+    DType, FatRelu, Gate, Gelu, Result, Stream, SwiGlu, Tensor, View, ViewMut, add, add_in_place, copy, repeat_heads,
 };
 
 /// Every float type holds it exactly, so some inputs equal it.
@@ -17,6 +17,7 @@ enum Function {
     GeGlu(Gelu),
     FatRelu,
     GatedFatRelu,
+    Gate(Gate),
 }
 
 const FUNCTIONS: [(&str, Function); 9] = [
@@ -45,6 +46,9 @@ pub(super) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("elementwise/{name}"), move |trial| views(trial, function)));
         cases.push(Case::new(format!("elementwise/{name}/extremes"), move |trial| extremes(trial, function)));
     }
+    for (name, gate) in OTHER_GATES.into_iter().chain([("swiglu", Gate::SwiGlu)]) {
+        cases.push(Case::new(format!("elementwise/gate/{name}"), move |trial| gates(trial, gate)));
+    }
     cases
 }
 
@@ -64,6 +68,7 @@ fn apply(function: Function, a: f64, b: f64) -> f64 {
         Function::GeGlu(form) => gelu(form, a) * b,
         Function::FatRelu => a * f64::from(a > THRESHOLD.into()),
         Function::GatedFatRelu => apply(Function::FatRelu, a, b) * b,
+        Function::Gate(gate) => gate_in_f64(gate, a, b),
     }
 }
 
@@ -80,6 +85,7 @@ fn call(stream: &Stream, function: Function, a: View, b: View, mut out: ViewMut)
         Function::GeGlu(gelu) => gelu.run_gated(stream, a, b, &mut out),
         Function::FatRelu => FatRelu::new(THRESHOLD).run(stream, a, &mut out),
         Function::GatedFatRelu => FatRelu::new(THRESHOLD).run_gated(stream, a, b, &mut out),
+        Function::Gate(gate) => gate.run(stream, a, b, &mut out),
     }
 }
 
@@ -126,6 +132,27 @@ fn extremes(trial: &mut Trial, function: Function) -> Result<()> {
         let near = (f64::from(got) - want).abs() <= 1e-5 * want.abs().max(1.0);
         trial.ensure(near || (x.is_nan() && got.is_nan()), || format!("{x:e} gave {got:e}, not {want:e}"));
     }
+    Ok(())
+}
+
+/// Views, extremes, and in place with one gate for each row.
+fn gates(trial: &mut Trial, function: Gate) -> Result<()> {
+    for placement in Placement::ALL {
+        let operands = [(); 3].map(|()| (trial.random.pick(&DType::FLOATS), placement));
+        check(trial, Function::Gate(function), &[3, 4, 41], operands)?;
+    }
+    extremes(trial, Function::Gate(function))?;
+
+    let [rows, len] = [9, 520];
+    let (gates, gate) = trial.gaussian(DType::Bf16, &[rows, 1], Placement::Plain)?;
+    let mut ups = trial.random.gaussian(rows * len, DType::Bf16);
+    ups[len] = f32::NAN;
+    let mut up = trial.in_place(DType::Bf16, &[rows, len], Placement::Plain, &ups)?;
+    function.run_in_place(trial.stream, gate.view(), up.view_mut())?;
+    let got = trial.read(&up)?;
+    let gates = Vec::from_iter(gates.iter().flat_map(|&gate| vec![gate; len]));
+    let want = reference(Function::Gate(function), &gates, &ups);
+    trial.confined(&got, &want, 1, |at| at == len, bound(&[DType::Bf16]));
     Ok(())
 }
 
@@ -198,6 +225,10 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(SwiGlu::new().run(stream, &x, &zeros(DType::U32, &[2, 5])?, &mut out), "up is u32");
     trial.refused(Gelu::Erf.run(stream, &x, &mut zeros(DType::F32, &[5, 2])?), "out is [5, 2]");
     trial.refused(FatRelu::new(f32::NAN).run(stream, &x, &mut out), "the threshold is NaN");
+    trial.refused(Gate::ClampedSwiGlu { alpha: 1.0, limit: -1.0 }.run(stream, &x, &x, &mut out), "limit is -1");
+    trial.refused(Gate::ClampedSwiGlu { alpha: f32::NAN, limit: 7.0 }.run(stream, &x, &x, &mut out), "alpha is NaN");
+    trial.refused(Gate::Sigmoid.run(stream, &zeros(DType::F32, &[2, 2])?, &x, &mut out), "gate is [2, 2]");
+    trial.refused(Gate::Sigmoid.run(stream, &x, &zeros(DType::F32, &[2, 1])?, &mut out), "up is [2, 1]");
     let two = zeros(DType::F32, &[1, 2, 4, 8])?;
     let mut three = zeros(DType::F32, &[1, 3, 4, 8])?;
     trial.refused(repeat_heads(stream, &two, &mut three), "a multiple of its heads");
