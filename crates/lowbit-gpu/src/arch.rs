@@ -20,6 +20,8 @@ pub struct Arch {
     pub paired_tile_bytes: usize,
     /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
     pub matrix_cores: bool,
+    /// Whether they take f16's subnormals for zeros.
+    pub flushes_f16: bool,
     /// Whether its matrix cores also multiply fp8.
     pub fp8: bool,
     /// Whether they multiply MXFP4 with its scales.
@@ -138,6 +140,7 @@ impl Arch {
             registers_per_sm: 64 * KIB,
             paired_tile_bytes: usize::MAX,
             matrix_cores: capability >= 75,
+            flushes_f16: false,
             fp8: capability >= 89,
             mxfp4: false,
             pdl: capability >= 90,
@@ -170,6 +173,7 @@ impl Arch {
                 _ => usize::MAX,
             },
             matrix_cores: true,
+            flushes_f16: isa == 0x90a,
             fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
             mxfp4: isa == 0x950,
             pdl: false,

@@ -47,6 +47,7 @@ mod _native {
         ops::kv_cache::{cache_write, rope},
         ops::producer::Producer,
         ops::products::{combine, embedding, expert_linear, linear, merged_linear, mxfp4_encode, route},
+        ops::recurrent::{delta_rule, gated_rms_norm, short_conv},
         ops::rows::{fat_relu, gelu, layer_norm, rms_norm, softmax, swiglu},
         quantize::quantize,
         rotation::Rotation,

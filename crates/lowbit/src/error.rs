@@ -83,6 +83,8 @@ pub(crate) enum Fault {
     Divisor,
     Index,
     Link,
+    State,
+    SequenceStart,
 }
 
 impl Fault {
@@ -98,6 +100,8 @@ impl Fault {
             _ if code == Self::QueryStart as u32 => "the start of a sequence's queries",
             _ if code == Self::Divisor as u32 => "an integer divisor",
             _ if code == Self::Index as u32 => "an index of a gather or scatter",
+            _ if code == Self::State as u32 => "a sequence's slot of a recurrent state",
+            _ if code == Self::SequenceStart as u32 => "the start of a sequence's tokens",
             _ => "an index",
         };
         Error::IndexOutOfRange { what }

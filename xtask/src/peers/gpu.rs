@@ -8,28 +8,31 @@ use super::{build_ours, build_theirs, root, target};
 use crate::shell::{Result, run};
 use crate::tools::Venv;
 
-const PACKAGES: [&str; 3] = ["torch>=2.10", "humming-kernels", "matplotlib"];
+const PACKAGES: [&str; 4] = ["torch>=2.10", "humming-kernels", "fla-core>=0.6", "matplotlib"];
 
 /// `args` are those of `lowbit bench`.
 pub fn compare_kernels(args: &[&str]) -> Result<()> {
     let target = target()?;
     let scripts = root().join("xtask/peers/gpu");
     let folder = target.join("peers");
-    let [ours, ggml, pytorch] = ["lowbit", "ggml", "pytorch"].map(|name| folder.join(name).with_extension("jsonl"));
+    let results = ["lowbit", "ggml", "pytorch", "fla"].map(|name| folder.join(name).with_extension("jsonl"));
+    let [ours, ggml, pytorch, fla] = &results;
     let lowbit = || Command::new(target.join("release/lowbit"));
     fs::create_dir_all(&folder)?;
 
     // This fails at once without a GPU, before the peers take minutes to build.
     run(&mut build_ours("lowbit-cli")?)?;
-    save(lowbit().args(["bench", "--json", "--device", "cuda:0"]).args(args), &ours)?;
+    save(lowbit().args(["bench", "--json", "--device", "cuda:0"]).args(args), ours)?;
 
     let venv = Venv::at(folder.join("venv"));
     run(venv.pip("install")?.args(PACKAGES))?;
     run(build_theirs("peer-ggml")?.args(["--features", "cuda"]))?;
-    save(Command::new(target.join("llama-cpp/release/peer-ggml")).stdin(File::open(&ours)?), &ggml)?;
-    save(venv.program("python").arg(scripts.join("torch_peers.py")).stdin(File::open(&ours)?), &pytorch)?;
+    save(Command::new(target.join("llama-cpp/release/peer-ggml")).stdin(File::open(ours)?), ggml)?;
+    for (script, lines) in [("torch_peers.py", pytorch), ("fla_peers.py", fla)] {
+        save(venv.program("python").arg(scripts.join(script)).stdin(File::open(ours)?), lines)?;
+    }
     let mut report = venv.program("python");
-    run(report.arg(scripts.join("report.py")).args([ours, ggml, pytorch]).arg("--plot").arg(folder.join("time.svg")))
+    run(report.arg(scripts.join("report.py")).args(&results).arg("--plot").arg(folder.join("time.svg")))
 }
 
 /// What the command prints replaces the file only if it succeeds.

@@ -8,6 +8,7 @@ pub mod kv_cache;
 mod place;
 pub mod producer;
 pub mod products;
+pub mod recurrent;
 pub mod rows;
 
 use lowbit::{DType, Device};

@@ -108,10 +108,16 @@ impl Timed {
         out: View,
         reference: impl Fn(usize, usize) -> f64 + Sync,
     ) -> Result<Measurement> {
-        let Self { op, dtype, shape, seconds, elements, operations } = self;
         let columns = out.shape()[1].min(SAMPLED_COLUMNS);
         let row = |row| (0..columns).map(|column| reference(row, column)).collect();
         let error = sampled_rows_error(stream, out.narrow(1, 0..columns)?, row)?;
+        let bound = bound(&[self.dtype, out.dtype()]);
+        Ok(Measurement { bound, ..self.with_error(error)? })
+    }
+
+    /// For a case that has found its own error, in an output of its type.
+    pub fn with_error(self, error: f64) -> Result<Measurement> {
+        let Self { op, dtype, shape, seconds, elements, operations } = self;
         Ok(Measurement {
             op,
             format: dtype.name().parse::<Format>()?,
@@ -120,7 +126,7 @@ impl Timed {
             tiling: None,
             seconds,
             error,
-            bound: bound(&[dtype, out.dtype()]),
+            bound: bound(&[dtype]),
             bytes: (elements * dtype.size()) as f64,
             operations: operations as f64,
         })

@@ -24,5 +24,5 @@ pub(crate) use gates::{OTHER_GATES, gate_in_f64};
 pub use measurement::{Measurement, Options};
 pub(crate) use measurement::{Report, Timed, by_device, or};
 pub(crate) use random::{Random, round_all, round_to};
-pub(crate) use timing::{COLD_BYTES, on_all_cores, time};
+pub(crate) use timing::{COLD_BYTES, cold_copies, on_all_cores, time};
 pub(crate) use trial::{Trial, bound, relative_error};

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 
-use crate::{DeviceKind, Result, Stream};
+use crate::{DType, DeviceKind, Result, Stream, Tensor};
 
 /// Makes each case's call once on a GPU, on all the host's cores, so that their kernels compile side by side.
 pub(crate) fn on_all_cores<T: Sync>(
@@ -29,6 +29,22 @@ pub(crate) fn on_all_cores<T: Sync>(
 
 /// The bytes that calls must go round so that no cache holds them.
 pub(crate) const COLD_BYTES: usize = 200 << 20;
+/// A call on operands so small that more copies would be needed takes as long as its launch.
+const MAX_COPIES: usize = 512;
+
+/// Enough copies of some operands for that. Each is given as its type, its values and its shape.
+pub(crate) fn cold_copies<const N: usize>(
+    stream: &Stream,
+    operands: [(DType, &[f32], &[usize]); N],
+) -> Result<Vec<[Tensor; N]>> {
+    let bytes: usize = operands.iter().map(|(dtype, values, _)| values.len() * dtype.size()).sum();
+    let copy = |_| {
+        let tensors = operands.iter().map(|&(dtype, values, shape)| Tensor::from_f32(stream, dtype, values, shape));
+        let mut tensors = tensors.collect::<Result<Vec<_>>>()?.into_iter();
+        Ok(std::array::from_fn(|_| tensors.next().expect("there is one for each operand")))
+    };
+    (0..COLD_BYTES.div_ceil(bytes.max(1)).min(MAX_COPIES)).map(copy).collect()
+}
 
 /// On the CPU a case runs for about this long, in a number of rounds within these limits.
 const CPU_SECONDS: f64 = 0.2;

@@ -43,6 +43,7 @@ pub const SUITES: &[Suite] = &[
     Suite::of_weights("paroquant", ops::linear::bench::paroquant),
     Suite::of_weights("experts", ops::moe::experts::bench::experts),
     Suite { has_formats: true, ..Suite::plain("attention", ops::attention::flash::bench::attention) },
+    Suite::plain("recurrent", ops::attention::delta::bench::recurrent),
     Suite::plain("rows", ops::softmax::bench::rows),
     Suite::plain("elementwise", ops::tensor::elementwise::bench::elementwise),
     Suite::plain("optim", ops::train::bench::optim),

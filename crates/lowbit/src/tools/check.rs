@@ -18,6 +18,8 @@ pub fn cases() -> Vec<Case> {
         ops::attention::kv_append::cases::cases,
         ops::attention::flash::cases::cases,
         ops::attention::linear::cases::cases,
+        ops::attention::delta::cases::cases,
+        ops::attention::short_conv::cases::cases,
         ops::tensor::elementwise::cases::cases,
         ops::softmax::cases::cases,
         ops::sampling::cases::cases,

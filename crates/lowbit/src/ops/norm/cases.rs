@@ -6,6 +6,8 @@ const EPSILON: f32 = 1e-2;
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("norm/views", views),
+        Case::new("norm/gated/views", gated_views),
+        sweep("norm/gated", 3, anything_gated),
         sweep("norm", 5, anything),
         Case::new("norm/refusals", refusals),
         Case::new("norm/edge/nan-stays-in-its-row", nan_stays_in_its_row),
@@ -17,6 +19,7 @@ pub(crate) fn cases() -> Vec<Case> {
     for dtype in DType::FLOATS {
         cases.push(Case::new(format!("norm/rms/{dtype}"), move |trial| sizes(trial, false, dtype)));
         cases.push(Case::new(format!("norm/layer/{dtype}"), move |trial| sizes(trial, true, dtype)));
+        cases.push(Case::new(format!("norm/gated/{dtype}"), move |trial| gated_sizes(trial, dtype)));
     }
     cases
 }
@@ -102,6 +105,53 @@ fn anything(trial: &mut Trial) -> Result<()> {
     check(trial, centred, &shape, &operands[..count])
 }
 
+/// RMSNorm times the sigmoid of a gate, or its SiLU.
+pub(super) fn gated_reference([x, gate, weight]: [&[f32]; 3], epsilon: f32, sigmoid: bool) -> Vec<f64> {
+    let normed = reference(x, weight.len(), false, epsilon, [weight, &[]]);
+    let activation = |gate: f64| (if sigmoid { 1.0 } else { gate }) / (1.0 + (-gate).exp());
+    normed.iter().zip(gate).map(|(normed, &gate)| normed * activation(gate.into())).collect()
+}
+
+/// The operands are x, the gate, the weight and y.
+fn check_gated(trial: &mut Trial, shape: &[usize], operands: [(DType, Placement); 4]) -> Result<()> {
+    trial.context(format!("{shape:?}, {operands:?}"));
+    let stream = trial.stream;
+    let shapes = [shape, shape, &shape[shape.len() - 1..]];
+    let [x, gate, weight] = [0, 1, 2].map(|i| trial.gaussian(operands[i].0, shapes[i], operands[i].1));
+    let (x, gate, weight) = (x?, gate?, weight?);
+    let (dtype, placement) = operands[3];
+    let silu = RmsNorm::new(EPSILON).weight(weight.1.view());
+    for (norm, sigmoid) in [(silu, false), (silu.sigmoid_gate(), true)] {
+        let got = trial.twice((dtype, shape, placement), |y| norm.run_gated(stream, x.1.view(), gate.1.view(), y))?;
+        trial.close(&got, &gated_reference([&x.0, &gate.0, &weight.0], EPSILON, sigmoid), bound(&[dtype]));
+    }
+    Ok(())
+}
+
+fn gated_sizes(trial: &mut Trial, dtype: DType) -> Result<()> {
+    let mut operands = [(dtype, Placement::Padded); 4];
+    operands[2].0 = DType::F32;
+    for shape in [[0, 2, 8], [3, 11, 24], [7, 5, 128], [2, 3, 136], [1, 2, 4200]] {
+        check_gated(trial, &shape, operands)?;
+    }
+    Ok(())
+}
+
+fn gated_views(trial: &mut Trial) -> Result<()> {
+    for shape in [[3, 5, 20], [2, 3, 125], [2, 2, 301], [4, 1, 7]] {
+        let operands = [(); 4].map(|()| (trial.random.pick(&DType::FLOATS), trial.random.pick(&Placement::ALL)));
+        check_gated(trial, &shape, operands)?;
+    }
+    Ok(())
+}
+
+fn anything_gated(trial: &mut Trial) -> Result<()> {
+    let shape = trial.any_shape(3, 2);
+    let dtype = trial.random.pick(&DType::FLOATS);
+    let operands = [(); 4].map(|()| (dtype, trial.random.placement()));
+    check_gated(trial, &shape, operands)
+}
+
 fn refusals(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let norm = LayerNorm::new(EPSILON);
@@ -114,6 +164,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(norm.weight(&other).run(stream, &x, &mut y), "weight is [4], but rows are 5 long");
     trial.refused(norm.bias(&zeros(DType::U32, &[5])?).run(stream, &x, &mut y), "bias is u32");
     trial.refused(norm.run_in_place(stream, &mut zeros(DType::F32, &[])?), "a scalar has no rows");
+    trial.refused(RmsNorm::new(0.0).run_gated(stream, &x, &other, &mut y), "gate is [4], but x is [2, 5]");
     trial.refused(RmsNorm::new(-1.0).run(stream, &x, &mut y), "epsilon is -1");
     trial.refuses_the_host(&[5], |weight| norm.weight(weight).run(stream, &x, &mut y))
 }

@@ -1,6 +1,7 @@
 use super::{Norm, Operands};
 use crate::Result;
 use crate::cpu::Cpu;
+use crate::cpu::math::gated;
 use crate::cpu::rows::{MIN_TASK_VALUES, Rows, RowsMut, sum_row};
 use crate::cpu::simd::with_simd;
 use crate::kernel::fold::row;
@@ -14,7 +15,7 @@ pub(crate) struct RowNorm<'a> {
 }
 
 impl<'a> RowNorm<'a> {
-    pub(in crate::ops) fn new(&Norm { centred, epsilon, weight, bias }: &Norm<'a>) -> Self {
+    pub(in crate::ops) fn new(&Norm { centred, epsilon, weight, bias, .. }: &Norm<'a>) -> Self {
         Self { centred, epsilon, weight: weight.map(Rows::new), bias: bias.map(Rows::new) }
     }
 
@@ -37,11 +38,13 @@ impl<'a> RowNorm<'a> {
     }
 }
 
-pub(super) fn run(cpu: &Cpu, norm: &Norm, Operands { x, mut residual, mut y }: Operands) -> Result<()> {
+pub(super) fn run(cpu: &Cpu, norm: &Norm, Operands { x, mut residual, gate, mut y }: Operands) -> Result<()> {
     let isa = cpu.isa;
+    let sigmoid_gate = norm.sigmoid_gate;
     let norm = RowNorm::new(norm);
     let shape @ [i, j, d] = [0, 1, 2].map(|dim| y.shape()[dim]);
     let x = x.map(Rows::<3>::new);
+    let gate = gate.map(Rows::new);
     let residual = residual.as_mut().map(RowsMut::new);
     let y = RowsMut::new(&mut y);
     cpu.run_ranges(i * j, MIN_TASK_VALUES / d, 2 * d, |rows, room| {
@@ -57,6 +60,11 @@ pub(super) fn run(cpu: &Cpu, norm: &Norm, Operands { x, mut residual, mut y }: O
                     residual.load_input(&None, at, values);
                 }
                 norm.apply(values, room);
+                if let Some(gate) = &gate {
+                    for (value, &gate) in values.iter_mut().zip(gate.get(at, room)) {
+                        *value *= gated(if sigmoid_gate { 1.0 } else { gate }, gate);
+                    }
+                }
                 y.store(at, values);
             }
         });

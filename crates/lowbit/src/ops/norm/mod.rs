@@ -1,5 +1,7 @@
-//! Normalising rows, with or without a residual add before it.
+//! Normalising rows, with or without a residual add before it or a gate after it.
 
+#[cfg(feature = "diagnostics")]
+pub(crate) mod bench;
 #[cfg(feature = "diagnostics")]
 pub(crate) mod cases;
 pub(super) mod cpu;
@@ -36,12 +38,16 @@ pub(super) struct Norm<'a> {
     pub epsilon: f32,
     pub weight: Option<View<'a>>,
     bias: Option<View<'a>>,
+    /// Whether a gate passes through the sigmoid, rather than SiLU.
+    pub sigmoid_gate: bool,
 }
 
 /// Views of one shape, which has three dimensions and is not empty. Without `x`, the input is `y`.
 struct Operands<'a> {
     x: Option<View<'a>>,
     residual: Option<ViewMut<'a>>,
+    /// No call has both this and a residual.
+    gate: Option<View<'a>>,
     y: ViewMut<'a>,
 }
 
@@ -50,7 +56,7 @@ macro_rules! common_to_norms {
         impl<'a> $Norm<'a> {
             /// A norm with this ε and no weight.
             pub fn new(epsilon: f32) -> Self {
-                Self(Norm { centred: $centred, epsilon, weight: None, bias: None })
+                Self(Norm { centred: $centred, epsilon, weight: None, bias: None, sigmoid_gate: false })
             }
 
             /// Multiplies by a weight of shape `[D]`, in any float type.
@@ -60,12 +66,12 @@ macro_rules! common_to_norms {
 
             /// `x` and `y` are `[…, D]`, each f32, f16 or bf16.
             pub fn run<'b>(&self, stream: &Stream, x: impl Into<View<'b>>, y: impl Into<ViewMut<'b>>) -> Result<()> {
-                self.0.run($op, stream, Operands { x: Some(x.into()), residual: None, y: y.into() })
+                self.0.run($op, stream, Operands { x: Some(x.into()), residual: None, gate: None, y: y.into() })
             }
 
             /// Replaces each row of `x` with its norm.
             pub fn run_in_place<'b>(&self, stream: &Stream, x: impl Into<ViewMut<'b>>) -> Result<()> {
-                self.0.run($op, stream, Operands { x: None, residual: None, y: x.into() })
+                self.0.run($op, stream, Operands { x: None, residual: None, gate: None, y: x.into() })
             }
 
             /// Adds `x` to `residual`, and writes the norm of the rounded sum to `y`, in one launch.
@@ -76,13 +82,33 @@ macro_rules! common_to_norms {
                 residual: impl Into<ViewMut<'b>>,
                 y: impl Into<ViewMut<'b>>,
             ) -> Result<()> {
-                self.0.run($op, stream, Operands { x: Some(x.into()), residual: Some(residual.into()), y: y.into() })
+                let residual = Some(residual.into());
+                self.0.run($op, stream, Operands { x: Some(x.into()), residual, gate: None, y: y.into() })
             }
         }
     };
 }
 common_to_norms!(RmsNorm, "rms_norm", centred: false);
 common_to_norms!(LayerNorm, "layer_norm", centred: true);
+
+impl RmsNorm<'_> {
+    /// Has [`run_gated`](Self::run_gated) multiply by `sigmoid(gate)`.
+    pub fn sigmoid_gate(self) -> Self {
+        Self(Norm { sigmoid_gate: true, ..self.0 })
+    }
+
+    /// Writes the norm of `x` times `silu(gate)`, in one launch. All three are `[…, D]`, each f32, f16 or bf16.
+    pub fn run_gated<'b>(
+        &self,
+        stream: &Stream,
+        x: impl Into<View<'b>>,
+        gate: impl Into<View<'b>>,
+        y: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
+        let operands = Operands { x: Some(x.into()), residual: None, gate: Some(gate.into()), y: y.into() };
+        self.0.run("rms_norm", stream, operands)
+    }
+}
 
 impl<'a> LayerNorm<'a> {
     /// Adds a bias of shape `[D]`, in any float type.
@@ -105,14 +131,15 @@ impl Norm<'_> {
         Ok(())
     }
 
-    fn run(&self, op: &'static str, stream: &Stream, Operands { x, residual, y }: Operands) -> Result<()> {
-        let views = [x, residual.as_ref().map(ViewMut::view), Some(y.view())];
-        super::require_alike(op, stream, ["x", "residual", if x.is_some() { "y" } else { "x" }], &views)?;
+    fn run(&self, op: &'static str, stream: &Stream, Operands { x, residual, gate, y }: Operands) -> Result<()> {
+        let views = [x, residual.as_ref().map(ViewMut::view), gate, Some(y.view())];
+        super::require_alike(op, stream, ["x", "residual", "gate", if x.is_some() { "y" } else { "x" }], &views)?;
         let shape = fold::<3, _>(op, &views)?;
         self.check(op, stream, shape[2])?;
         let operands = Operands {
             x: x.map(|x| x.reshape(shape)).transpose()?,
             residual: residual.map(|residual| residual.reshape(shape)).transpose()?,
+            gate: gate.map(|gate| gate.reshape(shape)).transpose()?,
             y: y.reshape(shape)?,
         };
         match &stream.queue {

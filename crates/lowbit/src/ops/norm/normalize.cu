@@ -1,10 +1,10 @@
-// RMSNorm and LayerNorm. X is the type of x and the residual, Y of y, and W of the weight and the bias. Unless it
-// ADDS to a residual, it needs fewer registers, and more blocks fit on an SM.
+// RMSNorm and LayerNorm. X is the type of x and of the second operand, Y of y, and W of the weight and the bias. It
+// ADDS x to the second, or that GATES the result. With neither it needs fewer registers, and more blocks fit on an SM.
 
 #include "../../kernel/strided.cuh"
 #include "../../kernel/team.cuh"
 
-template <int SIZE, class X, class Y, class W, bool ADDS>
+template <int SIZE, class X, class Y, class W, bool ADDS, bool GATES>
 struct Normalize {
   using Own = Team<SIZE>;
   static constexpr int THREADS = Own::THREADS, HELD = Own::HELD;
@@ -15,28 +15,28 @@ struct Normalize {
   static DEV void run(const NormalizeArgs& args, Shared& shared) {
     const Own team(args.rows);
     const u32 len = team.len, rest = team.column(HELD);
-    const Row x = Row(args.x, team.i, team.j).of<X>(), residual = Row(args.residual, team.i, team.j).of<X>();
+    const Row x = Row(args.x, team.i, team.j).of<X>(), second = Row(args.second, team.i, team.j).of<X>();
     const Row y = Row(args.y, team.i, team.j).of<Y>(), weight = Row(args.weight).of<W>(), bias = Row(args.bias).of<W>();
     const auto fetch_weights = [&](u32 column) { return weight.fetch(column, args.weight.data ? len : 0); };
 
-    Fetched from_x[HELD], from_residual[HELD], weights[HELD];
+    Fetched from_x[HELD], from_second[HELD], weights[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {
       from_x[h] = x.fetch(team.column(h), len);
-      from_residual[h] = residual.fetch(team.column(h), ADDS ? len : 0);
+      from_second[h] = second.fetch(team.column(h), ADDS || GATES ? len : 0);
       weights[h] = fetch_weights(team.column(h));
     }
     const auto add = [&](u32 column, Chunk sums, const Chunk& more) {
       UNROLL for (int e = 0; e < CHUNK; e++) sums[e] += more[e];
-      return residual.widen(residual.store(column, len, sums));
+      return second.widen(second.store(column, len, sums));
     };
     Chunk held[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {
       held[h] = x.widen(from_x[h]);
-      if (ADDS) held[h] = add(team.column(h), held[h], residual.widen(from_residual[h]));
+      if (ADDS) held[h] = add(team.column(h), held[h], second.widen(from_second[h]));
     }
-    ROLLED for (u32 at = rest; ADDS && at < len; at += Own::STRIDE) add(at, x.load(at, len), residual.load(at, len));
+    ROLLED for (u32 at = rest; ADDS && at < len; at += Own::STRIDE) add(at, x.load(at, len), second.load(at, len));
 
-    const Row source = ADDS ? residual : x;
+    const Row source = ADDS ? second : x;
     const auto mean_of = [&](auto term, typename Own::OfWaves& of_waves) {
       f32 sum = 0;
       const auto take = [&](u32 column, const Chunk& values) {
@@ -50,7 +50,7 @@ struct Normalize {
     const f32 variance = mean_of([&](f32 x) { return (x - mean) * (x - mean); }, shared.variances);
     const f32 scale = 1 / sqrt(variance + args.epsilon);
 
-    const auto finish = [&](u32 column, Chunk values, const Fetched& weights) {
+    const auto finish = [&](u32 column, Chunk values, const Fetched& weights, const Fetched& gates) {
       UNROLL for (int e = 0; e < CHUNK; e++) values[e] = (values[e] - mean) * scale;
       if (args.weight.data) {
         const Chunk factors = weight.widen(weights);
@@ -60,9 +60,15 @@ struct Normalize {
         const Chunk biases = bias.load(column, len);
         UNROLL for (int e = 0; e < CHUNK; e++) values[e] += biases[e];
       }
+      if (GATES) {
+        const Chunk gate = second.widen(gates);
+        UNROLL for (int e = 0; e < CHUNK; e++) values[e] *= times_sigmoid(args.sigmoid_gate ? 1 : gate[e], gate[e]);
+      }
       y.store(column, len, values);
     };
-    UNROLL for (int h = 0; h < HELD; h++) finish(team.column(h), held[h], weights[h]);
-    ROLLED for (u32 at = rest; at < len; at += Own::STRIDE) finish(at, source.load(at, len), fetch_weights(at));
+    UNROLL for (int h = 0; h < HELD; h++) finish(team.column(h), held[h], weights[h], from_second[h]);
+    ROLLED for (u32 at = rest; at < len; at += Own::STRIDE) {
+      finish(at, source.load(at, len), fetch_weights(at), second.fetch(at, GATES ? len : 0));
+    }
   }
 };

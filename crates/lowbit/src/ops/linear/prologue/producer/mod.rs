@@ -124,6 +124,7 @@ impl<'a> Producer<'a> {
         let normed = if kind == Kind::GatedHeadNorm { GROUP } else { k };
         require!(k.is_multiple_of(normed), Shape, OP, "rows are {k} long, which is no whole heads of {GROUP}");
         norm.0.check(OP, stream, normed)?;
+        require!(kind != Kind::GatedHeadNorm || !norm.0.sigmoid_gate, Argument, OP, "a head's gate can only be SiLU");
         require!(!plus_one || norm.0.weight.is_some(), Argument, OP, "there is no norm's weight to add one to");
         if let Some(link) = link {
             require!(kind == Kind::RowNorm, Argument, OP, "only the norm of a whole row can be summed over a link");

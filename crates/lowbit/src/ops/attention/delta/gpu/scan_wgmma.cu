@@ -1,0 +1,160 @@
+// Takes 64 rows of a head's state through a sequence's chunks, with wgmma and TMA, in the 16-bit type T.
+//
+// One warpgroup has the rows, and a further wave feeds it. The chunks depend on each other, so all that counts is the
+// time of one. Each of its three matmuls therefore runs while the warpgroup does what a later one needs.
+
+#include "../../../../kernel/pipeline.cuh"
+#include "wave_state.cuh"
+
+template <class T>
+struct DeltaScanWgmma {
+  static constexpr int THREADS = (SCAN_WAVES + 2) * WAVE, MIN_BLOCKS = 1, STAGES = 6;
+  static constexpr bool AWAITS_ITSELF = true;
+  using State = WaveState<T>;
+  using ByToken = typename State::ByToken;
+  using Residuals = typename State::Residuals;
+  using Cursor = typename Pipeline<STAGES>::Cursor;
+  using Rounded = Matrix::A[DK / 16];
+
+  // 64 columns, swizzled as wgmma wants them.
+  using Panel = u8[TOKENS][128];
+  struct Stage {
+    alignas(1024) Panel keys_and_queries[DK / 64][2], solution[ceil_div(SOLUTION_COLUMNS, 64)];
+    Values values;
+    Factors factors;
+  };
+  struct Shared {
+    Stage stages[STAGES];
+    alignas(16) Results results[SCAN_WAVES];
+    Pipeline<STAGES> pipeline;
+  };
+
+  // TMA gives zeros for channels that an operand lacks, but past a sequence's end it gives the next one's tokens.
+  static DEV void feed(const DeltaWgmmaArgs& args, const HeadRows<SCAN_ROWS>& own, Shared& shared) {
+    Cursor at;
+    ROLLED for (u32 first = 0; first < own.sequence.len; first += TOKENS, at.advance()) {
+      Stage& stage = shared.stages[at.stage];
+      const u32 token = own.sequence.start + first, number = chunk_number(args.common, own.sequence, first, own.head);
+      u64* filled = shared.pipeline.claim(at, OFFSET_OF(Stage, factors) + sizeof(Factors));
+      UNROLL for (u32 panel = 0; panel < DK / 64; panel++) {
+        const Vec<u32, 4> corner = {64 * panel, token, own.key_head, 0};
+        ptx::cp_async_bulk_tensor_load(stage.keys_and_queries[panel][0], args.k_map, corner, filled);
+        ptx::cp_async_bulk_tensor_load(stage.keys_and_queries[panel][1], args.q_map, corner, filled);
+      }
+      ptx::cp_async_bulk_tensor_load(stage.values, args.v_map, {own.first_row, token, own.head, 0}, filled);
+      UNROLL for (u32 panel = 0; 64 * panel < SOLUTION_COLUMNS; panel++) {
+        ptx::cp_async_bulk_tensor_load(stage.solution[panel], args.solution_map, {64 * panel, 0, number, 0}, filled);
+      }
+      const Factors* factors = (const Factors*)args.common.factors + number;
+      ptx::cp_async_bulk(&stage.factors, factors, sizeof(Factors), filled, ptx::createpolicy<false>());
+    }
+  }
+
+  template <int TILES>
+  static DEV void pin(AccTile (&tiles)[TILES]) {
+    UNROLL for (int i = 0; i < 4 * TILES; i++) ptx::pin(tiles[i / 4][i % 4]);
+  }
+  template <int STEPS>
+  static DEV void pin(Matrix::A (&steps)[STEPS]) {
+    UNROLL for (int i = 0; i < 4 * STEPS; i++) ptx::pin(steps[i / 4][i / 2 % 2][i % 2]);
+  }
+
+  // Starts to multiply the state by the keys and by the queries.
+  static DEV void start_recall(ByToken (&to)[2], const Rounded& state, const Stage& stage) {
+    auto& both = (AccTile(&)[2 * TOKENS / 8]) to;
+    const u64 tile = ptx::swizzled_tile(stage.keys_and_queries, 0);
+    pin(both);
+    ptx::wgmma_fence();
+    UNROLL for (int step = 0; step < DK / 16; step++) {
+      const u64 offset = step / 4 * sizeof stage.keys_and_queries[0] + step % 4 * 32;
+      ptx::wgmma<T>(both, Matrix::registers(state[step]), tile + offset / 16);
+    }
+    ptx::wgmma_commit_group();
+  }
+
+  // Starts to add the residuals' shares in the solution's columns from this panel on.
+  template <int TILES>
+  static DEV void start_shares(AccTile (&to)[TILES], Residuals& residuals, const Panel& first) {
+    pin(to), pin(residuals);
+    ptx::wgmma_fence();
+    UNROLL for (int step = 0; step < State::STEPS; step++) {
+      ptx::wgmma_transposed<T>(to, Matrix::registers(residuals[step]), ptx::transposed_tile(first, sizeof first, step));
+    }
+    ptx::wgmma_commit_group();
+  }
+
+  static DEV void round(Rounded& rounded, const State& state) {
+    UNROLL for (int step = 0; step < DK / 16; step++) state.round(rounded[step], step);
+    pin(rounded);
+  }
+
+  static DEV void stage_results(Results& results, const ByToken& outputs) {
+    const int lane = lane_index();
+    UNROLL for (int step = 0; step < State::STEPS; step++) {
+      Matrix::A a;
+      pack_a<T>(a, [&](int t, int i) { return outputs[2 * step + t][i]; });
+      ptx::stmatrix_x4_trans(&results[16 * step + lane / 16 * 8 + lane % 8][lane / 8 % 2 * 16], Matrix::registers(a));
+    }
+  }
+
+  static DEV void scan(const HeadRows<SCAN_ROWS>& own, int wave, Shared& shared) {
+    State state(own, wave);
+    Results& results = shared.results[wave];
+    Rounded rounded;
+    round(rounded, state);
+    Cursor at;
+    u32 first = 0;
+    ROLLED for (; first < own.sequence.len; first += TOKENS, at.advance()) {
+      const Stage& stage = shared.stages[at.stage];
+      ByToken products[2] = {}, weighed;
+      ByToken &recalled = products[0], &outputs = products[1];
+      Residuals residuals;
+      shared.pipeline.await(at);
+      start_recall(products, rounded, stage);
+      state.weigh_values(weighed, stage.values, stage.factors);
+      state.decay(stage.factors);
+      pin(weighed), pin(state.tiles);
+
+      ptx::wgmma_wait_group<0>();
+      pin(recalled), pin(outputs), pin(rounded);
+      State::subtract(residuals, weighed, recalled, stage.factors);
+      UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) State::cut(residuals, p, own.sequence.len - first);
+      start_shares(state.tiles, residuals, stage.solution[0]);
+      State::scale(outputs, stage.factors.query);
+      pin(outputs);
+      sync_wave();
+      if (first) state.write(results, first - TOKENS);
+      sync_wave();
+
+      ptx::wgmma_wait_group<0>();
+      pin(state.tiles), pin(residuals);
+      state.confine(residuals, outputs, stage.values, stage.factors);
+      start_shares(outputs, residuals, stage.solution[DK / 64]);
+      round(rounded, state);
+
+      ptx::wgmma_wait_group<0>();
+      pin(outputs), pin(residuals);
+      State::scale(outputs, stage.factors.output);
+      stage_results(results, outputs);
+      // The results that were just stored depend on every load from the stage, so none of those needs a fence.
+      shared.pipeline.release(at.stage);
+    }
+    sync_wave();
+    state.write(results, first - TOKENS);
+    state.store();
+  }
+
+  static DEV void run(const DeltaWgmmaArgs& args, Shared& shared) {
+    const HeadRows<SCAN_ROWS> own(args.common);
+    if (!own.begin(THREADS)) return;
+    if (thread_index() == 0) shared.pipeline.init(SCAN_WAVES * WAVE);
+    ptx::fence_mbarrier_init();
+    sync_block();
+    const int wave = wave_index();
+    if (wave < SCAN_WAVES) {
+      scan(own, wave, shared);
+    } else if (thread_index() == SCAN_WAVES * WAVE) {
+      feed(args, own, shared);
+    }
+  }
+};
