@@ -50,8 +50,8 @@ fn measure(stream: &Stream, dtype: DType, len: usize, sequences: usize) -> Resul
     run(&mut copies[0], &mut out)?;
     let (tokens, slot) = call.batch.iter().last().expect("there is a sequence");
     let (mut got, mut want) = (Vec::new(), Vec::new());
+    let whole = out.view().narrow(0, tokens.clone())?.to_f32_vec(stream)?;
     for head in spread(HEADS[1], SAMPLED_HEADS) {
-        let whole = out.view().narrow(0, tokens.clone())?.to_f32_vec(stream)?;
         got.extend(whole.chunks(D).skip(head).step_by(HEADS[1]).flatten());
         want.extend(&call.reference_head(&values, (tokens.clone(), slot), head)[0]);
     }

@@ -1,9 +1,7 @@
-use std::ops::Range;
-
 use rayon::prelude::*;
 
 use crate::cpu::simd::Isa;
-use crate::ops::attention::slots::cases::{Results, Sequences, Subject};
+use crate::ops::attention::slots::cases::{Results, Sequence, Sequences, Subject};
 use crate::testing::{Case, Needs, Placement, Random, Trial, bound, far, round_to, sweep};
 use crate::{DType, DeltaRule, Result, Slots, Stream, Tensor, View, ViewMut};
 
@@ -13,6 +11,7 @@ pub(crate) fn cases() -> Vec<Case> {
     let mut cases = vec![
         Case::new("delta-rule/settings", settings),
         Case::new("delta-rule/views", views),
+        Case::new("delta-rule/broadcast", broadcast),
         sweep("delta-rule", 4, anything),
         Case::new("delta-rule/refusals", refusals),
         Case::new("delta-rule/edge/nan-stays-in-its-rows", nan_stays_in_its_rows),
@@ -130,7 +129,7 @@ impl Call {
     }
 
     /// For one head of one sequence.
-    pub fn reference_head(&self, values: &Values, (tokens, slot): (Range<usize>, usize), head: usize) -> Results<f64> {
+    pub fn reference_head(&self, values: &Values, (tokens, slot): Sequence, head: usize) -> Results<f64> {
         let Self { heads: [key_heads, heads], sizes: [dk, dv], .. } = *self;
         let key_head = if self.tiled_heads { head % key_heads } else { head / (heads / key_heads) };
         let item = |operand: usize, index: usize, len: usize| {
@@ -268,6 +267,24 @@ fn views(trial: &mut Trial) -> Result<()> {
         }
         call.check(trial)?;
     }
+    Ok(())
+}
+
+/// One key head that is repeated by its strides, which TMA cannot follow, is as good as one that is shared.
+fn broadcast(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let call = Call::new(DType::Bf16, Sequences::of(&[50]), [1, 2], [32, 16]);
+    let values = call.values(&mut trial.random);
+    let tensor = |i: usize| Tensor::from_f32(stream, call.operands[i].0, &values[i], call.shape(i));
+    let inputs = (0..STATE).map(tensor).collect::<Result<Vec<_>>>()?;
+    let mut views: [View; STATE] = std::array::from_fn(|i| inputs[i].view());
+    for operand in [Q, K] {
+        views[operand] = views[operand].broadcast([50, 2, 32])?;
+    }
+    let got = trial.twice((DType::Bf16, &call.shape(OUT), Placement::Plain), |out| {
+        call.launch(stream, call.batch.on(stream)?.slots(), views, tensor(STATE)?.view_mut(), out)
+    })?;
+    trial.close(&got, &call.reference(&values)[0], call.bounds()[0]);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 use super::cases::Call;
 use crate::ops::attention::slots::cases::Sequences;
-use crate::testing::{Measurement, Random, Timed, cold_copies, poison, sampled_rows_error, time};
+use crate::testing::{Measurement, Random, Timed, cold_copies, poison, time};
 use crate::{DType, Result, ShortConv, Stream, Tensor};
 
 /// The convolution of Qwen 3.5, on so many sequences of so many tokens.
@@ -28,8 +28,8 @@ pub(crate) fn measure(
     run(&mut copies[0], &mut out)?;
     let count = x.len();
     let state_bytes = (weight.len() + 2 * sequences * (call.width - 1) * channels) * size_of::<f32>();
-    let [want, _] = call.reference(&[x, weight, state, vec![], vec![], vec![]]);
-    let error = sampled_rows_error(stream, out.view(), |token| want[token * channels..][..channels].to_vec())?;
     let elements = 2 * count + state_bytes / dtype.size();
-    Timed { op: "short_conv", dtype, shape, seconds, elements, operations: 2 * call.width * count }.with_error(error)
+    let values = [x, weight, state, vec![], vec![], vec![]];
+    let timed = Timed { op: "short_conv", dtype, shape, seconds, elements, operations: 2 * call.width * count };
+    timed.check(stream, out.view(), |token, channel| call.output(&values, token, channel))
 }

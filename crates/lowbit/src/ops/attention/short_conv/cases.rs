@@ -1,4 +1,6 @@
-use crate::ops::attention::slots::cases::{Results, Sequences, Subject};
+use rayon::prelude::*;
+
+use crate::ops::attention::slots::cases::{Results, Sequence, Sequences, Subject};
 use crate::testing::{Case, Fenced, Needs, Placement, Trial, bound, far, sweep};
 use crate::{DType, Result, ShortConv, Slots, Stream, Tensor, View, ViewMut};
 
@@ -45,6 +47,10 @@ pub(super) struct Call {
     pub operands: [Option<(DType, Placement)>; 7],
 }
 
+fn or(values: &[f32], index: usize, absent: f64) -> f64 {
+    values.get(index).map_or(absent, |&value| value.into())
+}
+
 impl Call {
     /// As in Qwen 3.5.
     pub fn new(dtype: DType, batch: Sequences, channels: usize) -> Self {
@@ -74,26 +80,35 @@ impl Call {
         }
     }
 
-    /// The output, and the state after it. What is absent has no values.
-    pub fn reference(&self, values: &[Vec<f32>]) -> Results<f64> {
-        let Self { channels, width, .. } = *self;
-        let at =
-            |operand: usize, index: usize, absent| values[operand].get(index).map_or(absent, |&value| value.into());
-        let mut out = vec![0.0; self.batch.tokens * channels];
+    /// A sequence's input with this number, where the oldest in its state is the first. What is absent has no values.
+    fn input(&self, values: &[Vec<f32>], (tokens, slot): &Sequence, number: usize, channel: usize) -> f64 {
+        let kept = self.width - 1;
+        if number < kept {
+            return values[STATE][(slot * kept + number) * self.channels + channel].into();
+        }
+        let place = (tokens.start + number - kept) * self.channels + channel;
+        f64::from(values[X][place]) * or(&values[INPUT_GATE], place, 1.0)
+    }
+
+    pub fn output(&self, values: &[Vec<f32>], token: usize, channel: usize) -> f64 {
+        let Some(sequence) = self.batch.sequence_of(token) else { return 0.0 };
+        let weights = values[WEIGHT][channel * self.width..][..self.width].iter().zip(token - sequence.0.start..);
+        let terms = weights.map(|(&weight, number)| f64::from(weight) * self.input(values, &sequence, number, channel));
+        let sum = terms.sum::<f64>() + or(&values[BIAS], channel, 0.0);
+        let activated = if self.silu { sum / (1.0 + (-sum).exp()) } else { sum };
+        activated * or(&values[OUTPUT_GATE], token * self.channels + channel, 1.0)
+    }
+
+    fn reference(&self, values: &[Vec<f32>]) -> Results<f64> {
+        let channels = self.channels;
+        let out = (0..self.batch.tokens * channels).into_par_iter();
+        let out = out.map(|place| self.output(values, place / channels, place % channels)).collect();
         let mut state = Vec::from_iter(values[STATE].iter().map(|&value| f64::from(value)));
-        for ((tokens, slot), channel) in self.batch.iter().flat_map(|own| (0..channels).map(move |c| (own.clone(), c)))
-        {
-            let kept = (0..width - 1).map(|i| (slot * (width - 1) + i) * channels + channel);
-            let places = tokens.map(|token| token * channels + channel);
-            let mut inputs = Vec::from_iter(kept.clone().map(|place| state[place]));
-            inputs.extend(places.clone().map(|place| at(X, place, 0.0) * at(INPUT_GATE, place, 1.0)));
-            for (place, window) in places.zip(inputs.windows(width)) {
-                let terms =
-                    window.iter().enumerate().map(|(tap, input)| at(WEIGHT, channel * width + tap, 0.0) * input);
-                let sum = terms.sum::<f64>() + at(BIAS, channel, 0.0);
-                out[place] = at(OUTPUT_GATE, place, 1.0) * if self.silu { sum / (1.0 + (-sum).exp()) } else { sum };
+        let slot_len = (self.width - 1) * channels;
+        for sequence @ (tokens, slot) in &Vec::from_iter(self.batch.iter()) {
+            for (place, kept) in state[slot * slot_len..][..slot_len].iter_mut().enumerate() {
+                *kept = self.input(values, sequence, tokens.len() + place / channels, place % channels);
             }
-            kept.zip(&inputs[inputs.len() + 1 - width..]).for_each(|(place, &input)| state[place] = input);
         }
         [out, state]
     }
@@ -124,7 +139,8 @@ impl Call {
             output_gate: output_gate.as_ref().map(Fenced::view),
         };
         op.run(stream, self.batch.on(stream)?.slots(), x.view(), state.view_mut(), out.view_mut())?;
-        Ok(([trial.read(&out)?, trial.read(&state)?], self.reference(&values)))
+        let got = [trial.read(&out)?, trial.read(&state)?];
+        Ok((got, if trial.random.hollow { Results::default() } else { self.reference(&values) }))
     }
 
     fn check(&self, trial: &mut Trial) -> Result<()> {

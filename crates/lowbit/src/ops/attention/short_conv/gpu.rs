@@ -16,8 +16,6 @@ kernel_args! {
         bias: Strided,
         state: Strided,
         out: Strided,
-        /// Whether the weight is given as one row.
-        is_weight_flat: u32,
         channels: u32,
         run_len: u32,
         silu: u32,
@@ -38,25 +36,28 @@ pub(super) fn run(stream: &Stream, problem: &Problem, state: &ViewMut, out: &Vie
     let chunks = channels.div_ceil(CHUNK);
     let even_share = batch.tokens * chunks / (gpu.sm_count() as usize * THREADS_PER_SM);
     let run_len = even_share.next_power_of_two().clamp(MIN_RUN, MAX_RUN);
-    let flat_weight = op.weight.reshape([channels * width]).ok();
+    let is_whole = channels.is_multiple_of(CHUNK);
+    let bias = Strided::optional(stream, op.bias);
+    let flat_weight = op.weight.reshape([channels * width]).ok().filter(|_| is_whole);
+    let weight_type = flat_weight.and_then(|flat| Strided::common_type(&[Strided::input(stream, flat), bias]));
     let args = ShortConvArgs {
         batch: batch.args(stream),
         x: Strided::input(stream, problem.x),
         input_gate: Strided::optional(stream, op.input_gate),
         output_gate: Strided::optional(stream, op.output_gate),
-        weight: Strided::input(stream, flat_weight.unwrap_or(op.weight)),
-        bias: Strided::optional(stream, op.bias),
+        weight: Strided::input(stream, weight_type.and(flat_weight).unwrap_or(op.weight)),
+        bias,
         state: Strided::output(stream, state),
         out: Strided::output(stream, out),
-        is_weight_flat: flat_weight.is_some().into(),
         channels: channels as u32,
         run_len: run_len as u32,
         silu: op.silu.into(),
     };
-    let is_whole = channels.is_multiple_of(CHUNK) && args.state.aligned != 0;
-    let dtype = Strided::common_type(&[args.x, args.input_gate, args.output_gate, args.out]).filter(|_| is_whole);
+    let dtype = Strided::common_type(&[args.x, args.input_gate, args.output_gate, args.out])
+        .filter(|_| is_whole && args.state.aligned != 0);
+    let [dtype, weight_type] = [dtype, weight_type].map(|known| known.unwrap_or("Any".into()));
     let has_gates = op.input_gate.is_some() || op.output_gate.is_some();
-    let kernel = gpu.kernel(&SHORT_CONV, &[dtype.unwrap_or("Any".into()), width.into(), has_gates.into()])?;
+    let kernel = gpu.kernel(&SHORT_CONV, &[dtype, weight_type, width.into(), has_gates.into()])?;
     let runs = (batch.sequences * batch.longest.div_ceil(run_len)) as u64;
     let blocks = runs.saturating_mul(chunks.div_ceil(kernel.threads() as usize) as u64);
     // SAFETY: the kernel touches the views within their shapes, having held each slot and start against them.

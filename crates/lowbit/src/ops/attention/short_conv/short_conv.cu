@@ -1,4 +1,5 @@
-// The short convolution. T is the type of x, the gates and the output, or Any.
+// The short convolution. T is the type of x, the gates and the output, and W of the weight and the bias. Either may
+// be Any. Unless W is, the weight is given as one row.
 //
 // A thread takes a chunk of the channels through a run of one sequence's tokens, with the last inputs in its registers.
 // The first run reads the state, so it writes the new one too: another block could do that too soon.
@@ -6,10 +7,10 @@
 #include "../../../kernel/strided.cuh"
 #include "../slots/sequence.cuh"
 
-template <class T, int WIDTH, bool HAS_GATES>
+template <class T, class W, int WIDTH, bool HAS_GATES>
 struct ShortConv {
   static constexpr int THREADS = 128, KEPT = WIDTH - 1;
-  static constexpr bool IS_TYPED = !SAME<T, Any>;
+  static constexpr bool AWAITS_ITSELF = true, IS_TYPED = !SAME<T, Any>;
   // The tokens whose loads are in flight at once.
   static constexpr int BATCH = !IS_TYPED || WIDTH > 4 ? 1 : HAS_GATES || SAME<T, f32> ? 4 : 8;
   struct Shared {};
@@ -51,24 +52,18 @@ struct ShortConv {
 
   // The inputs just before a token, the oldest first.
   DEV void load_inputs(Chunk (&inputs)[WIDTH], u32 token) const {
-    Input fetched[WIDTH];
-    UNROLL for (int i = 0; i < KEPT; i++) fetched[i] = fetch_input(token - KEPT + i);
-    UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = widen(fetched[i]);
+    UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = widen(fetch_input(token - KEPT + i));
   }
 
   // In the weight's order: a channel's taps are neighbours.
   DEV void load_weights(Chunk (&weights)[WIDTH]) const {
-    if (args.is_weight_flat) {
-      const Row flat(args.weight);
-      Fetched fetched[WIDTH];
-      UNROLL for (int i = 0; i < WIDTH; i++) {
-        fetched[i] = flat.fetch((u64)channel * WIDTH + i * CHUNK, (u64)args.channels * WIDTH);
-      }
-      UNROLL for (int i = 0; i < WIDTH; i++) weights[i] = flat.widen(fetched[i]);
-    } else {
+    if constexpr (SAME<W, Any>) {
       UNROLL for (int i = 0; i < WIDTH * CHUNK; i++) {
         weights[i / CHUNK][i % CHUNK] = Row(args.weight, min(channel + i / WIDTH, args.channels - 1)).get(i % WIDTH);
       }
+    } else {
+      const Row flat = Row(args.weight).of<W>();
+      UNROLL for (int i = 0; i < WIDTH; i++) weights[i] = flat.load((u64)channel * WIDTH + i * CHUNK, ~0ull);
     }
   }
 
@@ -87,7 +82,7 @@ struct ShortConv {
       UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = state(i).load(channel, args.channels);
     }
     load_weights(weights);
-    const Chunk bias = Row(args.bias).load(channel, args.bias.data ? args.channels : 0);
+    const Chunk bias = Row(args.bias).of<W>().load(channel, args.bias.data ? args.channels : 0);
 
     ROLLED for (u32 first = begin; first < end; first += BATCH) {
       UNROLL for (int b = 0; b < BATCH; b++) {
@@ -115,7 +110,10 @@ struct ShortConv {
     const u32 blocks_per_run = ceil_div<u32>(args.channels, THREADS * CHUNK), run = block_index() / blocks_per_run;
     const u32 runs = ceil_div(args.batch.longest, args.run_len), begin = run % runs * args.run_len;
     const u32 channel = (block_index() % blocks_per_run * THREADS + thread_index()) * CHUNK;
-    const ShortConv own{args, Sequence(args.batch, run / runs), channel};
+    const u32 index = run / runs;
+    start_next_kernel();
+    await_previous_kernel();
+    const ShortConv own{args, Sequence(args.batch, index), channel};
     const u32 end = min(begin + args.run_len, own.sequence.len);
     if (begin >= end || channel >= args.channels) return;
     if (!own.sequence.is_padding()) return own.convolve(begin, end);

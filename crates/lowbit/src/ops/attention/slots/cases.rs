@@ -7,6 +7,9 @@ use crate::{DType, Result, Slots, Stream, Tensor, View, ViewMut};
 
 pub(crate) const PADDING: u32 = u32::MAX;
 
+/// Its tokens and its slot.
+pub(crate) type Sequence = (Range<usize>, usize);
+
 /// A batch on the host.
 #[derive(Clone, Debug)]
 pub(crate) struct Sequences {
@@ -69,10 +72,19 @@ impl Sequences {
         Ok(OnDevice { slots, ragged: self.is_ragged.then_some((starts, self.longest)) })
     }
 
-    /// The tokens and the slot of each sequence but padding.
-    pub fn iter(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let all = self.starts.windows(2).zip(&self.slots).filter(|(_, slot)| **slot != PADDING);
-        all.map(|(starts, &slot)| (starts[0] as usize..starts[1] as usize, slot as usize))
+    /// All but padding.
+    pub fn iter(&self) -> impl Iterator<Item = Sequence> {
+        (0..self.slots.len()).filter_map(|index| self.sequence(index))
+    }
+
+    /// None for padding.
+    pub fn sequence_of(&self, token: usize) -> Option<Sequence> {
+        self.sequence(self.starts.partition_point(|&start| start as usize <= token) - 1)
+    }
+
+    fn sequence(&self, index: usize) -> Option<Sequence> {
+        let tokens = self.starts[index] as usize..self.starts[index + 1] as usize;
+        (self.slots[index] != PADDING).then_some((tokens, self.slots[index] as usize))
     }
 }
 

@@ -10,7 +10,7 @@ template <class T>
 struct DeltaPrepare {
   static constexpr int STEPS = TOKENS / 16, WAVES = STEPS, THREADS = WAVES * WAVE, COLUMNS = Matrix::COLUMNS;
   // As many as its shared memory allows on the largest SM.
-  static constexpr int MIN_BLOCKS = WAVE == 32 ? 7 : 2;
+  static constexpr int MIN_BLOCKS = WAVE == 32 ? 6 : 2;
   static constexpr int KEY_AND_PRODUCTS_LINE = 2 * (DK + 2 * TOKENS) + 16, INVERSE_LINE = 4 * TOKENS + 16;
   // So many lanes bring one token's key or query.
   static constexpr int TEAM = 8, PIECES = DK / CHUNK / TEAM, PASSES = TOKENS * TEAM / THREADS;

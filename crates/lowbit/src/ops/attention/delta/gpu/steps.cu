@@ -97,8 +97,10 @@ struct DeltaSteps {
     Pieces state[HELD] = {};
     const auto for_pieces = [&](auto visit) {
       UNROLL for (int h = 0; h < HELD; h++) {
+        const Row stored = own.state(row(h));
+        const u32 columns = own.has(row(h)) ? args.dk : 0;
         UNROLL for (int p = 0; p < PIECES; p++) {
-          if (own.has(row(h)) && column(p) < args.dk) visit(own.state(row(h)), column(p), state[h][p]);
+          if (column(p) < columns) visit(stored, column(p), state[h][p]);
         }
       }
     };
