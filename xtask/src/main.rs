@@ -1,6 +1,7 @@
 //! The project's checks. Each command first installs the tools that it needs.
 
 mod lint;
+mod llama_cpp;
 mod neon;
 mod peers;
 mod python;
@@ -20,6 +21,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test [--seed N]        every lint and test, with a seeded sample of the simulating and compiling
   test --all             the same with nothing left out, which takes hours
   kernels [ARCH [NAME]]  compile the kernels, print their registers and shared memory, and fail on a spill
+  llama-cpp              hold GGUF files against llama.cpp: it runs lowbit's, and lowbit runs its converter's
   neon                   the conformance suite for AArch64, in QEMU
   peers cpu MODEL.gguf…  time lowbit and llama.cpp in turn, and compare their peak memory and perplexity
       --json               print a line of JSON for each model
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         ["kernels", ref filters @ ..] if filters.len() <= 2 => kernels(filters),
         ["peers", "cpu", ref args @ ..] => peers::compare_models(args),
         ["peers", "gpu", ref args @ ..] => peers::compare_kernels(args),
+        ["llama-cpp"] => install().and_then(|tools| against_llama_cpp(&tools)),
         ["neon"] => neon::test(),
         _ => Err(USAGE.into()),
     };
@@ -72,6 +75,15 @@ const WITH_OLDEST_NVRTC: [&[&str]; 2] = [&["sm_90a"], &["sm_120", "Portable"]];
 /// The tests that hold tokenizers, templates and the hub's cache against the Python libraries that define them.
 const AGAINST_TRANSFORMERS: &[&str] = &["test", "--workspace", "--test", "text", "--", "--ignored"];
 
+/// The runner's tests that take long, or need more than the rest. A filter follows.
+const RUNNER: &[&str] = &["test", "--workspace", "--test", "runner", "--", "--ignored"];
+
+fn against_llama_cpp(tools: &Tools) -> Result<()> {
+    let python = python::interpreter(&tools.venv, &tools.target)?;
+    let llama_cpp = llama_cpp::variables(&tools.venv, &tools.target)?;
+    run(cargo(RUNNER).arg("llama_cpp::").env("LOWBIT_TEST_PYTHON", python).envs(llama_cpp))
+}
+
 fn test(seed: Option<&str>) -> Result<()> {
     let mut stages = Stages::default();
     let tools = stages.time("tools", install)?;
@@ -101,13 +113,19 @@ fn test(seed: Option<&str>) -> Result<()> {
         stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
         stages.time("python", || run(&mut equip(python::pytest(&python, &tools.target)?))),
         stages.time("text", || run(cargo(AGAINST_TRANSFORMERS).env("LOWBIT_TEST_PYTHON", &python))),
+        stages.time("families", || run(cargo(RUNNER).arg("families::cpu").env("LOWBIT_TEST_PYTHON", &python))),
         stages.time("kernels", || run(&mut cargo(KERNELS))),
         stages.time("oldest", || WITH_OLDEST_NVRTC.into_iter().try_for_each(with_oldest_nvrtc)),
     ];
-    let models = ["test", "--workspace", "--test", "runner", "--", "--ignored", "simulated_smollm2"];
-    let slowest = seed.is_none().then(|| stages.time("models", || run(&mut cargo(&models))));
-    let emulated = seed.is_none().then(|| stages.time("neon", neon::test));
-    results.into_iter().chain(slowest).chain(emulated).collect()
+    let slowest = seed.is_none().then(|| {
+        let simulated = ["simulated_smollm2", "families::simulated"];
+        [
+            stages.time("models", || run(cargo(RUNNER).args(simulated).env("LOWBIT_TEST_PYTHON", &python))),
+            stages.time("llama", || against_llama_cpp(&tools)),
+            stages.time("neon", neon::test),
+        ]
+    });
+    results.into_iter().chain(slowest.into_iter().flatten()).collect()
 }
 
 fn install() -> Result<Tools> {

@@ -1,6 +1,7 @@
 //! Arguments that several commands share.
 
 use std::env::consts;
+use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
@@ -68,7 +69,7 @@ pub struct LoadArgs {
     /// Encode the weights as they are loaded, as `quantize --type` would: q4_k_m, q8_0, paro4, ...
     #[arg(long, value_name = "TYPE")]
     quant: Option<Recipe>,
-    /// The type of activations [default: f32 on the CPU, f16 on a GPU, bf16 on gfx90a]
+    /// The type of activations [default: f32 on the CPU, f16 on a GPU, bf16 for Gemma and on gfx90a]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(FLOATS))]
     dtype: Option<DType>,
     /// The type of the KV cache [default: that of activations]
@@ -81,8 +82,8 @@ pub struct LoadArgs {
 
 impl LoadArgs {
     /// Takes the checkpoint, so that its files are unmapped once the weights are packed.
-    pub fn load(&self, stream: &Stream, checkpoint: Checkpoint) -> Result<Model> {
-        let mut options = LoadOptions::default().activations(self.activations);
+    pub fn load(&self, stream: &Stream, checkpoint: Checkpoint, context: usize) -> Result<Model> {
+        let mut options = LoadOptions::default().activations(self.activations).context(context);
         if let Some(recipe) = self.quant {
             warn_without_imatrix(recipe);
             options = options.recipe(recipe);
@@ -141,5 +142,9 @@ impl TextArgs {
 
 /// Opens a GGUF file, a Hugging Face folder or a model on the hub.
 pub fn open_model(model: &Path) -> Result<Checkpoint> {
-    Ok(Checkpoint::open(Hub::from_env().resolve(model, &Bar::default())?)?)
+    let checkpoint = Checkpoint::open(Hub::from_env().resolve(model, &Bar::default())?)?;
+    if checkpoint.is_multimodal() {
+        writeln!(io::stderr(), "note: this model is multimodal, and lowbit uses only its text model")?;
+    }
+    Ok(checkpoint)
 }

@@ -21,6 +21,8 @@ pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The output matrix, which has no prefix.
 pub(crate) const OUTPUT: &str = "lm_head.weight";
+/// The part of a model that drafts tokens for speculative decoding.
+pub(crate) const DRAFT_MODEL: &str = "mtp";
 
 /// The files that a folder may lack, and that change how its model is read. The hub fetches those that exist.
 pub(crate) const COMPANIONS: [&str; 9] = [
@@ -38,9 +40,13 @@ pub(crate) const COMPANIONS: [&str; 9] = [
 /// The vocabulary, and the older forms of it that other tools may want.
 const VOCABULARIES: [&str; 4] = [TOKENIZER, "vocab.json", "merges.txt", "tokenizer.model"];
 
+/// What a multimodal model's other inputs need.
+const PROCESSORS: [&str; 3] = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
+
 /// The files of `dir` that a quantized copy of it takes over as they are, relative to it.
 pub(crate) fn files_to_copy(dir: &Path) -> BTreeSet<PathBuf> {
-    let files = COMPANIONS.into_iter().chain(VOCABULARIES).map(PathBuf::from).chain(named_templates(dir));
+    let files =
+        COMPANIONS.into_iter().chain(VOCABULARIES).chain(PROCESSORS).map(PathBuf::from).chain(named_templates(dir));
     files.filter(|file| dir.join(file).is_file()).collect()
 }
 
@@ -76,8 +82,25 @@ pub(crate) fn is_plain(name: &str) -> bool {
 
 /// The optional prefix of a tensor's name, and the rest.
 pub(crate) fn split_prefix(name: &str) -> (&str, &str) {
-    let prefix = ["model.", "transformer."].into_iter().find(|prefix| name.starts_with(prefix));
+    const PREFIXES: [&str; 5] =
+        ["model.language_model.", "language_model.model.", "language_model.", "model.", "transformer."];
+    let prefix = PREFIXES.into_iter().find(|prefix| name.starts_with(prefix));
     name.split_at(prefix.map_or(0, str::len))
+}
+
+/// Whether a tensor, named without its prefix, is for images, for sound, or for drafting tokens ahead.
+pub(crate) fn is_beside_the_text_model(name: &str) -> bool {
+    const PARTS: [&str; 8] = [
+        "visual",
+        "vision_tower",
+        "vision_embedder",
+        "embed_vision",
+        "multi_modal_projector",
+        "audio_tower",
+        "embed_audio",
+        DRAFT_MODEL,
+    ];
+    name.split_once('.').is_some_and(|(part, _)| PARTS.contains(&part))
 }
 
 /// Whether a tensor is no weight, but follows from the configuration.

@@ -44,6 +44,7 @@ mod sampler;
 mod schema;
 mod spec;
 mod text;
+mod tiling;
 mod tokenizer;
 
 pub use checkpoint::{Checkpoint, Recommended};

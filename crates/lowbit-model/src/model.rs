@@ -1,10 +1,10 @@
 //! A model's weights on a device, and its forward pass.
 
-use lowbit::{Activations, DType, DeviceKind, Embedding, Stream, View, ViewMut, Weight};
+use lowbit::{Activations, DType, DeviceKind, Embedding, Stream, Unary, View, ViewMut, Weight};
 
-use crate::layers::{Block, Buffer, Buffers, KvLayer, Layer, Loader, Norm, Projection, Sequences};
+use crate::layers::{Buffers, Cache, Layer, LayerEmbeddings, Loader, Norm, Pass, Projection, scale};
 use crate::memory::{free_memory, mebibytes};
-use crate::spec::{MixerSpec, ModelSpec};
+use crate::spec::ModelSpec;
 use crate::{Checkpoint, Config, Error, Progress, Recipe, Result, Unit};
 
 /// How a model is loaded. By default its weights keep their formats.
@@ -14,6 +14,7 @@ pub struct LoadOptions {
     dtype: Option<DType>,
     kv_type: Option<DType>,
     activations: Activations,
+    context: Option<usize>,
 }
 
 impl LoadOptions {
@@ -22,8 +23,8 @@ impl LoadOptions {
         Self { recipe: Some(recipe), ..self }
     }
 
-    /// Sets the type of the activations. It is otherwise f32 on the CPU and f16 on a GPU, but bf16 on `gfx90a`, which
-    /// flushes f16's subnormals to zero.
+    /// Sets the type of the activations. It is otherwise f32 on the CPU and f16 on a GPU, but bf16 for Gemma, which
+    /// passes f16's range, and on `gfx90a`, which flushes f16's subnormals to zero.
     ///
     /// The residual stream and the logits are always f32.
     pub fn dtype(self, dtype: DType) -> Self {
@@ -39,6 +40,11 @@ impl LoadOptions {
     pub fn activations(self, activations: Activations) -> Self {
         Self { activations, ..self }
     }
+
+    /// Gives the model a shorter context than its own. As in llama.cpp, LongRoPE picks its factors by the context.
+    pub fn context(self, tokens: usize) -> Self {
+        Self { context: Some(tokens), ..self }
+    }
 }
 
 /// A model's weights, packed for one device. Any number of [`Engine`](crate::Engine)s and
@@ -50,23 +56,12 @@ pub struct Model {
     /// The embedding, unless it is `output`'s weight.
     embedding: Option<Weight>,
     positions: Option<Weight>,
-    pub(crate) layers: Vec<Layer>,
+    layer_embeddings: Option<LayerEmbeddings>,
+    layers: Vec<Layer>,
+    /// The size of the recurrent layers' states, for one sequence.
+    pub(crate) state_floats: usize,
     output_norm: Norm,
     output: Projection,
-}
-
-/// The tokens of one forward pass.
-pub(crate) struct Inputs<'a> {
-    /// `[tokens]` of u32.
-    pub tokens: View<'a>,
-    pub sequences: Sequences<'a>,
-}
-
-/// The memory for passes of up to some number of tokens.
-pub(crate) struct Workspace {
-    pub buffers: Buffers,
-    /// For each token, what takes its embedding to the scale of the residual stream, unless that is one.
-    embedding_factors: Option<Buffer>,
 }
 
 impl Model {
@@ -77,16 +72,19 @@ impl Model {
         options: LoadOptions,
         progress: &dyn Progress,
     ) -> Result<Self> {
-        let LoadOptions { recipe, dtype, kv_type, activations } = options;
-        let spec = checkpoint.spec().clone();
-        let dtype = dtype.unwrap_or_else(|| default_dtype(stream));
+        let LoadOptions { recipe, dtype, kv_type, activations, context } = options;
+        let mut spec = checkpoint.spec().clone();
+        let context = context.unwrap_or(spec.config.context);
+        spec.config.require_room(context)?;
+        spec.config.context = context;
+        let dtype = dtype.unwrap_or_else(|| default_dtype(stream, &spec));
         if ![DType::F32, DType::F16, DType::Bf16].contains(&dtype) {
             return Err(Error::Argument(format!("activations are f32, f16 or bf16, not {dtype}")));
         }
         let kv_type = kv_type.unwrap_or(dtype);
         require_kv_type(kv_type, &spec)?;
 
-        let loader = Loader { stream, checkpoint, recipe, activations, progress, layer: None };
+        let loader = Loader { stream, checkpoint, recipe, activations, context, progress, layer: None };
         let bytes = loader.total_bytes();
         if let Some(free) = free_memory(stream.device())?.filter(|&free| free < bytes) {
             let what = "the model's weights".into();
@@ -97,13 +95,26 @@ impl Model {
         let output = loader.output(spec.tied, spec.output_bias)?;
         let embedding = if spec.tied { None } else { Some(loader.table("token_embd")?) };
         let positions = if spec.learned_positions { Some(loader.table("position_embd")?) } else { None };
-        let mut layers = Vec::new();
+        let layer_embeddings = spec.layer_embedding().map(|width| LayerEmbeddings::load(&loader, width)).transpose()?;
+        let (mut layers, mut state_floats) = (Vec::new(), 0);
         for (index, layer) in spec.layers.iter().enumerate() {
-            layers.push(Layer::load(&Loader { layer: Some(index), ..loader }, layer)?);
+            layers.push(Layer::load(&Loader { layer: Some(index), ..loader }, layer, &mut state_floats)?);
         }
-        let output_norm = Norm::load(&loader, "output_norm", spec.output_norm, spec.logit_divisor)?;
+        let divisor = spec.logit_divisor * spec.logit_cap.unwrap_or(1.0);
+        let output_norm = Norm::load(&loader, "output_norm", spec.output_norm, divisor)?;
         progress.end();
-        Ok(Self { spec, dtype, kv_type, embedding, positions, layers, output_norm, output })
+        Ok(Self {
+            spec,
+            dtype,
+            kv_type,
+            embedding,
+            positions,
+            layer_embeddings,
+            layers,
+            state_floats,
+            output_norm,
+            output,
+        })
     }
 
     /// The architecture and sizes.
@@ -122,41 +133,27 @@ impl Model {
         self.layers.iter().flat_map(Layer::projections).flat_map(Projection::weights)
     }
 
-    pub(crate) fn workspace(&self, stream: &Stream, max_tokens: usize) -> Result<Workspace> {
-        let factor = self.spec.embedding_scale / self.spec.residual_scale;
-        let mut embedding_factors = None;
-        if factor != 1.0 {
-            let factors = embedding_factors.insert(Buffer::new(stream, DType::F32, max_tokens, [1])?);
-            factors.view_mut([max_tokens])?.copy_from_slice(stream, &vec![factor; max_tokens])?;
-        }
-        let buffers = Buffers::new(stream, &self.layers, self.config().width, self.dtype, max_tokens)?;
-        Ok(Workspace { buffers, embedding_factors })
+    /// The memory for passes of up to so many tokens.
+    pub(crate) fn buffers(&self, stream: &Stream, max_tokens: usize) -> Result<Buffers> {
+        Buffers::new(stream, &self.layers, &self.spec, self.dtype, max_tokens)
     }
 
-    /// Runs tokens through the layers and the last norm, and adds their keys and values to `cache`. `observe` is called
-    /// after each block of each layer, while the buffers still hold the inputs of its GEMMs.
-    pub(crate) fn forward(
-        &self,
-        stream: &Stream,
-        inputs: &Inputs,
-        work: &mut Workspace,
-        cache: &mut [KvLayer],
-        mut observe: impl FnMut(usize, Block, &Buffers) -> Result<()>,
-    ) -> Result<()> {
-        self.embed(stream, inputs, work)?;
-        let buffers = &mut work.buffers;
-        for (index, (layer, cache)) in self.layers.iter().zip(cache).enumerate() {
-            layer.mix(stream, &inputs.sequences, cache, buffers)?;
-            observe(index, Block::Mixer, buffers)?;
-            layer.feed_forward(stream, buffers)?;
-            observe(index, Block::Ffn, buffers)?;
+    /// Runs `tokens`, which are u32, through the layers and the last norm, and adds them to `cache`.
+    pub(crate) fn forward(&self, pass: &Pass, tokens: View, buffers: &mut Buffers, cache: &mut Cache) -> Result<()> {
+        self.embed(pass, tokens, buffers)?;
+        for layer in &self.layers {
+            layer.run(pass, cache, buffers)?;
         }
-        self.output_norm.run(stream, &mut buffers.hidden)
+        self.output_norm.run(pass.stream, &mut buffers.hidden)
     }
 
     /// The logits for rows of the last norm's result.
-    pub(crate) fn predict(&self, stream: &Stream, normed: View, logits: ViewMut) -> Result<()> {
-        self.output.run(stream, normed, logits)
+    pub(crate) fn predict(&self, pass: &Pass, normed: View, mut logits: ViewMut) -> Result<()> {
+        self.output.run(pass, normed, logits.view_mut())?;
+        // The last norm has divided by the cap.
+        let Some(cap) = self.spec.logit_cap else { return Ok(()) };
+        Unary::Tanh.run_in_place(pass.stream, logits.view_mut())?;
+        scale(pass.stream, cap, logits)
     }
 
     /// Refuses values of which one is not finite.
@@ -169,31 +166,30 @@ impl Model {
         if self.dtype == DType::F16 { Error::NotFiniteInF16 } else { Error::NotFinite }
     }
 
-    fn embed(&self, stream: &Stream, inputs: &Inputs, work: &mut Workspace) -> Result<()> {
-        let tokens = inputs.tokens.shape()[0];
-        let (mut residual, mut scratch) = work.buffers.hidden.begin(tokens)?;
+    fn embed(&self, pass: &Pass, tokens: View, buffers: &mut Buffers) -> Result<()> {
+        let stream = pass.stream;
+        let (mut residual, mut scratch) = buffers.hidden.begin(tokens.shape()[0])?;
         let table = self.embedding.as_ref().or(self.output.weights().next()).expect("a projection has a weight");
-        match &work.embedding_factors {
-            None => Embedding::new(table).run(stream, inputs.tokens, residual.view_mut())?,
-            Some(factors) => {
-                Embedding::new(table).run(stream, inputs.tokens, scratch.view_mut())?;
-                // A weighted sum of one term is a scaling.
-                let terms = scratch.view().reshape([tokens, 1, self.config().width])?;
-                lowbit::combine(stream, terms, factors.view([tokens, 1])?, residual.view_mut())?;
-            }
+        Embedding::new(table).run(stream, tokens, residual.view_mut())?;
+        let factor = self.spec.embedding_scale / self.spec.residual_scale;
+        if factor != 1.0 {
+            scale(stream, factor, residual.view_mut())?;
         }
         if let Some(table) = &self.positions {
-            Embedding::new(table).run(stream, inputs.sequences.positions, scratch.view_mut())?;
+            Embedding::new(table).run(stream, pass.sequences.positions, scratch.view_mut())?;
             lowbit::add_in_place(stream, scratch.view(), residual)?;
+        }
+        if let Some(embeddings) = &self.layer_embeddings {
+            embeddings.run(pass, tokens, &mut buffers.hidden, &mut buffers.layer_embedding)?;
         }
         Ok(())
     }
 }
 
-fn default_dtype(stream: &Stream) -> DType {
+fn default_dtype(stream: &Stream, spec: &ModelSpec) -> DType {
     match stream.device().kind() {
         DeviceKind::Cpu => DType::F32,
-        _ if stream.device().flushes_f16_subnormals() => DType::Bf16,
+        _ if spec.overflows_f16 || stream.device().flushes_f16_subnormals() => DType::Bf16,
         _ => DType::F16,
     }
 }
@@ -204,8 +200,7 @@ fn require_kv_type(kv_type: DType, spec: &ModelSpec) -> Result<()> {
     if !matches!(kv_type, F32 | F16 | Bf16 | Fp8 | Q8_0 | Q4_0) {
         return Err(Error::Argument(format!("a KV cache is f32, f16, bf16, fp8, q8_0 or q4_0, not {kv_type}")));
     }
-    for layer in &spec.layers {
-        let MixerSpec::Attention(attention) = layer.mixer;
+    for attention in spec.attentions() {
         let (block, head_size) = (kv_type.block_len(), attention.head_size);
         if !head_size.is_multiple_of(block) {
             let cause = format!("a {kv_type} KV cache has blocks of {block}, which do not divide heads of {head_size}");

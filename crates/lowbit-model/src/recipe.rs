@@ -11,7 +11,7 @@ use crate::Error;
 use crate::config::Scheme;
 use crate::schema::Role::{self, *};
 use crate::schema::Slot;
-use crate::spec::{FfnSpec, MixerSpec, ModelSpec};
+use crate::spec::{FfnSpec, ModelSpec};
 
 /// What a recipe knows of a tensor.
 #[derive(Clone, Copy, Debug)]
@@ -29,10 +29,10 @@ pub struct Placement<'a> {
 impl<'a> Placement<'a> {
     pub(crate) fn of(slot: &'a Slot, spec: &ModelSpec) -> Self {
         let layer = &spec.layers[slot.layer.unwrap_or(0)];
-        let MixerSpec::Attention(attention) = layer.mixer;
+        let attention = layer.mixer.attention().or(spec.attentions().next());
         let model = Proportions {
             layers: spec.layers.len(),
-            query_heads_per_kv_head: attention.heads / attention.kv_heads,
+            query_heads_per_kv_head: attention.map_or(1, |attention| attention.heads / attention.kv_heads),
             experts: if let FfnSpec::Moe(moe) = layer.ffn { moe.experts } else { 0 },
         };
         Self { role: slot.role, layer: slot.layer, shape: &slot.shape, model }
@@ -219,6 +219,10 @@ impl Recipe {
         self.scheme().is_some()
     }
 
+    pub(crate) fn is_uniform(self) -> bool {
+        matches!(self.0, Kind::Uniform(_))
+    }
+
     pub(crate) fn is_mix(self) -> bool {
         matches!(self.0, Kind::Mixed(_))
     }
@@ -269,7 +273,8 @@ impl Recipe {
         match (self.0, tensor.role) {
             (_, Vector | Router) | (Kind::Mixed(_), Positions) => F32,
             (Kind::Uniform(format), _) => format,
-            (Kind::Folder(..), Embedding | Positions | Output) => F16,
+            (Kind::Folder(..), Embedding | Positions | Output | LayerEmbeddingProjection) => F16,
+            (Kind::Mixed(mix), LayerEmbeddingProjection) if !mix.base.is_dense() => F16,
             (Kind::Folder(_, scheme), _) => scheme.format,
             (Kind::Mixed(mix), Output) => mix.output,
             (Kind::Mixed(mix), role) => {

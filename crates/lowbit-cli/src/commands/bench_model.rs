@@ -15,20 +15,36 @@ use serde_json::json;
 use crate::args::open_model;
 use crate::progress::{Bar, warn};
 
-const RECIPE: &str = "q4_k_m";
-const MODELS: [(&str, &str); 2] = [
+/// Each one's name, recipe and settings.
+const MODELS: [(&str, &str, &str); 4] = [
     (
         "Llama-3-8B",
+        "q4_k_m",
         r#"{ "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
              "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
              "max_position_embeddings": 8192, "rope_theta": 5e5 }"#,
     ),
     (
         "Qwen3-30B-A3B",
+        "q4_k_m",
         r#"{ "model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 768,
              "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": true,
              "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936,
              "max_position_embeddings": 40960, "rope_theta": 1e6 }"#,
+    ),
+    (
+        "Qwen3.5-27B",
+        "q4_k_m",
+        r#"{ "model_type": "qwen3_5_text", "num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 17408,
+             "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_key_heads": 16,
+             "linear_num_value_heads": 48, "vocab_size": 248320, "max_position_embeddings": 262144,
+             "rope_theta": 1e7 }"#,
+    ),
+    (
+        "gpt-oss-20b",
+        "mxfp4_moe",
+        r#"{ "model_type": "gpt_oss", "num_hidden_layers": 24, "hidden_size": 2880, "intermediate_size": 2880,
+             "num_local_experts": 32, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 201088 }"#,
     ),
 ];
 
@@ -78,13 +94,13 @@ impl Suite<'_> {
             let titles = ["model", "layers", "op", "tokens", "cached", "ms", "tokens/s", "read, ms", "limit"];
             writeln!(io::stdout(), "{}", row(titles.map(String::from)))?;
         }
-        let is_wanted = |(name, _): &(&str, &str)| model.is_none_or(|model| model.eq_ignore_ascii_case(name));
+        let is_wanted = |(name, ..): &(&str, &str, &str)| model.is_none_or(|model| model.eq_ignore_ascii_case(name));
         if let Some(model) = model.filter(|_| !MODELS.iter().any(is_wanted)) {
             return self.time(model, None, open_model(Path::new(model))?);
         }
         let mut timed = 0;
-        for (name, config) in MODELS.into_iter().filter(is_wanted) {
-            match self.time(name, Some(RECIPE), Checkpoint::random(config, RECIPE.parse()?)?) {
+        for (name, recipe, config) in MODELS.into_iter().filter(is_wanted) {
+            match self.time(name, Some(recipe), Checkpoint::random(config, recipe.parse()?)?) {
                 Ok(()) => timed += 1,
                 Err(error) if matches!(error.downcast_ref(), Some(Error::OutOfMemory { .. })) => {
                     warn(format_args!("{name} is skipped: {error}"));
@@ -118,6 +134,11 @@ impl Suite<'_> {
                 let context = prompt + steps + 4 + sequences * prompt.div_ceil(256);
                 let options = EngineOptions::default().context(context).parallel(sequences).cache_tokens(usize::MAX);
                 let engine = Engine::new(&model, self.stream, options)?;
+                ensure!(
+                    engine.parallel() == sequences,
+                    "the free memory holds {} sequences of {name}",
+                    engine.parallel()
+                );
                 let (vocab, sampler) = (model.config().vocab as u32, sampler.clone());
                 let mut timer = Timer { engine, sampler, random: &mut random, vocab, prompt };
                 if index == 0 {
@@ -233,7 +254,8 @@ mod tests {
 
     #[test]
     fn the_models_have_their_published_numbers_of_weights() {
-        for ((name, config), (all, active)) in MODELS.into_iter().zip([(8.03, 7.50), (30.53, 3.04)]) {
+        let published = [(8.03, 7.50), (30.53, 3.04), (26.90, 25.62), (20.91, 3.61)];
+        for ((name, _, config), (all, active)) in MODELS.into_iter().zip(published) {
             let checkpoint = Checkpoint::random(config, "f32".parse().unwrap()).unwrap();
             // A step reads one row of the embedding, which the published 8.03 and 3.3 billion count whole.
             for (tokens, billions) in [(usize::MAX, all), (1, active)] {

@@ -32,7 +32,8 @@ pub fn run(args: Args) -> Result<()> {
     let inputs = [checkpoint.files(), vec![args.text.path.clone()]].concat();
     output::require_harmless(&args.out, Output::Imatrix, &inputs)?;
     let chunks = args.text.cut(text, &checkpoint)?;
-    let imatrix = args.load.load(&stream, checkpoint)?.imatrix(&stream, &chunks, &Bar::default())?;
+    let imatrix =
+        args.load.load(&stream, checkpoint, chunks.chunk_len())?.imatrix(&stream, &chunks, &Bar::default())?;
 
     let name = args.text.path.file_name().unwrap_or_default();
     let (count, len) = (chunks.iter().len(), chunks.chunk_len());

@@ -29,7 +29,7 @@ pub fn run(args: Args) -> Result<()> {
     let stream = args.device.open()?;
     let checkpoint = open_model(&args.model)?;
     let chunks = args.text.cut(text, &checkpoint)?;
-    let model = args.load.load(&stream, checkpoint)?;
+    let model = args.load.load(&stream, checkpoint, chunks.chunk_len())?;
     let result = perplexity(&mut model.session(&stream)?, &chunks, &Bar::default())?;
 
     let (value, error, tokens, chunks) = (result.value, result.error, result.tokens, chunks.iter().len());

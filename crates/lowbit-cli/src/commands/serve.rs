@@ -97,7 +97,8 @@ pub fn run(args: Args) -> Result<()> {
         queue: args.queue,
     };
 
-    let model = args.load.load(&stream, checkpoint)?;
+    let context = args.ctx.unwrap_or(checkpoint.config().context);
+    let model = args.load.load(&stream, checkpoint, context)?;
     let engine = Engine::new(&model, &stream, options)?;
     let (device, parallel, context) = (stream.device(), engine.parallel(), engine.context());
     let cache = engine.stats().cache_capacity;

@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
     fs::create_dir_all(&args.out).with_context(|| format!("{}", args.out.display()))?;
 
     let stream = rehearsal.device().stream()?;
-    rehearse(&args.load.load(&stream, checkpoint)?, &stream, context)?;
+    rehearse(&args.load.load(&stream, checkpoint, context)?, &stream, context)?;
     let bar = Bar::default();
     bar.begin("compiling", rehearsal.kernels() as u64, Unit::Chunks);
     let bar = Mutex::new(bar);

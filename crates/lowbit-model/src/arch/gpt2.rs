@@ -2,6 +2,7 @@
 
 use super::Architecture;
 use super::common::{self, HEAD_SIZE, HEADS, KV_HEADS, VALUE_HEAD_SIZE, WIDTH};
+use super::llama::LLAMA;
 use crate::Result;
 use crate::config::{Key, Settings};
 use crate::layout::Layout::{Same, Transposed};
@@ -10,7 +11,6 @@ use crate::spec::{AttentionSpec, FfnSpec, MlpActivation, MlpSpec, ModelSpec, Nor
 pub const GPT2: Architecture = Architecture {
     model_type: "gpt2",
     gguf_name: "gpt2",
-    has_experts: false,
     defaults: r#"{ "layer_norm_epsilon": 1e-5, "max_position_embeddings": 1024, "tie_word_embeddings": true }"#,
     aliases: &[
         ("hidden_size", "n_embd"),
@@ -30,8 +30,8 @@ pub const GPT2: Architecture = Architecture {
         ("ffn_up", "mlp.c_fc.weight", Transposed),
         ("ffn_down", "mlp.c_proj.weight", Transposed),
     ],
-    unknown_to_llama_cpp: &[],
     describe,
+    ..LLAMA
 };
 
 const EPSILON: Key = Key { json: "layer_norm_epsilon", gguf: "attention.layer_norm_epsilon" };
@@ -49,16 +49,8 @@ fn describe(settings: &Settings) -> Result<ModelSpec> {
     settings.implies(KV_HEADS.gguf, heads as u32)?;
     settings.implies(HEAD_SIZE.gguf, head_size as u32)?;
     settings.implies(VALUE_HEAD_SIZE, head_size as u32)?;
-    let attention = AttentionSpec {
-        heads,
-        kv_heads: heads,
-        head_size,
-        scale: None,
-        qk_norm: None,
-        rope: None,
-        qkv: QkvSpec::Fused { bias: true },
-        output_bias: true,
-    };
+    let attention = AttentionSpec::plain(heads, heads, head_size, QkvSpec::Fused { bias: true });
+    let attention = AttentionSpec { output_bias: true, ..attention };
     let width = settings.size_or(MLP_WIDTH, 4 * settings.size(WIDTH)?)?;
     let mlp = MlpSpec { width, activation: MlpActivation::Gelu, up_bias: true, down_bias: true };
     let norm = NormSpec::Layer { epsilon: settings.number(EPSILON)? };

@@ -1,10 +1,8 @@
-//! Mistral: Llama without biases. GGUF calls it `llama`.
-
-use lowbit::Pairing;
+//! Mistral: Llama without biases, and perhaps with a sliding window. GGUF calls it `llama`.
 
 use super::Architecture;
 use super::common::{self, Biases};
-use super::llama::LLAMA;
+use super::llama::{LLAMA, attention};
 use crate::Result;
 use crate::config::Settings;
 use crate::spec::ModelSpec;
@@ -19,9 +17,7 @@ pub const MISTRAL: Architecture = Architecture {
 };
 
 fn describe(settings: &Settings) -> Result<ModelSpec> {
-    settings.require_no_window()?;
     common::model(settings, common::rms_norm(settings)?, |layer| {
-        let attention = common::attention(settings, layer, Pairing::Interleaved, Biases::None)?;
-        Ok((attention, common::mlp(settings, layer, false)?))
+        Ok((attention(settings, layer, Biases::None)?, common::mlp(settings, layer, false)?))
     })
 }

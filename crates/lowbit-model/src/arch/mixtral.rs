@@ -1,10 +1,8 @@
 //! Mixtral: Mistral with an MoE in every layer. GGUF calls it `llama`.
 
-use lowbit::Pairing;
-
 use super::Architecture;
 use super::common::{self, Biases, FFN_WIDTH};
-use super::llama::LLAMA;
+use super::llama::{LLAMA, attention};
 use crate::Result;
 use crate::config::Settings;
 use crate::layout::Layout::{PerExpert, Same};
@@ -29,9 +27,6 @@ pub const MIXTRAL: Architecture = Architecture {
 };
 
 fn describe(settings: &Settings) -> Result<ModelSpec> {
-    settings.require_no_window()?;
-    common::model(settings, common::rms_norm(settings)?, |layer| {
-        let attention = common::attention(settings, layer, Pairing::Interleaved, Biases::None)?;
-        Ok((attention, FfnSpec::Moe(common::moe(settings, settings.size(FFN_WIDTH)?)?)))
-    })
+    let moe = FfnSpec::Moe(common::moe(settings, settings.size(FFN_WIDTH)?)?);
+    common::model(settings, common::rms_norm(settings)?, |layer| Ok((attention(settings, layer, Biases::None)?, moe)))
 }

@@ -13,7 +13,14 @@ pub const QWEN2: Architecture = Architecture {
     model_type: "qwen2",
     gguf_name: "qwen2",
     defaults: r#"{ "rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "sliding_window": 4096 }"#,
-    unknown_to_llama_cpp: &["rope_freqs.weight", "attn_output.bias", "ffn_gate.bias", "ffn_up.bias", "ffn_down.bias"],
+    unknown_to_llama_cpp: &[
+        "rope_freqs.weight",
+        "rope_factors_long.weight",
+        "attn_output.bias",
+        "ffn_gate.bias",
+        "ffn_up.bias",
+        "ffn_down.bias",
+    ],
     describe,
     ..LLAMA
 };

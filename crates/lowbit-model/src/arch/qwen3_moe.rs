@@ -19,10 +19,12 @@ pub const QWEN3_MOE: Architecture = Architecture {
     ..QWEN2
 };
 
-/// llama.cpp has this key for other architectures only, so for this one it is lowbit's own.
-const RENORMALIZE: &str = "expert_weights_norm";
-
 fn describe(settings: &Settings) -> Result<ModelSpec> {
+    let moe = FfnSpec::Moe(moe(settings, common::renormalizes(settings)?)?);
+    common::model(settings, common::rms_norm(settings)?, |layer| Ok((qwen3::attention(settings, layer)?, moe)))
+}
+
+pub fn moe(settings: &Settings, renormalize: bool) -> Result<MoeSpec> {
     settings.require("decoder_sparse_step", &["1"])?;
     settings.require("mlp_only_layers", &["[]"])?;
 
@@ -33,15 +35,5 @@ fn describe(settings: &Settings) -> Result<ModelSpec> {
     };
     // No layer has this width, but GGUF files state it.
     settings.size_or(FFN_WIDTH, width)?;
-
-    let renormalize = match settings.gguf() {
-        Some(_) => settings.stored(RENORMALIZE) != false,
-        None => settings.flag("norm_topk_prob")?,
-    };
-    if !renormalize {
-        settings.record(RENORMALIZE, false);
-        settings.caveat("llama.cpp will renormalize the experts' weights, which this model does not");
-    }
-    let moe = FfnSpec::Moe(MoeSpec { renormalize, ..common::moe(settings, width)? });
-    common::model(settings, common::rms_norm(settings)?, |layer| Ok((qwen3::attention(settings, layer)?, moe)))
+    Ok(MoeSpec { renormalize, ..common::moe(settings, width)? })
 }

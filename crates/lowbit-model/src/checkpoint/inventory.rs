@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lowbit_formats::{TensorData, gguf, safetensors};
+use lowbit_formats::{Format, TensorData, gguf, safetensors};
 
 use super::{Entry, Stored};
-use crate::arch::FolderName;
+use crate::arch::StoredName;
 use crate::schema::Slot;
 use crate::{Error, Result, folder};
 
@@ -60,15 +60,17 @@ impl<'a> Inventory<'a> {
     }
 
     /// Fills a slot from the first of `ways` in which the file has it.
-    pub fn take(&mut self, slot: Slot, ways: &[FolderName]) -> Result<Entry> {
-        let is_present = |way: &&FolderName| self.find(&way.name.replace('*', "0")).is_some();
-        let FolderName { name, layout } = ways.iter().find(is_present).unwrap_or(&ways[0]);
-        let expected = layout.stored_shape(&slot.shape);
+    pub fn take(&mut self, slot: Slot, ways: &[StoredName]) -> Result<Entry> {
+        let is_present = |way: &&StoredName| self.find(&way.name.replace('*', "0")).is_some();
+        let StoredName { name, layout } = ways.iter().find(is_present).unwrap_or(&ways[0]);
+        let expected = layout.stored_shape(&slot);
         let mut parts = Vec::<TensorData>::new();
-        for name in layout.stored_names(name, &slot.shape) {
+        for name in layout.stored_names(name, &slot) {
             let name = self.find(&name).ok_or_else(|| Error::Invalid(format!("the tensor {name} is missing")))?;
             let part = self.tensor(name)?;
-            if part.shape() != expected {
+            // To ggml, a vector and a matrix of one row are the same.
+            let is_row = matches!(self.file, File::Gguf(_)) && part.shape().strip_prefix(&[1]) == Some(&expected);
+            if part.shape() != expected && !is_row {
                 let cause = format!("{name} has shape {:?}, but the configuration implies {expected:?}", part.shape());
                 return Err(Error::Invalid(cause));
             }
@@ -80,18 +82,22 @@ impl<'a> Inventory<'a> {
             parts.push(part);
         }
         let names = parts.iter().map(|part| part.name().into()).collect();
-        Ok(Entry { slot, format: parts[0].format(), stored: Stored::Tensors { names, layout: *layout } })
+        let format = if layout.function().is_some() { Format::F32 } else { parts[0].format() };
+        Ok(Entry { slot, format, stored: Stored::Tensors { names, layout: *layout } })
     }
 
     pub fn mark_taken(&mut self, stored_name: &str) {
         self.taken.extend(self.find(folder::split_prefix(stored_name).1));
     }
 
-    pub fn require_all_taken(self) -> Result<()> {
-        match self.names.values().find(|name| !self.taken.contains(*name)) {
-            Some(name) => Err(Error::Unsupported(format!("tensor {name}, which this configuration has no use for"))),
-            None => Ok(()),
-        }
+    /// Gives the stored names of the tensors that no slot has taken. Each must be one that the model `may_have`.
+    pub fn finish(self, may_have: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+        let left = self.names.iter().filter(|(_, stored)| !self.taken.contains(*stored));
+        left.map(|(name, &stored)| match may_have(name) {
+            true => Ok(stored.into()),
+            false => Err(Error::Unsupported(format!("tensor {stored}, which this configuration has no use for"))),
+        })
+        .collect()
     }
 
     fn tensor(&self, stored_name: &str) -> Result<TensorData<'a>> {

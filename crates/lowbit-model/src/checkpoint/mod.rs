@@ -2,6 +2,8 @@
 
 mod inventory;
 mod modules;
+mod mxfp4;
+mod open;
 mod random;
 mod read;
 mod recommended;
@@ -11,31 +13,33 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use lowbit_formats::gguf::{self, Metadata};
-use lowbit_formats::{Format, TensorInfo, safetensors};
-use serde_json::Value;
+use lowbit_formats::{Format, safetensors};
 
-use self::inventory::Inventory;
 pub(crate) use self::modules::Modules;
+use self::mxfp4::Mxfp4Experts;
+pub(crate) use self::open::require_supported;
 use self::random::Pools;
 pub(crate) use self::read::Bytes;
 pub use self::recommended::Recommended;
-use crate::arch::{self, Architecture, Description, FolderName};
-use crate::config::{LAYERS, Record, Scheme};
+use crate::arch::Architecture;
+use crate::config::{LAYERS, Record};
 use crate::layout::Layout;
-use crate::schema::{self, EMBEDDING, ROPE_FACTORS, Role, Slot};
-use crate::spec::{FfnSpec, ModelSpec, PairFactors};
-use crate::text::read_json;
-use crate::{Config, Error, Recipe, Result, Tokenizer, folder};
+use crate::schema::{Role, Slot};
+use crate::spec::{FfnSpec, ModelSpec};
+use crate::{Config, Error, Formats, Placement, Recipe, Result, Tokenizer, folder};
 
 /// A model on disk whose tensors are known to match its configuration.
 ///
-/// Tensors have GGUF's names and layouts, whichever kind of file holds them.
+/// Tensors have GGUF's names and layouts, whichever kind of file holds them. Only the value heads of
+/// Qwen 3.5's delta rule stay in a folder's order.
 pub struct Checkpoint {
     architecture: &'static Architecture,
     spec: ModelSpec,
     record: Record,
     source: Source,
     entries: Vec<Entry>,
+    /// The stored names of the tensors that the text model does without.
+    unused: Vec<String>,
 }
 
 enum Source {
@@ -49,6 +53,7 @@ enum Source {
 }
 
 /// A slot that the files fill.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub slot: Slot,
     pub format: Format,
@@ -56,6 +61,7 @@ pub(crate) struct Entry {
 }
 
 /// Where an entry's values are.
+#[derive(Clone)]
 pub(crate) enum Stored {
     Tensors {
         names: Vec<String>,
@@ -66,6 +72,7 @@ pub(crate) enum Stored {
         modules: Modules,
         rounds: Option<usize>,
     },
+    Mxfp4(Mxfp4Experts),
     /// They follow from a folder's settings.
     Computed(Vec<u8>),
     Random,
@@ -77,99 +84,26 @@ impl Entry {
         matches!(self.stored, Stored::Modules { rounds: Some(_), .. })
     }
 
+    /// Whether it is put together from several tensors of codes and scales, and so has no parts that can be read alone.
+    fn is_read_whole(&self) -> bool {
+        matches!(self.stored, Stored::Modules { .. } | Stored::Mxfp4(_))
+    }
+
     fn bytes(&self) -> usize {
         self.slot.bytes(self.format)
     }
 }
 
-/// Refuses a `config.json` that describes a model which the runner lacks.
-pub(crate) fn require_supported(config: &Path) -> Result<()> {
-    describe_folder(read_json(config)?).map(drop)
-}
-
-fn describe_folder(config: Value) -> Result<(Description, Option<Scheme>)> {
-    let quantization = config["quantization_config"].clone();
-    Ok((arch::describe_json(config)?, Scheme::parse(&quantization)?))
-}
-
 impl Checkpoint {
-    /// Opens a GGUF file, or a Hugging Face folder by its own path or that of its weights or `config.json`.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        if path.is_dir() {
-            return Self::open_folder(path, path);
-        }
-        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        if folder::stands_for_folder(path, dir) {
-            Self::open_folder(dir, dir)
-        } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) {
-            Self::open_folder(dir, path)
-        } else {
-            Self::open_gguf(path)
-        }
-    }
-
-    /// A model for timing: the one that this text of a `config.json` describes, with seeded random weights in the
-    /// recipe's formats. It has no tokenizer.
-    pub fn random(config_json: &str, recipe: Recipe) -> Result<Self> {
-        let config = serde_json::from_str(config_json).map_err(|error| Error::file(folder::CONFIG.as_ref(), error))?;
-        let Description { architecture, spec, record } = arch::describe_json(config)?;
-        let entry = |slot: Slot| {
-            let format = recipe.format(&slot, &spec);
-            TensorInfo::new(&slot.name, format, &slot.shape).byte_len()?;
-            Ok(Entry { slot, format, stored: Stored::Random })
-        };
-        let entries = schema::slots(&spec).map(entry).collect::<Result<_>>()?;
-        Ok(Self { architecture, spec, record, source: Source::Random(OnceLock::new()), entries })
-    }
-
-    fn open_gguf(path: &Path) -> Result<Self> {
-        let file = gguf::open(path)?;
-        let Description { architecture, spec, record } = arch::describe_gguf(&file)?;
-        let mut inventory = Inventory::of_gguf(&file);
-        let mut entries = Vec::new();
-        for slot in schema::slots(&spec) {
-            let name = FolderName { name: slot.name.clone(), layout: Layout::Same };
-            entries.push(inventory.take(slot, &[name])?);
-        }
-        inventory.require_all_taken()?;
-        Ok(Self { architecture, spec, record, source: Source::Gguf(file), entries })
-    }
-
-    fn open_folder(dir: &Path, weights: &Path) -> Result<Self> {
-        let (Description { architecture, mut spec, record }, scheme) =
-            describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
-        if dir.join(folder::ADAPTER_CONFIG).exists() {
-            let cause = "PEFT adapter beside a model; merge it into the model, or take it out of the folder";
-            return Err(Error::Unsupported(format!("{}, a {cause}", folder::ADAPTER_CONFIG)));
-        }
-        let weights = safetensors::open(weights)?;
-        let mut inventory = Inventory::of_folder(&weights)?;
-        // As in `transformers`, a model that is said to be tied may store either matrix or both, and is not tied
-        // after all if they differ.
-        if spec.tied {
-            let embedding = schema::slots(&spec).find(|slot| slot.name == EMBEDDING).expect("every model has one");
-            spec.tied = inventory.tie(&architecture.folder_names(&embedding)[0].name, folder::OUTPUT)?;
-            weights.release();
-        }
-
-        let mut entries = Vec::new();
-        for slot in schema::slots(&spec) {
-            let names = architecture.folder_names(&slot);
-            let quantized = scheme.and_then(|scheme| Some((scheme, Modules::find(&inventory, scheme, &slot, &names)?)));
-            entries.push(match quantized {
-                Some((scheme, modules)) => modules.take(&weights, &mut inventory, scheme, slot)?,
-                None if slot.name == ROPE_FACTORS => computed_rope_factors(&spec, slot),
-                None => inventory.take(slot, &names)?,
-            });
-        }
-        inventory.require_all_taken()?;
-        Ok(Self { architecture, spec, record, source: Source::Folder { dir: dir.into(), weights }, entries })
-    }
-
     /// The architecture and sizes.
     pub fn config(&self) -> &Config {
         &self.spec.config
+    }
+
+    /// Whether it also takes images or sound. Only its text model runs.
+    pub fn is_multimodal(&self) -> bool {
+        self.record.is_multimodal
+            || self.unused_parts().any(|part| !["blk", "layers", folder::DRAFT_MODEL].contains(&part))
     }
 
     /// Reads the tokenizer and chat template.
@@ -216,7 +150,7 @@ impl Checkpoint {
             let ffn = entry.slot.layer.map(|layer| self.spec.layers[layer].ffn);
             let parts_met = match (entry.slot.role, ffn) {
                 (Role::Embedding | Role::Positions, _) => tokens,
-                (_, Some(FfnSpec::Moe(moe))) if entry.slot.is_stack() => tokens.saturating_mul(moe.top_k),
+                (_, Some(FfnSpec::Moe(moe))) if entry.slot.per_expert => tokens.saturating_mul(moe.top_k),
                 _ => return entry.bytes(),
             };
             let parts = entry.slot.shape[0];
@@ -230,6 +164,10 @@ impl Checkpoint {
         let all = self.config().layers;
         if !(1..=all).contains(&layers) {
             return Err(Error::Argument(format!("cannot keep {layers} of the model's {all} layers")));
+        }
+        let shares_kv = self.spec.attentions().any(|attention| !attention.has_kv());
+        if layers < all && (shares_kv || self.spec.layer_embedding().is_some()) {
+            return Err(Error::Argument("cannot leave out layers of a model whose layers share tensors".into()));
         }
         self.spec.config.layers = layers;
         self.spec.layers.truncate(layers);
@@ -253,19 +191,55 @@ impl Checkpoint {
         self.entries.iter().find(|entry| entry.slot.name == name)
     }
 
+    /// The stored names of the tensors that the text model does without.
+    pub(crate) fn unused(&self) -> &[String] {
+        &self.unused
+    }
+
+    /// What each of their names begins with.
+    fn unused_parts(&self) -> impl Iterator<Item = &str> {
+        self.unused.iter().filter_map(|name| folder::split_prefix(name).1.split('.').next())
+    }
+
+    /// The format that a recipe asks for in an entry, and the one that it gets.
+    pub(crate) fn formats(&self, entry: &Entry, recipe: Recipe) -> Formats {
+        match self.keeps_format(entry, recipe) {
+            true => Formats { wanted: entry.format, used: entry.format },
+            false => recipe.formats(&Placement::of(&entry.slot, &self.spec)),
+        }
+    }
+
+    /// Whether an entry is of experts that were trained in MXFP4, which any other format could only approximate.
+    pub(crate) fn keeps_format(&self, entry: &Entry, recipe: Recipe) -> bool {
+        let is_native = self.architecture.has_native_mxfp4 && entry.format == Format::Mxfp4 && !entry.is_rotated();
+        is_native && entry.slot.is_stack() && !recipe.is_uniform()
+    }
+
     /// The folder and its tensors, if it is one and none of them is quantized.
     pub(crate) fn plain_folder(&self) -> Option<(&Path, &safetensors::File)> {
         let Source::Folder { dir, weights } = &self.source else { return None };
-        let is_quantized = self.entries.iter().any(|entry| matches!(entry.stored, Stored::Modules { .. }));
+        let is_quantized = self.entries.iter().any(|entry| entry.is_read_whole());
         (!is_quantized).then_some((dir, weights))
     }
 
     /// The keys of a GGUF file of this model. Where llama.cpp will not read them as lowbit does, `caveats` says so.
     pub(crate) fn metadata(&self, caveats: &mut Vec<String>) -> Result<Metadata> {
+        if let Some(cause) = self.record.not_for_gguf {
+            return Err(Error::Unsupported(format!(
+                "conversion to GGUF: {cause}; --quant encodes a folder as it loads"
+            )));
+        }
         let mut metadata = match &self.source {
             Source::Gguf(file) => file.metadata().clone(),
             Source::Folder { .. } | Source::Random(_) => self.record.metadata.clone(),
         };
+        if self.record.draft_layers > 0 {
+            // The record's lists end with the layers that run.
+            self.record.metadata.iter().for_each(|(key, value)| metadata.insert(key, value.clone()));
+        }
+        if self.record.draft_layers > 0 || self.unused_parts().any(|part| part == folder::DRAFT_MODEL) {
+            caveats.push("the layers that draft tokens for speculative decoding are left out".into());
+        }
         metadata.insert(format!("{}.{}", self.architecture.gguf_name, LAYERS.gguf), self.config().layers as u32);
         caveats.extend_from_slice(&self.record.caveats);
         match &self.source {
@@ -278,12 +252,4 @@ impl Checkpoint {
         }
         Ok(metadata)
     }
-}
-
-/// The tensor in which GGUF keeps what a folder's settings say of RoPE's scaling.
-fn computed_rope_factors(spec: &ModelSpec, slot: Slot) -> Entry {
-    let (rope, head_size) = spec.rope_with_pair_factors().expect("the slot is for them");
-    let Some(PairFactors::Llama3(scaling)) = rope.pair_factors else { unreachable!("only GGUF stores the factors") };
-    let bytes = scaling.pair_factors(rope.base, head_size).into_iter().flat_map(f32::to_le_bytes).collect();
-    Entry { slot, format: Format::F32, stored: Stored::Computed(bytes) }
 }

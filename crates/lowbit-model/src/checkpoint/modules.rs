@@ -5,7 +5,7 @@ use lowbit_formats::{Format, safetensors};
 
 use super::inventory::Inventory;
 use super::{Entry, Stored};
-use crate::arch::FolderName;
+use crate::arch::StoredName;
 use crate::config::Scheme;
 use crate::layout::Layout;
 use crate::schema::{Role, Slot};
@@ -13,6 +13,7 @@ use crate::{Result, folder};
 
 /// The modules that hold a slot when it is quantized: one, or one for each expert, even where the unquantized model
 /// stacks them.
+#[derive(Clone)]
 pub(crate) struct Modules {
     /// With `*` for an expert's number.
     pattern: String,
@@ -23,9 +24,8 @@ pub(crate) struct Modules {
 }
 
 impl Modules {
-    /// `ways` are the slot's names in a folder that puts `prefix` before them.
-    pub fn new(slot: &Slot, ways: &[FolderName], prefix: &str) -> Self {
-        let way = ways.iter().find(|way| way.layout == Layout::PerExpert).unwrap_or(&ways[0]);
+    /// `way` is one of the slot's names in a folder that puts `prefix` before them. For experts it is that of each one.
+    pub fn new(slot: &Slot, way: &StoredName, prefix: &str) -> Self {
         let pattern = format!("{prefix}{}", way.name.trim_end_matches(".weight"));
         let rotation_prefix = match pattern.split_once('*') {
             Some((experts, _)) if slot.role == Role::Down => format!("{experts}down_weight_"),
@@ -37,13 +37,15 @@ impl Modules {
     }
 
     /// The slot's modules, if the folder has it quantized.
-    pub(super) fn find(inventory: &Inventory, scheme: Scheme, slot: &Slot, ways: &[FolderName]) -> Option<Self> {
+    pub(super) fn find(inventory: &Inventory, scheme: Scheme, slot: &Slot, ways: &[StoredName]) -> Option<Self> {
         if matches!(slot.role, Role::Vector | Role::Embedding | Role::Positions) {
             return None;
         }
         let mark = if scheme.format == Format::Mxfp4 { ".weight_scale" } else { ".qweight" };
-        let first = Self::new(slot, ways, "").names().next()? + mark;
-        Some(Self::new(slot, ways, folder::split_prefix(inventory.find(&first)?).0))
+        ways.iter().filter(|way| slot.is_stack() == (way.layout == Layout::PerExpert)).find_map(|way| {
+            let first = Self::new(slot, way, "").names().next()? + mark;
+            Some(Self::new(slot, way, folder::split_prefix(inventory.find(&first)?).0))
+        })
     }
 
     pub fn names(&self) -> impl ExactSizeIterator<Item = String> {
@@ -59,7 +61,7 @@ impl Modules {
         slot: Slot,
     ) -> Result<Entry> {
         for module in self.names() {
-            for tensor in paro::weight_tensors(&module, format, slot.matrix())? {
+            for tensor in paro::weight_tensors(&module, format, self.matrix(&slot))? {
                 file.raw(&tensor)?;
                 inventory.mark_taken(&tensor.name);
             }
@@ -77,12 +79,18 @@ impl Modules {
     pub(super) fn read(&self, file: &safetensors::File, format: Format, slot: &Slot) -> Result<Vec<u8>> {
         let mut bytes = Vec::with_capacity(slot.bytes(format));
         for module in self.names() {
-            bytes.extend(paro::read_weight(file, &module, format, slot.matrix())?.into_bytes());
+            bytes.extend(paro::read_weight(file, &module, format, self.matrix(slot))?.into_bytes());
         }
         Ok(match self.layout {
-            Layout::SplitPairs(_) => self.layout.undo(&[&bytes], &slot.shape, 0, 0..slot.shape[0]).into(),
-            _ => bytes,
+            // A module is `[N, K]` even where the dense weight is transposed.
+            Layout::Same | Layout::Transposed | Layout::PerExpert => bytes,
+            layout => layout.undo(&[&bytes], slot, 0, 0..slot.shape[0]).into(),
         })
+    }
+
+    /// `[N, K]` of each, which may have the rows of other slots too.
+    fn matrix(&self, slot: &Slot) -> [usize; 2] {
+        [self.layout.stored_rows(slot), slot.matrix()[1]]
     }
 
     pub(super) fn read_rotation(&self, file: &safetensors::File, rounds: usize, slot: &Slot) -> Result<RotationData> {

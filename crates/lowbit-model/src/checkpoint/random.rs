@@ -23,7 +23,9 @@ type Kind = (Format, [f32; 2]);
 /// go to the same few experts.
 fn kind(entry: &Entry) -> Kind {
     match entry.slot.role {
-        Role::Vector => (entry.format, [0.9, 1.1]),
+        // A delta rule's state must decay.
+        Role::Vector if entry.slot.stem == "ssm_a" => (entry.format, [-0.11, -0.09]),
+        Role::Vector if !entry.slot.is_bias => (entry.format, [0.9, 1.1]),
         Role::Embedding => (entry.format, [-2.0, 2.0]),
         _ => (entry.format, [-0.007, 0.007]),
     }

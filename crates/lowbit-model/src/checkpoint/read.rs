@@ -10,6 +10,7 @@ use super::random::Pools;
 use super::{Checkpoint, Entry, Source, Stored};
 use crate::layout::Layout;
 use crate::schema::{Role, Slot, bias_name, weight_name};
+use crate::tiling::Tiling;
 use crate::{Recipe, Result};
 
 /// A tensor's bytes in GGUF's layout: mapped from the file if they could be, and else made for the occasion.
@@ -45,7 +46,7 @@ impl Entry {
     /// Whether to have it in `format` by [`Checkpoint::read_strip`] saves a copy of the whole. Quantized modules can
     /// only be read whole, and what stays as it is stored is not copied.
     pub fn gains_by_strips(&self, format: Format) -> bool {
-        !matches!(self.stored, Stored::Modules { .. }) && (format != self.format || self.is_rearranged())
+        !self.is_read_whole() && (format != self.format || self.is_rearranged())
     }
 
     fn is_rearranged(&self) -> bool {
@@ -71,6 +72,20 @@ impl Checkpoint {
         })
     }
 
+    /// The same, with a delta rule's value heads in GGUF's order.
+    pub(crate) fn read_for_gguf<'a>(&'a self, entry: &'a Entry) -> Result<Bytes<'a>> {
+        let read = self.read(entry)?;
+        Ok(match Tiling::of(&entry.slot) {
+            None => read,
+            Some(tiling) if tiling.of_columns => {
+                let values = read.data()?.to_f32();
+                let tiled = values.chunks(entry.slot.shape[1]).flat_map(|row| tiling.apply(row));
+                Bytes { format: Format::F32, bytes: tiled.flat_map(f32::to_le_bytes).collect(), ..read }
+            }
+            Some(tiling) => Bytes { bytes: tiling.apply(&read.bytes).into(), ..read },
+        })
+    }
+
     /// The tensor as it is stored, and the rotation that it expects.
     pub(crate) fn read_stored<'a>(&'a self, entry: &'a Entry) -> Result<(Bytes<'a>, Option<RotationData>)> {
         let (slot, format) = (&entry.slot, entry.format);
@@ -78,6 +93,9 @@ impl Checkpoint {
             let bytes = modules.read(weights, format, slot)?.into();
             let rotation = rounds.map(|rounds| modules.read_rotation(weights, rounds, slot)).transpose()?;
             return Ok((Bytes { slot, format, bytes }, rotation));
+        }
+        if let (Stored::Mxfp4(experts), Source::Folder { weights, .. }) = (&entry.stored, &self.source) {
+            return Ok((Bytes { slot, format, bytes: experts.read(weights, slot)?.into() }, None));
         }
         Ok((Bytes { slot, format, bytes: self.part(entry, 0..slot.shape[0])? }, None))
     }
@@ -159,11 +177,15 @@ impl Checkpoint {
         encode(TensorData::new(&name, entry.format, &shape, &self.part(entry, part)?)?, format, importance)
     }
 
-    /// A range of the slowest dimension of an entry that is not in modules.
+    /// A range of the slowest dimension of an entry that need not be read whole.
     fn part<'a>(&'a self, entry: &'a Entry, part: Range<usize>) -> Result<Cow<'a, [u8]>> {
         let (stored, layout) = match (&entry.stored, &self.source) {
             (Stored::Tensors { names, layout }, Source::Gguf(file)) => (vec![file.tensor(&names[0])?.bytes()], *layout),
             (Stored::Tensors { names, layout }, Source::Folder { weights, .. }) => {
+                if let Some(function) = layout.function() {
+                    let values = weights.tensor(&names[0])?.to_f32();
+                    return Ok(values[part].iter().flat_map(|&value| function(value).to_le_bytes()).collect());
+                }
                 (names.iter().map(|name| Ok(weights.tensor(name)?.bytes())).collect::<Result<_>>()?, *layout)
             }
             (Stored::Computed(bytes), _) => (vec![&bytes[..]], Layout::Same),
@@ -174,8 +196,8 @@ impl Checkpoint {
                 let index = self.entries.iter().take_while(|other| other.slot.name != entry.slot.name).count();
                 (vec![pools.wait().tensor(entry, index)], Layout::Same)
             }
-            _ => unreachable!("an entry is stored as its source stores, and modules are read whole"),
+            _ => unreachable!("an entry is stored as its source stores, or is read whole"),
         };
-        Ok(layout.undo(&stored, &entry.slot.shape, entry.format.block_bytes(), part))
+        Ok(layout.undo(&stored, &entry.slot, entry.format.block_bytes(), part))
     }
 }

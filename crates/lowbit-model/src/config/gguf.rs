@@ -61,6 +61,16 @@ impl<'a> Settings<'a> {
         self.record.borrow_mut().metadata.insert(self.full_key(gguf_key), value);
     }
 
+    /// Marks keys of a GGUF file as read, which change nothing in this architecture.
+    pub fn ignore(&self, gguf_keys: &[&str]) {
+        let Some(file) = self.gguf() else { return };
+        for key in gguf_keys {
+            if let Some(value) = file.metadata().value(&self.full_key(key)) {
+                self.record(key, value.clone());
+            }
+        }
+    }
+
     pub(super) fn full_key(&self, gguf_key: &str) -> String {
         format!("{}.{gguf_key}", self.gguf_name)
     }

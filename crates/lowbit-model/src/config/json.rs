@@ -2,14 +2,18 @@
 
 use serde_json::{Map, Value};
 
-use super::{CONTEXT, Settings, Source};
+use super::layers::LAYER_TYPES;
+use super::{CONTEXT, Key, Settings, Source, whole};
 use crate::{Error, Result};
 
+const PER_LAYER: &str = "per_layer_config";
+
 /// Settings that `transformers` honours in any architecture, with the values that the runner implements, as JSON.
-const IMPLEMENTED: [(&str, &[&str]); 6] = [
+const IMPLEMENTED: [(&str, &[&str]); 7] = [
     ("attention_chunk_size", &[]),
     ("is_causal", &["true"]),
     ("num_kv_shared_layers", &["0"]),
+    (PER_LAYER, &["{}"]),
     ("rope_interleaved", &["false"]),
     ("transformers_weights", &["\"model.safetensors\"", "\"model.safetensors.index.json\""]),
     ("use_mrope", &["false"]),
@@ -34,6 +38,9 @@ impl Settings<'_> {
                 _ => {}
             }
         }
+        if json.get("rope_parameters").is_some_and(Value::is_null) {
+            json.remove("rope_parameters");
+        }
         let defaults: Map<_, _> = serde_json::from_str(defaults).expect("an architecture's defaults are an object");
         for (key, value) in defaults {
             json.entry(key).or_insert(value);
@@ -47,6 +54,21 @@ impl Settings<'_> {
             Source::Json(json) => &json[json_key],
             Source::Gguf(_) => &Value::Null,
         }
+    }
+
+    /// A layer's own values for these sizes, if `config.json` has any that override the model's. It may override no others.
+    pub fn layer_sizes<const N: usize>(&self, layer: usize, keys: [Key; N]) -> Result<Option<[usize; N]>> {
+        self.json_keys_read.borrow_mut().push(PER_LAYER);
+        let Some(all) = self.json(PER_LAYER).as_object() else { return Ok(None) };
+        let own = all.iter().find(|(number, _)| number.parse() == Ok(layer)).map_or(&Value::Null, |(_, own)| own);
+        if own.as_object().is_some_and(|own| own.keys().any(|name| keys.iter().all(|key| key.json != name))) {
+            return Err(Error::Unsupported(format!("setting {PER_LAYER} = {own} for layer {layer} in config.json")));
+        }
+        let mut sizes = [0; N];
+        for (size, Key { json, .. }) in sizes.iter_mut().zip(keys) {
+            *size = whole(json, if own[json].is_null() { self.json(json) } else { &own[json] })?;
+        }
+        Ok(Some(sizes))
     }
 
     /// Refuses a key of `config.json` unless it is absent, null, or one of `accepted`, which are JSON in lower case.
@@ -64,6 +86,17 @@ impl Settings<'_> {
     }
 }
 
+/// The settings of a multimodal model's text model.
+pub(crate) fn text_model(mut json: Map<String, Value>) -> Map<String, Value> {
+    const TIED: &str = "tie_word_embeddings";
+    let Some(Value::Object(mut text)) = json.remove("text_config") else { return json };
+    // Either level may say it, and an output matrix that is stored and differs is used all the same.
+    if json.get(TIED).is_some_and(|tied| *tied == true) {
+        text.insert(TIED.into(), true.into());
+    }
+    text
+}
+
 pub(super) fn require_one_of(key: &str, value: &Value, accepted: &[&str]) -> Result<()> {
     if value.is_null() || accepted.contains(&value.to_string().to_lowercase().as_str()) {
         return Ok(());
@@ -71,12 +104,14 @@ pub(super) fn require_one_of(key: &str, value: &Value, accepted: &[&str]) -> Res
     Err(Error::Unsupported(format!("setting {key} = {value} in config.json")))
 }
 
-pub(super) fn refuse_unimplemented(json: &Value) -> Result<()> {
-    for (key, accepted) in IMPLEMENTED {
+/// `read` are the keys that the architecture has taken care of.
+pub(super) fn refuse_unimplemented(json: &Value, read: &[&str]) -> Result<()> {
+    for (key, accepted) in IMPLEMENTED.into_iter().filter(|(key, _)| !read.contains(key)) {
         require_one_of(key, &json[key], accepted)?;
     }
-    for kind in json["layer_types"].as_array().into_iter().flatten() {
-        require_one_of("layer_types", kind, &["\"full_attention\""])?;
+    let layer_types = json[LAYER_TYPES].as_array().filter(|_| !read.contains(&LAYER_TYPES));
+    for kind in layer_types.into_iter().flatten() {
+        require_one_of(LAYER_TYPES, kind, &["\"full_attention\""])?;
     }
     Ok(())
 }

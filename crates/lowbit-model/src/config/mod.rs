@@ -5,12 +5,17 @@
 
 mod gguf;
 mod json;
+mod layers;
 mod rope;
 mod scheme;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
+pub(crate) use json::text_model;
+pub(crate) use layers::WINDOW;
 use lowbit_formats::gguf::{self as gguf_file, Metadata};
+pub(crate) use rope::Rotary;
 pub(crate) use scheme::Scheme;
 use serde_json::Value;
 
@@ -36,6 +41,8 @@ pub(crate) struct Settings<'a> {
     /// And in GGUF.
     gguf_name: &'static str,
     record: RefCell<Record>,
+    /// The keys of `config.json` that it has read, of those that are otherwise refused.
+    json_keys_read: RefCell<Vec<&'static str>>,
 }
 
 enum Source<'a> {
@@ -49,13 +56,21 @@ pub(crate) struct Record {
     pub metadata: Metadata,
     /// Sentences that say where llama.cpp does not follow `metadata`.
     pub caveats: Vec<String>,
+    /// Why GGUF cannot describe the model at all, if it cannot.
+    pub not_for_gguf: Option<&'static str>,
+    /// How many layers of a GGUF file come after those that run, and only draft tokens for speculative decoding.
+    pub draft_layers: usize,
+    /// Whether these are the settings of a larger model's text model.
+    pub is_multimodal: bool,
+    /// The tensors in which GGUF keeps what a folder's settings say, by their names.
+    pub tensors: BTreeMap<&'static str, Vec<f32>>,
 }
 
 impl<'a> Settings<'a> {
     fn new(source: Source<'a>, model_type: &'static str, gguf_name: &'static str) -> Self {
         let mut record = Record::default();
         record.metadata.insert(gguf::ARCHITECTURE, gguf_name);
-        Self { source, model_type, gguf_name, record: record.into() }
+        Self { source, model_type, gguf_name, record: record.into(), json_keys_read: RefCell::default() }
     }
 
     /// The file, if these are a GGUF file's settings. Its tensors say what `config.json` says with flags.
@@ -68,10 +83,21 @@ impl<'a> Settings<'a> {
 
     pub fn size(&self, key: Key) -> Result<usize> {
         let (name, value) = self.look_up(key);
-        let size = value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size));
-        let size = size.ok_or_else(|| Error::Invalid(format!("{name} must be a whole number from 1 to {MAX_SIZE}")))?;
+        // A GGUF file may repeat it for each layer.
+        let repeated = value.as_array().filter(|all| self.gguf().is_some() && all.iter().all(|each| *each == all[0]));
+        let size = whole(&name, repeated.and_then(|all| all.first()).unwrap_or(&value))?;
         self.record(key.gguf, size as u32);
-        Ok(size as usize)
+        Ok(size)
+    }
+
+    /// A size that is zero if the key is absent.
+    pub fn count(&self, key: Key) -> Result<usize> {
+        self.json_keys_read.borrow_mut().push(key.json);
+        if self.has(key) && self.look_up(key).1 != 0 {
+            return self.size(key);
+        }
+        self.record(key.gguf, 0_u32);
+        Ok(0)
     }
 
     pub fn size_or(&self, key: Key, default: usize) -> Result<usize> {
@@ -131,10 +157,19 @@ impl<'a> Settings<'a> {
         }
     }
 
+    /// Notes that no GGUF file can be made of this model, and why.
+    pub fn not_for_gguf(&self, cause: &'static str) {
+        self.record.borrow_mut().not_for_gguf = Some(cause);
+    }
+
+    fn compute(&self, tensor: &'static str, values: Vec<f32>) {
+        self.record.borrow_mut().tensors.insert(tensor, values);
+    }
+
     /// Refuses what the architecture has not read, if it can change the result.
     pub fn finish(self) -> Result<Record> {
         match &self.source {
-            Source::Json(json) => json::refuse_unimplemented(json)?,
+            Source::Json(json) => json::refuse_unimplemented(json, &self.json_keys_read.borrow())?,
             Source::Gguf(file) => self.refuse_unread(file.metadata())?,
         }
         Ok(self.record.into_inner())
@@ -147,6 +182,11 @@ impl<'a> Settings<'a> {
             Source::Gguf(_) => (self.full_key(key.gguf), self.stored(key.gguf)),
         }
     }
+}
+
+fn whole(name: &str, value: &Value) -> Result<usize> {
+    let size = value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size)).map(|size| size as usize);
+    size.ok_or_else(|| Error::Invalid(format!("{name} must be a whole number from 1 to {MAX_SIZE}")))
 }
 
 fn positive(name: &str, value: &Value) -> Result<f32> {

@@ -46,7 +46,9 @@ impl Scheme {
             }
             Some("paroquant") => (Format::Int4, rounds()?),
             Some("paroquant_mxfp4") => (Format::Mxfp4, rounds()?),
-            _ => return Err(refusal("quant_method", "awq, paroquant and paroquant_mxfp4")),
+            // gpt-oss's, which has no modules: its experts' tensors tell by their names.
+            Some("mxfp4") => return Ok(None),
+            _ => return Err(refusal("quant_method", "awq, mxfp4, paroquant and paroquant_mxfp4")),
         };
         if format != Format::Int5 {
             require("bits", 4.into())?;

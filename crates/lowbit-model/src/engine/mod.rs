@@ -1,8 +1,9 @@
 //! What runs sequences through a [`Model`]: many at once in an [`Engine`], or one in a [`Session`].
 
+mod allocator;
 mod batch;
+mod cache;
 mod importance;
-mod kv_cache;
 mod options;
 mod pages;
 mod request;
@@ -10,6 +11,7 @@ mod runner;
 pub(crate) mod sampling;
 mod scheduler;
 mod session;
+mod window;
 
 use lowbit::{DType, DeviceKind, SampleSettings, Stream};
 
@@ -21,7 +23,7 @@ use self::runner::Runner;
 use self::sampling::Sampling;
 use self::scheduler::{Scheduler, Sequence, Work};
 pub use self::session::Session;
-use crate::layers::Buffer;
+use crate::layers::{Buffer, Span};
 use crate::{Error, Model, Result};
 
 /// Continues many prompts at once, on one device. Requests join and leave between steps.
@@ -83,22 +85,26 @@ impl<'a> Engine<'a> {
     pub fn new(model: &'a Model, stream: &'a Stream, options: EngineOptions) -> Result<Self> {
         let mut sizes = options.sizes(model, stream)?;
         let Sizes { context, parallel, step_tokens, page_len } = sizes;
-        let mut runner = Runner::new(model, stream, Some(page_len))?;
-        let decode =
-            runner::padded(Shape { decodes: parallel, entries: context.div_ceil(page_len), ..Shape::default() });
+        let mut runner = Runner::new(model, stream, [Some(page_len); 2])?;
+        let entries = batch::entries(context, runner.page_len());
+        let decode = runner::padded(Shape { decodes: parallel, entries, ..Shape::default() });
         runner.reserve(Shape { tokens: step_tokens.max(decode.tokens), prefills: parallel, ..decode })?;
-        let mut sampling = Sampling::new(stream, model.config().vocab, parallel, Request::MAX_ALTERNATIVES)?;
-        sampling.reserve(stream)?;
+        let sampling =
+            Sampling::new(stream, model.config().vocab, parallel, Request::MAX_ALTERNATIVES)?.with_tables(stream)?;
 
-        let pages = options.pages(model, stream, &mut sizes)?;
-        runner.grow_cache(0, (pages + 1) * page_len)?;
+        let capacity = options.capacity(model, stream, &mut sizes)?;
+        runner.grow_cache(Span::Full, 0, (capacity.pages + 1) * page_len)?;
+        if let Some((_, pages)) = capacity.window {
+            runner.grow_cache(Span::Window, 0, (pages + 1) * page_len)?;
+        }
+        runner.allocate_states(sizes.parallel, capacity.snapshots)?;
         let on_gpu = stream.device().kind() != DeviceKind::Cpu;
         Ok(Self {
             runner,
-            scheduler: Scheduler::new(pages, page_len, parallel, step_tokens),
+            scheduler: Scheduler::new(capacity, sizes.parallel, step_tokens),
             sampling,
             sizes,
-            pages,
+            pages: capacity.pages,
             next_id: 0,
             pending: None,
             reader: on_gpu.then(|| stream.device().stream()).transpose()?,
@@ -155,7 +161,7 @@ impl<'a> Engine<'a> {
         EngineStats {
             running: self.scheduler.running.len(),
             waiting: self.scheduler.waiting.len(),
-            cache_used: self.scheduler.pages.used() * self.sizes.page_len,
+            cache_used: self.scheduler.allocator.used_tokens(),
             cache_capacity: self.pages * self.sizes.page_len,
             preemptions: self.scheduler.preemptions,
         }
@@ -187,9 +193,12 @@ impl<'a> Engine<'a> {
         step.sort_by_key(|work| (running[work.index].unread.is_none(), work.positions.len() > 1));
 
         let (mut pieces, mut unread_rows, mut requests) = (Vec::new(), Vec::new(), Vec::new());
-        for Work { index, positions, is_new } in step {
+        for &Work { index, ref positions, admission, .. } in &step {
             let sequence = &running[index];
-            if is_new && sequence.request.sampler.settings.has_penalties() {
+            if let Some(admission) = admission {
+                self.runner.restore(sequence.slot, admission.snapshot)?;
+            }
+            if admission.is_some() && sequence.request.sampler.settings.has_penalties() {
                 let (prompt, drawn) = sequence.tokens().split_at(sequence.prompt_len);
                 self.sampling.set_history(stream, sequence.slot, prompt, drawn)?;
             }
@@ -199,7 +208,14 @@ impl<'a> Engine<'a> {
             }
             unread_rows.extend(sequence.unread.map(|row| row as u32));
             let tokens = if sequence.unread.is_some() { &[0] } else { &sequence.tokens()[positions.clone()] };
-            pieces.push(Piece { tokens, start: positions.start, pages: &sequence.pages, logits: draws.into() });
+            let pages = [&sequence.holding.pages[..], &sequence.holding.window_pages];
+            pieces.push(Piece {
+                tokens,
+                start: positions.start,
+                pages,
+                state_slot: sequence.slot,
+                logits: draws.into(),
+            });
         }
         self.runner.run(&pieces, |tokens| {
             let count = unread_rows.len();
@@ -210,6 +226,11 @@ impl<'a> Engine<'a> {
             }
             Ok(())
         })?;
+        for work in step {
+            if let Some(snapshot) = work.snapshot {
+                self.runner.save(running[work.index].slot, snapshot)?;
+            }
+        }
         Ok(requests)
     }
 

@@ -2,7 +2,9 @@
 
 use lowbit::{DeviceKind, Stream};
 
-use super::kv_cache::KvCache;
+use super::allocator::Capacity;
+use super::cache::Footprint;
+use crate::layers::Span;
 use crate::memory::{free_memory, mebibytes};
 use crate::{Config, Error, Model, Result};
 
@@ -28,6 +30,9 @@ impl EngineOptions {
     }
 
     /// Sets the most sequences that run at once, up to 1,024. It is otherwise 128 on a GPU and 16 on the CPU.
+    ///
+    /// Each has memory of its own for the layers with a window or a recurrent state. Fewer run if that would take over
+    /// half of what is free for the cache.
     pub fn parallel(self, sequences: usize) -> Self {
         Self { parallel: Some(sequences), ..self }
     }
@@ -78,37 +83,64 @@ impl EngineOptions {
             context,
             parallel,
             step_tokens: step_tokens.min(parallel * context).max(parallel),
-            // A page is one tile of attention's keys.
-            page_len: if on_cpu { 64 } else { 128 },
+            page_len: page_len(stream),
         })
     }
 
-    /// The pages of the cache, once all else is allocated. A context that was not asked for shrinks to fit them.
-    pub(super) fn pages(&self, model: &Model, stream: &Stream, sizes: &mut Sizes) -> Result<usize> {
-        let page_bytes = (KvCache::bytes_per_token(model) * sizes.page_len) as u64;
-        let pages_each = sizes.context.div_ceil(sizes.page_len);
+    /// The size of the cache, once all else is allocated. The sequences that run at once, and a context that was not
+    /// asked for, shrink to fit it.
+    pub(super) fn capacity(&self, model: &Model, stream: &Stream, sizes: &mut Sizes) -> Result<Capacity> {
+        let Sizes { context, page_len, step_tokens, .. } = *sizes;
+        let Footprint { token, state } = Footprint::of(model);
+        let [page_bytes, window_page_bytes] = Span::ALL.map(|span| token[span as usize] * page_len as u64);
         let free = free_memory(stream.device())?.unwrap_or(u64::MAX);
         let share = match stream.device().kind() {
             DeviceKind::Cpu => free / 2,
             _ => (free / 10 * 9).min(free.saturating_sub(GPU_RESERVE)),
         };
-        let pages = match self.cache_tokens {
-            Some(tokens) => tokens.div_ceil(sizes.page_len),
-            None => (share / page_bytes) as usize,
-        };
+        let pages_each = context.div_ceil(page_len);
         // The last page of each sequence may be nearly empty.
-        let needed = self.total_tokens.map_or(usize::MAX, |tokens| tokens / sizes.page_len + sizes.parallel);
-        let pages = pages.min(needed).min(pages_each * sizes.parallel);
+        let usable = |parallel: usize| {
+            (parallel * pages_each).min(self.total_tokens.map_or(usize::MAX, |tokens| tokens / page_len + parallel))
+        };
+
+        // A window may begin and end inside a page, and reaches back from the first token of a piece.
+        let window = model.spec.window();
+        let window_pages = |parallel: usize| match window {
+            Some(window) => {
+                (parallel * (window.div_ceil(page_len) + 2) + step_tokens.div_ceil(page_len)).min(parallel * pages_each)
+            }
+            None => 0,
+        };
+        let snapshots = |parallel: usize| if state == 0 { 0 } else { parallel + 1 };
+        let own_bytes = |parallel| {
+            window_pages(parallel) as u64 * window_page_bytes + (parallel + snapshots(parallel)) as u64 * state
+        };
+        let parallel = (1..=sizes.parallel).rfind(|&parallel| own_bytes(parallel) <= share / 2).unwrap_or(1);
+
+        let pages = match self.cache_tokens {
+            Some(tokens) => tokens.div_ceil(page_len),
+            None => share
+                .saturating_sub(own_bytes(parallel))
+                .checked_div(page_bytes)
+                .map_or(usize::MAX, |pages| pages as usize),
+        };
         let least = if self.context.is_some() { pages_each } else { 1 };
-        let pages = pages.max(least);
-        let (tokens, bytes) = (pages * sizes.page_len, pages as u64 * page_bytes);
+        let pages = pages.min(usable(parallel)).max(least);
+        let (tokens, bytes) = (pages * page_len, pages as u64 * page_bytes + own_bytes(parallel));
         if bytes > free {
             let what = format!("a KV cache of {tokens} tokens");
             return Err(Error::OutOfMemory { what, needed_mib: mebibytes(bytes), free_mib: mebibytes(free) });
         }
-        sizes.context = sizes.context.min(tokens);
-        Ok(pages)
+        (sizes.context, sizes.parallel) = (context.min(tokens), parallel);
+        let window = window.map(|window| (window, window_pages(parallel)));
+        Ok(Capacity { page_len, pages, window, snapshots: snapshots(parallel) })
     }
+}
+
+/// A page is one tile of attention's keys.
+pub(super) fn page_len(stream: &Stream) -> usize {
+    if stream.device().kind() == DeviceKind::Cpu { 64 } else { 128 }
 }
 
 #[derive(Clone, Copy)]

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use lowbit::{DType, DeviceKind, Graph, Stream, View, ViewMut};
 
-use super::batch::{Batch, Piece, Shape};
-use super::kv_cache::KvCache;
-use crate::layers::{Block, Buffer, Buffers};
-use crate::model::Workspace;
+use super::batch::{Batch, Inputs, Piece, Shape};
+use super::cache::CacheMemory;
+use crate::layers::{Buffer, Buffers, BySpan, Cache, Observer, Pass, Span};
 use crate::{Model, Result};
 
 /// The fewest entries of a graph's page table, so that short sequences share one graph.
@@ -16,7 +15,7 @@ const MIN_GRAPH_ENTRIES: usize = 8;
 pub(super) struct Runner<'a> {
     pub model: &'a Model,
     pub stream: &'a Stream,
-    cache: KvCache,
+    cache: CacheMemory,
     memory: Memory,
     /// They hold the addresses of `cache` and `memory`.
     graphs: HashMap<Shape, Graph>,
@@ -26,7 +25,7 @@ pub(super) struct Runner<'a> {
 struct Memory {
     batch: Batch,
     words: usize,
-    work: Workspace,
+    buffers: Buffers,
     tokens: usize,
     /// The hidden states of the tokens that need logits.
     chosen: Buffer,
@@ -34,24 +33,40 @@ struct Memory {
     logit_rows: usize,
 }
 
-/// What a pass shows of itself: a layer's number and block, just after that has run.
-pub(super) type Observer<'a> = &'a mut dyn FnMut(usize, Block, &Buffers) -> Result<()>;
-
 impl<'a> Runner<'a> {
     /// With a cache that has no room yet.
-    pub fn new(model: &'a Model, stream: &'a Stream, page_len: Option<usize>) -> Result<Self> {
-        let cache = KvCache::new(stream, model, 0, page_len)?;
+    pub fn new(model: &'a Model, stream: &'a Stream, page_len: BySpan<Option<usize>>) -> Result<Self> {
+        let cache = CacheMemory::new(stream, model, page_len)?;
         Ok(Self { model, stream, cache, memory: Memory::new(model, stream, 0, 0, 0)?, graphs: HashMap::new() })
     }
 
-    pub fn cache_capacity(&self) -> usize {
-        self.cache.capacity
+    pub fn cache_capacity(&self, span: Span) -> usize {
+        self.cache.capacity[span as usize]
     }
 
-    /// Makes room in the cache for `capacity` tokens, and keeps the first `used`.
-    pub fn grow_cache(&mut self, used: usize, capacity: usize) -> Result<()> {
+    pub fn page_len(&self) -> BySpan<Option<usize>> {
+        self.cache.page_len
+    }
+
+    /// Makes room for `capacity` tokens in the layers of a span, and keeps the first `used`.
+    pub fn grow_cache(&mut self, span: Span, used: usize, capacity: usize) -> Result<()> {
         self.graphs.clear();
-        self.cache.grow(self.stream, self.model, used, capacity)
+        self.cache.grow(self.stream, self.model, span, used, capacity)
+    }
+
+    /// Makes room for the recurrent states of so many sequences, and for so many snapshots of them.
+    pub fn allocate_states(&mut self, slots: usize, snapshots: usize) -> Result<()> {
+        self.graphs.clear();
+        self.cache.allocate_states(self.stream, self.model, slots, snapshots)
+    }
+
+    /// Gives a slot a snapshot's state, or else that of an empty sequence.
+    pub fn restore(&mut self, slot: usize, snapshot: Option<usize>) -> Result<()> {
+        self.cache.restore(self.stream, slot, snapshot)
+    }
+
+    pub fn save(&mut self, slot: usize, snapshot: usize) -> Result<()> {
+        self.cache.save(self.stream, slot, snapshot)
     }
 
     /// Makes room for passes of up to this shape. Otherwise the memory grows when it must.
@@ -77,7 +92,7 @@ impl<'a> Runner<'a> {
         fill(self.memory.batch.tokens_mut()?)?;
 
         let Self { model, stream, cache, memory, graphs } = self;
-        let mut pass = || memory.pass(model, stream, cache, shape, &mut |_, _, _| Ok(()));
+        let mut pass = || memory.pass(model, stream, &mut cache.cache, shape, None);
         if let Some(graph) = graphs.get(&shape) {
             return Ok(stream.replay(graph)?);
         }
@@ -93,8 +108,8 @@ impl<'a> Runner<'a> {
     pub fn run_observed(&mut self, piece: Piece, observe: Observer) -> Result<View<'_>> {
         let shape = Shape::of(&[piece], self.cache.page_len);
         self.prepare(&[piece], shape)?;
-        self.memory.pass(self.model, self.stream, &mut self.cache, shape, observe)?;
-        self.memory.work.buffers.hidden.normed()
+        self.memory.pass(self.model, self.stream, &mut self.cache.cache, shape, Some(observe))?;
+        self.memory.buffers.hidden.normed()
     }
 
     /// The first rows of the latest pass's logits.
@@ -115,7 +130,7 @@ pub(super) fn padded(shape: Shape) -> Shape {
         rows @ ..=64 => rows.next_multiple_of(8),
         rows => rows.next_multiple_of(32),
     };
-    let entries = if shape.entries == 0 { 0 } else { shape.entries.next_power_of_two().max(MIN_GRAPH_ENTRIES) };
+    let entries = shape.entries.map(|len| if len == 0 { 0 } else { len.next_power_of_two().max(MIN_GRAPH_ENTRIES) });
     Shape { tokens: rows, decodes: rows, logit_rows: rows, entries, ..shape }
 }
 
@@ -124,7 +139,7 @@ impl Memory {
         Ok(Self {
             batch: Batch::new(stream, words)?,
             words,
-            work: model.workspace(stream, tokens)?,
+            buffers: model.buffers(stream, tokens)?,
             tokens,
             chosen: Buffer::new(stream, model.dtype(), logit_rows, [model.config().width])?,
             logits: Buffer::new(stream, DType::F32, logit_rows, [model.config().vocab])?,
@@ -136,21 +151,22 @@ impl Memory {
         &mut self,
         model: &Model,
         stream: &Stream,
-        cache: &mut KvCache,
+        cache: &mut Cache,
         shape: Shape,
-        observe: Observer,
+        observer: Option<Observer>,
     ) -> Result<()> {
-        let (inputs, logit_rows) = self.batch.inputs()?;
-        model.forward(stream, &inputs, &mut self.work, &mut cache.layers, observe)?;
+        let Inputs { tokens, sequences, logit_rows } = self.batch.inputs()?;
+        let pass = Pass { stream, sequences: &sequences, observer };
+        model.forward(&pass, tokens, &mut self.buffers, cache)?;
         if shape.logit_rows == 0 {
             return Ok(());
         }
-        let mut hidden = self.work.buffers.hidden.normed()?;
+        let mut hidden = self.buffers.hidden.normed()?;
         if shape.logit_rows < shape.tokens {
             let chosen = [shape.logit_rows, model.config().width];
             lowbit::index_select(stream, hidden, 0, logit_rows, self.chosen.view_mut(chosen)?)?;
             hidden = self.chosen.view(chosen)?;
         }
-        model.predict(stream, hidden, self.logits.view_mut([shape.logit_rows, model.config().vocab])?)
+        model.predict(&pass, hidden, self.logits.view_mut([shape.logit_rows, model.config().vocab])?)
     }
 }

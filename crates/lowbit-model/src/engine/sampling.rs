@@ -40,9 +40,9 @@ impl Sampling {
     }
 
     /// Takes the memory for penalties and masks now. Otherwise their first use does.
-    pub fn reserve(&mut self, stream: &Stream) -> Result<()> {
-        self.set_history(stream, 0, &[], &[])?;
-        self.set_mask(stream, 0, &vec![0; self.vocab.div_ceil(32)])
+    pub fn with_tables(self, stream: &Stream) -> Result<Self> {
+        let table = |words| Tensor::zeros(stream, DType::U32, [self.max_rows, words]).map(Some);
+        Ok(Self { counts: table(self.vocab)?, masks: table(self.vocab.div_ceil(32))?, ..self })
     }
 
     /// Tells the penalties of a slot which tokens its sequence has.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
-use super::pages::{Pages, Prefix};
+use super::allocator::{Allocator, Capacity, Holding, Start};
 use super::{Request, RequestId};
 
 /// A request, and how far it has come.
@@ -19,19 +19,17 @@ pub(super) struct Sequence {
     pub unread: Option<usize>,
     /// The tokens of the prompt that it found in the cache when it first ran.
     pub cached_tokens: usize,
-    /// The rest holds while it runs. This is its row of the sampler's tables.
+    /// The rest holds while it runs. This is its row of the sampler's tables, and of the recurrent states.
     pub slot: usize,
-    pub pages: Vec<u32>,
-    /// The tokens whose keys and values are in `pages`, or will be after the steps that have been started.
+    pub holding: Holding,
+    /// The tokens that are in the cache, or will be after the steps that have been started.
     computed: usize,
-    /// How many of its pages are published, and the prefix that they make.
-    published: (usize, Prefix),
 }
 
 impl Sequence {
     pub fn new(id: RequestId, request: Request, limit: usize) -> Self {
-        let (prompt_len, pages, published) = (request.prompt.len(), Vec::new(), Default::default());
-        Self { id, request, prompt_len, limit, unread: None, cached_tokens: 0, slot: 0, pages, computed: 0, published }
+        let (prompt_len, holding) = (request.prompt.len(), Holding::default());
+        Self { id, request, prompt_len, limit, unread: None, cached_tokens: 0, slot: 0, holding, computed: 0 }
     }
 
     /// Those that the host knows.
@@ -53,26 +51,33 @@ pub(super) struct Work {
     /// Its place in [`Scheduler::running`].
     pub index: usize,
     pub positions: Range<usize>,
-    /// Whether it has just begun to run, for the first time or again.
-    pub is_new: bool,
+    /// If it has just begun to run, for the first time or again.
+    pub admission: Option<Admission>,
+    /// The snapshot that takes its state after the step.
+    pub snapshot: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Admission {
+    /// The one that has the state to go on from, unless the sequence begins at its first token.
+    pub snapshot: Option<usize>,
 }
 
 pub(super) struct Scheduler {
     pub waiting: VecDeque<Sequence>,
     /// The oldest first.
     pub running: Vec<Sequence>,
-    pub pages: Pages,
+    pub allocator: Allocator,
     pub preemptions: u64,
     free_slots: Vec<usize>,
-    page_len: usize,
     step_tokens: usize,
 }
 
 impl Scheduler {
     /// `step_tokens` is at least `parallel`, so that every sequence can decode in every step.
-    pub fn new(pages: usize, page_len: usize, parallel: usize, step_tokens: usize) -> Self {
+    pub fn new(capacity: Capacity, parallel: usize, step_tokens: usize) -> Self {
         let (waiting, running, free_slots) = (VecDeque::new(), Vec::new(), (0..parallel).rev().collect());
-        Self { waiting, running, pages: Pages::new(pages), preemptions: 0, free_slots, page_len, step_tokens }
+        Self { waiting, running, allocator: Allocator::new(capacity), preemptions: 0, free_slots, step_tokens }
     }
 
     /// Takes a token of each sequence that decodes, and fills the rest of the budget with pieces of prompts.
@@ -80,6 +85,10 @@ impl Scheduler {
     /// A prompt that takes more than a step leaves half of what it finds to shorter ones, which may then pass the long
     /// ones in the queue. Those wait for it to end, as they may share its pages.
     pub fn schedule(&mut self) -> Vec<Work> {
+        self.allocator.publish_snapshots();
+        for sequence in &mut self.running {
+            self.allocator.slide_window(&mut sequence.holding, sequence.computed);
+        }
         let has_room = self.grow_or_preempt();
         let mut order = Vec::from_iter(0..self.running.len());
         order.retain(|&index| self.running[index].len() < self.running[index].limit);
@@ -91,30 +100,32 @@ impl Scheduler {
         let mut long = None;
         while budget > 0 {
             let longest = if long.is_some() { self.step_tokens } else { usize::MAX };
-            let (index, is_new) = match order.next() {
-                Some(index) => (index, false),
-                None if has_room && self.admit(longest) => (self.running.len() - 1, true),
+            let (index, admission) = match order.next() {
+                Some(index) => (index, None),
+                None if has_room && let Some(admission) = self.admit(longest) => {
+                    (self.running.len() - 1, Some(admission))
+                }
                 None => break,
             };
             if long.is_none() && self.running[index].uncomputed() > self.step_tokens {
-                long = Some((index, is_new, budget.div_ceil(2)));
+                long = Some((index, admission, budget.div_ceil(2)));
                 budget /= 2;
             } else {
-                let work = self.advance(index, is_new, budget);
+                let work = self.advance(index, admission, budget);
                 budget -= work.positions.len();
                 step.push(work);
             }
         }
-        step.extend(long.map(|(index, is_new, share)| self.advance(index, is_new, share + budget)));
+        step.extend(long.map(|(index, admission, share)| self.advance(index, admission, share + budget)));
         step
     }
 
-    fn advance(&mut self, index: usize, is_new: bool, most_tokens: usize) -> Work {
+    fn advance(&mut self, index: usize, admission: Option<Admission>, most_tokens: usize) -> Work {
         let sequence = &mut self.running[index];
-        let positions = sequence.computed..sequence.len().min(sequence.computed + most_tokens);
-        sequence.computed = positions.end;
-        publish(sequence, &mut self.pages, self.page_len);
-        Work { index, positions, is_new }
+        let end = sequence.len().min(sequence.computed + most_tokens).min(sequence.holding.next_stop());
+        let positions = mem::replace(&mut sequence.computed, end)..end;
+        let snapshot = self.allocator.advance(&mut sequence.holding, &sequence.request.prompt, end);
+        Work { index, positions, admission, snapshot }
     }
 
     pub fn find(&mut self, id: RequestId) -> Option<&mut Sequence> {
@@ -136,10 +147,9 @@ impl Scheduler {
     fn grow_or_preempt(&mut self) -> bool {
         let (before, mut index) = (self.preemptions, 0);
         while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.len() <= sequence.pages.len() * self.page_len || sequence.len() == sequence.limit {
+            let len = sequence.len();
+            if len == sequence.limit || self.allocator.grow(&mut sequence.holding, len) {
                 index += 1;
-            } else if let Some(page) = self.pages.allocate() {
-                sequence.pages.push(page);
             } else {
                 let youngest = self.stop(self.running.len() - 1);
                 self.waiting.push_front(youngest);
@@ -150,49 +160,25 @@ impl Scheduler {
     }
 
     /// Starts the first sequence that waits with at most `longest` tokens, if there are a slot and pages for them all.
-    fn admit(&mut self, longest: usize) -> bool {
-        let first = self.waiting.iter().position(|sequence| sequence.len() <= longest);
-        let Some(first) = first.filter(|_| !self.free_slots.is_empty()) else { return false };
-        let sequence = &mut self.waiting[first];
-        let (mut pages, mut prefix) = (Vec::new(), Prefix::default());
+    fn admit(&mut self, longest: usize) -> Option<Admission> {
+        let first = self.waiting.iter().position(|sequence| sequence.len() <= longest)?;
+        let (sequence, slot) = (&mut self.waiting[first], *self.free_slots.last()?);
         // The last token is always computed, for its logits.
-        for tokens in sequence.tokens()[..sequence.len() - 1].chunks_exact(self.page_len) {
-            let Some((page, longer)) = self.pages.share(prefix, tokens) else { break };
-            pages.push(page);
-            prefix = longer;
-        }
-        let (shared, needed) = (pages.len(), sequence.len().div_ceil(self.page_len));
-        if needed - shared > self.pages.available() {
-            self.pages.release(&pages);
-            return false;
-        }
-        pages.extend((shared..needed).map_while(|_| self.pages.allocate()));
-        sequence.pages = pages;
-        sequence.computed = shared * self.page_len;
-        sequence.published = (shared, prefix);
-        sequence.slot = self.free_slots.pop().expect("there is one");
+        let known = &sequence.tokens()[..sequence.len() - 1];
+        let Start { holding, cached, snapshot } = self.allocator.start(known, sequence.len())?;
+        self.free_slots.pop();
+        (sequence.holding, sequence.computed, sequence.slot) = (holding, cached, slot);
         if sequence.len() == sequence.prompt_len {
-            sequence.cached_tokens = sequence.computed;
+            sequence.cached_tokens = cached;
         }
         self.running.extend(self.waiting.remove(first));
-        true
+        Some(Admission { snapshot })
     }
 
     fn stop(&mut self, index: usize) -> Sequence {
         let mut sequence = self.running.remove(index);
-        self.pages.release(&mem::take(&mut sequence.pages));
+        self.allocator.release(mem::take(&mut sequence.holding));
         self.free_slots.push(sequence.slot);
         sequence
     }
-}
-
-/// Publishes the pages that are full of known tokens. A sequence that starts later in the same step may share them, as
-/// each layer writes all its keys and values before it reads any.
-fn publish(sequence: &mut Sequence, pages: &mut Pages, page_len: usize) {
-    let (first, mut prefix) = sequence.published;
-    let full = sequence.computed.min(sequence.tokens().len()) / page_len;
-    for index in first..full {
-        prefix = pages.publish(sequence.pages[index], prefix, &sequence.tokens()[index * page_len..][..page_len]);
-    }
-    sequence.published = (full, prefix);
 }

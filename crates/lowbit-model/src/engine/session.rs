@@ -4,9 +4,13 @@ use std::cell::RefCell;
 
 use lowbit::{Stream, View};
 
+use super::allocator::PROMPT_TAIL;
 use super::batch::Piece;
+use super::options::page_len;
 use super::runner::Runner;
 use super::sampling::Sampling;
+use super::window::WindowPages;
+use crate::layers::Span;
 use crate::{Config, Error, Model, Result, Sampler};
 
 /// The most tokens in one pass, which bounds the memory that a long prompt takes.
@@ -20,6 +24,11 @@ const CACHE_GRAIN: usize = 256;
 pub struct Session<'a> {
     runner: Runner<'a>,
     tokens: Vec<u32>,
+    /// The tokens that the cache has been through, which are more after a truncation. After an error it is unknown.
+    evaluated: Option<usize>,
+    /// A length near the end of the latest prompt, to which layers with a window or a recurrent state can go back.
+    mark: usize,
+    window: Option<WindowPages>,
     /// The rows of the runner's logits, of which the last belongs to the last of `tokens`; zero if none does.
     logit_rows: usize,
     draws: RefCell<Draws>,
@@ -40,7 +49,10 @@ impl Model {
     pub fn session<'a>(&'a self, stream: &'a Stream) -> Result<Session<'a>> {
         let sampling = Sampling::new(stream, self.config().vocab, 1, 0)?;
         let draws = Draws { sampling, reply_start: 0, latest: None, is_counted: false }.into();
-        Ok(Session { runner: Runner::new(self, stream, None)?, tokens: Vec::new(), logit_rows: 0, draws })
+        let mut runner = Runner::new(self, stream, [None, Some(page_len(stream))])?;
+        runner.allocate_states(1, 1)?;
+        let window = self.spec.window().map(|window| WindowPages::new(window, page_len(stream)));
+        Ok(Session { runner, tokens: Vec::new(), evaluated: Some(0), mark: 0, window, logit_rows: 0, draws })
     }
 }
 
@@ -58,10 +70,11 @@ impl Session<'_> {
     /// Makes room for a sequence of `len` tokens now. Otherwise the cache grows by half when it must.
     pub fn reserve(&mut self, len: usize) -> Result<()> {
         self.config().require_room(len)?;
-        let capacity = self.runner.cache_capacity();
+        let capacity = self.runner.cache_capacity(Span::Full);
         if len > capacity {
             let capacity = len.max(capacity * 3 / 2).next_multiple_of(CACHE_GRAIN).min(self.config().context);
-            self.runner.grow_cache(self.tokens.len(), capacity)?;
+            self.runner.grow_cache(Span::Full, self.tokens.len(), capacity)?;
+            self.reserve_window(capacity)?;
             self.tokens.reserve(capacity - self.tokens.len());
         }
         Ok(())
@@ -69,12 +82,28 @@ impl Session<'_> {
 
     /// Makes `tokens` the sequence, and returns how many had to be evaluated: those after the start that it shares
     /// with the sequence so far, and at least the last.
+    ///
+    /// Layers with a window or a recurrent state cannot go back to any token. If the shared start ends too early for them,
+    /// they go on from shortly before the end of the last prompt, or else from the beginning.
     pub fn prompt(&mut self, tokens: &[u32]) -> Result<usize> {
         let (_, all_but_last) = tokens.split_last().ok_or_else(|| Error::Argument("the prompt is empty".into()))?;
         let shared = self.tokens.iter().zip(all_but_last).take_while(|(old, new)| old == new).count();
         self.truncate(shared);
-        self.append(&tokens[shared..])?;
-        Ok(tokens.len() - shared)
+        self.config().require_tokens(tokens)?;
+        self.reserve(tokens.len())?;
+        let start = self.rewind()?;
+        self.tokens.truncate(start);
+
+        let mark = all_but_last.len().saturating_sub(PROMPT_TAIL);
+        if self.is_recurrent() && mark >= start {
+            self.evaluate(&tokens[start..mark])?;
+            self.runner.save(0, 0)?;
+            self.mark = mark;
+        } else if self.window.is_some() && mark >= start {
+            self.mark = mark;
+        }
+        self.append(&tokens[self.tokens.len()..])?;
+        Ok(tokens.len() - start)
     }
 
     /// Adds tokens to the sequence. On a GPU a single token is one replay of a graph.
@@ -147,20 +176,66 @@ impl Session<'_> {
     /// Keeps the first `len` tokens. Nothing can be sampled until more are added.
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
+        if self.mark > self.tokens.len() {
+            self.mark = 0;
+        }
         self.logit_rows = 0;
         self.draws.get_mut().latest = None;
     }
 
     fn admit(&mut self, tokens: &[u32]) -> Result<()> {
         self.config().require_tokens(tokens)?;
-        self.reserve(self.tokens.len() + tokens.len())
+        self.reserve(self.tokens.len() + tokens.len())?;
+        let start = self.rewind()?;
+        let forgotten = self.tokens.split_off(start);
+        self.evaluate(&forgotten)
+    }
+
+    fn is_recurrent(&self) -> bool {
+        self.runner.model.state_floats > 0
+    }
+
+    /// Takes the cache back as little as it can, to a length that the sequence still has, and gives that.
+    fn rewind(&mut self) -> Result<usize> {
+        let len = self.tokens.len();
+        if self.evaluated == Some(len) {
+            return Ok(len);
+        }
+        let can_go_on = |&from: &usize| from <= len && self.window.as_ref().is_none_or(|window| window.reaches(from));
+        let lens = if self.is_recurrent() { [self.mark; 2] } else { [len, self.mark] };
+        let start = lens.into_iter().find(can_go_on).unwrap_or(0);
+        self.mark = self.mark.min(start);
+        self.runner.restore(0, (start > 0).then_some(0))?;
+        self.evaluated = Some(start);
+        Ok(start)
+    }
+
+    /// Makes room for the window's pages, and for their table, in a sequence of up to `len` tokens.
+    fn reserve_window(&mut self, len: usize) -> Result<()> {
+        let Some(window) = &mut self.window else { return Ok(()) };
+        let page_len = page_len(self.runner.stream);
+        window.table.reserve(len.div_ceil(page_len));
+        let old = self.runner.cache_capacity(Span::Window);
+        let capacity = (1 + window.most_needed(CHUNK).min(len.div_ceil(page_len))) * page_len;
+        if capacity > old { self.runner.grow_cache(Span::Window, old, capacity) } else { Ok(()) }
+    }
+
+    /// Adds tokens that need no logits.
+    fn evaluate(&mut self, tokens: &[u32]) -> Result<()> {
+        tokens.chunks(CHUNK).try_for_each(|chunk| self.pass(chunk, 0))
     }
 
     /// Runs tokens, of which the last `logits` get logits.
     fn pass(&mut self, tokens: &[u32], logits: usize) -> Result<()> {
-        self.logit_rows = 0;
-        self.runner.run(&[Piece { tokens, start: self.tokens.len(), pages: &[], logits }], |_| Ok(()))?;
+        let start = self.tokens.len();
+        (self.logit_rows, self.evaluated) = (0, None);
+        if let Some(window) = &mut self.window {
+            window.prepare(start..start + tokens.len(), self.mark);
+        }
+        let pages = [&[][..], self.window.as_ref().map_or(&[], |window| &window.table)];
+        self.runner.run(&[Piece { tokens, start, pages, state_slot: 0, logits }], |_| Ok(()))?;
         self.tokens.extend(tokens);
+        self.evaluated = Some(self.tokens.len());
         self.logit_rows = logits;
         Ok(())
     }

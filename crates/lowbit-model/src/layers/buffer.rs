@@ -26,3 +26,13 @@ impl Buffer {
         Ok(self.0.view_mut().narrow(0, 0..shape.iter().product())?.reshape(shape)?)
     }
 }
+
+/// Cuts a dimension of a view into runs of these lengths.
+pub(crate) fn split<const N: usize>(whole: View<'_>, dimension: usize, lens: [usize; N]) -> Result<[View<'_>; N]> {
+    let (mut parts, mut start) = ([whole; N], 0);
+    for (part, len) in parts.iter_mut().zip(lens) {
+        *part = whole.narrow(dimension, start..start + len)?;
+        start += len;
+    }
+    Ok(parts)
+}

@@ -1,18 +1,22 @@
 //! Linear layers, several of which may share an input and a launch.
 
-use lowbit::{Activations, Linear, MergedLinear, Producer, Rotation, Stream, Tensor, View, ViewMut, Weight};
+use lowbit::{Activations, Gate, Linear, MergedLinear, Producer, Rotation, Tensor, View, ViewMut, Weight};
 
+use super::Pass;
 use crate::Result;
+use crate::schema::Slot;
 
 /// The most GEMMs in one [`MergedLinear`].
 const MAX_PARTS: usize = 3;
 
-/// Linear layers of one input whose outputs lie side by side. They are one launch, and neighbours of one format that
-/// have no rotations are one weight.
+/// Linear layers of one input whose outputs lie side by side. Up to three are one launch, and neighbours of one format
+/// that have no rotations are one weight.
 pub(crate) struct Projection {
+    /// What it was loaded from.
+    pub(super) slots: Vec<Slot>,
     pub(super) parts: Vec<Part>,
-    /// Whether its two parts are a gate and an up projection, and the result their SwiGLU.
-    pub(super) gates_parts: bool,
+    /// What makes the result of a gate and an up projection, which are two parts or one gated weight.
+    pub(super) function: Option<Gate>,
 }
 
 pub(super) struct Part {
@@ -29,28 +33,61 @@ impl Projection {
         self.parts.iter().map(|part| &part.weight)
     }
 
+    /// The outputs of `other` follow its own.
+    pub(super) fn beside(mut self, other: Self) -> Self {
+        self.slots.extend(other.slots);
+        self.parts.extend(other.parts);
+        self
+    }
+
     /// Whether its input is rotated or rounded by a launch of its own, which a [`Producer`] can share.
     pub fn has_prologue(&self) -> bool {
         let Part { rotation, activations, .. } = &self.parts[0];
         rotation.is_some() || !matches!(activations, Activations::Auto | Activations::Native | Activations::Int8)
     }
 
-    pub fn run(&self, stream: &Stream, x: View, y: ViewMut) -> Result<()> {
-        Ok(self.merged(&self.linears()).run(stream, x, y)?)
+    pub fn run(&self, pass: &Pass, x: View, mut y: ViewMut) -> Result<()> {
+        self.launch(0, &mut y, |merged, y| merged.run(pass.stream, x, y))?;
+        self.finish(pass, x, y)
     }
 
-    pub fn run_after<'a>(&self, stream: &Stream, producer: Producer<'a>, x: ViewMut<'a>, y: ViewMut<'a>) -> Result<()> {
-        Ok(self.merged(&self.linears()).run_after(stream, producer, x, y)?)
+    pub fn run_after(&self, pass: &Pass, producer: Producer, mut x: ViewMut, mut y: ViewMut) -> Result<()> {
+        self.launch(0, &mut y, |merged, y| merged.run_after(pass.stream, producer, x.view_mut(), y))?;
+        self.finish(pass, x.view(), y)
     }
 
-    fn merged<'a>(&self, linears: &'a [Linear<'a>]) -> MergedLinear<'a> {
-        let merged = MergedLinear::new(&linears[..self.parts.len()]);
-        if self.gates_parts { merged.gated() } else { merged }
+    /// Runs the parts that the first launch had no room for.
+    fn finish(&self, pass: &Pass, x: View, mut y: ViewMut) -> Result<()> {
+        for first in (MAX_PARTS..self.parts.len()).step_by(MAX_PARTS) {
+            self.launch(first, &mut y, |merged, y| merged.run(pass.stream, x, y))?;
+        }
+        pass.show(&self.slots, x, None)
     }
 
-    /// The last is repeated to fill the array, which spares a step the allocation.
-    fn linears(&self) -> [Linear<'_>; MAX_PARTS] {
-        std::array::from_fn(|index| self.parts[index.min(self.parts.len() - 1)].linear())
+    /// Gives `run` as many parts from `first` on as one launch takes, and their columns of `y`.
+    fn launch<'y>(
+        &self,
+        first: usize,
+        y: &'y mut ViewMut,
+        run: impl FnOnce(MergedLinear, ViewMut<'y>) -> lowbit::Result<()>,
+    ) -> Result<()> {
+        let parts = &self.parts[first..self.parts.len().min(first + MAX_PARTS)];
+        // The last is repeated to fill the array, which spares a step the allocation.
+        let mut linears: [_; MAX_PARTS] = std::array::from_fn(|index| parts[index.min(parts.len() - 1)].linear());
+        let rows = |parts: &[Part]| parts.iter().map(|part| part.weight.rows()).sum::<usize>();
+        Ok(match self.function {
+            Some(function) if parts.len() == 2 => {
+                run(MergedLinear::new(&linears[..2]).gated().gate(function), y.view_mut())
+            }
+            Some(function) => {
+                linears[0] = linears[0].gate(function);
+                run(MergedLinear::new(&linears[..1]), y.view_mut())
+            }
+            None => {
+                let start = rows(&self.parts[..first]);
+                run(MergedLinear::new(&linears[..parts.len()]), y.view_mut().narrow(1, start..start + rows(parts))?)
+            }
+        }?)
     }
 }
 

@@ -1,10 +1,10 @@
 //! From a checkpoint to packed weights, a tensor at a time.
 
-use lowbit::{Activations, Format, Rotation, Stream, Tensor, Weight};
+use lowbit::{Activations, Format, Gate, Rotation, Stream, Tensor, TensorData, Weight};
 
 use super::linear::{Part, Projection};
 use crate::checkpoint::{Bytes, Entry};
-use crate::schema::{Role, bias_name, weight_name};
+use crate::schema::{Role, bias_name, full_name, weight_name};
 use crate::spec::ModelSpec;
 use crate::{Checkpoint, Error, Progress, Recipe, Result};
 
@@ -18,6 +18,8 @@ pub(crate) struct Loader<'a> {
     /// What the weights are encoded as, unless they keep their formats.
     pub recipe: Option<Recipe>,
     pub activations: Activations,
+    /// The most tokens that a sequence will have.
+    pub context: usize,
     pub progress: &'a dyn Progress,
     /// The layer whose tensors a stem names.
     pub layer: Option<usize>,
@@ -55,6 +57,21 @@ impl<'a> Loader<'a> {
         self.entry(&bias_name(self.layer, stem))
     }
 
+    /// A tensor of this layer that is neither a weight nor its bias.
+    pub fn named(&self, name: &str) -> Result<&'a Entry> {
+        self.entry(&full_name(self.layer, name))
+    }
+
+    /// A small tensor on the device, in f32.
+    pub fn vector(&self, entry: &Entry) -> Result<Tensor> {
+        self.scaled_vector(entry, 1.0)
+    }
+
+    pub fn scaled_vector(&self, entry: &Entry, factor: f32) -> Result<Tensor> {
+        let values = Vec::from_iter(self.values(entry)?.into_iter().map(|value| value * factor));
+        Ok(Tensor::from_slice(self.stream, &values, &entry.slot.shape)?)
+    }
+
     /// A vector's values.
     pub fn values(&self, entry: &Entry) -> Result<Vec<f32>> {
         Ok(self.checkpoint.read(entry)?.data()?.to_f32())
@@ -73,7 +90,30 @@ impl<'a> Loader<'a> {
     pub fn projection(&self, names: &[LinearName]) -> Result<Projection> {
         let linears = names.iter().map(|&name| self.linear(name)).collect::<Result<Vec<_>>>()?;
         let parts = linears.chunk_by(|a, b| self.can_merge(a, b)).map(|linears| self.part(linears));
-        Ok(Projection { parts: parts.collect::<Result<_>>()?, gates_parts: false })
+        let entries = Vec::from_iter(linears.iter().map(|linear| linear.weight));
+        Ok(projection(&entries, parts.collect::<Result<_>>()?, None))
+    }
+
+    /// A linear layer whose outputs are its weight's rows in another order.
+    pub fn reordered_projection(&self, stem: &str, stored_row: impl Fn(usize) -> usize) -> Result<Projection> {
+        let entry = self.weight(stem)?;
+        let (parts, rotation) = self.read_together(&[entry])?;
+        let stored = parts[0].data()?;
+        let rows = Vec::from_iter(stored.bytes().chunks(stored.bytes().len() / stored.shape()[0]));
+        let bytes = Vec::from_iter((0..rows.len()).map(|row| rows[stored_row(row)])).concat();
+        let weight =
+            Weight::load(self.stream, TensorData::new(stored.name(), stored.format(), stored.shape(), &bytes)?)?;
+        Ok(projection(&[entry], vec![Part { rotation, ..self.plain_part(weight) }], None))
+    }
+
+    /// A router with one more output, whose weights are a vector.
+    pub fn router_with_row(&self, stem: &str, row_stem: &str) -> Result<Projection> {
+        let entry = self.weight(stem)?;
+        let values = [self.values(entry)?, self.values(self.weight(row_stem)?)?].concat();
+        let [rows, columns] = entry.slot.matrix();
+        let weight = Weight::quantize(self.stream, &values, [rows + 1, columns], Format::F32)?;
+        self.progress.advance(self.size(entry));
+        Ok(projection(&[entry], vec![self.plain_part(weight)], None))
     }
 
     /// The projection to the logits, whose weight is the embedding if the model is `tied`.
@@ -82,20 +122,36 @@ impl<'a> Loader<'a> {
         let bias = has_bias.then(|| self.bias("output")).transpose()?;
         // The rows share a large common part, which cancels among the logits but whose rounding errors would not.
         let part = Part { exact: true, ..self.part(&[LinearEntries { weight, bias }])? };
-        Ok(Projection { parts: vec![part], gates_parts: false })
+        Ok(projection(&[weight], vec![part], None))
     }
 
-    /// A gate and an up projection without rotations, whose result is their SwiGLU.
-    pub fn gated_projection(&self, gate: LinearName, up: LinearName) -> Result<Projection> {
+    /// A gate and an up projection, whose result is a function of the two.
+    pub fn gated_projection(&self, gate: LinearName, up: LinearName, function: Gate) -> Result<Projection> {
         let (gate, up) = (self.linear(gate)?, self.linear(up)?);
-        if self.can_merge(&gate, &up) && gate.bias.is_none() && gate.weight.slot.shape[0].is_multiple_of(GATED_ROWS) {
-            let weight =
-                Weight::load_gated(self.stream, self.read(gate.weight)?.data()?, self.read(up.weight)?.data()?)?;
-            let activations = self.activations(weight.format());
-            let part = Part { weight, bias: None, rotation: None, activations, exact: false };
-            return Ok(Projection { parts: vec![part], gates_parts: false });
+        let is_one_weight =
+            self.can_merge(&gate, &up) && gate.bias.is_none() && gate.weight.slot.shape[0].is_multiple_of(GATED_ROWS);
+        let parts = if is_one_weight {
+            let (gate, up) = (self.read(gate.weight)?, self.read(up.weight)?);
+            vec![self.plain_part(Weight::load_gated(self.stream, gate.data()?, up.data()?)?)]
+        } else {
+            vec![self.part(&[gate])?, self.part(&[up])?]
+        };
+        Ok(projection(&[gate.weight, up.weight], parts, Some(function)))
+    }
+
+    /// The SwiGLU of a weight's two halves, if they can be packed as one gated weight.
+    pub fn gated_halves(&self, stem: &str) -> Result<Option<Projection>> {
+        let entry = self.weight(stem)?;
+        let [rows, columns] = entry.slot.matrix();
+        if self.is_rotated(entry) || !rows.is_multiple_of(2 * GATED_ROWS) {
+            return Ok(None);
         }
-        Ok(Projection { parts: vec![self.part(&[gate])?, self.part(&[up])?], gates_parts: true })
+        let read = self.read(entry)?;
+        let both = read.data()?;
+        let (gate, up) = both.bytes().split_at(both.bytes().len() / 2);
+        let [gate, up] = [gate, up].map(|half| TensorData::new(both.name(), both.format(), &[rows / 2, columns], half));
+        let part = self.plain_part(Weight::load_gated(self.stream, gate?, up?)?);
+        Ok(Some(projection(&[entry], vec![part], Some(Gate::SwiGlu))))
     }
 
     /// What a GEMM with a weight in this format rounds its input to.
@@ -104,11 +160,14 @@ impl<'a> Loader<'a> {
     }
 
     pub fn is_rotated(&self, entry: &Entry) -> bool {
-        self.recipe.map_or(entry.is_rotated(), |recipe| recipe.rotates(&entry.slot, self.spec()))
+        match self.recipe {
+            Some(recipe) => recipe.rotates(&entry.slot, self.spec()) && !self.checkpoint.keeps_format(entry, recipe),
+            None => entry.is_rotated(),
+        }
     }
 
     pub fn format(&self, entry: &Entry) -> Format {
-        self.recipe.map_or(entry.format, |recipe| recipe.format(&entry.slot, self.spec()))
+        self.recipe.map_or(entry.format, |recipe| self.checkpoint.formats(entry, recipe).used)
     }
 
     /// Tensors of one format, and the rotation that they share if they have one.
@@ -154,7 +213,11 @@ impl<'a> Loader<'a> {
             biases.extend(self.values(entry)?);
         }
         let bias = if biases.is_empty() { None } else { Some(self.upload(&biases)?) };
-        Ok(Part { activations: self.activations(weight.format()), weight, bias, rotation, exact: false })
+        Ok(Part { bias, rotation, ..self.plain_part(weight) })
+    }
+
+    fn plain_part(&self, weight: Weight) -> Part {
+        Part { activations: self.activations(weight.format()), weight, bias: None, rotation: None, exact: false }
     }
 
     /// Matrices of one format and width, one under the other.
@@ -208,4 +271,8 @@ impl<'a> Loader<'a> {
     fn size(&self, entry: &Entry) -> u64 {
         entry.slot.bytes(self.format(entry)) as u64
     }
+}
+
+fn projection(entries: &[&Entry], parts: Vec<Part>, function: Option<Gate>) -> Projection {
+    Projection { slots: entries.iter().map(|entry| entry.slot.clone()).collect(), parts, function }
 }

@@ -1,9 +1,10 @@
 //! The dense feed-forward block.
 
-use lowbit::{DType, Gelu, Producer, Stream, View};
+use lowbit::{DType, Gate, Gelu, Producer, Stream};
 
-use super::{Buffer, Hidden, Loader, Norm, Projection};
+use super::{Buffer, Hidden, Loader, Norm, Pass, Projection};
 use crate::Result;
+use crate::schema::MlpStems;
 use crate::spec::{MlpActivation, MlpSpec};
 
 pub(super) struct Mlp {
@@ -18,7 +19,7 @@ pub(super) struct Mlp {
 #[derive(Clone, Copy)]
 enum Activation {
     /// In the epilogue of `gate_up`.
-    SwiGluInEpilogue,
+    GateInEpilogue,
     /// In the prologue that rotates the input of `down`.
     SwiGluInPrologue,
     /// In a launch of its own.
@@ -41,51 +42,56 @@ impl Buffers {
 }
 
 impl Mlp {
-    pub fn load(loader: &Loader, spec: MlpSpec) -> Result<Self> {
-        let up = ("ffn_up", spec.up_bias);
+    pub fn load(loader: &Loader, [gate, up, down]: MlpStems, spec: MlpSpec) -> Result<Self> {
+        let is_rotated = |stem| loader.weight(stem).map(|entry| loader.is_rotated(entry));
+        let up = (up, spec.up_bias);
         let (gate_up, activation) = match spec.activation {
             MlpActivation::Gelu => (loader.projection(&[up])?, Activation::Gelu),
-            MlpActivation::SwiGlu { gate_bias } => {
-                let gate = ("ffn_gate", gate_bias);
-                if loader.is_rotated(loader.weight(gate.0)?) || loader.is_rotated(loader.weight(up.0)?) {
-                    (loader.projection(&[gate, up])?, Activation::SwiGluInPrologue)
+            MlpActivation::FusedSwiGlu => match loader.gated_halves(up.0)? {
+                Some(gated) => (gated, Activation::GateInEpilogue),
+                None => (loader.projection(&[up])?, Activation::SwiGluInPrologue),
+            },
+            MlpActivation::Gated { function, gate_bias } => {
+                if function == Gate::SwiGlu && (is_rotated(gate)? || is_rotated(up.0)?) {
+                    (loader.projection(&[(gate, gate_bias), up])?, Activation::SwiGluInPrologue)
                 } else {
-                    (loader.gated_projection(gate, up)?, Activation::SwiGluInEpilogue)
+                    (loader.gated_projection((gate, gate_bias), up, function)?, Activation::GateInEpilogue)
                 }
             }
         };
-        Ok(Self { width: spec.width, gate_up, activation, down: loader.projection(&[("ffn_down", spec.down_bias)])? })
+        Ok(Self { width: spec.width, gate_up, activation, down: loader.projection(&[(down, spec.down_bias)])? })
     }
 
-    pub fn run(&self, stream: &Stream, norm: &Norm, hidden: &mut Hidden, buffers: &mut Buffers) -> Result<()> {
+    /// From the residual stream through `norm`, or else from the latest norm's result, to the next update.
+    pub fn run(&self, pass: &Pass, norm: Option<&Norm>, hidden: &mut Hidden, buffers: &mut Buffers) -> Result<()> {
         let tokens = hidden.tokens();
-        let stored_shape = [tokens, self.stored_width()];
-        let activated = buffers.activated.view_mut([tokens, self.width])?;
+        let (stored, activated) = ([tokens, self.stored_width()], [tokens, self.width]);
+        let projected = match self.activation {
+            Activation::GateInEpilogue => buffers.activated.view_mut(activated)?,
+            Activation::SwiGluInPrologue | Activation::Gelu => buffers.gate_up.view_mut(stored)?,
+        };
+        match norm {
+            Some(norm) => norm.project(pass, hidden, &self.gate_up, projected)?,
+            None => self.gate_up.run(pass, hidden.normed()?, projected)?,
+        }
         match self.activation {
-            Activation::SwiGluInEpilogue => norm.project(stream, hidden, &self.gate_up, activated)?,
+            Activation::GateInEpilogue => {}
             Activation::Gelu => {
-                norm.project(stream, hidden, &self.gate_up, buffers.gate_up.view_mut(stored_shape)?)?;
-                Gelu::Tanh.run(stream, buffers.gate_up.view(stored_shape)?, activated)?;
+                Gelu::Tanh.run(pass.stream, buffers.gate_up.view(stored)?, buffers.activated.view_mut(activated)?)?;
             }
             Activation::SwiGluInPrologue => {
-                norm.project(stream, hidden, &self.gate_up, buffers.gate_up.view_mut(stored_shape)?)?;
                 let both = buffers.gate_up.view([tokens, 2, self.width])?;
                 let swiglu = Producer::silu_mul(both.select(1, 0)?, both.select(1, 1)?);
-                return self.down.run_after(stream, swiglu, activated, hidden.update()?);
+                return self.down.run_after(pass, swiglu, buffers.activated.view_mut(activated)?, hidden.update()?);
             }
         }
-        self.down.run(stream, self.activated(buffers, tokens)?, hidden.update()?)
-    }
-
-    /// The input of the down projection.
-    pub fn activated<'a>(&self, buffers: &'a Buffers, tokens: usize) -> Result<View<'a>> {
-        buffers.activated.view([tokens, self.width])
+        self.down.run(pass, buffers.activated.view(activated)?, hidden.update()?)
     }
 
     /// The channels that pass through [`Buffers::gate_up`].
     fn stored_width(&self) -> usize {
         match self.activation {
-            Activation::SwiGluInEpilogue => 0,
+            Activation::GateInEpilogue => 0,
             Activation::SwiGluInPrologue => 2 * self.width,
             Activation::Gelu => self.width,
         }

@@ -1,132 +1,167 @@
-//! The feed-forward block of an MoE.
+//! The feed-forward block of an MoE: a router, its experts, and perhaps an expert that all tokens share.
 
-use lowbit::{Activations, DType, ExpertLinear, Experts, Rotation, Router, Stream, SwiGlu, View, ViewMut};
+use lowbit::{DType, Gate, Router, Stream, Tensor, View, ViewMut};
 
-use super::{Buffer, Hidden, Loader, Norm, Projection};
+use super::experts::{self, Experts};
+use super::mlp::{self, Mlp};
+use super::{Buffer, Hidden, Loader, Norm, Pass, Projection};
 use crate::Result;
-use crate::checkpoint::Entry;
-use crate::spec::MoeSpec;
+use crate::schema::{MLP, SHARED_EXPERT};
+use crate::spec::{MoeSpec, NormSpec, Scores, SharedExpert};
 
 pub(super) struct Moe {
     spec: MoeSpec,
-    /// Gives a logit for each expert.
+    /// Gives a logit for each expert, and then that of a shared expert's gate.
     pub router: Projection,
-    gate_up: GateUp,
-    down: ExpertProjection,
-}
-
-/// The experts' gates and up projections, which take one pass if they have one format.
-enum GateUp {
-    Fused(Box<ExpertProjection>),
-    Separate(Box<[ExpertProjection; 2]>),
-}
-
-struct ExpertProjection {
+    selection_bias: Option<Tensor>,
     experts: Experts,
-    rotation: Option<Rotation>,
-    activations: Activations,
+    pub shared: Option<Mlp>,
+    beside: Option<Beside>,
 }
 
-/// But for `logits`, each has a row for each expert that each token goes to.
+/// What experts have of their own when they stand [beside the layer's MLP](SharedExpert::Beside).
+struct Beside {
+    router_norm: Norm,
+    experts_norm: Norm,
+    expert_scales: Tensor,
+    experts_post_norm: Norm,
+    mlp_post_norm: Norm,
+}
+
 pub(super) struct Buffers {
     logits: Buffer,
+    /// Each token's experts, and the weights of their outputs.
     chosen: Buffer,
-    /// The weights of the chosen experts' outputs.
     shares: Buffer,
-    /// The results of separate gates and up projections.
-    gate_up: Buffer,
-    activated: Buffer,
-    outputs: Buffer,
+    experts: experts::Buffers,
+    /// The weighted sum of those, where a shared expert's result is added to it.
+    routed: Buffer,
 }
 
 impl Buffers {
     /// `width` is the model's.
     pub fn new(stream: &Stream, layers: &[&Moe], width: usize, dtype: DType, max_tokens: usize) -> Result<Self> {
-        let for_each_choice = |dtype, width: &dyn Fn(&Moe) -> usize| {
-            Buffer::new(stream, dtype, max_tokens, layers.iter().map(|moe| moe.spec.top_k * width(moe)))
+        let for_each_token = |dtype, width: &dyn Fn(&Moe) -> usize| {
+            Buffer::new(stream, dtype, max_tokens, layers.iter().map(|moe| width(moe)))
         };
-        let separate_width =
-            |moe: &Moe| if matches!(moe.gate_up, GateUp::Separate(_)) { 2 * moe.spec.width } else { 0 };
+        let experts = Vec::from_iter(layers.iter().map(|moe| &moe.experts));
         Ok(Self {
-            logits: Buffer::new(stream, DType::F32, max_tokens, layers.iter().map(|moe| moe.spec.experts))?,
-            chosen: for_each_choice(DType::U32, &|_| 1)?,
-            shares: for_each_choice(DType::F32, &|_| 1)?,
-            gate_up: for_each_choice(dtype, &separate_width)?,
-            activated: for_each_choice(dtype, &|moe| moe.spec.width)?,
-            outputs: for_each_choice(DType::F32, &|_| width)?,
+            logits: for_each_token(DType::F32, &Moe::logits)?,
+            chosen: for_each_token(DType::U32, &|moe| moe.spec.top_k)?,
+            shares: for_each_token(DType::F32, &|moe| moe.spec.top_k)?,
+            experts: experts::Buffers::new(stream, &experts, width, dtype, max_tokens)?,
+            routed: for_each_token(DType::F32, &|moe| if moe.shared.is_some() { width } else { 0 })?,
         })
     }
 }
 
 impl Moe {
     pub fn load(loader: &Loader, spec: MoeSpec) -> Result<Self> {
-        let (gate, up) = (loader.weight("ffn_gate_exps")?, loader.weight("ffn_up_exps")?);
-        let load = |entries: &[&Entry]| ExpertProjection::load(loader, entries);
-        let gate_up = if loader.format(gate) == loader.format(up) {
-            GateUp::Fused(load(&[gate, up])?.into())
-        } else {
-            GateUp::Separate([load(&[gate])?, load(&[up])?].into())
-        };
-        let router = loader.projection(&[("ffn_gate_inp", false)])?;
-        Ok(Self { spec, router, gate_up, down: load(&[loader.weight("ffn_down_exps")?])? })
-    }
-
-    pub fn run(&self, stream: &Stream, norm: &Norm, hidden: &mut Hidden, buffers: &mut Buffers) -> Result<()> {
-        let MoeSpec { experts, top_k, width, renormalize } = self.spec;
-        let Buffers { logits, chosen, shares, gate_up, activated, outputs } = buffers;
-        norm.run(stream, hidden)?;
-        let x = hidden.normed()?;
-        let (tokens, model_width) = (x.shape()[0], x.shape()[1]);
-
-        let choices = [tokens, top_k];
-        self.router.run(stream, x, logits.view_mut([tokens, experts])?)?;
-        let router = if renormalize { Router::new().renormalize() } else { Router::new() };
-        router.run(stream, logits.view([tokens, experts])?, chosen.view_mut(choices)?, shares.view_mut(choices)?)?;
-        let chosen = chosen.view(choices)?;
-
-        let inner = [tokens, top_k, width];
-        match &self.gate_up {
-            GateUp::Fused(both) => both.run(stream, x, chosen, activated.view_mut(inner)?)?,
-            GateUp::Separate(parts) => {
-                let both = [2, tokens, top_k, width];
-                for (index, part) in parts.iter().enumerate() {
-                    part.run(stream, x, chosen, gate_up.view_mut(both)?.select(0, index)?)?;
-                }
-                let both = gate_up.view(both)?;
-                SwiGlu::new().run(stream, both.select(0, 0)?, both.select(0, 1)?, activated.view_mut(inner)?)?;
+        let (mut router, mut beside) = (None, None);
+        let shared = match spec.shared {
+            None => None,
+            Some(SharedExpert::Plain(mlp)) => Some(Mlp::load(loader, SHARED_EXPERT, mlp)?),
+            Some(SharedExpert::Gated(mlp)) => {
+                router = Some(loader.router_with_row("ffn_gate_inp", "ffn_gate_inp_shexp")?);
+                Some(Mlp::load(loader, SHARED_EXPERT, mlp)?)
             }
+            Some(SharedExpert::Beside { mlp, epsilon }) => {
+                beside = Some(Beside::load(loader, epsilon)?);
+                Some(Mlp::load(loader, MLP, mlp)?)
+            }
+        };
+        let has_bias = matches!(spec.scores, Scores::Sigmoid { selection_bias: true, .. });
+        Ok(Self {
+            spec,
+            router: router.map_or_else(|| loader.projection(&[("ffn_gate_inp", spec.biases)]), Ok)?,
+            selection_bias: has_bias.then(|| loader.vector(loader.named("exp_probs_b.bias")?)).transpose()?,
+            experts: Experts::load(loader, &spec)?,
+            shared,
+            beside,
+        })
+    }
+
+    pub fn run(
+        &self,
+        pass: &Pass,
+        norm: &Norm,
+        hidden: &mut Hidden,
+        buffers: &mut Buffers,
+        mlp_buffers: &mut mlp::Buffers,
+    ) -> Result<()> {
+        let (stream, beside) = (pass.stream, self.beside.as_ref());
+        let Buffers { logits, chosen, shares, experts, routed } = buffers;
+        let tokens = hidden.tokens();
+        let (all_logits, choices) = ([tokens, self.logits()], [tokens, self.spec.top_k]);
+
+        beside.map_or(norm, |beside| &beside.router_norm).run(stream, hidden)?;
+        self.router.run(pass, hidden.normed()?, logits.view_mut(all_logits)?)?;
+        let logits = logits.view(all_logits)?;
+        self.route(
+            stream,
+            logits.narrow(1, 0..self.spec.experts)?,
+            chosen.view_mut(choices)?,
+            shares.view_mut(choices)?,
+        )?;
+
+        if let Some(beside) = beside {
+            beside.experts_norm.run(stream, hidden)?;
         }
-        let outer = [tokens, top_k, model_width];
-        self.down.run(stream, activated.view(inner)?, chosen, outputs.view_mut(outer)?)?;
-        Ok(lowbit::combine(stream, outputs.view(outer)?, shares.view(choices)?, hidden.update()?)?)
+        let outputs = self.experts.run(pass, hidden.normed()?, chosen.view(choices)?, experts)?;
+        let Some(shared) = &self.shared else {
+            return Ok(lowbit::combine(stream, outputs, shares.view(choices)?, hidden.update()?)?);
+        };
+        let shape = [tokens, outputs.shape()[2]];
+        lowbit::combine(stream, outputs, shares.view(choices)?, routed.view_mut(shape)?)?;
+
+        shared.run(pass, beside.map(|_| norm), hidden, mlp_buffers)?;
+        if let Some(beside) = beside {
+            beside.experts_post_norm.run_in_place(stream, routed.view_mut(shape)?)?;
+            beside.mlp_post_norm.run_in_place(stream, hidden.update()?)?;
+        }
+        if self.logits() > self.spec.experts {
+            Gate::Sigmoid.run_in_place(
+                stream,
+                logits.narrow(1, self.spec.experts..self.logits())?,
+                hidden.update()?,
+            )?;
+        }
+        Ok(lowbit::add_in_place(stream, routed.view(shape)?, hidden.update()?)?)
     }
 
-    /// The input of the down projections.
-    pub fn activated<'a>(&self, buffers: &'a Buffers, tokens: usize) -> Result<View<'a>> {
-        buffers.activated.view([tokens, self.spec.top_k, self.spec.width])
+    fn logits(&self) -> usize {
+        self.spec.experts + usize::from(matches!(self.spec.shared, Some(SharedExpert::Gated(_))))
     }
 
-    pub fn chosen<'a>(&self, buffers: &'a Buffers, tokens: usize) -> Result<View<'a>> {
-        buffers.chosen.view([tokens, self.spec.top_k])
+    fn route(&self, stream: &Stream, logits: View, chosen: ViewMut, shares: ViewMut) -> Result<()> {
+        let mut router = Router::new();
+        if self.spec.renormalize {
+            router = router.renormalize();
+        }
+        if let Scores::Sigmoid { epsilon, scale, .. } = self.spec.scores {
+            router = router.sigmoid().epsilon(epsilon).scale(scale);
+        }
+        if let Some(bias) = &self.selection_bias {
+            router = router.selection_bias(bias);
+        }
+        if let Some(beside) = &self.beside {
+            router = router.expert_scales(&beside.expert_scales);
+        }
+        Ok(router.run(stream, logits, chosen, shares)?)
     }
 }
 
-impl ExpertProjection {
-    /// One stack, or a gate and an up projection of one format.
-    fn load(loader: &Loader, entries: &[&Entry]) -> Result<Self> {
-        let (parts, rotation) = loader.read_together(entries)?;
-        let experts = match &parts[..] {
-            [gate, up] => Experts::load_gated(loader.stream, gate.data()?, up.data()?)?,
-            _ => Experts::load(loader.stream, parts[0].data()?)?,
-        };
-        Ok(Self { activations: loader.activations(experts.format()), experts, rotation })
-    }
-
-    fn run(&self, stream: &Stream, x: View, chosen: View, y: ViewMut) -> Result<()> {
-        let mut linear = ExpertLinear::new(&self.experts).activations(self.activations);
-        if let Some(rotation) = &self.rotation {
-            linear = linear.rotation(rotation);
-        }
-        Ok(linear.run(stream, x, chosen, y)?)
+impl Beside {
+    fn load(loader: &Loader, epsilon: f32) -> Result<Self> {
+        let norm = |stem| Norm::load(loader, stem, NormSpec::Rms { epsilon }, 1.0);
+        let root_of_width = (loader.spec().config.width as f32).sqrt();
+        let weight = loader.scaled_vector(loader.named("ffn_gate_inp.scale")?, root_of_width.recip())?;
+        Ok(Self {
+            router_norm: Norm::Rms { epsilon, weight },
+            experts_norm: norm("pre_ffw_norm_2")?,
+            expert_scales: loader.vector(loader.named("ffn_down_exps.scale")?)?,
+            experts_post_norm: norm("post_ffw_norm_2")?,
+            mlp_post_norm: norm("post_ffw_norm_1")?,
+        })
     }
 }

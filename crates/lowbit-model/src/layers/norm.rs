@@ -1,14 +1,14 @@
 //! The residual stream, and the norms that read it.
 //!
 //! A block leaves its result as an update, which the next norm adds to the stream in the same launch. The stream is kept
-//! divided by [`ModelSpec::residual_scale`](crate::spec::ModelSpec), so that updates need no scaling. Only norms read
-//! it, and their epsilon makes up for the difference.
+//! divided by [`ModelSpec::residual_scale`](crate::spec::ModelSpec), so that updates need no scaling. In a model with
+//! such a scale only norms read it, and their epsilon makes up for the difference.
 
 use std::mem;
 
-use lowbit::{DType, LayerNorm, Producer, RmsNorm, Stream, Tensor, View, ViewMut};
+use lowbit::{DType, LayerNorm, Producer, RmsNorm, Stream, Tensor, Unary, View, ViewMut};
 
-use super::{Buffer, Loader, Projection};
+use super::{Buffer, Loader, Pass, Projection};
 use crate::Result;
 use crate::spec::NormSpec;
 
@@ -59,6 +59,25 @@ impl Hidden {
         self.has_update = true;
         self.update.view_mut(self.shape)
     }
+
+    /// The residual stream, with any update added.
+    pub(super) fn residual(&mut self, stream: &Stream) -> Result<ViewMut<'_>> {
+        if mem::take(&mut self.has_update) {
+            lowbit::add_in_place(stream, self.update.view(self.shape)?, self.residual.view_mut(self.shape)?)?;
+        }
+        self.residual.view_mut(self.shape)
+    }
+
+    /// The same in the activations' type, in place of a norm's result.
+    pub(super) fn as_activations(&mut self, stream: &Stream) -> Result<View<'_>> {
+        self.residual(stream)?;
+        lowbit::copy(stream, self.residual.view(self.shape)?, self.normed.view_mut(self.shape)?)?;
+        self.normed()
+    }
+}
+
+pub(crate) fn scale(stream: &Stream, factor: f32, x: ViewMut) -> Result<()> {
+    Ok(Unary::Affine { scale: factor.into(), shift: 0.0 }.run_in_place(stream, x)?)
 }
 
 pub(crate) enum Norm {
@@ -105,13 +124,23 @@ impl Norm {
         Ok(())
     }
 
-    /// The same, and on through a projection to `y`. An RMSNorm joins the projection's prologue, if it has one.
-    pub fn project(&self, stream: &Stream, hidden: &mut Hidden, projection: &Projection, y: ViewMut) -> Result<()> {
+    /// Normalizes something other than the residual stream.
+    pub(super) fn run_in_place(&self, stream: &Stream, x: ViewMut) -> Result<()> {
+        Ok(match self {
+            Self::Rms { epsilon, weight } => RmsNorm::new(*epsilon).weight(weight).run_in_place(stream, x),
+            Self::Layer { epsilon, weight, bias } => {
+                LayerNorm::new(*epsilon).weight(weight).bias(bias).run_in_place(stream, x)
+            }
+        }?)
+    }
+
+    /// [Runs](Self::run), and goes on through a projection to `y`. An RMSNorm joins the projection's prologue, if it has one.
+    pub fn project(&self, pass: &Pass, hidden: &mut Hidden, projection: &Projection, y: ViewMut) -> Result<()> {
         let norm = match self {
             Self::Rms { epsilon, weight } if projection.has_prologue() => RmsNorm::new(*epsilon).weight(weight),
             _ => {
-                self.run(stream, hidden)?;
-                return projection.run(stream, hidden.normed()?, y);
+                self.run(pass.stream, hidden)?;
+                return projection.run(pass, hidden.normed()?, y);
             }
         };
         let Hidden { shape, residual, spare, update, has_update, normed } = hidden;
@@ -121,6 +150,6 @@ impl Norm {
         } else {
             Producer::rms_norm(norm, residual.view(*shape)?)
         };
-        projection.run_after(stream, producer, normed.view_mut(*shape)?, y)
+        projection.run_after(pass, producer, normed.view_mut(*shape)?, y)
     }
 }

@@ -1,6 +1,5 @@
 //! A model as an AWQ or ParoQuant folder.
 
-use std::borrow::Cow;
 use std::fs;
 use std::path::Path;
 
@@ -10,17 +9,19 @@ use lowbit_formats::safetensors::{self, RawInfo};
 use lowbit_formats::{Partial, TensorData};
 use serde_json::Value;
 
-use super::Quantized;
+use super::{Quantized, measured};
+use crate::arch::StoredName;
 use crate::checkpoint::{Entry, Modules, Stored};
 use crate::config::Scheme;
 use crate::layout::Layout;
-use crate::schema::Role;
+use crate::schema::{Role, Slot};
 use crate::text::read_json;
+use crate::tiling::Tiling;
 use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit, folder};
 
 /// Entries that are encoded together, and the tensors that they become.
-struct Piece<'a> {
-    entries: Vec<&'a Entry>,
+struct Piece {
+    entries: Vec<Entry>,
     is_quantized: bool,
     tensors: Vec<RawInfo>,
 }
@@ -32,7 +33,7 @@ pub(super) struct FolderWriter<'a> {
     pub imatrix: Option<&'a Imatrix>,
 }
 
-impl<'a> FolderWriter<'a> {
+impl FolderWriter<'_> {
     /// Sets the report's bytes. The folder appears whole or not at all.
     pub fn write(&self, out: &Path, report: &mut Quantized, progress: &dyn Progress) -> Result<()> {
         let refusal = || Error::Argument(format!("{} is made from an unquantized Hugging Face folder", self.recipe));
@@ -45,12 +46,15 @@ impl<'a> FolderWriter<'a> {
             return Err(Error::file(out, format!("{} makes a new folder: give it a name of its own", self.recipe)));
         }
         let pieces = self.plan(weights)?;
-        let tensors = Vec::from_iter(pieces.iter().flat_map(|piece| piece.tensors.clone()));
+        // Other programs run the parts of a model that lowbit does not.
+        let unused = self.checkpoint.unused().iter().map(|name| weights.raw_info(name));
+        let unused = unused.collect::<Result<Vec<_>, _>>()?;
+        let tensors = Vec::from_iter(pieces.iter().flat_map(|piece| &piece.tensors).chain(&unused).cloned());
         report.bytes = tensors.iter().map(RawInfo::byte_len).sum::<Result<usize, _>>()? as u64;
 
         let failed = |error| Error::file(out, error);
         let partial = Partial::folder(out).map_err(failed)?;
-        let config = format!("{:#}\n", self.config(dir, &pieces)?);
+        let config = format!("{:#}\n", self.config(dir, &pieces, &unused)?);
         fs::write(partial.path().join(folder::CONFIG), config).map_err(failed)?;
         for file in folder::files_to_copy(dir) {
             let copy = partial.path().join(&file);
@@ -65,22 +69,27 @@ impl<'a> FolderWriter<'a> {
                 progress.advance(bytes.len() as u64);
             }
         }
+        for tensor in &unused {
+            writer.write_raw(tensor, weights.raw(tensor)?)?;
+            progress.advance(tensor.byte_len()? as u64);
+        }
         writer.finish()?;
         partial.finish().map_err(failed)?;
         progress.end();
         Ok(())
     }
 
-    fn plan(&self, weights: &safetensors::File) -> Result<Vec<Piece<'a>>> {
+    fn plan(&self, weights: &safetensors::File) -> Result<Vec<Piece>> {
         let is_stored = |entry: &&Entry| matches!(entry.stored, Stored::Tensors { .. });
-        let entries = Vec::from_iter(self.checkpoint.entries().iter().filter(is_stored));
+        let mut entries = Vec::from_iter(self.checkpoint.entries().iter().filter(is_stored).map(as_in_folder));
+        entries.dedup_by(|a, b| !a.slot.is_stack() && stored(a).0 == stored(b).0);
         // The experts' gates and up projections share a rotation.
         let is_gate_or_up = |entry: &Entry| entry.slot.is_stack() && entry.slot.role == Role::GateOrUp;
         let pieces = entries.chunk_by(|a, b| is_gate_or_up(a) && is_gate_or_up(b));
         pieces.map(|entries| self.piece(weights, entries)).collect()
     }
 
-    fn piece(&self, weights: &safetensors::File, entries: &[&'a Entry]) -> Result<Piece<'a>> {
+    fn piece(&self, weights: &safetensors::File, entries: &[Entry]) -> Result<Piece> {
         let slot = &entries[0].slot;
         let format = self.recipe.format(slot, self.checkpoint.spec());
         let mut tensors = Vec::new();
@@ -98,7 +107,7 @@ impl<'a> FolderWriter<'a> {
                 }
             }
             if let Some(rounds) = self.scheme.rounds {
-                let prefix = self.modules(entries[0]).rotation_prefix;
+                let prefix = self.modules(&entries[0]).rotation_prefix;
                 tensors.extend(RotationData::tensors(&prefix, rounds, slot.matrix()[1]));
             }
         }
@@ -107,29 +116,34 @@ impl<'a> FolderWriter<'a> {
 
     /// The modules that an entry becomes.
     fn modules(&self, entry: &Entry) -> Modules {
-        let (prefix, _) = folder::split_prefix(&stored(entry).0[0]);
-        Modules::new(&entry.slot, &self.checkpoint.architecture().folder_names(&entry.slot), prefix)
+        let (prefix, name) = folder::split_prefix(&stored(entry).0[0]);
+        let ways = self.checkpoint.architecture().folder_names(&entry.slot);
+        let for_each_expert = ways.into_iter().find(|way| way.layout == Layout::PerExpert);
+        let way = for_each_expert.unwrap_or_else(|| StoredName { name: name.into(), layout: Layout::Same });
+        Modules::new(&entry.slot, &way, prefix)
     }
 
     /// The bytes of each of a piece's tensors.
     fn encode(&self, weights: &safetensors::File, piece: &Piece) -> Result<Vec<Vec<u8>>> {
-        let Self { checkpoint, recipe, scheme, imatrix } = *self;
-        let format = recipe.format(&piece.entries[0].slot, checkpoint.spec());
+        let Self { checkpoint, recipe, scheme, .. } = *self;
+        let entries = Vec::from_iter(&piece.entries);
+        let format = recipe.format(&entries[0].slot, checkpoint.spec());
         if !piece.is_quantized {
             return piece.tensors.iter().map(|tensor| Ok(weights.tensor(&tensor.name)?.encode(format)?)).collect();
         }
-        let importance = |entry: &Entry| imatrix?.get(&entry.slot.name);
         let (encoded, rotation) = if scheme.rounds.is_some() {
-            let (encoded, rotation) = checkpoint.read_rotated(&piece.entries, format, importance(piece.entries[0]))?;
+            let importance = self.importance(&entries[0].slot);
+            let (encoded, rotation) = checkpoint.read_rotated(&entries, format, importance.as_deref())?;
             (encoded, Some(rotation))
         } else {
-            let each = piece.entries.iter().map(|entry| checkpoint.read_as(entry, format, importance(entry)));
+            let each =
+                entries.iter().map(|entry| checkpoint.read_as(entry, format, self.importance(&entry.slot).as_deref()));
             (each.collect::<Result<_>>()?, None)
         };
         let mut arrays = Vec::new();
-        for (entry, bytes) in piece.entries.iter().zip(encoded) {
+        for (entry, encoded) in entries.iter().zip(encoded) {
             let slot = &entry.slot;
-            let bytes: Cow<[u8]> = stored(entry).1.redo_rows(bytes.data()?.bytes(), slot.shape[0]);
+            let bytes = stored(entry).1.redo_rows(encoded.data()?.bytes(), slot);
             for matrix in bytes.chunks(bytes.len() / self.modules(entry).names().len()) {
                 arrays.extend(paro::export_weight(TensorData::new(&slot.name, format, &slot.matrix(), matrix)?)?);
             }
@@ -137,27 +151,55 @@ impl<'a> FolderWriter<'a> {
         Ok(arrays.into_iter().chain(rotation.iter().flat_map(RotationData::export)).collect())
     }
 
+    /// In the folder's order of the columns.
+    fn importance(&self, slot: &Slot) -> Option<Vec<f32>> {
+        let importance = measured(self.imatrix?, self.checkpoint, slot)?;
+        Some(Tiling::of_columns(slot).map_or_else(|| importance.into(), |tiling| tiling.undo(importance)))
+    }
+
     /// The model's own, with the layers that are kept and the way that they are stored.
-    fn config(&self, dir: &Path, pieces: &[Piece]) -> Result<Value> {
+    fn config(&self, dir: &Path, pieces: &[Piece], unused: &[RawInfo]) -> Result<Value> {
         let mut json: Value = read_json(&dir.join(folder::CONFIG))?;
         json["tie_word_embeddings"] = self.checkpoint.spec().tied.into();
+        let text = if json["text_config"].is_object() { &mut json["text_config"] } else { &mut json };
+        text["tie_word_embeddings"] = self.checkpoint.spec().tied.into();
         let layers = self.checkpoint.config().layers;
         for key in ["num_hidden_layers", "n_layer"] {
-            if let Some(count) = json.get_mut(key) {
+            if let Some(count) = text.get_mut(key) {
                 *count = layers.into();
             }
         }
-        if let Some(kinds) = json.get_mut("layer_types").and_then(Value::as_array_mut) {
+        if let Some(kinds) = text.get_mut("layer_types").and_then(Value::as_array_mut) {
             kinds.truncate(layers);
         }
+
         let is_left = |piece: &&Piece| {
             let slot = &piece.entries[0].slot;
-            !piece.is_quantized && slot.layer.is_some() && slot.role != Role::Vector
+            let is_linear = match slot.role {
+                Role::Embedding | Role::Positions | Role::Output => false,
+                Role::Vector => slot.stem == "ffn_gate_inp_shexp",
+                _ => true,
+            };
+            is_linear && !piece.is_quantized
         };
         let left = pieces.iter().filter(is_left).flat_map(|piece| &piece.tensors);
+        let left = left.chain(unused.iter().filter(|tensor| tensor.shape.len() > 1));
         let dense = Vec::from_iter(left.map(|tensor| tensor.name.trim_end_matches(".weight").to_owned()));
         json["quantization_config"] = self.scheme.to_json(&dense);
         Ok(json)
+    }
+}
+
+/// A matrix that shares its tensor with others stands for the whole tensor, which becomes one module.
+fn as_in_folder(entry: &Entry) -> Entry {
+    let (names, layout) = stored(entry);
+    if !entry.slot.is_projection() || entry.slot.is_stack() || layout.stored_rows(&entry.slot) == entry.slot.shape[0] {
+        return entry.clone();
+    }
+    Entry {
+        slot: Slot { shape: layout.stored_shape(&entry.slot), ..entry.slot.clone() },
+        format: entry.format,
+        stored: Stored::Tensors { names: names.into(), layout: Layout::Same },
     }
 }
 

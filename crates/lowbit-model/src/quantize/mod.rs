@@ -5,11 +5,11 @@ mod folder;
 use std::path::Path;
 
 use lowbit_formats::imatrix::Imatrix;
-use lowbit_formats::{Format, TensorInfo, gguf};
+use lowbit_formats::{Format, TensorData, TensorInfo, gguf};
 
 use crate::checkpoint::Entry;
 use crate::schema::{EMBEDDING, Slot};
-use crate::{Checkpoint, Error, Formats, Placement, Progress, Recipe, Result, Unit};
+use crate::{Checkpoint, Error, Formats, Progress, Recipe, Result, Unit};
 
 /// What [`quantize`] makes.
 #[derive(Clone, Copy, Debug)]
@@ -80,16 +80,16 @@ pub fn quantize(
     let QuantizeOptions { recipe, imatrix } = options;
     let out = out.as_ref();
     let entries = checkpoint.entries();
-    let importance = |entry: &Entry| imatrix?.get(&entry.slot.name);
+    let importance = |entry: &Entry| measured(imatrix?, checkpoint, &entry.slot);
     if let Some(imatrix) = imatrix {
-        require_fit(imatrix, entries)?;
+        require_fit(imatrix, checkpoint)?;
     }
 
     let mut report = Quantized::default();
     let mut plan = Vec::new();
     for entry @ Entry { slot, .. } in entries {
-        let Formats { wanted, used } = recipe.formats(&Placement::of(slot, checkpoint.spec()));
-        let info = TensorInfo::new(&slot.name, used, &slot.shape);
+        let Formats { wanted, used } = checkpoint.formats(entry, recipe);
+        let info = TensorInfo::new(&checkpoint.architecture().gguf_names(slot)[0].name, used, &slot.shape);
         report.weights += slot.shape.iter().product::<usize>() as u64;
         report.bytes += info.byte_len()? as u64;
         if used != wanted {
@@ -118,7 +118,8 @@ pub fn quantize(
     progress.begin(&format!("encoding as {recipe}"), report.bytes, Unit::Bytes);
     for (entry, info) in entries.iter().zip(plan) {
         let guessed = checkpoint.guessed_importance(&entry.slot, recipe)?;
-        writer.write(checkpoint.read(entry)?.encode(info.format, importance(entry).or(guessed.as_deref()))?.data()?)?;
+        let encoded = checkpoint.read_for_gguf(entry)?.encode(info.format, importance(entry).or(guessed.as_deref()))?;
+        writer.write(TensorData::new(&info.name, info.format, &entry.slot.shape, encoded.data()?.bytes())?)?;
         progress.advance(info.byte_len()? as u64);
     }
     writer.finish()?;
@@ -136,10 +137,15 @@ fn format_caveat(tensors: &[TensorInfo], tied: bool) -> Option<String> {
         .then(|| "llama.cpp cannot run an nvfp4 embedding that is the output matrix too".into())
 }
 
+/// The importance of a slot's columns, in GGUF's order. It may have been measured on a file that has the slot fused.
+fn measured<'a>(imatrix: &'a Imatrix, checkpoint: &Checkpoint, slot: &Slot) -> Option<&'a [f32]> {
+    checkpoint.architecture().gguf_names(slot).iter().find_map(|way| imatrix.get(&way.name))
+}
+
 /// Refuses an importance matrix that was measured on another model, before any time goes into encoding.
-fn require_fit(imatrix: &Imatrix, entries: &[Entry]) -> Result<()> {
-    let mut measured =
-        entries.iter().filter_map(|Entry { slot, .. }| Some((slot, imatrix.get(&slot.name)?))).peekable();
+fn require_fit(imatrix: &Imatrix, checkpoint: &Checkpoint) -> Result<()> {
+    let slots = checkpoint.entries().iter().map(|entry| &entry.slot);
+    let mut measured = slots.filter_map(|slot| Some((slot, measured(imatrix, checkpoint, slot)?))).peekable();
     if measured.peek().is_none() {
         return Err(Error::Argument("the importance matrix has none of this model's tensors".into()));
     }

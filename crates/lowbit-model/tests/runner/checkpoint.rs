@@ -132,7 +132,7 @@ fn a_bad_config_is_refused_by_name() {
         ("hidden_act", json!("relu"), "hidden_act"),
         ("sliding_window", json!(128), "sliding_window"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
-        ("rope_scaling", json!({ "type": "yarn", "factor": 4 }), "yarn"),
+        ("rope_scaling", json!({ "type": "axial", "factor": 4 }), "axial"),
         ("quantization_config", json!({ "quant_method": "gptq" }), "quantization_config"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
         ("num_key_value_heads", json!(3), "3 key/value heads"),
@@ -175,7 +175,7 @@ fn bad_gguf_metadata_is_refused_by_name() {
         ("llama.attention.clamp_kqv", 8f32.into(), "llama.attention.clamp_kqv = 8"),
         ("prism.hadamard.version", 1u32.into(), "prism.hadamard.version"),
         ("llama.rope.dimension_count", 32u32.into(), "llama.rope.dimension_count"),
-        ("llama.rope.scaling.type", "yarn".into(), "yarn"),
+        ("llama.rope.scaling.type", "axial".into(), "axial"),
         ("llama.attention.head_count", 0u32.into(), "llama.attention.head_count"),
         ("llama.block_count", "two".into(), "llama.block_count"),
         ("tokenizer.ggml.model", "bert".into(), "tokenizer \"bert\""),
@@ -303,8 +303,8 @@ fn what_transformers_would_use_or_ignore_is_not_passed_over() {
     tiny.config["num_attention_heads"] = 4.into();
     assert_refused(Checkpoint::open(tiny.save(1).path()), "n_head = 2 name one setting");
 
-    let mut tiny = Tiny::new("llama", 128);
-    tiny.set(json!({ "model_type": "mistral", "max_position_embeddings": 4096 }));
+    let mut tiny = Tiny::new("qwen2", 128);
+    tiny.set(json!({ "use_sliding_window": true, "max_position_embeddings": 4096 }));
     Checkpoint::open(tiny.save(1).path()).unwrap();
     tiny.config["max_position_embeddings"] = 4097.into();
     assert_refused(Checkpoint::open(tiny.save(1).path()), "sliding_window = 4096");

@@ -21,14 +21,14 @@ fn load(tiny: &Tiny, device: &str, options: LoadOptions) -> (Model, Stream) {
 }
 
 #[derive(Default)]
-struct Reply {
-    tokens: Vec<Token>,
+pub struct Reply {
+    pub tokens: Vec<Token>,
     finish: Option<Finish>,
-    cached_tokens: usize,
+    pub cached_tokens: usize,
 }
 
 impl Reply {
-    fn ids(&self) -> Vec<u32> {
+    pub fn ids(&self) -> Vec<u32> {
         self.tokens.iter().map(|token| token.id).collect()
     }
 }
@@ -44,7 +44,7 @@ fn step(engine: &mut Engine, replies: &mut Replies) {
     }
 }
 
-fn finish(engine: &mut Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Reply> {
+pub fn finish(engine: &mut Engine, requests: impl IntoIterator<Item = Request>) -> Vec<Reply> {
     let mut replies = Replies::new();
     for request in requests {
         engine.add(request).unwrap();

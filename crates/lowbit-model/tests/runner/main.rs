@@ -2,8 +2,11 @@
 
 mod checkpoint;
 mod engine;
+mod families;
 mod forward;
+mod history;
 mod launches;
+mod llama_cpp;
 mod paro;
 mod reference;
 mod tiny;

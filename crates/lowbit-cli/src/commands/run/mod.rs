@@ -96,7 +96,7 @@ pub fn run(args: Args) -> Result<()> {
         dialogue.require_room(prompt.len()).context("the prompt is too long")?;
     }
 
-    let model = args.load.load(&stream, checkpoint)?;
+    let model = args.load.load(&stream, checkpoint, context)?;
     let mut speaker = Speaker {
         session: model.session(&stream)?,
         sampler,

@@ -21,7 +21,6 @@ _IGNORED = {
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
-    "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
 }
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -37,6 +36,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "nextn_predict_layers": (0,),
     "pooling_type": (0,),
     "rope.scaling.attn_factor": (1,),
+    "rope.scaling.finetuned": (True, False),
     "rope.scaling.type": ("none", "linear"),
 }
 
@@ -107,6 +107,9 @@ def config_of(file: lowbit.GgufFile) -> Any:
         }
 
     neutral = _NEUTRAL | {"attention.value_length": (head,), "rope.dimension_count": (head,)}
+    if model_type in ("granite", "granitemoe"):
+        # Here false means that the model has no RoPE.
+        neutral["rope.scaling.finetuned"] = (True,)
     for key, value in keys.left.items():
         if key not in _IGNORED and value not in neutral.get(key, ()):
             raise NotImplementedError(f"the setting {keys.prefix}{key} = {value} is not supported")

@@ -1,0 +1,136 @@
+//! From a path to a [`Checkpoint`]: every slot of the model is filled, and every tensor of the files accounted for.
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use lowbit_formats::{Format, TensorInfo, gguf, safetensors};
+use serde_json::Value;
+
+use super::inventory::Inventory;
+use super::mxfp4::Mxfp4Experts;
+use super::{Checkpoint, Entry, Modules, Source, Stored};
+use crate::arch::{self, Description};
+use crate::config::Scheme;
+use crate::schema::{self, EMBEDDING, Slot};
+use crate::spec::ModelSpec;
+use crate::text::read_json;
+use crate::{Error, Recipe, Result, folder};
+
+/// Refuses a `config.json` that describes a model which the runner lacks.
+pub(crate) fn require_supported(config: &Path) -> Result<()> {
+    describe_folder(read_json(config)?).map(drop)
+}
+
+fn describe_folder(config: Value) -> Result<(Description, Option<Scheme>)> {
+    let quantization = config["quantization_config"].clone();
+    Ok((arch::describe_json(config)?, Scheme::parse(&quantization)?))
+}
+
+impl Checkpoint {
+    /// Opens a GGUF file, or a Hugging Face folder by its own path or that of its weights or `config.json`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if path.is_dir() {
+            return Self::open_folder(path, path);
+        }
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        if folder::stands_for_folder(path, dir) {
+            Self::open_folder(dir, dir)
+        } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) {
+            Self::open_folder(dir, path)
+        } else {
+            Self::open_gguf(path)
+        }
+    }
+
+    /// A model for timing: the one that this text of a `config.json` describes, with seeded random weights in the
+    /// recipe's formats. It has no tokenizer.
+    pub fn random(config_json: &str, recipe: Recipe) -> Result<Self> {
+        let config = serde_json::from_str(config_json).map_err(|error| Error::file(folder::CONFIG.as_ref(), error))?;
+        let description = arch::describe_json(config)?;
+        let entry = |slot: Slot| {
+            let format = recipe.format(&slot, &description.spec);
+            TensorInfo::new(&slot.name, format, &slot.shape).byte_len()?;
+            Ok(Entry { slot, format, stored: Stored::Random })
+        };
+        let entries = schema::slots(&description.spec).map(entry).collect::<Result<_>>()?;
+        Ok(Self::new(description, Source::Random(OnceLock::new()), entries, Vec::new()))
+    }
+
+    fn open_gguf(path: &Path) -> Result<Self> {
+        let file = gguf::open(path)?;
+        let description = arch::describe_gguf(&file)?;
+        let Description { architecture, spec, record } = &description;
+        let mut inventory = Inventory::of_gguf(&file);
+        let mut entries = Vec::new();
+        for slot in schema::slots(spec) {
+            let names = architecture.gguf_names(&slot);
+            entries.push(inventory.take(slot, &names)?);
+        }
+        let layers = spec.layers.len();
+        let drafts = layers..layers + record.draft_layers;
+        let unused = inventory.finish(|name| match split_layer(name, "blk") {
+            Some((layer, _)) if drafts.contains(&layer) => true,
+            Some((layer, rest)) => shares_kv(spec, layer) && ["attn_k", "attn_v"].iter().any(|kv| rest.starts_with(kv)),
+            None => false,
+        })?;
+        Ok(Self::new(description, Source::Gguf(file), entries, unused))
+    }
+
+    fn open_folder(dir: &Path, weights: &Path) -> Result<Self> {
+        let (mut description, scheme) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
+        let Description { architecture, spec, record } = &mut description;
+        if dir.join(folder::ADAPTER_CONFIG).exists() {
+            let cause = "PEFT adapter beside a model; merge it into the model, or take it out of the folder";
+            return Err(Error::Unsupported(format!("{}, a {cause}", folder::ADAPTER_CONFIG)));
+        }
+        let weights = safetensors::open(weights)?;
+        let mut inventory = Inventory::of_folder(&weights)?;
+        // As in `transformers`, a model that is said to be tied may store either matrix or both, and is not tied
+        // after all if they differ.
+        if spec.tied {
+            let embedding = schema::slots(spec).find(|slot| slot.name == EMBEDDING).expect("every model has one");
+            spec.tied = inventory.tie(&architecture.folder_names(&embedding)[0].name, folder::OUTPUT)?;
+            weights.release();
+        }
+
+        let mut entries = Vec::new();
+        for slot in schema::slots(spec) {
+            let names = architecture.folder_names(&slot);
+            let quantized = scheme.and_then(|scheme| Some((scheme, Modules::find(&inventory, scheme, &slot, &names)?)));
+            entries.push(if let Some((scheme, modules)) = quantized {
+                modules.take(&weights, &mut inventory, scheme, slot)?
+            } else if let Some(experts) = Mxfp4Experts::find(&inventory, &names) {
+                experts.take(&weights, &mut inventory, slot)?
+            } else if let Some(values) = record.tensors.get(&slot.name[..]) {
+                let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+                Entry { slot, format: Format::F32, stored: Stored::Computed(bytes) }
+            } else {
+                inventory.take(slot, &names)?
+            });
+        }
+        let unused = inventory.finish(|name| match split_layer(name, "layers") {
+            Some((layer, rest)) => {
+                shares_kv(spec, layer) && ["self_attn.k_", "self_attn.v_"].iter().any(|kv| rest.starts_with(kv))
+            }
+            None => folder::is_beside_the_text_model(name),
+        })?;
+        Ok(Self::new(description, Source::Folder { dir: dir.into(), weights }, entries, unused))
+    }
+
+    fn new(description: Description, source: Source, entries: Vec<Entry>, unused: Vec<String>) -> Self {
+        let Description { architecture, spec, record } = description;
+        Self { architecture, spec, record, source, entries, unused }
+    }
+}
+
+/// The number of the layer that a tensor is in, and its name there.
+fn split_layer<'a>(name: &'a str, layers_name: &str) -> Option<(usize, &'a str)> {
+    let (layer, rest) = name.strip_prefix(layers_name)?.strip_prefix('.')?.split_once('.')?;
+    Some((layer.parse().ok()?, rest))
+}
+
+/// Whether a layer reads another's keys and values. Files may have weights for its own all the same.
+fn shares_kv(spec: &ModelSpec, layer: usize) -> bool {
+    spec.layers.get(layer).and_then(|layer| layer.mixer.attention()).is_some_and(|attention| !attention.has_kv())
+}

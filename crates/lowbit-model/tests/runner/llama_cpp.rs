@@ -1,0 +1,90 @@
+//! Each family against llama.cpp, in both directions. Its converter reorders and shifts some tensors, so a round trip
+//! of lowbit's own would prove nothing.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use lowbit_formats::gguf;
+
+use crate::families::{FAMILIES, TOKENS, for_each_family, write};
+use crate::forward::assert_close;
+
+const CONVERTED: &str = "converted.gguf";
+
+#[test]
+#[ignore = "needs LOWBIT_TEST_PYTHON, and llama.cpp's source in LOWBIT_TEST_LLAMA_SOURCE"]
+fn lowbit_runs_the_files_of_its_converter() {
+    assert!(FAMILIES.iter().any(|family| family.dir.join(CONVERTED).exists()), "nothing was converted");
+    for_each_family(|family| {
+        let converted = family.dir.join(CONVERTED);
+        if !converted.exists() {
+            return;
+        }
+        // The converter leaves out the rows of Gemma 3's embedding that no token has.
+        let vocab = gguf::open(&converted).unwrap().tensor("token_embd.weight").unwrap().shape()[0];
+        let expected = Vec::from_iter(family.rows().flat_map(|row| &row[..vocab]).copied());
+        assert_close(&family.run(&converted, 200), &expected, 1e-5, &family.name);
+
+        let scratch = tempfile::tempdir().unwrap();
+        let again = scratch.path().join("again.gguf");
+        write(&converted, "f32", None, &again).unwrap();
+        assert_close(&family.run(&again, 200), &expected, 1e-5, &format!("{}, converted again", family.name));
+    });
+}
+
+#[test]
+#[ignore = "needs LOWBIT_TEST_PYTHON, and llama.cpp's programs in LOWBIT_TEST_LLAMA_BIN"]
+fn it_runs_the_files_of_lowbit_unless_lowbit_warns() {
+    let program =
+        Path::new(&env::var_os("LOWBIT_TEST_LLAMA_BIN").expect("no folder is named")).join("llama-perplexity");
+    for_each_family(|family| {
+        let scratch = tempfile::tempdir().unwrap();
+        let file = scratch.path().join("model.gguf");
+        if !family.fits_gguf() {
+            return;
+        }
+        let caveats = write(&family.dir, "f32", None, &file).unwrap().caveats;
+        if caveats.iter().any(|caveat| caveat.starts_with("llama.cpp will")) {
+            let expected = ["gemma3", "gpt_oss", "lfm2-biases", "lfm2_moe-scaled", "qwen3_5-odd"];
+            return assert!(expected.contains(&&family.name[..]) || family.name.ends_with("window"), "{caveats:?}");
+        }
+        let saved = scratch.path().join("log-probs");
+        let mut command = Command::new(&program);
+        command.arg("-m").arg(file).arg("-f").arg(family.dir.join("text.txt")).arg("--kl-divergence-base").arg(&saved);
+        command.args("-c 256 -b 256 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1".split(' '));
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}: {}", family.name, String::from_utf8_lossy(&output.stderr));
+
+        // It scores the second half of the text. The first row has the logits after that half's first token.
+        let expected = family.rows().skip(TOKENS / 2).take(TOKENS / 2 - 1).flat_map(centred);
+        let got = read_log_probs(&fs::read(saved).unwrap(), family.rows().next().unwrap().len());
+        // It saves 16 bits of each, its GELU is a table in f16, and it rounds what meets MXFP4 to 8 bits.
+        let bound = if family.name.ends_with("mxfp4") { 2e-2 } else { 2e-3 };
+        assert_close(
+            &Vec::from_iter(got.iter().flat_map(|row| centred(row))),
+            &Vec::from_iter(expected),
+            bound,
+            &family.name,
+        );
+    });
+}
+
+/// Logits and log-probabilities are the same once their mean is taken off.
+fn centred(row: &[f64]) -> Vec<f64> {
+    let mean = row.iter().sum::<f64>() / row.len() as f64;
+    row.iter().map(|value| value - mean).collect()
+}
+
+/// The file has a magic word, three sizes and the tokens. Each row is then a scale, a minimum and an even number of codes.
+fn read_log_probs(file: &[u8], vocab: usize) -> Vec<Vec<f64>> {
+    let rows = file[8 + 4 * (3 + TOKENS)..].chunks(8 + 2 * vocab.next_multiple_of(2));
+    let decode = |row: &[u8]| {
+        let scale = f32::from_le_bytes(*row.first_chunk().unwrap());
+        row[8..].as_chunks().0[..vocab]
+            .iter()
+            .map(|&code| f64::from(scale) * f64::from(u16::from_le_bytes(code)))
+            .collect()
+    };
+    rows.map(decode).collect()
+}
