@@ -90,7 +90,14 @@ def sigmoid(x):
 
 def test_a_router_with_every_setting(device, normal, error):
     logits, bias, scales = normal(5, 8), normal(8), normal(8)
-    settings = dict(sigmoid=True, selection_bias=bias, renormalize=True, eps=0.5, scale=2.5, expert_scales=scales)
+    settings = {
+        "sigmoid": True,
+        "selection_bias": bias,
+        "renormalize": True,
+        "eps": 0.5,
+        "scale": 2.5,
+        "expert_scales": scales,
+    }
     ids, weights = lowbit.route(logits, 3, device=device, **settings)
     assert np.array_equal(ids, np.argsort(-sigmoid(logits) - bias)[:, :3])
     scores = np.take_along_axis(sigmoid(logits), ids, 1)
@@ -113,7 +120,7 @@ def test_gates(device, normal, error):
 def test_matmuls_take_a_gate(device, normal, error):
     weights = [lowbit.quantize(normal(16, 64) / 8, "q8_0", device) for _ in range(2)]
     blocks, up_blocks = (weight.to_blocks() for weight in weights)
-    x, bias, settings = normal(5, 64), normal(1, 2, 16), dict(activations="native", gate=lowbit.Gate.sigmoid())
+    x, bias, settings = normal(5, 64), normal(1, 2, 16), {"activations": "native", "gate": lowbit.Gate.sigmoid()}
     gate, up = (x @ weight.dequantize().T for weight in weights)
     gated = lowbit.Weight.from_blocks(blocks, "q8_0", (16, 64), device, up=up_blocks)
     assert error(lowbit.linear(x, gated, **settings), sigmoid(gate) * up) < 1e-2

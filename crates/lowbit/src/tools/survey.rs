@@ -6,8 +6,8 @@ use lowbit_gpu::{Gpu, Instance};
 use rayon::prelude::*;
 
 use crate::{
-    Activations, Conv, DType, Device, Error, Format, Linear, Link, Matmul, MergedLinear, Producer, Result, RmsNorm,
-    Tensor, Weight,
+    Activations, Conv, DType, Device, Error, Format, Gate, Linear, Link, Matmul, MergedLinear, Producer, Result,
+    RmsNorm, Tensor, Weight,
 };
 
 /// Llama-3-8B's projections, as `[N, K]`.
@@ -59,6 +59,10 @@ fn quantized_matmuls(device: &Device, format: Format) -> Result<()> {
                 let mut pair = unsafe { Weight::hollow(&stream, format, [n, k]) }?;
                 pair.gated = true;
                 Linear::new(&pair).run(&stream, &x, y.view_mut().narrow(1, 0..n / 2)?)?;
+                if format == Format::Q4K {
+                    Linear::new(&pair).gate(Gate::GeGlu).run(&stream, &x, y.view_mut().narrow(1, 0..n / 2)?)?;
+                    MergedLinear::new(&[linear; 2]).gated().gate(Gate::GeGlu).run(&stream, &x, &mut y)?;
+                }
                 let pair = [linear, Linear::new(&common)];
                 MergedLinear::new(&pair).gated().run(&stream, &x, &mut y)?;
             }
