@@ -83,17 +83,11 @@ pub struct LoadArgs {
 impl LoadArgs {
     /// Takes the checkpoint, so that its files are unmapped once the weights are packed.
     pub fn load(&self, stream: &Stream, checkpoint: Checkpoint, context: usize) -> Result<Model> {
-        let mut options = LoadOptions::default().activations(self.activations).context(context);
         if let Some(recipe) = self.quant {
             warn_without_imatrix(recipe);
-            options = options.recipe(recipe);
         }
-        if let Some(dtype) = self.dtype {
-            options = options.dtype(dtype);
-        }
-        if let Some(kv_type) = self.kv_type {
-            options = options.kv_type(kv_type);
-        }
+        let options =
+            LoadOptions::given(self.quant, self.dtype, self.kv_type).activations(self.activations).context(context);
         Ok(Model::load(stream, &checkpoint, options, &Bar::default())?)
     }
 }

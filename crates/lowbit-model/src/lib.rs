@@ -57,7 +57,7 @@ pub use perplexity::{Chunks, Perplexity, perplexity};
 pub use progress::{Progress, Unit};
 pub use quantize::{Fallback, QuantizeOptions, Quantized, quantize};
 pub use recipe::Recipe;
-pub use reply::{Part, Reply, Syntax, ToolCall, ToolUse};
+pub use reply::{Addition, CallFormat, Ending, Part, Reply, Syntax, ToolCall, ToolUse};
 pub use sampler::Sampler;
 pub use spec::Config;
 pub use tokenizer::{ChatOptions, Decoder, Json, Message, Role, Tokenizer};

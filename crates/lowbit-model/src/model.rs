@@ -18,6 +18,11 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
+    /// For a caller whose user may have given any of these. Those that are `None` keep their defaults.
+    pub fn given(recipe: Option<Recipe>, dtype: Option<DType>, kv_type: Option<DType>) -> Self {
+        Self { recipe, dtype, kv_type, ..Self::default() }
+    }
+
     /// Encodes the weights as they are loaded.
     pub fn recipe(self, recipe: Recipe) -> Self {
         Self { recipe: Some(recipe), ..self }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use lowbit::{DType, Device, Stream};
 use lowbit_model::{
-    ChatOptions, Checkpoint, Engine, EngineOptions, Finish, Hub, LoadOptions, Message, Part, Recipe, Reply, Request,
-    Sampler, Tokenizer,
+    ChatOptions, Checkpoint, Engine, EngineOptions, Hub, LoadOptions, Message, Part, Recipe, Reply, Request, Sampler,
+    Syntax, Tokenizer, ToolUse,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -28,6 +28,7 @@ const MAX_PARALLEL: usize = 128;
 pub struct Model {
     model: lowbit_model::Model,
     tokenizer: Tokenizer,
+    syntax: Syntax,
     device: Device,
 }
 
@@ -43,21 +44,15 @@ impl Model {
         dtype: Option<Named<DType>>,
         kv_type: Option<Named<DType>>,
     ) -> Result<Self> {
-        let mut options = LoadOptions::default();
-        if let Some(Named(recipe)) = quant {
+        let recipe = quant.map(|named| named.0);
+        if let Some(recipe) = recipe {
             require!(
                 !recipe.needs_imatrix(),
                 PyValueError,
                 "{recipe} needs an importance matrix: use `lowbit quantize`"
             );
-            options = options.recipe(recipe);
         }
-        if let Some(Named(dtype)) = dtype {
-            options = options.dtype(dtype);
-        }
-        if let Some(Named(kv_type)) = kv_type {
-            options = options.kv_type(kv_type);
-        }
+        let options = LoadOptions::given(recipe, dtype.map(|named| named.0), kv_type.map(|named| named.0));
         let device = device.map_or_else(Device::auto, |Where(device)| Ok(device))?;
         let load = |stream: &Stream| -> Result<_> {
             let checkpoint = Checkpoint::open(Hub::from_env().resolve(&model, &())?)?;
@@ -65,7 +60,7 @@ impl Model {
             Ok((lowbit_model::Model::load(stream, &checkpoint, options, &())?, tokenizer))
         };
         let (model, tokenizer) = Lease::new(py, &device)?.detach_with_encoders(|stream| Ok(load(stream)))??;
-        Ok(Self { model, tokenizer, device })
+        Ok(Self { model, syntax: Syntax::of(&tokenizer), tokenizer, device })
     }
 
     /// The reply to each of `prompts`, which run together.
@@ -73,7 +68,7 @@ impl Model {
     /// A text is continued as it is. A chat, which is a list of messages such as `{"role": "user", "content": "Hi"}`,
     /// goes through the model's template, with `chat_template_kwargs`. A reply ends with an end token, before one of
     /// `stop`, after `max_tokens`, or with the context. A `temperature` of zero is greedy. With a `seed`, prompt `i`
-    /// draws as it would alone with `seed + i`.
+    /// draws as it would alone with `seed + i`. Of a reply in channels, as gpt-oss and Gemma 4 write them, it gives the answer.
     #[pyo3(signature = (
         prompts, *, max_tokens = 512, temperature = 0.0, top_p = 0.95, top_k = 0, min_p = 0.0, repetition_penalty = 1.0,
         seed = None, stop = Vec::new(), chat_template_kwargs = None,
@@ -104,9 +99,13 @@ impl Model {
             let sampler = Sampler::new(temperature, top_p, seed.map(|seed| seed.wrapping_add(index as u64)))?;
             request.sampler = sampler.top_k(top_k).min_p(min_p)?.repetition_penalty(repetition_penalty)?;
             request.end_tokens = self.tokenizer.end_tokens().collect();
-            requests.push(request);
+            let mut reply = Reply::new(&self.tokenizer, stop.clone());
+            if self.syntax.has_channels() && !prompt.is_instance_of::<PyString>() {
+                reply = reply.in_chat(&self.syntax, &request.prompt, ToolUse::None);
+            }
+            requests.push((request, reply));
         }
-        Lease::new(py, &self.device)?.detach(|stream| Ok(self.run(stream, requests, &stop)))?
+        Lease::new(py, &self.device)?.detach(|stream| Ok(self.run(stream, requests)))?
     }
 }
 
@@ -121,8 +120,8 @@ impl Model {
         Ok(self.tokenizer.encode_chat_with(&messages, options)?)
     }
 
-    fn run(&self, stream: &Stream, requests: Vec<Request>, stops: &[String]) -> Result<Vec<String>> {
-        let lengths = requests.iter().map(|request| request.prompt.len().saturating_add(request.max_tokens));
+    fn run(&self, stream: &Stream, requests: Vec<(Request, Reply)>) -> Result<Vec<String>> {
+        let lengths = requests.iter().map(|(request, _)| request.prompt.len().saturating_add(request.max_tokens));
         let lengths = lengths.map(|len| len.max(2).min(self.model.config().context));
         let Some(context) = lengths.clone().max() else { return Ok(Vec::new()) };
         let options = EngineOptions::default().context(context).parallel(requests.len().min(MAX_PARALLEL));
@@ -130,24 +129,19 @@ impl Model {
 
         let mut texts = vec![String::new(); requests.len()];
         let mut replies = HashMap::new();
-        for (index, request) in requests.into_iter().enumerate() {
-            replies.insert(engine.add(request)?, (index, Reply::new(&self.tokenizer, stops.to_vec())));
+        for (index, (request, reply)) in requests.into_iter().enumerate() {
+            replies.insert(engine.add(request)?, (index, reply));
         }
         while !engine.is_idle() {
             Python::attach(|py| py.check_signals())?;
             for event in engine.step()? {
-                let Some((index, mut reply)) = replies.remove(&event.request) else { continue };
-                let has_ended = event.finish.is_some();
-                match (event.finish, event.token) {
-                    (Some(Finish::Failed(error)), _) => return Err(error.into()),
-                    (Some(Finish::End), _) | (_, None) => {}
-                    (_, Some(token)) => texts[index] += &Part::content_of(reply.push(token.id)),
-                }
-                if has_ended || reply.has_stopped() {
-                    engine.cancel(event.request);
-                    texts[index] += &Part::content_of(reply.finish());
-                } else {
-                    replies.insert(event.request, (index, reply));
+                let request = event.request;
+                let Some((index, reply)) = replies.get_mut(&request) else { continue };
+                let addition = reply.push_event(event)?;
+                texts[*index] += &Part::content_of(addition.parts);
+                if addition.ending.is_some() {
+                    engine.cancel(request);
+                    replies.remove(&request);
                 }
             }
         }

@@ -51,8 +51,8 @@ def serve(*arguments):
             run.kill()
 
 
-def save_llama(folder, pieces, fill):
-    """A model of one layer whose tokens are the 256 bytes and `pieces`. `fill` gives each matrix."""
+def save_tokenizer(folder, pieces):
+    """Its tokens are the 256 bytes and `pieces`."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(sorted(byte_level.alphabet()))}, [])
@@ -61,7 +61,12 @@ def save_llama(folder, pieces, fill):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_tokens([tokenizers.AddedToken(piece, special=piece.startswith("<|")) for piece in pieces])
     tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
 
+
+def save_llama(folder, pieces, fill):
+    """A model of one layer whose tokens are the 256 bytes and `pieces`. `fill` gives each matrix."""
+    tokenizer = save_tokenizer(folder, pieces)
     vocab, width = tokenizer.get_vocab_size(), 288
     config = {
         "model_type": "llama",
@@ -106,3 +111,36 @@ def save_scripted(folder, scripts, template):
 
     (folder / "chat_template.jinja").write_text(template)
     return save_llama(folder, list(dict.fromkeys(piece for script in scripts for piece in script)), fill)
+
+
+def save_reciter(folder, scripts, babbles_from, markers, likely, template):
+    """A GPT-2 that goes by position alone: `scripts` has the reply to a prompt of each of some lengths.
+
+    From the position `babbles_from` on it draws at random, and prefers the markers and the `likely` pieces.
+    """
+    tokenizer = save_tokenizer(folder, [*markers, *(piece for piece in likely if len(piece) > 1), "<|return|>"])
+    vocab, width, context = tokenizer.get_vocab_size(), 288, 2 * babbles_from
+    positions = np.zeros((context, width))
+    for start, script in scripts.items():
+        ids = tokenizer.encode(script + "<|return|>").ids
+        positions[np.arange(len(ids)) + start - 1, ids] = 1e4
+    positions[babbles_from - 1 :, tokenizer.encode("".join([*markers, *likely, "<|return|>"])).ids] = 1e4
+    tensors = {"wte.weight": np.eye(vocab, width), "wpe.weight": positions}
+    for name, shape in [("attn.c_attn", (1, 3)), ("attn.c_proj", (1, 1)), ("mlp.c_fc", (1, 4)), ("mlp.c_proj", (4, 1))]:
+        tensors[f"h.0.{name}.weight"] = np.zeros((shape[0] * width, shape[1] * width))
+        tensors[f"h.0.{name}.bias"] = np.zeros(shape[1] * width)
+    for name in ["ln_f", "h.0.ln_1", "h.0.ln_2"]:
+        tensors |= {f"{name}.weight": np.ones(width), f"{name}.bias": np.zeros(width)}
+    safetensors.save_file({name: it.astype(np.float32) for name, it in tensors.items()}, folder / "model.safetensors")
+    config = {
+        "model_type": "gpt2",
+        "vocab_size": vocab,
+        "n_embd": width,
+        "n_layer": 1,
+        "n_head": 9,
+        "n_positions": context,
+    }
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": vocab - 1}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (folder / "chat_template.jinja").write_text(template)
+    return folder

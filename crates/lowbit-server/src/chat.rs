@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use lowbit_model::{ChatOptions, Message, Part, Request, Token, ToolUse};
+use lowbit_model::{ChatOptions, Part, Request, Token, ToolUse};
 use serde_json::{Map, Value, json};
 
 use crate::choices::{Prompt, Ticket, Update, require_runnable};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::grammar::{Guide, json_rule, require_small};
+use crate::grammar::{guide_for, require_small};
 use crate::response::{Format, finite, random_id, respond, token_bytes};
 use crate::settings::Settings;
 use crate::tools::Tools;
-use crate::{Shared, off_thread};
+use crate::{Shared, messages, off_thread};
 
 /// Mistral's templates refuse an id of any other length.
 const CALL_ID_LEN: usize = 9;
@@ -73,89 +73,19 @@ fn response_schema(fields: &mut Fields) -> Result<Option<Value>> {
 fn prompt(
     shared: &Shared,
     messages: Vec<Map<String, Value>>,
-    mut options: ChatOptions,
+    options: ChatOptions,
     tools: Tools,
     schema: Option<Value>,
 ) -> Result<Prompt> {
-    let invalid = |cause: &dyn std::fmt::Display| ApiError::invalid("messages", cause);
-    if messages.is_empty() {
-        return Err(invalid(&"there are none"));
+    if !tools.all.is_empty() && shared.syntax.call_format().is_none() {
+        return Err(ApiError::invalid("tools", "this model's chat template has no way to call them that lowbit knows"));
     }
-    if !tools.all.is_empty() {
-        if !shared.syntax.has_tools() {
-            return Err(ApiError::invalid(
-                "tools",
-                "this model's chat template has no way to call them that lowbit knows",
-            ));
-        }
-        options = options.set("tools", &tools.all);
-    }
-    let shows_calls = shared.server.tokenizer.template_mentions("tool_calls");
-    let messages = messages
-        .into_iter()
-        .map(|fields| message(fields, shows_calls))
-        .collect::<Result<Vec<_>, _>>()
-        .map_err(|cause| invalid(&cause))?;
-    let tokens = shared.server.tokenizer.encode_chat_with(&messages, &options).map_err(|cause| invalid(&cause))?;
+    let tokens = messages::encode(shared, messages, tools.all.clone(), options);
+    let tokens = tokens.map_err(|cause| ApiError::invalid("messages", cause))?;
     require_runnable(shared, "messages", &tokens)?;
-
-    let guide = |param, lark, trigger| Guide::new(shared, param, lark, &tokens, trigger).map(Some);
-    let (guide, tools) = match schema {
-        _ if tools.required.is_some() => (guide("tools", tools.grammar()?, None)?, ToolUse::Forced),
-        None if tools.all.is_empty() => (None, ToolUse::None),
-        None if tools.is_strict() => {
-            let unsupported =
-                || ApiError::invalid("tools", "with this model, strict needs a tool_choice that is not auto");
-            let trigger = shared.syntax.json_call_token().ok_or_else(unsupported)?;
-            (guide("tools", tools.grammar()?, Some(trigger))?, ToolUse::Auto(tools.all))
-        }
-        None => (None, ToolUse::Auto(tools.all)),
-        Some(schema) if tools.all.is_empty() => (
-            guide("response_format", format!("start: {}", json_rule("response_format", &schema)?), None)?,
-            ToolUse::None,
-        ),
-        Some(_) => {
-            return Err(ApiError::invalid("response_format", "it cannot be combined with a tool_choice of auto"));
-        }
-    };
+    let guide = guide_for(shared, &tokens, &tools, schema.as_ref())?;
+    let tools = if tools.all.is_empty() { ToolUse::None } else { ToolUse::Auto(tools.all) };
     Ok(Prompt { tokens, guide, tools: Some(tools) })
-}
-
-/// From OpenAI's form to the one that chat templates expect. Unless the template `shows_calls`, a message's calls go in its
-/// content, as Granite writes them.
-fn message(mut fields: Map<String, Value>, shows_calls: bool) -> Result<Message, String> {
-    fields.retain(|_, value| !value.is_null());
-    match fields.get("role").and_then(Value::as_str) {
-        Some("developer") => drop(fields.insert("role".into(), "system".into())),
-        Some("system" | "user" | "assistant" | "tool") => {}
-        _ => return Err("a role is system, developer, user, assistant or tool".into()),
-    }
-    let mut content = match fields.get("content") {
-        Some(Value::String(text)) => text.clone(),
-        Some(Value::Array(parts)) => {
-            let texts = parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
-            texts.collect::<Option<Vec<_>>>().ok_or("only parts of the type text are supported")?.join("\n")
-        }
-        None if fields["role"] == "assistant" => String::new(),
-        _ => return Err("a content is a string, or a list of parts".into()),
-    };
-    if fields.get("tool_calls").and_then(Value::as_array).is_some_and(Vec::is_empty) {
-        fields.remove("tool_calls");
-    }
-    for call in fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(arguments) = call.pointer_mut("/function/arguments")
-            && let Some(text) = arguments.as_str()
-        {
-            let text = if text.trim().is_empty() { "{}" } else { text };
-            *arguments =
-                serde_json::from_str(text).map_err(|cause| format!("a call's arguments are no JSON: {cause}"))?;
-        }
-    }
-    if let Some(calls) = fields.get("tool_calls").and_then(Value::as_array).filter(|_| !shows_calls) {
-        content += &format!("<tool_call>{}", Value::from_iter(calls.iter().map(|call| call["function"].clone())));
-    }
-    fields.insert("content".into(), content.into());
-    serde_json::from_value(fields.into()).map_err(|cause| cause.to_string())
 }
 
 struct Chat {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use lowbit_model::{Error, Event, Finish, Part, Reply, Token, ToolUse};
+use lowbit_model::{Addition, Ending, Error, Event, Part, Reply, Token, ToolUse};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{OwnedRwLockReadGuard, OwnedSemaphorePermit};
 
@@ -131,10 +131,7 @@ impl Reader {
                 last => break last,
             }
         };
-        let _ = self.updates.send(last.map(|mut update| {
-            update.parts.extend(reply.finish());
-            update
-        }));
+        let _ = self.updates.send(last);
     }
 
     fn update(&self, event: Option<lowbit_model::Result<Event>>, reply: &mut Reply) -> Result<Update> {
@@ -143,16 +140,10 @@ impl Reader {
             _ => ApiError::internal(error),
         };
         let event = event.ok_or_else(engine_stopped)?.map_err(failed)?;
-        let mut update = Update { index: self.index, generated: 1, cached: event.cached_tokens, ..Update::default() };
-        match (event.finish, event.token) {
-            (Some(Finish::Failed(error)), _) => return Err(failed(error)),
-            (Some(Finish::End), _) | (_, None) => update.finish_reason = Some("stop"),
-            (finish, Some(token)) => {
-                update.parts = reply.push(token.id);
-                update.tokens.extend(self.keeps_tokens.then_some(token));
-                update.finish_reason = if reply.has_stopped() { Some("stop") } else { finish.map(|_| "length") };
-            }
-        }
-        Ok(update)
+        let cached = event.cached_tokens;
+        let Addition { parts, token, ending, .. } = reply.push_event(event).map_err(failed)?;
+        let finish_reason = ending.map(|ending| if ending == Ending::Length { "length" } else { "stop" });
+        let tokens = Vec::from_iter(token.filter(|_| self.keeps_tokens));
+        Ok(Update { index: self.index, parts, tokens, finish_reason, generated: 1, cached })
     }
 }

@@ -9,6 +9,7 @@ mod completions;
 mod error;
 mod fields;
 mod grammar;
+mod messages;
 mod metrics;
 mod response;
 mod settings;

@@ -1,10 +1,10 @@
-//! A chat's tools, and the grammar of their calls.
+//! A chat's tools.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::grammar::{json_rule, require_small};
+use crate::grammar::require_small;
 
 /// `tools`, `tool_choice` and `parallel_tool_calls`. With a choice of `none`, there are no tools.
 pub struct Tools {
@@ -48,25 +48,8 @@ impl Tools {
         self.all.iter().any(|tool| tool["function"]["strict"] == true)
     }
 
-    /// A Lark grammar for a call as a JSON object, or for a list of such.
-    pub fn grammar(&self) -> Result<String> {
-        let tools = self.required.as_ref().unwrap_or(&self.all);
-        let more = if self.allows_several { r#"(", " call)*"# } else { "" };
-        let calls = Vec::from_iter((0..tools.len()).map(|index| format!("call{index}")));
-        let mut lark = format!("start: /[ \\n]/? (call | \"[\" call {more} \"]\")\ncall: {}\n", calls.join(" | "));
-        for (index, tool) in tools.iter().enumerate() {
-            let mut parameters = match &tool["function"]["parameters"] {
-                Value::Null => json!({ "additionalProperties": false }),
-                given => given.clone(),
-            };
-            if let Some(keys) = parameters.as_object_mut() {
-                keys.entry("type").or_insert("object".into());
-            }
-            // Lark's strings are JSON's, so the name stays text.
-            let opening = Value::from(format!(r#"{{"name": {}, "arguments": "#, tool["function"]["name"]));
-            lark += &format!("call{index}: {opening} arguments{index} \"}}\"\n");
-            lark += &format!("arguments{index}: {}\n", json_rule("tools", &parameters)?);
-        }
-        Ok(lark)
+    /// Those that the reply may call.
+    pub fn callable(&self) -> &[Value] {
+        self.required.as_ref().unwrap_or(&self.all)
     }
 }

@@ -4,7 +4,8 @@ use std::mem;
 
 use serde_json::Value;
 
-use super::calls::{CallFormat, json_calls};
+use super::calls::CallFormat;
+use super::syntax::RESPONSE;
 use super::{Part, Syntax, before_any, content};
 
 /// Whether a reply may call tools.
@@ -15,18 +16,20 @@ pub enum ToolUse {
     None,
     /// It may call these, in the model's own syntax. Each is as in OpenAI's API.
     Auto(Vec<Value>),
-    /// After any reasoning it is a call as a JSON object, or a list of such, because a constraint makes it so.
-    Forced,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     /// Before the first word of the reply, which may open the reasoning.
     Start,
+    /// After the opening marker, where its label may come.
+    Label,
     Reasoning,
     /// Before the first word after any reasoning.
     Answer,
     Content,
+    /// Content, after the opening tag of a response.
+    Response,
     /// The rest is kept until the reply ends, and is content after all if it is no call.
     Calls,
 }
@@ -48,8 +51,8 @@ impl<'a> Parser<'a> {
 
     /// The spelling of a token that is a marker here.
     pub fn marker(&self, token: u32) -> Option<&'static str> {
-        let (_, marker) = self.syntax.tokens.iter().find(|(known, _)| *known == token)?;
-        let is_reasoning = self.syntax.reasoning.is_some_and(|markers| markers.contains(marker));
+        let marker = self.syntax.marker(token)?;
+        let is_reasoning = self.syntax.reasoning.is_some_and(|markers| [markers.open, markers.close].contains(&marker));
         (is_reasoning || self.format().is_some()).then_some(marker)
     }
 
@@ -62,20 +65,15 @@ impl<'a> Parser<'a> {
         parts
     }
 
-    pub fn finish(mut self, text: &str) -> Vec<Part> {
-        let mut parts = self.push(text);
+    pub fn finish(&mut self) -> Vec<Part> {
+        let held = mem::take(&mut self.held);
         let (calls, rest) = match (self.state, &self.tools, self.format()) {
-            (State::Reasoning, ..) => {
-                parts.extend(reasoning(self.held.trim_end()));
-                return parts;
-            }
-            (State::Calls, ToolUse::Auto(tools), Some(format)) => format.parse(&self.held, tools),
-            (State::Calls, ..) => json_calls(&self.held).unwrap_or((Vec::new(), &self.held)),
-            _ => (Vec::new(), self.held.as_str()),
+            (State::Label | State::Reasoning, ..) => return Vec::from_iter(reasoning(held.trim_end())),
+            (State::Calls, ToolUse::Auto(tools), Some(format)) => format.parse(&held, tools),
+            _ => (Vec::new(), held.as_str()),
         };
         let rest = if calls.is_empty() { rest } else { rest.trim() };
-        parts.extend(calls.into_iter().map(Part::ToolCall).chain(content(rest.into())));
-        parts
+        calls.into_iter().map(Part::ToolCall).chain(content(rest.into())).collect()
     }
 
     /// Gives out what it can in this state, and then the next state, unless that takes more text.
@@ -84,31 +82,32 @@ impl<'a> Parser<'a> {
             self.held = self.held.trim_start().into();
             self.trims = self.held.is_empty();
         }
-        let word = self.held.trim_start();
         match self.state {
-            State::Start => {
-                let Some([open, _]) = self.syntax.reasoning else { return Some(State::Answer) };
-                if let Some(rest) = word.strip_prefix(open) {
-                    (self.held, self.trims) = (rest.into(), true);
-                    return Some(State::Reasoning);
-                }
-                (!open.starts_with(word)).then_some(State::Answer)
-            }
+            State::Start => match self.syntax.reasoning {
+                Some(markers) => Some(if self.skip(markers.open)? { State::Label } else { State::Answer }),
+                None => Some(State::Answer),
+            },
+            State::Label => self.skip(self.syntax.reasoning?.label).map(|_| State::Reasoning),
             State::Reasoning => {
-                let [_, close] = self.syntax.reasoning?;
+                let close = self.syntax.reasoning?.close;
                 let (text, has_ended) = self.take_before(&[close]);
                 parts.extend(reasoning(&text));
-                has_ended.then(|| {
-                    (self.held, self.trims) = (self.held.trim_start()[close.len()..].into(), true);
-                    State::Answer
-                })
+                (has_ended && self.skip(close)?).then_some(State::Answer)
             }
-            State::Answer => match (&self.tools, self.format()) {
-                (ToolUse::Forced, _) => Some(State::Calls),
-                (_, Some(CallFormat::Llama)) if word.is_empty() => None,
-                (_, Some(CallFormat::Llama)) if word.starts_with('{') => Some(State::Calls),
-                _ => Some(State::Content),
-            },
+            State::Answer if self.syntax.wraps_answers => {
+                Some(if self.skip(RESPONSE[0])? { State::Response } else { State::Content })
+            }
+            State::Answer if self.format() == Some(CallFormat::Llama) => {
+                let first = self.held.trim_start().chars().next()?;
+                Some(if first == '{' { State::Calls } else { State::Content })
+            }
+            State::Answer => Some(State::Content),
+            State::Response => {
+                let openers = self.format().map_or(&[][..], CallFormat::openers);
+                let (text, has_ended) = self.take_before(&[openers, &RESPONSE[1..]].concat());
+                parts.extend(content(text));
+                has_ended.then(|| if self.skip(RESPONSE[1]) == Some(true) { State::Content } else { State::Calls })
+            }
             State::Content => {
                 let (text, has_ended) = match self.format() {
                     Some(format) => self.take_before(format.openers()),
@@ -119,6 +118,15 @@ impl<'a> Parser<'a> {
             }
             State::Calls => None,
         }
+    }
+
+    /// Drops `marker` and the white space around it if it comes next, and says whether it did, once that is known.
+    fn skip(&mut self, marker: &str) -> Option<bool> {
+        let word = self.held.trim_start();
+        let Some(rest) = word.strip_prefix(marker) else { return (!marker.starts_with(word)).then_some(false) };
+        self.held = rest.into();
+        self.trims = true;
+        Some(true)
     }
 
     /// Takes the text that is known to come before any of `markers` and the white space in front of it, and says
@@ -146,10 +154,13 @@ mod tests {
 
     use super::CallFormat::*;
     use super::*;
+    use crate::reply::syntax::{GEMMA, THINK};
+    use crate::reply::tests::{pieces, summary};
 
     /// The reasoning, the content and the calls of a reply that comes in these pieces.
     fn read(format: CallFormat, is_thinking: bool, pieces: &[&str]) -> [String; 3] {
-        let syntax = Syntax { reasoning: Some(["<think>", "</think>"]), calls: Some(format), ..Syntax::default() };
+        let reasoning = Some(if format == Gemma { GEMMA } else { THINK });
+        let syntax = Syntax { reasoning, calls: Some(format), wraps_answers: format == Granite, tokens: Vec::new() };
         let parameters = json!({
             "properties": { "a": { "type": "string" }, "c": { "$ref": "#/$defs/C" }, "d": { "type": ["string", "null"] } },
             "$defs": { "C": { "anyOf": [{ "type": "string" }, { "$ref": "#/$defs/C" }] } },
@@ -157,16 +168,8 @@ mod tests {
         let tools = ToolUse::Auto(vec![json!({ "function": { "name": "f", "parameters": parameters } })]);
         let mut parser = Parser::new(&syntax, is_thinking, tools);
         let mut parts = Vec::from_iter(pieces.iter().flat_map(|piece| parser.push(piece)));
-        parts.extend(parser.finish(""));
-        let mut texts = <[String; 3]>::default();
-        for part in parts {
-            match part {
-                Part::Reasoning(text) => texts[0] += &text,
-                Part::Content(text) => texts[1] += &text,
-                Part::ToolCall(call) => texts[2] += &format!("{}{}", call.name, call.arguments),
-            }
-        }
-        texts
+        parts.extend(parser.finish());
+        summary(parts)
     }
 
     #[rustfmt::skip]
@@ -186,20 +189,47 @@ mod tests {
         (Granite, false, r#"<|tool_call|>[{"name": "f", "arguments": {}}, {"name": "g", "arguments": "{}"}]"#, ["", "", "f{}g{}"]),
         (MistralList, false, r#"[TOOL_CALLS] [{"name": "f", "arguments": {"a": []}}] Done."#, ["", "Done.", r#"f{"a": []}"#]),
         (MistralNamed, false, "[TOOL_CALLS]f[CALL_ID]123[ARGS]{}[TOOL_CALLS]g[ARGS]{}", ["", "", "f{}g{}"]),
+        (Xml, false, "<tool_call><function=f><parameter=e>\n[\"</parameter>\"]\n</parameter></function>",
+            ["", "", r#"f{"e": ["</parameter>"]}"#]),
+        (Xml, false, r#"<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"#, ["", "", r#"f{"a": 1}"#]),
+        (Granite, false, "<think>Hm.</think> <response>\nYes <b>\n</response>\n", ["Hm.", "Yes <b>", ""]),
+        (Granite, false, "<res ponse></response>", ["", "<res ponse></response>", ""]),
+        (Granite, false, r#"<response>So <|tool_call|>[{"name": "f"}]"#, ["", "So", "f{}"]),
+        (Phi, false, r#"<|tool_call|>[{"name": "f", "arguments": {"a": "é"}}]<|/tool_call|>"#, ["", "", r#"f{"a": "é"}"#]),
+        (Gemma, false, "<|channel>thought\nthought, é\n<channel|>Yes", ["thought, é", "Yes", ""]),
+        (Gemma, false, "<|channel>thought\n<channel|>Yes", ["", "Yes", ""]),
+        (Gemma, false, "<|channel>Though<channel|>", ["Though", "", ""]),
+        (Gemma, true, r#"x<channel|>So<|tool_call>call:f{a:<|"|>"\n},<|"|>,b c:[1.50,{d:true,e:None}],f:{}}<tool_call|>"#,
+            ["x", "So", r#"f{"a": "\"\\n},", "b c": [1.50, {"d": true, "e": null}], "f": {}}"#]),
+        (Gemma, false, "<|tool_call>call:f{}<tool_call|><|tool_call>call:g.h{}<tool_call|>", ["", "", "f{}g.h{}"]),
+        (Gemma, false, r#"<|tool_call>call:f{a:<|"|>cut"#, ["", r#"<|tool_call>call:f{a:<|"|>cut"#, ""]),
+        (Python, false, r#"<|tool_call_start|>[f(a='it's\n\d', b=[True, (.5,)], c={"k": "\ud83d\ude00"}), g()]<|tool_call_end|>So"#,
+            ["", "So", r#"f{"a": "it's\n\\d", "b": [true, [0.5]], "c": {"k": "😀"}}g{}"#]),
+        (Python, false, r#"<|tool_call_start|>[{"name": "f"}, g(a='', b="""x"y""")]"#, ["", "", r#"f{}g{"a": "", "b": "x\"y"}"#]),
+        (Python, false, "<|tool_call_start|>[f(1)]", ["", "<|tool_call_start|>[f(1)]", ""]),
         (Llama, false, r#"<|python_tag|>{"name": "f", "parameters": {"a": "b"}}"#, ["", "", r#"f{"a": "b"}"#]),
         (Llama, false, r#" {"name": "f", "parameters": {}}; {"name": "f"}"#, ["", "", "f{}f{}"]),
         (Llama, false, r#"{"name": "Ada"}"#, ["", r#"{"name": "Ada"}"#, ""]),
     ];
+
+    const JUMBLE: &str = concat!(
+        r#"(</?think>|</?response>|</?tool_call>|<\|channel>|thought|<channel\|>|<\|tool_call(\||_start\|)?>|<\|"\|>|"#,
+        r#"\[TOOL_CALLS\]|call:f|<function=f>|</function>|\{"name": "f"\}|[<\[\](){}=:,'\\ \néf]){0,12}"#
+    );
 
     proptest! {
         #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
         #[test]
         fn a_reply_reads_the_same_wherever_it_is_cut(cuts in prop::collection::btree_set(0..140_usize, 0..100)) {
             for &(format, is_thinking, text, expected) in CASES {
-                let inner = cuts.iter().copied().filter(|&at| text.is_char_boundary(at));
-                let bounds = Vec::from_iter([0].into_iter().chain(inner).chain([text.len()]));
-                let pieces = Vec::from_iter(bounds.windows(2).map(|pair| &text[pair[0]..pair[1]]));
-                prop_assert_eq!(read(format, is_thinking, &pieces), expected);
+                prop_assert_eq!(read(format, is_thinking, &pieces(text, &cuts)), expected);
+            }
+        }
+
+        #[test]
+        fn so_does_any_jumble_of_markers(text in JUMBLE, cuts in prop::collection::btree_set(0..140_usize, 0..100)) {
+            for format in [Hermes, Xml, Granite, Phi, MistralNamed, Llama, Gemma, Python] {
+                prop_assert_eq!(read(format, false, &pieces(&text, &cuts)), read(format, false, &[&text]));
             }
         }
     }

@@ -118,9 +118,11 @@ impl Pipeline {
     }
 }
 
-/// Many vocabularies leave the `special` flag off tokens such as `<|user|>`.
+/// Many vocabularies leave the `special` flag off tokens such as `<|user|>`, and Gemma 4's `<|channel>` and `<channel|>`.
 fn looks_special(spelling: &str) -> bool {
-    [("<|", "|>"), ("<｜", "｜>")].iter().any(|(open, close)| spelling.starts_with(open) && spelling.ends_with(close))
+    [("<|", ">"), ("<", "|>"), ("<｜", "｜>")]
+        .iter()
+        .any(|(open, close)| spelling.starts_with(open) && spelling.ends_with(close))
 }
 
 /// The added tokens by id. One that was added as special stays so, whatever it is added as later.

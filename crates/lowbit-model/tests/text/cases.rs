@@ -13,6 +13,10 @@ pub const TEXTS: &str = "([abcS' ]|  |\n|the|12|123|e\u{301}|é|Ａ|<s>|</s>|<\\
 
 pub const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+pub const QWEN35_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+pub const O200K_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
 /// A small model, and the files to add to its folder.
 pub struct Case {
     tiny: Tiny,
@@ -54,6 +58,17 @@ impl Case {
             "model": { "type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true, "unk_token": "<unk>" },
         });
         case
+    }
+
+    /// Gemma's kind: no space before a text, and runs of spaces among the added tokens, beside this one.
+    pub fn gemma(turn_end: &str) -> Self {
+        let mut case = Self::sentencepiece().settings(json!({ "pad_token": "<unk>", "mask_token": "<unk>" }));
+        let added = case.tiny.tokenizer["added_tokens"].as_array_mut().unwrap();
+        added.extend([added_token(268, "▁▁", false), added_token(269, turn_end, true)]);
+        case.tokenizer(json!({
+            "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": "▁" },
+            "pre_tokenizer": { "type": "Split", "pattern": { "String": " " }, "behavior": "MergedWithPrevious", "invert": false },
+        }))
     }
 
     /// Replaces these entries of `tokenizer.json`.
@@ -196,6 +211,18 @@ pub fn all() -> Vec<(&'static str, Case, &'static [&'static str])> {
             &[],
         ),
         ("Qwen's class", Case::byte_level("qwen3"), &["NFC normalizer"]),
+        ("Qwen 3.5's class", bytes().settings(json!({ "tokenizer_class": "Qwen3_5Tokenizer" })), &["NFC normalizer"]),
+        (
+            "gpt-oss's split",
+            bytes().tokenizer(split(O200K_SPLIT, "Isolated", false)).model(json!({ "ignore_merges": true })),
+            &["outside ASCII", "a word that is a token"],
+        ),
+        ("Gemma 3", Case::gemma("<end_of_turn>").template("{{ bos_token }}{{ messages[-1].content }}"), &[]),
+        (
+            "Gemma 4's class",
+            Case::gemma("<turn|>").settings(json!({ "tokenizer_class": "GemmaTokenizer" })).template("{{ bos_token }}"),
+            &[],
+        ),
         ("GPT-2's class", Case::byte_level("gpt2").settings(json!({ "add_prefix_space": true })), &["will not load"]),
         ("pieces", pieces().template("{{ bos_token }}{{ messages[-1].content }}"), &[]),
         ("a template without BOS", pieces().template("{{ messages[-1].content }}</s>a"), &["start a chat with BOS"]),

@@ -49,6 +49,44 @@ fn granite_4s_split_is_named_dbrx_and_needs_no_key_of_ours() {
     assert!(file.metadata().iter().all(|(key, _)| !key.starts_with("tokenizer.lowbit")));
 }
 
+#[test]
+fn each_familys_tokenizer_gets_llama_cpps_name() {
+    let bytes = |pattern| Case::byte_level("llama").tokenizer(cases::split(pattern, "Isolated", false));
+    for (case, key, name) in [
+        (bytes(cases::O200K_SPLIT), "pre", "gpt-4o"),
+        // Qwen 3.5's folders name the class of Qwen 2.
+        (bytes(cases::QWEN35_SPLIT).settings(json!({ "tokenizer_class": "Qwen2Tokenizer" })), "pre", "qwen35"),
+        (Case::gemma("<end_of_turn>"), "model", "llama"),
+        (Case::gemma("<turn|>"), "model", "gemma4"),
+    ] {
+        let dir = case.save();
+        let file = gguf::open(convert(dir.path()).0).unwrap();
+        assert_eq!(file.metadata().get::<&str>(&format!("tokenizer.ggml.{key}")).unwrap(), name);
+    }
+}
+
+#[test]
+fn gemmas_standard_keys_give_the_folders_tokens_and_text() {
+    for turn_end in ["<end_of_turn>", "<turn|>"] {
+        let dir = Case::gemma(turn_end).save();
+        let [folder, file] = [open(&dir).unwrap(), open_as_foreign(&convert(dir.path()).0, |_| {}).unwrap()];
+        for text in samples("[abc é\n]{1,20}", 60) {
+            let tokens = file.encode(&text).unwrap();
+            assert_eq!((&tokens, decode(&file, &tokens)), (&folder.encode(&text).unwrap(), text));
+        }
+        assert!(folder.is_end(269) && file.is_end(269));
+    }
+}
+
+#[test]
+fn harmonys_end_closes_a_message_and_its_call_a_reply() {
+    let added = json!({ "<|end|>": 267, "<|return|>": 268, "<|call|>": 269 });
+    let dir = Case::byte_level("llama").file("added_tokens.json", added).save();
+    for tokenizer in [open(&dir).unwrap(), open_as_foreign(&convert(dir.path()).0, |_| {}).unwrap()] {
+        assert_eq!([267, 268, 269].map(|id| tokenizer.is_end(id)), [false, true, true]);
+    }
+}
+
 /// The text of each token, with a bar between them.
 fn spell(tokenizer: &Tokenizer, text: &str) -> String {
     let tokens = tokenizer.encode(text).unwrap();

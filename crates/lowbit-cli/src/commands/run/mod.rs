@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use lowbit_model::{ChatOptions, Message, Role, Sampler, TextReader};
+use lowbit_model::{ChatOptions, Message, Role, Sampler, Syntax, TextReader};
 
 use self::dialogue::Dialogue;
 use self::speaker::Speaker;
@@ -101,6 +101,7 @@ pub fn run(args: Args) -> Result<()> {
         session: model.session(&stream)?,
         sampler,
         tokenizer: &tokenizer,
+        channels: Some(Syntax::of(&tokenizer)).filter(|syntax| syntax.has_channels() && !args.raw),
         stops: args.stop,
         max_tokens: args.max_tokens,
         context,

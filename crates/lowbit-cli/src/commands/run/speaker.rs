@@ -1,17 +1,20 @@
 use std::io::{self, Write};
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use anyhow::Result;
 use lowbit::Device;
-use lowbit_model::{Part, Reply, Sampler, Session, Tokenizer};
+use lowbit_model::{Part, Reply, Sampler, Session, Syntax, Tokenizer, ToolUse};
 
 /// The model's side of a run.
 pub struct Speaker<'a> {
     pub session: Session<'a>,
     pub sampler: Sampler,
     pub tokenizer: &'a Tokenizer,
+    /// For a chat whose replies come in channels.
+    pub channels: Option<Syntax>,
     pub stops: Vec<String>,
     pub max_tokens: usize,
     pub context: usize,
@@ -26,7 +29,10 @@ impl Speaker<'_> {
         let start = Instant::now();
         let evaluated = self.session.prompt(prompt)?;
         let mut reply = Reply::new(self.tokenizer, self.stops.clone());
-        let mut text = String::new();
+        if let Some(syntax) = &self.channels {
+            reply = reply.in_chat(syntax, prompt, ToolUse::None);
+        }
+        let mut printer = Printer::default();
         let mut times = Vec::new();
         let mut has_ended = false;
         // The last token is drawn but never evaluated, so it takes no room.
@@ -36,14 +42,15 @@ impl Speaker<'_> {
             times.push(Instant::now());
             let is_end = self.tokenizer.is_end(token);
             if !is_end {
-                print(reply.push(token), &mut text)?;
+                printer.print(reply.push(token))?;
             }
             has_ended = is_end || reply.has_stopped() || self.interrupted.load(Ordering::Relaxed);
             if has_ended {
                 break;
             }
         }
-        print(reply.finish(), &mut text)?;
+        printer.print(reply.finish())?;
+        let text = printer.content;
         writeln!(io::stdout())?;
 
         // The first token comes from the prompt's own pass, so it ends the one timing and starts the other.
@@ -60,12 +67,33 @@ impl Speaker<'_> {
     }
 }
 
-fn print(parts: Vec<Part>, printed: &mut String) -> io::Result<()> {
-    let text = Part::content_of(parts);
-    *printed += &text;
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes())?;
-    out.flush()
+/// Sends content to standard output, and reasoning to standard error.
+#[derive(Default)]
+struct Printer {
+    content: String,
+    is_reasoning: bool,
+}
+
+impl Printer {
+    fn print(&mut self, parts: Vec<Part>) -> io::Result<()> {
+        for part in parts {
+            match part {
+                Part::Reasoning(text) => {
+                    self.is_reasoning = true;
+                    write!(io::stderr(), "{text}")?;
+                }
+                Part::Content(text) => {
+                    if mem::take(&mut self.is_reasoning) {
+                        writeln!(io::stderr(), "\n")?;
+                    }
+                    write!(io::stdout(), "{text}")?;
+                    self.content += &text;
+                }
+                Part::ToolCall(_) => unreachable!("there are no tools"),
+            }
+        }
+        io::stdout().flush()
+    }
 }
 
 fn rate(tokens: usize, from: Instant, to: Instant) -> String {

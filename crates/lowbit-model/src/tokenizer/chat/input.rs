@@ -52,22 +52,47 @@ pub enum Role {
 /// `reasoning_content`, or a `content` that is a list of parts.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Json")]
-pub struct Message(Vec<(Value, Value)>);
+pub struct Message {
+    fields: Vec<(Value, Value)>,
+    /// What goes around the field [`MARKED`].
+    markers: Option<[&'static str; 2]>,
+}
+
+/// The field that holds a message's marked text, while it is disguised with the rest.
+const MARKED: &str = "lowbit_marked";
 
 impl Message {
     /// A turn in which `role` says `content`.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self(Vec::new()).with("role", role).with("content", content.into())
+        Self { fields: Vec::new(), markers: None }.with("role", role).with("content", content.into())
     }
 
     /// This turn with one more field, or with another value in it.
     pub fn with(mut self, field: &str, value: impl Serialize) -> Self {
-        self.0.push((field.into(), Json::of(value).0));
+        self.fields.push((field.into(), Json::of(value).0));
         self
     }
 
+    /// This turn with `text` after its content, between two markers that may be control tokens. The text stays text.
+    ///
+    /// It is for the tool calls of a model whose template does not write those.
+    pub fn with_marked(self, markers: [&'static str; 2], text: &str) -> Self {
+        Self { markers: Some(markers), ..self.with(MARKED, text) }
+    }
+
     pub(super) fn to_value(&self) -> Value {
-        Value::from_pairs(self.0.iter().cloned())
+        Value::from_pairs(self.fields.iter().cloned())
+    }
+
+    /// `value` is an edited [`to_value`](Self::to_value). This moves its marked text into its content.
+    pub(super) fn joined(&self, value: Value) -> Value {
+        let Some([open, close]) = self.markers else { return value };
+        let [content, marked] = ["content", MARKED].map(|field| value.get_attr(field).unwrap_or_default());
+        let content = [content.as_str().unwrap_or_default(), open, marked.as_str().unwrap_or_default(), close].concat();
+        let fields = value.as_object().and_then(|object| object.try_iter_pairs()).into_iter().flatten();
+        Value::from_pairs(
+            fields.filter(|(key, _)| key.as_str() != Some(MARKED)).chain([("content".into(), content.into())]),
+        )
     }
 }
 
@@ -77,7 +102,8 @@ impl TryFrom<Json> for Message {
     fn try_from(Json(object): Json) -> Result<Self> {
         let has_role = object.get_attr("role").is_ok_and(|role| role.kind() == ValueKind::String);
         let fields = object.as_object().and_then(|object| object.try_iter_pairs()).filter(|_| has_role);
-        fields.map(|fields| Self(fields.collect())).ok_or_else(|| Error::Argument("a message needs a role".into()))
+        let fields = fields.ok_or_else(|| Error::Argument("a message needs a role".into()))?;
+        Ok(Self { fields: fields.collect(), markers: None })
     }
 }
 

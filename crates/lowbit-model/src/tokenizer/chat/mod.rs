@@ -80,7 +80,12 @@ impl Tokenizer {
 
         let render = |inputs: &Variables| {
             let special_tokens = self.special_tokens.iter().map(|(name, spelling)| (name.as_str(), spelling.into()));
-            let variables: Variables = special_tokens.chain(inputs.clone()).collect();
+            let mut variables: Variables = special_tokens.chain(inputs.clone()).collect();
+            let edited = inputs["messages"].try_iter().map_err(template_error)?;
+            variables.insert(
+                "messages",
+                messages.iter().zip(edited).map(|(message, value)| message.joined(value)).collect(),
+            );
             let text = jinja::render(source, Value::from_pairs(variables), input_bytes, stand_ins.clone());
             text.map_err(|cause| Error::Template(stand_ins.restore(&cause)))
         };

@@ -39,7 +39,18 @@ struct File {
 }
 
 /// Special tokens that end a turn even if the folder does not say so, as many name only one of theirs.
-const END_SPELLINGS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"];
+const END_SPELLINGS: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
+];
 
 impl Tokenizer {
     /// Reads a folder's tokenizer, for a model with `size` rows in its embedding.
@@ -72,7 +83,8 @@ impl Tokenizer {
         ends.retain(|&id| (id as usize) < size);
 
         let (prefix, suffix) = affixes(parse_stage("post_processor", &file.post_processor)?)?;
-        let stated_bos = config["bos_token_id"].as_u64().filter(|&id| id < size as u64).map(|id| id as u32);
+        let stated_bos =
+            token_setting(&config, "bos_token_id").as_u64().filter(|&id| id < size as u64).map(|id| id as u32);
         let templates = templates::read(dir, &settings)?;
         let pipeline = Pipeline::new(tokenizer, &ends);
         Ok(Self { pipeline, prefix, suffix, stated_bos, ends, special_tokens, templates, prefixes_chats: false })
@@ -91,11 +103,16 @@ fn affixes(post_processor: Option<PostProcessorWrapper>) -> Result<(Vec<u32>, Ve
     }
 }
 
+/// A multimodal model may have it in the settings of its text model.
+fn token_setting<'a>(config: &'a Value, key: &str) -> &'a Value {
+    if config[key].is_null() { &config["text_config"][key] } else { &config[key] }
+}
+
 /// The ids at which `transformers` stops generating.
 fn stated_ends(dir: &Path, config: &Value) -> Result<BTreeSet<u32>> {
     let generation: Value = read_optional_json(&dir.join(folder::GENERATION_CONFIG))?;
     let stated = match &generation["eos_token_id"] {
-        Value::Null => &config["eos_token_id"],
+        Value::Null => token_setting(config, "eos_token_id"),
         stated => stated,
     };
     let ids = stated.as_array().map_or(std::slice::from_ref(stated), Vec::as_slice);

@@ -4,6 +4,9 @@
 //! adds one of our own keys, which the reader prefers, and says what llama.cpp will do differently.
 
 mod attributes;
+#[cfg(test)]
+mod llama_cpp;
+pub(super) mod patterns;
 mod read;
 pub(super) mod splits;
 mod write;
@@ -49,6 +52,17 @@ mod extra {
     /// The ids that end a reply, beside EOS.
     pub const ENDS: &str = "tokenizer.lowbit.end_token_ids";
     pub const CHAT_ADDS_BOS: &str = "tokenizer.lowbit.chat_adds_bos";
+}
+
+/// The values of `MODEL`.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// `gpt2`: BPE over bytes, in the words that `PRE` cuts.
+    ByteLevel,
+    /// `llama`: pieces of characters with `▁` for a space, merged by their scores.
+    SentencePiece,
+    /// `gemma4`: the same pieces, merged by a list.
+    Gemma4,
 }
 
 /// The values of `TOKEN_TYPES`.

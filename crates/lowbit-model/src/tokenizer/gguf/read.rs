@@ -29,10 +29,11 @@ impl Tokenizer {
         }
         let (model, scores) = keys.model()?;
         let mut tokenizer = tokenizers::Tokenizer::new(model);
-        let normalizer = match keys.extra::<Value>(extra::NORMALIZER)? {
-            Some(normalizer) => normalizer,
-            None if keys.is_sentencepiece => sentencepiece_normalizer(metadata.optional(SPACE_PREFIX)?.unwrap_or(true)),
-            None => Value::Null,
+        let normalizer = match (keys.extra::<Value>(extra::NORMALIZER)?, keys.kind) {
+            (Some(normalizer), _) => normalizer,
+            (None, Kind::SentencePiece) => sentencepiece_normalizer(metadata.optional(SPACE_PREFIX)?.unwrap_or(true)),
+            (None, Kind::Gemma4) => sentencepiece_normalizer(false),
+            (None, Kind::ByteLevel) => Value::Null,
         };
         tokenizer.with_normalizer(parse_normalizer(&normalizer)?).map_err(invalid)?;
         tokenizer.with_pre_tokenizer(keys.pre_tokenizer()?);
@@ -76,20 +77,21 @@ pub(super) fn sentencepiece_normalizer(space_prefix: bool) -> Value {
 pub(super) struct Keys<'a> {
     metadata: &'a Metadata,
     tokens: &'a Strings,
-    is_sentencepiece: bool,
+    kind: Kind,
 }
 
 impl<'a> Keys<'a> {
     pub fn new(metadata: &'a Metadata) -> Result<Self> {
-        let is_sentencepiece = match metadata.get(MODEL)? {
-            "llama" => true,
-            "gpt2" => false,
+        let kind = match metadata.get(MODEL)? {
+            "llama" => Kind::SentencePiece,
+            "gpt2" => Kind::ByteLevel,
+            "gemma4" => Kind::Gemma4,
             other => {
-                let known = "SentencePiece (llama) and byte-level BPE (gpt2) are implemented";
+                let known = "SentencePiece (llama), byte-level BPE (gpt2) and gemma4 are implemented";
                 return Err(Error::Unsupported(format!("tokenizer {other:?}; {known}")));
             }
         };
-        Ok(Self { metadata, tokens: metadata.get(TOKENS)?, is_sentencepiece })
+        Ok(Self { metadata, tokens: metadata.get(TOKENS)?, kind })
     }
 
     fn extra<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
@@ -99,7 +101,7 @@ impl<'a> Keys<'a> {
 
     fn id(&self, key: &str) -> Result<Option<u32>> {
         // SentencePiece fixes the first three ids, so a file need not state them.
-        let fixed = (0..).zip([UNKNOWN, BOS, EOS]).find(|&(_, fixed)| self.is_sentencepiece && fixed == key);
+        let fixed = (0..).zip([UNKNOWN, BOS, EOS]).find(|&(_, fixed)| self.kind == Kind::SentencePiece && fixed == key);
         let count = self.tokens.iter().len();
         match self.metadata.optional(key)?.or(fixed.map(|(id, _)| id)) {
             Some(id) if id as usize >= count => {
@@ -120,10 +122,11 @@ impl<'a> Keys<'a> {
         let vocab: Vocab = self.tokens.iter().map(str::to_owned).zip(0..).collect();
         let options = match self.extra(extra::BPE)? {
             Some(options) => options,
-            None if self.is_sentencepiece => {
+            None if self.kind == Kind::SentencePiece => {
                 let scores = Scores::new(&self.scores()?, self.id(UNKNOWN)?);
                 return Ok((BpeOptions::default().build(vocab, Vec::new())?, Some(scores)));
             }
+            None if self.kind == Kind::Gemma4 => BpeOptions { byte_fallback: Some(true), ..Default::default() },
             None => BpeOptions { ignore_merges: Some(self.rule()?.ignore_merges), ..Default::default() },
         };
         let merges = self.merges(&vocab)?;
@@ -159,7 +162,8 @@ impl<'a> Keys<'a> {
     fn pre_tokenizer(&self) -> Result<Option<PreTokenizerWrapper>> {
         match self.extra::<Value>(extra::PRE_TOKENIZER)? {
             Some(json) => parse_stage(extra::PRE_TOKENIZER, &json),
-            None if self.is_sentencepiece => Ok(None),
+            None if self.kind == Kind::SentencePiece => Ok(None),
+            None if self.kind == Kind::Gemma4 => splits::split(patterns::NEWLINES).map(Some),
             None => splits::pre_tokenizer(self.rule()?.patterns, false).map(Some),
         }
     }
@@ -174,8 +178,10 @@ impl<'a> Keys<'a> {
     /// The tokens before and after a text, by the standard keys.
     pub fn affixes(&self) -> Result<(Vec<u32>, Vec<u32>)> {
         let add_bos = match self.metadata.optional(ADD_BOS)? {
+            // Early files of Gemma 4 deny the BOS that it needs.
+            _ if self.kind == Kind::Gemma4 => true,
             Some(stated) => stated,
-            None => self.is_sentencepiece || self.rule()?.add_bos,
+            None => self.kind == Kind::SentencePiece || self.rule()?.add_bos,
         };
         let add_eos = self.metadata.optional(ADD_EOS)?.unwrap_or(false);
         Ok((Vec::from_iter(self.id(BOS)?.filter(|_| add_bos)), Vec::from_iter(self.id(EOS)?.filter(|_| add_eos))))

@@ -22,6 +22,9 @@ use crate::tokenizer::{ChatOptions, Message, Role, Tokenizer};
 /// A value of `tokenizer.ggml.pre` that llama.cpp refuses. Without the key it would guess, and cut text wrongly.
 const NAMELESS: &str = "lowbit";
 
+/// The markers in Gemma 4's replies, which llama.cpp must print in order to parse them.
+const GEMMA4_MARKERS: [&str; 5] = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>"];
+
 impl Tokenizer {
     /// Writes a folder's tokenizer, for a model with `size` rows in its embedding, so that
     /// [`from_gguf`](Self::from_gguf) gives it back. Returns a sentence for each thing that llama.cpp will do otherwise.
@@ -94,7 +97,10 @@ impl Writer<'_> {
         let token_type = |id: u32| match self.inner.id_to_token(id) {
             None => TokenType::Unused,
             Some(_) if Some(id) == unknown => TokenType::Unknown,
+            Some(token) if GEMMA4_MARKERS.contains(&&*token) && added.contains_key(&id) => TokenType::UserDefined,
             Some(_) if self.source.pipeline.controls.contains_key(&id) => TokenType::Control,
+            // Gemma adds its runs of spaces. llama.cpp would print those as they are spelled.
+            Some(token) if has_byte_tokens && token.chars().all(|c| c == '▁') => TokenType::Normal,
             Some(_) if added.contains_key(&id) => TokenType::UserDefined,
             Some(token) if has_byte_tokens && fallback_byte(&token).is_some() => TokenType::Byte,
             Some(_) => TokenType::Normal,
@@ -123,8 +129,16 @@ impl Writer<'_> {
             return self.nameless_model(Some(options));
         };
         self.metadata.insert(MODEL, "gpt2");
-        self.metadata.insert(PRE, rule.names[0]);
-        if options.unk_token.is_some() || options.byte_fallback.is_some() {
+        self.metadata.insert(PRE, rule.name());
+        if rule.original.is_some() {
+            self.caveat("will not cut a word where the case of a letter outside ASCII changes, as this tokenizer does");
+            self.keep(extra::PRE_TOKENIZER, self.inner.get_pre_tokenizer())?;
+        }
+        let has_other_words = rule.ignore_merges != model.ignore_merges;
+        if has_other_words {
+            self.caveat("will differ on a word that is a token, if the merges do not lead to that token");
+        }
+        if options.unk_token.is_some() || options.byte_fallback.is_some() || has_other_words {
             self.keep(extra::BPE, options)?;
         }
         if let Some(normalizer) = self.inner.get_normalizer() {
@@ -157,12 +171,16 @@ impl Writer<'_> {
         let scores: Vec<_> = (0..self.size as u32).map(score).collect();
         let first = self.source.encode_bare("a", Mode::Document)?.first().copied();
         let space_prefix = first.is_some_and(|id| self.spelling(id).starts_with('▁'));
-        self.metadata.insert(MODEL, "llama");
+        let normalizer = json!(self.inner.get_normalizer());
+        let pre_tokenizer = json!(self.inner.get_pre_tokenizer());
+        // Gemma's splits at spaces, of which its normalizer has left none.
+        let never_splits = pre_tokenizer.is_null() || pre_tokenizer["pattern"] == json!({ "String": " " });
+        let is_plain = normalizer == sentencepiece_normalizer(space_prefix) && never_splits;
+        let is_gemma4 = is_plain && !space_prefix && self.inner.token_to_id("<turn|>").is_some();
+        self.metadata.insert(MODEL, if is_gemma4 { "gemma4" } else { "llama" });
         self.metadata.insert(SCORES, scores);
         self.metadata.insert(SPACE_PREFIX, space_prefix);
 
-        let normalizer = json!(self.inner.get_normalizer());
-        let pre_tokenizer = json!(self.inner.get_pre_tokenizer());
         let only_metaspace = normalizer.is_null() && pre_tokenizer["type"] == "Metaspace";
         if only_metaspace && space_prefix {
             self.caveat(match pre_tokenizer["prepend_scheme"] == "first" {
@@ -170,12 +188,11 @@ impl Writer<'_> {
                 false => "will put a space before a text that already starts with one, which this tokenizer does not",
             });
         }
-        let is_plain = normalizer == sentencepiece_normalizer(space_prefix) && pre_tokenizer.is_null();
         let is_plain_metaspace = only_metaspace && pre_tokenizer["split"] == false;
         if !is_plain && !is_plain_metaspace {
             self.caveat("will skip this tokenizer's normalizer and pre-tokenizer, so some text will get other tokens");
         }
-        if options.ignore_merges.is_some() || !self.has_every_merge(merges) {
+        if options.ignore_merges.is_some() || (!is_gemma4 && !self.has_every_merge(merges)) {
             self.caveat("will merge by score and not by this tokenizer's list, so some text will get other tokens");
         }
         self.keep(extra::BPE, options)?;
@@ -252,7 +269,7 @@ impl Writer<'_> {
             self.keep(extra::ADDED_TOKENS, Vec::from_iter(ours.values()))?;
         }
         let has_normalizer = self.inner.get_normalizer().is_some();
-        let is_sentencepiece = self.metadata.get::<&str>(MODEL)? == "llama";
+        let is_sentencepiece = self.metadata.get::<&str>(MODEL)? != "gpt2";
         let options = |token: &AddedToken| {
             [token.single_word, token.lstrip, token.rstrip, token.normalized && has_normalizer && is_sentencepiece]
         };

@@ -1,24 +1,15 @@
-//! Replies that conform to a JSON schema, by `llguidance`.
+//! Holds a reply to a grammar, token by token.
 
 use std::sync::{Arc, OnceLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use lowbit_model::{Constraint, Error, Tokenizer};
-use serde_json::{Map, Value, json};
+use lowbit_model::{Constraint, Error};
 
+use super::lark::text_of;
 use crate::Shared;
 use crate::error::{ApiError, Result};
-
-/// The most bytes in a schema, or in all of a request's tools.
-const MAX_SCHEMA: usize = 256 << 10;
-/// The most objects in a schema. Through `$ref`, they can all be nested, and compiling it recurses once for each.
-const MAX_OBJECTS: usize = 4096;
-/// The stack that so many take, with room to spare. Only what is used is backed by memory.
-pub const STACK_BYTES: usize = 512 << 20;
-/// The most properties of an object. With many more that are optional, the parser gives up in the middle of a reply.
-const MAX_PROPERTIES: usize = 256;
 
 /// What all grammars share. It takes a moment to make, so it waits for the first.
 #[derive(Default)]
@@ -46,48 +37,11 @@ enum Phase {
     Bound,
 }
 
-pub fn require_small(param: &str, schema: &impl serde::Serialize) -> Result<()> {
-    if serde_json::to_string(schema).is_ok_and(|text| text.len() <= MAX_SCHEMA) {
-        return Ok(());
-    }
-    Err(ApiError::invalid(param, format!("it is over the limit of {} KiB", MAX_SCHEMA >> 10)))
-}
-
-/// A rule of a Lark grammar for the JSON that a schema allows.
-pub fn json_rule(param: &str, schema: &Value) -> Result<String> {
-    require_simple(param, schema)?;
-    let mut schema = if *schema == true { json!({}) } else { schema.clone() };
-    if let Some(keys) = schema.as_object_mut() {
-        // With white space free, a small model can go on writing it for ever.
-        let layout = json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " });
-        keys.insert("x-guidance".into(), layout);
-    }
-    Ok(format!("%json {schema}"))
-}
-
-fn require_simple(param: &str, schema: &Value) -> Result<()> {
-    let mut unseen = vec![schema];
-    let mut objects = 0;
-    while let Some(value) = unseen.pop() {
-        unseen.extend(value.as_array().into_iter().flatten());
-        let Some(object) = value.as_object() else { continue };
-        unseen.extend(object.values());
-        objects += 1;
-        let named = value["properties"].as_object().map_or(0, Map::len);
-        let listed = ["required", "prefixItems"].map(|key| value[key].as_array().map_or(0, Vec::len));
-        if objects > MAX_OBJECTS || named > MAX_PROPERTIES || listed.iter().any(|&len| len > MAX_PROPERTIES) {
-            let limit = format!("a schema is limited to {MAX_OBJECTS} objects, each of {MAX_PROPERTIES} properties");
-            return Err(ApiError::invalid(param, limit));
-        }
-    }
-    Ok(())
-}
-
 impl Guide {
     /// `lark` is a grammar, which comes from the field `param`. With a `trigger`, it holds only after that token.
     pub fn new(shared: &Shared, param: &str, lark: String, prompt: &[u32], trigger: Option<u32>) -> Result<Self> {
-        let (tokenizer, vocab) = (&shared.server.tokenizer, shared.server.vocab);
-        let factory = shared.grammars.0.get_or_init(|| factory(tokenizer, vocab));
+        let tokenizer = &shared.server.tokenizer;
+        let factory = shared.grammars.0.get_or_init(|| factory(shared));
         let factory = factory.as_ref().map_err(|cause| ApiError::invalid(param, cause))?;
         let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
         // The first mask shows a grammar that is too costly, or that allows nothing.
@@ -104,13 +58,14 @@ impl Guide {
     }
 }
 
-fn factory(tokenizer: &Tokenizer, vocab: usize) -> Result<ParserFactory, String> {
+fn factory(shared: &Shared) -> Result<ParserFactory, String> {
+    let (tokenizer, vocab) = (&shared.server.tokenizer, shared.server.vocab);
     let ends = Vec::from_iter(tokenizer.end_tokens().filter(|&token| (token as usize) < vocab));
     let &first_end = ends.first().ok_or("the model has no end token, so it cannot end a grammar")?;
-    // A grammar never matches the marker, so it never allows a token that has no text.
+    // A grammar never matches the marker, so it allows a token that has no text only by its number.
     let bytes = |token| {
-        let bytes = tokenizer.token_bytes(token).filter(|bytes| !bytes.is_empty() && !tokenizer.is_end(token));
-        bytes.unwrap_or_else(|| [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<[{token}]>").as_bytes()].concat())
+        text_of(shared, token)
+            .unwrap_or_else(|| [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<[{token}]>").as_bytes()].concat())
     };
     let trie = TokTrie::from(&TokRxInfo::new(vocab as u32, first_end), &Vec::from_iter((0..vocab as u32).map(bytes)));
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&ends)));
