@@ -123,6 +123,21 @@ fn perplexity_is_the_same_however_the_text_was_saved() {
 }
 
 #[test]
+fn perplexity_against_a_base_grows_as_the_weights_get_coarser() {
+    let dir = workspace();
+    let command = "perplexity q.gguf --device cpu --text text.txt --ctx 16 --json";
+    let measure = |more: &str| json(dir.path(), &format!("{command}{more}"));
+    let itself = measure(" --against q.gguf");
+    assert!(itself["kl"] == 0.0 && itself["kl_p99"] == 0.0 && itself["same_top"] == 1.0, "{itself}");
+    assert_eq!(itself["perplexity"], measure("")["perplexity"]);
+
+    let [fine, coarse] = ["q5_0", "q1_0"].map(|quant| measure(&format!(" --against q.gguf --quant {quant}")));
+    let figure = |report: &serde_json::Value, key| report[key].as_f64().unwrap();
+    assert!(0.0 < figure(&fine, "kl") && figure(&fine, "kl") < figure(&coarse, "kl"), "{fine} {coarse}");
+    assert!(figure(&coarse, "kl") < figure(&coarse, "kl_p99") && figure(&coarse, "same_top") < 1.0, "{coarse}");
+}
+
+#[test]
 fn the_saved_token_is_sent_however_it_was_saved_unless_that_is_turned_off() {
     let (dir, hub) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
     fs::create_dir(dir.path().join("hf")).unwrap();
@@ -232,6 +247,7 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("perplexity q.gguf --text text.txt", 1, "two chunks of 512"),
         ("perplexity q.gguf --text text.txt --ctx 0", 1, "at least"),
         ("perplexity q.gguf --text text.txt --ctx 9999", 1, "context of 700"),
+        ("perplexity q.gguf --text text.txt --ctx 16 --against missing.gguf", 1, "--against"),
         ("quantize q.gguf nowhere/out.gguf --type q8_0", 1, "nowhere"),
         ("quantize q.gguf out.gguf --type q4_k_m --pure", 1, "not a recipe"),
         ("quantize q.gguf out.gguf --type int5", 1, "paro5"),

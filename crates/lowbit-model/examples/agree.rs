@@ -11,7 +11,7 @@ use std::error::Error;
 use std::process::ExitCode;
 
 use lowbit::{Activations, DType, Device};
-use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, log_sum_exp, read_text};
+use lowbit_model::{Checkpoint, Chunks, Hub, LoadOptions, Model, kl_divergence, read_text};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -71,10 +71,5 @@ fn logits(checkpoint: &Checkpoint, chunks: &Chunks, device: &Device, dtype: DTyp
 }
 
 fn mean_divergence(reference: &[Vec<f32>], other: &[Vec<f32>]) -> f64 {
-    let divergence = |(p, q): (&Vec<f32>, &Vec<f32>)| {
-        let (p_total, q_total) = (log_sum_exp(p), log_sum_exp(q));
-        let logs = p.iter().zip(q).map(|(&p, &q)| (f64::from(p) - p_total, f64::from(q) - q_total));
-        logs.map(|(p, q)| p.exp() * (p - q)).sum::<f64>()
-    };
-    reference.iter().zip(other).map(divergence).sum::<f64>() / reference.len() as f64
+    reference.iter().zip(other).map(|(p, q)| kl_divergence(p, q)).sum::<f64>() / reference.len() as f64
 }

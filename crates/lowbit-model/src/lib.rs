@@ -53,7 +53,7 @@ pub use error::{Error, Result};
 pub use hub::Hub;
 pub use lowbit;
 pub use model::{LoadOptions, Model};
-pub use perplexity::{Chunks, Perplexity, perplexity};
+pub use perplexity::{Chunks, Divergence, Perplexity, perplexity, perplexity_against};
 pub use progress::{Progress, Unit};
 pub use quantize::{Fallback, QuantizeOptions, Quantized, quantize};
 pub use recipe::Recipe;
@@ -71,7 +71,7 @@ pub use {
 #[doc(hidden)]
 pub use {
     folder::is_member as is_folder_member,
-    perplexity::log_sum_exp,
+    perplexity::{kl_divergence, log_sum_exp},
     text::{TextReader, read_text},
 };
 
