@@ -81,6 +81,7 @@ const RUNNER: &[&str] = &["test", "--workspace", "--test", "runner", "--", "--ig
 fn against_llama_cpp(tools: &Tools) -> Result<()> {
     let python = python::interpreter(&tools.venv, &tools.target)?;
     let llama_cpp = llama_cpp::variables(&tools.venv, &tools.target)?;
+    run(cargo(&["test", "--workspace", "--lib", "--", "--ignored", "llama_cpp::"]).envs(llama_cpp.clone()))?;
     run(cargo(RUNNER).arg("llama_cpp::").env("LOWBIT_TEST_PYTHON", python).envs(llama_cpp))
 }
 
