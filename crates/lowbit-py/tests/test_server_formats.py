@@ -16,7 +16,7 @@ import lowbit
 
 ARGUMENTS = {"city": "Zü 'r", "days": 2, "hourly": True, "unit": "C"}
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
-CALL = f'{{"name": "weather", "arguments": {JSON}}}'
+CALL = json.dumps({"name": "weather", "arguments": ARGUMENTS})  # with an escape for the ü
 # After its scripts a model babbles, and these close whatever it has opened.
 CLOSERS = ['"', "'", "]", "}", ")", ",", "\n</parameter>"]
 # The lengths of the prompts that bring on a call, an answer in JSON, and babble.

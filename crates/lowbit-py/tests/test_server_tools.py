@@ -118,3 +118,11 @@ def test_a_template_that_knows_no_calls_still_shows_them(tmp_path):
         first = server.chat("", tools=TOOLS)
         assert calls(first.choices[0].message) == [("weather", {"city": "Paris"})]
         assert server.chat([first.choices[0].message], tools=TOOLS).usage.prompt_tokens > first.usage.prompt_tokens + 40
+
+
+def test_a_strict_call_may_end_in_a_token_that_goes_on_past_its_json(tmp_path):
+    script = ["<|assistant|>", "<tool_call>", '{"name": "now", "arguments": {', "}}\n", "</tool_call>", "<|end|>"]
+    with serve(save_scripted(tmp_path, [script], TEMPLATE)) as server:
+        reply = server.chat("", tools=[tool("now", strict=True)], temperature=0, max_tokens=9)
+        message = reply.choices[0].message
+        assert (calls(message), message.content, reply.usage.completion_tokens) == ([("now", {})], None, 5)

@@ -20,8 +20,7 @@ pub fn forced(lark: &mut Lark, format: CallFormat, tools: &Tools) -> Result<Stri
     if format == CallFormat::Llama {
         return Ok(body);
     }
-    let closer = format.closer().map_or(String::new(), |closer| format!(r#""\n"? {}"#, lark.marker(closer)));
-    let block = lark.rule(format!("{BLANK} {} {body} {closer}", lark.marker(format.opener())));
+    let block = lark.rule(format!("{BLANK} {} {body}", lark.marker(format.opener())));
     Ok(if tools.allows_several && !is_a_list(format) { format!("{block}+") } else { block })
 }
 
@@ -33,7 +32,7 @@ pub fn trigger(shared: &Shared, format: CallFormat) -> Result<u32> {
     token.ok_or_else(|| ApiError::invalid("tools", "with this model, strict needs a tool_choice that is not auto"))
 }
 
-/// What lies between the format's opener and its closer: a call, or a list of them.
+/// What follows the format's opener: a call or a list of them, and any closer.
 pub fn after_opener(lark: &mut Lark, format: CallFormat, tools: &Tools) -> Result<String> {
     let calls = tools.callable().iter().map(|tool| call(lark, format, tool)).collect::<Result<Vec<_>>>()?;
     let call = lark.any_of(&calls);
@@ -42,7 +41,9 @@ pub fn after_opener(lark: &mut Lark, format: CallFormat, tools: &Tools) -> Resul
         (true, false) => format!(r#""[" {call} "]""#),
         (false, _) => call,
     };
-    Ok(lark.rule(format!(r"/[ \n]/? {body}")))
+    // The closer is part of it, because one token often holds both the last brace and the line's end.
+    let closer = format.closer().map_or(String::new(), |closer| format!(r#""\n"? {}"#, lark.marker(closer)));
+    Ok(lark.rule(format!(r"/[ \n]/? {body} {closer}")))
 }
 
 fn is_a_list(format: CallFormat) -> bool {

@@ -31,7 +31,9 @@ pub fn json_rule(param: &str, schema: &Value) -> Result<String> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
     if let Some(keys) = schema.as_object_mut() {
         // With white space free, a small model can go on writing it for ever.
-        let layout = json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " });
+        let mut layout = json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " });
+        // Granite 4 and others write `ü` as an escape. Denied that, they would go on to the escape of a control character.
+        layout["json_allow_general_unicode_escapes"] = true.into();
         keys.insert("x-guidance".into(), layout);
     }
     Ok(format!("%json {schema}"))
