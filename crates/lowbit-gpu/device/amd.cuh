@@ -120,6 +120,9 @@ DEV u32 pack2(f32 low, f32 high) {
   }
 }
 
+[[maybe_unused]] constexpr bool HAS_WIDEN_FP8 = false;
+DEV u32 widen_fp8(u16 codes);
+
 template <class T>
 constexpr bool HAS_FMA2 = SAME<T, f16>;
 template <class T>

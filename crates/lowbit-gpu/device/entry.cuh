@@ -1,6 +1,6 @@
 // Ends every kernel's source: makes an entry point, named LOWBIT_ENTRY, of the struct `Kernel` that takes `Args`.
 
-// For a kernel that does not say. Zero leaves the choice to the compiler.
+// For a kernel that does not say, or says zero. Zero leaves the choice to the compiler.
 #ifndef LOWBIT_MIN_BLOCKS
 #define LOWBIT_MIN_BLOCKS 0
 #endif
@@ -9,7 +9,7 @@ namespace entry {
 
 template <class K>
 DEV constexpr int min_blocks() {
-  if constexpr (requires { K::MIN_BLOCKS; }) {
+  if constexpr (requires { requires K::MIN_BLOCKS > 0; }) {
     return K::MIN_BLOCKS;
   } else {
     return LOWBIT_MIN_BLOCKS;

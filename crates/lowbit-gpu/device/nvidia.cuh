@@ -118,6 +118,10 @@ DEV u32 pack2(f32 low, f32 high) {
   }
 }
 
+// Whether `widen_fp8` exists: the f16s of two bytes of OCP's E4M3, in one word.
+[[maybe_unused]] constexpr bool HAS_WIDEN_FP8 = ptx::CONVERTS_E4M3;
+DEV u32 widen_fp8(u16 codes) { return ptx::cvt_f16x2_e4m3x2(codes); }
+
 // Whether `fma2<T>` exists: a fused multiply-add on both halves of a word, subnormals included.
 template <class T>
 constexpr bool HAS_FMA2 = AMPERE || (SAME<T, f16> && ISA != 61);  // sm_61's runs at 1/64 of the rate of f32

@@ -126,6 +126,14 @@ DEV u32 cvt_e4m3x2(f32 high, f32 low) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0,%1,%2;" : "=h"(r) : "f"(high), "f"(low));
   return r;
 }
+// On sm_89 the instruction came with CUDA 12.1.
+[[maybe_unused]] constexpr bool CONVERTS_E4M3 =
+    __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201);
+DEV u32 cvt_f16x2_e4m3x2(u16 codes) {
+  u32 r;
+  asm("cvt.rn.f16x2.e4m3x2 %0,%1;" : "=r"(r) : "h"(codes));
+  return r;
+}
 DEV u32 cvt_bf16x2(f32 high, f32 low) {
   u32 r;
   asm("cvt.rn.bf16x2.f32 %0,%1,%2;" : "=r"(r) : "f"(high), "f"(low));

@@ -182,14 +182,18 @@ LOWBIT_WGMMA(192, LOWBIT_R60 LOWBIT_TEN(6) LOWBIT_TEN(7) LOWBIT_TEN(8) ",%90,%91
 LOWBIT_WGMMA(256, LOWBIT_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131},%132",
              LOWBIT_D16(0), LOWBIT_D16(16))
 
-// The same for N = 128 with a in shared memory too. Unless it ADDS, it replaces d.
-#define LOWBIT_WGMMA_SHARED(type)                                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" LOWBIT_R60 ",%60,%61,%62,%63},"    \
-               "%64,%65,%66,1,1,0,0;" : LOWBIT_D16(0) : "l"(a), "l"(b), "n"((int)ADDS))
-template <class T, bool ADDS> DEV void wgmma_shared(f32 (&d)[16][4], u64 a, u64 b) {
-  if constexpr (SAME<T, f16>) LOWBIT_WGMMA_SHARED("f16");
-  else LOWBIT_WGMMA_SHARED("bf16");
-}
+// The same with a in shared memory too. Unless it ADDS, it replaces d.
+#define LOWBIT_WGMMA_SHARED_AS(type, n, acc, operands, ...)                                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" acc "}," operands ",1,1,0,0;"   \
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"((int)ADDS))
+#define LOWBIT_WGMMA_SHARED(n, ...)                                                                                 \
+  template <class T, bool ADDS> DEV void wgmma_shared(f32 (&d)[n / 8][4], u64 a, u64 b) {                           \
+    if constexpr (SAME<T, f16>) LOWBIT_WGMMA_SHARED_AS("f16", n, __VA_ARGS__);                                      \
+    else LOWBIT_WGMMA_SHARED_AS("bf16", n, __VA_ARGS__);                                                            \
+  }
+LOWBIT_WGMMA_SHARED(32, LOWBIT_R10 ",%10,%11,%12,%13,%14,%15", "%16,%17,%18", LOWBIT_D4(0))
+LOWBIT_WGMMA_SHARED(64, LOWBIT_R30 ",%30,%31", "%32,%33,%34", LOWBIT_D8(0))
+LOWBIT_WGMMA_SHARED(128, LOWBIT_R60 ",%60,%61,%62,%63", "%64,%65,%66", LOWBIT_D16(0))
 
 // d[64][64] += a[64][32] * b[64][32] in e4m3. Unless it ADDS, it replaces d.
 template <bool ADDS> DEV void wgmma_e4m3(f32 (&d)[8][4], Vec<u32, 4> a, u64 b) {

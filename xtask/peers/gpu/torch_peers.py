@@ -89,12 +89,26 @@ def linear(op: str, m: int, n: int, k: int) -> Peers:
         yield "humming", [functools.partial(layer, x, tuning_config=json.dumps(tiling)) for layer in layers]
 
 
-def attention(_: str, m: int, n: int, d: int) -> Peers:
+# The sequences, heads and KV heads of each of attention's shapes, and whether it is causal.
+ATTENTION = {
+    "attention": (1, HEADS, KV_HEADS, True),
+    "mha": (1, 24, 24, False),
+    "gqa": (1, 16, 2, True),
+    "batch": (64, HEADS, KV_HEADS, True),
+}
+CUDNN_MAX_HEAD_SIZE = 256
+
+
+def attention(op: str, m: int, n: int, d: int) -> Peers:
+    batch, heads, kv_heads, causal = ATTENTION[op]
+
     def call(*qkv: torch.Tensor) -> torch.Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return functional.scaled_dot_product_attention(*qkv, is_causal=m > 1, enable_gqa=True)
+            return functional.scaled_dot_product_attention(*qkv, is_causal=causal and m > 1, enable_gqa=True)
 
-    yield "cudnn", on_copies(call, noise(1, HEADS, m, d), noise(1, KV_HEADS, n, d), noise(1, KV_HEADS, n, d))
+    if d <= CUDNN_MAX_HEAD_SIZE:
+        cache = (batch, kv_heads, n, d)
+        yield "cudnn", on_copies(call, noise(batch, heads, m, d), noise(*cache), noise(*cache))
 
 
 def linear_attention(_: str, m: int, __: int, d: int) -> Peers:
@@ -160,7 +174,7 @@ OPS: dict[str, Callable[[str, int, int, int], Peers]] = {
     **dict.fromkeys(MAPS, elementwise),
     **dict.fromkeys(("matmul_nt", "matmul_bias", "matmul_nn", "matmul_tn"), matmul),
     **dict.fromkeys(("conv_nhwc", "conv_nchw"), conv),
-    "attention": attention,
+    **dict.fromkeys(ATTENTION, attention),
     "linear_attention": linear_attention,
     "adamw": adamw,
 }

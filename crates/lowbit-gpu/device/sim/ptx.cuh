@@ -77,6 +77,14 @@ DEV u32 cvt_e4m3x2(f32 high, f32 low) {
   };
   return code(high) << 8 | code(low);
 }
+[[maybe_unused]] constexpr bool CONVERTS_E4M3 = ISA >= 89;
+DEV u32 cvt_f16x2_e4m3x2(u16 codes) {
+  const auto value = [](u32 code) {
+    const u32 exponent = code >> 3 & 15, steps = exponent ? (8 + code % 8) << (exponent - 1) : code % 8;
+    return code % 128 == 127 ? __builtin_nanf("") : steps * (code & 128 ? -0x1p-9f : 0x1p-9f);
+  };
+  return cvt_f16x2(value(codes >> 8), value(codes & 255));
+}
 DEV u32 cvt_bf16x2(f32 high, f32 low) { return sim::round_pair(sim::Element::Bf16, low, high); }
 DEV u32 fma_f16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::F16, a, b, c); }
 DEV u32 fma_bf16x2(u32 a, u32 b, u32 c) { return sim::fma_pair(sim::Element::Bf16, a, b, c); }

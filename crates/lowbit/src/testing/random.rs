@@ -32,6 +32,10 @@ impl Random {
         items[self.below(items.len())]
     }
 
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        (1..items.len()).for_each(|last| items.swap(last, self.below(last + 1)));
+    }
+
     /// From 1 to `most`, and as likely in any octave.
     pub fn size(&mut self, most: usize) -> usize {
         ((most as f64 + 1.0).powf(self.rng.random()) as usize).clamp(1, most.max(1))

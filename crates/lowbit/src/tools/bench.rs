@@ -52,12 +52,13 @@ pub const SUITES: &[Suite] = &[
 ];
 
 impl Measurement {
-    /// The format's name, or for a rotated weight that of its kind of checkpoint, such as `paro4`.
+    /// The format's name, or for a rotated weight that of its kind of checkpoint, such as `paro4`, or a cache's `fp8`.
     pub fn format_name(&self) -> &'static str {
         match (self.op, self.format) {
             (ops::linear::bench::ROTATED, Format::Int4) => "paro4",
             (ops::linear::bench::ROTATED, Format::Int5) => "paro5",
             (ops::linear::bench::ROTATED, Format::Mxfp4) => "paro_mxfp4",
+            (op, _) if op.ends_with(ops::attention::flash::bench::FP8_SUFFIX) => "fp8",
             (_, format) => format.name(),
         }
     }

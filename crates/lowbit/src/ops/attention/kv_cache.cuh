@@ -8,6 +8,14 @@ struct fp8;
 struct q8_0;
 struct q4_0;
 
+// The two codes of fp8 in one half of a word, as f16s of their values over 256: so they are, one place lower.
+DEV u32 fp8_pair_over_256(u32 word, int half) {
+  const u32 codes = permute_bytes(word, 0, half ? 0x3424 : 0x1404), magnitudes = codes & 0x7F007F00;
+  // Only a NaN's seven bits carry when one is added.
+  const u32 nans = (magnitudes + 0x01000100) & 0x80008000;
+  return (codes & 0x80008000) | (magnitudes | nans) >> 1;
+}
+
 struct CacheRow : Row {
   static constexpr int BLOCK = 32;
 
@@ -15,11 +23,11 @@ struct CacheRow : Row {
 
   DEV bool encoded() const { return type >= FP8; }
 
-  // This row, with the promise that it is of the encoded type T.
+  // This row, with the promise that it is of the type T.
   template <class T>
   DEV CacheRow of() const {
     CacheRow row = *this;
-    row.type = SAME<T, fp8> ? FP8 : SAME<T, q8_0> ? Q8_0 : Q4_0;
+    row.type = SAME<T, fp8> ? FP8 : SAME<T, q8_0> ? Q8_0 : SAME<T, q4_0> ? Q4_0 : Row::of<T>().type;
     return row;
   }
 
@@ -50,11 +58,8 @@ struct CacheRow : Row {
     if (!encoded()) return Row::widen(words);
     Chunk values;
     if (type == FP8) {
-      // One place lower, a code is the f16 of its value over 256. Only a NaN's seven bits carry when one is added.
       UNROLL for (int e = 0; e < CHUNK; e++) {
-        const u32 codes = permute_bytes(words[e / 4], 0, e % 4 < 2 ? 0x1404 : 0x3424), magnitudes = codes & 0x7F007F00;
-        const u32 nans = (magnitudes + 0x01000100) & 0x80008000;
-        values[e] = unpack2<f16>((codes & 0x80008000) | (magnitudes | nans) >> 1)[e % 2] * 256;
+        values[e] = unpack2<f16>(fp8_pair_over_256(words[e / 4], e % 4 / 2))[e % 2] * 256;
       }
     } else {
       // A byte in the lowest bits of 2^23 adds its own value.

@@ -189,7 +189,7 @@ impl Call {
         change(&mut qkv);
 
         let mut order = Vec::from_iter(0..self.page_len.map_or(0, |len| self.batch * self.capacity / len));
-        (1..order.len()).for_each(|page| order.swap(page, trial.random.below(page + 1)));
+        trial.random.shuffle(&mut order);
         if self.has_junk_page {
             // Page 0 becomes the first sequence's first, which the caller keeps behind its window.
             assert!((0..self.page_len.unwrap_or(1)).all(|key| !self.reaches(lens, 0, key)));

@@ -6,6 +6,18 @@ use crate::{Attention, DType, Result, Tensor};
 
 type Body = fn(&mut Trial, Call) -> Result<()>;
 
+/// The queries' type, the cache's, and the head size.
+const SERVED: [(DType, DType, usize); 8] = [
+    (DType::Bf16, DType::Fp8, 64),
+    (DType::F16, DType::Q4_0, 64),
+    (DType::Bf16, DType::Bf16, 128),
+    (DType::Bf16, DType::Q8_0, 128),
+    (DType::F16, DType::F16, 256),
+    (DType::F16, DType::Fp8, 256),
+    (DType::Bf16, DType::Bf16, 512),
+    (DType::Bf16, DType::Q8_0, 512),
+];
+
 pub(super) fn cases() -> Vec<Case> {
     let bodies: [(&str, Body); 10] = [
         ("window", window),
@@ -22,12 +34,21 @@ pub(super) fn cases() -> Vec<Case> {
     let mut cases = vec![
         sweep("attention", 5, anything),
         Case::new("attention/unsplit", unsplit).needs(Needs::Wgmma),
+        Case::new("attention/hopper-tiles", hopper_tiles).needs(Needs::Wgmma),
         Case::new("attention/large/paged", large_paged).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/encoded", encoded),
+        Case::new("attention/packed", packed),
+        Case::new("attention/decoded-copy", decoded_copy),
+        Case::new("attention/edge/packed-codes", packed_codes),
         Case::new("attention/large/encoded", large_encoded).needs(Needs::Hardware).needs(Needs::Gpu),
         Case::new("attention/refusals/settings", refusals),
         Case::new("attention/edge/batch-under-a-graph", batch_under_a_graph).needs(Needs::Gpu),
     ];
+    for (dtype, cache, d) in SERVED {
+        let case =
+            Case::new(format!("attention/large/served/{cache}/{d}"), move |trial| served(trial, dtype, cache, d));
+        cases.push(case.needs(Needs::Hardware).needs(Needs::Gpu));
+    }
     // Many rows and few on the matrix cores, and the kernel that uses none. All have room to split their keys.
     let calls = [(DType::Bf16, 37), (DType::Bf16, 3), (DType::F32, 5)];
     let calls = calls.map(|(dtype, queries)| Call::new(dtype, [2, 1], [queries, 512], 64));
@@ -130,24 +151,36 @@ fn unsplit(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+/// `FlashWgmma` with its short tiles and with each way to decode, and the lean kernel for many caches.
+fn hopper_tiles(trial: &mut Trial) -> Result<()> {
+    for (cache, d) in [(DType::Bf16, 256), (DType::Fp8, 128), (DType::Q8_0, 256)] {
+        let call = Call { page_len: Some(64), ..Call::new(DType::Bf16, [4, 1], [40, 320], d) };
+        with_cache(call, [cache; 2], Placement::Plain).check(trial, &[300, 40])?;
+    }
+    Call::new(DType::Bf16, [136, 136], [1, 80], 128).check(trial, &[77]).map(drop)
+}
+
 fn anything(trial: &mut Trial) -> Result<()> {
     let random = &mut trial.random;
     let dtype = random.pick(&DType::FLOATS);
     let kv_heads = 1 + random.size(3);
     let queries = random.size(200);
     let heads = [kv_heads * (1 + random.size(7)), kv_heads];
-    let d = random.pick(&[64, 128, 128, 0]);
+    let d = random.pick(&[64, 128, 128, 256, 512, 0]);
     let capacity = random.size(400_000 / heads[0] / queries.max(10));
-    let d = if d == 0 { 8 * (1 + random.below(32)) } else { d };
-    let capacity = (queries + capacity).next_multiple_of(16);
+    let d = if d == 0 { 8 * (1 + random.below(64)) } else { d };
+    let capacity = (queries + capacity).next_multiple_of(128);
     let call = Call {
         causal: random.below(3) > 0,
         window: (random.below(4) == 0).then(|| random.size(capacity)),
         sinks: random.below(4) == 0,
-        page_len: (random.below(4) == 0).then_some(16),
+        page_len: random.pick(&[None, None, Some(16), Some(128)]),
         operands: [(dtype, random.placement()); 4],
         ..Call::new(dtype, heads, [queries, capacity], d)
     };
+    let cache = random.pick(&[dtype, dtype, dtype, DType::Fp8, DType::Q8_0, DType::Q4_0]);
+    let call =
+        if cache.is_float() || !d.is_multiple_of(32) { call } else { with_cache(call, [cache; 2], Placement::Plain) };
     let lens = Vec::from_iter((0..random.size(3)).map(|_| (queries + random.below(capacity - queries + 1)) as u32));
     call.check(trial, &lens).map(drop)
 }
@@ -172,6 +205,63 @@ fn encoded(trial: &mut Trial) -> Result<()> {
         with_cache(Call::new(DType::F32, [4, 2], [3, 40], 96), cache, placement).check(trial, &[33, 40])?;
     }
     Ok(())
+}
+
+/// Encoded caches whose bytes a GPU copies as they lie: whole, and in pages of which some are freed or out of range.
+fn packed(trial: &mut Trial) -> Result<()> {
+    let kinds = [([DType::Q8_0; 2], 1, 128), ([DType::Fp8, DType::Q4_0], 2, 64), ([DType::Q4_0, DType::Q8_0], 19, 64)];
+    for (cache, queries, d) in kinds {
+        let call = with_cache(Call::new(DType::Bf16, [2, 1], [queries, 512], d), cache, Placement::Plain);
+        Call { capacity: 148, ..call }.check(trial, &[147, 21])?;
+        Call { page_len: Some(16), window: Some(150), has_junk_page: true, ..call }.check(trial, &[301])?;
+        bad_page(trial, call)?;
+    }
+    Ok(())
+}
+
+/// So many rows that a GPU decodes the cache first: all of it, or what is in a window.
+fn decoded_copy(trial: &mut Trial) -> Result<()> {
+    let call = |d| Call::new(DType::Bf16, [256, 2], [8, 512], d);
+    let mixed = with_cache(call(40), [DType::Bf16, DType::Fp8], Placement::Padded);
+    Call { capacity: 30, ..mixed }.check(trial, &[29, 3])?;
+    let call = with_cache(Call { heads: 128, kv_heads: 1, ..call(64) }, [DType::Q8_0; 2], Placement::Plain);
+    Call { page_len: Some(16), window: Some(57), has_junk_page: true, ..call }.check(trial, &[300])?;
+    bad_page(trial, call)
+}
+
+/// Each of fp8's codes is a lone key's value, and so the result, in 16 bits.
+fn packed_codes(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let shape = [256, 1, 16, 64];
+    let (k, mut v) = (Tensor::zeros(stream, DType::Fp8, shape)?, Tensor::zeros(stream, DType::Fp8, shape)?);
+    v.view_mut().upload(stream, &Vec::from_iter((0..=255u8).flat_map(|code| [code; 16 * 64])))?;
+    let want = Vec::from_iter(v.view().to_f32_vec(stream)?.chunks(64).step_by(16).flatten().map(|&x| f64::from(x)));
+    let q = Tensor::zeros(stream, DType::Bf16, [256, 1, 1, 64])?;
+    let out = (DType::Bf16, q.shape(), Placement::Plain);
+    let got = trial.twice(out, |mut out| Attention::new().key_len(1).run(stream, &q, &k, &v, &mut out))?;
+    trial.confined(&got, &want, 64, |code| code & 127 == 127, 0.0);
+    Ok(())
+}
+
+/// As a server calls it: with few sequences, whose keys are split, and with many.
+fn served(trial: &mut Trial, dtype: DType, cache: DType, d: usize) -> Result<()> {
+    let call = |queries| {
+        let call = Call { page_len: Some(128), sinks: true, ..Call::new(dtype, [8, 2], [queries, 640], d) };
+        with_cache(call, [cache; 2], Placement::Plain)
+    };
+    let windowed = |queries| Call { window: Some(200), has_junk_page: true, ..call(queries) };
+    windowed(1).check(trial, &[601, 1, 129])?;
+    windowed(45).check(trial, &[533])?;
+    Call { page_len: Some(16), ..call(37) }.check(trial, &[640, 20])?;
+    Call { capacity: 128, ..call(1) }.check(trial, &Vec::from_iter(60..=128))?;
+    Call { page_len: None, capacity: 204, ..call(190) }.check(trial, &[203, 190, 50, 201])?;
+    // Room for so many rows that the long sequence's keys are not split.
+    let starts: &[u32] = &[0, 1, 2, 3, 4, 5, 6, 7, 150];
+    Call { capacity: 1280, starts: Some(starts), ..call(150) }.check(trial, &[1270, 1, 2, 3, 4, 5, 6, 150])?;
+    // So many that an encoded cache is decoded first.
+    windowed(260).check(trial, &[640])?;
+    call(260).check(trial, &[601])?;
+    bad_page(trial, Call { heads: 4, kv_heads: 1, capacity: 512, sinks: false, ..call(20) })
 }
 
 fn large_encoded(trial: &mut Trial) -> Result<()> {

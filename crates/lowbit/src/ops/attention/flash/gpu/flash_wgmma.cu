@@ -1,7 +1,9 @@
-// Attention for many rows, with wgmma and TMA, for queries, keys and values of the type T and heads of up to D.
+// Attention for many rows, with wgmma and TMA, for queries of the type T and heads of up to D. The keys and values are
+// both Stored as T, or in one encoded type.
 //
 // Two warpgroups have 64 rows each, and a third feeds them one work tile after another. A warpgroup takes the softmax
-// of one tile's scores while the tile before meets its values.
+// of one tile's scores while the tile before meets its values. In a head of two slices the two have the same rows and
+// scores, and each weighs one slice of the values.
 
 #include "../../../../kernel/operands.cuh"
 #include "../../../../kernel/strided.cuh"
@@ -9,21 +11,34 @@
 #include "wgmma_feed.cuh"
 #include "work.cuh"
 
-template <class T, int D>
+template <class T, class Stored, int D>
 struct FlashWgmma {
-  using Feed = AttentionFeed<T, D>;
+  using Feed = AttentionFeed<T, Stored, D>;
   static constexpr int WAVES = 8, KEYS = Feed::KEYS, THREADS = (WAVES + 4) * WAVE, MIN_BLOCKS = 1;
+  static constexpr int CHANNELS = D / Feed::SLICES;
+  // Beside the largest tiles, the producer's staging leaves little room.
+  static constexpr int SLAB = SAME<Stored, T> || D <= 128 ? 64 : 16;
   static constexpr bool AWAITS_ITSELF = true;
-  static constexpr int PRODUCER_REGISTERS = 72, REGISTERS = 216;
+  static constexpr int REGISTERS = SAME<Stored, T> || D > 128 ? 216 : 208, PRODUCER_REGISTERS = 504 - 2 * REGISTERS;
 
   using Tile = typename Feed::Tile;
   using Cursors = typename Feed::Cursors;
-  using Rows = WaveRows<D, KEYS>;
+  using Rows = WaveRows<CHANNELS, KEYS>;
   using Scores = typename Rows::Scores;
   using Weights = Vec<u32, 4>[KEYS / 16];
 
   struct Shared : Feed::Shared {
-    Slab<64> slabs[WAVES];
+    Slab<SLAB> slabs[WAVES];
+  };
+
+  // A wave's part of the work tile.
+  struct Share {
+    int warpgroup_row, row, slice;
+
+    DEV Share(int wave)
+        : warpgroup_row(Feed::SLICES == 1 ? wave / 4 * 64 : 0),
+          row(warpgroup_row + wave % 4 * 16),
+          slice(Feed::SLICES == 1 ? 0 : wave / 4) {}
   };
 
   // The compiler then knows that all lanes have the same.
@@ -40,24 +55,29 @@ struct FlashWgmma {
     UNROLL for (int i = 0; i < 4 * TILES; i++) ptx::pin(tiles[i / 4][i % 4]);
   }
 
-  static DEV void start_scores(Scores& scores, const Tile& q, int warpgroup, const Tile& k) {
-    const auto step_of = [](const Tile& tile, int line, int step) {
-      return ptx::swizzled_tile(tile.panels[0][line], 0) + (step / 4 * sizeof tile.panels[0] + step % 4 * 32) / 16;
+  static DEV void start_scores(Scores& scores, const SwizzledTile<D, Feed::ROWS>& q, int first_row, const Tile& k) {
+    u64 queries = ptx::swizzled_tile(q.panels[0][first_row], 0);
+    const u64 keys = ptx::swizzled_tile(k.panels, 0);
+    // Or the compiler would hold a descriptor for each step in registers.
+    if constexpr (D > 128) keep(queries);
+    const auto offset = [](const auto& tile, int step) {
+      return (step / 4 * sizeof tile.panels[0] + step % 4 * 32) / 16;
     };
     pin(scores);
     ptx::wgmma_fence();
-    ptx::wgmma_shared<T, false>(scores, step_of(q, 64 * warpgroup, 0), step_of(k, 0, 0));
+    ptx::wgmma_shared<T, false>(scores, queries, keys);
     UNROLL for (int step = 1; step < D / 16; step++) {
-      ptx::wgmma_shared<T, true>(scores, step_of(q, 64 * warpgroup, step), step_of(k, 0, step));
+      ptx::wgmma_shared<T, true>(scores, queries + offset(q, step), keys + offset(k, step));
     }
     ptx::wgmma_commit_group();
   }
 
-  static DEV void start_values(Rows& rows, const Weights& weights, const Tile& v) {
+  static DEV void start_values(Rows& rows, const Weights& weights, const Tile& v, int slice) {
+    const auto* panels = v.panels + slice * CHANNELS / 64;
     pin(rows.acc);
     ptx::wgmma_fence();
     UNROLL for (int step = 0; step < KEYS / 16; step++) {
-      ptx::wgmma_transposed<T>(rows.acc, weights[step], ptx::transposed_tile(v.panels, sizeof v.panels[0], step));
+      ptx::wgmma_transposed<T>(rows.acc, weights[step], ptx::transposed_tile(panels, sizeof v.panels[0], step));
     }
     ptx::wgmma_commit_group();
   }
@@ -76,7 +96,7 @@ struct FlashWgmma {
     return keeps(0) & keeps(1) & scale > 0;
   }
 
-  static DEV void attend(Rows& rows, const Work& work, int warpgroup, Shared& shared, Cursors& at) {
+  static DEV void attend(Rows& rows, const Work& work, Share share, Shared& shared, Cursors& at, bool has_maps) {
     const Span common = work.common_span(Feed::ROWS);
     Scores scores = {};
     Weights weights;
@@ -87,7 +107,7 @@ struct FlashWgmma {
       pin(scores);
       shared.k_pipeline.release(k.stage);
       k.advance();
-      if (first == work.begin) shared.q_pipeline.release(0);
+      if (first == work.first_tile) shared.q_pipeline.release(0);
       const bool is_whole = common.covers(first, first + KEYS);
       rises = !is_whole || ptx::vote_any(!keep_peaks(rows, scores, work.args.scale));
       if (rises) {
@@ -112,8 +132,8 @@ struct FlashWgmma {
     };
     const auto finish_values = [&](i32 first) {
       // This branch also keeps the assembler from moving the wait above the exponentials.
-      const auto& spoiled = shared.spoiled[v.stage][0];
-      if (!common.covers(first, first + KEYS) && wave_max(((const u32*)spoiled)[lane_index()])) {
+      const auto& spoiled = shared.spoiled[v.stage][share.slice];
+      if (!common.covers(first, first + KEYS) && wave_max(((const u32*)spoiled)[lane_index() % (KEYS / 4)])) {
         ROLLED for (int key = 0; key < KEYS; key++) {
           UNROLL for (int p = 0; p < Rows::PARTS; p++) {
             if (spoiled[key] && rows.spans[p].holds(first + key)) rows.totals[p] = NOT_A_NUMBER;
@@ -130,16 +150,17 @@ struct FlashWgmma {
     i32 first = Feed::last_tile(work);
     shared.k_pipeline.await(k);
     ptx::fence_proxy_async();
-    start_scores(scores, shared.q, warpgroup, shared.k[k.stage]);
+    start_scores(scores, shared.q, share.warpgroup_row, shared.k[k.stage]);
     ptx::wgmma_wait_group<0>();
     softmax(first);
     pack();
-    for (first -= KEYS; first >= work.begin; first -= KEYS) {
+    for (first -= KEYS; first >= work.first_tile; first -= KEYS) {
       shared.k_pipeline.await(k);
       shared.v_pipeline.await(v);
-      ptx::fence_proxy_async();
-      start_scores(scores, shared.q, warpgroup, shared.k[k.stage]);
-      start_values(rows, weights, shared.v[v.stage]);
+      // Only what TMA has written needs no fence.
+      if (!has_maps) ptx::fence_proxy_async();
+      start_scores(scores, shared.q, share.warpgroup_row, shared.k[k.stage]);
+      start_values(rows, weights, shared.v[v.stage], share.slice);
       ptx::wgmma_wait_group<1>();
       softmax(first);
       finish_values(first + KEYS);
@@ -148,33 +169,36 @@ struct FlashWgmma {
     }
     shared.v_pipeline.await(v);
     ptx::fence_proxy_async();
-    start_values(rows, weights, shared.v[v.stage]);
+    start_values(rows, weights, shared.v[v.stage], share.slice);
     finish_values(first + KEYS);
   }
 
   // Writes whole results of the type T. They pass through the slab, so that neighbouring lanes store one row.
-  static DEV void store(const Rows& rows, const Work& work, int first_row, Slab<64>& slab) {
-    constexpr u32 CHUNKS = D / CHUNK;
-    static_assert(sizeof slab.lines[0].acc >= 2 * D);
-    const u32 lane = lane_index(), own_row = first_row + lane % 16;
+  static DEV void store(const Rows& rows, const Work& work, Share share, Slab<SLAB>& slab) {
+    constexpr u32 WIDTH = min(CHANNELS, 2 * SLAB), CHUNKS = WIDTH / CHUNK;
+    const u32 lane = fresh_thread_index() % WAVE, own_row = share.row + lane % 16;
     const u64 place = work.has(own_row) ? (u64)work.row_of(work.args.out, own_row).start : 0;
     f32 factors[2];
     UNROLL for (int p = 0; p < 2; p++) {
-      const u32 row = first_row + Matrix::a_place(p).line;
-      factors[p] = work.close(row, rows.peaks[p], wave_sum<4>(rows.totals[p]), work.has(row) && lane % 4 == 0);
+      const u32 row = share.row + Matrix::a_place(p).line;
+      const bool writes_log_sum_exp = work.has(row) && lane % 4 == 0 && share.slice == 0;
+      factors[p] = work.close(row, rows.peaks[p], wave_sum<4>(rows.totals[p]), writes_log_sum_exp);
     }
-    UNROLL for (int step = 0; step < D / 16; step++) {
-      Matrix::A a;
-      pack_a<T>(a, [&](int t, int i) { return rows.acc[2 * step + t][i] * factors[i / 2]; });
-      ptx::stmatrix_x4(&slab.lines[lane % 16].acc[8 * step + lane / 16 * 4], Matrix::registers(a));
+    UNROLL for (u32 column = 0; column < CHANNELS; column += WIDTH) {
+      UNROLL for (int step = 0; step < WIDTH / 16; step++) {
+        Matrix::A a;
+        pack_a<T>(a, [&](int t, int i) { return rows.acc[column / 8 + 2 * step + t][i] * factors[i / 2]; });
+        ptx::stmatrix_x4(&slab.lines[lane % 16].acc[8 * step + lane / 16 * 4], Matrix::registers(a));
+      }
+      sync_wave();
+      UNROLL for (u32 first = 0; first < 16; first += WAVE / CHUNKS) {
+        const u32 line = first + lane / CHUNKS, chunk = lane % CHUNKS;
+        const u32 channel = share.slice * CHANNELS + column + chunk * CHUNK;
+        auto* row = (Vec<u32, 4>*)((u64)shuffle<u32>(place >> 32, line) << 32 | shuffle<u32>(place, line));
+        if (row && channel < work.args.d) row[channel / CHUNK] = ((const Vec<u32, 4>*)slab.lines[line].acc)[chunk];
+      }
+      sync_wave();
     }
-    sync_wave();
-    UNROLL for (u32 first = 0; first < 16; first += WAVE / CHUNKS) {
-      const u32 line = first + lane / CHUNKS, chunk = lane % CHUNKS;
-      auto* row = (Vec<u32, 4>*)((u64)shuffle<u32>(place >> 32, line) << 32 | shuffle<u32>(place, line));
-      if (row && chunk * CHUNK < work.args.d) row[chunk] = ((const Vec<u32, 4>*)slab.lines[line].acc)[chunk];
-    }
-    sync_wave();
   }
 
   static DEV void run(const FlashWgmmaArgs& args, Shared& shared) {
@@ -188,19 +212,20 @@ struct FlashWgmma {
       return Feed::run(args, shared);
     }
     ptx::setmaxnreg_inc<REGISTERS>();
+    const Share share(wave);
     await_previous_kernel();
     for (Cursors at;; at.q.advance()) {
       shared.q_pipeline.await(at.q);
       const Work work{args.common, read_uniform(shared.tile)};
       if (!work.queries) return;
       work.report_bad_pages(WAVES * WAVE);
-      Rows rows(work, 16 * wave);
-      work.begin < work.end ? attend(rows, work, wave / 4, shared, at) : shared.q_pipeline.release(0);
+      Rows rows(work, share.row);
+      work.begin < work.end ? attend(rows, work, share, shared, at, args.has_maps) : shared.q_pipeline.release(0);
       const Row out(args.common.out);
       if (args.common.splits == 1 && out.aligned && out.type == out.of<T>().type) {
-        store(rows, work, 16 * wave, shared.slabs[wave]);
+        store(rows, work, share, shared.slabs[wave]);
       } else {
-        rows.finish(work, 16 * wave, 0, shared.slabs[wave]);
+        rows.finish(work, share.row, share.slice * CHANNELS, shared.slabs[wave]);
       }
     }
   }

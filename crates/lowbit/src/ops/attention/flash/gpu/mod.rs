@@ -1,16 +1,17 @@
 //! Launching attention on a GPU.
 
+mod decode_cache;
 mod plan;
 
 use std::f32::consts::LOG2_E;
 
-use lowbit_gpu::{In, Out, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
+use lowbit_gpu::{Gpu, In, Out, Param, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
 
-use self::plan::{Kernel, Plan, SLICE, Shape, WGMMA_ROWS};
+use self::plan::{Cache, Kernel, Plan, SLICE, STAGED_RUN, Shape};
 use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::error::{Fault, require};
 use crate::kernel::strided::{CHUNK, Strided};
-use crate::kernel::template;
+use crate::kernel::{VECTOR_BYTES, template};
 use crate::ops::attention::position::Bounded;
 use crate::{DType, Position, Result, View};
 
@@ -38,6 +39,7 @@ kernel_args! {
         d: u32,
         splits: u32,
         team_lanes: u32,
+        tile_alignment: i32,
         before: i32,
         after: i32,
         /// These two make scores in base 2. A cap of zero is none.
@@ -66,15 +68,39 @@ fn operand_type(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Option<DT
     (dtype != DType::F32 && suits(*k) && suits(*v)).then_some(dtype)
 }
 
+/// Whether a cache is encoded, and each head's page is one run of whole, aligned vectors.
+fn is_packed(stream: &Stream, cache: View) -> bool {
+    let Strided { data, strides: [page, head, line], step, .. } = Strided::input(stream, cache);
+    let line_bytes = (cache.shape()[3] * cache.dtype().size()) as u64;
+    let page_bytes = cache.shape()[2] as u64 * line_bytes;
+    let is_aligned =
+        [data.address(), page, head, page_bytes].iter().all(|bytes| bytes.is_multiple_of(VECTOR_BYTES as u64));
+    !cache.dtype().is_float() && step == 1 && line == line_bytes && is_aligned
+}
+
+fn cache_of(stream: &Stream, &Problem { k, v, .. }: &Problem) -> Cache {
+    if k.dtype().is_float() && v.dtype().is_float() {
+        Cache::Floats
+    } else if k.shape()[2] >= STAGED_RUN && is_packed(stream, k) && is_packed(stream, v) {
+        Cache::Packed
+    } else {
+        Cache::Encoded
+    }
+}
+
 fn shape_of(stream: &Stream, problem: &Problem) -> Shape {
-    let operands = [problem.q, problem.k, problem.v].map(|view| Strided::input(stream, view));
+    let Problem { q, k, v, .. } = *problem;
+    let operand = operand_type(stream, problem);
     Shape {
         kv_heads: problem.batch * problem.kv_heads,
         rows: problem.queries * problem.group,
         head_size: problem.d,
         keys: problem.capacity.min(problem.before + problem.queries),
-        operand: operand_type(stream, problem),
-        is_uniform: Strided::common_type(&operands).is_some(),
+        capacity: problem.capacity,
+        operand,
+        is_uniform: Some(q.dtype()) == operand && Strided::input(stream, q).aligned != 0 && k.dtype() == v.dtype(),
+        cache: cache_of(stream, problem),
+        page_len: problem.table.map(|_| k.shape()[2]),
         is_adjusted: problem.mask.is_some() || problem.cap.is_some(),
         is_ragged: problem.starts.is_some() || problem.key_len.stride() != 0,
     }
@@ -84,22 +110,31 @@ pub(super) fn run(stream: &Stream, problem: &Problem, outputs: Outputs) -> Resul
     let gpu = stream.gpu();
     let shape = shape_of(stream, problem);
     let plan = Plan::new(gpu.arch(), gpu.sm_count() as usize, shape);
-    let kernel = match plan.kernel {
-        Kernel::Scalar { rows, slices } => gpu.kernel(&SCALAR, &[rows.into(), slices.into()])?,
-        Kernel::Flash { operand, head_size, teams, few_rows } => {
-            let [t, k, v] = [operand, problem.k.dtype(), problem.v.dtype()].map(Into::into);
-            gpu.kernel(&FLASH, &[t, k, v, head_size.into(), teams.into(), few_rows.into(), shape.is_adjusted.into()])?
-        }
-        Kernel::FlashWgmma { operand, head_size } => gpu.kernel(&FLASH_WGMMA, &[operand.into(), head_size.into()])?,
-    };
-    let scratch = if plan.splits > 1 { Some(stream.scratch(plan.partial_bytes)?) } else { None };
-    let partials = scratch.as_ref().map_or(Out::NULL, |scratch| stream.output(scratch, 0));
-    let args = arguments(stream, problem, &outputs, plan.splits, partials);
+    let stored = plan.copy.map_or([problem.k.dtype(), problem.v.dtype()], |copy| [copy.dtype; 2]);
+    let kernel = load(gpu, plan.kernel, stored, shape.is_adjusted)?;
+
+    let copy_bytes = plan.copy.map_or(0, |copy| copy.bytes);
+    let scratch_bytes = copy_bytes + plan.partial_bytes;
+    let scratch = if scratch_bytes > 0 { Some(stream.scratch(scratch_bytes)?) } else { None };
+    let scratch_at = |offset| scratch.as_ref().map_or(Out::NULL, |scratch| stream.output(scratch, offset));
+    let mut args = arguments(stream, problem, &outputs, &plan, scratch_at(copy_bytes));
+    let mut page_len = problem.k.shape()[2];
     // SAFETY: the kernels touch the views within their shapes, having held each key length, start of queries and page
     // against them, and one partial for each chunk of each split of each row. The maps cover the keys and the values.
+    // Staging rounds the bytes of a page's valid keys up to whole vectors, which a packed page is made of.
     unsafe {
-        if matches!(plan.kernel, Kernel::FlashWgmma { .. }) {
-            stream.launch(&kernel, plan.blocks as u64, &wgmma_arguments(stream, problem, &plan, args)?)?;
+        if let Some(copy) = plan.copy {
+            args = decode_cache::launch(stream, problem, args, copy, [0, copy_bytes / 2].map(scratch_at))?;
+            page_len = copy.lines;
+        }
+        if let Kernel::FlashWgmma { keys, is_staged, .. } = plan.kernel {
+            let fits = plan.work_tiles <= i32::MAX as usize;
+            require!(fits, Shape, "attention", "q is {:?}, which is too large", problem.q.shape());
+            let maps = if is_staged { None } else { tensor_maps(gpu, &args, page_len, keys)? };
+            let (k_map, v_map) = maps.unwrap_or((TensorMap::NULL, TensorMap::NULL));
+            let has_maps = maps.is_some().into();
+            let args = FlashWgmmaArgs { k_map, v_map, common: args, has_maps, work_tiles: plan.work_tiles as u32 };
+            stream.launch(&kernel, plan.blocks as u64, &args)?;
         } else {
             stream.launch(&kernel, plan.blocks as u64, &args)?;
         }
@@ -111,7 +146,24 @@ pub(super) fn run(stream: &Stream, problem: &Problem, outputs: Outputs) -> Resul
     Ok(())
 }
 
-fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, splits: usize, partials: Out) -> AttentionArgs {
+/// The kernel, for keys and values that are `stored` in these types.
+fn load(gpu: &Gpu, kernel: Kernel, stored: [DType; 2], is_adjusted: bool) -> Result<lowbit_gpu::Kernel> {
+    let [k, v] = stored.map(Into::into);
+    Ok(match kernel {
+        Kernel::Scalar { rows, slices } => gpu.kernel(&SCALAR, &[rows.into(), slices.into()])?,
+        Kernel::Flash { operand, head_size, teams, keys, few_rows, is_lean, is_staged } => {
+            let [d, teams, keys] = [head_size, teams, keys].map(Into::into);
+            let [few_rows, lean, adjusted] = [few_rows, is_lean, is_adjusted].map(Into::into);
+            let tiles = Param::Name(if is_staged { "StagedTiles" } else { "DirectTiles" });
+            gpu.kernel(&FLASH, &[operand.into(), k, v, d, teams, keys, few_rows, lean, adjusted, tiles])?
+        }
+        Kernel::FlashWgmma { operand, head_size, .. } => {
+            gpu.kernel(&FLASH_WGMMA, &[operand.into(), k, head_size.into()])?
+        }
+    })
+}
+
+fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, plan: &Plan, partials: Out) -> AttentionArgs {
     let starts = problem.starts.map_or(0.into(), Position::from);
     AttentionArgs {
         q: Strided::input(stream, problem.q),
@@ -134,8 +186,9 @@ fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, splits: usiz
         group: problem.group as u32,
         queries: problem.queries as u32,
         d: problem.d as u32,
-        splits: splits as u32,
+        splits: plan.splits as u32,
         team_lanes: (problem.d.min(SLICE) / CHUNK).next_power_of_two() as u32,
+        tile_alignment: plan.tile_alignment as i32,
         before: problem.before as i32,
         after: problem.after as i32,
         scale: problem.scale * LOG2_E,
@@ -145,32 +198,27 @@ fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, splits: usiz
     }
 }
 
-fn wgmma_arguments(stream: &Stream, problem: &Problem, plan: &Plan, common: AttentionArgs) -> Result<FlashWgmmaArgs> {
-    let fits = plan.work_tiles <= i32::MAX as usize;
-    require!(fits, Shape, "attention", "q is {:?}, which is too large", problem.q.shape());
-    // Tiles start at multiples of their length, and so lie in one page, unless a window moves the first.
-    let tiles_span_pages = problem.table.is_some() && problem.before < problem.capacity;
-    let maps = if tiles_span_pages { None } else { tensor_map(stream, problem.k)?.zip(tensor_map(stream, problem.v)?) };
-    let (k_map, v_map) = maps.unwrap_or((TensorMap::NULL, TensorMap::NULL));
-    Ok(FlashWgmmaArgs { k_map, v_map, common, has_maps: maps.is_some().into(), work_tiles: plan.work_tiles as u32 })
-}
-
-/// Keys or values of 16 bits as TMA takes them, if their layout allows.
-fn tensor_map(stream: &Stream, view: View) -> Result<Option<TensorMap>> {
-    let dims = [3, 2, 1, 0].map(|dim| view.shape()[dim] as u64);
-    // The stride of a dimension of one means nothing, but must still be aligned.
-    let stride_bytes = [2, 1, 0].map(|dim| if view.shape()[dim] == 1 { 16 } else { 2 * view.strides()[dim] as u64 });
-    let keys = dims[1];
-    if keys < WGMMA_ROWS as u64 || stride_bytes.iter().any(|stride| !(1..TMA_STRIDE_LIMIT).contains(stride)) {
-        return Ok(None);
-    }
-    let spec = TensorMapSpec {
-        address: view.input(stream).address(),
-        element_bytes: 2,
-        dims: &dims,
-        stride_bytes: &stride_bytes,
-        tile: [64, WGMMA_ROWS as u32],
-        swizzle: Swizzle::Bytes128,
+/// Keys and values of 16 bits as TMA takes them, in tiles of `keys`, if their layout allows.
+fn tensor_maps(
+    gpu: &Gpu,
+    args: &AttentionArgs,
+    page_len: usize,
+    keys: usize,
+) -> Result<Option<(TensorMap, TensorMap)>> {
+    let dims = [args.d.into(), page_len as u64, args.kv_heads.into(), args.pages.into()];
+    let map = |cache: Strided| {
+        // The stride of a dimension of one means nothing, but must still be aligned.
+        let stride_bytes = [1, 2, 3].map(|dim| if dims[dim] == 1 { 16 } else { cache.strides[3 - dim] });
+        let fits = page_len >= keys && stride_bytes.iter().all(|stride| (1..TMA_STRIDE_LIMIT).contains(stride));
+        let spec = TensorMapSpec {
+            address: cache.data.address(),
+            element_bytes: 2,
+            dims: &dims,
+            stride_bytes: &stride_bytes,
+            tile: [64, keys as u32],
+            swizzle: Swizzle::Bytes128,
+        };
+        fits.then(|| gpu.tensor_map(&spec)).transpose()
     };
-    Ok(Some(stream.gpu().tensor_map(&spec)?))
+    Ok(map(args.k)?.zip(map(args.v)?))
 }

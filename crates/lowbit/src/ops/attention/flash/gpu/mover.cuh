@@ -16,7 +16,9 @@ struct Mover {
   static DEV u32 line(int pass) { return thread_index() % THREADS / LINE_CHUNKS + pass * LINES_PER_PASS; }
   template <class Tile>
   static DEV Words* place(Tile& tile, int pass) {
-    return (Words*)(tile.at(line(0), channel()) + pass * LINES_PER_PASS * Tile::PITCH);
+    // Lines that are eight apart share a swizzle.
+    const u32 down = pass * LINES_PER_PASS;
+    return (Words*)(tile.at(line(0) + down % 8, channel()) + down / 8 * 8 * Tile::PITCH);
   }
 
   // Starts copies of queries that are aligned and of the type T, and converts others at once.
@@ -33,6 +35,34 @@ struct Mover {
     }
   }
 
+  // This thread's chunks in COUNT passes from `pass` on, over the keys from `first` on.
+  template <int COUNT>
+  struct Lines {
+    const Work& work;
+    i32 keys[COUNT];
+    u32 pages[COUNT];
+
+    DEV Lines(const Work& work, i32 first, int pass) : work(work) {
+      UNROLL for (int i = 0; i < COUNT; i++) keys[i] = first + line(pass + i), pages[i] = work.page_of(keys[i]);
+    }
+    DEV bool exists(int i) const { return channel() < work.args.d && work.exists(pages[i], keys[i]); }
+    // For a chunk that does not exist, these name some other.
+    DEV CacheRow row(const Strided& from, int i) const { return work.cache_row(from, pages[i], keys[i]); }
+    DEV u32 column() const { return channel() < work.args.d ? channel() : 0; }
+  };
+
+  // Gives those chunks in the type T, or zeros where they do not exist.
+  template <class Stored, int COUNT>
+  static DEV void decode(Words (&decoded)[COUNT], const Work& work, const Strided& from, i32 first, int pass) {
+    const Lines<COUNT> lines(work, first, pass);
+    const auto row = [&](int i) { return lines.row(from, i).template of<Stored>(); };
+    Fetched fetched[COUNT];
+    UNROLL for (int i = 0; i < COUNT; i++) fetched[i] = row(i).fetch(lines.column());
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      decoded[i] = lines.exists(i) ? pack_chunk<T>(row(i).widen(fetched[i])) : Words{};
+    }
+  }
+
   // Starts copies from a cache of the type T, or decodes one of another, with the loads of BATCH lines in flight.
   // Keys that do not exist, and channels past the head's, become zeros.
   template <class Stored, int BATCH, class Tile>
@@ -41,8 +71,8 @@ struct Mover {
     const bool inside = channel() < work.args.d;
     // A whole tile in one page needs no checks.
     const u32 page = work.page_of(first), top = work.line_in_page(first);
-    const bool is_whole =
-        work.exists(page, first + Tile::LINES - 1) && (top + Tile::LINES - 1) >> work.args.page_bits == 0;
+    const bool is_whole = first >= work.begin && work.exists(page, first + Tile::LINES - 1) &&
+                          (top + Tile::LINES - 1) >> work.args.page_bits == 0;
     if (SAME<Stored, T> && inside && is_whole) {
       const u8* source = Row(from, page, work.kv_head, top + line(0)).start + 2 * channel();
       UNROLL for (int pass = 0; pass < PASSES; pass++, source += LINES_PER_PASS * from.strides[2]) {
@@ -51,21 +81,16 @@ struct Mover {
       return;
     }
     constexpr int COUNT = min(BATCH, PASSES);
-    const u32 column = inside ? channel() : 0;
     ROLLED for (int pass = 0; pass < PASSES; pass += COUNT) {
-      const auto key = [&](int i) -> i32 { return first + line(pass + i); };
-      u32 pages[COUNT];
-      UNROLL for (int i = 0; i < COUNT; i++) pages[i] = work.page_of(key(i));
-      const auto row = [&](int i) { return work.cache_row(from, pages[i], key(i)).template of<Stored>(); };
-      const auto valid = [&](int i) { return inside && work.exists(pages[i], key(i)); };
       if constexpr (SAME<Stored, T>) {
-        UNROLL for (int i = 0; i < COUNT; i++) copy_async(place(tile, pass + i), row(i).start + 2 * column, valid(i));
-      } else {
-        Fetched fetched[COUNT];
-        UNROLL for (int i = 0; i < COUNT; i++) fetched[i] = row(i).fetch(column);
+        const Lines<COUNT> lines(work, first, pass);
         UNROLL for (int i = 0; i < COUNT; i++) {
-          *place(tile, pass + i) = valid(i) ? pack_chunk<T>(row(i).widen(fetched[i])) : Words{};
+          copy_async(place(tile, pass + i), lines.row(from, i).start + 2 * lines.column(), lines.exists(i));
         }
+      } else {
+        Words decoded[COUNT];
+        decode<Stored>(decoded, work, from, first, pass);
+        UNROLL for (int i = 0; i < COUNT; i++) * place(tile, pass + i) = decoded[i];
       }
     }
   }

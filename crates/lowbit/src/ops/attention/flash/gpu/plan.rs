@@ -6,19 +6,21 @@ use lowbit_gpu::Arch;
 use crate::DType;
 use crate::kernel::strided::CHUNK;
 
-/// The rows of one matrix instruction.
+/// The rows of one matrix instruction, and the keys that its results span as the next one's operand.
 const WAVE_ROWS: usize = 16;
-/// The rows of a block of `FlashWgmma`, and the keys of its tiles.
-pub(super) const WGMMA_ROWS: usize = 128;
-/// The rows of a block of the scalar kernel, times their slices.
-const SCALAR_SLICES: usize = 4;
 /// The most channels of a row that one wave accumulates, as in work.cuh.
 pub(super) const SLICE: usize = 256;
+/// The rows of a block of `FlashWgmma` and of the scalar kernel, times their slices.
+const WGMMA_SLICES: usize = 128;
+const SCALAR_SLICES: usize = 4;
+/// The most keys in a tile of `FlashWgmma`, and the most values.
+const WGMMA_KEYS: usize = 128;
+const WGMMA_TILE_VALUES: usize = 128 * 128;
 /// The kernels' tiles are whole panels of this many channels.
 const MIN_HEAD_SIZE: usize = 64;
-/// For `FlashWgmma`, whose tiles fill the shared memory at this size, and for the large blocks of decoding.
-const MAX_LARGE_BLOCK_HEAD_SIZE: usize = 128;
-const LARGE_BLOCK_TEAMS: usize = 8;
+/// The keys that staging.cuh copies from one page at a time.
+pub(super) const STAGED_RUN: usize = 16;
+const LARGE_BLOCK_WAVES: usize = 8;
 /// The tiles of the usual blocks stay within the shared memory that most GPUs have, for each slice of a head.
 const MAX_TILES_BYTES: usize = 64 << 10;
 /// What a tile's line has beyond its channels, to spread neighbouring lines over the banks.
@@ -27,6 +29,9 @@ const LINE_PADDING_BYTES: usize = 16;
 const BLOCKS_PER_SM: usize = 3;
 /// With fewer keys than this, a split costs more to merge than it saves.
 const MIN_SPLIT_KEYS: usize = 128;
+/// From so many rows on, an encoded cache is decoded once, if that takes no more scratch memory than this.
+const MIN_COPY_ROWS: usize = 1024;
+const MAX_COPY_BYTES: usize = 256 << 20;
 /// The size of `Partial` in work.cuh.
 const PARTIAL_BYTES: usize = 48;
 
@@ -41,14 +46,29 @@ pub(super) struct Shape {
     pub head_size: usize,
     /// The most keys that the rows of a head can see.
     pub keys: usize,
+    /// The most that a sequence can have.
+    pub capacity: usize,
     /// The 16-bit type in which matrix instructions could take the keys and values, if there is one.
     pub operand: Option<DType>,
-    /// Whether the queries, keys and values are all aligned and of one type.
+    /// Whether the queries are aligned and of that type, and the keys and values share a type.
     pub is_uniform: bool,
+    pub cache: Cache,
+    /// The keys in a page, if there is a table.
+    pub page_len: Option<usize>,
     /// Whether there is a mask or a soft cap.
     pub is_adjusted: bool,
     /// Whether the sequences have lengths of their own, on the device.
     pub is_ragged: bool,
+}
+
+/// How the keys and values are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Cache {
+    Floats,
+    /// Both are encoded, in pages whose bytes can be copied as they lie.
+    Packed,
+    /// At least one is encoded, in any layout.
+    Encoded,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,28 +84,54 @@ pub(super) enum Kernel {
         operand: DType,
         head_size: usize,
         teams: usize,
+        /// Those of a tile.
+        keys: usize,
         few_rows: bool,
+        /// Whether it keeps to so few registers that one more block runs on an SM.
+        is_lean: bool,
+        /// Whether encoded bytes wait in shared memory to be decoded.
+        is_staged: bool,
     },
     FlashWgmma {
         operand: DType,
         head_size: usize,
+        keys: usize,
+        is_staged: bool,
     },
+}
+
+/// A copy of an encoded cache in scratch memory: keys and values of `[sequences, KV heads, lines, head size]`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct DecodedCopy {
+    pub dtype: DType,
+    pub lines: usize,
+    /// Whether it holds only the keys in a window, each at its index modulo the lines.
+    pub is_ring: bool,
+    pub bytes: usize,
 }
 
 #[derive(Debug)]
 pub(super) struct Plan {
+    /// What the kernel reads in place of the cache, after a launch that fills it.
+    pub copy: Option<DecodedCopy>,
     pub kernel: Kernel,
     /// The parts that the keys are split into. With more than one, a second launch merges their results.
     pub splits: usize,
     /// A work tile is a block's rows by one split of their keys.
     pub work_tiles: usize,
     pub blocks: usize,
+    /// What the first key of a tile is a multiple of, wherever a window begins.
+    pub tile_alignment: usize,
     /// The scratch memory for the splits' results.
     pub partial_bytes: usize,
 }
 
 impl Plan {
-    pub fn new(arch: &Arch, sms: usize, shape: Shape) -> Self {
+    pub fn new(arch: &Arch, sms: usize, mut shape: Shape) -> Self {
+        let copy = DecodedCopy::choose(arch, shape);
+        if let Some(copy) = copy {
+            shape = Shape { cache: Cache::Floats, page_len: copy.is_ring.then_some(copy.lines), ..shape };
+        }
         let kernel = Kernel::choose(arch, sms, shape);
         let unsplit = shape.kv_heads * shape.rows.div_ceil(kernel.rows());
         let splits = (kernel.blocks_per_sm() * sms / unsplit).min(shape.keys / MIN_SPLIT_KEYS).max(1);
@@ -94,7 +140,23 @@ impl Plan {
         let is_persistent = matches!(kernel, Kernel::FlashWgmma { .. }) && !shape.is_ragged;
         let blocks = if is_persistent { work_tiles.min(sms) } else { work_tiles };
         let partials = if splits > 1 { shape.kv_heads * shape.rows * splits * (shape.head_size / CHUNK) } else { 0 };
-        Self { kernel, splits, work_tiles, blocks, partial_bytes: partials * PARTIAL_BYTES }
+        let tile_alignment = kernel.tile_alignment(shape);
+        Self { copy, kernel, splits, work_tiles, blocks, tile_alignment, partial_bytes: partials * PARTIAL_BYTES }
+    }
+}
+
+impl DecodedCopy {
+    fn choose(arch: &Arch, shape: Shape) -> Option<Self> {
+        let dtype = shape.operand.filter(|_| arch.matrix_cores)?;
+        let lines = shape.keys.next_power_of_two().min(shape.capacity);
+        let bytes = (2 * lines * shape.head_size * dtype.size()).checked_mul(shape.kv_heads)?;
+        let pays = shape.cache != Cache::Floats && shape.rows >= MIN_COPY_ROWS;
+        (pays && (1..=MAX_COPY_BYTES).contains(&bytes)).then_some(Self {
+            dtype,
+            lines,
+            is_ring: lines < shape.capacity,
+            bytes,
+        })
     }
 }
 
@@ -106,23 +168,43 @@ impl Kernel {
             return Self::Scalar { rows: SCALAR_SLICES / slices, slices };
         };
         let head_size = shape.head_size.next_power_of_two().max(MIN_HEAD_SIZE);
-        let suits_large_blocks = head_size <= MAX_LARGE_BLOCK_HEAD_SIZE;
-        let is_plain = shape.is_uniform && !shape.is_adjusted;
-        if arch.wgmma && suits_large_blocks && is_plain && shape.rows > WGMMA_ROWS / 2 {
-            return Self::FlashWgmma { operand, head_size };
+        let slices = head_size.div_ceil(SLICE);
+        let is_staged = shape.cache == Cache::Packed && head_size == shape.head_size;
+        let is_plain = shape.is_uniform && !shape.is_adjusted && (is_staged || shape.cache == Cache::Floats);
+        if arch.wgmma && is_plain && shape.rows > WGMMA_SLICES / slices / 2 {
+            return Self::FlashWgmma {
+                operand,
+                head_size,
+                keys: WGMMA_KEYS.min(WGMMA_TILE_VALUES / head_size),
+                is_staged,
+            };
         }
 
         let few_rows = shape.rows <= WAVE_ROWS;
         // A few long caches go fastest in one large block for each SM, which spreads evenly and leaves half as much to
         // merge. That has been measured only on the architecture that has wgmma.
-        if arch.wgmma && suits_large_blocks && few_rows && shape.kv_heads <= sms {
-            return Self::Flash { operand, head_size, teams: LARGE_BLOCK_TEAMS, few_rows };
-        }
-        // Each team adds its lines to three tiles: of queries, of keys and of values.
-        let team_bytes = 3 * WAVE_ROWS * (head_size * operand.size() + LINE_PADDING_BYTES);
-        let room = arch.shared_per_block.min(MAX_TILES_BYTES * head_size.div_ceil(SLICE));
-        let teams = [4, 2].into_iter().find(|teams| teams * team_bytes < room).unwrap_or(1);
-        Self::Flash { operand, head_size, teams, few_rows }
+        let teams = if arch.wgmma && few_rows && shape.kv_heads <= sms {
+            LARGE_BLOCK_WAVES / slices
+        } else {
+            // Each team adds its lines to three tiles: of queries, of keys and of values. Staging takes the place of one,
+            // and in q8_0 a sixteenth more.
+            let line_bytes = head_size * operand.size();
+            let staging_bytes = if is_staged { line_bytes / 16 } else { 0 };
+            let team_bytes = WAVE_ROWS * (3 * (line_bytes + LINE_PADDING_BYTES) + staging_bytes);
+            let room = arch.shared_per_block.min(MAX_TILES_BYTES * slices);
+            [4, 2].into_iter().find(|teams| teams * team_bytes < room).unwrap_or(1)
+        };
+        // Sixteen keys of the smallest heads are too few bytes to keep the memory busy.
+        let is_doubled = few_rows && head_size == MIN_HEAD_SIZE && teams < LARGE_BLOCK_WAVES;
+        let keys = teams * WAVE_ROWS * if is_doubled { 2 } else { 1 };
+        // Decoding from many plain caches only waits for memory. This too has been measured on one architecture.
+        let is_lean = arch.wgmma
+            && few_rows
+            && teams == 4
+            && head_size <= 128
+            && shape.cache == Cache::Floats
+            && !shape.is_adjusted;
+        Self::Flash { operand, head_size, teams, keys, few_rows, is_lean, is_staged }
     }
 
     /// Those of a block.
@@ -131,15 +213,26 @@ impl Kernel {
             Self::Scalar { rows, .. } => rows,
             Self::Flash { few_rows: true, .. } => WAVE_ROWS,
             Self::Flash { teams, .. } => teams * WAVE_ROWS,
-            Self::FlashWgmma { .. } => WGMMA_ROWS,
+            Self::FlashWgmma { head_size, .. } => WGMMA_SLICES / head_size.div_ceil(SLICE),
         }
     }
 
     fn blocks_per_sm(self) -> usize {
         match self {
-            Self::Flash { teams: LARGE_BLOCK_TEAMS, .. } | Self::FlashWgmma { .. } => 1,
+            Self::FlashWgmma { .. } => 1,
+            Self::Flash { teams, head_size, .. } if teams * head_size.div_ceil(SLICE) == LARGE_BLOCK_WAVES => 1,
             Self::Flash { head_size, .. } if head_size > SLICE => 2,
+            Self::Flash { is_lean: true, .. } => BLOCKS_PER_SM + 1,
             Self::Flash { .. } | Self::Scalar { .. } => BLOCKS_PER_SM,
+        }
+    }
+
+    /// What is copied at once must lie in one page.
+    fn tile_alignment(self, shape: Shape) -> usize {
+        match self {
+            Self::Flash { is_staged: true, .. } | Self::FlashWgmma { is_staged: true, .. } => STAGED_RUN,
+            Self::FlashWgmma { keys, .. } if shape.page_len.is_some_and(|len| len >= keys) => keys,
+            _ => 1,
         }
     }
 }
@@ -156,8 +249,11 @@ mod tests {
             rows: 4 * queries,
             head_size: 128,
             keys,
+            capacity: keys,
             operand,
             is_uniform: true,
+            cache: Cache::Floats,
+            page_len: None,
             is_adjusted: false,
             is_ragged: false,
         }
@@ -182,6 +278,25 @@ mod tests {
         assert!(matches!(even.kernel, Kernel::FlashWgmma { .. }), "{even:?}");
         assert_eq!((even.work_tiles, even.blocks), (512, 132));
         assert_eq!(on_h100(Shape { is_ragged: true, ..llama(2048, 2048) }).blocks, 512);
+    }
+
+    #[test]
+    fn a_tile_that_is_copied_at_once_lies_in_one_page() {
+        let alignment =
+            |cache, page_len, queries| on_h100(Shape { cache, page_len, ..llama(queries, 4096) }).tile_alignment;
+        assert_eq!([None, Some(16), Some(128)].map(|page_len| alignment(Cache::Floats, page_len, 512)), [1, 1, 128]);
+        assert_eq!([1, 128].map(|queries| alignment(Cache::Packed, Some(128), queries)), [STAGED_RUN; 2]);
+    }
+
+    #[test]
+    fn a_decoded_copy_is_for_many_rows_and_is_bounded() {
+        let copy = |queries, keys, capacity| {
+            let plan = on_h100(Shape { cache: Cache::Packed, capacity, ..llama(queries, keys) });
+            plan.copy.map(|copy| (copy.lines, copy.is_ring))
+        };
+        assert_eq!(copy(512, 5000, 5000), Some((5000, false)));
+        assert_eq!(copy(512, 1535, 1 << 20), Some((2048, true)));
+        assert_eq!([copy(128, 5000, 5000), copy(512, 1 << 20, 1 << 20)], [None; 2]);
     }
 
     #[test]

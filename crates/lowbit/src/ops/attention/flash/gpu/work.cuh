@@ -13,6 +13,14 @@
 // The most channels of a row that one wave accumulates. A larger head is cut into slices of this size.
 constexpr int SLICE = 256;
 
+// The thread's index, from which the compiler can work out nothing ahead of a loop. It would hold all of that in
+// registers.
+DEV u32 fresh_thread_index() {
+  u32 index = thread_index();
+  keep(index);
+  return index;
+}
+
 // A run of keys.
 struct Span {
   i32 begin, end;
@@ -60,7 +68,8 @@ struct WorkTile {
   // The sequence's queries, where they start in a ragged batch, and its keys.
   u32 queries, start;
   i32 key_len;
-  i32 begin, end;
+  // The block's keys, and where their first tile starts. That may be earlier, since tiles are aligned.
+  i32 begin, end, first_tile;
 };
 
 struct Work : WorkTile {
@@ -113,8 +122,10 @@ struct Work : WorkTile {
 
   DEV void divide(u32 block_rows, u32 splits, i32 grain) {
     const Span all = {span(0).begin, span(block_rows - 1).end};
-    const i32 share = ceil_div<i32>(max(0, all.end - all.begin), splits * grain) * grain;
-    begin = all.begin + split * share, end = min(begin + share, all.end);
+    const i32 origin = all.begin & -args.tile_alignment;
+    const i32 share = ceil_div<i32>(max(0, all.end - origin), splits * grain) * grain;
+    first_tile = origin + split * share;
+    begin = max(first_tile, all.begin), end = min(first_tile + share, all.end);
   }
 
   // Rows count from the block's first. Those past the last repeat it, and are never written.
@@ -145,15 +156,15 @@ struct Work : WorkTile {
     return bias < args.hiding_bias ? -INFINITE : fma(bias, LOG2_E, score);
   }
 
-  // Without a table, a sequence's keys are one page. Keys past the block's last have that one's page.
+  // Without a table, a sequence's keys are one page. Keys outside the block's have the page of its nearest.
   DEV u32 page_of(i32 key) const {
-    const u64 entry = min(key, end - 1) >> args.page_bits;
+    const u64 entry = min(max(key, begin), end - 1) >> args.page_bits;
     return args.table ? ((const u32*)args.table)[sequence * args.table_strides[0] + entry * args.table_strides[1]]
                       : sequence;
   }
   DEV u32 line_in_page(i32 key) const { return key & ((1u << args.page_bits) - 1); }
   // A key that does not exist counts as zeros. Its row is some other, so that it can be fetched without a branch.
-  DEV bool exists(u32 page, i32 key) const { return key < end && page < args.pages; }
+  DEV bool exists(u32 page, i32 key) const { return key >= begin && key < end && page < args.pages; }
   DEV CacheRow cache_row(const Strided& cache, u32 page, i32 key) const {
     const bool real = exists(page, key);
     return CacheRow(cache, real ? page : 0, kv_head, real ? line_in_page(key) : 0);
