@@ -32,7 +32,8 @@ struct ScalarAttention {
 
     Chunk q[ROWS][SLICES];
     Span spans[ROWS];
-    Partial partials[ROWS][SLICES];
+    // Of an array with two dimensions, NVRTC would initialise only the first row.
+    Partial partials[ROWS * SLICES];
     UNROLL for (int row = 0; row < ROWS; row++) {
       UNROLL for (int s = 0; s < SLICES; s++) q[row][s] = work.row_of(args.q, row).load(column + s * SLICE, args.d);
       spans[row] = work.span(row);
@@ -56,13 +57,13 @@ struct ScalarAttention {
         for (u32 mask = lanes / 2; mask > 0; mask /= 2) score += shuffle_xor(score, mask);
         score = spans[row].holds(key) ? work.adjusted(score, work.row_of(args.mask, row), key) : -INFINITE;
         if (score == -INFINITE) continue;
-        UNROLL for (int s = 0; s < SLICES; s++) partials[row][s].absorb({v[s], score, 1});
+        UNROLL for (int s = 0; s < SLICES; s++) partials[row * SLICES + s].absorb({v[s], score, 1});
       }
     }
     UNROLL for (int row = 0; row < ROWS; row++) {
       UNROLL for (int s = 0; s < SLICES; s++) {
-        join(partials[row][s], lanes, shared);
-        if (team == 0) work.finish(row, column + s * SLICE, partials[row][s], args.splits == 1);
+        join(partials[row * SLICES + s], lanes, shared);
+        if (team == 0) work.finish(row, column + s * SLICE, partials[row * SLICES + s], args.splits == 1);
       }
     }
   }
