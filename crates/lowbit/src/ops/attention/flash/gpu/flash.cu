@@ -104,7 +104,8 @@ struct FlashAttention {
           UNROLL for (int s = 0; s < 2; s++) Matrix::multiply<T>(scores[t], q[step + s], b[s]);
         }
       }
-      shared.tiles.leave_keys(work, first);
+      // While few rows use one tile, the other alone does not keep the memory busy, unless an SM has four blocks.
+      shared.tiles.leave_keys(work, first, FEW_ROWS && !LEAN);
 
       u32 hidden = 0;  // a bit for each score
       if (ADJUSTED || !common.covers(first, first + KEYS)) {

@@ -87,7 +87,7 @@ pub(super) enum Kernel {
         /// Those of a tile.
         keys: usize,
         few_rows: bool,
-        /// Whether it keeps to so few registers that one more block runs on an SM.
+        /// Whether it keeps to so few registers that four blocks can run on an SM.
         is_lean: bool,
         /// Whether encoded bytes wait in shared memory to be decoded.
         is_staged: bool,
@@ -222,7 +222,6 @@ impl Kernel {
             Self::FlashWgmma { .. } => 1,
             Self::Flash { teams, head_size, .. } if teams * head_size.div_ceil(SLICE) == LARGE_BLOCK_WAVES => 1,
             Self::Flash { head_size, .. } if head_size > SLICE => 2,
-            Self::Flash { is_lean: true, .. } => BLOCKS_PER_SM + 1,
             Self::Flash { .. } | Self::Scalar { .. } => BLOCKS_PER_SM,
         }
     }

@@ -59,11 +59,10 @@ struct DirectTiles {
     sync_block();
     return k;
   }
-  DEV void leave_keys(const Work& work, i32 first) {
+  DEV void leave_keys(const Work& work, i32 first, bool announces) {
     sync_block();
     fetch_keys(work, first + KEYS);
-    // While few rows use one tile, the other alone does not keep the memory busy.
-    if constexpr (FEW_ROWS) announce<K>(work, work.args.k, first + 2 * KEYS);
+    if (announces) announce<K>(work, work.args.k, first + 2 * KEYS);
   }
 
   template <class Spoiled>
@@ -135,7 +134,7 @@ struct StagedTiles {
     decode(k[wave()], work, work.args.k, first);
     return tile;
   }
-  DEV void leave_keys(const Work&, i32) { sync_readers(); }
+  DEV void leave_keys(const Work&, i32, bool) { sync_readers(); }
 
   template <class Spoiled>
   DEV Tile& take_values(const Work& work, i32 first, bool is_partly_hidden, Spoiled& spoiled) {
