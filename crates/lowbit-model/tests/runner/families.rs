@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use lowbit::{Activations, DType, Device, Stream};
 use lowbit_formats::imatrix::Imatrix;
@@ -38,11 +38,21 @@ pub static FAMILIES: LazyLock<Vec<Family>> = LazyLock::new(|| {
     dirs.into_iter().map(Family::read).collect()
 });
 
-/// Runs `check` on every family, and then fails if any did.
-pub fn for_each_family(check: impl Fn(&Family)) {
-    let fails = |family: &&Family| std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(family))).is_err();
-    let failed = Vec::from_iter(FAMILIES.iter().filter(fails).map(|family| &family.name));
-    assert!(failed.is_empty() && !FAMILIES.is_empty(), "{failed:?}");
+/// Runs `check` on every family, each in a thread of its name.
+pub fn for_each_family(check: impl Fn(&Family) + Sync) {
+    assert!(!FAMILIES.is_empty());
+    let at_once = thread::available_parallelism().unwrap().get();
+    let mut failed = Vec::new();
+    for families in FAMILIES.chunks(at_once) {
+        thread::scope(|scope| {
+            let start = |family: &'static Family| {
+                thread::Builder::new().name(family.name.clone()).spawn_scoped(scope, || check(family)).unwrap()
+            };
+            let threads = Vec::from_iter(families.iter().map(|family| (&family.name, start(family))));
+            failed.extend(threads.into_iter().filter_map(|(name, thread)| thread.join().is_err().then_some(name)));
+        });
+    }
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 impl Family {
