@@ -61,6 +61,14 @@ enum DeviceId {
     Hip(usize),
     Sim(&'static Arch),
     Survey(&'static Arch, u32),
+    /// A survey that takes the buffers of this device as its own.
+    StandIn(&'static Device),
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self, other)
+    }
 }
 
 impl Gpu {
@@ -103,6 +111,16 @@ impl Gpu {
         Self::open(DeviceId::Survey(arch, sm_count))
     }
 
+    /// A [survey](Self::survey) that is like this device in all that kernels are chosen by, and takes its buffers.
+    pub fn stand_in(&self) -> Result<Self> {
+        Self::open(DeviceId::StandIn(self.device))
+    }
+
+    /// Whether work on this device may use the buffers of `owner`.
+    pub fn takes_buffers_of(&self, owner: &Self) -> bool {
+        self == owner || self.device.stands_in_for(owner.device)
+    }
+
     fn open(id: DeviceId) -> Result<Self> {
         static OPEN: Mutex<Vec<&'static Device>> = Mutex::new(Vec::new());
 
@@ -115,6 +133,10 @@ impl Gpu {
             DeviceId::Hip(ordinal) => hip::open(ordinal)?,
             DeviceId::Sim(arch) => sim::open(arch)?,
             DeviceId::Survey(arch, sm_count) => survey::open(arch, sm_count),
+            DeviceId::StandIn(Device { description: Description { name, arch, sm_count, .. }, .. }) => {
+                let (backend, description) = survey::open(arch, *sm_count);
+                (backend, Description { name: name.clone(), ..description })
+            }
         };
         let backend = &*Box::leak(backend);
         let pool = match env::var("LOWBIT_POOL") {
@@ -139,7 +161,7 @@ impl Gpu {
             DeviceId::Cuda(_) => Driver::Cuda,
             DeviceId::Hip(_) => Driver::Hip,
             DeviceId::Sim(_) => Driver::Sim,
-            DeviceId::Survey(..) => Driver::Survey,
+            DeviceId::Survey(..) | DeviceId::StandIn(_) => Driver::Survey,
         }
     }
 
@@ -147,7 +169,7 @@ impl Gpu {
     pub fn ordinal(&self) -> usize {
         match self.device.id {
             DeviceId::Cuda(ordinal) | DeviceId::Hip(ordinal) => ordinal,
-            DeviceId::Sim(_) | DeviceId::Survey(..) => 0,
+            DeviceId::Sim(_) | DeviceId::Survey(..) | DeviceId::StandIn(_) => 0,
         }
     }
 
@@ -225,6 +247,10 @@ impl Gpu {
 }
 
 impl Device {
+    pub fn stands_in_for(&self, other: &'static Self) -> bool {
+        self.id == DeviceId::StandIn(other)
+    }
+
     /// Refuses `what` if its owner is another device.
     pub fn check_owns(&self, what: &'static str, owner: &Self) -> Result<()> {
         if ptr::eq(self, owner) {
@@ -241,6 +267,7 @@ impl fmt::Display for Device {
             DeviceId::Hip(ordinal) => write!(f, "hip:{ordinal}"),
             DeviceId::Sim(arch) => write!(f, "sim:{}", arch.name),
             DeviceId::Survey(arch, _) => write!(f, "survey:{}", arch.name),
+            DeviceId::StandIn(device) => write!(f, "a stand-in for {device}"),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::driver::{Command, Queue};
 use crate::fault::FaultWord;
 use crate::graph::Capture;
 use crate::timeline::Timeline;
-use crate::{Buffer, Error, Event, Gpu, In, Kernel, KernelArgs, Out, Result, Scratch};
+use crate::{Buffer, Driver, Error, Event, Gpu, In, Kernel, KernelArgs, Out, Result, Scratch};
 
 /// Programmatic dependent launch: whether a kernel may start while the one before it is still running.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -182,7 +182,9 @@ impl Stream {
         if blocks == 0 {
             return Ok(());
         }
-        tracing::trace!("launching {name}");
+        if self.gpu.driver() != Driver::Survey {
+            tracing::trace!("launching {name}");
+        }
         // SAFETY: any value may be viewed as bytes that are possibly uninitialised; the rest is the caller's promise.
         unsafe {
             let args = slice::from_raw_parts(ptr::from_ref(args).cast(), size_of::<A>());
@@ -233,6 +235,9 @@ impl Stream {
 
     /// The address of a range, which it [holds](Self::hold).
     pub(crate) fn touch(&self, buffer: &Buffer, offset: usize, bytes: usize) -> Result<u64> {
+        if self.gpu.device.stands_in_for(buffer.gpu().device) {
+            return buffer.address_of(offset, bytes);
+        }
         self.gpu.device.check_owns("the buffer", buffer.gpu().device)?;
         let address = buffer.address_of(offset, bytes)?;
         self.hold(buffer);

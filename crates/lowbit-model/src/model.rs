@@ -63,6 +63,8 @@ pub struct Model {
     positions: Option<Weight>,
     layer_embeddings: Option<LayerEmbeddings>,
     layers: Vec<Layer>,
+    /// Enough of them to launch every kernel that all do.
+    distinct_layers: Vec<usize>,
     /// The size of the recurrent layers' states, for one sequence.
     pub(crate) state_floats: usize,
     output_norm: Norm,
@@ -116,6 +118,7 @@ impl Model {
             positions,
             layer_embeddings,
             layers,
+            distinct_layers: loader.distinct_layers(),
             state_floats,
             output_norm,
             output,
@@ -146,8 +149,10 @@ impl Model {
     /// Runs `tokens`, which are u32, through the layers and the last norm, and adds them to `cache`.
     pub(crate) fn forward(&self, pass: &Pass, tokens: View, buffers: &mut Buffers, cache: &mut Cache) -> Result<()> {
         self.embed(pass, tokens, buffers)?;
-        for layer in &self.layers {
-            layer.run(pass, cache, buffers)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            if !pass.is_rehearsal || self.distinct_layers.contains(&index) {
+                layer.run(pass, cache, buffers)?;
+            }
         }
         self.output_norm.run(pass.stream, &mut buffers.hidden)
     }

@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use lowbit_gpu::Gpu;
+use lowbit_gpu::{Driver, Gpu, Instance};
+use rayon::prelude::*;
 
 use crate::cpu::Cpu;
 use crate::error::require;
@@ -117,6 +118,37 @@ impl Stream {
         Ok(stream.replay(&graph.work)?)
     }
 
+    /// Compiles, on all cores, the kernels that `work` would launch. An op otherwise compiles its own at its first use.
+    ///
+    /// `work` is given a stream that takes this one's tensors and weights, but runs nothing. Tensors that are made on it
+    /// take no memory, read as zeros, and are of no use elsewhere. The CPU has no kernels, and does not call `work`.
+    ///
+    /// ```
+    /// # use lowbit::{DType, Device, Format, Linear, Tensor, Weight};
+    /// # let stream = Device::cpu().stream()?;
+    /// let weight = Weight::quantize(&stream, &[0.5; 3 * 64], [3, 64], Format::Q4_0)?;
+    /// stream.precompile(|stream| {
+    ///     (1..=512).try_for_each(|tokens| {
+    ///         let zeros = |columns| Tensor::zeros(stream, DType::Bf16, [tokens, columns]);
+    ///         Linear::new(&weight).run(stream, &zeros(64)?, &mut zeros(3)?)
+    ///     })
+    /// })?;
+    /// # Ok::<(), lowbit::Error>(())
+    /// ```
+    pub fn precompile<E: From<Error>>(&self, work: impl FnOnce(&Self) -> Result<(), E>) -> Result<(), E> {
+        let Some(gpu) = &self.device.0 else { return Ok(()) };
+        if gpu.driver() == Driver::Survey {
+            return work(&self.device.stream()?);
+        }
+        let stand_in = gpu.stand_in().map_err(Error::from)?;
+        let earlier = stand_in.instances();
+        work(&Device(Some(stand_in.clone())).stream()?)?;
+        let mut wanted = stand_in.instances();
+        wanted.retain(|instance| !earlier.contains(instance));
+        let compile = |Instance { template, params }: Instance| gpu.kernel(template, &params).map(drop);
+        Ok(wanted.into_par_iter().with_max_len(1).try_for_each(compile).map_err(Error::from)?)
+    }
+
     fn graph_stream(&self) -> Result<&lowbit_gpu::Stream> {
         match &self.queue {
             Queue::Cpu(_) => Err(self.device.unsupported("graphs")),
@@ -126,7 +158,9 @@ impl Stream {
 
     /// Refuses an operand that lives elsewhere: on `gpu`, or with `None` on the host.
     pub(crate) fn require_here(&self, op: &'static str, operand: &'static str, gpu: Option<&Gpu>) -> Result<()> {
-        if gpu == self.device.0.as_ref() {
+        if gpu == self.device.0.as_ref()
+            || self.device.0.as_ref().zip(gpu).is_some_and(|(own, its)| own.takes_buffers_of(its))
+        {
             return Ok(());
         }
         let found = Device(gpu.cloned()).to_string();

@@ -99,7 +99,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let context = args.ctx.unwrap_or(checkpoint.config().context);
     let model = args.load.load(&stream, checkpoint, context)?;
-    let engine = Engine::new(&model, &stream, options)?;
+    let mut engine = Engine::new(&model, &stream, options)?;
+    engine.precompile()?;
     let (device, parallel, context) = (stream.device(), engine.parallel(), engine.context());
     let cache = engine.stats().cache_capacity;
     let banner = format!(

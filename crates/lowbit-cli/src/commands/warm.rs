@@ -6,7 +6,7 @@ use std::{fs, iter};
 use anyhow::{Context, Result};
 use lowbit::Stream;
 use lowbit::rehearsal::Rehearsal;
-use lowbit_model::{Model, Progress, Sampler, Unit};
+use lowbit_model::{Engine, EngineOptions, Model, Progress, Unit};
 
 use crate::args::{LoadArgs, open_model};
 use crate::progress::Bar;
@@ -57,9 +57,10 @@ pub fn run(args: Args) -> Result<()> {
 fn rehearse(model: &Model, stream: &Stream, context: usize) -> Result<()> {
     let tokens = vec![0; context];
     let doubling = iter::successors(Some(1), |start| Some(2 * start)).take_while(|&start| start < context);
-    let mut session = model.session(stream)?;
-    session.append(&tokens[..1])?;
-    session.sample(&mut Sampler::greedy())?;
+    model.session(stream)?.prompt(&tokens[..1])?;
+    if context > 1 {
+        Engine::new(model, stream, EngineOptions::default())?.precompile()?;
+    }
     for start in doubling.chain([0, 3.min(context - 1), context.saturating_sub(LONGEST_PASS)]) {
         let mut session = model.session(stream)?;
         session.append(&tokens[..start])?;

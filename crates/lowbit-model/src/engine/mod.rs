@@ -6,6 +6,7 @@ mod cache;
 mod importance;
 mod options;
 mod pages;
+mod precompile;
 mod request;
 mod runner;
 pub(crate) mod sampling;
@@ -217,7 +218,7 @@ impl<'a> Engine<'a> {
                 logits: draws.into(),
             });
         }
-        self.runner.run(&pieces, |tokens| {
+        self.runner.run_with(&pieces, |tokens| {
             let count = unread_rows.len();
             if count > 0 {
                 self.unread_rows.view_mut([count])?.copy_from_slice(stream, &unread_rows)?;

@@ -1,6 +1,6 @@
 //! Runs forward passes. On a GPU, a pass with one token of each sequence replays a graph.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use lowbit::{DType, DeviceKind, Graph, Stream, View, ViewMut};
 
@@ -19,6 +19,10 @@ pub(super) struct Runner<'a> {
     memory: Memory,
     /// They hold the addresses of `cache` and `memory`.
     graphs: HashMap<Shape, Graph>,
+    /// Whether it has all its kernels. Until then, it compiles together those of each pass of a new size.
+    pub is_precompiled: bool,
+    /// The tokens and the rows of logits of those passes.
+    sizes_run: HashSet<[usize; 2]>,
 }
 
 /// What a pass works in, and the most that each part has room for.
@@ -31,13 +35,32 @@ struct Memory {
     chosen: Buffer,
     logits: Buffer,
     logit_rows: usize,
+    is_rehearsal: bool,
 }
 
 impl<'a> Runner<'a> {
     /// With a cache that has no room yet.
     pub fn new(model: &'a Model, stream: &'a Stream, page_len: BySpan<Option<usize>>) -> Result<Self> {
         let cache = CacheMemory::new(stream, model, page_len)?;
-        Ok(Self { model, stream, cache, memory: Memory::new(model, stream, 0, 0, 0)?, graphs: HashMap::new() })
+        let memory = Memory::new(model, stream, 0, 0, 0)?;
+        let is_precompiled = stream.device().kind() == DeviceKind::Cpu;
+        Ok(Self { model, stream, cache, memory, graphs: HashMap::new(), is_precompiled, sizes_run: HashSet::new() })
+    }
+
+    /// One with a cache like its own, on the stream that [`Stream::precompile`] gives.
+    pub fn stand_in<'b>(&self, stream: &'b Stream) -> Result<Runner<'b>>
+    where
+        'a: 'b,
+    {
+        let mut runner = Runner::new(self.model, stream, self.cache.page_len)?;
+        (runner.is_precompiled, runner.memory.is_rehearsal) = (true, true);
+        Span::ALL.into_iter().try_for_each(|span| runner.grow_cache(span, 0, self.cache_capacity(span)))?;
+        runner.allocate_states(self.cache.cache.states.shape()[0], 1)?;
+        Ok(runner)
+    }
+
+    pub fn is_rehearsal(&self) -> bool {
+        self.memory.is_rehearsal
     }
 
     pub fn cache_capacity(&self, span: Span) -> usize {
@@ -75,23 +98,32 @@ impl<'a> Runner<'a> {
         if shape.words() > words || shape.tokens > tokens || shape.logit_rows > logit_rows {
             self.graphs.clear();
             let (words, tokens) = (words.max(shape.words()), tokens.max(shape.tokens));
-            self.memory = Memory::new(self.model, self.stream, words, tokens, logit_rows.max(shape.logit_rows))?;
+            let larger = Memory::new(self.model, self.stream, words, tokens, logit_rows.max(shape.logit_rows))?;
+            self.memory = Memory { is_rehearsal: self.is_rehearsal(), ..larger };
         }
         Ok(())
     }
 
-    /// Starts a pass. `fill` may replace some of its tokens, with ones that only the device knows.
-    pub fn run(&mut self, pieces: &[Piece], fill: impl FnOnce(ViewMut) -> Result<()>) -> Result<()> {
+    /// Starts a pass.
+    pub fn run(&mut self, pieces: &[Piece]) -> Result<()> {
+        self.run_with(pieces, |_| Ok(()))
+    }
+
+    /// The same, where `fill` replaces some of the tokens with ones that only the device knows.
+    pub fn run_with(&mut self, pieces: &[Piece], fill: impl FnOnce(ViewMut) -> Result<()>) -> Result<()> {
         let mut shape = Shape::of(pieces, self.cache.page_len);
         let has_graphs = self.stream.device().kind() != DeviceKind::Cpu;
         let is_replayed = has_graphs && shape.prefills == 0 && shape.logit_rows == shape.tokens;
         if is_replayed {
             shape = padded(shape);
         }
+        if !self.is_precompiled && self.sizes_run.insert([shape.tokens, shape.logit_rows]) {
+            self.stream.precompile(|stream| self.stand_in(stream)?.run(pieces))?;
+        }
         self.prepare(pieces, shape)?;
         fill(self.memory.batch.tokens_mut()?)?;
 
-        let Self { model, stream, cache, memory, graphs } = self;
+        let Self { model, stream, cache, memory, graphs, .. } = self;
         let mut pass = || memory.pass(model, stream, &mut cache.cache, shape, None);
         if let Some(graph) = graphs.get(&shape) {
             return Ok(stream.replay(graph)?);
@@ -144,6 +176,7 @@ impl Memory {
             chosen: Buffer::new(stream, model.dtype(), logit_rows, [model.config().width])?,
             logits: Buffer::new(stream, DType::F32, logit_rows, [model.config().vocab])?,
             logit_rows,
+            is_rehearsal: false,
         })
     }
 
@@ -156,7 +189,7 @@ impl Memory {
         observer: Option<Observer>,
     ) -> Result<()> {
         let Inputs { tokens, sequences, logit_rows } = self.batch.inputs()?;
-        let pass = Pass { stream, sequences: &sequences, observer };
+        let pass = Pass { stream, sequences: &sequences, observer, is_rehearsal: self.is_rehearsal };
         model.forward(&pass, tokens, &mut self.buffers, cache)?;
         if shape.logit_rows == 0 {
             return Ok(());

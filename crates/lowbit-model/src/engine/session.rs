@@ -86,6 +86,9 @@ impl Session<'_> {
     /// Layers with a window or a recurrent state cannot go back to any token. If the shared start ends too early for them,
     /// they go on from shortly before the end of the last prompt, or else from the beginning.
     pub fn prompt(&mut self, tokens: &[u32]) -> Result<usize> {
+        if !self.runner.is_rehearsal() {
+            self.runner.stream.precompile(|stream| self.rehearse(stream, tokens))?;
+        }
         let (_, all_but_last) = tokens.split_last().ok_or_else(|| Error::Argument("the prompt is empty".into()))?;
         let shared = self.tokens.iter().zip(all_but_last).take_while(|(old, new)| old == new).count();
         self.truncate(shared);
@@ -191,6 +194,27 @@ impl Session<'_> {
         self.evaluate(&forgotten)
     }
 
+    /// Goes through a prompt and its reply on the stream that [`Stream::precompile`] gives, so that the kernels of both
+    /// compile together, and none within the reply.
+    fn rehearse(&self, stream: &Stream, prompt: &[u32]) -> Result<()> {
+        let Self { evaluated, mark, .. } = *self;
+        let (runner, tokens, window) = (self.runner.stand_in(stream)?, self.tokens.clone(), self.window.clone());
+        let mut session = Session { runner, tokens, evaluated, mark, window, ..self.runner.model.session(stream)? };
+        session.prompt(prompt)?;
+        session.sample(&mut Sampler::greedy())?;
+        // One step in the cache as it is, and one in each size that it will grow to.
+        while session.tokens.len() < self.config().context {
+            session.append(&[0])?;
+            let full = session.runner.cache_capacity(Span::Full);
+            session.tokens.resize(full, 0);
+            session.evaluated = Some(full);
+            if let Some(window) = &mut session.window {
+                window.table.resize(full.div_ceil(page_len(stream)), 0);
+            }
+        }
+        Ok(())
+    }
+
     fn is_recurrent(&self) -> bool {
         self.runner.model.state_floats > 0
     }
@@ -233,7 +257,7 @@ impl Session<'_> {
             window.prepare(start..start + tokens.len(), self.mark);
         }
         let pages = [&[][..], self.window.as_ref().map_or(&[], |window| &window.table)];
-        self.runner.run(&[Piece { tokens, start, pages, state_slot: 0, logits }], |_| Ok(()))?;
+        self.runner.run(&[Piece { tokens, start, pages, state_slot: 0, logits }])?;
         self.tokens.extend(tokens);
         self.evaluated = Some(self.tokens.len());
         self.logit_rows = logits;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+#[derive(Clone)]
 pub(super) struct WindowPages {
     window: usize,
     page_len: usize,

@@ -45,6 +45,17 @@ impl<'a> Loader<'a> {
         matrices.map(|entry| self.size(entry)).sum()
     }
 
+    /// The first layer, which has no update to add before its norm, and after it one of each kind.
+    pub fn distinct_layers(&self) -> Vec<usize> {
+        let mut kinds = Vec::from_iter(self.spec().layers.iter().map(|spec| (spec, Vec::new())));
+        for entry in self.checkpoint.entries() {
+            if let Some(layer) = entry.slot.layer {
+                kinds[layer].1.push((self.format(entry), self.is_rotated(entry)));
+            }
+        }
+        (0..kinds.len()).filter(|&layer| layer == 0 || !kinds[1..layer].contains(&kinds[layer])).collect()
+    }
+
     pub fn entry(&self, name: &str) -> Result<&'a Entry> {
         self.checkpoint.entry(name).ok_or_else(|| Error::Invalid(format!("the tensor {name} is missing")))
     }

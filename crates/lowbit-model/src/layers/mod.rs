@@ -36,6 +36,8 @@ pub(crate) struct Pass<'a> {
     pub stream: &'a Stream,
     pub sequences: &'a Sequences<'a>,
     pub observer: Option<Observer<'a>>,
+    /// Whether it only shows which kernels it would launch.
+    pub is_rehearsal: bool,
 }
 
 /// Is shown, just after each GEMM, its weights, its input, and if the weights are experts, each token's experts.

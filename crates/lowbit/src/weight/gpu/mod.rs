@@ -7,7 +7,7 @@ mod formats;
 mod rule;
 mod tile;
 
-use std::ops;
+use std::{mem, ops};
 
 use lowbit_formats::Scale;
 use lowbit_gpu::{Buffer, In};
@@ -17,8 +17,8 @@ pub(crate) use tile::{TILE_ROWS, TileLayout};
 use super::Rows;
 use crate::{DType, Format, Result};
 
-/// How much is packed on the host before it is sent on.
-const UPLOAD_BYTES: usize = 16 << 20;
+/// How much is packed on the host while as much is sent on.
+const UPLOAD_BYTES: usize = 4 << 20;
 /// No code of any format is larger.
 const MAX_CODE: f64 = 128.0;
 /// The largest zero point that e4m3 holds exactly with every code of int4 taken off it.
@@ -60,49 +60,54 @@ impl Packed {
         let layout = self.layout;
         let row_tiles = rows.len().div_ceil(TILE_ROWS);
         let tiles = row_tiles * self.steps();
-        let batch = UPLOAD_BYTES / layout.bytes();
         // How many of these tiles are neighbours in the buffer.
         let run = if row_tiles == self.row_tiles() { tiles } else { row_tiles };
-        let mut staging = Vec::new();
-        for first in (0..tiles).step_by(batch) {
-            let end = tiles.min(first + batch);
-            staging.clear();
-            staging.resize((end - first) * layout.bytes(), 0);
-            let ranges = staging.par_chunks_mut(layout.bytes()).enumerate().map(|(index, tile)| {
-                let step = (first + index) / row_tiles;
-                let top = (first + index) % row_tiles * TILE_ROWS;
-                let mut range = Range::default();
-                for (line, row) in (top..rows.len()).take(TILE_ROWS).map(source).enumerate() {
-                    let Some(piece) = row.chunks(layout.row_bytes).nth(step) else { continue };
-                    layout.pack_row(piece, line, tile);
-                    range = range.join(Range::of(layout.format, piece));
-                }
-                range
-            });
-            self.range = ranges.reduce(Range::default, Range::join).join(self.range);
-            let mut tile = first;
-            while tile < end {
-                let next = end.min((tile + 1).next_multiple_of(run));
+        let upload = |batch: &ops::Range<usize>, packed: &[u8]| {
+            let mut tile = batch.start;
+            while tile < batch.end {
+                let next = batch.end.min((tile + 1).next_multiple_of(run));
                 let place = tile / row_tiles * self.row_tiles() + rows.start / TILE_ROWS + tile % row_tiles;
-                let bytes = &staging[(tile - first) * layout.bytes()..(next - first) * layout.bytes()];
+                let bytes = &packed[(tile - batch.start) * layout.bytes()..(next - batch.start) * layout.bytes()];
                 stream.upload(&self.buffer, place * layout.bytes(), bytes)?;
                 tile = next;
             }
+            Ok::<_, lowbit_gpu::Error>(())
+        };
+
+        let batch_len = tiles.clamp(1, UPLOAD_BYTES / layout.bytes());
+        let [mut packing, mut sending] = [(); 2].map(|()| vec![0; batch_len * layout.bytes()]);
+        let (mut sent, mut range) = (0..0, self.range);
+        for batch in (0..tiles).step_by(batch_len).map(|first| first..tiles.min(first + batch_len)) {
+            rayon::in_place_scope(|scope| {
+                scope
+                    .spawn(|_| range = range.join(pack_tiles(layout, source, rows.len(), batch.clone(), &mut packing)));
+                upload(&sent, &sending)
+            })?;
+            mem::swap(&mut packing, &mut sending);
+            sent = batch;
         }
+        upload(&sent, &sending)?;
+        self.range = range;
         // Kernels read a weight before they wait for earlier work, on whichever stream they run.
         Ok(stream.record()?.synchronize()?)
     }
 
-    /// Gives back every row as it was on disk, into blocks that began as zeros.
+    /// Gives back every row as it was on disk.
     pub fn restore(&self, stream: &lowbit_gpu::Stream, blocks: &mut [u8]) -> Result<()> {
         let layout = self.layout;
         let row_bytes = self.layout.format.row_bytes(self.columns)?;
         let mut tiles = vec![0; self.row_tiles() * layout.bytes()];
         for step in 0..self.steps() {
             stream.download(&self.buffer, step * tiles.len(), &mut tiles)?;
-            blocks.par_chunks_mut(row_bytes).enumerate().for_each(|(row, blocks)| {
-                let tile = &tiles[row / TILE_ROWS * layout.bytes()..];
-                layout.unpack_row(tile, row % TILE_ROWS, &mut blocks[step * layout.row_bytes..]);
+            let pairs = blocks.par_chunks_mut(TILE_ROWS * row_bytes).zip(tiles.par_chunks(layout.bytes()));
+            pairs.for_each(|(rows, tile)| {
+                let mut unpacked = vec![0; layout.bytes()];
+                layout.unpack(tile, &mut unpacked);
+                for (row, piece) in rows.chunks_mut(row_bytes).zip(unpacked.chunks(layout.row_bytes)) {
+                    let row = &mut row[step * layout.row_bytes..];
+                    let len = row.len().min(piece.len());
+                    row[..len].copy_from_slice(&piece[..len]);
+                }
             });
         }
         Ok(())
@@ -148,19 +153,39 @@ impl Packed {
     }
 }
 
+/// Packs some of the tiles of a matrix with so many `rows`.
+fn pack_tiles(layout: &TileLayout, source: Rows, rows: usize, tiles: ops::Range<usize>, out: &mut [u8]) -> Range {
+    let row_tiles = rows.div_ceil(TILE_ROWS);
+    let pack = |blocks: &mut Vec<u8>, (tile, index): (&mut [u8], usize)| {
+        let (step, top) = (index / row_tiles, index % row_tiles * TILE_ROWS);
+        blocks.fill(0);
+        for (line, row) in blocks.chunks_mut(layout.row_bytes).zip((top..rows).map(source)) {
+            let piece = row.chunks(layout.row_bytes).nth(step).unwrap_or_default();
+            line[..piece.len()].copy_from_slice(piece);
+        }
+        layout.pack(blocks, tile);
+        Range::of(layout.format, blocks)
+    };
+    let each = out.par_chunks_mut(layout.bytes()).zip(tiles).with_min_len(16);
+    each.map_init(|| vec![0; layout.bytes()], pack).reduce(Range::default, Range::join)
+}
+
 impl Range {
-    /// Of up to a tile's depth of one row.
+    /// Of the blocks of one tile.
     fn of(format: Format, blocks: &[u8]) -> Self {
+        const MAX_VALUES: usize = TILE_ROWS * tile::MAX_DEPTH;
         let len = blocks.len() / format.block_bytes() * format.block_len();
         let finite = |value: f64| if value.is_finite() { value.abs() } else { 0.0 };
         if format.is_dense() {
-            let values = &mut [0.0; tile::MAX_DEPTH][..len];
+            let values = &mut [0.0; MAX_VALUES][..len];
             format.decode(blocks, values).expect("the lengths agree");
-            let peak = values.iter().fold(0f64, |peak, &value| peak.max(finite(value.into())));
+            // Magnitudes are in the order of their bits, which vectorizes.
+            let bits = values.iter().map(|value| if value.is_finite() { value.abs().to_bits() } else { 0 });
+            let peak = f32::from_bits(bits.fold(0, u32::max)).into();
             return Self { peak, bound: peak, has_far_offset: false };
         }
-        let codes = &mut [0; tile::MAX_DEPTH][..len];
-        let scales = &mut [Scale::default(); tile::MAX_DEPTH / 16][..len / format.group_len()];
+        let codes = &mut [0; MAX_VALUES][..len];
+        let scales = &mut [Scale::default(); MAX_VALUES / 16][..len / format.group_len()];
         format.unpack(blocks, codes, scales).expect("the lengths agree");
         let groups = codes.chunks(format.group_len()).zip(scales).map(|(codes, scale)| {
             let factor = f64::from(scale.factor);

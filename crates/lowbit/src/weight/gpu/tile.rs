@@ -11,14 +11,27 @@ use crate::Format;
 pub(crate) const TILE_ROWS: usize = 16;
 pub(super) const MAX_DEPTH: usize = 256;
 
-/// Moves bits that lie within one byte on both sides.
+/// The most bytes in a row of a tile.
+const MAX_ROW_BYTES: usize = 256;
+
+/// A tile's bytes, in any order.
+type TileBytes = [u8; TILE_ROWS * MAX_ROW_BYTES];
+
+/// Moves bits that lie within one byte on both sides. Between a row's blocks and its strings, one after another.
 struct Move {
-    from: u16,
-    to: u16,
-    /// How far `to` advances with each row.
-    row_step: u8,
-    mask: u8,
-    rotation: u8,
+    from: u8,
+    to: u8,
+    /// The bits, where they come from and where they go.
+    masks: [u8; 2],
+}
+
+/// A run of a row's strings that is contiguous in a tile too.
+struct Piece {
+    start: usize,
+    len: usize,
+    /// Where the first row has it in a tile, and how much further each next row does.
+    place: usize,
+    row_step: usize,
 }
 
 /// How one format lies in a tile.
@@ -33,6 +46,7 @@ pub(crate) struct TileLayout {
     /// The bytes of `depth` columns in a file.
     pub(super) row_bytes: usize,
     moves: Vec<Move>,
+    pieces: Vec<Piece>,
 }
 
 impl TileLayout {
@@ -45,41 +59,44 @@ impl TileLayout {
 
     fn new(Rule { format, decoder, depth, own, common, codebook }: Rule) -> Self {
         let row_bytes = format.row_bytes(depth).expect("a tile holds whole blocks");
-        let mut layout = Self { format, decoder, depth, codebook, row_bytes, moves: Vec::new() };
+        assert!(row_bytes <= MAX_ROW_BYTES);
+        let mut layout = Self { format, decoder, depth, codebook, row_bytes, moves: Vec::new(), pieces: Vec::new() };
         let start = layout.place(0, &own);
         layout.place(start, &[common]);
         layout
     }
 
-    /// Lays out the strings that each row has, from byte `start` of the tile. Gives the byte after them.
+    /// Lays out the strings that each row has, after the `start` bytes of its others. Gives the bytes of them all.
     fn place(&mut self, start: usize, strings: &[Vec<Bits>]) -> usize {
         let len = strings[0].iter().map(|field| field.width).sum::<usize>() / 8;
-        // For each byte of a string: where its piece begins, and the piece's size.
-        let mut pieces = Vec::new();
-        while pieces.len() < len {
-            let size = 1 << (len - pieces.len()).min(16).ilog2();
-            pieces.extend(std::iter::repeat_n((pieces.len(), size), size));
-        }
         for (index, string) in strings.iter().enumerate() {
-            let mut to = 0;
+            let string_start = start + index * len;
+            let mut done = 0;
+            while done < len {
+                let size = 1 << (len - done).min(16).ilog2();
+                let place = TILE_ROWS * (start + strings.len() * done) + index * size;
+                self.pieces.push(Piece {
+                    start: string_start + done,
+                    len: size,
+                    place,
+                    row_step: strings.len() * size,
+                });
+                done += size;
+            }
+
+            let mut to = 8 * string_start;
             for &Bits { start: mut from, mut width } in string {
                 while width > 0 {
                     let run = width.min(8 - from % 8).min(8 - to % 8);
-                    let (first, size) = pieces[to / 8];
-                    self.moves.push(Move {
-                        from: (from / 8) as u16,
-                        to: (start + TILE_ROWS * strings.len() * first + index * size + to / 8 - first) as u16,
-                        row_step: (strings.len() * size) as u8,
-                        mask: (((1u16 << run) - 1) << (from % 8)) as u8,
-                        rotation: (to.wrapping_sub(from) % 8) as u8,
-                    });
+                    let masks = [from, to].map(|bit| (((1u16 << run) - 1) << (bit % 8)) as u8);
+                    self.moves.push(Move { from: (from / 8) as u8, to: (to / 8) as u8, masks });
                     from += run;
                     to += run;
                     width -= run;
                 }
             }
         }
-        start + TILE_ROWS * strings.len() * len
+        start + strings.len() * len
     }
 
     /// The size of a tile, which is that of its blocks in a file.
@@ -87,22 +104,78 @@ impl TileLayout {
         TILE_ROWS * self.row_bytes
     }
 
-    /// Adds row `line` to a tile that began as zeros. `blocks` may stop short of the tile's depth.
-    pub(super) fn pack_row(&self, blocks: &[u8], line: usize, tile: &mut [u8]) {
-        for step in &self.moves {
-            let bits = blocks.get(usize::from(step.from)).map_or(0, |byte| byte & step.mask);
-            tile[usize::from(step.to) + line * usize::from(step.row_step)] |= bits.rotate_left(step.rotation.into());
+    /// Makes a tile of its rows' blocks, which lie one after another.
+    pub(super) fn pack(&self, blocks: &[u8], tile: &mut [u8]) {
+        let strings = self.move_bits(blocks, |step| ([step.from, step.to], step.masks));
+        for piece in &self.pieces {
+            for line in 0..TILE_ROWS {
+                let from = &strings[line * self.row_bytes + piece.start..][..piece.len];
+                copy_piece(from, &mut tile[piece.place + line * piece.row_step..]);
+            }
         }
     }
 
-    /// Undoes [`pack_row`](Self::pack_row), into blocks that began as zeros.
-    pub(super) fn unpack_row(&self, tile: &[u8], line: usize, blocks: &mut [u8]) {
-        for step in &self.moves {
-            if let Some(byte) = blocks.get_mut(usize::from(step.from)) {
-                let bits = tile[usize::from(step.to) + line * usize::from(step.row_step)];
-                *byte |= bits.rotate_right(step.rotation.into()) & step.mask;
+    /// Undoes [`pack`](Self::pack).
+    pub(super) fn unpack(&self, tile: &[u8], blocks: &mut [u8]) {
+        for piece in &self.pieces {
+            for line in 0..TILE_ROWS {
+                let from = &tile[piece.place + line * piece.row_step..][..piece.len];
+                copy_piece(from, &mut blocks[line * self.row_bytes + piece.start..]);
             }
         }
+        let moved = self.move_bits(blocks, |step| ([step.to, step.from], [step.masks[1], step.masks[0]]));
+        blocks.copy_from_slice(&moved[..self.bytes()]);
+    }
+
+    /// Makes each move in all 16 rows at once: with the rows transposed, one vector holds the same byte of each.
+    fn move_bits(&self, rows: &[u8], direction: impl Fn(&Move) -> ([u8; 2], [u8; 2])) -> TileBytes {
+        let len = self.bytes();
+        let (mut first, mut second): (TileBytes, TileBytes) = ([0; _], [0; _]);
+        // Four perfect shuffles transpose a matrix of 16 rows.
+        interleave(rows, &mut first[..len]);
+        interleave(&first[..len], &mut second[..len]);
+        interleave(&second[..len], &mut first[..len]);
+        interleave(&first[..len], &mut second[..len]);
+
+        first[..len].fill(0);
+        let (sources, targets) = (second.as_chunks::<TILE_ROWS>().0, first.as_chunks_mut::<TILE_ROWS>().0);
+        for ([from, to], [mask, moved_mask]) in self.moves.iter().map(direction) {
+            let source: [u64; 2] = bytemuck::cast(sources[usize::from(from)]);
+            let target: [u64; 2] = bytemuck::cast(targets[usize::from(to)]);
+            let moved = source.map(|bytes| {
+                (bytes & u64::from_ne_bytes([mask; 8])) >> mask.trailing_zeros() << moved_mask.trailing_zeros()
+            });
+            targets[usize::from(to)] = bytemuck::cast([target[0] | moved[0], target[1] | moved[1]]);
+        }
+
+        for _ in 0..2 {
+            deinterleave(&first[..len], &mut second[..len]);
+            deinterleave(&second[..len], &mut first[..len]);
+        }
+        first
+    }
+}
+
+/// A perfect shuffle: the bytes of the two halves in turn.
+fn interleave(from: &[u8], to: &mut [u8]) {
+    let (low, high) = from.split_at(from.len() / 2);
+    for (pair, (&low, &high)) in to.as_chunks_mut().0.iter_mut().zip(low.iter().zip(high)) {
+        *pair = [low, high];
+    }
+}
+
+fn deinterleave(from: &[u8], to: &mut [u8]) {
+    let (low, high) = to.split_at_mut(from.len() / 2);
+    for (&pair, (low, high)) in from.as_chunks().0.iter().zip(low.iter_mut().zip(high)) {
+        [*low, *high] = pair;
+    }
+}
+
+/// Most pieces are of 16 bytes, and a copy of a known length is one instruction.
+fn copy_piece(from: &[u8], to: &mut [u8]) {
+    match from.len() {
+        16 => to[..16].copy_from_slice(&from[..16]),
+        len => to[..len].copy_from_slice(from),
     }
 }
 
@@ -117,9 +190,11 @@ mod tests {
             for (line, bit) in
                 [0, TILE_ROWS - 1].into_iter().flat_map(|l| (0..8 * layout.row_bytes).map(move |b| (l, b)))
             {
-                let (mut blocks, mut tile) = (vec![0u8; layout.row_bytes], vec![0u8; layout.bytes()]);
-                blocks[bit / 8] = 1 << (bit % 8);
-                layout.pack_row(&blocks, line, &mut tile);
+                let [mut blocks, mut tile, mut back] = [(); 3].map(|()| vec![0u8; layout.bytes()]);
+                blocks[line * layout.row_bytes + bit / 8] = 1 << (bit % 8);
+                layout.pack(&blocks, &mut tile);
+                layout.unpack(&tile, &mut back);
+                assert!(back == blocks, "{} bit {bit}", layout.format);
                 assert_eq!(tile.iter().map(|byte| byte.count_ones()).sum::<u32>(), 1, "{} bit {bit}", layout.format);
                 for (taken, new) in taken.iter_mut().zip(tile) {
                     assert_eq!(*taken & new, 0, "{} bit {bit}", layout.format);
