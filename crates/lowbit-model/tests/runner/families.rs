@@ -15,7 +15,7 @@ use lowbit_model::{
 
 use crate::assert_refused;
 use crate::engine::finish;
-use crate::forward::{assert_close, logits};
+use crate::forward::{assert_close, error, logits};
 
 /// The tokens of the text, which are also the context, and so decide LongRoPE's factors.
 pub const TOKENS: usize = 256;
@@ -134,6 +134,31 @@ fn cpu_in_one_pass_and_token_by_token_from_a_folder_and_from_gguf() {
     });
 }
 
+/// How close logits must be.
+#[derive(Clone, Copy)]
+enum Bound {
+    Overall(f64),
+    /// For three tokens in four. Rounding can send a token to another expert, which costs far more than the rounding.
+    Mostly(f64),
+}
+
+impl Bound {
+    /// Each token has `len` values.
+    fn check(self, got: &[f64], expected: &[f64], len: usize, what: &str) {
+        match self {
+            Self::Overall(bound) => assert_close(got, &expected[..got.len()], bound, what),
+            Self::Mostly(bound) => {
+                let mut errors = Vec::from_iter(got.chunks(len).zip(expected.chunks(len)).map(|(a, b)| error(a, b)));
+                errors.sort_by(f64::total_cmp);
+                assert!(
+                    errors[errors.len() * 3 / 4] <= bound && errors[errors.len() - 1].is_finite(),
+                    "{what}: {errors:?}"
+                );
+            }
+        }
+    }
+}
+
 /// Allows only the next token of a text.
 struct Follow(std::vec::IntoIter<u32>);
 
@@ -152,7 +177,7 @@ impl Constraint for Follow {
 
 /// Sequences that are at different places in the text share steps, in a cache that cannot hold them all. They take
 /// over each other's pages, and are preempted.
-fn in_a_batch(family: &Family, model: &Model, stream: &Stream, bound: f64) {
+fn in_a_batch(family: &Family, model: &Model, stream: &Stream, bound: Bound) {
     let options = EngineOptions::default().parallel(4).cache_tokens(2 * TOKENS).step_tokens(90);
     let mut engine = Engine::new(model, stream, options).unwrap();
     let spans = [1..140, 60..135, 45..140, 100..140, 215..225, 3..20, 230..240, 150..160];
@@ -171,7 +196,8 @@ fn in_a_batch(family: &Family, model: &Model, stream: &Stream, bound: f64) {
             got.extend(token.alternatives.iter().map(|&(_, log_prob)| f64::from(log_prob) + log_total));
             expected.extend(token.alternatives.iter().map(|&(id, _)| row[id as usize]));
         }
-        assert_close(&got, &expected, bound, &format!("{} in a batch, tokens {span:?}", family.name));
+        let what = format!("{} in a batch, tokens {span:?}", family.name);
+        bound.check(&got, &expected, Request::MAX_ALTERNATIVES, &what);
     }
     assert!(replies.iter().any(|reply| reply.cached_tokens > 0), "{} takes nothing over", family.name);
 }
@@ -181,7 +207,7 @@ fn in_a_batch(family: &Family, model: &Model, stream: &Stream, bound: f64) {
 fn cpu_in_a_batch() {
     for_each_family(|family| {
         let (model, stream) = load(&family.dir, "cpu", exact());
-        in_a_batch(family, &model, &stream, 1e-5);
+        in_a_batch(family, &model, &stream, Bound::Overall(1e-5));
     });
 }
 
@@ -248,7 +274,7 @@ fn simulated_gpus() {
         let device = if family.name.contains("moe") { "sim:gfx1201" } else { "sim:sm_80" };
         let (model, stream) = load(&family.dir, device, exact().dtype(DType::F16));
         let got = logits(&mut model.session(&stream).unwrap(), &family.tokens[..43], 40);
-        family.assert_matches(&got, 2e-2, device);
+        Bound::Mostly(1e-2).check(&got, &family.logits, model.config().vocab, &family.name);
     });
 }
 
@@ -256,14 +282,14 @@ fn simulated_gpus() {
 #[ignore = "needs an NVIDIA GPU, and LOWBIT_TEST_PYTHON with transformers"]
 fn cuda() {
     for_each_family(|family| {
-        let (model, stream) = load(&family.dir, "cuda:0", exact().dtype(DType::F32));
-        family.assert_matches(&logits(&mut model.session(&stream).unwrap(), &family.tokens, 200), 1e-4, "in f32");
-        in_a_batch(family, &model, &stream, 1e-4);
-
-        // Rounding can send a token to another expert, which costs far more than the rounding itself.
-        let (model, stream) = load(&family.dir, "cuda:0", exact());
-        let got = logits(&mut model.session(&stream).unwrap(), &family.tokens, 200);
-        family.assert_matches(&got, 0.1, "with the default type");
-        in_a_batch(family, &model, &stream, 0.1);
+        // A GPU rounds the weights of a block format to 16 bits, whatever the activations are.
+        let in_f32 = Bound::Overall(if family.name.ends_with("mxfp4") { 5e-3 } else { 1e-4 });
+        let by_default = Bound::Mostly(if family.name.starts_with("gemma") { 5e-2 } else { 1e-2 });
+        for (options, bound) in [(exact().dtype(DType::F32), in_f32), (exact(), by_default)] {
+            let (model, stream) = load(&family.dir, "cuda:0", options);
+            let got = logits(&mut model.session(&stream).unwrap(), &family.tokens, 200);
+            bound.check(&got, &family.logits, model.config().vocab, &family.name);
+            in_a_batch(family, &model, &stream, bound);
+        }
     });
 }

@@ -34,11 +34,16 @@ pub fn logits(session: &mut Session, tokens: &[u32], at_once: usize) -> Vec<f64>
     all.into_iter().map(f32::into).collect()
 }
 
-#[track_caller]
-pub fn assert_close(got: &[f64], expected: &[f64], bound: f64, what: &str) {
+/// Relative, in the Euclidean norm.
+pub fn error(got: &[f64], expected: &[f64]) -> f64 {
     assert_eq!(got.len(), expected.len());
     let squares: f64 = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-    let error = (squares / expected.iter().map(|b| b * b).sum::<f64>()).sqrt();
+    (squares / expected.iter().map(|b| b * b).sum::<f64>()).sqrt()
+}
+
+#[track_caller]
+pub fn assert_close(got: &[f64], expected: &[f64], bound: f64, what: &str) {
+    let error = error(got, expected);
     assert!(error <= bound, "{what}: the error is {error:e}");
 }
 

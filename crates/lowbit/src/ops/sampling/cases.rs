@@ -9,6 +9,7 @@ pub(crate) fn cases() -> Vec<Case> {
     let typed =
         DType::FLOATS.map(|dtype| Case::new(format!("sample/{dtype}"), move |trial| mixed(trial, dtype, 6, 301)));
     let others = [
+        Case::new("sample/many-parts", |trial| mixed(trial, DType::F32, 10, 11_001)),
         Case::new("sample/large", |trial| mixed(trial, DType::F32, 48, 151_936)).needs(Needs::Hardware),
         Case::new("sample/distribution", distribution).needs(Needs::Hardware),
         sweep("sample", 3, |trial| {

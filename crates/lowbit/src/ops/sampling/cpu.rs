@@ -146,11 +146,12 @@ fn draw(settings: &RowSettings, logits: &[f32], weights: &mut [f32]) -> Option<u
         return winner;
     }
     loop {
-        let (mass_above, winner_above) = race(settings, logits, weights, logits[winner?].next_up());
-        if mass_above < f64::from(settings.top_p) * total {
+        let floor = logits[winner?].next_up();
+        let above = logits.iter().zip(&*weights).map(|(&logit, &weight)| if logit >= floor { weight } else { 0.0 });
+        if above.map(f64::from).sum::<f64>() < f64::from(settings.top_p) * total {
             return winner;
         }
-        winner = winner_above;
+        winner = race(settings, logits, weights, floor).1;
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{Result, Stream, View, ViewMut};
 
 const OP: &str = "sample";
 
-/// Draws a token from each row of logits, by that row's own [`SampleSettings`], in one launch.
+/// Draws a token from each row of logits, by that row's own [`SampleSettings`].
 ///
 /// A row's logits pass through the mask, the penalties, the temperature, top-k, top-p and min-p, in that order, as in
 /// `transformers`. Tokens with equal logits are kept or dropped together. Log-probabilities are those of the logits as

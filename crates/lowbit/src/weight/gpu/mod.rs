@@ -187,16 +187,22 @@ impl Range {
         let codes = &mut [0; MAX_VALUES][..len];
         let scales = &mut [Scale::default(); MAX_VALUES / 16][..len / format.group_len()];
         format.unpack(blocks, codes, scales).expect("the lengths agree");
-        let groups = codes.chunks(format.group_len()).zip(scales).map(|(codes, scale)| {
-            let factor = f64::from(scale.factor);
-            let offset = f64::from(scale.offset);
-            let (least, most) =
-                codes.iter().fold((i8::MAX, i8::MIN), |(least, most), &code| (least.min(code), most.max(code)));
-            let [first, last] = [least, most].map(|code| finite(factor * f64::from(code) - offset));
-            let has_far_offset = offset.abs() > MAX_E4M3_ZERO_POINT * factor.abs();
-            Self { peak: first.max(last), bound: MAX_CODE * finite(factor) + finite(offset), has_far_offset }
-        });
-        groups.fold(Self::default(), Self::join)
+        let largest_code = f64::from(codes.iter().fold(0, |largest, code| code.unsigned_abs().max(largest)));
+        let mut range = Self::default();
+        for (codes, scale) in codes.chunks(format.group_len()).zip(scales) {
+            let (factor, offset) = (f64::from(scale.factor), f64::from(scale.offset));
+            range.has_far_offset |= offset.abs() > MAX_E4M3_ZERO_POINT * factor.abs();
+            let bound = MAX_CODE * finite(factor) + finite(offset);
+            if bound > range.bound {
+                range.bound = bound;
+            }
+            // Few groups can have a new peak, and only those need their codes looked at.
+            if largest_code * finite(factor) + finite(offset) > range.peak {
+                let ends = [codes.iter().min(), codes.iter().max()].into_iter().flatten();
+                range.peak = ends.fold(range.peak, |peak, &code| peak.max(finite(factor * f64::from(code) - offset)));
+            }
+        }
+        range
     }
 
     fn join(self, other: Self) -> Self {

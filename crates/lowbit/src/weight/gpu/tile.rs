@@ -21,8 +21,18 @@ type TileBytes = [u8; TILE_ROWS * MAX_ROW_BYTES];
 struct Move {
     from: u8,
     to: u8,
-    /// The bits, where they come from and where they go.
-    masks: [u8; 2],
+    /// How far left they go, in a word of 64 bits.
+    rotation: u8,
+    /// The bits, in each byte of such a word.
+    mask: u64,
+}
+
+impl Move {
+    /// Of `width` bits, from one bit of a row to another.
+    fn new(from: usize, to: usize, width: usize) -> Self {
+        let mask = u64::from_ne_bytes([(((1u16 << width) - 1) << (from % 8)) as u8; 8]);
+        Self { from: (from / 8) as u8, to: (to / 8) as u8, rotation: ((64 + to % 8 - from % 8) % 64) as u8, mask }
+    }
 }
 
 /// A run of a row's strings that is contiguous in a tile too.
@@ -46,6 +56,7 @@ pub(crate) struct TileLayout {
     /// The bytes of `depth` columns in a file.
     pub(super) row_bytes: usize,
     moves: Vec<Move>,
+    moves_back: Vec<Move>,
     pieces: Vec<Piece>,
 }
 
@@ -60,7 +71,16 @@ impl TileLayout {
     fn new(Rule { format, decoder, depth, own, common, codebook }: Rule) -> Self {
         let row_bytes = format.row_bytes(depth).expect("a tile holds whole blocks");
         assert!(row_bytes <= MAX_ROW_BYTES);
-        let mut layout = Self { format, decoder, depth, codebook, row_bytes, moves: Vec::new(), pieces: Vec::new() };
+        let mut layout = Self {
+            format,
+            decoder,
+            depth,
+            codebook,
+            row_bytes,
+            moves: Vec::new(),
+            moves_back: Vec::new(),
+            pieces: Vec::new(),
+        };
         let start = layout.place(0, &own);
         layout.place(start, &[common]);
         layout
@@ -88,8 +108,8 @@ impl TileLayout {
             for &Bits { start: mut from, mut width } in string {
                 while width > 0 {
                     let run = width.min(8 - from % 8).min(8 - to % 8);
-                    let masks = [from, to].map(|bit| (((1u16 << run) - 1) << (bit % 8)) as u8);
-                    self.moves.push(Move { from: (from / 8) as u8, to: (to / 8) as u8, masks });
+                    self.moves.push(Move::new(from, to, run));
+                    self.moves_back.push(Move::new(to, from, run));
                     from += run;
                     to += run;
                     width -= run;
@@ -106,7 +126,7 @@ impl TileLayout {
 
     /// Makes a tile of its rows' blocks, which lie one after another.
     pub(super) fn pack(&self, blocks: &[u8], tile: &mut [u8]) {
-        let strings = self.move_bits(blocks, |step| ([step.from, step.to], step.masks));
+        let strings = self.move_bits(blocks, &self.moves);
         for piece in &self.pieces {
             for line in 0..TILE_ROWS {
                 let from = &strings[line * self.row_bytes + piece.start..][..piece.len];
@@ -123,12 +143,12 @@ impl TileLayout {
                 copy_piece(from, &mut blocks[line * self.row_bytes + piece.start..]);
             }
         }
-        let moved = self.move_bits(blocks, |step| ([step.to, step.from], [step.masks[1], step.masks[0]]));
+        let moved = self.move_bits(blocks, &self.moves_back);
         blocks.copy_from_slice(&moved[..self.bytes()]);
     }
 
-    /// Makes each move in all 16 rows at once: with the rows transposed, one vector holds the same byte of each.
-    fn move_bits(&self, rows: &[u8], direction: impl Fn(&Move) -> ([u8; 2], [u8; 2])) -> TileBytes {
+    /// Makes each move in all 16 rows at once: with the rows transposed, two words hold the same byte of each.
+    fn move_bits(&self, rows: &[u8], moves: &[Move]) -> TileBytes {
         let len = self.bytes();
         let (mut first, mut second): (TileBytes, TileBytes) = ([0; _], [0; _]);
         // Four perfect shuffles transpose a matrix of 16 rows.
@@ -139,13 +159,11 @@ impl TileLayout {
 
         first[..len].fill(0);
         let (sources, targets) = (second.as_chunks::<TILE_ROWS>().0, first.as_chunks_mut::<TILE_ROWS>().0);
-        for ([from, to], [mask, moved_mask]) in self.moves.iter().map(direction) {
+        for &Move { from, to, rotation, mask } in moves {
             let source: [u64; 2] = bytemuck::cast(sources[usize::from(from)]);
             let target: [u64; 2] = bytemuck::cast(targets[usize::from(to)]);
-            let moved = source.map(|bytes| {
-                (bytes & u64::from_ne_bytes([mask; 8])) >> mask.trailing_zeros() << moved_mask.trailing_zeros()
-            });
-            targets[usize::from(to)] = bytemuck::cast([target[0] | moved[0], target[1] | moved[1]]);
+            let moved = [0, 1].map(|half| target[half] | (source[half] & mask).rotate_left(rotation.into()));
+            targets[usize::from(to)] = bytemuck::cast(moved);
         }
 
         for _ in 0..2 {
@@ -166,8 +184,11 @@ fn interleave(from: &[u8], to: &mut [u8]) {
 
 fn deinterleave(from: &[u8], to: &mut [u8]) {
     let (low, high) = to.split_at_mut(from.len() / 2);
-    for (&pair, (low, high)) in from.as_chunks().0.iter().zip(low.iter_mut().zip(high)) {
-        [*low, *high] = pair;
+    // In this form the compiler vectorizes it.
+    for (half, shift) in [(low, 0), (high, 8)] {
+        for (byte, &pair) in half.iter_mut().zip(from.as_chunks().0) {
+            *byte = (u16::from_le_bytes(pair) >> shift) as u8;
+        }
     }
 }
 
