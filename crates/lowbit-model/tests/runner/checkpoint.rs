@@ -179,7 +179,7 @@ fn bad_gguf_metadata_is_refused_by_name() {
         ("llama.attention.head_count", 0u32.into(), "llama.attention.head_count"),
         ("llama.block_count", "two".into(), "llama.block_count"),
         ("tokenizer.ggml.model", "bert".into(), "tokenizer \"bert\""),
-        ("tokenizer.ggml.pre", "tekken".into(), "pre-tokenizer \"tekken\""),
+        ("tokenizer.ggml.pre", "kimi-k2".into(), "pre-tokenizer \"kimi-k2\""),
         ("tokenizer.ggml.eos_token_id", 9999u32.into(), "eos_token_id is 9999"),
         ("tokenizer.ggml.token_type", vec![1i32].into(), "token_type has 1 entries"),
     ] {
