@@ -187,7 +187,9 @@ impl Range {
         let codes = &mut [0; MAX_VALUES][..len];
         let scales = &mut [Scale::default(); MAX_VALUES / 16][..len / format.group_len()];
         format.unpack(blocks, codes, scales).expect("the lengths agree");
-        let largest_code = f64::from(codes.iter().fold(0, |largest, code| code.unsigned_abs().max(largest)));
+        let ends =
+            |codes: &[i8]| [codes.iter().copied().fold(i8::MAX, i8::min), codes.iter().copied().fold(i8::MIN, i8::max)];
+        let tile_ends = ends(codes);
         let mut range = Self::default();
         for (codes, scale) in codes.chunks(format.group_len()).zip(scales) {
             let (factor, offset) = (f64::from(scale.factor), f64::from(scale.offset));
@@ -197,9 +199,9 @@ impl Range {
                 range.bound = bound;
             }
             // Few groups can have a new peak, and only those need their codes looked at.
-            if largest_code * finite(factor) + finite(offset) > range.peak {
-                let ends = [codes.iter().min(), codes.iter().max()].into_iter().flatten();
-                range.peak = ends.fold(range.peak, |peak, &code| peak.max(finite(factor * f64::from(code) - offset)));
+            let magnitude = |code: i8| finite(factor * f64::from(code) - offset);
+            if tile_ends.iter().any(|&code| magnitude(code) > range.peak) {
+                range.peak = ends(codes).map(magnitude).into_iter().fold(range.peak, f64::max);
             }
         }
         range
