@@ -69,6 +69,8 @@ pub struct Model {
     pub(crate) state_floats: usize,
     output_norm: Norm,
     output: Projection,
+    /// The tokens that it never draws.
+    pub(crate) suppressed: Vec<i32>,
 }
 
 impl Model {
@@ -90,6 +92,7 @@ impl Model {
         }
         let kv_type = kv_type.unwrap_or(dtype);
         require_kv_type(kv_type, &spec)?;
+        let suppressed = checkpoint.suppressed_tokens()?;
 
         let loader = Loader { stream, checkpoint, recipe, activations, context, progress, layer: None };
         let bytes = loader.total_bytes();
@@ -122,6 +125,7 @@ impl Model {
             state_floats,
             output_norm,
             output,
+            suppressed,
         })
     }
 

@@ -3,8 +3,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lowbit::Stream;
 use lowbit::bench::{self, Measurement, Options};
-use lowbit::{DType, Stream};
 use lowbit_model::{LoadOptions, Model};
 
 use super::bench::CaseArgs;
@@ -63,7 +63,7 @@ fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Opt
         let shape = [rows, weight.columns()];
         options.formats = vec![weight.format()];
         options.shapes = vec![shape];
-        options.dtype.get_or_insert(DType::F16);
+        options.dtype.get_or_insert(model.dtype());
         ((weight.format().to_string(), shape), options)
     });
     Ok(BTreeMap::from_iter(runs).into_values().collect())

@@ -99,6 +99,7 @@ fn describe(settings: &Settings) -> Result<ModelSpec> {
     let ffn_widths = ffn_widths(settings, first_sharing)?;
     let epsilon = settings.number(RMS_EPSILON)?;
     let mut model = gemma3::model(settings, |layer| {
+        // Sizes and RoPEs come in pairs: without a window, and with one.
         let kind = usize::from(has_window[layer]);
         let biases = Biases::stated(settings)?;
         let mut attention = AttentionSpec {
@@ -113,6 +114,7 @@ fn describe(settings: &Settings) -> Result<ModelSpec> {
             let source = has_window[..first_sharing].iter().rposition(|&other| other == has_window[layer]);
             let none = || Error::Invalid(format!("layer {layer} has no earlier one to share keys and values with"));
             let source = source.ok_or_else(none)?;
+            // llama.cpp takes the last layer before those that share, or for a window the one before that.
             if source + 1 + kind != first_sharing {
                 settings
                     .caveat("llama.cpp will give the last layers the keys and values of other layers than it should");

@@ -126,6 +126,14 @@ pub(crate) fn describe_json(json: Value) -> Result<Description> {
     let is_multimodal = is_multimodal(architecture) && json.contains_key("text_config");
     let json = if is_multimodal { config::text_model(json) } else { json };
     let Architecture { model_type, gguf_name, defaults, aliases, .. } = architecture;
+    if is_multimodal
+        && let Some(text_type) = json.get("model_type").and_then(Value::as_str)
+        && ![model_type, architecture.multimodal_type.unwrap_or_default()]
+            .iter()
+            .any(|name| is_same_name(name, text_type))
+    {
+        return Err(Error::Unsupported(format!("text model {text_type:?} in place of {model_type}")));
+    }
     let mut description = architecture.read(Settings::from_json(json, model_type, gguf_name, defaults, aliases)?)?;
     description.record.is_multimodal = is_multimodal;
     Ok(description)
@@ -186,10 +194,10 @@ impl Architecture {
     /// The ways in which a GGUF file may store `slot`. The first is the one that lowbit writes.
     pub fn gguf_names(&self, slot: &Slot) -> Vec<StoredName> {
         let renamed = self.gguf_stems.iter().find(|(stem, _)| *stem == slot.stem);
-        let own = (renamed.map_or(slot.stem, |&(_, stem)| stem), Layout::Same);
+        let own = renamed.map(|&(_, stem)| stem).into_iter().chain([slot.stem]).map(|stem| (stem, Layout::Same));
         let may_be_fused = slot.is_stack() || slot.delta.is_some();
         let fused = FUSED_IN_GGUF.into_iter().filter(|(stem, ..)| may_be_fused && *stem == slot.stem);
         let stored_name = |(stem, layout)| StoredName { name: slot.name.replace(slot.stem, stem), layout };
-        [own].into_iter().chain(fused.map(|(_, stem, layout)| (stem, layout))).map(stored_name).collect()
+        own.chain(fused.map(|(_, stem, layout)| (stem, layout))).map(stored_name).collect()
     }
 }

@@ -65,8 +65,8 @@ pub fn model(settings: &Settings, delta: DeltaSpec, ffn: FfnSpec) -> Result<Mode
     settings.require("attn_output_gate", &["true"])?;
     settings.require("output_gate_type", &["\"silu\"", "\"swish\""])?;
     let is_recurrent = settings.layer_pattern("linear_attention", "attention.recurrent_layers", PERIOD, 4)?;
-    // Read even if no layer has it, as llama.cpp wants its keys.
     let attention = |layer| common::attention_with(settings, layer, Rotary::Partial, Biases::stated(settings)?);
+    // This records attention's keys, which llama.cpp wants even if no layer has it.
     attention(0)?;
     common::model(settings, common::rms_norm(settings)?, |layer| {
         let mixer = match is_recurrent[layer] {

@@ -8,6 +8,7 @@ mod random;
 mod read;
 mod recommended;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -21,10 +22,11 @@ pub(crate) use self::open::require_supported;
 use self::random::Pools;
 pub(crate) use self::read::Bytes;
 pub use self::recommended::Recommended;
+use self::recommended::SUPPRESSED;
 use crate::arch::Architecture;
 use crate::config::{LAYERS, Record};
 use crate::layout::Layout;
-use crate::schema::{Role, Slot};
+use crate::schema::{self, Role, Slot};
 use crate::spec::{FfnSpec, ModelSpec};
 use crate::{Config, Error, Formats, Placement, Recipe, Result, Tokenizer, folder};
 
@@ -124,6 +126,17 @@ impl Checkpoint {
         }
     }
 
+    /// The tokens that it must never draw. As in `transformers` and llama.cpp, numbers that are no token are left out.
+    pub(crate) fn suppressed_tokens(&self) -> Result<Vec<i32>> {
+        let mut tokens = match &self.source {
+            Source::Gguf(file) => file.metadata().optional::<&[i32]>(SUPPRESSED)?.unwrap_or_default().to_vec(),
+            Source::Folder { dir, .. } => recommended::suppressed_in_folder(dir)?,
+            Source::Random(_) => Vec::new(),
+        };
+        tokens.retain(|&token| usize::try_from(token).is_ok_and(|token| token < self.config().vocab));
+        Ok(tokens)
+    }
+
     /// The files that it consists of: every part of a GGUF file, or a folder's weights, settings and tokenizer.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<PathBuf> {
@@ -171,7 +184,8 @@ impl Checkpoint {
         }
         self.spec.config.layers = layers;
         self.spec.layers.truncate(layers);
-        self.entries.retain(|entry| entry.slot.layer.is_none_or(|layer| layer < layers));
+        let needed = BTreeSet::from_iter(schema::slots(&self.spec).map(|slot| slot.name));
+        self.entries.retain(|entry| needed.contains(&entry.slot.name));
         Ok(())
     }
 
@@ -246,6 +260,10 @@ impl Checkpoint {
             Source::Folder { .. } => {
                 caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?);
                 self.recommended()?.write_gguf(&mut metadata);
+                let suppressed = self.suppressed_tokens()?;
+                if !suppressed.is_empty() {
+                    metadata.insert(SUPPRESSED, suppressed);
+                }
             }
             Source::Gguf(_) => caveats.extend(Tokenizer::gguf_caveats(&metadata, self.config().vocab)?),
             Source::Random(_) => {}

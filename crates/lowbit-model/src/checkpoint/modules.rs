@@ -65,6 +65,8 @@ impl Modules {
                 file.raw(&tensor)?;
                 inventory.mark_taken(&tensor.name);
             }
+            // Some folders keep the weight that was quantized.
+            inventory.mark_taken(&format!("{module}.weight"));
         }
         if let Some(rounds) = rounds {
             self.read_rotation(file, rounds, &slot)?;

@@ -71,8 +71,9 @@ impl Checkpoint {
         let drafts = layers..layers + record.draft_layers;
         let unused = inventory.finish(|name| match split_layer(name, "blk") {
             Some((layer, _)) if drafts.contains(&layer) => true,
-            Some((layer, rest)) => shares_kv(spec, layer) && ["attn_k", "attn_v"].iter().any(|kv| rest.starts_with(kv)),
-            None => false,
+            Some((layer, rest)) => is_spare_kv(spec, layer, rest, "attn_"),
+            // The encoders of images and sound, and what projects their results.
+            None => ["v.", "a.", "mm."].iter().any(|part| name.starts_with(part)),
         })?;
         Ok(Self::new(description, Source::Gguf(file), entries, unused))
     }
@@ -110,9 +111,7 @@ impl Checkpoint {
             });
         }
         let unused = inventory.finish(|name| match split_layer(name, "layers") {
-            Some((layer, rest)) => {
-                shares_kv(spec, layer) && ["self_attn.k_", "self_attn.v_"].iter().any(|kv| rest.starts_with(kv))
-            }
+            Some((layer, rest)) => is_spare_kv(spec, layer, rest, "self_attn."),
             None => folder::is_beside_the_text_model(name),
         })?;
         Ok(Self::new(description, Source::Folder { dir: dir.into(), weights }, entries, unused))
@@ -130,7 +129,9 @@ fn split_layer<'a>(name: &'a str, layers_name: &str) -> Option<(usize, &'a str)>
     Some((layer.parse().ok()?, rest))
 }
 
-/// Whether a layer reads another's keys and values. Files may have weights for its own all the same.
-fn shares_kv(spec: &ModelSpec, layer: usize) -> bool {
-    spec.layers.get(layer).and_then(|layer| layer.mixer.attention()).is_some_and(|attention| !attention.has_kv())
+/// Whether a layer's tensor is for keys or values, although the layer reads another's. Attention's names have `prefix`.
+fn is_spare_kv(spec: &ModelSpec, layer: usize, name: &str, prefix: &str) -> bool {
+    let attention = spec.layers.get(layer).and_then(|layer| layer.mixer.attention());
+    attention.is_some_and(|attention| !attention.has_kv())
+        && name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(['k', 'v']))
 }

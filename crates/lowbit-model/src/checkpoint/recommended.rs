@@ -14,6 +14,7 @@ const TOP_K: &str = "general.sampling.top_k";
 const TOP_P: &str = "general.sampling.top_p";
 const MIN_P: &str = "general.sampling.min_p";
 const REPETITION_PENALTY: &str = "general.sampling.penalty_repeat";
+pub(super) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 
 /// The settings of a [`Sampler`](crate::Sampler) that a model's files state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -73,4 +74,14 @@ impl Recommended {
             metadata.insert(TOP_K, top_k);
         }
     }
+}
+
+/// The tokens that a folder's model must never draw, such as those that stand for an image.
+pub(super) fn suppressed_in_folder(dir: &Path) -> Result<Vec<i32>> {
+    #[derive(Default, Deserialize)]
+    struct GenerationConfig {
+        suppress_tokens: Option<Vec<i32>>,
+    }
+
+    Ok(read_optional_json::<GenerationConfig>(&dir.join(GENERATION_CONFIG))?.suppress_tokens.unwrap_or_default())
 }

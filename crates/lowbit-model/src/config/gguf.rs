@@ -12,14 +12,18 @@ pub(super) const ARCHITECTURE: &str = "general.architecture";
 const UNIMPLEMENTED_PREFIX: &str = "prism.hadamard.";
 
 /// Keys that change nothing when an architecture does not read them.
-const IRRELEVANT: [&str; 6] = [
+const IRRELEVANT: [&str; 7] = [
     "vocab_size",
+    "attention.head_count",
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
     "rope.scaling.original_context_length",
     "rope.scaling.finetuned",
 ];
+
+/// What the keys of a multimodal model's other parts begin with.
+const OTHER_PARTS: [&str; 3] = ["vision.", "audio.", "mm."];
 
 /// Keys for what an architecture lacks, with the values that switch it off.
 const SWITCHED_OFF: [(&str, &[&str]); 13] = [
@@ -81,6 +85,7 @@ impl<'a> Settings<'a> {
         let prefix = self.full_key("");
         for (key, value) in metadata.iter().filter(|(key, _)| read.value(key).is_none()) {
             let is_harmless = match key.strip_prefix(&prefix) {
+                Some(setting) if OTHER_PARTS.iter().any(|part| setting.starts_with(part)) => true,
                 Some(setting) => IRRELEVANT.contains(&setting) || is_switched_off(setting, value),
                 None => !key.starts_with(UNIMPLEMENTED_PREFIX),
             };

@@ -26,7 +26,7 @@ impl Settings<'_> {
         model_type: &'static str,
         gguf_name: &'static str,
         defaults: &str,
-        aliases: &[(&str, &str)],
+        aliases: &'static [(&str, &str)],
     ) -> Result<Self> {
         for &(key, alias) in aliases {
             let Some(value) = json.get(alias).filter(|value| !value.is_null()).cloned() else { continue };
@@ -45,7 +45,7 @@ impl Settings<'_> {
         for (key, value) in defaults {
             json.entry(key).or_insert(value);
         }
-        Ok(Self::new(Source::Json(json.into()), model_type, gguf_name))
+        Ok(Self { aliases, ..Self::new(Source::Json(json.into()), model_type, gguf_name) })
     }
 
     /// The value in `config.json`. It is null if the key is absent, or if these are a GGUF file's settings.
@@ -53,6 +53,15 @@ impl Settings<'_> {
         match &self.source {
             Source::Json(json) => &json[json_key],
             Source::Gguf(_) => &Value::Null,
+        }
+    }
+
+    /// The name by which this `config.json` has a key, or both that it could have.
+    pub(super) fn json_name(&self, json_key: &str) -> String {
+        match self.aliases.iter().find(|(key, _)| *key == json_key) {
+            Some(&(_, alias)) if !self.json(alias).is_null() => alias.into(),
+            Some(&(_, alias)) if self.json(json_key).is_null() => format!("{alias} or {json_key}"),
+            _ => json_key.into(),
         }
     }
 

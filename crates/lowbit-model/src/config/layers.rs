@@ -42,6 +42,9 @@ impl Settings<'_> {
     pub fn layer_types(&self, kinds: &[&str]) -> Result<Option<Vec<bool>>> {
         self.json_keys_read.borrow_mut().push(LAYER_TYPES);
         let is_kind = |value: &Value| {
+            if value.is_null() {
+                return Err(Error::Invalid(format!("{LAYER_TYPES} must name the type of each layer, not null")));
+            }
             if value.as_str().is_some_and(|name| kinds.iter().any(|kind| kind.eq_ignore_ascii_case(name))) {
                 return Ok(true);
             }

@@ -43,6 +43,8 @@ pub(crate) struct Settings<'a> {
     record: RefCell<Record>,
     /// The keys of `config.json` that it has read, of those that are otherwise refused.
     json_keys_read: RefCell<Vec<&'static str>>,
+    /// Keys of `config.json`, each with another name for it.
+    aliases: &'static [(&'static str, &'static str)],
 }
 
 enum Source<'a> {
@@ -70,7 +72,7 @@ impl<'a> Settings<'a> {
     fn new(source: Source<'a>, model_type: &'static str, gguf_name: &'static str) -> Self {
         let mut record = Record::default();
         record.metadata.insert(gguf::ARCHITECTURE, gguf_name);
-        Self { source, model_type, gguf_name, record: record.into(), json_keys_read: RefCell::default() }
+        Self { source, model_type, gguf_name, record: record.into(), json_keys_read: RefCell::default(), aliases: &[] }
     }
 
     /// The file, if these are a GGUF file's settings. Its tensors say what `config.json` says with flags.
@@ -127,11 +129,7 @@ impl<'a> Settings<'a> {
 
     /// False unless `config.json` says otherwise.
     pub fn flag(&self, json_key: &str) -> Result<bool> {
-        match self.json(json_key) {
-            Value::Null => Ok(false),
-            Value::Bool(flag) => Ok(*flag),
-            other => Err(Error::Invalid(format!("{json_key} must be true or false, not {other}"))),
-        }
+        Ok(flag(&self.json_name(json_key), self.json(json_key))?.unwrap_or(false))
     }
 
     pub fn has(&self, key: Key) -> bool {
@@ -178,9 +176,16 @@ impl<'a> Settings<'a> {
     /// The key's name, for messages, and its value, which is null if it is absent.
     fn look_up(&self, key: Key) -> (String, Value) {
         match &self.source {
-            Source::Json(json) => (key.json.into(), json[key.json].clone()),
+            Source::Json(json) => (self.json_name(key.json), json[key.json].clone()),
             Source::Gguf(_) => (self.full_key(key.gguf), self.stored(key.gguf)),
         }
+    }
+}
+
+fn flag(name: &str, value: &Value) -> Result<Option<bool>> {
+    match value {
+        Value::Null | Value::Bool(_) => Ok(value.as_bool()),
+        other => Err(Error::Invalid(format!("{name} must be true or false, not {other}"))),
     }
 }
 

@@ -5,7 +5,7 @@ use lowbit_formats::gguf;
 use serde_json::{Map, Value};
 
 use super::json::require_one_of;
-use super::{CONTEXT, Key, Settings, positive, whole};
+use super::{CONTEXT, Key, Settings, flag, positive, whole};
 use crate::schema::{LONG_ROPE_FACTORS, ROPE_FACTORS, SHORT_ROPE_FACTORS};
 use crate::spec::{PairFactors, RopeSpec, Yarn, blend};
 use crate::{Error, Result};
@@ -66,17 +66,22 @@ impl Settings<'_> {
             return Ok([self.rope_in_gguf(file, rotary, full_size)?, windowed(base)?]);
         }
         let by_type = self.json("rope_parameters");
-        if by_type.as_object().is_some_and(|keys| keys.values().any(|value| !value.is_object() && !value.is_null())) {
+        let is_by_type = |keys: &Map<_, _>| keys.values().all(|value| value.is_object() || value.is_null());
+        if !by_type.is_null() && !by_type.as_object().is_some_and(is_by_type) {
             return Err(Error::Unsupported(format!("rope_parameters {by_type}, which are not by type of layer")));
         }
+        let scaling = self.json("rope_scaling");
+        if !scaling.is_null() && !scaling.is_object() {
+            return Err(Error::Invalid(format!("rope_scaling must be an object, not {scaling}")));
+        }
         let keys_of = |value: &Value| value.as_object().cloned().unwrap_or_default();
-        let full: Map<_, _> =
-            [&by_type["full_attention"], self.json("rope_scaling")].into_iter().flat_map(keys_of).collect();
+        let full: Map<_, _> = [&by_type["full_attention"], scaling].into_iter().flat_map(keys_of).collect();
         let window = &by_type["sliding_attention"];
         require_one_of("the rope_type of sliding_attention", &window["rope_type"], &["\"default\""])?;
-        let base = match [&window[BASE.json], self.json(WINDOW_BASE.json)].into_iter().find(|base| !base.is_null()) {
-            Some(base) => positive(WINDOW_BASE.json, base)?,
-            None => DEFAULT_BASE,
+        let base = match (&window[BASE.json], self.json(WINDOW_BASE.json)) {
+            (Value::Null, Value::Null) => DEFAULT_BASE,
+            (Value::Null, base) => positive(WINDOW_BASE.json, base)?,
+            (base, _) => positive("the rope_theta of sliding_attention", base)?,
         };
         self.record(WINDOW_BASE.gguf, base);
         self.record("rope.dimension_count_swa", window_size as u32);
@@ -135,9 +140,10 @@ impl Settings<'_> {
         }
         let turning = match share {
             Value::Null => head_size,
-            share => {
-                positive(CHANNELS.json, share).map(|_| (head_size as f64 * share.as_f64().unwrap_or(1.0)) as usize)?
-            }
+            share => match share.as_f64() {
+                Some(share) if share > 0.0 && share <= 1.0 => (head_size as f64 * share) as usize,
+                _ => return Err(Error::Invalid(format!("{} must be above 0 and at most 1", CHANNELS.json))),
+            },
         };
         let base = match inner_or_top(BASE.json) {
             Value::Null => DEFAULT_BASE,
@@ -223,7 +229,7 @@ impl Parameters<'_> {
             original_context: self.original_context()?,
             fast: self.optional(YARN_FAST.json)?.unwrap_or(DEFAULT_YARN.fast),
             slow: self.optional(YARN_SLOW.json)?.unwrap_or(DEFAULT_YARN.slow),
-            truncate: self.rope[YARN_TRUNCATE.json] != false,
+            truncate: flag(YARN_TRUNCATE.json, &self.rope[YARN_TRUNCATE.json])?.unwrap_or(DEFAULT_YARN.truncate),
         };
         spec.factor = self.factor()?;
         spec.yarn = Some(yarn);

@@ -32,7 +32,7 @@ pub(super) struct Holding {
     window_start: usize,
     /// Those that its published pages end.
     prefixes: Vec<Prefix>,
-    /// The lengths at which its state is worth a snapshot, the next one last.
+    /// The lengths from which others are likely to go on, the next one last.
     stops: Vec<usize>,
 }
 
@@ -97,15 +97,11 @@ impl Allocator {
         window.iter().for_each(|&page| self.window_pages.share(page));
         let window_start = self.capacity.window.map_or(0, |_| shared - window.len());
         let window_pages = [vec![0; window_start], window].concat();
-        if let Some(snapshot) = snapshot {
-            // This makes it the latest to have been used.
-            self.snapshots.share(snapshot);
-            self.snapshots.release(&[snapshot]);
-        }
+        self.favour(&prefixes);
 
         // Where the chat's next turn will go on, and where this prompt parts from an earlier one, as others may too.
         let mut stops = vec![known.len().saturating_sub(PROMPT_TAIL) / page_len * page_len, matched * page_len];
-        stops.retain(|&stop| self.capacity.snapshots > 0 && stop > shared * page_len);
+        stops.retain(|&stop| stop > shared * page_len);
         stops.sort_by(|a, b| b.cmp(a));
         stops.dedup();
         let holding = Holding { pages, window_pages, window_start, prefixes, stops };
@@ -123,6 +119,13 @@ impl Allocator {
         Some((window.collect::<Option<_>>()?, snapshot))
     }
 
+    /// Keeps those as long as it can.
+    fn favour(&mut self, prefixes: &[Prefix]) {
+        let first = self.first_in_window(prefixes.len() * self.capacity.page_len).unwrap_or(prefixes.len());
+        prefixes[first..].iter().for_each(|prefix| self.window_pages.favour(prefix));
+        prefixes.last().inspect(|prefix| self.snapshots.favour(prefix));
+    }
+
     /// Gives a sequence room for `len` tokens, if there is any.
     pub fn grow(&mut self, holding: &mut Holding, len: usize) -> bool {
         len <= holding.pages.len() * self.capacity.page_len
@@ -133,13 +136,14 @@ impl Allocator {
     pub fn publish_snapshots(&mut self) {
         for (snapshot, prefix) in self.saved.drain(..) {
             self.snapshots.publish(snapshot, prefix);
+            self.snapshots.favour(&prefix);
             self.snapshots.release(&[snapshot]);
         }
     }
 
-    /// Between two steps, frees the pages that no token from `position` on can see.
+    /// Between two steps, frees the pages that no token sees from the start of the page of `position` on.
     pub fn slide_window(&mut self, holding: &mut Holding, position: usize) {
-        let Some(first) = self.first_in_window(position) else { return };
+        let Some(first) = self.first_in_window(position - position % self.capacity.page_len) else { return };
         let behind = &mut holding.window_pages[holding.window_start..first];
         self.window_pages.release(behind);
         behind.fill(0);
@@ -165,7 +169,11 @@ impl Allocator {
                 self.window_pages.publish(page, prefix);
             }
         }
+        while let Some(stop) = holding.stops.pop_if(|stop| *stop < end) {
+            self.favour(&holding.prefixes[..stop / page_len]);
+        }
         holding.stops.pop_if(|stop| *stop == end)?;
+        self.favour(&holding.prefixes[..end / page_len]);
         let prefix = holding.prefixes[end / page_len - 1];
         let is_taken = self.snapshots.find(&prefix).is_some() || self.saved.iter().any(|&(_, saved)| saved == prefix);
         let snapshot = if is_taken { None } else { self.snapshots.allocate() }?;
@@ -174,21 +182,20 @@ impl Allocator {
     }
 
     pub fn release(&mut self, holding: Holding) {
+        self.favour(&holding.prefixes);
         self.pages.release(&holding.pages);
         self.window_pages.release(&holding.window_pages[holding.window_start..]);
+    }
+
+    /// The length at which a sequence's next piece must end at the latest, for a snapshot to be taken.
+    pub fn next_stop(&self, holding: &Holding) -> usize {
+        holding.stops.last().copied().filter(|_| self.capacity.snapshots > 0).unwrap_or(usize::MAX)
     }
 
     /// The first page that the token at `position` sees through the window, if there is one.
     fn first_in_window(&self, position: usize) -> Option<usize> {
         let (window, _) = self.capacity.window?;
         Some((position + 1).saturating_sub(window) / self.capacity.page_len)
-    }
-}
-
-impl Holding {
-    /// The length at which its next piece must end at the latest.
-    pub fn next_stop(&self) -> usize {
-        self.stops.last().copied().unwrap_or(usize::MAX)
     }
 }
 

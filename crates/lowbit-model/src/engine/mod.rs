@@ -90,8 +90,9 @@ impl<'a> Engine<'a> {
         let entries = batch::entries(context, runner.page_len());
         let decode = runner::padded(Shape { decodes: parallel, entries, ..Shape::default() });
         runner.reserve(Shape { tokens: step_tokens.max(decode.tokens), prefills: parallel, ..decode })?;
-        let sampling =
+        let mut sampling =
             Sampling::new(stream, model.config().vocab, parallel, Request::MAX_ALTERNATIVES)?.with_tables(stream)?;
+        sampling.suppress(&model.suppressed);
 
         let capacity = options.capacity(model, stream, &mut sizes)?;
         runner.grow_cache(Span::Full, 0, (capacity.pages + 1) * page_len)?;
@@ -198,6 +199,7 @@ impl<'a> Engine<'a> {
             let sequence = &running[index];
             if let Some(admission) = admission {
                 self.runner.restore(sequence.slot, admission.snapshot)?;
+                self.sampling.clear_mask(stream, sequence.slot)?;
             }
             if admission.is_some() && sequence.request.sampler.settings.has_penalties() {
                 let (prompt, drawn) = sequence.tokens().split_at(sequence.prompt_len);
@@ -256,7 +258,7 @@ impl<'a> Engine<'a> {
                     self.scheduler.remove(id);
                     continue;
                 }
-                self.sampling.set_mask(stream, sequence.slot, &mask)?;
+                self.sampling.set_mask(stream, sequence.slot, mask)?;
                 settings.masked = true;
             }
             sequence.unread = Some(row);

@@ -10,6 +10,8 @@ use crate::{Config, Error, Model, Result};
 
 /// The most sequences that an engine runs at once.
 const MAX_PARALLEL: usize = 1024;
+/// For each sequence that can run, the most windows or states that are kept for later ones to go on from.
+const KEPT_FOR_EACH: usize = 2;
 /// What a GPU keeps free for kernels, graphs and scratch memory.
 const GPU_RESERVE: u64 = 768 << 20;
 
@@ -106,35 +108,36 @@ impl EngineOptions {
 
         // A window may begin and end inside a page, and reaches back from the first token of a piece.
         let window = model.spec.window();
-        let window_pages = |parallel: usize| match window {
-            Some(window) => {
-                (parallel * (window.div_ceil(page_len) + 2) + step_tokens.div_ceil(page_len)).min(parallel * pages_each)
-            }
-            None => 0,
+        let window_pages = |parallel: usize, kept: usize| {
+            let Some(window) = window else { return 0 };
+            let windows = (parallel + kept) * (window.div_ceil(page_len) + 2);
+            (windows + step_tokens.div_ceil(page_len)).min(parallel * pages_each)
         };
-        let snapshots = |parallel: usize| if state == 0 { 0 } else { parallel + 1 };
-        let own_bytes = |parallel| {
-            window_pages(parallel) as u64 * window_page_bytes + (parallel + snapshots(parallel)) as u64 * state
+        let snapshots = |parallel: usize, kept: usize| if state == 0 { 0 } else { parallel + kept + 1 };
+        let bytes_for = |parallel, kept| {
+            let states = parallel + snapshots(parallel, kept);
+            window_pages(parallel, kept) as u64 * window_page_bytes + states as u64 * state
         };
-        let parallel = (1..=sizes.parallel).rfind(|&parallel| own_bytes(parallel) <= share / 2).unwrap_or(1);
+        let parallel = (1..=sizes.parallel).rfind(|&parallel| bytes_for(parallel, 0) <= share / 2).unwrap_or(1);
+        // A known set of requests has no later ones.
+        let most_kept = if self.total_tokens.is_some() { 0 } else { KEPT_FOR_EACH * parallel };
+        let kept = (0..=most_kept).rfind(|&kept| bytes_for(parallel, kept) <= share / 2).unwrap_or(0);
+        let own_bytes = bytes_for(parallel, kept);
 
         let pages = match self.cache_tokens {
             Some(tokens) => tokens.div_ceil(page_len),
-            None => share
-                .saturating_sub(own_bytes(parallel))
-                .checked_div(page_bytes)
-                .map_or(usize::MAX, |pages| pages as usize),
+            None => share.saturating_sub(own_bytes).checked_div(page_bytes).map_or(usize::MAX, |pages| pages as usize),
         };
         let least = if self.context.is_some() { pages_each } else { 1 };
         let pages = pages.min(usable(parallel)).max(least);
-        let (tokens, bytes) = (pages * page_len, pages as u64 * page_bytes + own_bytes(parallel));
+        let (tokens, bytes) = (pages * page_len, pages as u64 * page_bytes + own_bytes);
         if bytes > free {
             let what = format!("a KV cache of {tokens} tokens");
             return Err(Error::OutOfMemory { what, needed_mib: mebibytes(bytes), free_mib: mebibytes(free) });
         }
         (sizes.context, sizes.parallel) = (context.min(tokens), parallel);
-        let window = window.map(|window| (window, window_pages(parallel)));
-        Ok(Capacity { page_len, pages, window, snapshots: snapshots(parallel) })
+        let window = window.map(|window| (window, window_pages(parallel, kept)));
+        Ok(Capacity { page_len, pages, window, snapshots: snapshots(parallel, kept) })
     }
 }
 

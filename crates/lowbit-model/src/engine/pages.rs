@@ -1,6 +1,7 @@
 //! A pool of pages, which sequences can share by what they hold.
 //!
-//! A page that nobody uses keeps its contents until it is needed for others, the least recently used first.
+//! A page that nobody uses keeps its contents until it is needed for others, the least recently used first,
+//! but those that are [favoured](Pages::favour) last.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -14,7 +15,7 @@ struct Page<Contents> {
     users: usize,
     /// What it holds, if others may share it.
     published: Option<Contents>,
-    /// Its key in `idle`, while it is there.
+    is_favoured: bool,
     idle_since: u64,
 }
 
@@ -22,8 +23,8 @@ pub(super) struct Pages<Contents> {
     pages: Vec<Page<Contents>>,
     /// Those without users or contents.
     empty: Vec<u32>,
-    /// Those without users that are published, by age.
-    idle: BTreeMap<u64, u32>,
+    /// Those without users that are published, by favour and then by age.
+    idle: BTreeMap<(bool, u64), u32>,
     by_contents: HashMap<Contents, (u32, Stamp)>,
     /// Gives ages and stamps their numbers.
     clock: u64,
@@ -33,7 +34,7 @@ impl<Contents: Clone + Eq + Hash> Pages<Contents> {
     /// Pages 1 to `count`. In a page table, 0 stands for none.
     pub fn new(count: usize) -> Self {
         Self {
-            pages: vec![Page { users: 0, published: None, idle_since: 0 }; count + 1],
+            pages: vec![Page { users: 0, published: None, is_favoured: false, idle_since: 0 }; count + 1],
             empty: (1..=count as u32).rev().collect(),
             idle: BTreeMap::new(),
             by_contents: HashMap::new(),
@@ -57,6 +58,7 @@ impl<Contents: Clone + Eq + Hash> Pages<Contents> {
             self.by_contents.remove(&contents);
         }
         page.users = 1;
+        page.is_favoured = false;
         Some(number)
     }
 
@@ -68,9 +70,17 @@ impl<Contents: Clone + Eq + Hash> Pages<Contents> {
     pub fn share(&mut self, number: u32) {
         let page = &mut self.pages[number as usize];
         if page.users == 0 {
-            self.idle.remove(&page.idle_since);
+            self.idle.remove(&(page.is_favoured, page.idle_since));
         }
         page.users += 1;
+    }
+
+    /// Makes the page with these contents, if there is one, the last to be reused.
+    pub fn favour(&mut self, contents: &Contents) {
+        let Some((number, _)) = self.find(contents) else { return };
+        self.share(number);
+        self.pages[number as usize].is_favoured = true;
+        self.release(&[number]);
     }
 
     /// Lets others share a page that is now full, unless another has the same. Gives the stamp of whichever they find.
@@ -92,7 +102,7 @@ impl<Contents: Clone + Eq + Hash> Pages<Contents> {
             if page.users == 0 && page.published.is_some() {
                 self.clock += 1;
                 page.idle_since = self.clock;
-                self.idle.insert(self.clock, number);
+                self.idle.insert((page.is_favoured, self.clock), number);
             } else if page.users == 0 {
                 self.empty.push(number);
             }

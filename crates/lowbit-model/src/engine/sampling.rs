@@ -14,6 +14,8 @@ pub(crate) struct Sampling {
     /// Each is made when a row first needs it.
     counts: Option<Tensor>,
     masks: Option<Tensor>,
+    /// The mask of all but the tokens that are [suppressed](Self::suppress), if any are.
+    allowed: Option<Vec<u32>>,
     /// The results, with the shape that the latest step gave them.
     tokens: Buffer,
     log_probs: Buffer,
@@ -31,6 +33,7 @@ impl Sampling {
             settings: Buffer::new(stream, DType::U32, max_rows, [SampleSettings::WORDS])?,
             counts: None,
             masks: None,
+            allowed: None,
             tokens: Buffer::new(stream, DType::U32, max_rows, [1 + max_alternatives])?,
             log_probs: Buffer::new(stream, DType::F32, max_rows, [1 + max_alternatives])?,
             shape: [0, 1],
@@ -45,6 +48,14 @@ impl Sampling {
         Ok(Self { counts: table(self.vocab)?, masks: table(self.vocab.div_ceil(32))?, ..self })
     }
 
+    /// Keeps every slot from drawing these tokens, once its mask has been set or cleared.
+    pub fn suppress(&mut self, tokens: &[i32]) {
+        for &token in tokens {
+            let allowed = self.allowed.get_or_insert_with(|| vec![u32::MAX; self.vocab.div_ceil(32)]);
+            allowed[token as usize / 32] &= !(1 << (token % 32));
+        }
+    }
+
     /// Tells the penalties of a slot which tokens its sequence has.
     pub fn set_history(&mut self, stream: &Stream, slot: usize, prompt: &[u32], drawn: &[u32]) -> Result<()> {
         let mut counts = vec![0; self.vocab];
@@ -54,14 +65,22 @@ impl Sampling {
     }
 
     /// Sets the tokens that a slot may draw, as bits.
-    pub fn set_mask(&mut self, stream: &Stream, slot: usize, mask: &[u32]) -> Result<()> {
-        set_row(stream, &mut self.masks, self.max_rows, slot, mask)
+    pub fn set_mask(&mut self, stream: &Stream, slot: usize, mut mask: Vec<u32>) -> Result<()> {
+        mask.iter_mut().zip(self.allowed.iter().flatten()).for_each(|(word, allowed)| *word &= allowed);
+        set_row(stream, &mut self.masks, self.max_rows, slot, &mask)
+    }
+
+    /// Lets a slot draw any token that is not suppressed.
+    pub fn clear_mask(&mut self, stream: &Stream, slot: usize) -> Result<()> {
+        let Some(allowed) = &self.allowed else { return Ok(()) };
+        set_row(stream, &mut self.masks, self.max_rows, slot, allowed)
     }
 
     /// Starts drawing a token from each row of `logits`.
     pub fn run(&mut self, stream: &Stream, logits: View, rows: &[SampleSettings]) -> Result<()> {
         self.host_words.clear();
-        for row in rows {
+        for mut row in rows.iter().copied() {
+            row.masked |= self.allowed.is_some();
             self.host_words.extend(row.to_words()?);
         }
         let settings_shape = [rows.len(), SampleSettings::WORDS];

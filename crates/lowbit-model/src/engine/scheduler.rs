@@ -122,7 +122,7 @@ impl Scheduler {
 
     fn advance(&mut self, index: usize, admission: Option<Admission>, most_tokens: usize) -> Work {
         let sequence = &mut self.running[index];
-        let end = sequence.len().min(sequence.computed + most_tokens).min(sequence.holding.next_stop());
+        let end = sequence.len().min(sequence.computed + most_tokens).min(self.allocator.next_stop(&sequence.holding));
         let positions = mem::replace(&mut sequence.computed, end)..end;
         let snapshot = self.allocator.advance(&mut sequence.holding, &sequence.request.prompt, end);
         Work { index, positions, admission, snapshot }

@@ -47,7 +47,9 @@ struct Draws {
 impl Model {
     /// An empty sequence, whose work goes on `stream`.
     pub fn session<'a>(&'a self, stream: &'a Stream) -> Result<Session<'a>> {
-        let sampling = Sampling::new(stream, self.config().vocab, 1, 0)?;
+        let mut sampling = Sampling::new(stream, self.config().vocab, 1, 0)?;
+        sampling.suppress(&self.suppressed);
+        sampling.clear_mask(stream, 0)?;
         let draws = Draws { sampling, reply_start: 0, latest: None, is_counted: false }.into();
         let mut runner = Runner::new(self, stream, [None, Some(page_len(stream))])?;
         runner.allocate_states(1, 1)?;

@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use lowbit::Device;
 use lowbit_formats::{Format, TensorData, TensorInfo, gguf};
-use lowbit_model::{Checkpoint, LoadOptions, QuantizeOptions, Quantized, Recipe, quantize};
+use lowbit_model::{
+    Checkpoint, Engine, EngineOptions, LoadOptions, Model, QuantizeOptions, Quantized, Recipe, Request, Sampler,
+    quantize,
+};
 use serde_json::json;
 
 use crate::assert_refused;
+use crate::engine::finish;
 use crate::forward::{assert_close, logits, tokens, with_session};
 use crate::tiny::{ARCHITECTURES, EXPERTS, Tiny, VOCAB};
 
@@ -152,6 +157,60 @@ fn a_bad_config_is_refused_by_name() {
         config[key] = value;
         fs::write(dir.path().join("config.json"), format!("\u{feff}{config:#}").replace('\n', "\r\n")).unwrap();
         assert_refused(Checkpoint::open(dir.path()), cause);
+    }
+}
+
+#[test]
+fn a_bad_setting_of_one_family_is_refused_by_the_name_that_the_file_has() {
+    let sizes = json!({
+        "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 2,
+        "num_key_value_heads": 1, "vocab_size": 99, "num_hidden_layers": 2,
+    });
+    let proportional = json!({ "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 2 } });
+    for (model_type, key, value, cause) in [
+        ("gemma3_text", "rope_scaling", json!(8), "rope_scaling must be an object"),
+        ("gemma3_text", "rope_parameters", json!("yarn"), "rope_parameters \"yarn\""),
+        ("gemma3_text", "rope_parameters", json!({ "sliding_attention": { "rope_theta": 0 } }), "rope_theta of"),
+        ("gemma3_text", "layer_types", json!([null, "full_attention"]), "not null"),
+        ("gemma4_text", "rope_parameters", proportional, "at most 1"),
+        ("gemma3", "text_config", json!({ "model_type": "gemma2" }), "text model \"gemma2\""),
+        ("llama", "rope_scaling", json!({ "type": "yarn", "truncate": "no" }), "truncate must be true or false"),
+        ("qwen3_moe", "num_experts", json!(-1), "num_experts must"),
+    ] {
+        let mut config = sizes.clone();
+        config["model_type"] = model_type.into();
+        config[key] = value;
+        assert_refused(Checkpoint::random(&config.to_string(), "f32".parse().unwrap()), cause);
+    }
+}
+
+#[test]
+fn a_gguf_file_with_an_image_encoder_runs_as_its_text_model() {
+    let dir = Tiny::new("llama", 128).save(1);
+    let path = convert(dir.path(), "f32").0;
+    let with_encoder =
+        with_tensors(&path, |tensors| drop(tensors.insert("v.patch_embd.weight".into(), f32_tensor(&[1.0]))));
+    let checkpoint = edited(&with_encoder, |metadata| metadata.insert("llama.vision.block_count", 1_u32));
+    assert!(checkpoint.unwrap().is_multimodal());
+    assert_eq!(logits_of(&path.with_file_name("edited.gguf")), logits_of(&path));
+}
+
+#[test]
+fn suppressed_tokens_are_never_drawn() {
+    let dir = Tiny::new("llama", 128).save(1);
+    let suppressed = Vec::from_iter((-1..VOCAB as i32 + 2).filter(|token| ![7, 40].contains(token)));
+    fs::write(dir.path().join("generation_config.json"), json!({ "suppress_tokens": suppressed }).to_string()).unwrap();
+    let stream = Device::cpu().stream().unwrap();
+    for path in [dir.path(), &convert(dir.path(), "f32").0] {
+        let model = Model::load(&stream, &Checkpoint::open(path).unwrap(), LoadOptions::default(), &()).unwrap();
+        let mut session = model.session(&stream).unwrap();
+        session.prompt(&tokens(5)).unwrap();
+        let drawn: Vec<_> = session.generate(&mut Sampler::greedy()).take(20).map(Result::unwrap).collect();
+        assert!(drawn.iter().all(|token| [7, 40].contains(token)), "{drawn:?}");
+        let mut engine = Engine::new(&model, &stream, EngineOptions::default().parallel(2)).unwrap();
+        for reply in finish(&mut engine, (0..3).map(|_| Request::new(tokens(5), 20))) {
+            assert_eq!(reply.ids(), drawn);
+        }
     }
 }
 

@@ -236,6 +236,25 @@ fn cpu_an_importance_matrix_is_the_same_from_a_folder_and_from_gguf() {
     });
 }
 
+#[test]
+#[ignore = "needs LOWBIT_TEST_PYTHON, with transformers"]
+fn cpu_the_first_layer_alone_makes_a_file_that_runs() {
+    for_each_family(|family| {
+        let mut checkpoint = Checkpoint::open(&family.dir).unwrap();
+        if let Err(error) = checkpoint.keep_layers(1) {
+            return assert_refused(Err::<(), _>(error), "layers share tensors");
+        }
+        if family.fits_gguf() {
+            let scratch = tempfile::tempdir().unwrap();
+            let (file, stream) = (scratch.path().join("model.gguf"), Device::cpu().stream().unwrap());
+            quantize(&checkpoint, QuantizeOptions::new("f32".parse().unwrap()), &file, &()).unwrap();
+            let model = Model::load(&stream, &checkpoint, exact(), &()).unwrap();
+            let expected = logits(&mut model.session(&stream).unwrap(), &family.tokens, 200);
+            assert_close(&family.run(&file, 200), &expected, 1e-5, &family.name);
+        }
+    });
+}
+
 /// A module's rows, columns or rotation in the wrong order would leave nothing of the logits, and a conversion to GGUF
 /// must keep whatever the folder computes.
 #[test]

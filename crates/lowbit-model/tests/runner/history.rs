@@ -66,6 +66,22 @@ fn an_engine_does_not_either() {
     }
 }
 
+/// Each prompt passes through more pages than there are for windows.
+#[test]
+fn chats_that_take_turns_all_keep_their_place() {
+    for settings in MODELS {
+        let (model, stream) = load(settings, "cpu");
+        let mut engine = Engine::new(&model, &stream, EngineOptions::default().parallel(2).step_tokens(64)).unwrap();
+        for (turn, len) in [(0, 1000), (1, 1100)] {
+            for chat in 0..3 {
+                let prompt = [&[chat][..], &tokens(len), &[1, 1, 1]].concat();
+                let cached = finish(&mut engine, [Request::new(prompt, 20)])[0].cached_tokens;
+                assert_eq!(cached, turn * 960, "chat {chat}: {settings}");
+            }
+        }
+    }
+}
+
 #[test]
 fn a_session_can_go_back_to_any_token() {
     for settings in MODELS {
