@@ -227,6 +227,7 @@ fn lengths(trial: &mut Trial, dtype: DType) -> Result<()> {
         (Sequences::of(&[]), [1, 1], [8, 8]),
         (Sequences::of(&[0; 2]), [1, 1], [8, 8]),
         (Sequences::of(&[1; 3]).with_padding(1), [1, 2], [128, 128]),
+        (Sequences::of(&[1; 2]), [1, 1], [24, 40]),
         (Sequences::of(&[9, 0, 2]), [2, 4], [24, 40]),
         (Sequences::of(&[16; 2]), [1, 1], [16, 24]),
         (Sequences::of(&[33, 1, 0, 5, 32]).with_padding(3), [1, 3], [72, 8]),
@@ -248,7 +249,7 @@ fn many_sequences(trial: &mut Trial) -> Result<()> {
 }
 
 fn settings(trial: &mut Trial) -> Result<()> {
-    for len in [3, 37] {
+    for len in [1, 3, 37] {
         let call = Call::new(DType::Bf16, Sequences::of(&[len]), [2, 4], [24, 16]);
         Call { tiled_heads: true, scale: Some(-3.0), ..call.clone() }.check(trial)?;
         Call { normalizes: false, has_gates: false, ..call }.check(trial)?;

@@ -55,9 +55,10 @@ pub(super) fn run(stream: &Stream, problem: &Problem, state: &ViewMut, out: &Vie
     };
     let dtype = Strided::common_type(&[args.x, args.input_gate, args.output_gate, args.out])
         .filter(|_| is_whole && args.state.aligned != 0);
+    let decodes = batch.is_decode_step() && dtype.is_some();
     let [dtype, weight_type] = [dtype, weight_type].map(|known| known.unwrap_or("Any".into()));
     let has_gates = op.input_gate.is_some() || op.output_gate.is_some();
-    let kernel = gpu.kernel(&SHORT_CONV, &[dtype, weight_type, width.into(), has_gates.into()])?;
+    let kernel = gpu.kernel(&SHORT_CONV, &[dtype, weight_type, width.into(), has_gates.into(), decodes.into()])?;
     let runs = (batch.sequences * batch.longest.div_ceil(run_len)) as u64;
     let blocks = runs.saturating_mul(chunks.div_ceil(kernel.threads() as usize) as u64);
     // SAFETY: the kernel touches the views within their shapes, having held each slot and start against them.

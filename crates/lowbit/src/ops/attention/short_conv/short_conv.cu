@@ -1,5 +1,5 @@
 // The short convolution. T is the type of x, the gates and the output, and W of the weight and the bias. Either may
-// be Any. Unless W is, the weight is given as one row.
+// be Any. Unless W is, the weight is given as one row. If it DECODES, each sequence has one token.
 //
 // A thread takes a chunk of the channels through a run of one sequence's tokens, with the last inputs in its registers.
 // The first run reads the state, so it writes the new one too: another block could do that too soon.
@@ -7,12 +7,12 @@
 #include "../../../kernel/strided.cuh"
 #include "../slots/sequence.cuh"
 
-template <class T, class W, int WIDTH, bool HAS_GATES>
+template <class T, class W, int WIDTH, bool HAS_GATES, bool DECODES>
 struct ShortConv {
   static constexpr int THREADS = 128, KEPT = WIDTH - 1;
   static constexpr bool AWAITS_ITSELF = true, IS_TYPED = !SAME<T, Any>;
   // The tokens whose loads are in flight at once.
-  static constexpr int BATCH = !IS_TYPED || WIDTH > 4 ? 1 : HAS_GATES || SAME<T, f32> ? 4 : 8;
+  static constexpr int BATCH = DECODES || !IS_TYPED || WIDTH > 4 ? 1 : 4;
   struct Shared {};
 
   struct Input {
@@ -76,7 +76,7 @@ struct ShortConv {
     };
     UNROLL for (int b = 0; b < BATCH; b++) fetch_token(b, begin + b);
     Chunk inputs[WIDTH], weights[WIDTH];
-    if (begin) {
+    if (!DECODES && begin) {
       load_inputs(inputs, begin);
     } else {
       UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = state(i).load(channel, args.channels);
@@ -96,14 +96,23 @@ struct ShortConv {
           UNROLL for (int e = 0; e < CHUNK; e++) sums[e] = times_sigmoid(sums[e], sums[e]);
         }
         row(args.out, first + b).store(channel, args.channels, gated(sums, args.output_gate, output_gates[b]));
-        fetch_token(b, first + b + BATCH);
+        if (!DECODES) fetch_token(b, first + b + BATCH);
         UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = inputs[i + 1];
       }
     }
 
     if (begin) return;
-    if (end < sequence.len) load_inputs(inputs, sequence.len);
+    if (!DECODES && end < sequence.len) load_inputs(inputs, sequence.len);
     UNROLL for (int i = 0; i < KEPT; i++) state(i).store(channel, args.channels, inputs[i]);
+  }
+
+  // A decode step takes as long as its loads. These two have left the cache since the last one.
+  static DEV void prefetch_operands(const ShortConvArgs& args, u32 index, u32 channel) {
+    if constexpr (!SAME<W, Any>) prefetch((const W*)args.weight.data + (u64)channel * WIDTH);
+    const u32 slot = guess_slot(args.batch, index);
+    UNROLL for (int i = 0; i < KEPT; i++) {
+      if (slot < args.batch.slots.limit) prefetch((const f32*)Row(args.state, slot, i).start + channel);
+    }
   }
 
   static DEV void run(const ShortConvArgs& args, Shared&) {
@@ -111,6 +120,7 @@ struct ShortConv {
     const u32 runs = ceil_div(args.batch.longest, args.run_len), begin = run % runs * args.run_len;
     const u32 channel = (block_index() % blocks_per_run * THREADS + thread_index()) * CHUNK;
     const u32 index = run / runs;
+    if (DECODES && channel < args.channels) prefetch_operands(args, index, channel);
     start_next_kernel();
     await_previous_kernel();
     const ShortConv own{args, Sequence(args.batch, index), channel};

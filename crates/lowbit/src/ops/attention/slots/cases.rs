@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::testing::{Case, Needs, Placement, Random, Trial};
-use crate::{DType, Result, Slots, Stream, Tensor, View, ViewMut};
+use crate::{Binary, DType, Result, Slots, Stream, Tensor, View, ViewMut};
 
 pub(crate) const PADDING: u32 = u32::MAX;
 
@@ -113,10 +113,11 @@ fn weights(stream: &Stream) -> Result<Tensor> {
 }
 
 impl Subject {
-    pub fn cases(self, op: &str) -> [Case; 3] {
+    pub fn cases(self, op: &str) -> [Case; 4] {
         [
             Case::new(format!("{op}/slots/out-of-range"), move |trial| self.out_of_range(trial)),
             Case::new(format!("{op}/slots/under-a-graph"), move |trial| self.under_a_graph(trial)).needs(Needs::Gpu),
+            Case::new(format!("{op}/slots/just-written"), move |trial| self.just_written(trial)).needs(Needs::Gpu),
             Case::new(format!("{op}/slots/refusals"), move |trial| self.refusals(trial)),
         ]
     }
@@ -145,6 +146,14 @@ impl Subject {
 
     /// The second of two sequences is bad. It is as if it had no tokens, and is reported.
     fn out_of_range(&self, trial: &mut Trial) -> Result<()> {
+        let step = Sequences::of(&[1; 2]);
+        let inputs = self.inputs(trial, &step);
+        let ([mut out, state], _) = self.results(trial, &step.clone().with_padding(1), &inputs)?;
+        out[self.width..].fill(UNTOUCHED);
+        let (got, fault) = self.results(trial, &Sequences { slots: vec![2, 3], ..step }, &inputs)?;
+        trial.refused(fault, "slot of a recurrent state");
+        trial.identical(&got.concat(), &[out, state].concat());
+
         for len in [2, 35] {
             let batch = Sequences { is_ragged: true, tokens: 2 * len + 1, ..Sequences::of(&[len; 2]) };
             let inputs = self.inputs(trial, &batch);
@@ -200,6 +209,27 @@ impl Subject {
                 inputs[1] = after;
             }
         }
+        Ok(())
+    }
+
+    /// A decode step may start while the kernel that writes its slots still runs, and must not keep what it read then.
+    fn just_written(&self, trial: &mut Trial) -> Result<()> {
+        let stream = trial.stream;
+        let batch = Sequences::of(&[1; 3]);
+        let inputs = self.inputs(trial, &batch);
+        let (want, fault) = self.results(trial, &batch, &inputs)?;
+        fault?;
+        let x = Tensor::from_f32(stream, DType::Bf16, &inputs[0], [batch.tokens, self.width])?;
+        let mut state = Tensor::from_slice(stream, &inputs[1], [batch.capacity, self.state_len])?;
+        let mut out = Tensor::zeros(stream, DType::Bf16, [batch.tokens, self.width])?;
+        let mut slots = Tensor::from_slice(stream, &[0, PADDING, 3], [3])?;
+        let (fresh, weights) = (batch.on(stream)?.slots, weights(stream)?);
+        let graph = stream.capture(|| {
+            Binary::Max.run(stream, &fresh, &fresh, &mut slots)?;
+            (self.run)(stream, Slots::new(&slots), [x.view(), weights.view()], state.view_mut(), out.view_mut())
+        })?;
+        stream.replay(&graph)?;
+        trial.identical(&[out.view().to_f32_vec(stream)?, state.view().to_f32_vec(stream)?].concat(), &want.concat());
         Ok(())
     }
 

@@ -98,6 +98,11 @@ impl Batch<'_> {
         self.sequences == 0 || self.longest == 0
     }
 
+    /// Whether sequence `i` has token `i`, and no other.
+    pub fn is_decode_step(&self) -> bool {
+        self.starts.is_none() && self.longest == 1
+    }
+
     pub fn args(&self, stream: &lowbit_gpu::Stream) -> BatchArgs {
         BatchArgs {
             slots: self.slots.bounded(stream, self.capacity, Fault::State),

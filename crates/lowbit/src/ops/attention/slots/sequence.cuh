@@ -22,3 +22,7 @@ struct Sequence {
   // Padding has no state, and its output is zeros.
   DEV bool is_padding() const { return (i32)slot < 0; }
 };
+
+// A sequence's slot, before the previous kernel has been awaited. That kernel may yet change it, so it is only a guess,
+// to start the state on its way. It may be out of range.
+DEV u32 guess_slot(const BatchArgs& batch, u32 index) { return peek_position(batch.slots, index, 0); }

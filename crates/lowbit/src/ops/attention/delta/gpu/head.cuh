@@ -16,6 +16,12 @@ DEV f32 softplus(f32 x) {
   return fma(z, series, larger(x, 0));
 }
 
+// eˣ. An error in a slow decay adds up over all the tokens that it spans, so near 1 this is the series.
+DEV f32 decay_of(f32 x) {
+  const f32 series = 1 + x * (1 + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120)))));
+  return abs(x) < 0.125f ? series : exp2(LOG2_E * x);
+}
+
 // One value of a row of any type. Its load is in flight until it is asked for.
 struct FetchedValue {
   u32 bits = 0;
@@ -61,24 +67,22 @@ struct HeadRows {
   u32 first_row, head, key_head;
   Sequence sequence;
 
-  // This awaits the previous kernel, once it has done what it can without.
+  // It reads no memory, and of the sequence gives only the index.
   DEV HeadRows(const DeltaArgs& args) : args(args) {
     const u32 blocks_per_head = ceil_div<u32>(args.dv, ROWS);
-    u32 index = block_index() / blocks_per_head / args.heads;
+    sequence.index = block_index() / blocks_per_head / args.heads;
     first_row = block_index() % blocks_per_head * ROWS;
     head = block_index() / blocks_per_head % args.heads;
     key_head = args.tiled_heads ? head % args.key_heads : head / (args.heads / args.key_heads);
-    start_next_kernel();
-    await_previous_kernel();
-    sequence = Sequence(args.batch, index);
   }
 
   DEV bool has(u32 row) const { return first_row + row < args.dv; }
   DEV Row state(u32 row) const { return Row(args.state, sequence.slot, head, first_row + row); }
   DEV Row out(u32 token) const { return Row(args.out, sequence.start + token, head); }
 
-  // Whether the block has a state to update. If not, it has written all that it must.
-  DEV bool begin(int threads) const {
+  // Reads the sequence, and gives whether the block has a state to update. If not, it has written all that it must.
+  DEV bool begin(int threads) {
+    sequence = Sequence(args.batch, sequence.index);
     if (!sequence.is_padding()) return sequence.len;
     const u32 row = thread_index() % ROWS;
     for (u32 token = thread_index() / ROWS; token < sequence.len && has(row); token += threads / ROWS) {

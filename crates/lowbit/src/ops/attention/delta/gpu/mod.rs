@@ -1,9 +1,10 @@
 //! Launching the delta rule on a GPU.
 //!
-//! `DeltaSteps` goes token by token in f32. For prompts in 16 bits, `DeltaPrepare` first solves every chunk of tokens by
-//! itself, all at once, and `DeltaScan` or `DeltaScanWgmma` then takes the state through the chunks in order.
+//! `DeltaDecode` takes one token of each sequence, and `DeltaSteps` any call token by token, both in f32. For prompts in
+//! 16 bits, `DeltaPrepare` first solves every chunk of tokens by itself, all at once, and `DeltaScan` or `DeltaScanWgmma`
+//! then takes the state through the chunks in order.
 
-use lowbit_gpu::{Arch, Out, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
+use lowbit_gpu::{Arch, Out, Param, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
 
 use super::{MAX_KEY_SIZE, Problem};
 use crate::kernel::strided::Strided;
@@ -46,6 +47,7 @@ kernel_args! {
     }
 }
 
+static DECODE: Template = template("DeltaDecode", "ops/attention/delta/gpu/decode.cu", DeltaArgs::DECL);
 static STEPS: Template = template("DeltaSteps", "ops/attention/delta/gpu/steps.cu", DeltaArgs::DECL);
 static PREPARE: Template = template("DeltaPrepare", "ops/attention/delta/gpu/prepare.cu", DeltaArgs::DECL);
 static SCAN: Template = template("DeltaScan", "ops/attention/delta/gpu/scan.cu", DeltaArgs::DECL);
@@ -53,7 +55,8 @@ static SCAN_WGMMA: Template = template("DeltaScanWgmma", "ops/attention/delta/gp
 
 /// With fewer tokens in the longest sequence, one launch of steps is faster than two of chunks.
 const MIN_CHUNKED_TOKENS: usize = 16;
-/// The rows of a state that a block of `DeltaSteps` takes.
+/// The rows of a state that a block takes.
+const DECODE_ROWS: usize = 16;
 const STEP_ROWS: usize = 32;
 
 // These are as in chunk.cuh.
@@ -69,16 +72,26 @@ const TMA_STRIDE_LIMIT: u64 = 1 << 40;
 
 pub(super) fn run(stream: &Stream, problem: &Problem, state: &ViewMut, out: &ViewMut) -> Result<()> {
     let gpu = stream.gpu();
-    let &Problem { ref batch, key_heads, heads, dv, .. } = problem;
-    let mut args = arguments(stream, problem, state, out);
-    let blocks = |rows: usize| (batch.sequences * heads * dv.div_ceil(rows)) as u64;
+    let args = arguments(stream, problem, state, out);
     let common_type = Strided::common_type(&[args.q, args.k, args.v, args.out]).filter(|_| args.state.aligned != 0);
-    let Some(dtype) = common_type.filter(|_| suits_chunks(gpu.arch(), problem)) else {
-        let kernel = gpu.kernel(&STEPS, &[common_type.unwrap_or("Any".into()), STEP_ROWS.into()])?;
-        // SAFETY: the kernel touches the views within their shapes, having held each slot and start against them.
-        return Ok(unsafe { stream.launch(&kernel, blocks(STEP_ROWS), &args) }?);
+    let (template, rows) = match common_type {
+        Some(dtype) if suits_chunks(gpu.arch(), problem) => return run_chunks(stream, problem, args, dtype),
+        Some(_) if problem.batch.is_decode_step() => (&DECODE, DECODE_ROWS),
+        _ => (&STEPS, STEP_ROWS),
     };
+    let kernel = gpu.kernel(template, &[common_type.unwrap_or("Any".into()), rows.into()])?;
+    // SAFETY: the kernel touches the views within their shapes, having held each slot and start against them.
+    Ok(unsafe { stream.launch(&kernel, blocks(problem, rows), &args) }?)
+}
 
+/// For a kernel whose blocks take so many rows of a state.
+fn blocks(problem: &Problem, rows: usize) -> u64 {
+    (problem.batch.sequences * problem.heads * problem.dv.div_ceil(rows)) as u64
+}
+
+fn run_chunks(stream: &Stream, problem: &Problem, mut args: DeltaArgs, dtype: Param) -> Result<()> {
+    let gpu = stream.gpu();
+    let &Problem { ref batch, key_heads, heads, .. } = problem;
     // Each sequence may end in a chunk that is not full.
     let chunks = (batch.tokens / CHUNK_TOKENS + batch.sequences) * heads;
     let scratch = stream.scratch(chunks * (SOLUTION_BYTES + FACTORS_BYTES))?;
@@ -89,13 +102,13 @@ pub(super) fn run(stream: &Stream, problem: &Problem, state: &ViewMut, out: &Vie
     let scan = gpu.kernel(if wgmma_args.is_some() { &SCAN_WGMMA } else { &SCAN }, &[dtype])?;
     let prepare_blocks =
         ((batch.sequences * batch.longest.div_ceil(CHUNK_TOKENS)) as u64).saturating_mul(key_heads as u64);
-    // SAFETY: as above. A sequence that ends within the tokens numbers its chunks below `chunks`. The maps cover the
-    // views and the solutions.
+    // SAFETY: the kernels touch the views within their shapes, having held each slot and start against them. A sequence
+    // that ends within the tokens numbers its chunks below `chunks`. The maps cover the views and the solutions.
     unsafe {
         stream.launch(&prepare, prepare_blocks, &args)?;
         match wgmma_args {
-            Some(args) => stream.launch(&scan, blocks(SCAN_ROWS), &args)?,
-            None => stream.launch(&scan, blocks(SCAN_ROWS), &args)?,
+            Some(args) => stream.launch(&scan, blocks(problem, SCAN_ROWS), &args)?,
+            None => stream.launch(&scan, blocks(problem, SCAN_ROWS), &args)?,
         }
     }
     Ok(())

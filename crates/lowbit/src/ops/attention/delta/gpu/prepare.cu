@@ -1,8 +1,8 @@
 // Works out the solutions and factors of one chunk, for the value heads of one key head. T is the inputs' type.
 //
 // The block brings the unit keys and queries to shared memory and takes their dot products. A wave then takes one value
-// head at a time. Unit vectors suit f16 whatever T is. With similar keys most of P T cancels, so each of its operands
-// comes with what rounding took from it: its *rest*.
+// head at a time. Unit vectors suit f16 whatever T is. With similar keys most of P T cancels, so for a result in f16
+// each of its operands comes with what rounding took from it: its *rest*.
 
 #include "chunk.cuh"
 
@@ -16,8 +16,7 @@ struct DeltaPrepare {
   static constexpr int TEAM = 8, PIECES = DK / CHUNK / TEAM, PASSES = TOKENS * TEAM / THREADS;
   // In base 2. A stronger decay leaves nothing in 16 bits either, and would cost the sums after it their precision.
   static constexpr f32 LEAST_LOG_DECAY = -40;
-  // A rest is kept times this, or it would be subnormal.
-  static constexpr f32 REST_SCALE = 0x1p11f;
+  static constexpr bool HAS_RESTS = SAME<T, f16>;
 
   using Vectors = Words[PASSES][PIECES];
   // A vector's length is taken as the nearest power of two, which divides exactly.
@@ -37,7 +36,7 @@ struct DeltaPrepare {
   };
 
   union alignas(16) Room {
-    // A line is a row of T, and then its rests.
+    // A line is a column of T, and then its rests, in the order of `load_a`.
     u8 inverse[TOKENS][INVERSE_LINE];
     u8 solution[16][SOLUTION_LINE];
   };
@@ -89,12 +88,6 @@ struct DeltaPrepare {
     }
   }
 
-  static DEV void store_with_rest(f16* to, f32 value) {
-    const f16 rounded = from_f32<f16>(value);
-    to[0] = rounded;
-    to[TOKENS] = from_f32<f16>(REST_SCALE * (value - to_f32(rounded)));
-  }
-
   // A wave takes 16 keys, with all the keys and all the queries.
   static DEV void take_dot_products(int wave, Shared& shared) {
     AccTile with_keys[TOKENS / COLUMNS] = {}, with_queries[TOKENS / COLUMNS] = {};
@@ -114,7 +107,10 @@ struct DeltaPrepare {
     for_accumulators(with_keys, [&](f32 product, int row, int key) { shared.gram[16 * wave + row][key] = product; });
     for_accumulators(with_queries, [&](f32 product, int row, int query) {
       const int key = 16 * wave + row;
-      store_with_rest((f16*)shared.keys[key] + DK + query, key <= query ? product : 0);
+      const f32 seen = key <= query ? product : 0;
+      f16* place = (f16*)shared.keys[key] + DK + query;
+      place[0] = from_f32<f16>(seen);
+      if (HAS_RESTS) place[TOKENS] = from_f32<f16>(seen - to_f32(from_f32<f16>(seen)));
     });
   }
 
@@ -154,18 +150,29 @@ struct DeltaPrepare {
           if (first + e < row) sums[e % 2] = fma(products[e], column[first + e], sums[e % 2]);
         }
       }
-      column[row] = row == lane_index() ? 1 : -shared.gains[wave][row] * (sums[0] + sums[1]);
+      column[row] = fma(-shared.gains[wave][row], sums[0] + sums[1], row == lane_index() ? 1.f : 0.f);
       settle(column[row]);
     }
-    UNROLL for (int row = 0; row < TOKENS; row++) {
-      store_with_rest((f16*)shared.rooms[wave].inverse[row] + lane_index(), column[row]);
+    Words* line = (Words*)shared.rooms[wave].inverse[lane_index()];
+    UNROLL for (int piece = 0; piece < TOKENS / CHUNK; piece++) {
+      Words rounded, rests;
+      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+        const auto value = [&](int e) {
+          return column[piece / 2 * 16 + Matrix::quarter_column(quarter, piece % 2 * 2 + e)];
+        };
+        rounded[quarter] = pack2<f16>(value(0), value(1));
+        const Vec<f32, 2> kept = unpack2<f16>(rounded[quarter]);
+        rests[quarter] = pack2<f16>(value(0) - kept[0], value(1) - kept[1]);
+      }
+      line[piece] = rounded;
+      if (HAS_RESTS) line[TOKENS / CHUNK + piece] = rests;
     }
   }
 
   static DEV void load_inverse(Inverse& inverse, int own_step, const Room& room) {
     UNROLL for (int s = own_step; s < STEPS; s++) {
-      load_a_transposed(inverse.rounded[s], &room.inverse[16 * s][32 * own_step], INVERSE_LINE);
-      load_a_transposed(inverse.rests[s], &room.inverse[16 * s][32 * own_step + 2 * TOKENS], INVERSE_LINE);
+      load_a(inverse.rounded[s], room.inverse[16 * own_step], INVERSE_LINE, s);
+      if (HAS_RESTS) load_a(inverse.rests[s], room.inverse[16 * own_step], INVERSE_LINE, STEPS + s);
     }
   }
 
@@ -206,17 +213,16 @@ struct DeltaPrepare {
       stage_columns(room, first, [&](int t, int i) { return shares[t][i] * to_end[Matrix::acc_part(i)]; });
     }
     UNROLL for (int first = 0; first < TOKENS; first += 16) {
-      AccTile shares[STEP_TILES] = {}, rests[STEP_TILES] = {};
-      if (first >= 16 * OWN) {
-        multiply(shares, inverse.rounded, DK + first);
-        multiply(rests, inverse.rests, DK + first);
-        multiply(rests, inverse.rounded, DK + TOKENS + first);
+      AccTile shares[STEP_TILES] = {};
+      if (first >= 16 * OWN) multiply(shares, inverse.rounded, DK + first);
+      if (first >= 16 * OWN && HAS_RESTS) {
+        multiply(shares, inverse.rests, DK + first);
+        multiply(shares, inverse.rounded, DK + TOKENS + first);
       }
       stage_columns(room, DK + first, [&](int t, int i) {
         const int token = first + t * COLUMNS + Matrix::acc_column(i);
-        const f32 share = fma(rests[t][i], 1 / REST_SCALE, shares[t][i]);
         const f32 decay = exp2(log_decays[token] - since[Matrix::acc_part(i)]);
-        return first >= 16 * OWN && token >= 16 * OWN + acc_row(i) ? share * decay : 0;
+        return first >= 16 * OWN && token >= 16 * OWN + acc_row(i) ? shares[t][i] * decay : 0;
       });
     }
     sync_wave();
@@ -257,7 +263,7 @@ struct DeltaPrepare {
     ROLLED for (u32 member = wave; member < group; member += WAVES) {
       const u64 number = chunk_number(args, sequence, first, head_of(member));
       weigh_tokens(args, gates, token < len, ((Factors*)args.factors)[number], wave, shared);
-      gates = gates_of(member + WAVES);
+      if (member + WAVES < group) gates = gates_of(member + WAVES);
       sync_wave();
       invert(wave, shared);
       sync_wave();

@@ -1,31 +1,37 @@
 // Takes 64 rows of a head's state through a sequence's chunks, on any matrix cores, in the 16-bit type T.
 //
-// While the waves work on one chunk in shared memory, the next is on its way to their registers.
+// Four waves have the rows, and four more feed them. The smallest shared memory holds only one chunk, so a chunk takes
+// two phases. The feeders bring its solution and values while its keys and queries are multiplied, and the next chunk's
+// keys and queries while its solution is. What they will bring next is already on its way to their registers.
 
 #include "wave_state.cuh"
 
 template <class T>
 struct DeltaScan {
-  static constexpr int THREADS = SCAN_WAVES * WAVE, MIN_BLOCKS = 1, COLUMNS = Matrix::COLUMNS;
-  static constexpr bool AWAITS_ITSELF = true;
+  static constexpr int FEEDERS = SCAN_WAVES * WAVE, THREADS = 2 * FEEDERS, MIN_BLOCKS = 1, COLUMNS = Matrix::COLUMNS;
   using State = WaveState<T>;
+  using ByToken = typename State::ByToken;
+  using Residuals = typename State::Residuals;
 
-  // This thread's share of a chunk's lines, each of so many pieces of 16 bytes.
+  struct Shared {
+    alignas(16) u8 q[TOKENS][KEY_LINE], k[TOKENS][KEY_LINE], solution[TOKENS][SOLUTION_LINE];
+    alignas(16) Values values, results;
+    Factors factors;
+  };
+
+  // A feeder's share of some lines, each of so many pieces of 16 bytes.
   template <int PIECES, int LINES = TOKENS>
   struct Share {
-    static constexpr int PASSES = ceil_div(LINES * PIECES, THREADS);
+    static constexpr int PASSES = ceil_div(LINES * PIECES, FEEDERS);
     // As `Words`, AMD's compilers would keep these in memory.
     using Piece = u32[4];
     Piece held[PASSES];
 
     template <class Visit>
     DEV void for_pieces(Visit visit) {
-      // Compilers would otherwise work out every address before the main loop, and spill them.
-      u32 thread = thread_index();
-      settle(thread), keep(thread);
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
-        const u32 index = thread + pass * THREADS;
-        if (LINES * PIECES % THREADS == 0 || index < LINES * PIECES) visit(held[pass], index / PIECES, index % PIECES);
+        const u32 index = thread_index() % FEEDERS + pass * FEEDERS;
+        if (LINES * PIECES % FEEDERS == 0 || index < LINES * PIECES) visit(held[pass], index / PIECES, index % PIECES);
       }
     }
     // Past `lines` and `pieces` it is zeros.
@@ -43,42 +49,46 @@ struct DeltaScan {
     }
   };
 
-  struct Shared {
-    alignas(16) u8 q[TOKENS][KEY_LINE], k[TOKENS][KEY_LINE], solution[TOKENS][SOLUTION_LINE];
-    alignas(16) Values values;
-    Factors factors;
-    alignas(16) Results results[SCAN_WAVES];
-  };
-
-  struct Inputs {
-    Share<DK / CHUNK> q, k;
-    Share<SOLUTION_COLUMNS / CHUNK> solution;
-    Share<SCAN_ROWS / CHUNK> values;
-    Share<sizeof(Factors) / 16, 1> factors;
-
-    DEV void fetch(const HeadRows<SCAN_ROWS>& own, u32 first) {
-      const DeltaArgs& args = own.args;
-      const u32 start = own.sequence.start + first, len = own.sequence.len - first;
+  static DEV void feed(const HeadRows<SCAN_ROWS>& own, Shared& shared) {
+    const DeltaArgs& args = own.args;
+    const u32 start = own.sequence.start, len = own.sequence.len;
+    Share<DK / CHUNK> q = {}, k = {};
+    Share<SOLUTION_COLUMNS / CHUNK> solution = {};
+    Share<SCAN_ROWS / CHUNK> values = {};
+    Share<sizeof(Factors) / 16, 1> factors = {};
+    const auto fetch_for_recall = [&](u32 first) {
+      if (first >= len) return;
+      q.fetch(Row(args.q, start + first, own.key_head).start, args.q.strides[0], len - first, args.dk / CHUNK);
+      k.fetch(Row(args.k, start + first, own.key_head).start, args.k.strides[0], len - first, args.dk / CHUNK);
+    };
+    const auto fetch_for_update = [&](u32 first) {
+      if (first >= len) return;
       const u64 number = chunk_number(args, own.sequence, first, own.head);
-      q.fetch(Row(args.q, start, own.key_head).start, args.q.strides[0], len, args.dk / CHUNK);
-      k.fetch(Row(args.k, start, own.key_head).start, args.k.strides[0], len, args.dk / CHUNK);
-      const u8* first_value = Row(args.v, start, own.head).start + 2 * own.first_row;
-      values.fetch(first_value, args.v.strides[0], len, (args.dv - own.first_row) / CHUNK);
+      const u8* first_value = Row(args.v, start + first, own.head).start + 2 * own.first_row;
+      values.fetch(first_value, args.v.strides[0], len - first, (args.dv - own.first_row) / CHUNK);
       solution.fetch((const Solution*)args.solutions + number, 2 * SOLUTION_COLUMNS);
       factors.fetch((const Factors*)args.factors + number, 0);
-    }
-    DEV void stage(Shared& shared) {
+    };
+
+    fetch_for_recall(0);
+    fetch_for_update(0);
+    ROLLED for (u32 first = 0;; first += TOKENS) {
       q.stage(shared.q, KEY_LINE);
       k.stage(shared.k, KEY_LINE);
+      fetch_for_recall(first + TOKENS);
+      sync_block();
+      if (first) write_results<FEEDERS>(own, shared.results, first - TOKENS);
+      if (first >= len) return;
       values.stage(shared.values, VALUE_LINE);
       solution.stage(shared.solution, SOLUTION_LINE);
       factors.stage(&shared.factors, 0);
+      fetch_for_update(first + TOKENS);
+      sync_block();
     }
-  };
+  }
 
   // Multiplies the state by the keys and by the queries.
-  static DEV void recall(const State& state, typename State::ByToken& recalled, typename State::ByToken& outputs,
-                         const Shared& shared) {
+  static DEV void recall(const State& state, ByToken& recalled, ByToken& outputs, const Shared& shared) {
     UNROLL for (int step = 0; step < DK / 16; step += 2) {
       Matrix::A a[2];
       UNROLL for (int s = 0; s < 2; s++) state.round(a[s], step + s);
@@ -94,8 +104,7 @@ struct DeltaScan {
 
   // Adds the residuals' shares in the solution's columns from `first` on.
   template <int TILES>
-  static DEV void add_shares(AccTile (&to)[TILES], const typename State::Residuals& residuals, int first,
-                             const Shared& shared) {
+  static DEV void add_shares(AccTile (&to)[TILES], const Residuals& residuals, int first, const Shared& shared) {
     UNROLL for (int step = 0; step < State::STEPS; step++) {
       UNROLL for (int t = 0; t < TILES; t += STEP_TILES) {
         const u8* shares = &shared.solution[16 * step][2 * (first + t * COLUMNS)];
@@ -104,36 +113,36 @@ struct DeltaScan {
     }
   }
 
-  static DEV void run(const DeltaArgs& args, Shared& shared) {
-    const HeadRows<SCAN_ROWS> own(args);
-    if (!own.begin(THREADS)) return;
-    Inputs inputs = {};
-    inputs.fetch(own, 0);
-    State state(own, wave_index());
-    Results& results = shared.results[state.wave];
-
+  static DEV void scan(const HeadRows<SCAN_ROWS>& own, int wave, Shared& shared) {
+    State state(own, wave);
+    const Factors& factors = shared.factors;
+    sync_block();
     ROLLED for (u32 first = 0; first < own.sequence.len; first += TOKENS) {
-      sync_block();
-      inputs.stage(shared);
-      if (first + TOKENS < own.sequence.len) inputs.fetch(own, first + TOKENS);
-      sync_block();
-
-      typename State::ByToken recalled = {}, outputs = {}, weighed;
-      typename State::Residuals residuals;
+      ByToken recalled = {}, outputs = {}, weighed;
       recall(state, recalled, outputs, shared);
-      state.weigh_values(weighed, shared.values, shared.factors);
-      State::subtract(residuals, weighed, recalled, shared.factors);
-      state.decay(shared.factors);
-      add_shares(state.tiles, residuals, 0, shared);
+      sync_block();
 
-      State::scale(outputs, shared.factors.query);
-      state.confine(residuals, outputs, shared.values, shared.factors);
+      Residuals residuals;
+      state.weigh_values(weighed, shared.values, factors.value);
+      State::subtract(residuals, weighed, recalled, factors.recall);
+      state.decay(factors.decay);
+      add_shares(state.tiles, residuals, 0, shared);
+      State::scale(outputs, factors.query);
+      state.confine(residuals, outputs, shared.values, factors);
       add_shares(outputs, residuals, DK, shared);
-      State::scale(outputs, shared.factors.output);
-      for_accumulators(outputs, [&](f32 value, int row, int token) { ((T*)results[token])[row] = from_f32<T>(value); });
-      sync_wave();
-      state.write(results, first);
+      State::scale(outputs, factors.output);
+      for_accumulators(outputs, [&](f32 value, int row, int token) {
+        ((T*)shared.results[token])[16 * wave + row] = from_f32<T>(value);
+      });
+      sync_block();
     }
     state.store();
+  }
+
+  static DEV void run(const DeltaArgs& args, Shared& shared) {
+    HeadRows<SCAN_ROWS> own(args);
+    if (!own.begin(THREADS)) return;
+    const int wave = wave_index();
+    wave < SCAN_WAVES ? scan(own, wave, shared) : feed(own, shared);
   }
 };

@@ -1,7 +1,8 @@
 // Takes 64 rows of a head's state through a sequence's chunks, with wgmma and TMA, in the 16-bit type T.
 //
-// One warpgroup has the rows, and a further wave feeds it. The chunks depend on each other, so all that counts is the
-// time of one. Each of its three matmuls therefore runs while the warpgroup does what a later one needs.
+// One warpgroup has the rows, one wave feeds it, and another writes its results. The chunks depend on each other, so
+// all that counts is the chain from the state through the residuals to the next state. Whatever is off that chain, such
+// as the last chunk's outputs, is done while a matmul runs.
 
 #include "../../../../kernel/pipeline.cuh"
 #include "wave_state.cuh"
@@ -9,7 +10,6 @@
 template <class T>
 struct DeltaScanWgmma {
   static constexpr int THREADS = (SCAN_WAVES + 2) * WAVE, MIN_BLOCKS = 1, STAGES = 6;
-  static constexpr bool AWAITS_ITSELF = true;
   using State = WaveState<T>;
   using ByToken = typename State::ByToken;
   using Residuals = typename State::Residuals;
@@ -20,13 +20,14 @@ struct DeltaScanWgmma {
   using Panel = u8[TOKENS][128];
   struct Stage {
     alignas(1024) Panel keys_and_queries[DK / 64][2], solution[ceil_div(SOLUTION_COLUMNS, 64)];
+    // The results take their place.
     Values values;
     Factors factors;
   };
   struct Shared {
     Stage stages[STAGES];
-    alignas(16) Results results[SCAN_WAVES];
     Pipeline<STAGES> pipeline;
+    u64 finished[STAGES];
   };
 
   // TMA gives zeros for channels that an operand lacks, but past a sequence's end it gives the next one's tokens.
@@ -60,10 +61,10 @@ struct DeltaScanWgmma {
   }
 
   // Starts to multiply the state by the keys and by the queries.
-  static DEV void start_recall(ByToken (&to)[2], const Rounded& state, const Stage& stage) {
+  static DEV void start_recall(ByToken (&to)[2], Rounded& state, const Stage& stage) {
     auto& both = (AccTile(&)[2 * TOKENS / 8]) to;
     const u64 tile = ptx::swizzled_tile(stage.keys_and_queries, 0);
-    pin(both);
+    pin(both), pin(state);
     ptx::wgmma_fence();
     UNROLL for (int step = 0; step < DK / 16; step++) {
       const u64 offset = step / 4 * sizeof stage.keys_and_queries[0] + step % 4 * 32;
@@ -83,77 +84,92 @@ struct DeltaScanWgmma {
     ptx::wgmma_commit_group();
   }
 
-  static DEV void round(Rounded& rounded, const State& state) {
-    UNROLL for (int step = 0; step < DK / 16; step++) state.round(rounded[step], step);
-    pin(rounded);
-  }
-
-  static DEV void stage_results(Results& results, const ByToken& outputs) {
+  // Hands a stage to the writer.
+  static DEV void finish(ByToken& outputs, const TokenFactors& factors, int wave, u32 stage, Shared& shared) {
     const int lane = lane_index();
+    State::scale(outputs, factors);
     UNROLL for (int step = 0; step < State::STEPS; step++) {
       Matrix::A a;
       pack_a<T>(a, [&](int t, int i) { return outputs[2 * step + t][i]; });
-      ptx::stmatrix_x4_trans(&results[16 * step + lane / 16 * 8 + lane % 8][lane / 8 % 2 * 16], Matrix::registers(a));
+      u8* line = shared.stages[stage].values[16 * step + lane / 16 * 8 + lane % 8];
+      ptx::stmatrix_x4_trans(line + 32 * wave + lane / 8 % 2 * 16, Matrix::registers(a));
     }
+    ptx::mbarrier_arrive(shared.finished + stage);
   }
 
   static DEV void scan(const HeadRows<SCAN_ROWS>& own, int wave, Shared& shared) {
     State state(own, wave);
-    Results& results = shared.results[wave];
-    Rounded rounded;
-    round(rounded, state);
+    // These are of the last chunk, whose outputs have yet to get the residuals' shares.
+    ByToken outputs = {};
+    Residuals residuals = {};
+    u32 last = 0;
+
+    // Without this, the assembler would not let the loop touch the state while any wgmma runs.
+    pin(state.tiles);
+    ptx::wgmma_wait_group<0>();
+
     Cursor at;
-    u32 first = 0;
-    ROLLED for (; first < own.sequence.len; first += TOKENS, at.advance()) {
+    shared.pipeline.await(at);
+    ROLLED for (u32 first = 0; first < own.sequence.len; first += TOKENS) {
       const Stage& stage = shared.stages[at.stage];
-      ByToken products[2] = {}, weighed;
-      ByToken &recalled = products[0], &outputs = products[1];
-      Residuals residuals;
-      shared.pipeline.await(at);
+      const f32 decay = stage.factors.decay;
+      const TokenFactors recall_factors(stage.factors.recall), query_factors(stage.factors.query);
+      const TokenFactors output_factors(shared.stages[last].factors.output);
+      ByToken weighed, products[2] = {};
+      Rounded rounded;
+      start_shares(outputs, residuals, shared.stages[last].solution[DK / 64]);
+      state.weigh_values(weighed, stage.values, stage.factors.value);
+      UNROLL for (int step = 0; step < DK / 16; step++) state.round(rounded[step], step);
       start_recall(products, rounded, stage);
-      state.weigh_values(weighed, stage.values, stage.factors);
-      state.decay(stage.factors);
-      pin(weighed), pin(state.tiles);
+      state.decay(decay);
 
       ptx::wgmma_wait_group<0>();
-      pin(recalled), pin(outputs), pin(rounded);
-      State::subtract(residuals, weighed, recalled, stage.factors);
+      pin(products[0]), pin(products[1]), pin(rounded), pin(outputs), pin(residuals);
+      State::subtract(residuals, weighed, products[0], recall_factors);
       UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) State::cut(residuals, p, own.sequence.len - first);
       start_shares(state.tiles, residuals, stage.solution[0]);
-      State::scale(outputs, stage.factors.query);
-      pin(outputs);
-      sync_wave();
-      if (first) state.write(results, first - TOKENS);
-      sync_wave();
+      if (first) finish(outputs, output_factors, wave, last, shared);
+      UNROLL for (int i = 0; i < TOKENS / 2; i++) outputs[i / 4][i % 4] = products[1][i / 4][i % 4];
+      State::scale(outputs, query_factors);
+      last = at.stage;
+      at.advance();
+      if (first + TOKENS < own.sequence.len) shared.pipeline.await(at);
 
       ptx::wgmma_wait_group<0>();
       pin(state.tiles), pin(residuals);
       state.confine(residuals, outputs, stage.values, stage.factors);
-      start_shares(outputs, residuals, stage.solution[DK / 64]);
-      round(rounded, state);
-
-      ptx::wgmma_wait_group<0>();
-      pin(outputs), pin(residuals);
-      State::scale(outputs, stage.factors.output);
-      stage_results(results, outputs);
-      // The results that were just stored depend on every load from the stage, so none of those needs a fence.
-      shared.pipeline.release(at.stage);
     }
-    sync_wave();
-    state.write(results, first - TOKENS);
+    start_shares(outputs, residuals, shared.stages[last].solution[DK / 64]);
+    ptx::wgmma_wait_group<0>();
+    pin(outputs), pin(residuals);
+    finish(outputs, shared.stages[last].factors.output, wave, last, shared);
     state.store();
   }
 
+  static DEV void write(const HeadRows<SCAN_ROWS>& own, Shared& shared) {
+    Cursor at;
+    ROLLED for (u32 first = 0; first < own.sequence.len; first += TOKENS, at.advance()) {
+      ptx::mbarrier_wait_parity(shared.finished + at.stage, at.phase);
+      write_results<WAVE>(own, shared.stages[at.stage].values, first);
+      shared.pipeline.release_loaded(at.stage);
+    }
+  }
+
   static DEV void run(const DeltaWgmmaArgs& args, Shared& shared) {
-    const HeadRows<SCAN_ROWS> own(args.common);
+    HeadRows<SCAN_ROWS> own(args.common);
     if (!own.begin(THREADS)) return;
-    if (thread_index() == 0) shared.pipeline.init(SCAN_WAVES * WAVE);
+    if (thread_index() == 0) {
+      shared.pipeline.init(WAVE);
+      UNROLL for (u64& barrier : shared.finished) ptx::mbarrier_init(&barrier, SCAN_WAVES * WAVE);
+    }
     ptx::fence_mbarrier_init();
     sync_block();
     const int wave = wave_index();
     if (wave < SCAN_WAVES) {
       scan(own, wave, shared);
-    } else if (thread_index() == SCAN_WAVES * WAVE) {
+    } else if (wave > SCAN_WAVES) {
+      write(own, shared);
+    } else if (lane_index() == 0) {
       feed(args, own, shared);
     }
   }

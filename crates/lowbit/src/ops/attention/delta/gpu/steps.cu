@@ -1,4 +1,4 @@
-// The delta rule token by token, in f32. It is the decode step, which is bound by reading and writing the state once.
+// The delta rule token by token, in f32.
 // T is the type of q, k, v and the output, if they have one and all rows are aligned, or else Any.
 //
 // LANES threads keep a row of the state in their registers. Teams of threads first bring a few tokens to shared memory.
@@ -9,7 +9,7 @@ template <class T, int ROWS>
 struct DeltaSteps {
   static constexpr int THREADS = 128, LANES = 8, HELD = ROWS * LANES / THREADS;
   static constexpr int TEAM = DK / CHUNK, TOKENS = THREADS / TEAM, PIECES = DK / 4 / LANES;
-  static constexpr bool AWAITS_ITSELF = true, IS_TYPED = !SAME<T, Any>;
+  static constexpr bool IS_TYPED = !SAME<T, Any>;
   using Piece = Vec<f32, 4>;
   using Pieces = Piece[PIECES];
 
@@ -23,12 +23,6 @@ struct DeltaSteps {
 
   static DEV u32 row(int held) { return thread_index() / LANES + held * (THREADS / LANES); }
   static DEV u32 column(int piece) { return 4 * (thread_index() % LANES + piece * LANES); }
-
-  // An error in a slow decay adds up over all the tokens that it spans, so near 1 this is the series.
-  static DEV f32 decay_of(f32 x) {
-    const f32 series = 1 + x * (1 + x * (1.f / 2 + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120)))));
-    return abs(x) < 0.125f ? series : exp2(LOG2_E * x);
-  }
 
   static DEV Piece load(const Row& state, u32 column) {
     if (IS_TYPED || state.aligned) return *(const Piece*)(state.start + 4 * column);
@@ -92,7 +86,7 @@ struct DeltaSteps {
   }
 
   static DEV void run(const DeltaArgs& args, Shared& shared) {
-    const HeadRows<ROWS> own(args);
+    HeadRows<ROWS> own(args);
     if (!own.begin(THREADS)) return;
     Pieces state[HELD] = {};
     const auto for_pieces = [&](auto visit) {

@@ -7,12 +7,32 @@
 
 #include "chunk.cuh"
 
-constexpr int SCAN_WAVES = 4, SCAN_ROWS = 16 * SCAN_WAVES, VALUE_LINE = 2 * SCAN_ROWS + 16, RESULT_LINE = 32 + 16;
+constexpr int SCAN_WAVES = 4, SCAN_ROWS = 16 * SCAN_WAVES, VALUE_LINE = 2 * SCAN_ROWS + 16;
 
-// A chunk's values, in the channels of a block's rows.
+// A chunk's values or results, in the channels of a block's rows.
 using Values = u8[TOKENS][VALUE_LINE];
-// A wave's outputs, on their way from its accumulators to memory.
-using Results = u8[TOKENS][RESULT_LINE];
+
+// So many threads write the results of the chunk that starts at the sequence's token `first`.
+template <int WRITERS>
+DEV void write_results(const HeadRows<SCAN_ROWS>& own, const Values& results, u32 first) {
+  constexpr int PIECES = SCAN_ROWS / CHUNK, LINES = WRITERS / PIECES;
+  const u32 line = thread_index() % WRITERS / PIECES, piece = thread_index() % PIECES;
+  const u32 end = own.has(CHUNK * piece) ? own.sequence.len - first : 0;
+  u8* to = own.out(first + line).start + 2 * (own.first_row + CHUNK * piece);
+  UNROLL for (int pass = 0; pass < TOKENS / LINES; pass++, to += LINES * own.args.out.strides[0]) {
+    const Words words = ((const Words*)results[line + pass * LINES])[piece];
+    if (line + pass * LINES < end) *(Words*)to = words;
+  }
+}
+
+// One of a chunk's factors, for the tokens that a lane's accumulators stand for.
+struct TokenFactors {
+  AccTile tiles[TOKENS / Matrix::COLUMNS];
+
+  DEV TokenFactors(const f32 (&all)[TOKENS]) {
+    for_accumulators(tiles, [&](f32& own, int, int token) { own = all[token]; });
+  }
+};
 
 template <class T>
 struct WaveState {
@@ -60,17 +80,18 @@ struct WaveState {
     pack_a<T>(a, [&](int t, int i) { return tiles[step * STEP_TILES + t][i]; });
   }
 
-  DEV void decay(const Factors& factors) {
-    const f32 decay = factors.decay;
-    for_accumulators(tiles, [&](f32& held, int, int) { held *= decay; });
+  DEV void decay(f32 factor) {
+    for_accumulators(tiles, [&](f32& held, int, int) { held *= factor; });
   }
 
-  static DEV void scale(ByToken& tiles, const f32 (&factors)[TOKENS]) {
-    for_accumulators(tiles, [&](f32& value, int, int token) { value *= factors[token]; });
+  static DEV void scale(ByToken& tiles, const TokenFactors& factors) {
+    UNROLL for (int t = 0; t < TOKENS / COLUMNS; t++) {
+      UNROLL for (int i = 0; i < Matrix::ACCS; i++) tiles[t][i] *= factors.tiles[t][i];
+    }
   }
 
   // The residuals' first term.
-  DEV void weigh_values(ByToken& weighed, const Values& values, const Factors& factors) const {
+  DEV void weigh_values(ByToken& weighed, const Values& values, const TokenFactors& factors) const {
     UNROLL for (int step = 0; step < STEPS; step++) {
       Matrix::A a;
       load_a_transposed(a, &values[16 * step][32 * wave], VALUE_LINE);
@@ -80,16 +101,16 @@ struct WaveState {
         }
       }
     }
-    scale(weighed, factors.value);
+    scale(weighed, factors);
   }
 
   // `recalled` is the state times the keys.
   static DEV void subtract(Residuals& residuals, const ByToken& weighed, const ByToken& recalled,
-                           const Factors& factors) {
+                           const TokenFactors& factors) {
     UNROLL for (int step = 0; step < STEPS; step++) {
       pack_a<T>(residuals[step], [&](int t, int i) {
         const int tile = step * STEP_TILES + t;
-        return fma(-factors.recall[tile * COLUMNS + Matrix::acc_column(i)], recalled[tile][i], weighed[tile][i]);
+        return fma(-factors.tiles[tile][i], recalled[tile][i], weighed[tile][i]);
       });
     }
   }
@@ -111,7 +132,7 @@ struct WaveState {
   DEV void confine(Residuals& residuals, ByToken& outputs, const Values& values, const Factors& factors) const {
     f32 probe = 0;
     UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) probe = fma(tiles[0][p * RUN], 0.f, probe);
-    if (probe == 0) return;
+    if (__builtin_expect(probe == 0, true)) return;
     UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
       const int channel = 16 * wave + Matrix::a_place(p).line;
       int end = 0;
@@ -121,16 +142,6 @@ struct WaveState {
         UNROLL for (int i = p * RUN; i < (p + 1) * RUN; i++) {
           if (t * COLUMNS + Matrix::acc_column(i) >= end) outputs[t][i] = NOT_A_NUMBER;
         }
-      }
-    }
-  }
-
-  // Writes the outputs of the chunk that starts at the sequence's token `first`.
-  DEV void write(const Results& results, u32 first) const {
-    UNROLL for (int pass = 0; pass < 2 * TOKENS / WAVE; pass++) {
-      const u32 token = pass * WAVE / 2 + lane_index() / 2, piece = lane_index() % 2, row = 16 * wave + CHUNK * piece;
-      if (first + token < own.sequence.len && own.has(row)) {
-        *(Words*)(own.out(first + token).start + 2 * (own.first_row + row)) = ((const Words*)results[token])[piece];
       }
     }
   }
