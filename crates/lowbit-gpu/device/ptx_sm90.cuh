@@ -114,6 +114,12 @@ DEV u32 vabsdiff4(u32 a, u32 b) {
 }
 // Of the whole warp.
 DEV bool vote_any(bool value) { return __any_sync(~0u, value); }
+// True in one lane of the warp. The assembler then knows that a TMA copy has one issuer, and needs no loop over lanes.
+DEV bool elect() {
+  u32 r;
+  asm volatile("{.reg .pred p; elect.sync _|p,0xFFFFFFFF; selp.u32 %0,1,0,p;}" : "=r"(r));
+  return r;
+}
 DEV u32 redux_max(u32 value) { return __reduce_max_sync(~0u, value); }
 
 template <int REGISTERS>

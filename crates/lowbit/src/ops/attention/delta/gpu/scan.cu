@@ -19,70 +19,74 @@ struct DeltaScan {
     Factors factors;
   };
 
-  // A feeder's share of some lines, each of so many pieces of 16 bytes.
+  // A feeder's share of one operand, of which a chunk has so many lines, each of so many pieces of 16 bytes.
   template <int PIECES, int LINES = TOKENS>
   struct Share {
-    static constexpr int PASSES = ceil_div(LINES * PIECES, FEEDERS);
-    // As `Words`, AMD's compilers would keep these in memory.
-    using Piece = u32[4];
-    Piece held[PASSES];
+    static constexpr int LINES_A_PASS = FEEDERS / PIECES, PASSES = ceil_div(LINES, LINES_A_PASS);
+    static DEV int line() { return thread_index() % FEEDERS / PIECES; }
+    static DEV int piece() { return thread_index() % FEEDERS % PIECES; }
+    static DEV bool takes_part() { return LINES_A_PASS <= LINES || line() < LINES; }
 
-    template <class Visit>
-    DEV void for_pieces(Visit visit) {
+    const u8* next;
+    u64 line_bytes, chunk_bytes;
+    int tokens_left;
+    // As `Words`, AMD's compilers would keep these in memory.
+    u32 held[PASSES][4];
+
+    // Past `tokens` and `pieces` it is zeros.
+    DEV Share(const void* first, u64 line_bytes, u64 chunk_bytes, u32 tokens, u32 pieces = PIECES)
+        : next((const u8*)first + line() * line_bytes + 16 * piece()),
+          line_bytes(line_bytes),
+          chunk_bytes(chunk_bytes),
+          tokens_left(takes_part() && piece() < pieces ? (int)tokens - line() : 0) {
+      fetch();
+    }
+    DEV Share(const Strided& operand, const u8* first, u32 tokens, u32 channels)
+        : Share(first, operand.strides[0], TOKENS * operand.strides[0], tokens, channels / CHUNK) {}
+
+    DEV void fetch() {
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
-        const u32 index = thread_index() % FEEDERS + pass * FEEDERS;
-        if (LINES * PIECES % FEEDERS == 0 || index < LINES * PIECES) visit(held[pass], index / PIECES, index % PIECES);
-      }
-    }
-    // Past `lines` and `pieces` it is zeros.
-    DEV void fetch(const void* first, u64 stride, u32 lines = LINES, u32 pieces = PIECES) {
-      for_pieces([&](Piece& own, u32 line, u32 piece) {
         Words words = {};
-        if (line < lines && piece < pieces) words = ((const Words*)((const u8*)first + line * stride))[piece];
-        UNROLL for (int i = 0; i < 4; i++) own[i] = words[i];
-      });
+        if (pass * LINES_A_PASS < tokens_left) words = *(const Words*)(next + pass * LINES_A_PASS * line_bytes);
+        UNROLL for (int i = 0; i < 4; i++) held[pass][i] = words[i];
+      }
+      next += chunk_bytes;
+      tokens_left -= TOKENS;
     }
-    DEV void stage(void* first, int stride) {
-      for_pieces([&](Piece& own, u32 line, u32 piece) {
-        ((Words*)((u8*)first + line * stride))[piece] = {own[0], own[1], own[2], own[3]};
-      });
+    DEV void stage(void* first, int stride) const {
+      UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        Words* to = (Words*)((u8*)first + (line() + pass * LINES_A_PASS) * stride) + piece();
+        if (takes_part()) *to = {held[pass][0], held[pass][1], held[pass][2], held[pass][3]};
+      }
     }
   };
 
   static DEV void feed(const HeadRows<SCAN_ROWS>& own, Shared& shared) {
     const DeltaArgs& args = own.args;
-    const u32 start = own.sequence.start, len = own.sequence.len;
-    Share<DK / CHUNK> q = {}, k = {};
-    Share<SOLUTION_COLUMNS / CHUNK> solution = {};
-    Share<SCAN_ROWS / CHUNK> values = {};
-    Share<sizeof(Factors) / 16, 1> factors = {};
-    const auto fetch_for_recall = [&](u32 first) {
-      if (first >= len) return;
-      q.fetch(Row(args.q, start + first, own.key_head).start, args.q.strides[0], len - first, args.dk / CHUNK);
-      k.fetch(Row(args.k, start + first, own.key_head).start, args.k.strides[0], len - first, args.dk / CHUNK);
-    };
-    const auto fetch_for_update = [&](u32 first) {
-      if (first >= len) return;
-      const u64 number = chunk_number(args, own.sequence, first, own.head);
-      const u8* first_value = Row(args.v, start + first, own.head).start + 2 * own.first_row;
-      values.fetch(first_value, args.v.strides[0], len - first, (args.dv - own.first_row) / CHUNK);
-      solution.fetch((const Solution*)args.solutions + number, 2 * SOLUTION_COLUMNS);
-      factors.fetch((const Factors*)args.factors + number, 0);
-    };
+    const u32 start = own.sequence.start, len = own.sequence.len, padded_len = ceil_div<u32>(len, TOKENS) * TOKENS;
+    Share<DK / CHUNK> q(args.q, Row(args.q, start, own.key_head).start, len, args.dk);
+    Share<DK / CHUNK> k(args.k, Row(args.k, start, own.key_head).start, len, args.dk);
+    const u8* first_value = Row(args.v, start, own.head).start + 2 * own.first_row;
+    Share<SCAN_ROWS / CHUNK> values(args.v, first_value, len, args.dv - own.first_row);
 
-    fetch_for_recall(0);
-    fetch_for_update(0);
+    const u64 number = chunk_number(args, own.sequence, 0, own.head), apart = args.heads * sizeof(Solution);
+    const Words* solution = ((const Solution*)args.solutions)[number][0];
+    Share<DK / CHUNK> state_shares(solution, 2 * SOLUTION_COLUMNS, apart, padded_len);
+    Share<TOKENS / CHUNK> output_shares(solution + DK / CHUNK, 2 * SOLUTION_COLUMNS, apart, padded_len);
+    Share<sizeof(Factors) / 16, 1> factors((const Factors*)args.factors + number, 0, args.heads * sizeof(Factors), len);
+
     ROLLED for (u32 first = 0;; first += TOKENS) {
       q.stage(shared.q, KEY_LINE);
       k.stage(shared.k, KEY_LINE);
-      fetch_for_recall(first + TOKENS);
+      q.fetch(), k.fetch();
       sync_block();
       if (first) write_results<FEEDERS>(own, shared.results, first - TOKENS);
       if (first >= len) return;
       values.stage(shared.values, VALUE_LINE);
-      solution.stage(shared.solution, SOLUTION_LINE);
+      state_shares.stage(shared.solution, SOLUTION_LINE);
+      output_shares.stage(&shared.solution[0][2 * DK], SOLUTION_LINE);
       factors.stage(&shared.factors, 0);
-      fetch_for_update(first + TOKENS);
+      values.fetch(), state_shares.fetch(), output_shares.fetch(), factors.fetch();
       sync_block();
     }
   }

@@ -118,10 +118,10 @@ struct DeltaScanWgmma {
       ByToken weighed, products[2] = {};
       Rounded rounded;
       start_shares(outputs, residuals, shared.stages[last].solution[DK / 64]);
-      state.weigh_values(weighed, stage.values, stage.factors.value);
       UNROLL for (int step = 0; step < DK / 16; step++) state.round(rounded[step], step);
       start_recall(products, rounded, stage);
       state.decay(decay);
+      state.weigh_values(weighed, stage.values, stage.factors.value);
 
       ptx::wgmma_wait_group<0>();
       pin(products[0]), pin(products[1]), pin(rounded), pin(outputs), pin(residuals);
@@ -151,7 +151,8 @@ struct DeltaScanWgmma {
     ROLLED for (u32 first = 0; first < own.sequence.len; first += TOKENS, at.advance()) {
       ptx::mbarrier_wait_parity(shared.finished + at.stage, at.phase);
       write_results<WAVE>(own, shared.stages[at.stage].values, first);
-      shared.pipeline.release_loaded(at.stage);
+      // The stores needed what was loaded from the stage. A fence here would wait for the stores too.
+      shared.pipeline.release(at.stage);
     }
   }
 
@@ -169,7 +170,7 @@ struct DeltaScanWgmma {
       scan(own, wave, shared);
     } else if (wave > SCAN_WAVES) {
       write(own, shared);
-    } else if (lane_index() == 0) {
+    } else if (ptx::elect()) {
       feed(args, own, shared);
     }
   }
