@@ -76,6 +76,7 @@ formats! {
     Mxfp4   "mxfp4"    39    32    17    Block(float4::Mxfp4);
     Nvfp4   "nvfp4"    40    64    36    Block(float4::Nvfp4);
     Q1_0    "q1_0"     41   128    18    Block(small::Q1);
+    Q2_0    "q2_0"     42    64    18    Block(small::Q2);
     Int4    "int4"      -   128    67    Block(zero_point::ZeroPoint<4>);
     Int5    "int5"      -   128    83    Block(zero_point::ZeroPoint<5>);
 }

@@ -154,6 +154,7 @@ const MIXES: &[Mix] = &[
     mix("tq2_0",   37, Tq2_0,  Q6K,  &[(Embedding, Always, Q4K)]),
     mix("nvfp4",   39, Nvfp4,  Q6K,  &[]),
     mix("q1_0",    40, Q1_0,   Q6K,  &[]),
+    mix("q2_0",    41, Q2_0,   Q6K,  &[]),
     mix("mxfp4_moe", 38, Q8_0, Q8_0, &[(GateOrUp, Stacked, Mxfp4), (Down, Stacked, Mxfp4)]),
 ];
 

@@ -150,3 +150,28 @@ impl Codec for Q1 {
         Plane::<1, 1>::write(&biased::<128>(&block.codes, 1), 1, &mut bytes[2..]);
     }
 }
+
+/// `q2_0`: scale, codes of −1 to 2, stored plus one.
+pub(crate) struct Q2;
+
+impl Codec for Q2 {
+    const GROUP_LEN: usize = 32;
+
+    #[inline(always)]
+    fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
+        scales.fill(Scale::of(get_f16(bytes, 0)));
+        Plane::<2, 1>::read(&bytes[2..], 0, codes);
+        unbias(codes, 1);
+    }
+
+    #[inline(always)]
+    fn search(target: Target, block: &mut Block) {
+        symmetric::one_scale::<levels::TernaryAndTwo>(target, block);
+    }
+
+    #[inline(always)]
+    fn pack(block: &Block, bytes: &mut [u8]) {
+        put_f16(bytes, 0, block.scale);
+        Plane::<2, 1>::write(&biased::<64>(&block.codes, 1), 0, &mut bytes[2..]);
+    }
+}

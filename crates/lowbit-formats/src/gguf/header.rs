@@ -16,14 +16,13 @@ const MAX_RANK: usize = 4;
 const MAX_NAME: usize = 63;
 
 /// The types that are no [`Format`]: id, name, values and bytes in a block. A file that has them still opens.
-const OTHER_TYPES: [(u32, &str, usize, usize); 7] = [
+const OTHER_TYPES: [(u32, &str, usize, usize); 6] = [
     (15, "q8_k", 256, 292),
     (24, "i8", 1, 1),
     (25, "i16", 1, 2),
     (26, "i32", 1, 4),
     (27, "i64", 1, 8),
     (28, "f64", 1, 8),
-    (42, "q2_0", 64, 18),
 ];
 
 pub(super) struct Header {

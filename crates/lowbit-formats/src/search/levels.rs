@@ -56,6 +56,19 @@ impl Levels for Ternary {
     }
 }
 
+/// −1 to 2. A peak at 1 keeps ternary weights exact.
+pub(crate) struct TernaryAndTwo;
+
+impl Levels for TernaryAndTwo {
+    const PEAK: f32 = 2.0;
+    const SWEEPS: &[(f32, f32, u8)] = &[(1.0, 0.3, 9), (-2.6, 0.4, 4)];
+
+    #[inline(always)]
+    fn nearest(value: f32) -> f32 {
+        round_within(value, -1.0, 2.0)
+    }
+}
+
 /// The nearest entry of a rising table, as a sum of steps. It is written out for each place, because only code without a
 /// loop, a branch or a lookup vectorises.
 macro_rules! nearest_of {

@@ -6,7 +6,7 @@ use crate::{assert_refused, bytes_of, data, ggml_formats};
 fn every_format_decodes_and_unpacks_to_the_bits_of_ggml() {
     let blocks = gguf::open(data("blocks.gguf")).unwrap();
     let expected = safetensors::open(data("expected.safetensors")).unwrap();
-    assert_eq!(ggml_formats().count(), 25);
+    assert_eq!(ggml_formats().count(), 26);
     for format in ggml_formats() {
         let tensor = blocks.tensor(format.name()).unwrap();
         let expected = expected.tensor(format.name()).unwrap();

@@ -58,7 +58,7 @@ fn values_that_a_format_holds_come_back_exactly() {
         assert_eq!(round_trip(format, &[1.0; 256]), [1.0; 256], "{format}");
     }
     let ternary: Vec<f32> = (0..512_i16).map(|i| f32::from(i % 17 % 3 - 1) * 0.375).collect();
-    for format in [Format::Tq1_0, Format::Tq2_0, Format::Mxfp4, Format::Nvfp4] {
+    for format in [Format::Tq1_0, Format::Tq2_0, Format::Q2_0, Format::Mxfp4, Format::Nvfp4] {
         assert_eq!(round_trip(format, &ternary), ternary, "{format}");
     }
 }

@@ -36,7 +36,7 @@ fn dequantized_tensors_are_read_by_the_reference_library() {
 
     let bytes = fs::read(&path).unwrap();
     let file = ::safetensors::SafeTensors::deserialize(&bytes).unwrap();
-    assert_eq!(file.len(), 27);
+    assert_eq!(file.len(), 28);
     for tensor in tensors {
         let view = file.tensor(tensor.name()).unwrap();
         assert!((view.shape(), view.data()) == (tensor.shape(), &bytes_of(&tensor.to_f32())), "{tensor:?}");

@@ -27,6 +27,9 @@ macro_rules! shuffle {
 /// A bit for each of 32 columns. That of byte `b` of word `w` of the codes goes to bit `w` of byte `b`.
 pub(super) static COLUMN_BITS: Shuffle = shuffle!(4, |bit| bit % 4 * 8 + bit / 4);
 
+/// Two bits for each of 16 columns. Those of byte `b` of word `w` of the codes become pair `w` of byte `b`.
+pub(super) static COLUMN_PAIRS: Shuffle = shuffle!(4, |bit| bit / 2 % 4 * 8 + bit / 8 * 2 + bit % 2);
+
 /// Where a lattice's decoder wants the sign of a column of one of a group's four runs: bit `run` of the column's nibble.
 const fn sign(run: usize, column: usize) -> usize {
     nibble(column) + run

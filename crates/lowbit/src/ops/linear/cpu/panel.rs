@@ -103,6 +103,7 @@ impl<A: Arithmetic> Kernel<A> {
             Format::Mxfp4 => Self::interleaved::<small::Mxfp4>(),
             Format::Nvfp4 => Self::interleaved::<small::Nvfp4>(),
             Format::Q1_0 => Self::interleaved::<small::Q1_0>(),
+            Format::Q2_0 => Self::interleaved::<small::Q2_0>(),
             Format::Int4 => Self::interleaved::<small::ZeroPoint<4>>(),
             Format::Int5 => Self::interleaved::<small::ZeroPoint<5>>(),
             _ => Self { multiply: widened, zero: Wide::ZERO },

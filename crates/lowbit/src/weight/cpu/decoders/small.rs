@@ -91,6 +91,24 @@ impl Decoder for Q1_0 {
     }
 }
 
+pub(crate) struct Q2_0;
+
+impl Decoder for Q2_0 {
+    const BYTES: usize = 18;
+    const GROUPS: usize = 2;
+    const BITS: u32 = 2;
+    const ZERO: i32 = 1;
+
+    #[inline(always)]
+    fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
+        let mut out = Group::scaled(block.simd, block.f16(0));
+        for w in 0..8 {
+            out.codes[w] = block.plane::<2, 4>(2, [group, w], 0);
+        }
+        out
+    }
+}
+
 pub(crate) struct Tq2_0;
 
 impl Decoder for Tq2_0 {

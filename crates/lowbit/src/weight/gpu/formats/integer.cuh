@@ -67,6 +67,12 @@ struct Q1_0 : Strand<64, 32> {
   DEV Scale scale(int) const { return {to_f32(f16{(u16)common.at(quarter / 2 * 16)})}; }
 };
 
+struct Q2_0 : Strand<128 + 16, 0> {
+  static constexpr int BITS = 2, CENTRE = 1, ODD_SHIFT = 2;
+  DEV u32 codes(int step) const { return plane<2>(0, step, step % 2 * ODD_SHIFT); }
+  DEV Scale scale(int) const { return {own.half(128)}; }
+};
+
 struct Tq2_0 : Strand<128, 16> {
   static constexpr int BITS = 2, CENTRE = 1, ODD_SHIFT = 2;
   DEV u32 codes(int step) const { return plane<2>(0, step, step % 2 * ODD_SHIFT); }

@@ -28,6 +28,7 @@ pub(super) fn rule(format: Format) -> Option<Rule> {
             rule("Int5").plane(nibbles(3)).plane(|e| bits(67, e, 1)).common([bits(0, 0, 24), bits(83, 0, 24)])
         }
         Format::Q1_0 => rule("Q1_0").plane(|e| bits(2, e, 1)).common([half(0), half(18)]),
+        Format::Q2_0 => rule("Q2_0").plane(|e| bits(2, 2 * e, 2)).per_block(half(0)),
         Format::Tq2_0 => rule("Tq2_0").plane(twos(0)).common([half(64)]),
         Format::Tq1_0 => rule("Tq1_0")
             .own(|quarter| (0..3).flat_map(move |step| INTERLEAVED.map(|i| bits(column(step, quarter, i), 0, 8))))
