@@ -8,10 +8,27 @@ use crate::{Format, TensorData, TensorInfo, gguf};
 
 const SUMS: &str = ".in_sum2";
 const COUNTS: &str = ".counts";
+const DATASETS: &str = "imatrix.datasets";
+const CHUNKS: &str = "imatrix.chunk_count";
 
 /// For each weight tensor, the mean square of the activations that each column multiplied.
 #[derive(Clone, Debug, Default)]
-pub struct Imatrix(BTreeMap<String, Entry>);
+pub struct Imatrix {
+    entries: BTreeMap<String, Entry>,
+    origin: Origin,
+}
+
+/// Where a matrix comes from, as far as its file says. Files are named without their folders.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The file that it was read from.
+    pub file: Option<String>,
+    /// The first text that it was measured on.
+    pub dataset: Option<String>,
+    /// The number of chunks that were run.
+    pub chunks: Option<u32>,
+}
 
 /// A row of means for each matrix of a stack, and the number of activations behind each row. Neither is empty.
 #[derive(Clone, Debug)]
@@ -43,18 +60,23 @@ impl Imatrix {
 
     /// What [`TensorData::encode_with_importance`] takes for the tensor of this name, if the sample reached it.
     pub fn get(&self, tensor: &str) -> Option<&[f32]> {
-        self.0.get(tensor).map(|entry| entry.means.as_slice())
+        self.entries.get(tensor).map(|entry| entry.means.as_slice())
     }
 
     /// The names of the tensors that it has, in order.
     pub fn tensors(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        self.entries.keys().map(String::as_str)
+    }
+
+    /// Where it comes from. Nothing is known of one that was not read from a file.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
     }
 
     /// How many matrices, over all stacks of experts, met no activations.
     #[doc(hidden)]
     pub fn unreached(&self) -> usize {
-        self.0.values().flat_map(|entry| &entry.counts).filter(|&&count| count == 0.0).count()
+        self.entries.values().flat_map(|entry| &entry.counts).filter(|&&count| count == 0.0).count()
     }
 
     /// Adds rows of activations that multiplied a tensor of shape `[N, K]` or `[experts, N, K]`. Each comes with the
@@ -71,7 +93,7 @@ impl Imatrix {
             let experts = shape[..shape.len() - 2].iter().product();
             let columns = shape[shape.len() - 1];
             let (mut sums, mut counts) = (vec![0.0; experts * columns], vec![0.0; experts]);
-            if let Some(old) = self.0.get(tensor) {
+            if let Some(old) = self.entries.get(tensor) {
                 ensure!((old.means.len(), old.counts.len()) == (sums.len(), experts), "it had another shape before");
                 (sums, counts) = (old.sums().collect(), old.counts.iter().copied().map(f64::from).collect());
             }
@@ -84,7 +106,7 @@ impl Imatrix {
             Entry::new(sums, counts.into_iter().map(|count| count as f32).collect())
         };
         let entry = add().map_err(|error: Error| error.in_tensor(tensor))?;
-        self.0.insert(tensor.into(), entry);
+        self.entries.insert(tensor.into(), entry);
         Ok(())
     }
 
@@ -92,11 +114,11 @@ impl Imatrix {
     pub fn save(&self, path: impl AsRef<Path>, sample: &Sample) -> Result<()> {
         let mut metadata = gguf::Metadata::new();
         metadata.insert("general.type", "imatrix");
-        metadata.insert("imatrix.datasets", vec![sample.name.clone()]);
-        metadata.insert("imatrix.chunk_count", sample.chunks);
+        metadata.insert(DATASETS, vec![sample.name.clone()]);
+        metadata.insert(CHUNKS, sample.chunks);
         metadata.insert("imatrix.chunk_size", sample.chunk_len);
 
-        let tensors = Vec::from_iter(self.0.iter().flat_map(|(name, entry)| {
+        let tensors = Vec::from_iter(self.entries.iter().flat_map(|(name, entry)| {
             let sums = entry.sums().map(|sum| sum as f32).collect();
             [(SUMS, sums), (COUNTS, entry.counts.clone())].map(|(suffix, values)| {
                 let shape = [entry.counts.len(), values.len() / entry.counts.len()];
@@ -138,23 +160,34 @@ pub fn open(path: impl AsRef<Path>) -> Result<Imatrix> {
     let map = in_file(path, || input::map(path))?;
     let file = map.starts_with(gguf::MAGIC).then(|| gguf::open(path)).transpose()?;
     in_file(path, || {
-        let entries = match file {
+        let mut matrix = match file {
             Some(file) => from_gguf(&file)?,
             None => from_dat(&map).map_err(|error| Error::Invalid(format!("this is no importance matrix: {error}")))?,
         };
-        ensure!(!entries.is_empty(), "this is no importance matrix: it has no entries");
-        Ok(Imatrix(entries))
+        ensure!(!matrix.entries.is_empty(), "this is no importance matrix: it has no entries");
+        matrix.origin.file = path.to_str().and_then(file_name);
+        Ok(matrix)
     })
 }
 
+/// The last part of a path of any system.
+fn file_name(path: &str) -> Option<String> {
+    path.rsplit(['/', '\\']).next().filter(|name| !name.is_empty()).map(String::from)
+}
+
 /// `NAME.in_sum2` has a row of sums for each expert, and `NAME.counts` the number of tokens in each.
-fn from_gguf(file: &gguf::File) -> Result<BTreeMap<String, Entry>> {
+fn from_gguf(file: &gguf::File) -> Result<Imatrix> {
     let named = file.tensors().filter_map(|sums| Some((sums.name().strip_suffix(SUMS)?, sums)));
-    named.map(|(name, sums)| Entry::read(name, sums, file.tensor(&format!("{name}{COUNTS}"))?.to_f32())).collect()
+    let entries = named.map(|(name, sums)| Entry::read(name, sums, file.tensor(&format!("{name}{COUNTS}"))?.to_f32()));
+    let datasets = file.metadata().get::<&gguf::Strings>(DATASETS).ok();
+    let dataset = datasets.and_then(|datasets| file_name(datasets.iter().next()?));
+    let origin = Origin { file: None, dataset, chunks: file.metadata().get(CHUNKS).ok() };
+    Ok(Imatrix { entries: entries.collect::<Result<_>>()?, origin })
 }
 
 /// A count of entries; then for each its name, its number of calls, and a mean times that number for each column.
-fn from_dat(bytes: &[u8]) -> Result<BTreeMap<String, Entry>> {
+/// All but the oldest files end with the number of chunks and the name of the text.
+fn from_dat(bytes: &[u8]) -> Result<Imatrix> {
     const MIN_ENTRY_BYTES: usize = 3 * size_of::<u32>();
     let mut input = Cursor::new(bytes);
     let count = input.u32()?;
@@ -166,5 +199,8 @@ fn from_dat(bytes: &[u8]) -> Result<BTreeMap<String, Entry>> {
         let sums = TensorData::new(name, Format::F32, &[len as usize], input.take("an entry", 4 * u64::from(len))?)?;
         Entry::read(name, sums, vec![calls as f32])
     });
-    entries.collect()
+    let entries = entries.collect::<Result<_>>()?;
+    let chunks = input.u32().ok();
+    let dataset = input.u32().and_then(|len| input.text(len.into())).ok().and_then(file_name);
+    Ok(Imatrix { entries, origin: Origin { file: None, dataset, chunks } })
 }

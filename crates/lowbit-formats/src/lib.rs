@@ -21,6 +21,7 @@ mod codec;
 mod error;
 mod format;
 pub mod gguf;
+pub mod grid;
 pub mod imatrix;
 mod importance;
 mod input;

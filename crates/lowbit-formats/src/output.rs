@@ -122,16 +122,26 @@ impl<T: Declared> Output<T> {
         Ok(len)
     }
 
-    pub fn finish(self) -> Result<()> {
+    pub fn is_complete(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// Puts a complete file on the disk, still under its temporary name.
+    pub fn flush(&mut self) -> Result<()> {
         in_file(&self.path, || {
             ensure!(
                 self.pending.is_empty(),
                 "tensor {:?} was declared but not written",
                 self.pending[0].name_and_shape().0
             );
-            let file = self.file.into_inner().map_err(io::IntoInnerError::into_error)?;
-            file.sync_all()?;
-            Ok(self.partial.finish()?)
+            self.file.flush()?;
+            Ok(self.file.get_ref().sync_all()?)
         })
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.flush()?;
+        drop(self.file);
+        in_file(&self.path, || Ok(self.partial.finish()?))
     }
 }

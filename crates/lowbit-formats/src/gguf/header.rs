@@ -9,6 +9,7 @@ use crate::store::Entry;
 use crate::{Format, TensorInfo, tensor};
 
 const MAX_KEYS: usize = 1 << 16;
+pub(super) const ALIGNMENT: &str = "general.alignment";
 const DEFAULT_ALIGNMENT: usize = 32;
 const WRITTEN_VERSION: u32 = 3;
 /// ggml reads no more dimensions than this, nor a longer tensor name.
@@ -65,7 +66,7 @@ impl Header {
 }
 
 pub(super) fn alignment(metadata: &Metadata) -> Result<usize> {
-    match metadata.value("general.alignment") {
+    match metadata.value(ALIGNMENT) {
         None => Ok(DEFAULT_ALIGNMENT),
         Some(&Value::U32(alignment)) if alignment.is_power_of_two() => Ok(alignment as usize),
         Some(other) => {
@@ -109,6 +110,11 @@ fn check_placement(tensors: &[Entry], alignment: usize) -> Result<()> {
         end = offset.saturating_add(*len as u64);
     }
     Ok(())
+}
+
+/// What a tensor adds to a header: its name with a length, its rank and shape, its type and its offset.
+pub(super) fn entry_len(tensor: &TensorInfo) -> usize {
+    8 + tensor.name.len() + 4 + 8 * tensor.shape.len() + 4 + 8
 }
 
 /// The header of a file with these contents, without its padding.

@@ -21,6 +21,7 @@
 
 mod header;
 mod metadata;
+mod parts;
 mod strings;
 mod value;
 mod writer;
@@ -28,6 +29,7 @@ mod writer;
 use std::path::{Path, PathBuf};
 
 pub use metadata::{FromValue, Metadata};
+pub use parts::Part;
 pub use strings::Strings;
 pub use value::{Array, Value};
 pub use writer::Writer;
@@ -103,28 +105,40 @@ struct Split {
 }
 
 impl Split {
+    const KEYS: [&str; 3] = ["split.no", "split.count", "split.tensors.count"];
+
     fn take(metadata: &mut Metadata) -> Result<Option<Self>> {
-        let keys @ [number, count, tensors] = ["split.no", "split.count", "split.tensors.count"];
+        let [number, count, tensors] = Self::KEYS;
         let split = match metadata.optional(count)? {
             Some(count @ 2..) => Some(Self { number: metadata.get(number)?, count, tensors: metadata.get(tensors)? }),
             _ => None,
         };
-        for key in keys {
+        for key in Self::KEYS {
             metadata.remove(key);
         }
         Ok(split)
     }
 
+    /// In the types that llama.cpp demands.
+    fn put(self, metadata: &mut Metadata) {
+        let [number, count, tensors] = Self::KEYS;
+        metadata.insert(number, self.number);
+        metadata.insert(count, self.count);
+        metadata.insert(tensors, self.tensors as i32);
+    }
+
+    /// What a part has in its name.
+    fn suffix(self, number: u16) -> String {
+        format!("-{:05}-of-{:05}", u32::from(number) + 1, self.count)
+    }
+
     /// The path of another part, given the path of this one.
     fn sibling(self, path: &Path, number: u16) -> Result<PathBuf> {
-        let suffix = |number| format!("-{:05}-of-{:05}", u32::from(number) + 1, self.count);
+        let own = self.suffix(self.number);
         let name = path.file_name().and_then(|name| name.to_str());
-        let (stem, rest) = name.and_then(|name| name.rsplit_once(&suffix(self.number))).ok_or_else(|| {
-            Error::Invalid(format!(
-                "this is part of a split file, so its name must end in {}.gguf",
-                suffix(self.number)
-            ))
+        let (stem, rest) = name.and_then(|name| name.rsplit_once(&own)).ok_or_else(|| {
+            Error::Invalid(format!("this is part of a split file, so its name must end in {own}.gguf"))
         })?;
-        Ok(path.with_file_name(format!("{stem}{}{rest}", suffix(number))))
+        Ok(path.with_file_name(format!("{stem}{}{rest}", self.suffix(number))))
     }
 }

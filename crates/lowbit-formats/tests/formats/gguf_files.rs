@@ -163,6 +163,40 @@ fn any_part_of_a_split_file_opens_the_whole() {
 }
 
 #[test]
+fn parts_keep_to_their_size_and_open_as_the_whole() {
+    let bytes = bytes_of(&Vec::from_iter((0..300_u16).map(f32::from)));
+    let tensors =
+        [("a", 200), ("b", 7), ("c", 300), ("d", 1)].map(|(name, len)| dense(name, &[len], &bytes[..4 * len]));
+    let infos = tensors.map(Into::into);
+    let mut metadata = Metadata::new();
+    metadata.insert("general.alignment", 64_u32);
+    metadata.insert("text", "x".repeat(700));
+
+    let mut counts = Vec::new();
+    for max_bytes in (1408..3400).step_by(61) {
+        let folder = tempdir().unwrap();
+        let parts = gguf::Part::split(folder.path().join("m.v2.gguf"), &metadata, &infos, max_bytes).unwrap();
+        let mut writer = gguf::Writer::create_parts(parts.clone()).unwrap();
+        tensors.iter().for_each(|&tensor| writer.write(tensor).unwrap());
+        assert!(!parts[0].path().exists());
+        writer.finish().unwrap();
+        for part in &parts {
+            assert!(part.bytes() <= max_bytes && fs::metadata(part.path()).unwrap().len() == part.bytes());
+        }
+        let name =
+            if parts.len() == 1 { "m.v2.gguf".into() } else { format!("m.v2-00001-of-0000{}.gguf", parts.len()) };
+        let file = gguf::open(folder.path().join(name)).unwrap();
+        assert_eq!(file.metadata(), &metadata);
+        assert!(file.tensors().map(|tensor| tensor.bytes()).eq(tensors.iter().map(TensorData::bytes)));
+        counts.push(parts.len());
+    }
+    counts.dedup();
+    assert_eq!(counts, [4, 3, 2, 1]);
+    assert_refused(gguf::Part::split("m.gguf", &metadata, &infos, 1407), &["\"c\" takes 1200 bytes"]);
+    assert_refused(gguf::Part::split("m.gguf", &metadata, &infos, 700), &["the metadata takes"]);
+}
+
+#[test]
 fn a_write_that_fails_or_stops_leaves_the_old_file() {
     let (folder, path) = scratch(b"old");
     let [a, b] = ["a", "b"].map(|name| dense(name, &[1], &[0; 4]));

@@ -3,6 +3,7 @@
 mod decode;
 mod encode;
 mod gguf_files;
+mod grid;
 mod mxfp4;
 mod other_files;
 mod paro;

@@ -99,6 +99,13 @@ fn an_importance_matrix_of_either_layout_gives_means() {
     let matrix = imatrix::open(&path).unwrap();
     assert_eq!((matrix.get("up").unwrap(), matrix.get("down")), (&[0.5, 2.0, 0.0, 0.0, 1.0, 2.0][..], None));
 
+    let trailer = [&7_u32.to_le_bytes()[..], &12_u32.to_le_bytes(), br"C:\a\own.txt"].concat();
+    let origin = imatrix::open(scratch(&[legacy_imatrix(), trailer].concat()).1).unwrap().origin().clone();
+    assert_eq!(
+        (origin.file.unwrap(), origin.dataset.unwrap(), origin.chunks),
+        ("model.bin".into(), "own.txt".into(), Some(7))
+    );
+
     for other in ["blocks.gguf", "encoder-errors.json"] {
         assert_refused(imatrix::open(data(other)), &[other, "no importance matrix"]);
     }
