@@ -114,7 +114,9 @@ fn test(seed: Option<&str>) -> Result<()> {
         stages.time("hip", || THROUGH_HIP.into_iter().try_for_each(through_hip)),
         stages.time("python", || run(&mut equip(python::pytest(&python, &tools.target)?))),
         stages.time("text", || run(cargo(AGAINST_TRANSFORMERS).env("LOWBIT_TEST_PYTHON", &python))),
-        stages.time("families", || run(cargo(RUNNER).arg("families::cpu").env("LOWBIT_TEST_PYTHON", &python))),
+        stages.time("families", || {
+            run(cargo(RUNNER).args(["families::cpu", "makers::an_adapter"]).env("LOWBIT_TEST_PYTHON", &python))
+        }),
         stages.time("kernels", || run(&mut cargo(KERNELS))),
         stages.time("oldest", || WITH_OLDEST_NVRTC.into_iter().try_for_each(with_oldest_nvrtc)),
     ];
@@ -123,6 +125,13 @@ fn test(seed: Option<&str>) -> Result<()> {
         [
             stages.time("models", || run(cargo(RUNNER).args(simulated).env("LOWBIT_TEST_PYTHON", &python))),
             stages.time("llama", || against_llama_cpp(&tools)),
+            stages.time("makers", || {
+                let makers = python::makers(&python, &tools.target)?;
+                run(cargo(RUNNER)
+                    .arg("makers::a_quantized")
+                    .env("LOWBIT_TEST_PYTHON", &python)
+                    .env("PYTHONPATH", makers))
+            }),
             stages.time("neon", neon::test),
         ]
     });

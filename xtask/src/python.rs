@@ -38,6 +38,22 @@ sys.exit(not all(version(wanted.name) in wanted.specifier for wanted in map(Requ
     answer(Command::new(python).args(["-c", CHECK]).args(BESIDES_TORCH)).is_some()
 }
 
+/// The makers of quantized checkpoints, with just those of their dependencies that packing and unpacking import.
+const MAKERS: [&str; 7] =
+    ["compressed-tensors==0.21.0", "gptqmodel==7.7.0", "device-smi", "logbar", "loguru", "pypcre", "threadpoolctl"];
+
+/// A folder for `PYTHONPATH` that has [`MAKERS`]. In the interpreter's own they would change how `transformers` acts.
+pub fn makers(python: &Path, target: &Path) -> Result<PathBuf> {
+    let folder = std::path::absolute(target.join("makers"))?;
+    if !folder.exists() {
+        run(Command::new(python)
+            .args(["-m", "pip", "install", "--quiet", "--no-deps", "--target"])
+            .arg(&folder)
+            .args(MAKERS))?;
+    }
+    Ok(folder)
+}
+
 /// The command that runs the tests, on the module of the last build. It goes where `maturin develop` would put it.
 pub fn pytest(python: &Path, target: &Path) -> Result<Command> {
     fs::copy(target.join("debug/lib_native.so"), Path::new(SOURCES).join("lowbit/_native.abi3.so"))?;

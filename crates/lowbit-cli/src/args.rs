@@ -78,11 +78,27 @@ pub struct LoadArgs {
     /// What a GEMM rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
+    #[command(flatten)]
+    lora: LoraArg,
+}
+
+#[derive(clap::Args)]
+pub struct LoraArg {
+    /// Merge the LoRA adapter that PEFT has saved in this folder
+    #[arg(long, value_name = "FOLDER")]
+    lora: Option<PathBuf>,
+}
+
+impl LoraArg {
+    pub fn merge_into(&self, checkpoint: &mut Checkpoint) -> Result<()> {
+        self.lora.as_ref().map_or(Ok(()), |dir| checkpoint.merge_lora(dir).context("--lora"))
+    }
 }
 
 impl LoadArgs {
     /// Takes the checkpoint, so that its files are unmapped once the weights are packed.
-    pub fn load(&self, stream: &Stream, checkpoint: Checkpoint, context: usize) -> Result<Model> {
+    pub fn load(&self, stream: &Stream, mut checkpoint: Checkpoint, context: usize) -> Result<Model> {
+        self.lora.merge_into(&mut checkpoint)?;
         if let Some(recipe) = self.quant {
             warn_without_imatrix(recipe);
         }

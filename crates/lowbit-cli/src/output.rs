@@ -14,6 +14,8 @@ const PYTORCH_MAGICS: [&[u8; 4]; 2] = [b"PK\x03\x04", b"\x80\x02\x8a\x0a"];
 /// What a command writes.
 pub enum Output<'a> {
     Model,
+    /// One part of a split model, all of whose parts are written.
+    Part,
     Imatrix,
     /// The decoded tensors of this file.
     Dump(&'a gguf::File),
@@ -55,6 +57,7 @@ fn is_model_of_another_kind(path: &Path, output: Output) -> bool {
         return match output {
             // A whole model in the place of one part would ruin the other parts.
             Output::Model => gguf::open(path).is_ok_and(|file| file.paths().len() > 1),
+            Output::Part => false,
             Output::Imatrix | Output::Dump(_) => !gguf::open(path).is_ok_and(is_imatrix),
         };
     }

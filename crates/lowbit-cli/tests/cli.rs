@@ -180,8 +180,16 @@ fn quantize_uses_the_matrix_that_imatrix_measures() {
     let (report, _) = succeed(dir.path(), "imatrix . --device cpu --text text.txt --ctx 16");
     assert_eq!(report, "imatrix.gguf: 15 tensors, measured on 3 chunks of 16 tokens\n");
     succeed(dir.path(), "quantize . weighed.gguf --type q4_k_m --imatrix imatrix.gguf");
-    let [plain, weighed] = ["q.gguf", "weighed.gguf"].map(|name| fs::read(dir.path().join(name)).unwrap());
+    let files = ["q.gguf", "weighed.gguf"].map(|name| gguf::open(dir.path().join(name)).unwrap());
+    let [plain, weighed] = files.map(|file| Vec::from_iter(file.tensors().flat_map(|it| it.bytes()).copied()));
     assert!(plain.len() == weighed.len() && plain != weighed);
+
+    let sized = "quantize . sized.gguf --size 0.3M --imatrix imatrix.gguf --tensor-type *.attn_k=f16";
+    let (planned, _) = succeed(dir.path(), &format!("{sized} --dry-run"));
+    assert!(planned.lines().any(|line| line.starts_with("blk.1.attn_k.weight") && line.contains(" f16 ")), "{planned}");
+    assert!(!dir.path().join("sized.gguf").exists() && planned.ends_with(&succeed(dir.path(), sized).0));
+    let size = fs::metadata(dir.path().join("sized.gguf")).unwrap().len();
+    assert!((290_000..=300_000).contains(&size) && planned.contains(&format!("{size} bytes")), "{planned}");
 
     let wider = Tiny::new("llama", 256).save(1);
     fs::copy(dir.path().join("imatrix.gguf"), wider.path().join("narrow.gguf")).unwrap();
@@ -254,6 +262,12 @@ fn bad_input_ends_with_status_1_or_2_and_names_the_cause() {
         ("quantize q.gguf out.gguf --type int4 --pure", 1, "without --pure"),
         ("quantize q.gguf out.gguf --type q4_0 --imatrix text.txt", 1, "importance matrix"),
         ("quantize q.gguf out.gguf --type q4_0 --layers 3", 1, "2 layers"),
+        ("quantize q.gguf out.gguf", 2, "--type"),
+        ("quantize q.gguf out.gguf --size 1G", 2, "--imatrix"),
+        ("quantize q.gguf out.gguf --type q4_0 --tensor-type output", 2, "GLOB=TYPE"),
+        ("quantize q.gguf out.gguf --type q4_0 --split-max-size 20K", 1, "token_embd"),
+        ("quantize q.gguf out.gguf --type q4_0 --lora nowhere", 1, "adapter_config.json"),
+        ("run q.gguf --device cpu -p a --lora nowhere", 1, "adapter_config.json"),
         ("dequantize cut.gguf out.safetensors", 1, "cut.gguf"),
         ("inspect missing.gguf", 1, "missing.gguf"),
     ] {
@@ -313,22 +327,6 @@ fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     paths.map(|path| (path.clone(), fs::read(path).unwrap_or_default())).collect()
 }
 
-/// Splits a GGUF file into `p-0000N-of-00002.gguf` beside it.
-fn write_in_two_parts(path: &Path) {
-    let file = gguf::open(path).unwrap();
-    let tensors = Vec::from_iter(file.tensors());
-    for (number, part) in (0_u16..).zip(tensors.chunks(tensors.len().div_ceil(2))) {
-        let mut metadata = file.metadata().clone();
-        metadata.insert("split.no", number);
-        metadata.insert("split.count", 2_u16);
-        metadata.insert("split.tensors.count", tensors.len() as i32);
-        let name = path.with_file_name(format!("p-0000{}-of-00002.gguf", number + 1));
-        let mut writer = gguf::Writer::create(name, &metadata, part.iter().map(|&tensor| tensor.into())).unwrap();
-        part.iter().for_each(|&tensor| writer.write(tensor).unwrap());
-        writer.finish().unwrap();
-    }
-}
-
 #[test]
 fn no_output_replaces_a_file_of_its_model_or_a_model_of_another_kind() {
     let (dir, blobs) = (workspace(), Tiny::new("llama", 128).save(2));
@@ -339,7 +337,7 @@ fn no_output_replaces_a_file_of_its_model_or_a_model_of_another_kind() {
     }
     symlink("q.gguf", dir.path().join("link.gguf")).unwrap();
     fs::copy(dir.path().join("q.gguf"), dir.path().join("other.gguf")).unwrap();
-    write_in_two_parts(&dir.path().join("q.gguf"));
+    succeed(dir.path(), "quantize q.gguf p.gguf --type q8_0 --split-max-size 300K");
     fs::write(dir.path().join("old.bin"), b"\x80\x02\x8a\x0a\x6c\xfc").unwrap();
     fs::create_dir(dir.path().join("empty")).unwrap();
     symlink("empty", dir.path().join("link")).unwrap();
@@ -350,6 +348,7 @@ fn no_output_replaces_a_file_of_its_model_or_a_model_of_another_kind() {
         ("quantize q.gguf ./q.gguf --type q8_0", reads),
         ("quantize q.gguf link.gguf --type q8_0", reads),
         ("quantize p-00001-of-00002.gguf p-00002-of-00002.gguf --type q8_0", reads),
+        ("quantize p-00001-of-00002.gguf p.gguf --type q8_0 --split-max-size 300K", reads),
         ("quantize . model.safetensors --type q8_0", reads),
         ("quantize config.json model.safetensors --type q8_0", reads),
         ("quantize model.safetensors tokenizer.json --type q8_0", reads),

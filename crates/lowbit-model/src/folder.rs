@@ -19,6 +19,8 @@ pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const CARD: &str = "README.md";
 /// The output matrix, which has no prefix.
 pub(crate) const OUTPUT: &str = "lm_head.weight";
 /// The part of a model that drafts tokens for speculative decoding.

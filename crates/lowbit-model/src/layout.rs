@@ -122,7 +122,8 @@ impl Layout {
         }
     }
 
-    fn stored_row(self, slot: &Slot, row: usize) -> usize {
+    /// Where one of the slot's rows is among those.
+    pub fn stored_row(self, slot: &Slot, row: usize) -> usize {
         match self {
             Self::SplitPairs(head) => {
                 let within = row % head;

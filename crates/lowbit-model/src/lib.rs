@@ -55,7 +55,7 @@ pub use lowbit;
 pub use model::{LoadOptions, Model};
 pub use perplexity::{Chunks, Divergence, Perplexity, perplexity, perplexity_against};
 pub use progress::{Progress, Unit};
-pub use quantize::{Fallback, QuantizeOptions, Quantized, quantize};
+pub use quantize::{Fallback, QuantizeOptions, QuantizePlan, Quantized, TensorType, quantize};
 pub use recipe::Recipe;
 pub use reply::{Addition, CallFormat, Ending, Part, Reply, Syntax, ToolCall, ToolUse};
 pub use sampler::Sampler;

@@ -215,6 +215,11 @@ impl Recipe {
         Self(Kind::Mixed(Mix { name: base.name(), file_type: None, base, output, rules: &[] }))
     }
 
+    /// `q8_0`: it leaves dense just what every mix does.
+    pub(crate) fn finest_mix() -> Self {
+        Self(Kind::Mixed(*MIXES.iter().find(|mix| mix.name == "q8_0").expect("there is such a mix")))
+    }
+
     /// Whether [`quantize`](crate::quantize()) writes an AWQ or ParoQuant folder for it, and not a GGUF file.
     pub fn makes_a_folder(self) -> bool {
         self.scheme().is_some()

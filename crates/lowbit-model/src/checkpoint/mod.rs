@@ -1,6 +1,9 @@
 //! A model's files, seen the same way whether they are GGUF or a Hugging Face folder.
 
+mod card;
+mod grid;
 mod inventory;
+mod lora;
 mod modules;
 mod mxfp4;
 mod open;
@@ -11,11 +14,13 @@ mod recommended;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use lowbit_formats::gguf::{self, Metadata};
 use lowbit_formats::{Format, safetensors};
 
+use self::card::Card;
+use self::lora::Adapted;
 pub(crate) use self::modules::Modules;
 use self::mxfp4::Mxfp4Experts;
 pub(crate) use self::open::require_supported;
@@ -24,7 +29,7 @@ pub(crate) use self::read::Bytes;
 pub use self::recommended::Recommended;
 use self::recommended::SUPPRESSED;
 use crate::arch::Architecture;
-use crate::config::{LAYERS, Record};
+use crate::config::{LAYERS, Quantization, Record};
 use crate::layout::Layout;
 use crate::schema::{self, Role, Slot};
 use crate::spec::{FfnSpec, ModelSpec};
@@ -42,6 +47,8 @@ pub struct Checkpoint {
     entries: Vec<Entry>,
     /// The stored names of the tensors that the text model does without.
     unused: Vec<String>,
+    /// The folders of the adapters that are merged into it.
+    adapters: Vec<PathBuf>,
 }
 
 enum Source {
@@ -69,12 +76,13 @@ pub(crate) enum Stored {
         names: Vec<String>,
         layout: Layout,
     },
-    /// In the quantized modules of an AWQ or ParoQuant folder, rotated in this many rounds.
+    /// In the quantized modules of a folder.
     Modules {
         modules: Modules,
-        rounds: Option<usize>,
+        quantization: Quantization,
     },
     Mxfp4(Mxfp4Experts),
+    Adapted(Arc<Adapted>),
     /// They follow from a folder's settings.
     Computed(Vec<u8>),
     Random,
@@ -83,12 +91,12 @@ pub(crate) enum Stored {
 impl Entry {
     /// Whether it is stored for rotated activations.
     pub fn is_rotated(&self) -> bool {
-        matches!(self.stored, Stored::Modules { rounds: Some(_), .. })
+        matches!(self.stored, Stored::Modules { quantization, .. } if quantization.rounds().is_some())
     }
 
-    /// Whether it is put together from several tensors of codes and scales, and so has no parts that can be read alone.
+    /// Whether it is put together from several tensors, and so has no parts that can be read alone.
     fn is_read_whole(&self) -> bool {
-        matches!(self.stored, Stored::Modules { .. } | Stored::Mxfp4(_))
+        matches!(self.stored, Stored::Modules { .. } | Stored::Mxfp4(_) | Stored::Adapted(_))
     }
 
     fn bytes(&self) -> usize {
@@ -137,9 +145,16 @@ impl Checkpoint {
         Ok(tokens)
     }
 
-    /// The files that it consists of: every part of a GGUF file, or a folder's weights, settings and tokenizer.
+    /// The files that it consists of: every part of a GGUF file, or a folder's weights, settings and tokenizer, and
+    /// those of its adapters.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<PathBuf> {
+        let of_adapter =
+            |dir: &PathBuf| [folder::ADAPTER_CONFIG, folder::ADAPTER_WEIGHTS, folder::CARD].map(|file| dir.join(file));
+        self.own_files().into_iter().chain(self.adapters.iter().flat_map(of_adapter)).collect()
+    }
+
+    fn own_files(&self) -> Vec<PathBuf> {
         match &self.source {
             Source::Gguf(file) => file.paths().to_vec(),
             Source::Folder { dir, weights } => {
@@ -148,6 +163,7 @@ impl Checkpoint {
                 listed
                     .filter(|path| folder::is_member(path))
                     .chain(templates)
+                    .chain([dir.join(folder::CARD)])
                     .chain(weights.paths().iter().cloned())
                     .collect()
             }
@@ -205,6 +221,11 @@ impl Checkpoint {
         self.entries.iter().find(|entry| entry.slot.name == name)
     }
 
+    /// The name that a slot has in a GGUF file of lowbit's.
+    pub(crate) fn gguf_name(&self, slot: &Slot) -> String {
+        self.architecture.gguf_names(slot).swap_remove(0).name
+    }
+
     /// The stored names of the tensors that the text model does without.
     pub(crate) fn unused(&self) -> &[String] {
         &self.unused
@@ -229,7 +250,7 @@ impl Checkpoint {
         is_native && entry.slot.is_stack() && !recipe.is_uniform()
     }
 
-    /// The folder and its tensors, if it is one and none of them is quantized.
+    /// The folder and its tensors, if it is one and none of them is quantized or adapted.
     pub(crate) fn plain_folder(&self) -> Option<(&Path, &safetensors::File)> {
         let Source::Folder { dir, weights } = &self.source else { return None };
         let is_quantized = self.entries.iter().any(|entry| entry.is_read_whole());
@@ -256,17 +277,25 @@ impl Checkpoint {
         }
         metadata.insert(format!("{}.{}", self.architecture.gguf_name, LAYERS.gguf), self.config().layers as u32);
         caveats.extend_from_slice(&self.record.caveats);
-        match &self.source {
-            Source::Folder { .. } => {
-                caveats.extend(self.tokenizer()?.write_gguf(self.config().vocab, &mut metadata)?);
+        // Before the tokenizer, which llama.cpp reads by the model's name.
+        let own_dir = if let Source::Folder { dir, .. } = &self.source { Some(dir) } else { None };
+        let described = Vec::from_iter(own_dir.into_iter().chain(&self.adapters));
+        let tokenizer = (!described.is_empty()).then(|| self.tokenizer()).transpose()?;
+        if let Some(tokenizer) = &tokenizer {
+            metadata.insert("general.type", "model");
+            described.iter().for_each(|dir| Card::read(dir, caveats).write_gguf(tokenizer, &mut metadata, caveats));
+        }
+        match (&self.source, tokenizer) {
+            (Source::Folder { .. }, Some(tokenizer)) => {
+                caveats.extend(tokenizer.write_gguf(self.config().vocab, &mut metadata)?);
                 self.recommended()?.write_gguf(&mut metadata);
                 let suppressed = self.suppressed_tokens()?;
                 if !suppressed.is_empty() {
                     metadata.insert(SUPPRESSED, suppressed);
                 }
             }
-            Source::Gguf(_) => caveats.extend(Tokenizer::gguf_caveats(&metadata, self.config().vocab)?),
-            Source::Random(_) => {}
+            (Source::Gguf(_), _) => caveats.extend(Tokenizer::gguf_caveats(&metadata, self.config().vocab)?),
+            _ => {}
         }
         Ok(metadata)
     }

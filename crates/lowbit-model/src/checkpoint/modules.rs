@@ -1,12 +1,13 @@
-//! The quantized modules of an AWQ or ParoQuant folder, each of which is several tensors.
+//! The quantized modules of a folder, each of which is several tensors.
 
 use lowbit_formats::paro::{self, RotationData};
 use lowbit_formats::{Format, safetensors};
 
+use super::grid::{GridModule, codes_suffix};
 use super::inventory::Inventory;
 use super::{Entry, Stored};
 use crate::arch::StoredName;
-use crate::config::Scheme;
+use crate::config::Quantization;
 use crate::layout::Layout;
 use crate::schema::{Role, Slot};
 use crate::{Result, folder};
@@ -37,11 +38,20 @@ impl Modules {
     }
 
     /// The slot's modules, if the folder has it quantized.
-    pub(super) fn find(inventory: &Inventory, scheme: Scheme, slot: &Slot, ways: &[StoredName]) -> Option<Self> {
+    pub(super) fn find(
+        inventory: &Inventory,
+        quantization: Quantization,
+        slot: &Slot,
+        ways: &[StoredName],
+    ) -> Option<Self> {
         if matches!(slot.role, Role::Vector | Role::Embedding | Role::Positions) {
             return None;
         }
-        let mark = if scheme.format == Format::Mxfp4 { ".weight_scale" } else { ".qweight" };
+        let mark = match quantization {
+            Quantization::Grid(grid) => codes_suffix(grid.packing),
+            Quantization::Paro(scheme) if scheme.format == Format::Mxfp4 => ".weight_scale",
+            Quantization::Paro(_) => ".qweight",
+        };
         ways.iter().filter(|way| slot.is_stack() == (way.layout == Layout::PerExpert)).find_map(|way| {
             let first = Self::new(slot, way, "").names().next()? + mark;
             Some(Self::new(slot, way, folder::split_prefix(inventory.find(&first)?).0))
@@ -57,31 +67,49 @@ impl Modules {
         self,
         file: &safetensors::File,
         inventory: &mut Inventory,
-        Scheme { format, rounds }: Scheme,
+        quantization: Quantization,
         slot: Slot,
     ) -> Result<Entry> {
+        let matrix = self.matrix(&slot);
+        let format = match quantization {
+            Quantization::Grid(grid) => grid.format(matrix[1]),
+            Quantization::Paro(scheme) => scheme.format,
+        };
         for module in self.names() {
-            for tensor in paro::weight_tensors(&module, format, self.matrix(&slot))? {
+            if let Quantization::Grid(grid) = quantization {
+                GridModule::new(file, &module, grid, matrix)
+                    .check()?
+                    .iter()
+                    .for_each(|name| inventory.mark_taken(name));
+                continue;
+            }
+            for tensor in paro::weight_tensors(&module, format, matrix)? {
                 file.raw(&tensor)?;
                 inventory.mark_taken(&tensor.name);
             }
             // Some folders keep the weight that was quantized.
             inventory.mark_taken(&format!("{module}.weight"));
         }
-        if let Some(rounds) = rounds {
+        if let Some(rounds) = quantization.rounds() {
             self.read_rotation(file, rounds, &slot)?;
             for tensor in RotationData::tensors(&self.rotation_prefix, rounds, slot.matrix()[1]) {
                 inventory.mark_taken(&tensor.name);
             }
         }
-        Ok(Entry { slot, format, stored: Stored::Modules { modules: self, rounds } })
+        Ok(Entry { slot, format, stored: Stored::Modules { modules: self, quantization } })
     }
 
     /// Their blocks, in GGUF's layout.
-    pub(super) fn read(&self, file: &safetensors::File, format: Format, slot: &Slot) -> Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(slot.bytes(format));
+    pub(super) fn read(&self, file: &safetensors::File, quantization: Quantization, entry: &Entry) -> Result<Vec<u8>> {
+        let slot = &entry.slot;
+        let mut bytes = Vec::with_capacity(entry.bytes());
         for module in self.names() {
-            bytes.extend(paro::read_weight(file, &module, format, self.matrix(slot))?.into_bytes());
+            bytes.extend(match quantization {
+                Quantization::Grid(grid) => GridModule::new(file, &module, grid, self.matrix(slot)).read()?,
+                Quantization::Paro(_) => {
+                    paro::read_weight(file, &module, entry.format, self.matrix(slot))?.into_bytes()
+                }
+            });
         }
         Ok(match self.layout {
             // A module is `[N, K]` even where the dense weight is transposed.

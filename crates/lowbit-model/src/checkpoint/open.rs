@@ -10,7 +10,7 @@ use super::inventory::Inventory;
 use super::mxfp4::Mxfp4Experts;
 use super::{Checkpoint, Entry, Modules, Source, Stored};
 use crate::arch::{self, Description};
-use crate::config::Scheme;
+use crate::config::Quantization;
 use crate::schema::{self, EMBEDDING, Slot};
 use crate::spec::ModelSpec;
 use crate::text::read_json;
@@ -21,9 +21,9 @@ pub(crate) fn require_supported(config: &Path) -> Result<()> {
     describe_folder(read_json(config)?).map(drop)
 }
 
-fn describe_folder(config: Value) -> Result<(Description, Option<Scheme>)> {
+fn describe_folder(config: Value) -> Result<(Description, Option<Quantization>)> {
     let quantization = config["quantization_config"].clone();
-    Ok((arch::describe_json(config)?, Scheme::parse(&quantization)?))
+    Ok((arch::describe_json(config)?, Quantization::parse(&quantization)?))
 }
 
 impl Checkpoint {
@@ -82,7 +82,7 @@ impl Checkpoint {
         let (mut description, scheme) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
         let Description { architecture, spec, record } = &mut description;
         if dir.join(folder::ADAPTER_CONFIG).exists() {
-            let cause = "PEFT adapter beside a model; merge it into the model, or take it out of the folder";
+            let cause = "PEFT adapter beside a model; move it to a folder of its own, and give that to --lora";
             return Err(Error::Unsupported(format!("{}, a {cause}", folder::ADAPTER_CONFIG)));
         }
         let weights = safetensors::open(weights)?;
@@ -119,7 +119,7 @@ impl Checkpoint {
 
     fn new(description: Description, source: Source, entries: Vec<Entry>, unused: Vec<String>) -> Self {
         let Description { architecture, spec, record } = description;
-        Self { architecture, spec, record, source, entries, unused }
+        Self { architecture, spec, record, source, entries, unused, adapters: Vec::new() }
     }
 }
 

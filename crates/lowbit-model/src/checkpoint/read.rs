@@ -89,13 +89,20 @@ impl Checkpoint {
     /// The tensor as it is stored, and the rotation that it expects.
     pub(crate) fn read_stored<'a>(&'a self, entry: &'a Entry) -> Result<(Bytes<'a>, Option<RotationData>)> {
         let (slot, format) = (&entry.slot, entry.format);
-        if let (Stored::Modules { modules, rounds }, Source::Folder { weights, .. }) = (&entry.stored, &self.source) {
-            let bytes = modules.read(weights, format, slot)?.into();
-            let rotation = rounds.map(|rounds| modules.read_rotation(weights, rounds, slot)).transpose()?;
+        if let (Stored::Modules { modules, quantization }, Source::Folder { weights, .. }) =
+            (&entry.stored, &self.source)
+        {
+            let bytes = modules.read(weights, *quantization, entry)?.into();
+            let rotation =
+                quantization.rounds().map(|rounds| modules.read_rotation(weights, rounds, slot)).transpose()?;
             return Ok((Bytes { slot, format, bytes }, rotation));
         }
         if let (Stored::Mxfp4(experts), Source::Folder { weights, .. }) = (&entry.stored, &self.source) {
             return Ok((Bytes { slot, format, bytes: experts.read(weights, slot)?.into() }, None));
+        }
+        if let Stored::Adapted(adapted) = &entry.stored {
+            let base = self.read(&adapted.base)?.data()?.to_f32();
+            return Ok((Bytes { slot, format, bytes: adapted.merge(base, format)?.into() }, None));
         }
         Ok((Bytes { slot, format, bytes: self.part(entry, 0..slot.shape[0])? }, None))
     }

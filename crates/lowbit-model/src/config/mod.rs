@@ -4,19 +4,23 @@
 //! a folder, and it shows which keys of a GGUF file nothing has read.
 
 mod gguf;
+mod grid;
 mod json;
 mod layers;
+mod lora;
 mod rope;
 mod scheme;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+pub(crate) use grid::{Grid, Packing};
 pub(crate) use json::text_model;
 pub(crate) use layers::WINDOW;
+pub(crate) use lora::LoraConfig;
 use lowbit_formats::gguf::{self as gguf_file, Metadata};
 pub(crate) use rope::Rotary;
-pub(crate) use scheme::Scheme;
+pub(crate) use scheme::{Quantization, Scheme};
 use serde_json::Value;
 
 use crate::{Error, Result};

@@ -1,12 +1,80 @@
-//! The `quantization_config` of an AWQ or ParoQuant folder.
+//! A folder's `quantization_config`.
 
 use lowbit_formats::Format;
 use lowbit_formats::paro::{GROUP, MAX_ROUNDS};
 use serde_json::{Value, json};
 
+use super::Grid;
 use crate::{Error, Result};
 
 /// How a folder stores its quantized modules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Quantization {
+    Grid(Grid),
+    Paro(Scheme),
+}
+
+impl Quantization {
+    pub fn parse(json: &Value) -> Result<Option<Self>> {
+        if json.is_null() {
+            return Ok(None);
+        }
+        let keys = Keys(json);
+        Ok(Some(match keys.text("quant_method").as_deref() {
+            Some("awq") => Self::Grid(Grid::awq(keys)?),
+            Some("gptq") => Self::Grid(Grid::gptq(keys)?),
+            Some("compressed-tensors") => Self::Grid(Grid::compressed_tensors(keys)?),
+            Some("paroquant") if json["bits"] == 5 => Self::Paro(Scheme::paro(keys, Format::Int5)?),
+            Some("paroquant") => Self::Paro(Scheme::paro(keys, Format::Int4)?),
+            Some("paroquant_mxfp4") => Self::Paro(Scheme::paro(keys, Format::Mxfp4)?),
+            // gpt-oss's, which has no modules: its experts' tensors tell by their names.
+            Some("mxfp4") => return Ok(None),
+            _ => {
+                let known = "awq, compressed-tensors, gptq, mxfp4, paroquant and paroquant_mxfp4";
+                return Err(keys.refusal("quant_method", known));
+            }
+        }))
+    }
+
+    /// Those of each rotation, if the modules have one.
+    pub fn rounds(self) -> Option<usize> {
+        if let Self::Paro(scheme) = self { scheme.rounds } else { None }
+    }
+}
+
+/// A `quantization_config`, or an object in it.
+#[derive(Clone, Copy)]
+pub(super) struct Keys<'a>(pub &'a Value);
+
+impl<'a> Keys<'a> {
+    /// Null if it is absent.
+    pub fn get(self, key: &str) -> &'a Value {
+        &self.0[key]
+    }
+
+    /// In lower case.
+    pub fn text(self, key: &str) -> Option<String> {
+        self.get(key).as_str().map(str::to_lowercase)
+    }
+
+    pub fn refusal(self, key: &str, known: &str) -> Error {
+        Error::Unsupported(format!("quantization_config with {key} = {}; lowbit reads {known}", self.get(key)))
+    }
+
+    /// A key that is absent is taken to have the wanted value.
+    pub fn require(self, key: &str, wanted: impl Into<Value>) -> Result<()> {
+        let wanted = wanted.into();
+        let found = self.text(key).map_or_else(|| self.get(key).clone(), Value::from);
+        if found.is_null() || found == wanted { Ok(()) } else { Err(self.refusal(key, &wanted.to_string())) }
+    }
+
+    pub fn require_unset(self, keys: &[&str]) -> Result<()> {
+        let is_set = |key: &&&str| ![json!(null), json!(false), json!({})].contains(self.get(key));
+        keys.iter().find(is_set).map_or(Ok(()), |key| Err(self.refusal(key, "folders without it")))
+    }
+}
+
+/// The modules of a ParoQuant folder, or of the AWQ folder that `quantize` writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Scheme {
     pub format: Format,
@@ -18,46 +86,22 @@ const BIT_PLANE: &str = "int5-bitplane";
 
 impl Scheme {
     /// A key that is absent has ParoQuant's default.
-    pub fn parse(json: &Value) -> Result<Option<Self>> {
-        if json.is_null() {
-            return Ok(None);
-        }
-        let refusal = |key: &str, known: &str| {
-            Error::Unsupported(format!("quantization_config with {key} = {}; lowbit reads {known}", json[key]))
+    fn paro(keys: Keys, format: Format) -> Result<Self> {
+        let rounds = match keys.get("krot").as_u64().and_then(|rounds| usize::try_from(rounds).ok()) {
+            None if keys.get("krot").is_null() => MAX_ROUNDS,
+            Some(rounds @ 1..=MAX_ROUNDS) => rounds,
+            _ => return Err(keys.refusal("krot", "1 to 8")),
         };
-        let text = |key: &str| json[key].as_str().map(str::to_lowercase);
-        let require = |key: &str, wanted: Value| {
-            let found = text(key).map_or_else(|| json[key].clone(), Value::from);
-            if found.is_null() || found == wanted { Ok(()) } else { Err(refusal(key, &wanted.to_string())) }
-        };
-        let rounds = || match json["krot"].as_u64().and_then(|rounds| usize::try_from(rounds).ok()) {
-            None if json["krot"].is_null() => Ok(Some(MAX_ROUNDS)),
-            Some(rounds @ 1..=MAX_ROUNDS) => Ok(Some(rounds)),
-            _ => Err(refusal("krot", "1 to 8")),
-        };
-        let (format, rounds) = match text("quant_method").as_deref() {
-            Some("awq") => {
-                require("version", "gemm".into())?;
-                require("zero_point", true.into())?;
-                (Format::Int4, None)
-            }
-            Some("paroquant") if json["bits"] == 5 => {
-                (require("format", BIT_PLANE.into()).map(|()| Format::Int5)?, rounds()?)
-            }
-            Some("paroquant") => (Format::Int4, rounds()?),
-            Some("paroquant_mxfp4") => (Format::Mxfp4, rounds()?),
-            // gpt-oss's, which has no modules: its experts' tensors tell by their names.
-            Some("mxfp4") => return Ok(None),
-            _ => return Err(refusal("quant_method", "awq, mxfp4, paroquant and paroquant_mxfp4")),
-        };
-        if format != Format::Int5 {
-            require("bits", 4.into())?;
+        if format == Format::Int5 {
+            keys.require("format", BIT_PLANE)?;
+        } else {
+            keys.require("bits", 4)?;
         }
         // MXFP4's shapes say how its scales are grouped.
         if format != Format::Mxfp4 {
-            require("group_size", GROUP.into())?;
+            keys.require("group_size", GROUP)?;
         }
-        Ok(Some(Self { format, rounds }))
+        Ok(Self { format, rounds: Some(rounds) })
     }
 
     /// `dense` names the modules that are left as they were.

@@ -19,7 +19,7 @@ use self::name::ModelName;
 use self::repository::Repository;
 use crate::{Error, Progress, Result, read_text};
 
-const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+pub(crate) const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 
 /// Where models come from and where they are kept.
 #[derive(Clone)]
@@ -75,6 +75,16 @@ impl Hub {
                 Err(Error::file(model, "no such file or folder (a model on the Hugging Face hub is named OWNER/NAME)"))
             }
             (Err(cause), None) => Err(Error::file(model, cause)),
+        }
+    }
+
+    /// Adds the model card to a folder that [`resolve`](Self::resolve) has fetched, if the hub has one. Only
+    /// [`quantize`](crate::quantize()) reads it, for the licence and the base model. Anything else is left as it is.
+    pub fn fetch_card(&self, model: impl AsRef<Path>) -> Result<()> {
+        let model = model.as_ref();
+        match model.to_str().and_then(ModelName::parse) {
+            Some(name) if !model.exists() => Repository::new(self, name, &()).fetch_card(),
+            _ => Ok(()),
         }
     }
 }

@@ -71,6 +71,16 @@ impl<'a> Repository<'a> {
         }
     }
 
+    pub fn fetch_card(&self) -> Result<()> {
+        let is_folder = |commit: &String| self.name.quant.is_none() && self.has_weights(commit);
+        match self.cache.commit_of(self.name.revision).filter(is_folder) {
+            Some(commit) if self.cache.has(&commit, folder::CARD).is_none() => {
+                self.fetch(&commit, folder::CARD).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Whether the cache has the files without which a folder is no model.
     fn has_weights(&self, commit: &str) -> bool {
         let Ok(weights) = weight_files(&self.cache.snapshot(commit)) else { return false };

@@ -1,7 +1,7 @@
 //! A model as an AWQ or ParoQuant folder.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lowbit_formats::imatrix::Imatrix;
 use lowbit_formats::paro::{self, RotationData};
@@ -9,7 +9,7 @@ use lowbit_formats::safetensors::{self, RawInfo};
 use lowbit_formats::{Partial, TensorData};
 use serde_json::Value;
 
-use super::{Quantized, measured};
+use super::importance::measured;
 use crate::arch::StoredName;
 use crate::checkpoint::{Entry, Modules, Stored};
 use crate::config::Scheme;
@@ -17,7 +17,7 @@ use crate::layout::Layout;
 use crate::schema::{Role, Slot};
 use crate::text::read_json;
 use crate::tiling::Tiling;
-use crate::{Checkpoint, Error, Progress, Recipe, Result, Unit, folder};
+use crate::{Checkpoint, Error, Progress, Recipe, Result, folder};
 
 /// Entries that are encoded together, and the tensors that they become.
 struct Piece {
@@ -27,55 +27,77 @@ struct Piece {
 }
 
 pub(super) struct FolderWriter<'a> {
-    pub checkpoint: &'a Checkpoint,
-    pub recipe: Recipe,
-    pub scheme: Scheme,
-    pub imatrix: Option<&'a Imatrix>,
+    checkpoint: &'a Checkpoint,
+    recipe: Recipe,
+    scheme: Scheme,
+    imatrix: Option<&'a Imatrix>,
+    dir: &'a Path,
+    weights: &'a safetensors::File,
+    out: PathBuf,
+    pieces: Vec<Piece>,
+    /// The parts of a model that lowbit does not run. Other programs do.
+    unused: Vec<RawInfo>,
 }
 
-impl FolderWriter<'_> {
-    /// Sets the report's bytes. The folder appears whole or not at all.
-    pub fn write(&self, out: &Path, report: &mut Quantized, progress: &dyn Progress) -> Result<()> {
-        let refusal = || Error::Argument(format!("{} is made from an unquantized Hugging Face folder", self.recipe));
-        let (dir, weights) = self.checkpoint.plain_folder().ok_or_else(refusal)?;
+impl<'a> FolderWriter<'a> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        recipe: Recipe,
+        scheme: Scheme,
+        imatrix: Option<&'a Imatrix>,
+        out: &Path,
+    ) -> Result<Self> {
+        let refusal =
+            || Error::Argument(format!("{recipe} is made from an unquantized Hugging Face folder, with no adapter"));
+        let (dir, weights) = checkpoint.plain_folder().ok_or_else(refusal)?;
         if out.exists() && !fs::read_dir(out).is_ok_and(|mut files| files.next().is_none()) {
-            return Err(Error::file(out, format!("{} makes a new folder, and this name is taken", self.recipe)));
+            return Err(Error::file(out, format!("{recipe} makes a new folder, and this name is taken")));
         }
         // A rename cannot replace `.` or a link by a folder, which would show only after all the work.
         if out.file_name().is_none() || out.components().as_path().is_symlink() {
-            return Err(Error::file(out, format!("{} makes a new folder: give it a name of its own", self.recipe)));
+            return Err(Error::file(out, format!("{recipe} makes a new folder: give it a name of its own")));
         }
-        let pieces = self.plan(weights)?;
-        // Other programs run the parts of a model that lowbit does not.
-        let unused = self.checkpoint.unused().iter().map(|name| weights.raw_info(name));
-        let unused = unused.collect::<Result<Vec<_>, _>>()?;
-        let tensors = Vec::from_iter(pieces.iter().flat_map(|piece| &piece.tensors).chain(&unused).cloned());
-        report.bytes = tensors.iter().map(RawInfo::byte_len).sum::<Result<usize, _>>()? as u64;
+        let unused = checkpoint.unused().iter().map(|name| weights.raw_info(name)).collect::<Result<_, _>>()?;
+        let writer =
+            Self { checkpoint, recipe, scheme, imatrix, dir, weights, out: out.into(), pieces: Vec::new(), unused };
+        Ok(Self { pieces: writer.plan(weights)?, ..writer })
+    }
 
+    /// Those of all the tensors.
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(self.tensors().map(RawInfo::byte_len).sum::<Result<usize, _>>()? as u64)
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &RawInfo> {
+        self.pieces.iter().flat_map(|piece| &piece.tensors).chain(&self.unused)
+    }
+
+    /// The folder appears whole or not at all.
+    pub fn write(&self, progress: &dyn Progress) -> Result<()> {
+        let Self { dir, weights, out, pieces, unused, .. } = self;
         let failed = |error| Error::file(out, error);
         let partial = Partial::folder(out).map_err(failed)?;
-        let config = format!("{:#}\n", self.config(dir, &pieces, &unused)?);
+        let config = format!("{:#}\n", self.config(dir, pieces, unused)?);
         fs::write(partial.path().join(folder::CONFIG), config).map_err(failed)?;
         for file in folder::files_to_copy(dir) {
             let copy = partial.path().join(&file);
             fs::create_dir_all(copy.parent().unwrap_or(&copy)).map_err(failed)?;
             fs::read(dir.join(file)).and_then(|bytes| fs::write(copy, bytes)).map_err(failed)?;
         }
-        let mut writer = safetensors::Writer::create_raw(partial.path().join(folder::WEIGHTS), tensors)?;
-        progress.begin(&format!("encoding as {}", self.recipe), report.bytes, Unit::Bytes);
-        for piece in &pieces {
+        let mut writer =
+            safetensors::Writer::create_raw(partial.path().join(folder::WEIGHTS), self.tensors().cloned())?;
+        for piece in pieces {
             for (tensor, bytes) in piece.tensors.iter().zip(self.encode(weights, piece)?) {
                 writer.write_raw(tensor, &bytes)?;
                 progress.advance(bytes.len() as u64);
             }
         }
-        for tensor in &unused {
+        for tensor in unused {
             writer.write_raw(tensor, weights.raw(tensor)?)?;
             progress.advance(tensor.byte_len()? as u64);
         }
         writer.finish()?;
         partial.finish().map_err(failed)?;
-        progress.end();
         Ok(())
     }
 

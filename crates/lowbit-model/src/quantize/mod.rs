@@ -1,36 +1,60 @@
 //! A model in other formats, written a tensor at a time.
 
 mod folder;
+mod importance;
+mod plan;
+mod sensitivity;
+mod size;
+mod tensor_type;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lowbit_formats::imatrix::Imatrix;
-use lowbit_formats::{Format, TensorData, TensorInfo, gguf};
+use lowbit_formats::{Format, TensorInfo};
 
-use crate::checkpoint::Entry;
-use crate::schema::{EMBEDDING, Slot};
-use crate::{Checkpoint, Error, Formats, Progress, Recipe, Result, Unit};
+pub use self::plan::QuantizePlan;
+pub use self::tensor_type::TensorType;
+use crate::{Checkpoint, Progress, Recipe, Result};
 
 /// What [`quantize`] makes.
 #[derive(Clone, Copy, Debug)]
 pub struct QuantizeOptions<'a> {
     recipe: Recipe,
     imatrix: Option<&'a Imatrix>,
+    /// If there is one, it decides the formats of the matrices that the recipe would quantize.
+    size: Option<u64>,
+    tensor_types: &'a [TensorType],
+    max_part_size: Option<u64>,
 }
 
 impl<'a> QuantizeOptions<'a> {
     /// The formats of this recipe.
     pub fn new(recipe: Recipe) -> Self {
-        Self { recipe, imatrix: None }
+        Self { recipe, imatrix: None, size: None, tensor_types: &[], max_part_size: None }
+    }
+
+    /// The formats that promise the least KL divergence in a GGUF file of at most so many bytes.
+    pub fn for_size(bytes: u64, imatrix: &'a Imatrix) -> Self {
+        Self { size: Some(bytes), ..Self::new(Recipe::finest_mix()).imatrix(imatrix) }
     }
 
     /// Has the encoders spend their precision on the columns that meet large activations.
     pub fn imatrix(self, imatrix: &'a Imatrix) -> Self {
         Self { imatrix: Some(imatrix), ..self }
     }
+
+    /// Gives some matrices of a GGUF file formats of their own. The first that matches a matrix decides.
+    pub fn tensor_types(self, tensor_types: &'a [TensorType]) -> Self {
+        Self { tensor_types, ..self }
+    }
+
+    /// Splits a larger GGUF file into parts of at most so many bytes, which are named as llama.cpp names them.
+    pub fn max_part_size(self, bytes: u64) -> Self {
+        Self { max_part_size: Some(bytes), ..self }
+    }
 }
 
-/// What [`quantize`] wrote.
+/// What [`quantize`] wrote, or a [`QuantizePlan`] will.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Quantized {
@@ -38,7 +62,11 @@ pub struct Quantized {
     pub weights: u64,
     /// The bytes that they take.
     pub bytes: u64,
-    /// The tensors that could not have the recipe's format.
+    /// Each tensor's GGUF name, format and shape.
+    pub tensors: Vec<TensorInfo>,
+    /// The path and the size of a GGUF file, or of each of its parts. A folder has none.
+    pub files: Vec<(PathBuf, u64)>,
+    /// The tensors that could not have the format that was asked for.
     pub fallbacks: Vec<Fallback>,
     /// The layers' quantized matrices that the importance matrix, if there is one, says nothing of.
     pub without_importance: Vec<String>,
@@ -65,9 +93,6 @@ pub struct Fallback {
     pub used: Format,
 }
 
-/// The revision of the block layouts, which llama.cpp expects a file to state.
-const QUANTIZATION_VERSION: u32 = 2;
-
 /// Writes `checkpoint` to `out` in other formats. If this fails, a file already at `out` is left whole.
 ///
 /// `out` is a GGUF file, or a new folder if the recipe [makes one](Recipe::makes_a_folder).
@@ -77,88 +102,5 @@ pub fn quantize(
     out: impl AsRef<Path>,
     progress: &dyn Progress,
 ) -> Result<Quantized> {
-    let QuantizeOptions { recipe, imatrix } = options;
-    let out = out.as_ref();
-    let entries = checkpoint.entries();
-    let importance = |entry: &Entry| measured(imatrix?, checkpoint, &entry.slot);
-    if let Some(imatrix) = imatrix {
-        require_fit(imatrix, checkpoint)?;
-    }
-
-    let mut report = Quantized::default();
-    let mut plan = Vec::new();
-    for entry @ Entry { slot, .. } in entries {
-        let Formats { wanted, used } = checkpoint.formats(entry, recipe);
-        let info = TensorInfo::new(&checkpoint.architecture().gguf_names(slot)[0].name, used, &slot.shape);
-        report.weights += slot.shape.iter().product::<usize>() as u64;
-        report.bytes += info.byte_len()? as u64;
-        if used != wanted {
-            report.fallbacks.push(Fallback { tensor: slot.name.clone(), wanted, used });
-        }
-        if imatrix.is_some() && slot.is_projection() && !used.is_dense() && importance(entry).is_none() {
-            report.without_importance.push(slot.name.clone());
-        }
-        plan.push(info);
-    }
-
-    if let Some(scheme) = recipe.scheme() {
-        folder::FolderWriter { checkpoint, recipe, scheme, imatrix }.write(out, &mut report, progress)?;
-        return Ok(report);
-    }
-
-    let mut metadata = checkpoint.metadata(&mut report.caveats)?;
-    report.caveats.extend(format_caveat(&plan, checkpoint.spec().tied));
-    metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
-    match recipe.file_type() {
-        Some(file_type) => metadata.insert("general.file_type", file_type),
-        None => drop(metadata.remove("general.file_type")),
-    }
-
-    let mut writer = gguf::Writer::create(out, &metadata, plan.clone())?;
-    progress.begin(&format!("encoding as {recipe}"), report.bytes, Unit::Bytes);
-    for (entry, info) in entries.iter().zip(plan) {
-        let guessed = checkpoint.guessed_importance(&entry.slot, recipe)?;
-        let encoded = checkpoint.read_for_gguf(entry)?.encode(info.format, importance(entry).or(guessed.as_deref()))?;
-        writer.write(TensorData::new(&info.name, info.format, &entry.slot.shape, encoded.data()?.bytes())?)?;
-        progress.advance(info.byte_len()? as u64);
-    }
-    writer.finish()?;
-    progress.end();
-    Ok(report)
-}
-
-/// Why llama.cpp cannot run tensors in these formats, if it cannot.
-fn format_caveat(tensors: &[TensorInfo], tied: bool) -> Option<String> {
-    if tensors.iter().any(|tensor| tensor.format == Format::Q8_1) {
-        return Some("llama.cpp cannot run weights in q8_1; q8_0 has the same values".into());
-    }
-    let has_nvfp4_embedding = tensors.iter().any(|tensor| tensor.name == EMBEDDING && tensor.format == Format::Nvfp4);
-    (tied && has_nvfp4_embedding)
-        .then(|| "llama.cpp cannot run an nvfp4 embedding that is the output matrix too".into())
-}
-
-/// The importance of a slot's columns, in GGUF's order. It may have been measured on a file that has the slot fused.
-fn measured<'a>(imatrix: &'a Imatrix, checkpoint: &Checkpoint, slot: &Slot) -> Option<&'a [f32]> {
-    checkpoint.architecture().gguf_names(slot).iter().find_map(|way| imatrix.get(&way.name))
-}
-
-/// Refuses an importance matrix that was measured on another model, before any time goes into encoding.
-fn require_fit(imatrix: &Imatrix, checkpoint: &Checkpoint) -> Result<()> {
-    let slots = checkpoint.entries().iter().map(|entry| &entry.slot);
-    let mut measured = slots.filter_map(|slot| Some((slot, measured(imatrix, checkpoint, slot)?))).peekable();
-    if measured.peek().is_none() {
-        return Err(Error::Argument("the importance matrix has none of this model's tensors".into()));
-    }
-    for (Slot { name, shape, .. }, importance) in measured {
-        let values = importance.len();
-        let fits = match shape[..] {
-            [experts, _, columns] => values == columns || values == experts * columns,
-            _ => shape.last() == Some(&values),
-        };
-        if !fits {
-            let cause = format!("it has {values} values for {name}, whose shape is {shape:?}");
-            return Err(Error::Argument(format!("the importance matrix is another model's: {cause}")));
-        }
-    }
-    Ok(())
+    QuantizePlan::new(checkpoint, options, out, progress)?.write(progress)
 }

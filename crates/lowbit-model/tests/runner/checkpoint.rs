@@ -138,7 +138,7 @@ fn a_bad_config_is_refused_by_name() {
         ("sliding_window", json!(128), "sliding_window"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("rope_scaling", json!({ "type": "axial", "factor": 4 }), "axial"),
-        ("quantization_config", json!({ "quant_method": "gptq" }), "quantization_config"),
+        ("quantization_config", json!({ "quant_method": "hqq" }), "quantization_config"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
         ("num_key_value_heads", json!(3), "3 key/value heads"),
         ("rms_norm_eps", json!(-1), "rms_norm_eps"),

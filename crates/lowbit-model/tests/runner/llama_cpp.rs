@@ -1,11 +1,12 @@
 //! Each family against llama.cpp, in both directions. Its converter reorders and shifts some tensors, so a round trip
 //! of lowbit's own would prove nothing.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use lowbit_formats::gguf;
+use lowbit_model::{Checkpoint, QuantizeOptions, quantize};
 
 use crate::families::{FAMILIES, TOKENS, for_each_family, write};
 use crate::forward::assert_close;
@@ -50,6 +51,7 @@ fn it_runs_the_files_of_lowbit_unless_lowbit_warns() {
             return assert!(expected.contains(&&family.name[..]) || family.name.ends_with("window"), "{caveats:?}");
         }
         let saved = scratch.path().join("log-probs");
+        let file = if family.name.contains("moe") { in_parts(&file) } else { file };
         let mut command = Command::new(&program);
         command.arg("-m").arg(file).arg("-f").arg(family.dir.join("text.txt")).arg("--kl-divergence-base").arg(&saved);
         command.args("-c 256 -b 256 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1".split(' '));
@@ -68,6 +70,14 @@ fn it_runs_the_files_of_lowbit_unless_lowbit_warns() {
             &family.name,
         );
     });
+}
+
+/// Writes a file again in three or more parts, and gives the first.
+fn in_parts(file: &Path) -> PathBuf {
+    let options = QuantizeOptions::new("f32".parse().unwrap()).max_part_size(fs::metadata(file).unwrap().len() / 2);
+    let report = quantize(&Checkpoint::open(file).unwrap(), options, file.with_file_name("part.gguf"), &()).unwrap();
+    assert!(report.files.len() > 2);
+    report.files[0].0.clone()
 }
 
 /// Logits and log-probabilities are the same once their mean is taken off.

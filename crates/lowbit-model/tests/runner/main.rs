@@ -4,10 +4,14 @@ mod checkpoint;
 mod engine;
 mod families;
 mod forward;
+mod grids;
 mod history;
 mod launches;
 mod llama_cpp;
+mod lora;
+mod makers;
 mod paro;
+mod publish;
 mod reference;
 mod tiny;
 

@@ -134,7 +134,7 @@ fn what_is_not_a_good_folder_is_refused_by_name() {
     assert_refused(with("group_size", json!(64)), "group_size = 64");
     assert_refused(with("bits", json!(3)), "bits = 3");
     assert_refused(with("bits", json!(5)), "qweight_hi");
-    assert_refused(with("quant_method", json!("gptq")), "gptq");
+    assert_refused(with("quant_method", json!("hqq")), "hqq");
     assert_refused(with("quant_method", json!("awq")), "no use for");
     assert!(with("quant_method", json!("ParoQuant")).is_ok());
 

@@ -52,6 +52,21 @@ fn a_download_outlasts_errors_and_cuts_and_then_needs_no_network() {
 }
 
 #[test]
+fn the_model_card_is_fetched_only_when_asked_for_and_only_once() {
+    let (folder, cache) = folders();
+    fs::write(folder.path().join("README.md"), "---\nlicense: mit\n---\n").unwrap();
+    let mock = MockHub::serve(folder.path(), |_, _| {});
+    let hub = mock.client(cache.path());
+    let snapshot = hub.resolve(NAME, &()).unwrap();
+    assert!(!snapshot.join("README.md").exists());
+    hub.fetch_card(NAME).unwrap();
+    assert_same_file(&snapshot, folder.path(), "README.md");
+    mock.requests();
+    hub.fetch_card(NAME).and_then(|()| hub.fetch_card(folder.path())).unwrap();
+    assert!(mock.requests().is_empty());
+}
+
+#[test]
 fn retries_are_few_and_wait_as_long_as_asked() {
     let (folder, cache) = folders();
     let busy = |headers: &'static [_]| MockHub::serve(folder.path(), |_, reply| *reply = Reply::new(429, headers, b""));

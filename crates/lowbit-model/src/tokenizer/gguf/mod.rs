@@ -25,6 +25,8 @@ const EOS: &str = "tokenizer.ggml.eos_token_id";
 const EOT: &str = "tokenizer.ggml.eot_token_id";
 const EOM: &str = "tokenizer.ggml.eom_token_id";
 const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
+const SEPARATOR: &str = "tokenizer.ggml.seperator_token_id"; // llama.cpp's spelling
+const MASK: &str = "tokenizer.ggml.mask_token_id";
 const PADDING: &str = "tokenizer.ggml.padding_token_id";
 /// The default template. A named one has its name after this and a dot.
 const TEMPLATE: &str = "tokenizer.chat_template";

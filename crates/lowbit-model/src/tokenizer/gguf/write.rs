@@ -228,6 +228,8 @@ impl Writer<'_> {
             (EOM, other_ends.next()),
             (UNKNOWN, self.named_id("unk_token")),
             (PADDING, self.named_id("pad_token")),
+            (SEPARATOR, self.named_id("sep_token")),
+            (MASK, self.named_id("mask_token")),
         ];
         for (key, id) in ids {
             if let Some(id) = id {

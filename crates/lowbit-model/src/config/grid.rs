@@ -1,0 +1,138 @@
+//! The `quantization_config` of AWQ, GPTQ and compressed-tensors, whose weights are `scale · (code − zero point)`.
+
+use lowbit_formats::Format;
+use serde_json::{Value, json};
+
+use super::scheme::Keys;
+use crate::Result;
+
+/// An integer grid, and how a folder stores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub packing: Packing,
+    /// Those of a code: 4 or 8.
+    pub bits: usize,
+    /// The columns that share a scale and a zero point, which are a multiple of 32. `None` is a whole row.
+    pub group: Option<usize>,
+    /// Whether every zero point is the middle code.
+    pub symmetric: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Packing {
+    Awq,
+    /// GPTQ's first format, which stores zero points less one.
+    Gptq,
+    GptqV2,
+    CompressedTensors,
+}
+
+impl Grid {
+    pub(super) fn awq(keys: Keys) -> Result<Self> {
+        for key in ["version", "format", "checkpoint_format"] {
+            keys.require(key, "gemm")?;
+        }
+        keys.require("zero_point", true)?;
+        keys.require("bits", 4)?;
+        keys.require_unset(&["dynamic"])?;
+        Ok(Self { packing: Packing::Awq, bits: 4, group: group(keys)?, symmetric: false })
+    }
+
+    /// Act-order is not looked at here: with static groups it moves no column, and the modules' `g_idx` tell.
+    pub(super) fn gptq(keys: Keys) -> Result<Self> {
+        let format_key = if keys.get("checkpoint_format").is_null() { "format" } else { "checkpoint_format" };
+        let packing = match keys.text(format_key).as_deref() {
+            None | Some("gptq") => Packing::Gptq,
+            Some("gptq_v2") => Packing::GptqV2,
+            _ => return Err(keys.refusal(format_key, "gptq and gptq_v2")),
+        };
+        keys.require("pack_dtype", "int32")?;
+        keys.require_unset(&["is_marlin_format", "adapter", "rotation"])?;
+        let mut overridden = keys.get("dynamic").as_object().into_iter().flat_map(|modules| modules.keys());
+        if overridden.any(|pattern| !pattern.starts_with("-:")) {
+            return Err(keys.refusal("dynamic", "only patterns that leave modules out"));
+        }
+        let symmetric = keys.get("sym") != false;
+        // AutoGPTQ spoils the neighbours of a zero point of 0 when it takes one off. GPTQModel refuses its files too.
+        let is_gptqmodel = keys.get("meta")["quantizer"].to_string().to_lowercase().contains("gptqmodel");
+        if packing == Packing::Gptq && !symmetric && !is_gptqmodel {
+            return Err(keys.refusal("sym", "zero points of the first format only if GPTQModel wrote them"));
+        }
+        Ok(Self { packing, bits: bits(keys, "bits", symmetric)?, group: group(keys)?, symmetric })
+    }
+
+    pub(super) fn compressed_tensors(keys: Keys) -> Result<Self> {
+        const PACKED: &str = "pack-quantized";
+        keys.require("format", PACKED)?;
+        keys.require("quantization_status", "compressed")?;
+        keys.require_unset(&["kv_cache_scheme", "transform_config", "moe_sparsity_config"])?;
+        let sparsity = &keys.get("sparsity_config")["format"];
+        if !sparsity.is_null() && sparsity != "dense" {
+            return Err(keys.refusal("sparsity_config", "dense storage"));
+        }
+        let grid_of = |scheme: &Value| {
+            let scheme = Keys(scheme);
+            scheme.require("format", PACKED)?;
+            scheme.require_unset(&["input_activations", "output_activations"])?;
+            if !scheme.get("weights").is_object() {
+                return Err(scheme.refusal("weights", "a description of them"));
+            }
+            Self::of_weights(Keys(scheme.get("weights")))
+        };
+        let schemes = keys.get("config_groups").as_object().into_iter().flat_map(|groups| groups.values());
+        let mut grids = schemes.map(grid_of).collect::<Result<Vec<_>>>()?;
+        grids.dedup();
+        match grids[..] {
+            [grid] => Ok(grid),
+            _ => Err(keys.refusal("config_groups", "one scheme for all weights")),
+        }
+    }
+
+    /// From the `weights` of one of compressed-tensors' schemes.
+    fn of_weights(keys: Keys) -> Result<Self> {
+        keys.require("type", "int")?;
+        keys.require_unset(&["dynamic"])?;
+        if ![json!(null), json!(false), json!("weight"), json!("static")].contains(keys.get("actorder")) {
+            return Err(keys.refusal("actorder", "weight and static, which move no column"));
+        }
+        let group = match keys.text("strategy").as_deref() {
+            Some("group") => group(keys)?,
+            Some("channel") => None,
+            _ => return Err(keys.refusal("strategy", "group and channel")),
+        };
+        let symmetric = keys.get("symmetric") != false;
+        Ok(Self { packing: Packing::CompressedTensors, bits: bits(keys, "num_bits", symmetric)?, group, symmetric })
+    }
+
+    /// The smallest format that holds rows of this length without loss, if its block divides them.
+    ///
+    /// `q5_0` has room for the difference of a four-bit code and any zero point.
+    pub fn format(self, columns: usize) -> Format {
+        let block = Format::Int4.block_len();
+        let fits_int4 = columns.is_multiple_of(block) && self.group.is_none_or(|group| group.is_multiple_of(block));
+        match self.bits {
+            8 => Format::Q8_0,
+            _ if fits_int4 => Format::Int4,
+            _ if self.symmetric => Format::Q4_0,
+            _ => Format::Q5_0,
+        }
+    }
+}
+
+fn bits(keys: Keys, key: &str, symmetric: bool) -> Result<usize> {
+    match keys.get(key).as_u64() {
+        Some(4) => Ok(4),
+        Some(8) if symmetric => Ok(8),
+        _ => Err(keys.refusal(key, "4, and 8 without zero points")),
+    }
+}
+
+fn group(keys: Keys) -> Result<Option<usize>> {
+    const KEY: &str = "group_size";
+    match keys.get(KEY).as_i64() {
+        None if keys.get(KEY).is_null() => Ok(Some(128)),
+        Some(-1) => Ok(None),
+        Some(size @ 1..) if size % 32 == 0 => Ok(Some(size as usize)),
+        _ => Err(keys.refusal(KEY, "multiples of 32, and -1")),
+    }
+}

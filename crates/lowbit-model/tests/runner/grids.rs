@@ -1,0 +1,124 @@
+//! GPTQ and compressed-tensors folders that the tests pack themselves, and the schemes that are refused.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use lowbit::Activations;
+use lowbit_formats::safetensors::{RawInfo, Writer};
+use lowbit_model::{Checkpoint, LoadOptions, QuantizeOptions, quantize};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::forward::{assert_close, logits, tokens, with_session};
+use crate::tiny::Tiny;
+use crate::{assert_refused, reference};
+
+type Tensors = BTreeMap<String, (RawInfo, Vec<u8>)>;
+
+const QUERIES: &str = "model.layers.0.self_attn.q_proj";
+
+fn add(tensors: &mut Tensors, name: String, dtype: &str, shape: &[usize], words: impl Iterator<Item = u32>) {
+    tensors.insert(name.clone(), (RawInfo::new(name, dtype, shape), words.flat_map(u32::to_le_bytes).collect()));
+}
+
+/// Puts the model's projections on a grid of four bits, and saves them as GPTQ's second format has them.
+fn save_as_gptq(tiny: &mut Tiny, group: usize, edit: impl FnOnce(&mut Tensors)) -> TempDir {
+    let word = |field: &dyn Fn(usize) -> usize| (0..8).map(|at| (field(at) as u32) << (4 * at)).sum();
+    let mut tensors = Tensors::new();
+    for (name, (shape, values)) in &mut tiny.tensors {
+        let Some(module) = name.strip_suffix(".weight").filter(|module| module.ends_with("_proj")) else {
+            add(&mut tensors, name.clone(), "f32", shape, values.iter().map(|value| value.to_bits()));
+            continue;
+        };
+        let [n, k] = [shape[0], shape[1]];
+        let code = |row: usize, column: usize| (values[row * k + column].to_bits() % 16) as usize;
+        let zero = |row: usize, group: usize| (row * 7 + group * 3) % 16;
+        let scale = |row: usize, group: usize| (20 + (row + 5 * group) % 23) as f32 / 4096.0;
+        let codes = (0..k / 8 * n).map(|at| word(&|i| code(at % n, at / n * 8 + i)));
+        add(&mut tensors, format!("{module}.qweight"), "i32", &[k / 8, n], codes);
+        let zeros = (0..k / group * n).step_by(8).map(|at| word(&|i| zero(at % n + i, at / n)));
+        add(&mut tensors, format!("{module}.qzeros"), "i32", &[k / group, n / 8], zeros);
+        let scales = (0..k / group * n).map(|at| scale(at % n, at / n).to_bits());
+        add(&mut tensors, format!("{module}.scales"), "f32", &[k / group, n], scales);
+        add(&mut tensors, format!("{module}.g_idx"), "i32", &[k], (0..k).map(|column| (column / group) as u32));
+        add(&mut tensors, format!("{module}.bias"), "f32", &[n], (0..n).map(|_| 0));
+        let value =
+            |row, column| scale(row, column / group) * (code(row, column) as f32 - zero(row, column / group) as f32);
+        *values = (0..n * k).map(|at| value(at / k, at % k)).collect();
+    }
+    edit(&mut tensors);
+    tiny.config["quantization_config"] = json!({
+        "quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": group, "sym": false,
+        "desc_act": true, "static_groups": true,
+    });
+    let dir = tiny.save(1);
+    let infos = tensors.values().map(|(info, _)| info.clone());
+    let mut writer = Writer::create_raw(dir.path().join("model.safetensors"), infos).unwrap();
+    tensors.values().for_each(|(info, bytes)| writer.write_raw(info, bytes).unwrap());
+    writer.finish().unwrap();
+    dir
+}
+
+#[test]
+fn a_gptq_folder_computes_what_its_tensors_say() {
+    for (architecture, group) in [("llama", 128), ("qwen3", 32), ("qwen3_moe", 64), ("qwen3_moe", 128)] {
+        let mut tiny = Tiny::new(architecture, 128);
+        let dir = save_as_gptq(&mut tiny, group, |_| {});
+        let options = LoadOptions::default().activations(Activations::Native);
+        let got = with_session(dir.path(), "cpu", options, |session| logits(session, &tokens(8), 6));
+        assert_close(&got, &reference::logits(&tiny, &tokens(8)).concat(), 1e-4, architecture);
+    }
+}
+
+#[test]
+fn a_module_that_would_lose_anything_is_refused_by_name() {
+    let with_first_word = |suffix: &str, word: u32| {
+        let dir = save_as_gptq(&mut Tiny::new("llama", 128), 64, |tensors| {
+            tensors.get_mut(&format!("{QUERIES}.{suffix}")).unwrap().1[..4].copy_from_slice(&word.to_le_bytes());
+        });
+        let options = QuantizeOptions::new("f32".parse().unwrap());
+        quantize(&Checkpoint::open(dir.path())?, options, dir.path().join("out.gguf"), &())
+    };
+    assert_refused(with_first_word("g_idx", 1), "act-order (desc_act)");
+    assert_refused(with_first_word("scales", 0.1_f32.to_bits()), "q_proj: q5_0 cannot hold the scale 1e-1");
+    assert_refused(with_first_word("scales", f32::NAN.to_bits()), "the scale NaN");
+    assert_refused(with_first_word("bias", 1_f32.to_bits()), "q_proj.bias, which this configuration has no use for");
+}
+
+#[test]
+fn any_other_scheme_is_refused_by_name() {
+    let mut tiny = Tiny::new("llama", 128);
+    let dir = save_as_gptq(&mut tiny, 64, |_| {});
+    let gptq = tiny.config["quantization_config"].clone();
+    let awq = json!({ "quant_method": "awq" });
+    let compressed = json!({
+        "quant_method": "compressed-tensors", "format": "pack-quantized",
+        "config_groups": { "a": { "weights": { "num_bits": 4, "strategy": "group", "group_size": 128 } } },
+    });
+    let other_group = json!({ "weights": { "num_bits": 8, "strategy": "channel" } });
+    for (good, path, value, cause) in [
+        (&gptq, "bits", json!(3), "bits = 3"),
+        (&gptq, "bits", json!(8), "8 without zero points"),
+        (&gptq, "group_size", json!(16), "group_size = 16"),
+        (&gptq, "group_size", json!(0), "group_size = 0"),
+        (&gptq, "group_size", json!(32), "q_proj.scales"),
+        (&gptq, "checkpoint_format", json!("marlin"), "marlin"),
+        (&gptq, "checkpoint_format", json!("gptq"), "sym = false"),
+        (&gptq, "dynamic", json!({ "+:.*mlp.*": { "bits": 8 } }), "dynamic"),
+        (&gptq, "quant_method", json!("bitsandbytes"), "bitsandbytes"),
+        (&awq, "version", json!("gemv"), "gemv"),
+        (&compressed, "format", json!("marlin-24"), "marlin-24"),
+        (&compressed, "transform_config", json!({ "config_groups": {} }), "transform_config"),
+        (&compressed, "kv_cache_scheme", json!({ "num_bits": 8 }), "kv_cache_scheme"),
+        (&compressed, "config_groups/b", other_group, "one scheme for all"),
+        (&compressed, "config_groups/a/input_activations", json!({ "num_bits": 8 }), "input_activations"),
+        (&compressed, "config_groups/a/weights/actorder", json!("group"), "actorder"),
+        (&compressed, "config_groups/a/weights/strategy", json!("tensor"), "strategy"),
+    ] {
+        let config = &mut tiny.config["quantization_config"];
+        *config = good.clone();
+        *path.split('/').fold(config, |json: &mut Value, key| &mut json[key]) = value;
+        fs::write(dir.path().join("config.json"), tiny.config.to_string()).unwrap();
+        assert_refused(Checkpoint::open(dir.path()), cause);
+    }
+}
