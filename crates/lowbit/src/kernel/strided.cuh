@@ -62,6 +62,12 @@ struct Row {
   DEV bool holds(u32 column, int e, u32 len) const { return (whole ? column : column + e) < len; }
   DEV bool moves_at_once(u64 column, u64 len) const { return whole ? column < len : aligned && column + CHUNK <= len; }
 
+  // Asks for a value to be brought near, which is allowed before the previous kernel has ended. It has the address
+  // worked out by then, too.
+  DEV void announce(u64 column, u64 len) const {
+    if (column < len) prefetch(start + column * (whole ? 1 : step) * (type == F32 ? 4 : 2));
+  }
+
   DEV f32 get(u64 column) const {
     const u32 bits = type == F32 ? ((const u32*)start)[column * step] : ((const u16*)start)[column * step];
     return type == F16 ? to_f32(f16{(u16)bits}) : bit_cast<f32>(type == F32 ? bits : bits << 16);

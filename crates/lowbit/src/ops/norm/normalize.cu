@@ -8,16 +8,27 @@ template <int SIZE, class X, class Y, class W, bool ADDS, bool GATES>
 struct Normalize {
   using Own = Team<SIZE>;
   static constexpr int THREADS = Own::THREADS, HELD = Own::HELD;
+  static constexpr bool AWAITS_ITSELF = true;
+  // So many blocks may start before the previous kernel has ended. The weights are far away by then, in a decode step.
+  static constexpr u32 EARLY_BLOCKS = 128;
   struct Shared {
     typename Own::OfWaves means, variances;
   };
 
   static DEV void run(const NormalizeArgs& args, Shared& shared) {
+    start_next_kernel();
     const Own team(args.rows);
     const u32 len = team.len, rest = team.column(HELD);
     const Row x = Row(args.x, team.i, team.j).of<X>(), second = Row(args.second, team.i, team.j).of<X>();
     const Row y = Row(args.y, team.i, team.j).of<Y>(), weight = Row(args.weight).of<W>(), bias = Row(args.bias).of<W>();
     const auto fetch_weights = [&](u32 column) { return weight.fetch(column, args.weight.data ? len : 0); };
+    UNROLL for (int h = 0; h < HELD; h++) {
+      const u32 early_len = block_index() < EARLY_BLOCKS ? len : 0;
+      x.announce(team.column(h), early_len), y.announce(team.column(h), early_len);
+      second.announce(team.column(h), ADDS || GATES ? early_len : 0);
+      weight.announce(team.column(h), args.weight.data ? early_len : 0);
+    }
+    await_previous_kernel();
 
     Fetched from_x[HELD], from_second[HELD], weights[HELD];
     UNROLL for (int h = 0; h < HELD; h++) {

@@ -123,7 +123,8 @@ fn check_rope(
 
 fn rope(trial: &mut Trial, dtype: DType) -> Result<()> {
     let whole = [[0, 2, 8], [2, 0, 8], [1, 1, 2], [1, 35, 64], [40, 3, 128], [3, 2, 1024]].map(|shape| (shape, None));
-    let partial = [([5, 3, 80], 32), ([4, 2, 27], 10), ([2, 2, 8], 0)].map(|(shape, channels)| (shape, Some(channels)));
+    let partial = [([5, 3, 80], 32), ([4, 2, 27], 10), ([2, 2, 8], 0), ([2, 9, 256], 64)]
+        .map(|(shape, channels)| (shape, Some(channels)));
     for (shape, partial) in whole.into_iter().chain(partial) {
         for (round, placement) in Placement::ALL.into_iter().enumerate() {
             let given = trial.random.pick(&Positions::WAYS);
@@ -302,17 +303,18 @@ fn plain(trial: &mut Trial, dtype: DType) -> Result<()> {
 
 /// As a model calls it: the three inputs are parts of one tensor.
 fn fused(trial: &mut Trial, dtype: DType) -> Result<()> {
-    let shapes = [[1, 9, 3, 64], [35, 4, 2, 128], [3, 2, 1, 22], [2, 2, 2, 600]];
-    for (round, [tokens, heads, kv_heads, d]) in shapes.into_iter().cycle().take(12).enumerate() {
+    let shapes = [[1, 9, 3, 64], [3, 2, 1, 22], [35, 4, 2, 128], [2, 2, 2, 600], [2, 19, 1, 96], [2, 3, 2, 512]];
+    for (round, [tokens, heads, kv_heads, d]) in shapes.into_iter().cycle().take(24).enumerate() {
         let given = Positions::WAYS[round % 3];
-        let placement = Placement::ALL[round / 3];
+        let placement = Placement::ALL[round / shapes.len()];
         let pairing = trial.random.pick(&[Pairing::HalfSplit, Pairing::Interleaved]);
         let all = heads + 2 * kv_heads;
         trial
             .context(format!("{tokens} tokens, {heads} over {kv_heads} of {d}, {given:?}, {placement:?}, {pairing:?}"));
         let stream = trial.stream;
         let (values, qkv) = trial.gaussian(dtype, &[tokens, all, d], placement)?;
-        let weights = [trial.gaussian(dtype, &[d], placement)?, trial.gaussian(DType::F32, &[d], placement)?];
+        let first_type = if round % 4 == 1 { dtype } else { DType::F32 };
+        let weights = [trial.gaussian(first_type, &[d], placement)?, trial.gaussian(DType::F32, &[d], placement)?];
         let positions = Positions::new(stream, given, 5, tokens)?;
         let mut caches = Caches::new(trial, dtype, [40, kv_heads, d], placement)?;
 

@@ -1,11 +1,11 @@
-use lowbit_gpu::{Stream, Template, kernel_args};
+use lowbit_gpu::{Param, Stream, Template, kernel_args};
 
 use super::rope::MAX_PAIRS;
 use super::write::MAX_ENCODED;
-use super::{Part, Pass, step};
+use super::{Pairing, Part, Pass, step};
 use crate::Result;
 use crate::error::Fault;
-use crate::kernel::strided::Strided;
+use crate::kernel::strided::{CHUNK, Strided};
 use crate::kernel::template;
 use crate::ops::attention::position::Bounded;
 
@@ -36,8 +36,9 @@ kernel_args! {
         position_step: u32,
         slot_step: u32,
         has_signed_slots: u32,
-        heads: u32,
-        heads_per_block: u32,
+        /// The waves that it takes to give each of a token's heads its threads.
+        waves: u32,
+        waves_per_block: u32,
         d: u32,
         pairs: u32,
         pair_steps: [u32; 2],
@@ -45,7 +46,12 @@ kernel_args! {
 }
 
 static KV_APPEND: Template = template("KvAppend", "ops/attention/kv_append/kv_append.cu", KvAppendArgs::DECL);
+static KV_APPEND_VECTORS: Template =
+    template("KvAppendVectors", "ops/attention/kv_append/kv_append_vectors.cu", KvAppendArgs::DECL);
 
+/// The channels that a thread of `KvAppendVectors` takes, and the most threads for a head, which every wave has.
+const THREAD_CHANNELS: usize = 2 * CHUNK;
+const MAX_LANES: usize = 32;
 /// Blocks that keep an SM's memory pipeline full.
 const BLOCKS_PER_SM: usize = 8;
 
@@ -64,21 +70,33 @@ fn part_args(stream: &Stream, part: &Part) -> PartArgs {
 
 pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
     let gpu = stream.gpu();
-    let heads = pass.heads();
-    let d = pass.d;
-    let kernel = gpu.kernel(&KV_APPEND, &[MAX_PAIRS.into(), MAX_ENCODED.into()])?;
-    // Few tokens get a wave for each head. Many get one block each, and work out their angles once.
-    let wanted = (BLOCKS_PER_SM * gpu.sm_count() as usize).div_ceil(pass.tokens);
-    let heads_per_block = heads.div_ceil(wanted).next_multiple_of((kernel.threads() / gpu.arch().wave) as usize);
-
+    let (d, wave) = (pass.d, gpu.arch().wave as usize);
     let rope = pass.rope.filter(|rope| rope.pairs(d) > 0);
+    let pairs = rope.map_or(0, |rope| rope.pairs(d));
+    // The kernels never count past the last part, so any will do for those that are missing.
+    let parts = std::array::from_fn(|i| part_args(stream, pass.parts.get(i).unwrap_or(&pass.parts[0])));
+
+    let (kernel, waves, waves_per_block);
+    if let Some([heads, weights]) = vector_types(&parts, d, pairs) {
+        let lanes = (d / THREAD_CHANNELS).next_power_of_two();
+        let in_halves = rope.is_some_and(|rope| rope.pairing == Pairing::HalfSplit);
+        kernel = gpu.kernel(&KV_APPEND_VECTORS, &[heads, weights, lanes.into(), in_halves.into()])?;
+        waves = pass.parts.iter().map(|part| part.out.shape()[2].div_ceil(wave / lanes)).sum();
+        waves_per_block = kernel.threads() as usize / wave;
+    } else {
+        kernel = gpu.kernel(&KV_APPEND, &[MAX_PAIRS.into(), MAX_ENCODED.into()])?;
+        waves = pass.heads();
+        // Few tokens get a wave for each head. Many get one block each, and work out their angles once.
+        let wanted = (BLOCKS_PER_SM * gpu.sm_count() as usize).div_ceil(pass.tokens);
+        waves_per_block = waves.div_ceil(wanted).next_multiple_of(kernel.threads() as usize / wave);
+    }
+
     let [first, second] = [0, 1].map(|pair| rope.map_or(1.0, |rope| rope.frequency(d, pair)));
     let table = rope.and_then(|rope| rope.table);
     let [cos, sin] = table.map_or([Strided::ABSENT; 2], |table| table.map(|view| Strided::input(stream, view)));
     let slots = pass.slots.unwrap_or(pass.position);
     let args = KvAppendArgs {
-        // The kernel never counts past the last part, so any will do for those that are missing.
-        parts: std::array::from_fn(|i| part_args(stream, pass.parts.get(i).unwrap_or(&pass.parts[0]))),
+        parts,
         position: pass.position.bounded(stream, pass.position_limit(), Fault::Position),
         slot: slots.bounded(stream, pass.limit, Fault::Slot),
         page_len: pass.parts[0].out.shape()[1] as u64,
@@ -91,14 +109,22 @@ pub(super) fn run(stream: &Stream, pass: Pass) -> Result<()> {
         position_step: step(pass.position) as u32,
         slot_step: step(slots) as u32,
         has_signed_slots: pass.has_signed_slots().into(),
-        heads: heads as u32,
-        heads_per_block: heads_per_block as u32,
+        waves: waves as u32,
+        waves_per_block: waves_per_block as u32,
         d: d as u32,
-        pairs: rope.map_or(0, |rope| rope.pairs(d) as u32),
-        pair_steps: rope.map_or([0; 2], |rope| rope.pairing.steps(rope.pairs(d)).map(|step| step as u32)),
+        pairs: pairs as u32,
+        pair_steps: rope.map_or([0; 2], |rope| rope.pairing.steps(pairs).map(|step| step as u32)),
     };
     // SAFETY: the kernel touches `d` of each part's heads, in the rows of its tokens or of slots below the limit,
     // which is the caches' capacity. The pairs are within `d` and `MAX_PAIRS`, and an encoded head within
     // `MAX_ENCODED`. A table has a row of those pairs for each position below the limit.
-    Ok(unsafe { stream.launch(&kernel, (pass.tokens * heads.div_ceil(heads_per_block)) as u64, &args) }?)
+    Ok(unsafe { stream.launch(&kernel, (pass.tokens * waves.div_ceil(waves_per_block)) as u64, &args) }?)
+}
+
+/// The types of `KvAppendVectors`, if it can take these parts.
+fn vector_types(parts: &[PartArgs; 3], d: usize, pairs: usize) -> Option<[Param; 2]> {
+    let is_whole = d.is_multiple_of(THREAD_CHANNELS) && pairs.is_multiple_of(CHUNK);
+    let heads = Strided::common_type(parts.map(|part| [part.x, part.out]).as_flattened())?;
+    let weights = Strided::common_type(&parts.map(|part| part.weight))?;
+    (is_whole && d <= MAX_LANES * THREAD_CHANNELS).then_some([heads, weights])
 }

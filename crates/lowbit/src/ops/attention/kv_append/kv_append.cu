@@ -1,4 +1,5 @@
-// Normalises and rotates the heads of queries, keys and values, and appends them to the KV cache.
+// Normalises and rotates the heads of queries, keys and values, and appends them to the KV cache. It takes any types,
+// strides and sizes, one value at a time.
 //
 // A block takes some of one token's heads, and a wave one head at a time. The block first works out the token's sines
 // and cosines, which all its heads share. A lane reads both channels of a pair before it writes them, so the output
@@ -6,36 +7,7 @@
 
 #include "../../../kernel/strided.cuh"
 #include "../kv_cache.cuh"
-#include "../position.cuh"
-
-struct Angle {
-  f32 sin, cos;
-};
-
-// An f32 angle would be off by 0.01 at position 131072, so whole quarter turns are taken off in f64.
-DEV Angle angle_of(double turns) {
-  constexpr double ROUNDER = 0x1.8p52;  // adding it leaves the nearest integer in the low bits
-  const double quarters = 4 * turns, rounded = quarters + ROUNDER;
-  const f32 x = (f32)(quarters - (rounded - ROUNDER)) * 1.57079633f, xx = x * x;
-  const f32 sin = x + x * xx * (-1.f / 6 + xx * (1.f / 120 + xx * (-1.f / 5040 + xx * (1.f / 362880))));
-  const f32 cos = 1 + xx * (-1.f / 2 + xx * (1.f / 24 + xx * (-1.f / 720 + xx * (1.f / 40320))));
-  const u32 quadrant = bit_cast<u64>(rounded);
-  const f32 sign = quadrant & 2 ? -1 : 1;
-  return quadrant & 1 ? Angle{sign * cos, -sign * sin} : Angle{sign * sin, sign * cos};
-}
-
-DEV double power(double base, u32 exponent) {
-  double result = 1;
-  for (; exponent; exponent /= 2, base *= base) result *= exponent % 2 ? base : 1;
-  return result;
-}
-
-DEV Angle angle_of_pair(const KvAppendArgs& args, u64 position, u32 pair) {
-  if (args.cos.data) return {Row(args.sin, position).get(pair), Row(args.cos, position).get(pair)};
-  double turns = position * bit_cast<double>(args.frequency) * power(bit_cast<double>(args.ratio), pair);
-  if (args.factors.data) turns /= Row(args.factors).get(pair);
-  return angle_of(turns);
-}
+#include "token.cuh"
 
 template <int MAX_PAIRS, int MAX_ENCODED>
 struct KvAppend {
@@ -68,31 +40,25 @@ struct KvAppend {
   }
 
   static DEV void run(const KvAppendArgs& args, Shared& shared) {
-    const u32 blocks_per_token = ceil_div(args.heads, args.heads_per_block), token = block_index() / blocks_per_token;
-    u64 position, slot = 0;
-    if (!read_position(args.position, token, token * args.position_step, position)) return;
-    const bool is_padding = args.has_signed_slots && (i32)peek_position(args.slot, token, 0) < 0;
-    if (!is_padding && !read_position(args.slot, token, token * args.slot_step, slot)) return;
-    const u64 page = slot < args.page_len ? 0 : slot / args.page_len, line = slot - page * args.page_len;
-
+    const u32 blocks_per_token = ceil_div(args.waves, args.waves_per_block);
+    const Token token(args, block_index() / blocks_per_token);
+    if (!token.is_in_range(args)) return;
     for (u32 pair = thread_index(); pair < args.pairs; pair += THREADS) {
-      const Angle angle = angle_of_pair(args, position, pair);
-      shared.angles[pair] = {angle.sin * args.magnitude, angle.cos * args.magnitude};
+      shared.angles[pair] = token.angle(args, pair, frequency_of(args, pair));
     }
     sync_block();
 
-    const u32 first = block_index() % blocks_per_token * args.heads_per_block;
-    for (u32 index = first + wave_index(); index < min(first + args.heads_per_block, args.heads);
+    const u32 first = block_index() % blocks_per_token * args.waves_per_block;
+    for (u32 index = first + wave_index(); index < min(first + args.waves_per_block, args.waves);
          index += THREADS / WAVE) {
-      u32 number = 0, head = index;
-      while (head >= args.parts[number].heads) head -= args.parts[number++].heads;
-      const PartArgs& part = args.parts[number];
-      if (is_padding && part.cached) continue;
-      const CacheRow out(part.out, part.cached ? page : 0, part.cached ? line : token, head);
+      u32 head = index;
+      const PartArgs& part = part_of<1>(args, head);
+      if (part.cached && token.is_padding(args)) continue;
+      const CacheRow out = token.target<CacheRow>(args, part, head);
       f32* staged = shared.staged[thread_index() / WAVE];
       Row target = out;
       if (out.encoded()) target.start = (u8*)staged, target.step = 1, target.type = Row::F32;
-      move_head(args, shared, part, Row(part.x, 0, token, head), target);
+      move_head(args, shared, part, Row(part.x, 0, token.index, head), target);
       if (out.encoded()) {
         sync_wave();
         out.encode(staged, args.d);

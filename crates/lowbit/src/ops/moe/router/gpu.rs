@@ -3,7 +3,7 @@ use lowbit_gpu::{Out, Stream, Template, kernel_args};
 use super::{MAX_EXPERTS, Router};
 use crate::kernel::strided::{CHUNK, Strided};
 use crate::kernel::template;
-use crate::{Result, View, ViewMut};
+use crate::{DType, Result, View, ViewMut};
 
 kernel_args! {
     struct RouteArgs {
@@ -49,11 +49,16 @@ pub(super) fn route(stream: &Stream, router: &Router, logits: View, ids: ViewMut
 }
 
 pub(super) fn combine(stream: &Stream, outputs: View, weights: View, y: ViewMut) -> Result<()> {
-    let kernel = stream.gpu().kernel(&COMBINE, &[])?;
     let [tokens, k, n] = std::array::from_fn(|dim| outputs.shape()[dim] as u64);
+    let is_regular = weights.dtype() == DType::F32 && n.is_multiple_of(CHUNK as u64);
     let outputs = Strided::input(stream, outputs);
     let weights = Strided::input(stream, weights);
     let args = CombineArgs { outputs, weights, y: Strided::output(stream, &y), tokens, k, n };
+    let types = match (Strided::common_type(&[args.outputs]), Strided::common_type(&[args.y])) {
+        (Some(x), Some(y)) if is_regular => [x, y],
+        _ => ["Any".into(); 2],
+    };
+    let kernel = stream.gpu().kernel(&COMBINE, &types)?;
     let threads = tokens * n.div_ceil(CHUNK as u64);
     // SAFETY: the kernel touches the three views within `tokens`, `k` and `n`, which are their shapes.
     Ok(unsafe { stream.launch(&kernel, threads.div_ceil(kernel.threads().into()), &args) }?)

@@ -7,6 +7,7 @@
 template <int MAX_EXPERTS>
 struct Route {
   static constexpr int THREADS = 256;
+  static constexpr bool AWAITS_ITSELF = true;
   struct Shared {
     u64 candidates[MAX_EXPERTS];
     f32 sorted[MAX_EXPERTS];  // the logits
@@ -29,7 +30,13 @@ struct Route {
   };
 
   static DEV void run(const RouteArgs& args, Shared& shared) {
-    const Row logits(args.logits, block_index());
+    start_next_kernel();
+    const Row logits(args.logits, block_index()), weights(args.weights, block_index());
+    logits.announce(thread_index(), args.experts), weights.announce(thread_index(), args.k);
+    Row(args.selection_bias).announce(thread_index(), args.selection_bias.data ? args.experts : 0);
+    Row(args.expert_scales).announce(thread_index(), args.expert_scales.data ? args.experts : 0);
+    await_previous_kernel();
+
     const bool is_biased = args.selection_bias.data;
     Scores scores{args.sigmoid != 0};
     // With a bias the choice needs the softmax, which each wave takes for itself.
@@ -67,7 +74,6 @@ struct Route {
       if (!args.renormalize || args.epsilon != 0) scores.whole = scores.total(args.experts, sorted);
     }
     const f32 divisor = args.renormalize ? scores.total(args.k, sorted) + args.epsilon * scores.whole : scores.whole;
-    const Row weights(args.weights, block_index());
     for (u32 place = lane_index(); place < args.k; place += WAVE) {
       weights.set(place, scores.share(sorted(place)) / divisor * shared.scales[place]);
     }
