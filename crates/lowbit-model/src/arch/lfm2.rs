@@ -98,6 +98,7 @@ fn describe_moe(settings: &Settings) -> Result<ModelSpec> {
     let dense_layers = settings.count(DENSE_LAYERS)?;
     let mlp = MlpSpec::gated(settings.size(FFN_WIDTH)?, Gate::SwiGlu);
     let moe = common::moe(settings, settings.size(EXPERT_WIDTH)?)?;
+    let renormalize = common::renormalizes(settings)?;
     model(settings, |layer| {
         if layer < dense_layers {
             return Ok(FfnSpec::Mlp(mlp));
@@ -110,7 +111,7 @@ fn describe_moe(settings: &Settings) -> Result<ModelSpec> {
             settings.caveat("llama.cpp will not load this file: its lfm2moe has a bias for each expert");
         }
         let scores = Scores::Sigmoid { selection_bias, epsilon: 1e-6, scale };
-        Ok(FfnSpec::Moe(MoeSpec { scores, renormalize: common::renormalizes(settings)?, ..moe }))
+        Ok(FfnSpec::Moe(MoeSpec { scores, renormalize, ..moe }))
     })
 }
 

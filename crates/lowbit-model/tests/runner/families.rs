@@ -180,7 +180,7 @@ impl Constraint for Follow {
 fn in_a_batch(family: &Family, model: &Model, stream: &Stream, bound: Bound) {
     let options = EngineOptions::default().parallel(4).cache_tokens(2 * TOKENS).step_tokens(90);
     let mut engine = Engine::new(model, stream, options).unwrap();
-    let spans = [1..140, 60..135, 45..140, 100..140, 215..225, 3..20, 230..240, 150..160];
+    let spans = [1..140, 60..135, 45..140, 100..140, 215..225, 3..40, 230..240, 150..160];
     let requests = spans.clone().map(|span| {
         let mut request = Request::new(family.tokens[..span.start].into(), span.len());
         request.constraint = Some(Box::new(Follow(Vec::from(&family.tokens[span]).into_iter())));
