@@ -57,36 +57,29 @@ impl Packed {
 
     /// Packs the rows of whole tiles, which `source` counts from zero.
     pub fn fill(&mut self, stream: &lowbit_gpu::Stream, rows: ops::Range<usize>, source: Rows) -> Result<()> {
-        let layout = self.layout;
-        let row_tiles = rows.len().div_ceil(TILE_ROWS);
-        let tiles = row_tiles * self.steps();
-        // How many of these tiles are neighbours in the buffer.
-        let run = if row_tiles == self.row_tiles() { tiles } else { row_tiles };
-        let upload = |batch: &ops::Range<usize>, packed: &[u8]| {
-            let mut tile = batch.start;
-            while tile < batch.end {
-                let next = batch.end.min((tile + 1).next_multiple_of(run));
-                let place = tile / row_tiles * self.row_tiles() + rows.start / TILE_ROWS + tile % row_tiles;
-                let bytes = &packed[(tile - batch.start) * layout.bytes()..(next - batch.start) * layout.bytes()];
-                stream.upload(&self.buffer, place * layout.bytes(), bytes)?;
-                tile = next;
-            }
-            Ok::<_, lowbit_gpu::Error>(())
+        let (layout, steps) = (self.layout, self.steps());
+        // A strip is a run of rows, packed as a matrix of its own. Each of its steps is one copy.
+        let upload = |top: usize, strip: &[u8]| {
+            (0..steps).try_for_each(|step| {
+                let place = step * self.row_tiles() + (rows.start + top) / TILE_ROWS;
+                let len = strip.len() / steps;
+                stream.upload(&self.buffer, place * layout.bytes(), &strip[step * len..][..len])
+            })
         };
 
-        let batch_len = tiles.clamp(1, UPLOAD_BYTES / layout.bytes());
-        let [mut packing, mut sending] = [(); 2].map(|()| vec![0; batch_len * layout.bytes()]);
-        let (mut sent, mut range) = (0..0, self.range);
-        for batch in (0..tiles).step_by(batch_len).map(|first| first..tiles.min(first + batch_len)) {
+        let strip_rows = TILE_ROWS * UPLOAD_BYTES.div_ceil(steps.max(1) * layout.bytes());
+        let (mut packing, mut sending) = (Vec::new(), Vec::new());
+        let (mut sent_top, mut range) = (0, self.range);
+        for top in (0..rows.len()).step_by(strip_rows) {
+            let strip = top..rows.len().min(top + strip_rows);
             rayon::in_place_scope(|scope| {
-                scope
-                    .spawn(|_| range = range.join(pack_tiles(layout, source, rows.len(), batch.clone(), &mut packing)));
-                upload(&sent, &sending)
+                scope.spawn(|_| range = range.join(pack_strip(layout, source, strip, steps, &mut packing)));
+                upload(sent_top, &sending)
             })?;
             mem::swap(&mut packing, &mut sending);
-            sent = batch;
+            sent_top = top;
         }
-        upload(&sent, &sending)?;
+        upload(sent_top, &sending)?;
         self.range = range;
         // Kernels read a weight before they wait for earlier work, on whichever stream they run.
         Ok(stream.record()?.synchronize()?)
@@ -153,20 +146,27 @@ impl Packed {
     }
 }
 
-/// Packs some of the tiles of a matrix with so many `rows`.
-fn pack_tiles(layout: &TileLayout, source: Rows, rows: usize, tiles: ops::Range<usize>, out: &mut [u8]) -> Range {
-    let row_tiles = rows.div_ceil(TILE_ROWS);
-    let pack = |blocks: &mut Vec<u8>, (tile, index): (&mut [u8], usize)| {
-        let (step, top) = (index / row_tiles, index % row_tiles * TILE_ROWS);
+/// Packs some `rows` as a matrix of their own.
+fn pack_strip(layout: &TileLayout, source: Rows, rows: ops::Range<usize>, steps: usize, out: &mut Vec<u8>) -> Range {
+    let row_tiles = rows.len().div_ceil(TILE_ROWS);
+    out.resize(steps * row_tiles * layout.bytes(), 0);
+    // Going along the rows reads the file in its order.
+    let mut by_step =
+        Vec::from_iter(out.chunks_mut(row_tiles * layout.bytes()).map(|run| run.chunks_mut(layout.bytes())));
+    let mut tiles = Vec::with_capacity(steps * row_tiles);
+    for top in rows.clone().step_by(TILE_ROWS) {
+        tiles.extend(by_step.iter_mut().enumerate().filter_map(|(step, run)| Some((top, step, run.next()?))));
+    }
+    let pack = |blocks: &mut Vec<u8>, (top, step, tile): (usize, usize, &mut [u8])| {
         blocks.fill(0);
-        for (line, row) in blocks.chunks_mut(layout.row_bytes).zip((top..rows).map(source)) {
+        for (line, row) in blocks.chunks_mut(layout.row_bytes).zip((top..rows.end).map(source)) {
             let piece = row.chunks(layout.row_bytes).nth(step).unwrap_or_default();
             line[..piece.len()].copy_from_slice(piece);
         }
         layout.pack(blocks, tile);
         Range::of(layout.format, blocks)
     };
-    let each = out.par_chunks_mut(layout.bytes()).zip(tiles).with_min_len(16);
+    let each = tiles.into_par_iter().with_min_len(16);
     each.map_init(|| vec![0; layout.bytes()], pack).reduce(Range::default, Range::join)
 }
 
