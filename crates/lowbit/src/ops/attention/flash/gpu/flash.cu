@@ -26,6 +26,8 @@ struct FlashAttention {
   static constexpr bool HOLDS_QUERIES = !LEAN && D <= (COLUMNS < 8 ? 64 : 128);
   // The weights enter the matmul times this, or gfx90a would drop those under 2^-14, which f16 holds as subnormals.
   static constexpr f32 LIFT = SAME<T, f16> && ISA == 0x90a ? 0x1p15f : 1;
+  // The most tiles of each block that the L2 cache holds all at once.
+  static constexpr int MAX_ANNOUNCED = 3;
   static constexpr bool AWAITS_ITSELF = true;
   static constexpr int MIN_BLOCKS = LEAN ? 4 : 0;
 
@@ -70,8 +72,11 @@ struct FlashAttention {
     // With PDL the large blocks start while the previous kernel still runs, and the memory is then mostly idle.
     if (FEW_ROWS && WAVES == 8 && !args.starts.tensor) {
       work.guess(ROWS, args.splits, KEYS);
-      Tiles::template announce<K>(work, args.k, work.first_tile);
-      Tiles::template announce<V>(work, args.v, work.first_tile);
+      const i32 end = work.end - work.first_tile <= MAX_ANNOUNCED * KEYS ? work.end : work.first_tile + KEYS;
+      ROLLED for (i32 first = work.first_tile; first < end; first += KEYS) {
+        Tiles::template announce<K>(work, args.k, first);
+        Tiles::template announce<V>(work, args.v, first);
+      }
     }
     if (!work.take(ROWS, args.splits, KEYS)) return;
     shared.tiles.fetch_keys(work, work.first_tile);
