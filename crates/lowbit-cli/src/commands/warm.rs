@@ -33,7 +33,9 @@ pub struct Args {
 }
 
 /// More tokens than this are always cut into several passes.
-const LONGEST_PASS: usize = 512;
+const LONGEST_PASS: usize = 2048;
+/// After earlier tokens only attention's kernels can be new, and those change by orders of magnitude.
+const SHORT_PASS: usize = 512;
 const LONGEST_SCORED_PASS: usize = 128;
 
 pub fn run(args: Args) -> Result<()> {
@@ -64,7 +66,9 @@ fn rehearse(model: &Model, stream: &Stream, context: usize) -> Result<()> {
     for start in doubling.chain([0, 3.min(context - 1), context.saturating_sub(LONGEST_PASS)]) {
         let mut session = model.session(stream)?;
         session.append(&tokens[..start])?;
-        let counts = 1..=LONGEST_PASS.min(context - start);
+        let most = LONGEST_PASS.min(context - start);
+        let counts =
+            (1..=most).filter(|&count| start == 0 || count <= SHORT_PASS || count % SHORT_PASS == 0 || count == most);
         // Growing, and then again in the grown cache.
         for count in counts.clone().chain(counts.rev()) {
             session.truncate(start);

@@ -80,7 +80,7 @@ impl EngineOptions {
         let on_cpu = stream.device().kind() == DeviceKind::Cpu;
         let context = self.context.unwrap_or(model.config().context);
         let parallel = self.parallel.unwrap_or(if on_cpu { 16 } else { 128 });
-        let step_tokens = self.step_tokens.unwrap_or(if on_cpu { 512 } else { 2048 });
+        let step_tokens = self.step_tokens.unwrap_or(pass_tokens(stream));
         Ok(Sizes {
             context,
             parallel,
@@ -139,6 +139,11 @@ impl EngineOptions {
         let window = window.map(|window| (window, window_pages(parallel, kept)));
         Ok(Capacity { page_len, pages, window, snapshots: snapshots(parallel, kept) })
     }
+}
+
+/// The most tokens in one pass, by default. It takes as many for a GPU to give each of an MoE's experts a full tile.
+pub(super) fn pass_tokens(stream: &Stream) -> usize {
+    if stream.device().kind() == DeviceKind::Cpu { 512 } else { 2048 }
 }
 
 /// A page is one tile of attention's keys.

@@ -6,16 +6,14 @@ use lowbit::{Stream, View};
 
 use super::allocator::PROMPT_TAIL;
 use super::batch::Piece;
-use super::options::page_len;
+use super::options::{page_len, pass_tokens};
 use super::runner::Runner;
 use super::sampling::Sampling;
 use super::window::WindowPages;
 use crate::layers::Span;
 use crate::{Config, Error, Model, Result, Sampler};
 
-/// The most tokens in one pass, which bounds the memory that a long prompt takes.
-const CHUNK: usize = 512;
-/// The same when each token's logits are wanted, as they are far wider than a layer.
+/// The most tokens in a pass when each token's logits are wanted, as they are far wider than a layer.
 const SCORED_CHUNK: usize = 128;
 /// The cache grows by whole multiples of this many tokens.
 const CACHE_GRAIN: usize = 256;
@@ -115,7 +113,7 @@ impl Session<'_> {
     pub fn append(&mut self, tokens: &[u32]) -> Result<()> {
         self.admit(tokens)?;
         let end = self.tokens.len() + tokens.len();
-        for chunk in tokens.chunks(CHUNK) {
+        for chunk in tokens.chunks(pass_tokens(self.runner.stream)) {
             self.pass(chunk, usize::from(self.tokens.len() + chunk.len() == end))?;
         }
         Ok(())
@@ -242,13 +240,13 @@ impl Session<'_> {
         let page_len = page_len(self.runner.stream);
         window.table.reserve(len.div_ceil(page_len));
         let old = self.runner.cache_capacity(Span::Window);
-        let capacity = (1 + window.most_needed(CHUNK).min(len.div_ceil(page_len))) * page_len;
+        let capacity = (1 + window.most_needed(pass_tokens(self.runner.stream)).min(len.div_ceil(page_len))) * page_len;
         if capacity > old { self.runner.grow_cache(Span::Window, old, capacity) } else { Ok(()) }
     }
 
     /// Adds tokens that need no logits.
     fn evaluate(&mut self, tokens: &[u32]) -> Result<()> {
-        tokens.chunks(CHUNK).try_for_each(|chunk| self.pass(chunk, 0))
+        tokens.chunks(pass_tokens(self.runner.stream)).try_for_each(|chunk| self.pass(chunk, 0))
     }
 
     /// Runs tokens, of which the last `logits` get logits.
