@@ -6,9 +6,9 @@
 
 use lowbit_formats::{Format, TensorData};
 
-use crate::Result;
 use crate::schema::{Role, Slot};
 use crate::spec::ModelSpec;
+use crate::{Checkpoint, Recipe, Result};
 
 /// The values of a matrix that are tried in each format, unless that would be fewer than [`MIN_SAMPLE_ROWS`].
 const SAMPLE_VALUES: usize = 1 << 15;
@@ -42,7 +42,13 @@ pub(super) struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    pub fn new(tensor: TensorData, importance: Option<&[f32]>, slot: &'a Slot, spec: &ModelSpec) -> Result<Self> {
+    pub fn new(
+        tensor: TensorData,
+        importance: Option<&[f32]>,
+        slot: &'a Slot,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
+        let spec = checkpoint.spec();
         let [matrix_rows, columns] = slot.matrix();
         let row_bytes = tensor.format().row_bytes(columns)?;
         let all_rows = tensor.bytes().len() / row_bytes;
@@ -60,7 +66,7 @@ impl<'a> Sample<'a> {
 
         let mut sample = Self { name: &slot.name, shape, format, bytes, values, importance, nats };
         let factor = match slot.role {
-            Role::Output => LOGIT_NATS / f64::from(spec.logit_divisor).powi(2) / count as f64,
+            Role::Output => sample.logit_factor(slot, checkpoint)?,
             Role::Down => sample.cap_massive_columns() * sample.relative(sensitivity(slot, spec)),
             _ => sample.relative(sensitivity(slot, spec)),
         };
@@ -78,6 +84,19 @@ impl<'a> Sample<'a> {
 
     fn cost(&self, errors: impl Iterator<Item = f32>) -> f64 {
         errors.zip(&self.nats).map(|(error, nats)| nats * f64::from(error).powi(2)).sum()
+    }
+
+    /// The factor that makes a squared error of one in every logit cost [`LOGIT_NATS`].
+    ///
+    /// lowbit measures the output matrix's input after it has divided that by the logits' divisor and cap, and llama.cpp
+    /// before. The last norm's weights tell about how large it is before.
+    fn logit_factor(&self, slot: &Slot, checkpoint: &Checkpoint) -> Result<f64> {
+        let [rows, _, columns] = self.shape;
+        let measured: f64 = self.nats[..columns].iter().sum();
+        let by_norm = checkpoint.guessed_importance(slot, Recipe::finest_mix())?.unwrap_or_default();
+        let by_norm: f64 = by_norm.into_iter().map(f64::from).sum();
+        let undivided = if by_norm > measured && measured > 0.0 { by_norm / measured } else { 1.0 };
+        Ok(LOGIT_NATS * undivided / f64::from(checkpoint.spec().logit_divisor).powi(2) / rows as f64)
     }
 
     /// The factor that makes errors as large as the values cost `nats`.

@@ -88,7 +88,7 @@ impl Fit<'_> {
     fn measure(&self, entry: &Entry, ladder: &mut [Candidate]) -> Result<()> {
         let importance = importance::measured_or_guessed(self.options, self.checkpoint, &entry.slot)?;
         let tensor = self.checkpoint.read_for_gguf(entry)?;
-        let sample = Sample::new(tensor.data()?, importance.as_deref(), &entry.slot, self.checkpoint.spec())?;
+        let sample = Sample::new(tensor.data()?, importance.as_deref(), &entry.slot, self.checkpoint)?;
         for candidate in ladder {
             candidate.divergence = sample.divergence(candidate.format)?;
         }

@@ -91,6 +91,21 @@ fn a_file_for_a_size_fills_it_and_spares_what_matters() {
 }
 
 #[test]
+fn a_divisor_of_the_logits_counts_once() {
+    let output_format = |divisor: f32| {
+        let mut tiny = Tiny::new("granitemoe", 256);
+        tiny.config["logits_scaling"] = json!(divisor);
+        tiny.tensors.get_mut("model.norm.weight").unwrap().1.iter_mut().for_each(|weight| *weight *= divisor);
+        let dir = tiny.save(1);
+        let checkpoint = Checkpoint::open(dir.path()).unwrap();
+        let size = plan(&checkpoint, QuantizeOptions::new("q5_0".parse().unwrap())).unwrap().files[0].1;
+        let imatrix = measure(&checkpoint, dir.path());
+        format_of(&plan(&checkpoint, QuantizeOptions::for_size(size, &imatrix)).unwrap(), "token_embd")
+    };
+    assert_eq!(output_format(16.0), output_format(1.0));
+}
+
+#[test]
 fn a_file_says_whose_model_it_is() {
     let mut tiny = Tiny::new("llama", 128);
     tiny.tokenizer_config["sep_token"] = json!("<|im_start|>");
