@@ -2,8 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::codec::{self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, float4, k, lattice, small, ternary, zero_point};
-use crate::error::{Error, Result, expect_len};
+use crate::codec::{
+    self, BlockCodec, DenseCodec, MAX_BLOCK, Scale, float4, float8, k, lattice, small, ternary, zero_point,
+};
+use crate::error::{Error, Result, ensure, expect_len};
 
 struct Row {
     name: &'static str,
@@ -79,6 +81,9 @@ formats! {
     Q2_0    "q2_0"     42    64    18    Block(small::Q2);
     Int4    "int4"      -   128    67    Block(zero_point::ZeroPoint<4>);
     Int5    "int5"      -   128    83    Block(zero_point::ZeroPoint<5>);
+    Int8    "int8"      -    32    37    Block(zero_point::Int8);
+    Fp8     "fp8"       -    64    68    Block(float8::Fp8);
+    Nvfp4Scaled "nvfp4_scaled" - 64 40   Block(float4::Nvfp4Scaled);
 }
 
 impl Format {
@@ -95,7 +100,7 @@ impl Format {
         self.row().name
     }
 
-    /// The type id in a GGUF file. `int4` and `int5` have none.
+    /// The type id in a GGUF file. The formats of other quantizers, such as `int4` and `fp8`, have none.
     pub const fn ggml_id(self) -> Option<u32> {
         self.row().ggml_id
     }
@@ -125,6 +130,11 @@ impl Format {
         matches!(self.row().codec, Kind::Dense(_))
     }
 
+    /// Whether a value is a small integer times a scale, as in every block format but `fp8`.
+    pub const fn has_integer_codes(self) -> bool {
+        matches!(&self.row().codec, Kind::Block(codec) if codec.has_integer_codes)
+    }
+
     /// Values that share a [`Scale`]: 16 or 32, and 1 for a dense format.
     pub const fn group_len(self) -> usize {
         match &self.row().codec {
@@ -147,9 +157,10 @@ impl Format {
     }
 
     /// Splits whole blocks into a signed code for each value, in element order, and a [`Scale`] for each
-    /// [`group_len`](Self::group_len) values. Fails on a dense format.
+    /// [`group_len`](Self::group_len) values. Fails unless the format [has such codes](Self::has_integer_codes).
     pub fn unpack(self, bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) -> Result<()> {
         let Kind::Block(codec) = &self.row().codec else { return Err(Error::Dense(self)) };
+        ensure!(codec.has_integer_codes, "the codes of {self} are floats, and cannot be unpacked to integers");
         expect_len("bytes", self.row_bytes(codes.len())?, bytes.len())?;
         expect_len("scales", codes.len() / codec.group_len, scales.len())?;
         (codec.unpack)(bytes, codes, scales);
@@ -182,7 +193,11 @@ impl Format {
                 let step = MAX_BLOCK / self.block_len() * self.block_bytes();
                 for (bytes, out) in bytes.chunks(step).zip(out.chunks_mut(MAX_BLOCK)) {
                     (codec.unpack)(bytes, &mut codes, &mut scales);
-                    codec::dequantize(&codes, &scales, codec.group_len, out);
+                    if codec.has_integer_codes {
+                        codec::dequantize(&codes, f32::from, &scales, codec.group_len, out);
+                    } else {
+                        codec::dequantize(&codes, |code| float8::value(code as u8), &scales, codec.group_len, out);
+                    }
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Number and block formats of language models, and the files that hold them.
 //!
-//! Every block format stores `factor * code - offset`: a small integer for each value and a [`Scale`] for each group
-//! of 16 or 32. [`Format::unpack`] gives that form, so a kernel or a packer written against it serves every format.
+//! Every block format but `fp8` stores `factor * code - offset`: a small integer for each value and a [`Scale`] for each
+//! group of 16 or 32. [`Format::unpack`] gives that form, so a kernel or a packer written against it serves them all.
 //!
 //! ```
 //! use lowbit_formats::{Format, TensorData};
@@ -20,12 +20,14 @@ pub mod codebook;
 mod codec;
 mod error;
 mod format;
+pub mod fp8;
 pub mod gguf;
 pub mod grid;
 pub mod imatrix;
 mod importance;
 mod input;
 pub mod mxfp4;
+pub mod nvfp4;
 mod output;
 pub mod paro;
 mod partial;

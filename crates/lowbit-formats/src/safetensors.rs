@@ -171,6 +171,9 @@ impl Writer {
 
     /// Decodes and appends a tensor, which must have the name and shape of the next one declared.
     pub fn write(&mut self, tensor: TensorData) -> Result<()> {
+        if let Some(joined) = tensor.joined() {
+            return self.write(joined.data());
+        }
         let to_bytes = |values: Vec<f32>| values.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>();
         self.0.write(&as_f32(tensor.into()), tensor.decoded_pieces().map(to_bytes))
     }

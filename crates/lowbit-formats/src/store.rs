@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use memmap2::Mmap;
 
 use crate::error::{Error, Result, ensure};
-use crate::{Format, TensorData};
+use crate::{Format, TensorData, nvfp4};
 
 /// A tensor as a header describes it.
 #[derive(Debug)]
@@ -74,7 +74,23 @@ impl Store {
         self.tensors.contains_key(name)
     }
 
+    /// One in `nvfp4` comes with its scales.
     pub fn tensor(&self, name: &str) -> Result<TensorData<'_>> {
+        let tensor = self.alone(name)?;
+        let scale_name = (tensor.format() == Format::Nvfp4).then(|| nvfp4::scale_name(name)).flatten();
+        match scale_name.filter(|name| self.contains(name)) {
+            Some(scales) => tensor.with_scales(self.alone(&scales)?),
+            None => Ok(tensor),
+        }
+    }
+
+    /// Refuses scales that do not fit their weights, which `tensors` would leave out without a word.
+    pub fn check_scales(&self) -> Result<()> {
+        let mut in_nvfp4 = self.tensors.iter().filter(|(_, tensor)| tensor.format == Ok(Format::Nvfp4));
+        in_nvfp4.try_for_each(|(name, _)| self.tensor(name).map(drop))
+    }
+
+    fn alone(&self, name: &str) -> Result<TensorData<'_>> {
         let (name, tensor) = self.tensors.get_key_value(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
         let format =
             tensor.format.as_ref().map_err(|kind| Error::Unsupported(format!("type {kind}")).in_tensor(name))?;

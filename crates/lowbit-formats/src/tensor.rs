@@ -4,9 +4,9 @@ use std::fmt;
 
 use rayon::prelude::*;
 
-use crate::Format;
-use crate::error::{Error, Result, expect_len};
+use crate::error::{Error, Result, ensure, expect_len};
 use crate::importance::Importance;
+use crate::{Format, nvfp4};
 
 /// The most dimensions that a tensor may have.
 pub const MAX_RANK: usize = 8;
@@ -24,6 +24,8 @@ pub struct TensorData<'a> {
     dims: [usize; MAX_RANK],
     rank: usize,
     bytes: &'a [u8],
+    /// For `nvfp4`, the bytes of an f32 for each matrix.
+    scales: Option<&'a [u8]>,
 }
 
 impl<'a> TensorData<'a> {
@@ -33,7 +35,32 @@ impl<'a> TensorData<'a> {
         checked.map_err(|error| error.in_tensor(name))?;
         let mut dims = [0; MAX_RANK];
         dims[..shape.len()].copy_from_slice(shape);
-        Ok(Self { name, format, dims, rank: shape.len(), bytes })
+        Ok(Self { name, format, dims, rank: shape.len(), bytes, scales: None })
+    }
+
+    /// A tensor in `nvfp4` with each of its matrices multiplied by an f32, as a GGUF file gives one that has a
+    /// [tensor of scales](nvfp4::scale_name). Decoding, encoding and loading apply them; `bytes` does not.
+    pub fn with_scales(self, scales: TensorData<'a>) -> Result<Self> {
+        ensure!(self.format == Format::Nvfp4, "{self:?} is not in nvfp4, and so cannot have scales beside it");
+        let count = self.matrix_count();
+        let fits = scales.format == Format::F32 && scales.shape().iter().product::<usize>() == count;
+        ensure!(fits, "{self:?} takes {count} f32 as its scales, not {scales:?}");
+        Ok(Self { scales: Some(scales.bytes), ..self })
+    }
+
+    /// Whether its bytes stand for its values only [with scales](Self::with_scales).
+    pub fn has_scales(&self) -> bool {
+        self.scales.is_some()
+    }
+
+    /// If it has scales, the same values in `nvfp4_scaled`, whose blocks need nothing beside them.
+    pub fn joined(&self) -> Option<TensorBuf> {
+        let bytes = nvfp4::join(self.bytes, self.scales?);
+        Some(TensorBuf { name: self.name.into(), format: Format::Nvfp4Scaled, shape: self.shape().into(), bytes })
+    }
+
+    pub(crate) fn matrix_count(&self) -> usize {
+        self.shape()[..self.rank.saturating_sub(2)].iter().product()
     }
 
     /// The name, which errors quote.
@@ -51,20 +78,23 @@ impl<'a> TensorData<'a> {
         &self.dims[..self.rank]
     }
 
-    /// The stored bytes.
+    /// The stored bytes, without any [scales](Self::has_scales) that lie beside them.
     pub fn bytes(&self) -> &'a [u8] {
         self.bytes
     }
 
     /// Decodes every value, in parallel.
     pub fn to_f32(&self) -> Vec<f32> {
+        if let Some(joined) = self.joined() {
+            return joined.data().to_f32();
+        }
         let mut values = vec![0.0; self.shape().iter().product()];
         let pieces = self.bytes.par_chunks(piece_bytes(self.format)).zip(values.par_chunks_mut(PIECE));
         pieces.with_min_len(MIN_TASK_PIECES).for_each(|(bytes, values)| self.format.decode_blocks(bytes, values));
         values
     }
 
-    /// Decodes the values in order, a few thousand at a time.
+    /// Decodes the values of a tensor without scales in order, a few thousand at a time.
     pub(crate) fn decoded_pieces(&self) -> impl Iterator<Item = Vec<f32>> {
         self.bytes.chunks(piece_bytes(self.format)).map(|bytes| {
             let mut values = vec![0.0; bytes.len() / self.format.block_bytes() * self.format.block_len()];
@@ -76,7 +106,7 @@ impl<'a> TensorData<'a> {
     /// The tensor's bytes in another format, encoded in parallel and without an f32 copy of the whole.
     ///
     /// Fails if a value is a NaN, an infinity or too large for `format`. A tensor that is in `format` already keeps
-    /// its bytes.
+    /// its bytes, unless it has scales. The result has none, so `nvfp4` loses small weights that `nvfp4_scaled` keeps.
     pub fn encode(&self, format: Format) -> Result<Vec<u8>> {
         self.convert(format, None).map_err(|error| error.in_tensor(self.name))
     }
@@ -92,6 +122,9 @@ impl<'a> TensorData<'a> {
     }
 
     fn convert(&self, format: Format, importance: Option<&Importance>) -> Result<Vec<u8>> {
+        if let Some(joined) = self.joined() {
+            return joined.data().convert(format, importance);
+        }
         let mut out = vec![0; byte_len(format, self.shape())?];
         let pieces = self.bytes.par_chunks(piece_bytes(self.format)).zip(out.par_chunks_mut(piece_bytes(format)));
         let first_error = pieces.enumerate().find_map_first(|(i, (bytes, out))| {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lowbit_formats::gguf;
+use lowbit_formats::{Format, TensorBuf, gguf};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 
@@ -27,12 +27,15 @@ impl GgufReader {
         self.0.tensors().map(|tensor| tensor.name()).chain(self.0.other_tensors().map(|(name, _)| name)).collect()
     }
 
-    /// A tensor's format and shape.
+    /// A tensor's format and shape. One with scales beside it gets them into its blocks.
     fn describe(&self, name: &str) -> Result<(&'static str, Vec<usize>)> {
-        Ok(self.0.tensor(name).map(|tensor| (tensor.format().name(), tensor.shape().to_vec()))?)
+        let tensor = self.0.tensor(name)?;
+        let format = if tensor.has_scales() { Format::Nvfp4Scaled } else { tensor.format() };
+        Ok((format.name(), tensor.shape().to_vec()))
     }
 
     fn blocks<'py>(&self, py: Python<'py>, name: &str) -> Result<Bound<'py, PyByteArray>> {
-        Ok(PyByteArray::new(py, self.0.tensor(name)?.bytes()))
+        let tensor = self.0.tensor(name)?;
+        Ok(PyByteArray::new(py, tensor.joined().as_ref().map_or(tensor, TensorBuf::data).bytes()))
     }
 }

@@ -2,6 +2,7 @@
 
 use lowbit::{Format, RotationData, TensorData, View};
 use lowbit_formats::Error::Unencodable;
+use lowbit_formats::nvfp4;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -20,7 +21,7 @@ const OP: &str = "quantize";
 const STRIP_VALUES: usize = 1 << 16;
 
 /// Encodes floats and packs them: `[N, K]` as a `Weight`, and `[E, N, K]` as `Experts`. K is a whole number of the
-/// format's blocks.
+/// format's blocks. For `nvfp4` the result is in `nvfp4_scaled`, unless the values need no scale.
 ///
 /// `importance` gives each column's weight in the error: the mean square of the activations that multiply it. For
 /// experts it may have a row for each. With `rotation`, the result is for `linear` with the same rotation.
@@ -37,9 +38,10 @@ pub fn quantize<'py>(
     let dense = dense_format(OP, array.dtype)?;
     require!(matches!(shape.len(), 2 | 3), PyValueError, "{OP}: the array is {shape:?}, not [N, K] or [E, N, K]");
     let importance = importance.map(|array| to_f32(OP, &array)).transpose()?;
-    let encoder = Encoder { dense, format: format.0, rotation: rotation.map(|rotation| &rotation.data) };
-    let blocks = encoder.encode(&array, importance.as_deref())?;
-    let data = TensorData::new("weight", format.0, shape, &blocks)?;
+    let rotation = rotation.map(|rotation| &rotation.data);
+    let encode = |format| Encoder { dense, format, rotation }.encode(&array, importance.as_deref());
+    let (format, blocks) = nvfp4::scaled_if_needed(format.0, encode)?;
+    let data = TensorData::new("weight", format, shape, &blocks)?;
     Ok(match shape.len() {
         2 => Bound::new(py, Weight::load(py, &device.0, data, None)?)?.into_any(),
         _ => Bound::new(py, Experts::load(py, &device.0, data, None)?)?.into_any(),

@@ -14,12 +14,12 @@ use crate::{DeviceKind, Error, Format, Result, Stream};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activations {
-    /// `Int8` for a block format on the CPU, and otherwise `Native`.
+    /// `Int8` on the CPU for any block format but `fp8`, and otherwise `Native`.
     #[default]
     Auto,
     /// Floats of at least 16 bits, for a relative error under 5e-3. An f32 weight times f32 activations stays in f32.
     Native,
-    /// 8-bit integers with a scale for each 32, for a relative error under 1.2e-2.
+    /// 8-bit integers with a scale for each 32, for a relative error under 1.2e-2. A weight in `fp8` does not take them.
     Int8,
     /// 8-bit integers with a scale for each 128.
     Int8Group,
@@ -49,7 +49,7 @@ impl Activations {
     /// What `Auto` stands for.
     pub(crate) fn resolve(self, stream: &Stream, format: Format) -> Self {
         match self {
-            Self::Auto if stream.device().kind() == DeviceKind::Cpu && !format.is_dense() => Self::Int8,
+            Self::Auto if stream.device().kind() == DeviceKind::Cpu && format.has_integer_codes() => Self::Int8,
             Self::Auto => Self::Native,
             chosen => chosen,
         }

@@ -93,3 +93,13 @@ pub(super) fn get_u32(bytes: &[u8], at: usize) -> u32 {
 pub(super) fn put_u32(bytes: &mut [u8], at: usize, value: u32) {
     bytes[at..at + 4].copy_from_slice(&value.to_le_bytes());
 }
+
+#[inline(always)]
+pub(crate) fn get_f32(bytes: &[u8], at: usize) -> f32 {
+    f32::from_bits(get_u32(bytes, at))
+}
+
+#[inline(always)]
+pub(crate) fn put_f32(bytes: &mut [u8], at: usize, value: f32) {
+    put_u32(bytes, at, value.to_bits());
+}

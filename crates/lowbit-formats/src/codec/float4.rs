@@ -1,6 +1,6 @@
 //! Four-bit floats (E2M1) under one-byte float scales. Codes are twice the E2M1 value, and factors half the scale.
 
-use super::bits::{Plane, look_up, places};
+use super::bits::{Plane, get_f32, look_up, places, put_f32};
 use super::{Codec, Scale};
 use crate::codebook::{E2M1_DOUBLED, NVFP4_FACTORS};
 use crate::search::{Block, Target, levels::E2m1, symmetric};
@@ -47,7 +47,8 @@ impl Codec for Mxfp4 {
 pub(crate) struct Nvfp4;
 
 impl Nvfp4 {
-    const NAN: u8 = 0x7F;
+    pub const BYTES: usize = 36;
+    pub const NAN: u8 = 0x7F;
 
     #[inline(always)]
     fn factor(byte: u8) -> f32 {
@@ -87,5 +88,43 @@ impl Codec for Nvfp4 {
             *byte = if block.scale.is_nan() { Self::NAN } else { step as u8 };
         }
         Plane::<4, 8>::write(&places::<64>(&block.codes, &E2M1_DOUBLED), 0, &mut bytes[4..]);
+    }
+}
+
+/// `nvfp4_scaled`: a block of `nvfp4`, and an f32 that multiplies its scales.
+pub(crate) struct Nvfp4Scaled;
+
+impl Nvfp4Scaled {
+    /// The scale brings a block's peak to between this and twice this. The search tries an octave of E4M3 above that.
+    const LEAST_PEAK: f32 = 512.0;
+    /// It keeps every factor a normal number.
+    const LEAST_SCALE: f32 = f32::MIN_POSITIVE * 1024.0;
+}
+
+impl Codec for Nvfp4Scaled {
+    const GROUP_LEN: usize = 16;
+
+    #[inline(always)]
+    fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
+        Nvfp4::unpack(&bytes[..Nvfp4::BYTES], codes, scales);
+        scales.iter_mut().for_each(|scale| scale.factor *= get_f32(bytes, Nvfp4::BYTES));
+    }
+
+    /// The scale is a power of two, so that blocks can be brought under one scale without a change of their values.
+    #[inline(always)]
+    fn search(target: Target, block: &mut Block) {
+        let power_of_two = f32::from_bits(target.peak().to_bits() & 0x7F80_0000);
+        let scale = (power_of_two / Self::LEAST_PEAK).max(Self::LEAST_SCALE);
+        let values: [f32; 64] = std::array::from_fn(|i| target.values[i] / scale);
+        Nvfp4::search(Target { values: &values, ..target }, block);
+        let value = |i: usize| Nvfp4::factor(block.scale_steps[i / 16] as u8) * scale * f32::from(block.codes[i]);
+        let overflows = target.peak().abs() > f32::MAX / 2.0 && (0..64).any(|i| !value(i).is_finite());
+        block.scale = if overflows { f32::INFINITY } else { scale };
+    }
+
+    #[inline(always)]
+    fn pack(block: &Block, bytes: &mut [u8]) {
+        Nvfp4::pack(block, &mut bytes[..Nvfp4::BYTES]);
+        put_f32(bytes, Nvfp4::BYTES, block.scale);
     }
 }

@@ -1,8 +1,9 @@
 //! What a format implements, and the loops over blocks that all formats share.
 
-mod bits;
+pub(crate) mod bits;
 mod dense;
 pub(crate) mod float4;
+pub(crate) mod float8;
 pub(crate) mod k;
 pub(crate) mod lattice;
 pub(crate) mod small;
@@ -38,6 +39,8 @@ pub(crate) trait Codec {
     const GROUP_LEN: usize;
     /// Whether a [`Scale`] has an offset.
     const HAS_OFFSET: bool = false;
+    /// Otherwise a code holds the bits of an E4M3.
+    const HAS_INTEGER_CODES: bool = true;
 
     /// Reads a block into `codes`, which arrive zeroed, and `scales`.
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]);
@@ -53,6 +56,7 @@ type Encode = fn(&[f32], Option<&[f32]>, &mut [u8]) -> Option<usize>;
 pub(crate) struct BlockCodec {
     pub group_len: usize,
     pub has_offset: bool,
+    pub has_integer_codes: bool,
     pub unpack: fn(&[u8], &mut [i8], &mut [Scale]),
     pub encode: Encode,
 }
@@ -63,6 +67,7 @@ impl BlockCodec {
         Self {
             group_len: C::GROUP_LEN,
             has_offset: C::HAS_OFFSET,
+            has_integer_codes: C::HAS_INTEGER_CODES,
             unpack: |bytes, codes, scales| {
                 vectorised(
                     #[inline(always)]
@@ -132,11 +137,17 @@ fn all_finite(values: &[f32]) -> bool {
     values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
-/// Turns codes and scales into values.
-pub(crate) fn dequantize(codes: &[i8], scales: &[Scale], group_len: usize, out: &mut [f32]) {
+/// Turns codes and scales into values. `number` says what a code stands for.
+pub(crate) fn dequantize(
+    codes: &[i8],
+    number: impl Fn(i8) -> f32,
+    scales: &[Scale],
+    group_len: usize,
+    out: &mut [f32],
+) {
     for ((out, codes), scale) in out.chunks_exact_mut(group_len).zip(codes.chunks_exact(group_len)).zip(scales) {
         for (out, &code) in out.iter_mut().zip(codes) {
-            *out = scale.factor * f32::from(code) - scale.offset;
+            *out = scale.factor * number(code) - scale.offset;
         }
     }
 }

@@ -1,6 +1,6 @@
-//! The grids of AWQ and ParoQuant: 128 unsigned codes under one f16 scale and one whole zero point.
+//! The grids of AWQ, GPTQ and ParoQuant: unsigned codes under one scale and one whole zero point.
 
-use super::bits::{Plane, get_f16, put_f16};
+use super::bits::{Plane, get_f16, get_f32, put_f16, put_f32};
 use super::{Codec, Scale};
 use crate::search::{Block, Target, affine};
 
@@ -44,5 +44,33 @@ impl<const BITS: u32> Codec for ZeroPoint<BITS> {
         put_f16(bytes, 0, block.scale);
         bytes[2] = block.offset_steps[0] as u8;
         write_codes(&block.codes[..128], bytes);
+    }
+}
+
+/// `int8`: zero point, an f32 scale, codes. They are unpacked less 128, so that they are signed bytes.
+pub(crate) struct Int8;
+
+impl Codec for Int8 {
+    const GROUP_LEN: usize = 32;
+    const HAS_OFFSET: bool = true;
+
+    #[inline(always)]
+    fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
+        let signed = |byte: u8| byte.wrapping_sub(128) as i8;
+        let factor = get_f32(bytes, 1);
+        scales[0] = Scale { factor, offset: factor * f32::from(signed(bytes[0])) };
+        codes.iter_mut().zip(&bytes[5..]).for_each(|(code, &byte)| *code = signed(byte));
+    }
+
+    #[inline(always)]
+    fn search(target: Target, block: &mut Block) {
+        affine::zero_point::<8>(target, block);
+    }
+
+    #[inline(always)]
+    fn pack(block: &Block, bytes: &mut [u8]) {
+        bytes[0] = block.offset_steps[0] as u8;
+        put_f32(bytes, 1, block.scale);
+        bytes[5..].iter_mut().zip(block.codes).for_each(|(byte, code)| *byte = code as u8);
     }
 }

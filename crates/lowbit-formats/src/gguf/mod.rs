@@ -50,9 +50,17 @@ pub struct File {
 
 /// Maps a file and checks its header. Any part of a split file opens the whole.
 ///
+/// A weight in `nvfp4` comes [with its scales](crate::TensorData::with_scales), which stay among the tensors too.
+///
 /// The file must not be changed in place while it is open.
 pub fn open(path: impl AsRef<Path>) -> Result<File> {
     let path = path.as_ref();
+    let file = read_parts(path)?;
+    in_file(path, || file.store.check_scales())?;
+    Ok(file)
+}
+
+fn read_parts(path: &Path) -> Result<File> {
     let mut store = Store::default();
     let (metadata, split) = read_part(path, &mut store)?;
     let Some(split) = split else { return Ok(File { metadata, store }) };

@@ -38,6 +38,10 @@ impl RotationData {
         let k = weights.first().and_then(|weight| weight.shape().last()).copied().unwrap_or(0);
         let fits = k > 0 && k % GROUP == 0 && weights.iter().all(|weight| weight.shape().last() == Some(&k));
         ensure!(fits, "a rotation needs one K that {GROUP} divides, unlike {weights:?}");
+        let joined = Vec::from_iter(weights.iter().map(TensorData::joined));
+        let weights = &Vec::from_iter(
+            weights.iter().zip(&joined).map(|(&own, joined)| joined.as_ref().map_or(own, |it| it.data())),
+        );
         let importance = column_importance(weights[0], importance)?;
         let fit_group = |(group, importance)| {
             let mut columns = sample(weights, k, group);

@@ -188,6 +188,8 @@ impl RotationData {
         format: Format,
         convert: impl Fn(usize, &mut [f32], &mut [u8]) -> Result<()> + Sync,
     ) -> Result<TensorBuf> {
+        let joined = weight.joined();
+        let weight = joined.as_ref().map_or(weight, TensorBuf::data);
         let k = self.scales.len();
         let rows = weight.bytes().par_chunks(weight.format().row_bytes(k)?);
         let row_bytes = format.row_bytes(k)?;

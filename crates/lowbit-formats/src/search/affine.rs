@@ -137,6 +137,6 @@ pub(crate) fn zero_point<const BITS: u32>(target: Target, block: &mut Block) {
     }
     let scale = round_scale_up(best.choice.0);
     let zero = best.choice.1;
-    (block.scale, block.offset_steps[0]) = (scale, zero as i8);
+    (block.scale, block.offset_steps[0]) = (scale, zero as u8 as i8);
     target.write_codes(&mut block.codes, line(scale, zero).coder());
 }

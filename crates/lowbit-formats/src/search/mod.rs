@@ -12,7 +12,7 @@ use crate::codec::MAX_BLOCK;
 
 /// The fields of a block, unpacked. A format uses those that it has.
 pub(crate) struct Block {
-    /// Exact in f16; not finite if the values are too large for the format.
+    /// Exact in the type that it is stored in; not finite if the values are too large for the format.
     pub scale: f32,
     pub offset: f32,
     /// Each group's own multiple of `scale`.

@@ -97,7 +97,8 @@ fn each_expert_has_its_own_importance() {
 #[test]
 fn a_weight_that_does_not_fit_is_an_error_that_names_it() {
     for &format in Format::ALL {
-        let holds_any_size = matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4);
+        let holds_any_size =
+            matches!(format, Format::F32 | Format::Bf16 | Format::Mxfp4 | Format::Fp8 | Format::Nvfp4Scaled);
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e12, -1e20, 3e38] {
             let mut values = vec![0.0; 17 * 256];
             values[4100] = bad;
@@ -154,7 +155,13 @@ proptest! {
         for format in block_formats() {
             let relative = rms(&values, &round_trip(format, &values)) / rms(&values, &[0.0; 256]);
             // Uniform values at b bits lose 2^−b; scales take up to a bit, and the rest is slack.
-            prop_assert!(relative < (1.5 - format.bits_per_value()).exp2().min(0.6), "{format}: {relative}");
+            let bits = match format {
+                Format::Nvfp4Scaled => Format::Nvfp4.bits_per_value(),
+                // A sign and four significant bits, and its exponent is worth one more.
+                Format::Fp8 => 6.0,
+                _ => format.bits_per_value(),
+            };
+            prop_assert!(relative < (1.5 - bits).exp2().min(0.6), "{format}: {relative}");
         }
     }
 

@@ -2,9 +2,11 @@
 
 mod decode;
 mod encode;
+mod fp8;
 mod gguf_files;
 mod grid;
 mod mxfp4;
+mod nvfp4;
 mod other_files;
 mod paro;
 

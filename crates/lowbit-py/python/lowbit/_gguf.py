@@ -17,6 +17,7 @@ class GgufFile(Mapping[str, Any]):
     """A file's tensors by name. Each is loaded anew when it is asked for.
 
     A matrix comes as a `Weight`, a stack of matrices as `Experts`, and anything else as a NumPy array of float32.
+    `X.weight` in `nvfp4` with a tensor `X.scale` beside it comes in `nvfp4_scaled`, with that scale applied.
     """
 
     def __init__(self, path: str | os.PathLike[str], device: object = "cpu") -> None:
@@ -38,7 +39,7 @@ class GgufFile(Mapping[str, Any]):
         return tuple(self._reader.describe(name)[1])
 
     def blocks(self, name: str) -> NDArray[np.uint8]:
-        """A copy of a tensor's stored bytes."""
+        """A copy of a tensor's bytes, in its `format`."""
         return np.frombuffer(self._reader.blocks(name), np.uint8)
 
     def __getitem__(self, name: str) -> Any:

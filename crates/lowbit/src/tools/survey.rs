@@ -46,7 +46,7 @@ fn quantized_matmuls(device: &Device, format: Format) -> Result<()> {
         let [weight, common] = [format, Format::Q4K].map(|format| unsafe { Weight::hollow(&stream, format, [n, k]) });
         let weight = weight?;
         let common = common?;
-        for &(dtype, activations) in &kinds[..if format.is_dense() { 2 } else { 3 }] {
+        for &(dtype, activations) in &kinds[..if format.has_integer_codes() { 3 } else { 2 }] {
             let x = Tensor::zeros(&stream, dtype, [m, k])?;
             let mut y = Tensor::zeros(&stream, dtype, [m, n])?;
             let linear = Linear::new(&weight).activations(activations);

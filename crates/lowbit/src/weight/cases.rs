@@ -1,9 +1,13 @@
 use crate::testing::{Case, Trial};
-use crate::{Error, Format, Result, TensorData, Weight};
+use crate::{Error, Experts, Format, Result, TensorData, Weight};
 
 pub(crate) fn cases() -> Vec<Case> {
     let case = |&format| Case::new(format!("weight/{format}"), move |trial| parts_keep_their_blocks(trial, format));
-    Format::ALL.iter().map(case).chain([Case::new("weight/refusals", refusals)]).collect()
+    Format::ALL
+        .iter()
+        .map(case)
+        .chain([Case::new("weight/scales", scales), Case::new("weight/refusals", refusals)])
+        .collect()
 }
 
 fn parts_keep_their_blocks(trial: &mut Trial, format: Format) -> Result<()> {
@@ -24,6 +28,30 @@ fn parts_keep_their_blocks(trial: &mut Trial, format: Format) -> Result<()> {
         Ok::<_, Error>(blocks[rows.start * row_bytes..rows.end * row_bytes].into())
     })?;
     trial.ensure(in_strips.to_blocks(trial.stream)? == blocks, || "the strips came back changed".into());
+    Ok(())
+}
+
+/// Every way of loading keeps the scales that lie beside blocks of nvfp4.
+fn scales(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let blocks = trial.random.arbitrary(Format::Nvfp4, 2 * 8 * 64)?;
+    let factors = [1e-4_f32, 3.0];
+    let scales =
+        |count: usize| TensorData::new("scale", Format::F32, &[count], bytemuck::cast_slice(&factors[..count]));
+    let plain = TensorData::new("plain", Format::Nvfp4, &[16, 64], &blocks)?;
+    let matrix = plain.with_scales(scales(1)?)?;
+    let stack = TensorData::new("stack", Format::Nvfp4, &[2, 8, 64], &blocks)?.with_scales(scales(2)?)?;
+    let loaded = [
+        (Weight::load(stream, matrix)?.to_blocks(stream)?, matrix.to_f32()),
+        (Weight::load_gated(stream, matrix, matrix)?.to_blocks(stream)?, matrix.to_f32().repeat(2)),
+        (Experts::load(stream, stack)?.to_blocks(stream)?, stack.to_f32()),
+        (Experts::load_gated(stream, stack, stack)?.to_blocks(stream)?, stack.to_f32().repeat(2)),
+    ];
+    for (blocks, want) in loaded {
+        let got = TensorData::new("loaded", Format::Nvfp4Scaled, &[want.len()], &blocks)?.to_f32();
+        trial.identical(&got, &want);
+    }
+    trial.refused(Weight::load_gated(stream, matrix, plain), "has scales");
     Ok(())
 }
 

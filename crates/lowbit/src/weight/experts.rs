@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use lowbit_formats::TensorBuf;
+
 use super::{MAX_EXTENT, Weight, cpu};
 use crate::error::require;
 use crate::{Device, Format, Result, Stream, TensorData};
@@ -25,13 +27,16 @@ pub struct Experts {
 impl Experts {
     /// Packs a tensor of shape `[E, N, K]` with at most 1,024 experts. When this returns, any stream may use it.
     pub fn load(stream: &Stream, data: TensorData) -> Result<Self> {
-        Self::stack(stream, &[data])
+        Self::stack(stream, &[data.joined().as_ref().map_or(data, TensorBuf::data)])
     }
 
     /// Packs two tensors of one shape and format, so that one pass computes `silu(gate x) * (up x)`.
     pub fn load_gated(stream: &Stream, gate: TensorData, up: TensorData) -> Result<Self> {
         require_alike(gate, up)?;
-        Self::stack(stream, &[gate, up])
+        match joined_pair(gate, up)? {
+            Some([gate, up]) => Self::stack(stream, &[gate.data(), up.data()]),
+            None => Self::stack(stream, &[gate, up]),
+        }
     }
 
     fn stack(stream: &Stream, parts: &[TensorData]) -> Result<Self> {
@@ -110,6 +115,9 @@ impl Weight {
     /// That matmul takes no bias and is not merged with others, and no other op takes the weight.
     pub fn load_gated(stream: &Stream, gate: TensorData, up: TensorData) -> Result<Self> {
         require_alike(gate, up)?;
+        if let Some([gate, up]) = joined_pair(gate, up)? {
+            return Self::load_gated(stream, gate.data(), up.data());
+        }
         let name = gate.name();
         let shape = gate.shape();
         let format = gate.format();
@@ -130,6 +138,13 @@ fn require_alike(gate: TensorData, up: TensorData) -> Result<()> {
     require!(gate.format() == up.format(), DType, "load", "{}, but {}", describe(gate), describe(up));
     require!(gate.shape() == up.shape(), Shape, "load", "{}, but {}", describe(gate), describe(up));
     Ok(())
+}
+
+/// Both with their scales in their blocks, if either has scales.
+fn joined_pair(gate: TensorData, up: TensorData) -> Result<Option<[TensorBuf; 2]>> {
+    let names = [gate.name(), up.name()];
+    require!(gate.has_scales() == up.has_scales(), DType, "load", "only one of {names:?} has scales beside it");
+    Ok(gate.joined().zip(up.joined()).map(<[_; 2]>::from))
 }
 
 impl fmt::Debug for Experts {

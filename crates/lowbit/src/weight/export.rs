@@ -7,7 +7,7 @@ use crate::error::require;
 use crate::{Error, Result, Stream, TensorData};
 
 impl Weight {
-    /// The bytes that it was loaded from: if it is gated, the gate's and then the up projection's. The stream is of its
+    /// Its blocks in its [format](Self::format), as they were loaded: if it is gated, the gate's and then the up projection's. The stream is of its
     /// device.
     pub fn to_blocks(&self, stream: &Stream) -> Result<Vec<u8>> {
         if self.gated { self.unstacked(stream, [2, 1, self.rows()], self.rows) } else { self.packed_rows(stream) }
@@ -58,6 +58,9 @@ impl Weight {
     /// ```
     pub fn load_part(stream: &Stream, data: TensorData, rows: Range<usize>, columns: Range<usize>) -> Result<Self> {
         const OP: &str = "load";
+        if let Some(joined) = data.joined() {
+            return Self::load_part(stream, joined.data(), rows, columns);
+        }
         let name = data.name();
         let shape = data.shape();
         let format = data.format();

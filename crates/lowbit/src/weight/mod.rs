@@ -13,6 +13,7 @@ use std::ops::Range;
 
 pub use experts::Experts;
 pub(crate) use experts::{GATE_RUN, MAX_EXPERTS};
+use lowbit_formats::nvfp4;
 pub use rotation::Rotation;
 
 use crate::error::require;
@@ -50,6 +51,8 @@ enum Packed {
 
 impl Weight {
     /// Packs a tensor of shape `[N, K]` for the stream's device. When this returns, any stream may use it.
+    ///
+    /// A tensor in `nvfp4` [with scales](TensorData::with_scales) becomes a weight in `nvfp4_scaled`.
     pub fn load(stream: &Stream, data: TensorData) -> Result<Self> {
         let whole = |dim| 0..data.shape().get(dim).copied().unwrap_or(0);
         Self::load_part(stream, data, whole(0), whole(1))
@@ -117,9 +120,12 @@ impl Weight {
     }
 
     /// Encodes row-major values of shape `[N, K]` and loads them.
+    ///
+    /// For `nvfp4` the result is in `nvfp4_scaled`, unless the values need no scale.
     pub fn quantize(stream: &Stream, values: &[f32], shape: impl AsRef<[usize]>, format: Format) -> Result<Self> {
         let dense = TensorData::new("weight", Format::F32, shape.as_ref(), bytemuck::cast_slice(values))?;
-        Self::load(stream, TensorData::new("weight", format, shape.as_ref(), &dense.encode(format)?)?)
+        let (format, blocks) = nvfp4::scaled_if_needed(format, |format| dense.encode(format))?;
+        Self::load(stream, TensorData::new("weight", format, shape.as_ref(), &blocks)?)
     }
 
     /// A weight on a GPU that has a shape and no values, and so costs nothing to pack.

@@ -24,10 +24,10 @@ impl Interleaving {
         let block_bytes = format.block_bytes();
         let words = match format {
             F16 | Bf16 => 0..0,
-            F32 | Nvfp4 => 0..block_bytes,
+            F32 | Fp8 | Nvfp4 | Nvfp4Scaled => 0..block_bytes,
             Q3K | Q6K | Tq1_0 | Tq2_0 => 0..block_bytes - 2,
             Q2K | Iq1M => 0..block_bytes - 4,
-            Mxfp4 => 1..block_bytes,
+            Mxfp4 | Int8 => 1..block_bytes,
             Q4_0 | Q5_0 | Q8_0 | Q1_0 | Q2_0 | Iq4Nl | Iq1S | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S => 2..block_bytes,
             Int4 | Int5 => 3..block_bytes,
             Q4_1 | Q5_1 | Q8_1 | Q4K | Q5K | Iq4Xs => 4..block_bytes,

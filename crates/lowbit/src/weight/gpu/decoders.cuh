@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/dense.cuh"
+#include "formats/fp8.cuh"
 #include "formats/integer.cuh"
 #include "formats/lattice.cuh"
 #include "formats/table.cuh"

@@ -68,7 +68,7 @@ struct Fragments<F, T> {
     UNROLL for (int span = 0; span < OWNED; span++) {
       UNROLL for (int i = 0; i < WORDS * PARTS; i++) {
         const auto [factor, offset] = tile.owned_scale(i % PARTS, span, i / PARTS);
-        const f32 second = F::HAS_OFFSET ? fma(factor, F::CENTRE, -offset) * gain
+        const f32 second = F::HAS_OFFSET ? value_at_centre<F>(factor, offset) * gain
                                          : tile.owned_scale(i % PARTS, span, 1).factor * odd_unit;
         owned[span][i / PARTS][i % PARTS] = pack2<T>(factor * unit, second);
       }

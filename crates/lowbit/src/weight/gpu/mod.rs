@@ -9,7 +9,7 @@ mod tile;
 
 use std::{mem, ops};
 
-use lowbit_formats::Scale;
+use lowbit_formats::{Scale, fp8};
 use lowbit_gpu::{Buffer, In};
 use rayon::prelude::*;
 pub(crate) use tile::{TILE_ROWS, TileLayout};
@@ -19,8 +19,9 @@ use crate::{DType, Format, Result};
 
 /// How much is packed on the host while as much is sent on.
 const UPLOAD_BYTES: usize = 4 << 20;
-/// No code of any format is larger.
+/// No integer code of any format is larger, and no code of `fp8`.
 const MAX_CODE: f64 = 128.0;
+const MAX_FP8_CODE: f64 = 512.0;
 /// The largest zero point that e4m3 holds exactly with every code of int4 taken off it.
 const MAX_E4M3_ZERO_POINT: f64 = 16.0;
 /// How far a weight's bound may lie above its largest value, before a gain that allows for the bound costs it digits.
@@ -176,6 +177,13 @@ impl Range {
         const MAX_VALUES: usize = TILE_ROWS * tile::MAX_DEPTH;
         let len = blocks.len() / format.block_bytes() * format.block_len();
         let finite = |value: f64| if value.is_finite() { value.abs() } else { 0.0 };
+        if format == Format::Fp8 {
+            let of_block = |(scale, largest): (f32, f32)| {
+                let scale = finite(scale.into());
+                Self { peak: scale * f64::from(largest), bound: scale * MAX_FP8_CODE, has_far_offset: false }
+            };
+            return fp8::extents(blocks).map(of_block).fold(Self::default(), Self::join);
+        }
         if format.is_dense() {
             let values = &mut [0.0; MAX_VALUES][..len];
             format.decode(blocks, values).expect("the lengths agree");

@@ -65,7 +65,7 @@ struct Scale {
 // The base of every decoder, with the defaults. The decoder of a block format adds:
 //   codes(step)   the strand's four unsigned codes of a step, a byte each; or, with a codebook, `run` and `Table`
 //   scale(group)  a scale from the strand's share, which is that quarter of the row's groups
-// A value is factor * code - offset if HAS_OFFSET, and otherwise factor * (code - CENTRE).
+// A value is factor * (code - ZERO_CODE), less the offset if HAS_OFFSET.
 template <int OWN_BITS, int COMMON_BITS>
 struct Strand {
   static constexpr int BYTES = 64 * OWN_BITS / 8 + 16 * COMMON_BITS / 8;  // of a tile
@@ -105,3 +105,13 @@ struct Strand {
     return {common.half(0) * own.get(start, WIDTH), common.half(16) * own.get(start + WIDTH, WIDTH)};
   }
 };
+
+// Narrow codes with an offset count from zero. All others count from their middle, and so fit a signed byte.
+template <class F>
+constexpr int ZERO_CODE = F::HAS_OFFSET && F::BITS < 8 ? 0 : F::CENTRE;
+
+// What a group's code of CENTRE is worth.
+template <class F>
+DEV f32 value_at_centre(f32 factor, f32 offset) {
+  return ZERO_CODE<F> ? -offset : fma(factor, F::CENTRE, -offset);
+}

@@ -113,7 +113,8 @@ struct Tile {
           const int s = i / 4, byte = F::BITS == 8 ? i % 4 : i / 2 % 2 + i % 2 * 2;
           const f32 code = bytes[p][s] >> s * F::ODD_SHIFT >> 8 * byte & (1 << F::BITS) - 1;
           const auto [factor, offset] = scale[s][p];
-          out[s][p][i % 4] = F::HAS_OFFSET ? factor * code - offset : factor * (code - F::CENTRE);
+          const f32 steps = code - ZERO_CODE<F>;
+          out[s][p][i % 4] = F::HAS_OFFSET ? factor * steps - offset : factor * steps;
         }
       }
     }

@@ -19,7 +19,7 @@ pub(crate) fn cases() -> Vec<Case> {
     for &format in Format::ALL {
         for kind @ (dtype, activations) in [BF16, F16, F32, INT8] {
             let name = format!("linear/{format}/{}", if kind == INT8 { "int8" } else { dtype.name() });
-            if !(format.is_dense() && activations == Activations::Int8) {
+            if format.has_integer_codes() || activations != Activations::Int8 {
                 cases.push(Case::new(&name, move |trial| small(trial, format, kind)));
                 cases.push(Case::new(name + "/large", move |trial| large(trial, format, kind)).needs(Needs::Hardware));
             }
@@ -122,7 +122,7 @@ pub(crate) fn any_shape(trial: &mut Trial) -> [usize; 3] {
 }
 
 pub(crate) fn any_kind(trial: &mut Trial, format: Format) -> Kind {
-    trial.random.pick(&[BF16, F16, F32, INT8][..if format.is_dense() { 3 } else { 4 }])
+    trial.random.pick(&[BF16, F16, F32, INT8][..if format.has_integer_codes() { 4 } else { 3 }])
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
@@ -229,6 +229,9 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(linear.gate(Gate::GeGlu).run(stream, &x, &mut y), "nothing is gated");
     trial.refused(MergedLinear::new(&[linear]).gate(Gate::GeGlu).run(stream, &x, &mut y), "nothing is gated");
     trial.refused(linear.activations(Activations::Int8).run(stream, &x, &mut y), "block format");
+    let fp8 = Known::gaussian(trial, Format::Fp8, 4, 64, 1.0)?.weight;
+    let int8_by_fp8 = Linear::new(&fp8).activations(Activations::Int8);
+    trial.refused(int8_by_fp8.run(stream, &zeros(DType::F32, &[2, 64])?, &mut y), "integer codes");
     trial.refused(Weight::quantize(stream, &[f32::NAN; 32], [1, 32], Format::Q8_0), "weight");
     trial.refused(Weight::quantize(stream, &[0.0; 32], [32], Format::Q8_0), "not [N, K]");
     trial.refused(zeros(DType::F32, &[1 << 50]), "memory");

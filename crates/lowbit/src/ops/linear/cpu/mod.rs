@@ -121,7 +121,7 @@ impl Matmul<'_> {
                 self.run_kernel::<int8::Int8>(cpu, Kernel::of(format), |zero, out| x.encode(cpu, first, zero, out))
             }
             Form::Floats(x) => {
-                let kernel = if format.is_dense() { native::dense(format) } else { Kernel::of(format) };
+                let kernel = if format.has_integer_codes() { Kernel::of(format) } else { native::of_floats(format) };
                 self.run_kernel(cpu, kernel, |zero, out| x.encode(cpu, first, zero, out))
             }
         }

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::panel::{Accumulators, Arithmetic, Kernel, Tokens, Walk, prefetch_ahead};
 use crate::Format;
 use crate::cpu::simd::{Isa, Simd, with_simd};
-use crate::weight::cpu::decoders::{Decoder, GROUP, Group};
+use crate::weight::cpu::decoders::{Decoder, GROUP, Group, fp8};
 use crate::weight::cpu::{Fields, PANEL, Packed};
 
 /// Enough independent accumulators to keep two multipliers busy, and few enough for sixteen registers.
@@ -93,13 +93,36 @@ fn tile<S: Simd, const T: usize>(
     }
 }
 
-pub(super) fn dense(format: Format) -> Kernel<Native> {
+/// For a format without integer codes.
+pub(super) fn of_floats(format: Format) -> Kernel<Native> {
     let multiply = match format {
+        Format::Fp8 => walk_fp8,
         Format::F16 => walk::<{ Format::F16 as usize }>,
         Format::Bf16 => walk::<{ Format::Bf16 as usize }>,
         _ => walk::<{ Format::F32 as usize }>,
     };
     Kernel { multiply, zero: 0 }
+}
+
+fn walk_fp8(isa: Isa, weight: &Packed, walks: &mut [Walk<Native>]) {
+    with_simd!(isa, simd => for group in 0..weight.columns / GROUP {
+        for walk in walks.iter_mut() {
+            step_fp8(simd, walk, group);
+        }
+    });
+}
+
+#[inline(always)]
+fn step_fp8<S: Simd>(simd: S, walk: &mut Walk<Native>, group: usize) {
+    let block_bytes = PANEL * fp8::BYTES;
+    let block = &walk.panel[group / fp8::GROUPS * block_bytes..][..block_bytes];
+    let in_block = group % fp8::GROUPS;
+    let row_bytes = fp8::BYTES / fp8::GROUPS;
+    for row in (0..PANEL).step_by(S::LANES) {
+        prefetch_ahead(simd, block, (in_block * PANEL + row) * row_bytes, S::LANES * row_bytes, block_bytes);
+        let columns = fp8::decode(Fields { simd, block, row }, in_block);
+        multiply(simd, &columns, Tokens { rows: walk.tokens, group }, row, walk.acc);
+    }
 }
 
 fn walk<const FORMAT: usize>(isa: Isa, weight: &Packed, walks: &mut [Walk<Native>]) {

@@ -106,6 +106,8 @@ impl<A: Arithmetic> Kernel<A> {
             Format::Q2_0 => Self::interleaved::<small::Q2_0>(),
             Format::Int4 => Self::interleaved::<small::ZeroPoint<4>>(),
             Format::Int5 => Self::interleaved::<small::ZeroPoint<5>>(),
+            Format::Int8 => Self::interleaved::<small::Int8>(),
+            Format::Nvfp4Scaled => Self::interleaved::<small::Nvfp4Scaled>(),
             _ => Self { multiply: widened, zero: Wide::ZERO },
         }
     }
@@ -222,7 +224,7 @@ mod tests {
 
     #[test]
     fn widening_agrees_with_each_decoder() {
-        for &format in Format::ALL.iter().filter(|format| !format.is_dense()) {
+        for &format in Format::ALL.iter().filter(|format| format.has_integer_codes()) {
             widening_agrees::<Int8>(format);
             widening_agrees::<Native>(format);
         }

@@ -90,7 +90,7 @@ struct Arithmetic<F, Exact<T>> {
       UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
         const auto [factor, offset] = w.scales[first / 2][first % 2][Matrix::acc_part(i)];
         acc[i] = fma(dots[i] * Fragments<F, T>::UNIT, factor, acc[i]);
-        if (F::HAS_OFFSET) acc[i] = fma(totals[i], fma(factor, F::CENTRE, -offset), acc[i]);
+        if (F::HAS_OFFSET) acc[i] = fma(totals[i], value_at_centre<F>(factor, offset), acc[i]);
       }
     }
   }
@@ -145,7 +145,7 @@ struct Arithmetic<F, i8> {
   // Adding 128 - CENTRE carries out of no byte, and flipping the top bit takes the 128 off again.
   static DEV u32 to_signed(u32 bytes) {
     const u32 codes = F::BITS == 8 ? permute_bytes(bytes, 0, 0x3120) : bytes & ((1 << F::BITS) - 1) * 0x01010101u;
-    return F::HAS_OFFSET ? codes : (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080;
+    return ZERO_CODE<F> ? (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080 : codes;
   }
 };
 

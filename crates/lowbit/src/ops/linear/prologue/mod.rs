@@ -40,6 +40,8 @@ impl<'a> Prologue<'a> {
             op,
             "{activations} activations need a block format, not {format}"
         );
+        let meets_integers = activations != Activations::Int8 || format.has_integer_codes();
+        require!(meets_integers, Argument, op, "int8 activations need integer codes, and those of {format} are floats");
         if let Some(rotation) = rotation {
             stream.require_here(op, "the rotation", rotation.gpu())?;
             require!(x.encoding.is_none(), Argument, op, "x is encoded already, and cannot be rotated");

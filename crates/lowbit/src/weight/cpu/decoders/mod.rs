@@ -1,5 +1,6 @@
 //! From an interleaved block to codes and scales in registers, one row to a lane.
 
+pub(crate) mod fp8;
 pub(crate) mod k;
 pub(crate) mod lattice;
 pub(crate) mod small;

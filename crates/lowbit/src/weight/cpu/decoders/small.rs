@@ -56,6 +56,26 @@ impl<const BITS: u32> Decoder for ZeroPoint<BITS> {
     }
 }
 
+pub(crate) struct Int8;
+
+impl Decoder for Int8 {
+    const BYTES: usize = 37;
+    const BITS: u32 = 8;
+    const HAS_OFFSET: bool = true;
+
+    #[inline(always)]
+    fn decode<S: Simd>(block: Fields<S>, _: usize) -> Group<S> {
+        let simd = block.simd;
+        let scale = block.f32(1);
+        let mut out = Group::scaled(simd, scale);
+        out.offsets = [scale * simd.mul_add(simd.convert(block.byte(0)), simd.float(-1.0), simd.float(128.0)); 2];
+        for w in 0..8 {
+            out.codes[w] = block.word(5 + 4 * w);
+        }
+        out
+    }
+}
+
 /// `q8_0` and `q8_1`, by the size of a block.
 pub(crate) struct Bytes<const BYTES: usize>;
 
@@ -216,5 +236,21 @@ impl Decoder for Nvfp4 {
             out.factors[half] = simd.as_floats(simd.gather(factors, block.word(0) >> (16 * group + 8 * half)));
         }
         Group { codes: looked_up::<S, 8>(block, 4 + 16 * group, E2M1_CODES), ..out }
+    }
+}
+
+pub(crate) struct Nvfp4Scaled;
+
+impl Decoder for Nvfp4Scaled {
+    const BYTES: usize = Nvfp4::BYTES + 4;
+    const GROUPS: usize = Nvfp4::GROUPS;
+    const BITS: u32 = Nvfp4::BITS;
+    const HALVES: bool = true;
+
+    #[inline(always)]
+    fn decode<S: Simd>(block: Fields<S>, group: usize) -> Group<S> {
+        let plain = Nvfp4::decode(block, group);
+        let scale = block.f32(Nvfp4::BYTES);
+        Group { factors: [plain.factors[0] * scale, plain.factors[1] * scale], ..plain }
     }
 }

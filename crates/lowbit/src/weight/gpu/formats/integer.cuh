@@ -60,6 +60,16 @@ struct ZeroPoint : Strand<64 * BITS_, 48> {
 using Int4 = ZeroPoint<4>;
 using Int5 = ZeroPoint<5>;
 
+struct Int8 : Strand<256 + 32 + 8, 0> {
+  static constexpr bool HAS_OFFSET = true;
+  static constexpr int DEPTH = 128;
+  DEV u32 codes(int step) const { return own.words[step]; }
+  DEV Scale scale(int) const {
+    const f32 factor = bit_cast<f32>(own.words[8]);
+    return {factor, factor * ((int)own.get(288, 8) - CENTRE)};
+  }
+};
+
 // A bit is a code of 1 or 3.
 struct Q1_0 : Strand<64, 32> {
   static constexpr int BITS = 2, CENTRE = 2;

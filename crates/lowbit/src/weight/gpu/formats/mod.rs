@@ -27,6 +27,13 @@ pub(super) fn rule(format: Format) -> Option<Rule> {
         Format::Int5 => {
             rule("Int5").plane(nibbles(3)).plane(|e| bits(67, e, 1)).common([bits(0, 0, 24), bits(83, 0, 24)])
         }
+        Format::Int8 => Rule::new(format, "Int8", 128)
+            .in_order(|e| bits(5 + e, 0, 8))
+            .per_block(bits(1, 0, 32))
+            .per_block(bits(0, 0, 8)),
+        Format::Fp8 => Rule::new(format, "ScaledFp8", 128)
+            .in_order(|e| bits(4 + e, 0, 8))
+            .common([bits(0, 0, 32), bits(68, 0, 32)]),
         Format::Q1_0 => rule("Q1_0").plane(|e| bits(2, e, 1)).common([half(0), half(18)]),
         Format::Q2_0 => rule("Q2_0").plane(|e| bits(2, 2 * e, 2)).per_block(half(0)),
         Format::Tq2_0 => rule("Tq2_0").plane(twos(0)).common([half(64)]),
@@ -54,8 +61,9 @@ pub(super) fn rule(format: Format) -> Option<Rule> {
             .common([half(0)])
             .common((0..8).flat_map(|j| [bits(4, 4 * j, 4), bits(2, 2 * j, 2)])),
         Format::Mxfp4 => rule("Mxfp4").in_order(nibbles(1)).per_block(bits(0, 0, 8)),
-        Format::Nvfp4 => {
-            rule("Nvfp4").in_order(|e| bits(4 + 8 * (e / 16) + e % 8, 4 * (e / 8 % 2), 4)).per_block(bits(0, 0, 32))
+        Format::Nvfp4 => rule("Nvfp4").in_order(nvfp4_nibbles).per_block(bits(0, 0, 32)),
+        Format::Nvfp4Scaled => {
+            rule("Nvfp4Scaled").in_order(nvfp4_nibbles).per_block(bits(0, 0, 32)).per_block(bits(36, 0, 32))
         }
         _ => return lattice::rule(format),
     })
@@ -69,6 +77,11 @@ fn nibbles(start: usize) -> impl Fn(usize) -> Bits {
 /// In each run of 64 codes, the low nibbles are the first 32.
 fn k_nibbles(start: usize) -> impl Fn(usize) -> Bits {
     move |e| bits(start + 32 * (e / 64) + e % 32, 4 * (e / 32 % 2), 4)
+}
+
+/// In each run of 16 codes, the low nibbles are the first 8.
+fn nvfp4_nibbles(e: usize) -> Bits {
+    bits(4 + 8 * (e / 16) + e % 8, 4 * (e / 8 % 2), 4)
 }
 
 /// In each run of 128 codes, the lowest pairs of bits are the first 32.

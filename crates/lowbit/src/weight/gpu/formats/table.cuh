@@ -56,11 +56,17 @@ struct Mxfp4Blocks : Mxfp4 {
   }
 };
 
-struct Nvfp4 : Strand<256 + 32, 0> {
+// nvfp4, and nvfp4_scaled with the f32 that multiplies a block's scales.
+template <bool SCALED>
+struct Nvfp4Blocks : Strand<256 + 32 + 32 * SCALED, 0> {
   static constexpr int GROUP = 16;
-  DEV u32 codes(int step) const { return DoubledE2m1::select(own.words[step / 2], step % 2); }
+  DEV u32 codes(int step) const { return DoubledE2m1::select(this->own.words[step / 2], step % 2); }
   DEV Scale scale(int group) const {
-    const u32 e4m3 = own.get(256 + 8 * group, 8);  // moved into an f16, it is worth 2^-8 as much
-    return {e4m3 == 0x7F ? 0 : to_f32(f16{(u16)((e4m3 & 0x7F) << 7)}) * 128};
+    const u32 e4m3 = this->own.get(256 + 8 * group, 8);  // moved into an f16, it is worth 2^-8 as much
+    f32 factor = e4m3 == 0x7F ? 0 : to_f32(f16{(u16)((e4m3 & 0x7F) << 7)}) * 128;
+    if constexpr (SCALED) factor *= bit_cast<f32>(this->own.words[9]);
+    return {factor};
   }
 };
+using Nvfp4 = Nvfp4Blocks<false>;
+using Nvfp4Scaled = Nvfp4Blocks<true>;
