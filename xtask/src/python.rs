@@ -39,8 +39,19 @@ sys.exit(not all(version(wanted.name) in wanted.specifier for wanted in map(Requ
 }
 
 /// The makers of quantized checkpoints, with just those of their dependencies that packing and unpacking import.
-const MAKERS: [&str; 7] =
-    ["compressed-tensors==0.21.0", "gptqmodel==7.7.0", "device-smi", "logbar", "loguru", "pypcre", "threadpoolctl"];
+const MAKERS: [&str; 11] = [
+    "compressed-tensors==0.21.0",
+    "gptqmodel==7.7.0",
+    "nvidia-modelopt==0.49.0",
+    "antlr4-python3-runtime==4.9.3",
+    "omegaconf",
+    "pulp<4",
+    "device-smi",
+    "logbar",
+    "loguru",
+    "pypcre",
+    "threadpoolctl",
+];
 
 /// A folder for `PYTHONPATH` that has [`MAKERS`]. In the interpreter's own they would change how `transformers` acts.
 pub fn makers(python: &Path, target: &Path) -> Result<PathBuf> {

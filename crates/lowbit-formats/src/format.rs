@@ -188,16 +188,16 @@ impl Format {
     pub(crate) fn decode_blocks(self, bytes: &[u8], out: &mut [f32]) {
         match &self.row().codec {
             Kind::Dense(codec) => (codec.decode)(bytes, out),
+            Kind::Block(BlockCodec { decode: Some(decode), .. }) => {
+                let blocks = bytes.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_len()));
+                blocks.for_each(|(bytes, out)| decode(bytes, out));
+            }
             Kind::Block(codec) => {
                 let (mut codes, mut scales) = ([0; MAX_BLOCK], [Scale::default(); MAX_BLOCK / 16]);
                 let step = MAX_BLOCK / self.block_len() * self.block_bytes();
                 for (bytes, out) in bytes.chunks(step).zip(out.chunks_mut(MAX_BLOCK)) {
                     (codec.unpack)(bytes, &mut codes, &mut scales);
-                    if codec.has_integer_codes {
-                        codec::dequantize(&codes, f32::from, &scales, codec.group_len, out);
-                    } else {
-                        codec::dequantize(&codes, |code| float8::value(code as u8), &scales, codec.group_len, out);
-                    }
+                    codec::dequantize(&codes, &scales, codec.group_len, out);
                 }
             }
         }

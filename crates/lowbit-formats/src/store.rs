@@ -108,6 +108,10 @@ impl Store {
         self.tensors.keys().filter_map(|name| self.tensor(name).ok())
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
     pub fn other_tensors(&self) -> impl Iterator<Item = (&str, &str)> {
         self.tensors.iter().filter_map(|(name, tensor)| Some((name.as_str(), tensor.format.as_ref().err()?.as_str())))
     }
@@ -134,6 +138,11 @@ macro_rules! tensor_methods {
         /// Whether there is a tensor of this name, of any type.
         pub fn contains(&self, name: &str) -> bool {
             self.store.contains(name)
+        }
+
+        /// The name of every tensor, of any type, in file order.
+        pub fn names(&self) -> impl Iterator<Item = &str> {
+            self.store.names()
         }
 
         /// Every tensor whose type is a [`Format`](crate::Format), in file order.

@@ -20,6 +20,7 @@ pub(crate) const INDEX: &str = "model.safetensors.index.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 pub(crate) const CARD: &str = "README.md";
 /// The output matrix, which has no prefix.
 pub(crate) const OUTPUT: &str = "lm_head.weight";
@@ -108,6 +109,25 @@ pub(crate) fn is_beside_the_text_model(name: &str) -> bool {
 /// Whether a tensor is no weight, but follows from the configuration.
 pub(crate) fn is_buffer(name: &str) -> bool {
     [".attn.bias", ".attn.masked_bias", ".inv_freq"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+/// Whether a tensor of a folder or a GGUF file is a fixed scale for quantized activations or a quantized KV cache. lowbit
+/// chooses its own scales for those, if it is asked to quantize them at all.
+pub(crate) fn is_activation_scale(name: &str) -> bool {
+    const SCALES: [&str; 11] = [
+        "input_scale",
+        "input_scale_ub",
+        "input_global_scale",
+        "input_zero_point",
+        "activation_scale",
+        "output_scale",
+        "q_scale",
+        "k_scale",
+        "v_scale",
+        "kv_scale",
+        "prob_scale",
+    ];
+    name.rsplit_once('.').is_some_and(|(_, last)| SCALES.contains(&last))
 }
 
 /// Whether `path` is the configuration, the index or a shard of the model in `dir`.

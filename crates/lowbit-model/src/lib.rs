@@ -47,7 +47,7 @@ mod text;
 mod tiling;
 mod tokenizer;
 
-pub use checkpoint::{Checkpoint, Recommended};
+pub use checkpoint::{Checkpoint, QuantizedFolder, QuantizedModule, Recommended};
 pub use engine::{Constraint, Engine, EngineOptions, EngineStats, Event, Finish, Request, RequestId, Session, Token};
 pub use error::{Error, Result};
 pub use hub::Hub;

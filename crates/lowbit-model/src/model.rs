@@ -145,6 +145,11 @@ impl Model {
         self.layers.iter().flat_map(Layer::projections).flat_map(Projection::weights)
     }
 
+    /// For each projection, the inputs of a token that it puts in another order.
+    pub(crate) fn reordered_widths(&self) -> impl Iterator<Item = usize> {
+        self.layers.iter().flat_map(Layer::projections).chain([&self.output]).map(Projection::reordered_width)
+    }
+
     /// The memory for passes of up to so many tokens.
     pub(crate) fn buffers(&self, stream: &Stream, max_tokens: usize) -> Result<Buffers> {
         Buffers::new(stream, &self.layers, &self.spec, self.dtype, max_tokens)

@@ -152,7 +152,7 @@ const MIXES: &[Mix] = &[
     mix("iq1_s",   24, Iq1S,   Q5K,  BELOW_TWO_BITS),
     mix("tq1_0",   36, Tq1_0,  Q6K,  &[(Embedding, Always, Q4K)]),
     mix("tq2_0",   37, Tq2_0,  Q6K,  &[(Embedding, Always, Q4K)]),
-    mix("nvfp4",   39, Nvfp4,  Q6K,  &[]),
+    mix("nvfp4",   39, Nvfp4,  Q6K,  &[(Embedding, Always, Q4K)]),
     mix("q1_0",    40, Q1_0,   Q6K,  &[]),
     mix("q2_0",    41, Q2_0,   Q6K,  &[]),
     mix("mxfp4_moe", 38, Q8_0, Q8_0, &[(GateOrUp, Stacked, Mxfp4), (Down, Stacked, Mxfp4)]),
@@ -299,7 +299,7 @@ impl Recipe {
         }
         let with_small_blocks = match wanted {
             _ if tensor.role == Output && self.is_mix() => Q8_0,
-            Q6K => Q8_0,
+            Q6K | Fp8 => Q8_0,
             Q5K => Q5_1,
             Q4K => Q5_0,
             _ if wanted.name().starts_with("iq") => Iq4Nl,

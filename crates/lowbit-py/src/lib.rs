@@ -6,6 +6,7 @@ mod array;
 mod call;
 mod error;
 mod experts;
+mod folder;
 mod generate;
 mod gguf;
 mod host;
@@ -33,6 +34,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         experts::Experts,
+        folder::FolderReader,
         generate::Model,
         gguf::GgufReader,
         hub::resolve_model,

@@ -1,7 +1,8 @@
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use lowbit_formats::{gguf, safetensors};
+use lowbit_formats::{TensorData, gguf, nvfp4, safetensors};
 use lowbit_model::{Progress, Unit};
 
 use crate::output::{self, Output};
@@ -25,10 +26,14 @@ pub fn run(args: Args) -> Result<()> {
         bail!("tensor {name:?} is of type {kind}, which is no format of weights");
     }
     output::clean_up_on_signal()?;
-    let mut writer = safetensors::Writer::create(&args.out, file.tensors().map(Into::into))?;
+    // The values have these in them.
+    let applied = file.tensors().filter(TensorData::has_scales).filter_map(|weight| nvfp4::scale_name(weight.name()));
+    let applied = HashSet::<_>::from_iter(applied);
+    let tensors = Vec::from_iter(file.tensors().filter(|tensor| !applied.contains(tensor.name())));
+    let mut writer = safetensors::Writer::create(&args.out, tensors.iter().map(|&tensor| tensor.into()))?;
     let bar = Bar::default();
-    bar.begin("decoding", file.tensors().map(|tensor| tensor.bytes().len() as u64).sum(), Unit::Bytes);
-    for tensor in file.tensors() {
+    bar.begin("decoding", tensors.iter().map(|tensor| tensor.bytes().len() as u64).sum(), Unit::Bytes);
+    for tensor in tensors {
         writer.write(tensor)?;
         bar.advance(tensor.bytes().len() as u64);
     }

@@ -1,7 +1,7 @@
 //! Eight-bit floats (E4M3) under an f32 scale.
 
 use super::bits::{get_f32, put_f32};
-use super::{Codec, Scale};
+use super::{Codec, Decode, Scale};
 use crate::search::{Block, Target};
 
 /// `fp8`: scale, codes.
@@ -41,6 +41,10 @@ fn nearest(value: f32) -> u8 {
 impl Codec for Fp8 {
     const GROUP_LEN: usize = 32;
     const HAS_INTEGER_CODES: bool = false;
+    const DECODE: Option<Decode> = Some(|bytes, out| {
+        let scale = get_f32(bytes, 0);
+        out.iter_mut().zip(&bytes[HEADER..]).for_each(|(out, &code)| *out = scale * value(code));
+    });
 
     #[inline(always)]
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {

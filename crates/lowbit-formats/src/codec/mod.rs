@@ -41,6 +41,8 @@ pub(crate) trait Codec {
     const HAS_OFFSET: bool = false;
     /// Otherwise a code holds the bits of an E4M3.
     const HAS_INTEGER_CODES: bool = true;
+    /// Gives a block's values, where its codes and scales would not give them exactly.
+    const DECODE: Option<Decode> = None;
 
     /// Reads a block into `codes`, which arrive zeroed, and `scales`.
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]);
@@ -50,6 +52,7 @@ pub(crate) trait Codec {
     fn pack(block: &Block, bytes: &mut [u8]);
 }
 
+type Decode = fn(&[u8], &mut [f32]);
 type Encode = fn(&[f32], Option<&[f32]>, &mut [u8]) -> Option<usize>;
 
 /// A [`Codec`] applied to any number of blocks.
@@ -58,6 +61,8 @@ pub(crate) struct BlockCodec {
     pub has_offset: bool,
     pub has_integer_codes: bool,
     pub unpack: fn(&[u8], &mut [i8], &mut [Scale]),
+    /// For one block.
+    pub decode: Option<Decode>,
     pub encode: Encode,
 }
 
@@ -68,6 +73,7 @@ impl BlockCodec {
             group_len: C::GROUP_LEN,
             has_offset: C::HAS_OFFSET,
             has_integer_codes: C::HAS_INTEGER_CODES,
+            decode: C::DECODE,
             unpack: |bytes, codes, scales| {
                 vectorised(
                     #[inline(always)]
@@ -137,17 +143,11 @@ fn all_finite(values: &[f32]) -> bool {
     values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
-/// Turns codes and scales into values. `number` says what a code stands for.
-pub(crate) fn dequantize(
-    codes: &[i8],
-    number: impl Fn(i8) -> f32,
-    scales: &[Scale],
-    group_len: usize,
-    out: &mut [f32],
-) {
+/// Turns codes and scales into values.
+pub(crate) fn dequantize(codes: &[i8], scales: &[Scale], group_len: usize, out: &mut [f32]) {
     for ((out, codes), scale) in out.chunks_exact_mut(group_len).zip(codes.chunks_exact(group_len)).zip(scales) {
         for (out, &code) in out.iter_mut().zip(codes) {
-            *out = scale.factor * number(code) - scale.offset;
+            *out = scale.factor * f32::from(code) - scale.offset;
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The grids of AWQ, GPTQ and ParoQuant: unsigned codes under one scale and one whole zero point.
 
 use super::bits::{Plane, get_f16, get_f32, put_f16, put_f32};
-use super::{Codec, Scale};
+use super::{Codec, Decode, Scale};
 use crate::search::{Block, Target, affine};
 
 /// `int4` and `int5`: scale, zero point, the low four bits of the codes, their fifth bits.
@@ -53,6 +53,12 @@ pub(crate) struct Int8;
 impl Codec for Int8 {
     const GROUP_LEN: usize = 32;
     const HAS_OFFSET: bool = true;
+    /// A scale may have all of f32's digits, so the zero point is taken off before anything is rounded.
+    const DECODE: Option<Decode> = Some(|bytes, out| {
+        let scale = get_f32(bytes, 1);
+        let zero = f32::from(bytes[0]);
+        out.iter_mut().zip(&bytes[5..]).for_each(|(out, &code)| *out = scale * (f32::from(code) - zero));
+    });
 
     #[inline(always)]
     fn unpack(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {

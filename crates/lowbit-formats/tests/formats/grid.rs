@@ -17,6 +17,7 @@ fn a_grid_keeps_every_value() {
         (Format::Q5_0, 15, 0..=15),
         (Format::Q4_0, 15, 8..=8),
         (Format::Q8_0, 255, 128..=128),
+        (Format::Int8, 255, 0..=255),
     ];
     for (format, largest, zeros) in grids {
         let mut codes = Vec::from_iter(noise(format.block_len()).into_iter().map(|byte| byte & largest));
@@ -28,6 +29,16 @@ fn a_grid_keeps_every_value() {
             }
         }
     }
+}
+
+#[test]
+fn int8_holds_a_scale_that_f16_does_not() {
+    let codes = Vec::from_iter((0..32).map(|code| code % 16));
+    for scale in [0.1, 1e-12, -7e9] {
+        let expected = Vec::from_iter(codes.iter().map(|&code| scale * (f32::from(code) - 3.0)));
+        assert_eq!(round_trip(Format::Int8, scale, 3, &codes).unwrap(), expected);
+    }
+    assert_refused(round_trip(Format::Int8, f32::NAN, 3, &codes), &["the scale NaN"]);
 }
 
 #[test]

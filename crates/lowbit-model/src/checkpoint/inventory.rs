@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lowbit_formats::{Format, TensorData, gguf, safetensors};
+use lowbit_formats::{Format, TensorData, gguf, nvfp4, safetensors};
 
 use super::{Entry, Stored};
 use crate::arch::StoredName;
@@ -23,14 +23,14 @@ enum File<'a> {
 
 impl<'a> Inventory<'a> {
     pub fn of_gguf(file: &'a gguf::File) -> Self {
-        let names = file.tensors().map(|tensor| tensor.name()).chain(file.other_tensors().map(|(name, _)| name));
+        let names = file.names().filter(|name| !folder::is_activation_scale(name));
         Self { file: File::Gguf(file), names: names.map(|name| (name.into(), name)).collect(), taken: BTreeSet::new() }
     }
 
     pub fn of_folder(file: &'a safetensors::File) -> Result<Self> {
         let mut names = BTreeMap::new();
-        for name in file.tensors().map(|tensor| tensor.name()).chain(file.other_tensors().map(|(name, _)| name)) {
-            if folder::is_buffer(name) {
+        for name in file.names() {
+            if folder::is_buffer(name) || folder::is_activation_scale(name) {
                 continue;
             }
             if let Some(twin) = names.insert(folder::split_prefix(name).1.into(), name) {
@@ -84,6 +84,20 @@ impl<'a> Inventory<'a> {
         let names = parts.iter().map(|part| part.name().into()).collect();
         let format = if layout.function().is_some() { Format::F32 } else { parts[0].format() };
         Ok(Entry { slot, format, stored: Stored::Tensors { names, layout: *layout } })
+    }
+
+    /// Gives the entries in `nvfp4` the scales beside them. Gemma 4 has a slot for those of its experts' down
+    /// projections, and then applies them itself, so this comes once every slot is filled.
+    pub fn take_scales(&mut self, entries: &mut [Entry]) {
+        let in_slots = self.taken.clone();
+        for entry in entries.iter_mut().filter(|entry| entry.format == Format::Nvfp4) {
+            let Stored::Tensors { names, layout } = &entry.stored else { continue };
+            let scales = nvfp4::scale_name(&names[0]).and_then(|name| self.find(&name));
+            let Some(scales) = scales.filter(|name| !in_slots.contains(name)) else { continue };
+            self.taken.insert(scales);
+            entry.stored = Stored::Scaled { name: names[0].clone(), layout: *layout };
+            entry.format = Format::Nvfp4Scaled;
+        }
     }
 
     pub fn mark_taken(&mut self, stored_name: &str) {

@@ -1,12 +1,15 @@
 //! A model's files, seen the same way whether they are GGUF or a Hugging Face folder.
 
 mod card;
+mod floats;
 mod grid;
 mod inventory;
 mod lora;
+mod module;
 mod modules;
 mod mxfp4;
 mod open;
+mod quantized_folder;
 mod random;
 mod read;
 mod recommended;
@@ -24,6 +27,7 @@ use self::lora::Adapted;
 pub(crate) use self::modules::Modules;
 use self::mxfp4::Mxfp4Experts;
 pub(crate) use self::open::require_supported;
+pub use self::quantized_folder::{QuantizedFolder, QuantizedModule};
 use self::random::Pools;
 pub(crate) use self::read::Bytes;
 pub use self::recommended::Recommended;
@@ -82,6 +86,11 @@ pub(crate) enum Stored {
         quantization: Quantization,
     },
     Mxfp4(Mxfp4Experts),
+    /// In a GGUF file's tensor of `nvfp4`, and in the one of scales beside it.
+    Scaled {
+        name: String,
+        layout: Layout,
+    },
     Adapted(Arc<Adapted>),
     /// They follow from a folder's settings.
     Computed(Vec<u8>),
@@ -94,9 +103,19 @@ impl Entry {
         matches!(self.stored, Stored::Modules { quantization, .. } if quantization.rounds().is_some())
     }
 
+    /// Under act-order, the input that each of its stored columns takes.
+    pub fn column_order(&self) -> Option<&[u32]> {
+        if let Stored::Modules { modules, .. } = &self.stored { modules.column_order.as_deref() } else { None }
+    }
+
+    /// What it is encoded as when `format` is asked for. `nvfp4` gets a scale, unless the entry has done without.
+    pub fn encoding_for(&self, format: Format) -> Format {
+        if format == Format::Nvfp4 && self.format != format { Format::Nvfp4Scaled } else { format }
+    }
+
     /// Whether it is put together from several tensors, and so has no parts that can be read alone.
     fn is_read_whole(&self) -> bool {
-        matches!(self.stored, Stored::Modules { .. } | Stored::Mxfp4(_) | Stored::Adapted(_))
+        matches!(self.stored, Stored::Modules { .. } | Stored::Mxfp4(_) | Stored::Scaled { .. } | Stored::Adapted(_))
     }
 
     fn bytes(&self) -> usize {

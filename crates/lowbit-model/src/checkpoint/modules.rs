@@ -3,14 +3,14 @@
 use lowbit_formats::paro::{self, RotationData};
 use lowbit_formats::{Format, safetensors};
 
-use super::grid::{GridModule, codes_suffix};
 use super::inventory::Inventory;
+use super::module::{self, Module};
 use super::{Entry, Stored};
 use crate::arch::StoredName;
 use crate::config::Quantization;
 use crate::layout::Layout;
 use crate::schema::{Role, Slot};
-use crate::{Result, folder};
+use crate::{Error, Result, folder};
 
 /// The modules that hold a slot when it is quantized: one, or one for each expert, even where the unquantized model
 /// stacks them.
@@ -22,6 +22,8 @@ pub(crate) struct Modules {
     layout: Layout,
     /// What the names of the rotation's tensors begin with. A layer's experts have two rotations between them.
     pub rotation_prefix: String,
+    /// Under act-order, the input that each column of the blocks takes.
+    pub column_order: Option<Vec<u32>>,
 }
 
 impl Modules {
@@ -34,7 +36,7 @@ impl Modules {
             None => format!("{pattern}."),
         };
         let count = if slot.is_stack() { slot.shape[0] } else { 1 };
-        Self { pattern, count, layout: way.layout, rotation_prefix }
+        Self { pattern, count, layout: way.layout, rotation_prefix, column_order: None }
     }
 
     /// The slot's modules, if the folder has it quantized.
@@ -47,14 +49,11 @@ impl Modules {
         if matches!(slot.role, Role::Vector | Role::Embedding | Role::Positions) {
             return None;
         }
-        let mark = match quantization {
-            Quantization::Grid(grid) => codes_suffix(grid.packing),
-            Quantization::Paro(scheme) if scheme.format == Format::Mxfp4 => ".weight_scale",
-            Quantization::Paro(_) => ".qweight",
-        };
+        let marks = module::marks(quantization);
         ways.iter().filter(|way| slot.is_stack() == (way.layout == Layout::PerExpert)).find_map(|way| {
-            let first = Self::new(slot, way, "").names().next()? + mark;
-            Some(Self::new(slot, way, folder::split_prefix(inventory.find(&first)?).0))
+            let first = Self::new(slot, way, "").names().next()?;
+            let marked = marks.iter().find_map(|mark| inventory.find(&format!("{first}{mark}")))?;
+            Some(Self::new(slot, way, folder::split_prefix(marked).0))
         })
     }
 
@@ -64,32 +63,46 @@ impl Modules {
 
     /// Checks all their tensors, and makes them the slot's.
     pub(super) fn take(
-        self,
+        mut self,
         file: &safetensors::File,
         inventory: &mut Inventory,
         quantization: Quantization,
         slot: Slot,
     ) -> Result<Entry> {
         let matrix = self.matrix(&slot);
-        let format = match quantization {
-            Quantization::Grid(grid) => grid.format(matrix[1]),
-            Quantization::Paro(scheme) => scheme.format,
-        };
-        for module in self.names() {
-            if let Quantization::Grid(grid) = quantization {
-                GridModule::new(file, &module, grid, matrix)
-                    .check()?
-                    .iter()
-                    .for_each(|name| inventory.mark_taken(name));
-                continue;
-            }
-            for tensor in paro::weight_tensors(&module, format, matrix)? {
-                file.raw(&tensor)?;
-                inventory.mark_taken(&tensor.name);
-            }
+        let mut formats = Vec::new();
+        for module in Vec::from_iter(self.names()) {
             // Some folders keep the weight that was quantized.
             inventory.mark_taken(&format!("{module}.weight"));
+            if let Quantization::Paro(scheme) = quantization {
+                for tensor in paro::weight_tensors(&module, scheme.format, matrix)? {
+                    file.raw(&tensor)?;
+                    inventory.mark_taken(&tensor.name);
+                }
+                formats.push(scheme.format);
+                continue;
+            }
+            let checked = Module::new(file, &module, quantization, Some(matrix))?.check()?;
+            if checked.column_order.is_some() && slot.is_stack() {
+                return Err(Error::Unsupported(format!(
+                    "act-order (desc_act) without static groups in the expert {module}"
+                )));
+            }
+            checked.tensors.iter().for_each(|name| inventory.mark_taken(name));
+            formats.push(checked.format);
+            self.column_order = checked.column_order;
         }
+        formats.dedup();
+        let format = match (&formats[..], quantization) {
+            (&[format], _) => format,
+            (_, Quantization::Grid(_)) => Format::Int8,
+            _ => {
+                return Err(Error::Unsupported(format!(
+                    "experts {}, of which some are FP8 and some NVFP4",
+                    self.pattern
+                )));
+            }
+        };
         if let Some(rounds) = quantization.rounds() {
             self.read_rotation(file, rounds, &slot)?;
             for tensor in RotationData::tensors(&self.rotation_prefix, rounds, slot.matrix()[1]) {
@@ -105,10 +118,10 @@ impl Modules {
         let mut bytes = Vec::with_capacity(entry.bytes());
         for module in self.names() {
             bytes.extend(match quantization {
-                Quantization::Grid(grid) => GridModule::new(file, &module, grid, self.matrix(slot)).read()?,
                 Quantization::Paro(_) => {
                     paro::read_weight(file, &module, entry.format, self.matrix(slot))?.into_bytes()
                 }
+                _ => Module::new(file, &module, quantization, Some(self.matrix(slot)))?.read(entry.format)?,
             });
         }
         Ok(match self.layout {

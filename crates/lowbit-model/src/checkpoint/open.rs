@@ -67,6 +67,7 @@ impl Checkpoint {
             let names = architecture.gguf_names(&slot);
             entries.push(inventory.take(slot, &names)?);
         }
+        inventory.take_scales(&mut entries);
         let layers = spec.layers.len();
         let drafts = layers..layers + record.draft_layers;
         let unused = inventory.finish(|name| match split_layer(name, "blk") {
@@ -79,7 +80,8 @@ impl Checkpoint {
     }
 
     fn open_folder(dir: &Path, weights: &Path) -> Result<Self> {
-        let (mut description, scheme) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
+        let (mut description, stated) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
+        let quantization = stated.map_or_else(|| Quantization::unstated(dir), Ok)?;
         let Description { architecture, spec, record } = &mut description;
         if dir.join(folder::ADAPTER_CONFIG).exists() {
             let cause = "PEFT adapter beside a model; move it to a folder of its own, and give that to --lora";
@@ -98,9 +100,8 @@ impl Checkpoint {
         let mut entries = Vec::new();
         for slot in schema::slots(spec) {
             let names = architecture.folder_names(&slot);
-            let quantized = scheme.and_then(|scheme| Some((scheme, Modules::find(&inventory, scheme, &slot, &names)?)));
-            entries.push(if let Some((scheme, modules)) = quantized {
-                modules.take(&weights, &mut inventory, scheme, slot)?
+            entries.push(if let Some(modules) = Modules::find(&inventory, quantization, &slot, &names) {
+                modules.take(&weights, &mut inventory, quantization, slot)?
             } else if let Some(experts) = Mxfp4Experts::find(&inventory, &names) {
                 experts.take(&weights, &mut inventory, slot)?
             } else if let Some(values) = record.tensors.get(&slot.name[..]) {

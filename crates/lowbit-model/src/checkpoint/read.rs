@@ -29,6 +29,16 @@ impl Bytes<'_> {
         Ok(Self { slot: self.slot, format, bytes: encode(self.data()?, format, importance)?.into() })
     }
 
+    /// In f32, with each column moved to the place that `order` has for it.
+    fn with_columns_restored(self, order: &[u32]) -> Result<Self> {
+        let values = self.data()?.to_f32();
+        let mut restored = vec![[0; 4]; values.len()];
+        for (row, out) in values.chunks(order.len()).zip(restored.chunks_mut(order.len())) {
+            row.iter().zip(order).for_each(|(value, &column)| out[column as usize] = value.to_le_bytes());
+        }
+        Ok(Self { format: Format::F32, bytes: restored.into_flattened().into(), ..self })
+    }
+
     /// The same slot with other contents.
     fn replaced(&self, tensor: TensorBuf) -> Self {
         Self { slot: self.slot, format: tensor.data().format(), bytes: tensor.into_bytes().into() }
@@ -64,11 +74,14 @@ impl Checkpoint {
         }
     }
 
-    /// The tensor for plain activations: as it is stored, or in f32 with its rotation undone.
+    /// The tensor for plain activations: as it is stored, or in f32 with its rotation or its act-order undone.
     pub(crate) fn read<'a>(&'a self, entry: &'a Entry) -> Result<Bytes<'a>> {
         Ok(match self.read_stored(entry)? {
             (stored, Some(rotation)) => stored.replaced(rotation.restore(stored.data()?)?),
-            (stored, None) => stored,
+            (stored, None) => match entry.column_order() {
+                Some(order) => stored.with_columns_restored(order)?,
+                None => stored,
+            },
         })
     }
 
@@ -86,7 +99,7 @@ impl Checkpoint {
         })
     }
 
-    /// The tensor as it is stored, and the rotation that it expects.
+    /// The tensor as it is stored, and the rotation that it expects. It may also expect a [column order](Entry::column_order).
     pub(crate) fn read_stored<'a>(&'a self, entry: &'a Entry) -> Result<(Bytes<'a>, Option<RotationData>)> {
         let (slot, format) = (&entry.slot, entry.format);
         if let (Stored::Modules { modules, quantization }, Source::Folder { weights, .. }) =
@@ -99,6 +112,13 @@ impl Checkpoint {
         }
         if let (Stored::Mxfp4(experts), Source::Folder { weights, .. }) = (&entry.stored, &self.source) {
             return Ok((Bytes { slot, format, bytes: experts.read(weights, slot)?.into() }, None));
+        }
+        if let (Stored::Scaled { name, layout }, Source::Gguf(file)) = (&entry.stored, &self.source) {
+            let mut bytes = file.tensor(name)?.joined().expect("the entry was made for its scales").into_bytes();
+            if *layout != Layout::Same {
+                bytes = layout.undo(&[&bytes], slot, 0, 0..slot.shape[0]).into();
+            }
+            return Ok((Bytes { slot, format, bytes: bytes.into() }, None));
         }
         if let Stored::Adapted(adapted) = &entry.stored {
             let base = self.read(&adapted.base)?.data()?.to_f32();

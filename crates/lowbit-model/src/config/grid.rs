@@ -1,7 +1,6 @@
 //! The `quantization_config` of AWQ, GPTQ and compressed-tensors, whose weights are `scale · (code − zero point)`.
 
 use lowbit_formats::Format;
-use serde_json::{Value, json};
 
 use super::scheme::Keys;
 use crate::Result;
@@ -25,6 +24,14 @@ pub(crate) enum Packing {
     Gptq,
     GptqV2,
     CompressedTensors,
+    /// compressed-tensors with a signed byte for each code and zero point, whatever their bits.
+    CompressedBytes,
+}
+
+impl Packing {
+    pub fn is_compressed_tensors(self) -> bool {
+        matches!(self, Self::CompressedTensors | Self::CompressedBytes)
+    }
 }
 
 impl Grid {
@@ -58,60 +65,29 @@ impl Grid {
         if packing == Packing::Gptq && !symmetric && !is_gptqmodel {
             return Err(keys.refusal("sym", "zero points of the first format only if GPTQModel wrote them"));
         }
-        Ok(Self { packing, bits: bits(keys, "bits", symmetric)?, group: group(keys)?, symmetric })
-    }
-
-    pub(super) fn compressed_tensors(keys: Keys) -> Result<Self> {
-        const PACKED: &str = "pack-quantized";
-        keys.require("format", PACKED)?;
-        keys.require("quantization_status", "compressed")?;
-        keys.require_unset(&["kv_cache_scheme", "transform_config", "moe_sparsity_config"])?;
-        let sparsity = &keys.get("sparsity_config")["format"];
-        if !sparsity.is_null() && sparsity != "dense" {
-            return Err(keys.refusal("sparsity_config", "dense storage"));
-        }
-        let grid_of = |scheme: &Value| {
-            let scheme = Keys(scheme);
-            scheme.require("format", PACKED)?;
-            scheme.require_unset(&["input_activations", "output_activations"])?;
-            if !scheme.get("weights").is_object() {
-                return Err(scheme.refusal("weights", "a description of them"));
-            }
-            Self::of_weights(Keys(scheme.get("weights")))
-        };
-        let schemes = keys.get("config_groups").as_object().into_iter().flat_map(|groups| groups.values());
-        let mut grids = schemes.map(grid_of).collect::<Result<Vec<_>>>()?;
-        grids.dedup();
-        match grids[..] {
-            [grid] => Ok(grid),
-            _ => Err(keys.refusal("config_groups", "one scheme for all weights")),
-        }
+        Ok(Self { packing, bits: bits(keys, "bits")?, group: group(keys)?, symmetric })
     }
 
     /// From the `weights` of one of compressed-tensors' schemes.
-    fn of_weights(keys: Keys) -> Result<Self> {
-        keys.require("type", "int")?;
-        keys.require_unset(&["dynamic"])?;
-        if ![json!(null), json!(false), json!("weight"), json!("static")].contains(keys.get("actorder")) {
-            return Err(keys.refusal("actorder", "weight and static, which move no column"));
-        }
+    pub(super) fn compressed_tensors(keys: Keys, packing: Packing) -> Result<Self> {
         let group = match keys.text("strategy").as_deref() {
             Some("group") => group(keys)?,
             Some("channel") => None,
             _ => return Err(keys.refusal("strategy", "group and channel")),
         };
-        let symmetric = keys.get("symmetric") != false;
-        Ok(Self { packing: Packing::CompressedTensors, bits: bits(keys, "num_bits", symmetric)?, group, symmetric })
+        Ok(Self { packing, bits: bits(keys, "num_bits")?, group, symmetric: keys.get("symmetric") != false })
     }
 
-    /// The smallest format that holds rows of this length without loss, if its block divides them.
+    /// The smallest format that holds rows of this length without loss, if its block divides them and the scales are
+    /// f16s. `int8` holds any.
     ///
     /// `q5_0` has room for the difference of a four-bit code and any zero point.
     pub fn format(self, columns: usize) -> Format {
         let block = Format::Int4.block_len();
         let fits_int4 = columns.is_multiple_of(block) && self.group.is_none_or(|group| group.is_multiple_of(block));
         match self.bits {
-            8 => Format::Q8_0,
+            8 if self.symmetric => Format::Q8_0,
+            8 => Format::Int8,
             _ if fits_int4 => Format::Int4,
             _ if self.symmetric => Format::Q4_0,
             _ => Format::Q5_0,
@@ -119,11 +95,11 @@ impl Grid {
     }
 }
 
-fn bits(keys: Keys, key: &str, symmetric: bool) -> Result<usize> {
+fn bits(keys: Keys, key: &str) -> Result<usize> {
     match keys.get(key).as_u64() {
         Some(4) => Ok(4),
-        Some(8) if symmetric => Ok(8),
-        _ => Err(keys.refusal(key, "4, and 8 without zero points")),
+        Some(8) => Ok(8),
+        _ => Err(keys.refusal(key, "4 and 8")),
     }
 }
 

@@ -3,6 +3,8 @@
 //! What an architecture reads is recorded under GGUF's keys. The record is the metadata of a GGUF file that is made from
 //! a folder, and it shows which keys of a GGUF file nothing has read.
 
+mod compressed;
+mod floats;
 mod gguf;
 mod grid;
 mod json;
@@ -14,6 +16,7 @@ mod scheme;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
+pub(crate) use floats::Floats;
 pub(crate) use grid::{Grid, Packing};
 pub(crate) use json::text_model;
 pub(crate) use layers::WINDOW;

@@ -1,16 +1,20 @@
 //! A folder's `quantization_config`.
 
+use std::path::Path;
+
 use lowbit_formats::Format;
 use lowbit_formats::paro::{GROUP, MAX_ROUNDS};
 use serde_json::{Value, json};
 
-use super::Grid;
-use crate::{Error, Result};
+use super::{Floats, Grid, compressed};
+use crate::text::read_json;
+use crate::{Error, Result, folder};
 
 /// How a folder stores its quantized modules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Quantization {
     Grid(Grid),
+    Floats(Floats),
     Paro(Scheme),
 }
 
@@ -23,17 +27,30 @@ impl Quantization {
         Ok(Some(match keys.text("quant_method").as_deref() {
             Some("awq") => Self::Grid(Grid::awq(keys)?),
             Some("gptq") => Self::Grid(Grid::gptq(keys)?),
-            Some("compressed-tensors") => Self::Grid(Grid::compressed_tensors(keys)?),
+            Some("compressed-tensors") => compressed::parse(keys)?,
+            Some("fp8" | "fbgemm_fp8") => Self::Floats(Floats::fp8(keys)?),
+            Some("modelopt") => Self::Floats(Floats::modelopt(keys)?),
             Some("paroquant") if json["bits"] == 5 => Self::Paro(Scheme::paro(keys, Format::Int5)?),
             Some("paroquant") => Self::Paro(Scheme::paro(keys, Format::Int4)?),
             Some("paroquant_mxfp4") => Self::Paro(Scheme::paro(keys, Format::Mxfp4)?),
             // gpt-oss's, which has no modules: its experts' tensors tell by their names.
             Some("mxfp4") => return Ok(None),
             _ => {
-                let known = "awq, compressed-tensors, gptq, mxfp4, paroquant and paroquant_mxfp4";
+                let known =
+                    "awq, compressed-tensors, fbgemm_fp8, fp8, gptq, modelopt, mxfp4, paroquant and paroquant_mxfp4";
                 return Err(keys.refusal("quant_method", known));
             }
         }))
+    }
+
+    /// For a folder whose `config.json` names none. ModelOpt has had a file of its own, which a download may lack; the
+    /// tensors of its FP8 and NVFP4 say as much.
+    pub fn unstated(dir: &Path) -> Result<Self> {
+        let path = dir.join(folder::MODELOPT_CONFIG);
+        if !path.exists() {
+            return Ok(Self::Floats(Floats::default()));
+        }
+        Floats::modelopt(Keys(&read_json::<Value>(&path)?["quantization"])).map(Self::Floats)
     }
 
     /// Those of each rotation, if the modules have one.

@@ -1,6 +1,7 @@
 //! Runs forward passes. On a GPU, a pass with one token of each sequence replays a graph.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
 
 use lowbit::{DType, DeviceKind, Graph, Stream, View, ViewMut};
 
@@ -30,6 +31,7 @@ struct Memory {
     batch: Batch,
     words: usize,
     buffers: Buffers,
+    reordered: Mutex<Buffer>,
     tokens: usize,
     /// The hidden states of the tokens that need logits.
     chosen: Buffer,
@@ -172,6 +174,7 @@ impl Memory {
             batch: Batch::new(stream, words)?,
             words,
             buffers: model.buffers(stream, tokens)?,
+            reordered: Buffer::new(stream, model.dtype(), tokens.max(logit_rows), model.reordered_widths())?.into(),
             tokens,
             chosen: Buffer::new(stream, model.dtype(), logit_rows, [model.config().width])?,
             logits: Buffer::new(stream, DType::F32, logit_rows, [model.config().vocab])?,
@@ -189,7 +192,13 @@ impl Memory {
         observer: Option<Observer>,
     ) -> Result<()> {
         let Inputs { tokens, sequences, logit_rows } = self.batch.inputs()?;
-        let pass = Pass { stream, sequences: &sequences, observer, is_rehearsal: self.is_rehearsal };
+        let pass = Pass {
+            stream,
+            sequences: &sequences,
+            observer,
+            is_rehearsal: self.is_rehearsal,
+            reordered: &self.reordered,
+        };
         model.forward(&pass, tokens, &mut self.buffers, cache)?;
         if shape.logit_rows == 0 {
             return Ok(());

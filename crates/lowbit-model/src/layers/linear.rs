@@ -1,6 +1,9 @@
 //! Linear layers, several of which may share an input and a launch.
 
-use lowbit::{Activations, Gate, Linear, MergedLinear, Producer, Rotation, Tensor, View, ViewMut, Weight};
+use std::ops::Range;
+use std::sync::PoisonError;
+
+use lowbit::{Activations, Gate, Linear, MergedLinear, Producer, Rotation, Stream, Tensor, View, ViewMut, Weight};
 
 use super::Pass;
 use crate::Result;
@@ -23,9 +26,22 @@ pub(super) struct Part {
     pub weight: Weight,
     pub bias: Option<Tensor>,
     pub rotation: Option<Rotation>,
+    pub order: Option<ColumnOrder>,
     pub activations: Activations,
     /// Whether a GPU must not round the weight.
     pub exact: bool,
+}
+
+/// The input that each column takes, in a weight whose columns GPTQ's act-order has had sorted by group.
+pub(super) struct ColumnOrder {
+    inputs: Vec<u32>,
+    on_device: Tensor,
+}
+
+impl ColumnOrder {
+    pub fn new(stream: &Stream, inputs: &[u32]) -> Result<Self> {
+        Ok(Self { inputs: inputs.into(), on_device: Tensor::from_slice(stream, inputs, [inputs.len()])? })
+    }
 }
 
 impl Projection {
@@ -46,32 +62,58 @@ impl Projection {
         rotation.is_some() || !matches!(activations, Activations::Auto | Activations::Native | Activations::Int8)
     }
 
-    pub fn run(&self, pass: &Pass, x: View, mut y: ViewMut) -> Result<()> {
-        self.launch(0, &mut y, |merged, y| merged.run(pass.stream, x, y))?;
-        self.finish(pass, x, y)
+    /// The inputs of a token that it puts in another order.
+    pub fn reordered_width(&self) -> usize {
+        self.parts.iter().filter_map(Part::inputs).map(<[_]>::len).max().unwrap_or(0)
+    }
+
+    pub fn run(&self, pass: &Pass, x: View, y: ViewMut) -> Result<()> {
+        self.run_from(0, pass, x, y)
     }
 
     pub fn run_after(&self, pass: &Pass, producer: Producer, mut x: ViewMut, mut y: ViewMut) -> Result<()> {
-        self.launch(0, &mut y, |merged, y| merged.run_after(pass.stream, producer, x.view_mut(), y))?;
-        self.finish(pass, x.view(), y)
+        if self.parts[0].order.is_some() {
+            producer.run(pass.stream, x.view_mut())?;
+            return self.run(pass, x.view(), y);
+        }
+        let first = self.launch_at(0);
+        self.launch(first.clone(), &mut y, |merged, y| merged.run_after(pass.stream, producer, x.view_mut(), y))?;
+        self.run_from(first.end, pass, x.view(), y)
     }
 
-    /// Runs the parts that the first launch had no room for.
-    fn finish(&self, pass: &Pass, x: View, mut y: ViewMut) -> Result<()> {
-        for first in (MAX_PARTS..self.parts.len()).step_by(MAX_PARTS) {
-            self.launch(first, &mut y, |merged, y| merged.run(pass.stream, x, y))?;
+    /// Runs the parts from `first` on.
+    fn run_from(&self, mut first: usize, pass: &Pass, x: View, mut y: ViewMut) -> Result<()> {
+        while let Some(part) = self.parts.get(first) {
+            let parts = self.launch_at(first);
+            first = parts.end;
+            let Some(order) = &part.order else {
+                self.launch(parts, &mut y, |merged, y| merged.run(pass.stream, x, y))?;
+                continue;
+            };
+            let shape = [x.shape()[0], order.inputs.len()];
+            let mut buffer = pass.reordered.lock().unwrap_or_else(PoisonError::into_inner);
+            lowbit::index_select(pass.stream, x, 1, &order.on_device, buffer.view_mut(shape)?)?;
+            let reordered = buffer.view(shape)?;
+            self.launch(parts, &mut y, |merged, y| merged.run(pass.stream, reordered, y))?;
         }
         pass.show(&self.slots, x, None)
     }
 
-    /// Gives `run` as many parts from `first` on as one launch takes, and their columns of `y`.
+    /// As many parts from `first` on as one launch takes. They have one order of columns.
+    fn launch_at(&self, first: usize) -> Range<usize> {
+        let shares_input = |part: &&Part| part.inputs() == self.parts[first].inputs();
+        first..first + 1 + self.parts[first + 1..].iter().take(MAX_PARTS - 1).take_while(shares_input).count()
+    }
+
+    /// Gives `run` some of the parts, and their columns of `y`.
     fn launch<'y>(
         &self,
-        first: usize,
+        parts: Range<usize>,
         y: &'y mut ViewMut,
         run: impl FnOnce(MergedLinear, ViewMut<'y>) -> lowbit::Result<()>,
     ) -> Result<()> {
-        let parts = &self.parts[first..self.parts.len().min(first + MAX_PARTS)];
+        let first = parts.start;
+        let parts = &self.parts[parts];
         // The last is repeated to fill the array, which spares a step the allocation.
         let mut linears: [_; MAX_PARTS] = std::array::from_fn(|index| parts[index.min(parts.len() - 1)].linear());
         let rows = |parts: &[Part]| parts.iter().map(|part| part.weight.rows()).sum::<usize>();
@@ -92,6 +134,10 @@ impl Projection {
 }
 
 impl Part {
+    fn inputs(&self) -> Option<&[u32]> {
+        self.order.as_ref().map(|order| &order.inputs[..])
+    }
+
     fn linear(&self) -> Linear<'_> {
         let mut linear = Linear::new(&self.weight).activations(self.activations);
         if let Some(bias) = &self.bias {

@@ -2,7 +2,7 @@
 
 use lowbit::{Activations, Format, Gate, Rotation, Stream, Tensor, TensorData, Weight};
 
-use super::linear::{Part, Projection};
+use super::linear::{ColumnOrder, Part, Projection};
 use crate::checkpoint::{Bytes, Entry};
 use crate::schema::{Role, bias_name, full_name, weight_name};
 use crate::spec::ModelSpec;
@@ -114,7 +114,7 @@ impl<'a> Loader<'a> {
         let bytes = Vec::from_iter((0..rows.len()).map(|row| rows[stored_row(row)])).concat();
         let weight =
             Weight::load(self.stream, TensorData::new(stored.name(), stored.format(), stored.shape(), &bytes)?)?;
-        Ok(projection(&[entry], vec![Part { rotation, ..self.plain_part(weight) }], None))
+        Ok(projection(&[entry], vec![Part { rotation, ..self.stored_part(entry, weight)? }], None))
     }
 
     /// A router with one more output, whose weights are a vector.
@@ -142,8 +142,11 @@ impl<'a> Loader<'a> {
         let is_one_weight =
             self.can_merge(&gate, &up) && gate.bias.is_none() && gate.weight.slot.shape[0].is_multiple_of(GATED_ROWS);
         let parts = if is_one_weight {
-            let (gate, up) = (self.read(gate.weight)?, self.read(up.weight)?);
-            vec![self.plain_part(Weight::load_gated(self.stream, gate.data()?, up.data()?)?)]
+            let (gates, ups) = (self.read(gate.weight)?, self.read(up.weight)?);
+            vec![self.stored_part(gate.weight, Weight::load_gated(self.stream, gates.data()?, ups.data()?)?)?]
+        } else if self.column_order(gate.weight) != self.column_order(up.weight) {
+            let name = &gate.weight.slot.name;
+            return Err(Error::Unsupported(format!("act-order in which {name} and its up projection differ")));
         } else {
             vec![self.part(&[gate])?, self.part(&[up])?]
         };
@@ -161,13 +164,19 @@ impl<'a> Loader<'a> {
         let both = read.data()?;
         let (gate, up) = both.bytes().split_at(both.bytes().len() / 2);
         let [gate, up] = [gate, up].map(|half| TensorData::new(both.name(), both.format(), &[rows / 2, columns], half));
-        let part = self.plain_part(Weight::load_gated(self.stream, gate?, up?)?);
+        let part = self.stored_part(entry, Weight::load_gated(self.stream, gate?, up?)?)?;
         Ok(Some(projection(&[entry], vec![part], Some(Gate::SwiGlu))))
     }
 
     /// What a GEMM with a weight in this format rounds its input to.
     pub fn activations(&self, format: Format) -> Activations {
-        if format.is_dense() { Activations::Native } else { self.activations }
+        let lacks_integers = self.activations == Activations::Int8 && !format.has_integer_codes();
+        if format.is_dense() || lacks_integers { Activations::Native } else { self.activations }
+    }
+
+    /// The input that each column of the entry's weight takes, if they are not in order.
+    pub fn column_order<'e>(&self, entry: &'e Entry) -> Option<&'e [u32]> {
+        entry.column_order().filter(|_| self.recipe.is_none())
     }
 
     pub fn is_rotated(&self, entry: &Entry) -> bool {
@@ -178,7 +187,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn format(&self, entry: &Entry) -> Format {
-        self.recipe.map_or(entry.format, |recipe| self.checkpoint.formats(entry, recipe).used)
+        self.recipe.map_or(entry.format, |recipe| entry.encoding_for(self.checkpoint.formats(entry, recipe).used))
     }
 
     /// Tensors of one format, and the rotation that they share if they have one.
@@ -206,6 +215,7 @@ impl<'a> Loader<'a> {
     fn can_merge(&self, a: &LinearEntries, b: &LinearEntries) -> bool {
         self.format(a.weight) == self.format(b.weight)
             && a.bias.is_some() == b.bias.is_some()
+            && self.column_order(a.weight) == self.column_order(b.weight)
             && !self.is_rotated(a.weight)
             && !self.is_rotated(b.weight)
     }
@@ -224,11 +234,24 @@ impl<'a> Loader<'a> {
             biases.extend(self.values(entry)?);
         }
         let bias = if biases.is_empty() { None } else { Some(self.upload(&biases)?) };
-        Ok(Part { bias, rotation, ..self.plain_part(weight) })
+        Ok(Part { bias, rotation, ..self.stored_part(entries[0], weight)? })
+    }
+
+    /// For a weight whose columns are in the entry's order.
+    fn stored_part(&self, entry: &Entry, weight: Weight) -> Result<Part> {
+        let order = self.column_order(entry).map(|inputs| ColumnOrder::new(self.stream, inputs)).transpose()?;
+        Ok(Part { order, ..self.plain_part(weight) })
     }
 
     fn plain_part(&self, weight: Weight) -> Part {
-        Part { activations: self.activations(weight.format()), weight, bias: None, rotation: None, exact: false }
+        Part {
+            activations: self.activations(weight.format()),
+            weight,
+            bias: None,
+            rotation: None,
+            order: None,
+            exact: false,
+        }
     }
 
     /// Matrices of one format and width, one under the other.
@@ -266,8 +289,11 @@ impl<'a> Loader<'a> {
         // Or the whole model would be resident twice.
         self.checkpoint.release();
         let format = self.format(entry);
-        let bytes = if format != entry.format || (self.recipe.is_some() && entry.is_rotated()) {
+        let is_for_plain_inputs = !entry.is_rotated() && entry.column_order().is_none();
+        let bytes = if format != entry.format || (self.recipe.is_some() && !is_for_plain_inputs) {
             self.checkpoint.read_as(entry, format, self.importance(entry)?.as_deref())?
+        } else if entry.column_order().is_some() {
+            self.checkpoint.read_stored(entry)?.0
         } else {
             self.checkpoint.read(entry)?
         };

@@ -52,7 +52,9 @@ impl Mlp {
                 None => (loader.projection(&[up])?, Activation::SwiGluInPrologue),
             },
             MlpActivation::Gated { function, gate_bias } => {
-                if function == Gate::SwiGlu && (is_rotated(gate)? || is_rotated(up.0)?) {
+                let order = |stem| loader.weight(stem).map(|entry| loader.column_order(entry));
+                let inputs_differ = is_rotated(gate)? || is_rotated(up.0)? || order(gate)? != order(up.0)?;
+                if function == Gate::SwiGlu && inputs_differ {
                     (loader.projection(&[(gate, gate_bias), up])?, Activation::SwiGluInPrologue)
                 } else {
                     (loader.gated_projection((gate, gate_bias), up, function)?, Activation::GateInEpilogue)

@@ -13,6 +13,8 @@ mod mlp;
 mod moe;
 mod norm;
 
+use std::sync::Mutex;
+
 use lowbit::{DType, Stream, View};
 
 use self::attention::Attention;
@@ -38,6 +40,8 @@ pub(crate) struct Pass<'a> {
     pub observer: Option<Observer<'a>>,
     /// Whether it only shows which kernels it would launch.
     pub is_rehearsal: bool,
+    /// Room for a projection's input in the order of its weight's columns, where that is another.
+    pub reordered: &'a Mutex<Buffer>,
 }
 
 /// Is shown, just after each GEMM, its weights, its input, and if the weights are experts, each token's experts.

@@ -3,6 +3,7 @@
 mod folder;
 mod importance;
 mod plan;
+mod scales;
 mod sensitivity;
 mod size;
 mod tensor_type;

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use lowbit_formats::gguf::{self, Metadata, Part};
-use lowbit_formats::{Format, TensorData, TensorInfo};
+use lowbit_formats::{Format, TensorInfo};
 
 use super::folder::FolderWriter;
+use super::scales::{self, EntryWriter};
 use super::{Fallback, QuantizeOptions, Quantized, importance, size, tensor_type};
 use crate::checkpoint::Entry;
 use crate::schema::EMBEDDING;
@@ -72,6 +73,8 @@ impl<'a> QuantizePlan<'a> {
 
         let mut report = report(checkpoint, options, &formats)?;
         caveats.extend(format_caveat(&report.tensors, checkpoint.spec().tied));
+        caveats.extend(scale_caveat(checkpoint, &report.tensors));
+        scales::append(checkpoint, &mut report.tensors);
         let parts = Part::split(out, &metadata, &report.tensors, max_part_size.unwrap_or(u64::MAX))?;
         report.files = parts.iter().map(|part| (part.path().into(), part.bytes())).collect();
         report.caveats = caveats;
@@ -91,14 +94,13 @@ impl<'a> QuantizePlan<'a> {
         match output {
             Output::Folder(writer) => writer.write(progress)?,
             Output::Gguf(parts) => {
-                let mut writer = gguf::Writer::create_parts(parts)?;
+                let mut writer = EntryWriter::new(checkpoint, gguf::Writer::create_parts(parts)?);
                 for (entry, info) in checkpoint.entries().iter().zip(&report.tensors) {
                     let importance = importance::measured_or_guessed(options, checkpoint, &entry.slot)?;
-                    let encoded = checkpoint.read_for_gguf(entry)?.encode(info.format, importance.as_deref())?;
-                    writer.write(TensorData::new(&info.name, info.format, &info.shape, encoded.data()?.bytes())?)?;
+                    writer.write(entry, info, &checkpoint.read_for_gguf(entry)?, importance.as_deref())?;
                     progress.advance(info.byte_len()? as u64);
                 }
-                writer.finish()?;
+                writer.finish(&report.tensors[checkpoint.entries().len()..])?;
             }
         }
         progress.end();
@@ -149,4 +151,13 @@ fn format_caveat(tensors: &[TensorInfo], tied: bool) -> Option<String> {
     let has_nvfp4_embedding = tensors.iter().any(|tensor| tensor.name == EMBEDDING && tensor.format == Format::Nvfp4);
     (tied && has_nvfp4_embedding)
         .then(|| "llama.cpp cannot run an nvfp4 embedding that is the output matrix too".into())
+}
+
+/// Names a matrix that is encoded in `nvfp4` without a scale, if there is one.
+fn scale_caveat(checkpoint: &Checkpoint, tensors: &[TensorInfo]) -> Option<String> {
+    let lacks_scales = |(entry, info): &(&Entry, &TensorInfo)| {
+        entry.encoding_for(info.format) == Format::Nvfp4Scaled && !scales::gets_scales(checkpoint, entry, info.format)
+    };
+    let (_, TensorInfo { name, .. }) = checkpoint.entries().iter().zip(tensors).find(lacks_scales)?;
+    Some(format!("{name} gets no scale, as llama.cpp may not apply one; nvfp4 is then coarse, and loses small weights"))
 }

@@ -99,7 +99,8 @@ impl Fit<'_> {
         let info = |(entry, formats): (&Entry, &Formats)| {
             TensorInfo::new(self.checkpoint.gguf_name(&entry.slot), formats.used, &entry.slot.shape)
         };
-        let tensors = Vec::from_iter(self.checkpoint.entries().iter().zip(formats).map(info));
+        let mut tensors = Vec::from_iter(self.checkpoint.entries().iter().zip(formats).map(info));
+        super::scales::append(self.checkpoint, &mut tensors);
         Ok(Part::whole("the output", self.metadata, &tensors)?.bytes())
     }
 }

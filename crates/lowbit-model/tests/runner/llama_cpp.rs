@@ -8,7 +8,7 @@ use std::{env, fs};
 use lowbit_formats::gguf;
 use lowbit_model::{Checkpoint, QuantizeOptions, quantize};
 
-use crate::families::{FAMILIES, TOKENS, for_each_family, write};
+use crate::families::{FAMILIES, Family, TOKENS, for_each_family, write};
 use crate::forward::assert_close;
 
 const CONVERTED: &str = "converted.gguf";
@@ -37,8 +37,6 @@ fn lowbit_runs_the_files_of_its_converter() {
 #[test]
 #[ignore = "needs LOWBIT_TEST_PYTHON, and llama.cpp's programs in LOWBIT_TEST_LLAMA_BIN"]
 fn it_runs_the_files_of_lowbit_unless_lowbit_warns() {
-    let program =
-        Path::new(&env::var_os("LOWBIT_TEST_LLAMA_BIN").expect("no folder is named")).join("llama-perplexity");
     for_each_family(|family| {
         let scratch = tempfile::tempdir().unwrap();
         let file = scratch.path().join("model.gguf");
@@ -50,26 +48,33 @@ fn it_runs_the_files_of_lowbit_unless_lowbit_warns() {
             let expected = ["gemma3", "gpt_oss", "lfm2-biases", "lfm2_moe-scaled", "qwen3_5-odd"];
             return assert!(expected.contains(&&family.name[..]) || family.name.ends_with("window"), "{caveats:?}");
         }
-        let saved = scratch.path().join("log-probs");
         let file = if family.name.contains("moe") { in_parts(&file) } else { file };
-        let mut command = Command::new(&program);
-        command.arg("-m").arg(file).arg("-f").arg(family.dir.join("text.txt")).arg("--kl-divergence-base").arg(&saved);
-        command.args("-c 256 -b 256 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1".split(' '));
-        let output = command.output().unwrap();
-        assert!(output.status.success(), "{}: {}", family.name, String::from_utf8_lossy(&output.stderr));
-
-        // It scores the second half of the text. The first row has the logits after that half's first token.
-        let expected = family.rows().skip(TOKENS / 2).take(TOKENS / 2 - 1).flat_map(centred);
-        let got = read_log_probs(&fs::read(saved).unwrap(), family.rows().next().unwrap().len());
         // It saves 16 bits of each, its GELU is a table in f16, and it rounds what meets MXFP4 to 8 bits.
         let bound = if family.name.ends_with("mxfp4") { 2e-2 } else { 2e-3 };
-        assert_close(
-            &Vec::from_iter(got.iter().flat_map(|row| centred(row))),
-            &Vec::from_iter(expected),
-            bound,
-            &family.name,
-        );
+        assert_it_gives(family, &file, &family.logits, bound);
+
+        // It rounds what meets NVFP4 to 8 bits too. A scale that either program left out would be a factor of thousands.
+        let scaled = scratch.path().join("nvfp4.gguf");
+        write(&family.dir, "nvfp4", None, &scaled).unwrap();
+        assert_it_gives(family, &scaled, &family.run(&scaled, TOKENS), 0.15);
     });
+}
+
+fn assert_it_gives(family: &Family, file: &Path, logits: &[f64], bound: f64) {
+    let programs = env::var_os("LOWBIT_TEST_LLAMA_BIN").expect("no folder is named");
+    let saved = file.with_file_name("log-probs");
+    let mut command = Command::new(Path::new(&programs).join("llama-perplexity"));
+    command.arg("-m").arg(file).arg("-f").arg(family.dir.join("text.txt")).arg("--kl-divergence-base").arg(&saved);
+    command.args("-c 256 -b 256 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1".split(' '));
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}: {}", family.name, String::from_utf8_lossy(&output.stderr));
+
+    // It scores the second half of the text. The first row has the logits after that half's first token.
+    let vocab = logits.len() / TOKENS;
+    let expected = logits.chunks(vocab).skip(TOKENS / 2).take(TOKENS / 2 - 1).flat_map(centred);
+    let got = read_log_probs(&fs::read(saved).unwrap(), vocab);
+    let got = Vec::from_iter(got.iter().flat_map(|row| centred(row)));
+    assert_close(&got, &Vec::from_iter(expected), bound, &format!("{}, {}", family.name, file.display()));
 }
 
 /// Writes a file again in three or more parts, and gives the first.

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod engine;
 mod families;
+mod floats;
 mod forward;
 mod grids;
 mod history;

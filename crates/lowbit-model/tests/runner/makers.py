@@ -1,16 +1,18 @@
 """Saves small checkpoints with their makers' own code, each beside the dense model that this code says it stands for.
 
-    python makers.py adapters|grids FOLDER
+    python makers.py adapters|grids|floats FOLDER
 
 Each case is a folder with `model` and `expected` in it, and perhaps an `adapter`.
 """
 
 import copy
+import functools
 import importlib.util
 import itertools
 import json
 import shutil
 import sys
+import types
 from pathlib import Path
 
 import safetensors.torch
@@ -67,6 +69,13 @@ GRIDS = {
         ("q5_0", 4, 64, False, torch.bfloat16),
         ("q8_0", 8, -1, True, torch.bfloat16),
         ("q8_0", 8, 128, True, torch.float16),
+        ("int8", 8, 64, False, torch.float32),
+        ("int8", 4, 128, False, torch.float32),
+    ],
+    "compressed_bytes": [
+        ("q8_0", 8, -1, True, torch.bfloat16),
+        ("int8", 8, -1, True, torch.float32),
+        ("int8", 8, 128, False, torch.float16),
     ],
     "gptq": [
         ("int4", 4, 128, True, torch.float16),
@@ -76,6 +85,11 @@ GRIDS = {
         ("q5_0", 4, 32, False, torch.float16),
         ("q8_0", 8, 128, True, torch.float16),
     ],
+    "gptq_act_order": [
+        ("int4", 4, 128, True, torch.float16),
+        ("q5_0", 4, 32, False, torch.float16),
+        ("int8", 8, 64, False, torch.float16),
+    ],
     "gptq_v2": [("int4", 4, 128, False, torch.float16), ("q8_0", 8, 32, True, torch.float16)],
     "awq": [
         ("int4", 4, 128, False, torch.float16),
@@ -83,6 +97,14 @@ GRIDS = {
         ("q5_0", 4, 64, False, torch.float16),
         ("q5_0", 4, 32, False, torch.bfloat16),
     ],
+}
+
+# The format that the queries must load as, and compressed-tensors' scheme.
+FLOATS = {
+    "fp8-tensor": "FP8",
+    "fp8-row": "FP8_DYNAMIC",
+    "fp8-block": "FP8_BLOCK",
+    "nvfp4_scaled-compressed": "NVFP4",
 }
 
 
@@ -129,13 +151,13 @@ def fit(weight, bits, group, symmetric, dtype):
     return scales, (-low / scales).round()
 
 
-def with_compressed_tensors(model, folder, bits, group, symmetric, dtype):
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors.compressors import PackedQuantizationCompressor
+def with_compressed_tensors(model, folder, packing, bits, group, symmetric, dtype):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     layout = {"strategy": "channel"} if group < 0 else {"strategy": "group", "group_size": group}
     scheme = {"targets": ["Linear"], "weights": {"num_bits": bits, "symmetric": symmetric} | layout}
+    if packing == "compressed_bytes":
+        scheme["input_activations"] = {"num_bits": 8, "strategy": "token", "dynamic": True}
     packed = copy.deepcopy(model.to(dtype))
     model.float()
     apply_quantization_config(packed, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
@@ -144,7 +166,15 @@ def with_compressed_tensors(model, folder, bits, group, symmetric, dtype):
         module.weight_scale.data.copy_(scales)
         if not symmetric:
             module.weight_zero_point.data.copy_(zeros - 2 ** (bits - 1))
-    compressor = ModelCompressor.from_pretrained_model(packed, quantization_format="pack-quantized")
+    compress(model, packed, folder, "pack-quantized" if packing == "compressed" else "int-quantized")
+
+
+def compress(model, packed, folder, format):
+    """Saves `packed`, which has its scales, and gives `model` the values that it stands for."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.compressors import BaseCompressor
+
+    compressor = ModelCompressor.from_pretrained_model(packed, quantization_format=format)
     compressor.compress_model(packed)
     save(packed, folder)
     compressor.update_config(folder)
@@ -152,7 +182,8 @@ def with_compressed_tensors(model, folder, bits, group, symmetric, dtype):
         stored = packed.get_submodule(name)
         # In f32 the product is exact.
         state = stored.state_dict() | {"weight_scale": stored.weight_scale.float()}
-        module.weight.copy_(PackedQuantizationCompressor.decompress(state, stored.quantization_scheme)["weight"])
+        decoded = BaseCompressor.get_value_from_registry(format).decompress(state, stored.quantization_scheme)
+        module.weight.copy_(decoded["weight"])
 
 
 def import_bare(package):
@@ -171,12 +202,14 @@ def with_gptqmodel(model, folder, packing, bits, group, symmetric, dtype):
     from gptqmodel.quantization.awq.utils.packing_utils import dequantize_gemm
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
 
+    act_order, packing = packing.endswith("_act_order"), packing.removesuffix("_act_order")
     method = {"quant_method": "awq", "format": "gemm"} if packing == "awq" else {"format": packing}
-    config = QuantizeConfig(bits=bits, group_size=group, sym=symmetric, desc_act=False, offload_to_disk=False, **method)
+    config = QuantizeConfig(
+        bits=bits, group_size=group, sym=symmetric, desc_act=act_order, offload_to_disk=False, **method
+    )
     config.meta_set_versionable("quantizer", ["gptqmodel:7"])
-    save(model, folder)
-    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    for name, module in linears(model):
+
+    def quantize(module):
         rows, columns = module.weight.shape
         scales, zeros = fit(module.weight.data, bits, group, symmetric, dtype)
         kind = AwqTorchLinear if packing == "awq" else TorchLinear
@@ -185,18 +218,18 @@ def with_gptqmodel(model, folder, packing, bits, group, symmetric, dtype):
             packed.pack(module, scales.to(dtype), zeros)
             decoded = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), bits, group)
         else:
+            if act_order:
+                order = torch.randperm(columns)
+                module.weight.data, packed.g_idx = module.weight.data[:, order], packed.g_idx[order]
             packed.pack_original(module, scales, zeros, packed.g_idx)
             exact = copy.copy(packed)
             exact._buffers = packed._buffers | {"scales": packed.scales.float()}
             decoded = exact.dequantize_weight()
-        module.weight.copy_(decoded.T)
         if packing == "gptq":
             convert_gptq_v2_to_v1_format_module(packed, config)
-        del tensors[f"{name}.weight"]
-        tensors |= {f"{name}.{key}": tensor.contiguous() for key, tensor in packed.state_dict().items()}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    settings = json.loads((folder / "config.json").read_text()) | {"quantization_config": config.to_dict()}
-    (folder / "config.json").write_text(json.dumps(settings))
+        return packed.state_dict(), decoded.T
+
+    replace_weights(model, folder, config.to_dict(), quantize)
 
 
 def save_grids(root):
@@ -205,11 +238,79 @@ def save_grids(root):
             folder = root / "-".join(map(str, [format, packing, *grid]))
             # Only GPTQ lets a row's last group be shorter.
             model = random_model(model_type, {} if packing.startswith("gptq") else WHOLE_GROUPS)
-            if packing == "compressed":
-                with_compressed_tensors(model, folder / "model", *grid)
+            if packing.startswith("compressed"):
+                with_compressed_tensors(model, folder / "model", packing, *grid)
             else:
                 with_gptqmodel(model, folder / "model", packing, *grid)
             save(model, folder / "expected")
+
+
+def with_compressed_floats(model, folder, preset):
+    from compressed_tensors.compressors.nvfp4 import base as nvfp4
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    packed = copy.deepcopy(model)
+    apply_quantization_config(packed, QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"]))
+    for _, module in linears(packed):
+        peak, scales = module.weight.abs().max(), module.weight_scale.data
+        if preset == "NVFP4":
+            module.weight_global_scale.data.fill_(448 * 6 / peak)
+            peaks = module.weight.view(*scales.shape, -1).abs().amax(-1)
+            scales.copy_((peaks * 448 / peak).to(torch.float8_e4m3fn))
+        else:
+            scales.copy_(peak / 448 * (1 + torch.rand(scales.shape)))
+    # It would round the values to bf16.
+    nvfp4.unpack_fp4_from_uint8 = functools.partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
+    compress(model, packed, folder, "nvfp4-pack-quantized" if preset == "NVFP4" else "float-quantized")
+
+
+def replace_weights(model, folder, config, quantize):
+    """`quantize` gives a weight's stored tensors by their last names, and the values that they stand for."""
+    save(model, folder)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    for name, module in linears(model):
+        del tensors[f"{name}.weight"]
+        stored, decoded = quantize(module)
+        tensors |= {f"{name}.{key}": tensor.contiguous() for key, tensor in stored.items()}
+        module.weight.copy_(decoded)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    settings = json.loads((folder / "config.json").read_text()) | {"quantization_config": config}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+def with_transformers_fp8(model, folder):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    quantizer = types.SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())
+
+    def quantize(module):
+        stored = Fp8Quantize(quantizer).convert({"weight": module.weight})
+        return stored, Fp8Dequantize(quantizer)._dequantize_one(stored["weight"], stored["weight_scale_inv"])
+
+    replace_weights(model, folder, quantizer.quantization_config.to_dict(), quantize)
+
+
+def with_modelopt_nvfp4(model, folder):
+    for package in ("", ".opt", ".quantization", ".quantization.backends"):
+        import_bare(f"modelopt.torch{package}")
+    from modelopt.torch.quantization.qtensor.nvfp4_tensor import NVFP4QTensor
+
+    def quantize(module):
+        packed, scales, scale = NVFP4QTensor.quantize(module.weight.data, 16)
+        stored = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": scale}
+        return stored, packed.dequantize(scale=scales, double_scale=scale, block_sizes={-1: 16})
+
+    replace_weights(model, folder, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, quantize)
+
+
+def save_floats(root):
+    makers = {name: functools.partial(with_compressed_floats, preset=preset) for name, preset in FLOATS.items()}
+    makers |= {"fp8-transformers": with_transformers_fp8, "nvfp4_scaled-modelopt": with_modelopt_nvfp4}
+    for (name, maker), model_type in zip(makers.items(), itertools.cycle(["llama", "phi3"])):
+        # Only compressed-tensors lets the last blocks be smaller.
+        model = random_model(model_type, WHOLE_GROUPS if name == "fp8-transformers" else {})
+        maker(model, root / name / "model")
+        save(model, root / name / "expected")
 
 
 if __name__ == "__main__":
@@ -219,4 +320,4 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     torch.manual_seed(1)
-    {"adapters": save_adapters, "grids": save_grids}[what](root)
+    {"adapters": save_adapters, "grids": save_grids, "floats": save_floats}[what](root)

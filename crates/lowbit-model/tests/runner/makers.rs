@@ -68,3 +68,20 @@ fn a_quantized_folder_has_just_the_values_that_its_makers_decode() {
         assert_close(&logits, &run(&expected).0, 1e-4, name);
     }
 }
+
+#[test]
+#[ignore = "needs LOWBIT_TEST_PYTHON, with compressed-tensors and nvidia-modelopt"]
+fn fp8_and_nvfp4_have_the_values_that_their_makers_decode() {
+    for case in cases("floats") {
+        let name = case.file_name().unwrap().to_str().unwrap();
+        let [model, expected] = ["model", "expected"].map(|part| Checkpoint::open(case.join(part)).expect(name));
+        let [got, want] = [&model, &expected].map(|checkpoint| values(checkpoint, &case.join("values.gguf")));
+        // It divides by its scale, and lowbit multiplies by the inverse, as llama.cpp and vLLM do.
+        let roundings = if name == "nvfp4_scaled-compressed" { 2.0 * f64::from(f32::EPSILON) } else { 0.0 };
+        let is_same = |(got, want): (&f64, &f64)| (got - want).abs() <= roundings * want.abs();
+        assert!(got.len() == want.len() && got.iter().zip(&want).all(is_same), "{name}");
+        let (logits, format) = run(&model);
+        assert!(name.starts_with(format.name()), "{name} is {format}");
+        assert_close(&logits, &run(&expected).0, 1e-4, name);
+    }
+}

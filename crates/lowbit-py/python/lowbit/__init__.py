@@ -6,6 +6,7 @@ or on `device`, or else where its first array is. With `out`, it writes its resu
 """
 
 from lowbit import tensor
+from lowbit._folder import QuantizedFolder, open_folder
 from lowbit._gguf import GgufFile, open_gguf
 from lowbit._native import VERSION as __version__
 from lowbit._native import (
@@ -48,6 +49,7 @@ __all__ = [
     "GgufFile",
     "Model",
     "Producer",
+    "QuantizedFolder",
     "Rotation",
     "Weight",
     "__version__",
@@ -68,6 +70,7 @@ __all__ = [
     "linear_attention",
     "merged_linear",
     "mxfp4_encode",
+    "open_folder",
     "open_gguf",
     "quantize",
     "rms_norm",

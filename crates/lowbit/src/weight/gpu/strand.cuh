@@ -78,6 +78,8 @@ struct Strand {
   static constexpr int BITS = 8, ODD_SHIFT = 0;
   static constexpr int CODEBOOK_BYTES = 0;
   static constexpr bool DENSE = false, HAS_OFFSET = false;
+  // If its offset is a rounded product, `zero_point()` gives the code that is worth zero in the strand's one group.
+  static constexpr bool HAS_ZERO_POINT = false;
 
   BitString<OWN_BITS> own;
   BitString<COMMON_BITS> common;

@@ -98,6 +98,17 @@ struct Tile {
     }
   }
 
+  // The code that a span's values count from.
+  DEV f32 zero_code(int part, int span) const {
+    if constexpr (F::HAS_ZERO_POINT) {
+      u32 points[PARTS];
+      UNROLL for (int p = 0; p < PARTS; p++) points[p] = strands[p].zero_point();
+      return Matrix::from_quarter(points, part, span);
+    } else {
+      return ZERO_CODE<F>;
+    }
+  }
+
   // The exact values of a span's two steps, in the order of their columns.
   DEV void values(int span, Vec<f32, 4> (&out)[2][PARTS]) const {
     if constexpr (F::DENSE) {
@@ -109,12 +120,13 @@ struct Tile {
       Scale scale[2][PARTS];
       codes(span, bytes), scales(span, scale);
       UNROLL for (int p = 0; p < PARTS; p++) {
+        const f32 zero = zero_code(p, span);
         UNROLL for (int i = 0; i < 8; i++) {
           const int s = i / 4, byte = F::BITS == 8 ? i % 4 : i / 2 % 2 + i % 2 * 2;
           const f32 code = bytes[p][s] >> s * F::ODD_SHIFT >> 8 * byte & (1 << F::BITS) - 1;
           const auto [factor, offset] = scale[s][p];
-          const f32 steps = code - ZERO_CODE<F>;
-          out[s][p][i % 4] = F::HAS_OFFSET ? factor * steps - offset : factor * steps;
+          const f32 steps = code - zero;
+          out[s][p][i % 4] = F::HAS_OFFSET && !F::HAS_ZERO_POINT ? factor * steps - offset : factor * steps;
         }
       }
     }

@@ -213,6 +213,9 @@ class _Reader:
         if (len(range(first)[rows]), *others) != tuple(shape):
             raise ValueError(f"{stored} is {[first, *others]}, but the model needs {list(shape)} for {name}")
         self.used.add(stored)
+        # Such blocks have their scale in them, and lowbit chooses its own for the activations.
+        if self.file.format(stored) == "nvfp4_scaled":
+            self.used.update(stored.removesuffix("weight") + suffix for suffix in ("scale", "input_scale"))
         return stored, rows
 
     def _reordered(self, name: str, rows: NDArray[Any]) -> NDArray[Any]:

@@ -137,7 +137,8 @@ class _Encoding(ConversionOps):
         self.late: set[str] = set()
         self.failure: Exception | None = None
         self.sizes = {
-            name: torch.Size(choice.matrix.shape[:-1]).numel() * row_bytes(choice.used, choice.matrix.shape[-1])
+            name: torch.Size(choice.matrix.shape[:-1]).numel()
+            * row_bytes("nvfp4_scaled" if choice.used == "nvfp4" else choice.used, choice.matrix.shape[-1])
             for name, choice in plan.choices.items()
         }
 

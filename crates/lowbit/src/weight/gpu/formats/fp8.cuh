@@ -10,9 +10,9 @@
 
 // That power of two.
 template <class T>
-constexpr f32 E4M3_UNIT = SAME<T, f16> ? 0x1p8f : 0x1p120f;
+constexpr f32 E4M3_SHORTFALL = SAME<T, f16> ? 0x1p8f : 0x1p120f;
 
-// The first (h = 0) or second pair of four codes, as two T that are worth 1 / E4M3_UNIT as much.
+// The first (h = 0) or second pair of four codes, as two T that are worth 1 / E4M3_SHORTFALL as much.
 template <class T>
 DEV u32 place_e4m3(u32 codes, int h) {
   constexpr u32 LIFT = SAME<T, f16> ? 128 : 16;
@@ -29,12 +29,12 @@ struct ScaledFp8 : Strand<256, 64> {
   DEV f32 block_scale(int block) const { return bit_cast<f32>(common.words[block]); }
   DEV Scale scale(int) const { return {quarter < 2 ? block_scale(0) : block_scale(1)}; }
   DEV f32 value(int step, int i) const {
-    return unpack2<f16>(place_e4m3<f16>(codes(step), i / 2))[i % 2] * E4M3_UNIT<f16> * block_scale(step / 4);
+    return unpack2<f16>(place_e4m3<f16>(codes(step), i / 2))[i % 2] * E4M3_SHORTFALL<f16> * block_scale(step / 4);
   }
 };
 
-// One scale may cover a whole matrix, so rounding it to T would leave every output off by the same factor. It is
-// therefore the sum of two T, and each weight is rounded as if once.
+// One scale may cover a whole matrix, so rounding it to bf16 would leave every output off by the same 0.4 % at worst.
+// There it is the sum of two terms, and each weight is rounded as if once.
 template <class T>
 struct Fragments<ScaledFp8, T> {
   static constexpr int PARTS = Matrix::A_PARTS;
@@ -53,13 +53,13 @@ struct Fragments<ScaledFp8, T> {
   // Pair h of four codes, times a factor.
   static DEV u32 times(u32 codes, int h, f32 factor) {
     if constexpr (HAS_FMA2<T>) {
-      const f32 multiplier = factor * E4M3_UNIT<T>;
+      const f32 multiplier = factor * E4M3_SHORTFALL<T>;
       const u32 terms = pack2<T>(multiplier, multiplier - to_f32(from_f32<T>(multiplier)));
       const u32 pair = place_e4m3<T>(codes, h);
-      return fma2<T>(pair, both_low(terms), fma2<T>(pair, both_high(terms), 0));
+      return fma2<T>(pair, both_low(terms), SAME<T, bf16> ? fma2<T>(pair, both_high(terms), 0) : 0);
     } else {
       const Vec<f32, 2> pair = unpack2<f16>(place_e4m3<f16>(codes, h));
-      const f32 multiplier = factor * E4M3_UNIT<f16>;
+      const f32 multiplier = factor * E4M3_SHORTFALL<f16>;
       return pack2<T>(pair[0] * multiplier, pair[1] * multiplier);
     }
   }

@@ -61,12 +61,13 @@ using Int4 = ZeroPoint<4>;
 using Int5 = ZeroPoint<5>;
 
 struct Int8 : Strand<256 + 32 + 8, 0> {
-  static constexpr bool HAS_OFFSET = true;
+  static constexpr bool HAS_OFFSET = true, HAS_ZERO_POINT = true;
   static constexpr int DEPTH = 128;
   DEV u32 codes(int step) const { return own.words[step]; }
+  DEV u32 zero_point() const { return own.get(288, 8); }
   DEV Scale scale(int) const {
     const f32 factor = bit_cast<f32>(own.words[8]);
-    return {factor, factor * ((int)own.get(288, 8) - CENTRE)};
+    return {factor, factor * ((int)zero_point() - CENTRE)};
   }
 };
 
