@@ -8,6 +8,8 @@ use serde::Deserialize;
 use crate::text::read_json;
 use crate::{Error, Result};
 
+/// Where models are, whose names folders and their cards give.
+pub(crate) const HUB: &str = "https://huggingface.co";
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";

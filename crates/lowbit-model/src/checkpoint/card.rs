@@ -6,7 +6,7 @@ use std::path::Path;
 use lowbit_formats::gguf::{Metadata, Strings};
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError};
 
-use crate::{Result, Tokenizer, folder, hub, read_text};
+use crate::{Result, Tokenizer, folder, read_text};
 
 const NAME: &str = "general.name";
 const BASE_MODEL: &str = "general.base_model.";
@@ -92,7 +92,7 @@ impl Card {
                 Some((owner, name)) => {
                     insert("name", name);
                     insert("organization", owner);
-                    insert("repo_url", &format!("{}/{model}", hub::DEFAULT_ENDPOINT));
+                    insert("repo_url", &format!("{}/{model}", folder::HUB));
                 }
                 None if model.contains("://") => insert("repo_url", model),
                 // PEFT writes the path of a local base, whose folders are nobody's business.

@@ -19,7 +19,7 @@ use self::name::ModelName;
 use self::repository::Repository;
 use crate::{Error, Progress, Result, read_text};
 
-pub(crate) const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const DEFAULT_ENDPOINT: &str = crate::folder::HUB;
 
 /// Where models come from and where they are kept.
 #[derive(Clone)]
