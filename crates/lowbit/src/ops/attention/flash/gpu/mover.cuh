@@ -69,14 +69,13 @@ struct Mover {
   static DEV void fetch(Tile& tile, const Work& work, const Strided& from, i32 first) {
     constexpr int PASSES = Tile::LINES / LINES_PER_PASS;
     const bool inside = channel() < work.args.d;
-    // A whole tile in one page needs no checks.
+    // A tile in one page takes one look at the table. So does the last of a sequence, for which decoding waits.
     const u32 page = work.page_of(first), top = work.line_in_page(first);
-    const bool is_whole = first >= work.begin && work.exists(page, first + Tile::LINES - 1) &&
-                          (top + Tile::LINES - 1) >> work.args.page_bits == 0;
-    if (SAME<Stored, T> && inside && is_whole) {
+    if (SAME<Stored, T> && inside && page < work.args.pages && (top + Tile::LINES - 1) >> work.args.page_bits == 0) {
       const u8* source = Row(from, page, work.kv_head, top + line(0)).start + 2 * channel();
       UNROLL for (int pass = 0; pass < PASSES; pass++, source += LINES_PER_PASS * from.strides[2]) {
-        copy_async(place(tile, pass), source);
+        const bool exists = Span{work.begin, work.end}.holds(first + line(pass));
+        copy_async(place(tile, pass), exists ? source : (const u8*)from.data, exists);
       }
       return;
     }
