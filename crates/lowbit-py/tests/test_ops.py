@@ -88,6 +88,15 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def test_absent_experts_are_skipped(device, normal):
+    experts, x = lowbit.quantize(normal(2, 8, 32), "q8_0", device), normal(1, 32)
+    ids, out = np.array([[-1, 1, 2]], np.int32), np.full((1, 3, 8), 7, np.float32)
+    lowbit.expert_linear(x, experts, ids, skip_absent=True, out=out)
+    assert (out[:, ::2] == 7).all() and (out[:, 1:2] == lowbit.expert_linear(x, experts, ids[:, 1:2])).all()
+    with pytest.raises(ValueError, match="needs out"):
+        lowbit.expert_linear(x, experts, ids, skip_absent=True)
+
+
 def test_a_router_with_every_setting(device, normal, error):
     logits, bias, scales = normal(5, 8), normal(8), normal(8)
     settings = {

@@ -224,6 +224,7 @@ def expert_linear(
     activations: str = ...,
     rotation: Rotation | None = None,
     gate: Gate | None = None,
+    skip_absent: bool = False,
     out: _Array | None = None,
 ) -> _A: ...
 def combine(outputs: _A, weights: _Array, *, device: object = None, out: _Array | None = None) -> _A: ...

@@ -187,10 +187,12 @@ pub fn route<'py>(
 /// Each token times each of its experts: `[tokens, k, N]`. `ids` is `[tokens, k]`, and `x` is `[tokens, K]` or
 /// `[tokens, k, K]`. `activations`, `rotation` and `gate` are as in `linear`.
 ///
-/// `bias` is `[E, N]`, or for gated experts `[E, 2, N]`: the gate's and then the up projection's.
+/// `bias` is `[E, N]`, or for gated experts `[E, 2, N]`: the gate's and then the up projection's. With `skip_absent`, an
+/// id that names no expert, such as -1, is no error, and leaves its row of `out` as it was.
 #[pyfunction]
 #[pyo3(signature = (
-    x, experts, ids, *, bias = None, activations = Named(Activations::Auto), rotation = None, gate = None, out = None
+    x, experts, ids, *, bias = None, activations = Named(Activations::Auto), rotation = None, gate = None,
+    skip_absent = false, out = None
 ))]
 pub fn expert_linear<'py>(
     x: Array<'py>,
@@ -200,14 +202,17 @@ pub fn expert_linear<'py>(
     activations: Named<Activations>,
     rotation: Option<&Rotation>,
     gate: Option<&Gate>,
+    skip_absent: bool,
     out: Option<Array<'py>>,
 ) -> Returned<'py> {
+    require!(!skip_absent || out.is_some(), PyValueError, "expert_linear: skip_absent needs out");
     let mut call = Call::new("expert_linear", &x, Some(experts.0.device()))?.with_out(&out);
     let (input, choice) = (call.rows("x", &x)?, call.indices("ids", &ids)?);
     let bias = call.optional("bias", &bias)?;
     let op = ExpertLinear::new(&experts.0).activations(activations.0).gate(Gate::or_swiglu(gate));
     let op = with(op, bias.as_ref().map(Operand::view), ExpertLinear::bias);
     let op = with(op, rotation.map(|rotation| &rotation.loaded), ExpertLinear::rotation);
+    let op = if skip_absent { op.skip_absent() } else { op };
     let shape = [&ids.shape[..], &[experts.0.rows()]].concat();
     call.produce(Kind::Same, &shape, |stream, y| op.run(stream, input.view(), choice.view(), y))
 }

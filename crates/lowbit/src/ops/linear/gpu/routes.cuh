@@ -19,9 +19,9 @@ DEV const u32* id_of(const Args& args, u32 route) {
   return (const u32*)args.ids + route / args.top * args.id_strides[0] + route % args.top * args.id_strides[1];
 }
 
-// Reports an expert that does not exist.
+// Reports an expert that does not exist, unless the fault's code is zero.
 template <class Args>
 DEV bool is_known(const Args& args, u32 expert) {
-  if (expert >= args.experts) *(u32*)args.fault_word = args.fault;
+  if (expert >= args.experts && args.fault) *(u32*)args.fault_word = args.fault;
   return expert < args.experts;
 }

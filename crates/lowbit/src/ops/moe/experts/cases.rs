@@ -322,16 +322,22 @@ fn bad_id(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let n = 24;
     let known = Known::new(trial, Format::Q4K, [4, 24, 256], false)?;
-    for tokens in [1, 30] {
-        trial.context(format!("{tokens} tokens"));
+    for (tokens, skips) in [(1, false), (30, false), (1, true), (30, true)] {
+        trial.context(format!("{tokens} tokens, skipping: {skips}"));
         let mut ids = known.ids(trial, 3 * tokens);
         let (values, x) = trial.gaussian(DType::Bf16, &[tokens, 256], Placement::Plain)?;
         let want = known.reference(&values, &ids, 3);
         ids[..2].copy_from_slice(&[4, u32::MAX]);
         let ids = Tensor::from_slice(stream, &ids, [tokens, 3])?;
         let mut y = trial.in_place(DType::Bf16, &[tokens, 3, n], Placement::Plain, &vec![7.0; want.len()])?;
-        ExpertLinear::new(&known.experts).activations(BF16.1).run(stream, x.view(), &ids, y.view_mut())?;
-        trial.refused(stream.synchronize(), "an expert's id");
+        let op = ExpertLinear::new(&known.experts).activations(BF16.1);
+        if skips {
+            op.skip_absent().run(stream, x.view(), &ids, y.view_mut())?;
+            stream.synchronize()?;
+        } else {
+            op.run(stream, x.view(), &ids, y.view_mut())?;
+            trial.refused(stream.synchronize(), "an expert's id");
+        }
         let got = trial.read(&y)?;
         trial.identical(&got[..2 * n], &vec![7.0; 2 * n]);
         trial.close(&got[2 * n..], &want[2 * n..], known.bound(BF16));

@@ -17,7 +17,7 @@ const BATCH: usize = 4096;
 pub(super) fn run(
     cpu: &Cpu,
     weight: &Packed,
-    Operands { experts, bias, gate, x, ids, mut y, fan_out }: Operands,
+    Operands { experts, bias, gate, x, ids, mut y, fan_out, skips_absent }: Operands,
     int8: bool,
 ) -> Result<()> {
     let id_strides = ids.strides();
@@ -36,6 +36,7 @@ pub(super) fn run(
         for route in batch.clone() {
             match ids[route / top * id_strides[0] + route % top * id_strides[1]] as usize {
                 expert if expert < experts.count() => keys.push((expert * BATCH + route - first) as u32),
+                _ if skips_absent => {}
                 _ => cpu.report(Fault::Expert),
             }
         }

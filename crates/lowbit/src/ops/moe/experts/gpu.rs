@@ -52,7 +52,7 @@ pub(super) fn run(
     prologue: Prologue,
     tiling: Option<Tiling>,
 ) -> Result<()> {
-    let Operands { experts, bias, gate, x, ids, y, fan_out } = operands;
+    let Operands { experts, bias, gate, x, ids, y, fan_out, skips_absent } = operands;
     let exact = !weight.can_be_rounded();
     let operand = Operand::choose(stream.gpu().arch(), experts.format(), x.view.dtype(), prologue.activations, exact);
     let problem = problem(stream, weight, experts, ids, operand);
@@ -71,7 +71,7 @@ pub(super) fn run(
         top: ids.shape()[1] as u32,
         fan_out: fan_out as u32,
         experts: experts.count() as u32,
-        fault: Fault::Expert as u32,
+        fault: if skips_absent { 0 } else { Fault::Expert as u32 },
         ..LinearArgs::new(stream, weight, &problem, &x, &y)
     };
     if let Some(bias) = bias {

@@ -38,6 +38,7 @@ pub struct ExpertLinear<'a> {
     gate: Gate,
     rotation: Option<&'a Rotation>,
     activations: Activations,
+    skips_absent: bool,
     /// Tests and benchmarks set this to reach a kernel that would not be chosen.
     tiling: Option<Tiling>,
 }
@@ -52,12 +53,21 @@ struct Operands<'a> {
     y: ViewMut<'a>,
     /// The routes that share each row of `x`.
     fan_out: usize,
+    skips_absent: bool,
 }
 
 impl<'a> ExpertLinear<'a> {
     /// A matmul with [`Activations::Auto`].
     pub fn new(experts: &'a Experts) -> Self {
-        Self { experts, bias: None, gate: Gate::SwiGlu, rotation: None, activations: Activations::Auto, tiling: None }
+        Self {
+            experts,
+            bias: None,
+            gate: Gate::SwiGlu,
+            rotation: None,
+            activations: Activations::Auto,
+            skips_absent: false,
+            tiling: None,
+        }
     }
 
     /// Adds each expert's bias, `[E, N]` in any float type and with any strides.
@@ -82,6 +92,11 @@ impl<'a> ExpertLinear<'a> {
         Self { activations, ..self }
     }
 
+    /// Passes over an id of E or more without reporting it, as for an expert that another device holds.
+    pub fn skip_absent(self) -> Self {
+        Self { skips_absent: true, ..self }
+    }
+
     /// `ids` is u32 `[T, top]` and `y` is `[T, top, N]`. `x` is `[T, K]`, or `[T, top, K]` to give each of a token's
     /// experts a row of its own.
     ///
@@ -97,7 +112,7 @@ impl<'a> ExpertLinear<'a> {
         let x = x.into();
         let ids = ids.into();
         let y = y.into();
-        let Self { experts, bias, gate, .. } = *self;
+        let Self { experts, bias, gate, skips_absent, .. } = *self;
         let placed = experts.stack.on(stream, OP)?;
         x.require_columns(stream, OP, experts.columns())?;
         y.require_floats(stream, OP, "y")?;
@@ -118,7 +133,7 @@ impl<'a> ExpertLinear<'a> {
         let prologue = Prologue::new(stream, OP, &x, experts.format(), self.activations, self.rotation)?;
 
         let fan_out = if is_shared { top } else { 1 };
-        let operands = Operands { experts, bias, gate, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out };
+        let operands = Operands { experts, bias, gate, x: x.rows(OP)?, ids, y: y.rows(OP)?, fan_out, skips_absent };
         match placed {
             _ if tokens * top == 0 || n == 0 => Ok(()),
             Placed::Cpu(cpu, packed) => {
