@@ -8,6 +8,7 @@ mod python;
 mod rocm;
 mod shell;
 mod tools;
+mod vllm;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -22,6 +23,7 @@ const USAGE: &str = "usage: cargo xtask COMMAND
   test --all             the same with nothing left out, which takes hours
   kernels [ARCH [NAME]]  compile the kernels, print their registers and shared memory, and fail on a spill
   llama-cpp              hold GGUF files against llama.cpp: it runs lowbit's, and lowbit runs its converter's
+  vllm                   test the plugin in a CPU build of vLLM, which takes 7 GB
   neon                   the conformance suite for AArch64, in QEMU
   peers cpu MODEL.gguf…  time lowbit and llama.cpp in turn, and compare their peak memory and perplexity
       --json               print a line of JSON for each model
@@ -41,6 +43,7 @@ fn main() -> ExitCode {
         ["peers", "cpu", ref args @ ..] => peers::compare_models(args),
         ["peers", "gpu", ref args @ ..] => peers::compare_kernels(args),
         ["llama-cpp"] => install().and_then(|tools| against_llama_cpp(&tools)),
+        ["vllm"] => install().and_then(|tools| vllm::test(&tools)),
         ["neon"] => neon::test(),
         _ => Err(USAGE.into()),
     };
@@ -132,6 +135,7 @@ fn test(seed: Option<&str>) -> Result<()> {
                     .env("LOWBIT_TEST_PYTHON", &python)
                     .env("PYTHONPATH", makers))
             }),
+            stages.time("vllm", || vllm::test(&tools)),
             stages.time("neon", neon::test),
         ]
     });

@@ -13,6 +13,7 @@ mod host;
 mod hub;
 mod library;
 mod model;
+mod modules;
 mod named;
 mod ops;
 mod quantize;
@@ -39,6 +40,7 @@ mod _native {
         gguf::GgufReader,
         hub::resolve_model,
         model::{Checkpoint, Recipe, read_imatrix},
+        modules::ModuleReader,
         ops::attention::{attention, linear_attention},
         ops::dense::{conv, matmul, pool, upsample},
         ops::elements::{

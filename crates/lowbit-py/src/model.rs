@@ -1,4 +1,4 @@
-//! What `lowbit.torch` asks of the model runner, so that both read a recipe or a file in the same way.
+//! What `lowbit.torch` and `lowbit.vllm` ask of the model runner, so that all read a recipe or a file in the same way.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -84,5 +84,10 @@ impl Checkpoint {
     /// The tokens that end a reply.
     fn end_tokens(&self) -> Result<Vec<u32>> {
         Ok(self.0.tokenizer()?.end_tokens().collect())
+    }
+
+    /// Its tokenizer, chat templates and sampling as the files of a folder for `transformers`, by their names.
+    fn text_files(&self) -> Result<HashMap<&'static str, String>> {
+        Ok(self.0.text_files()?.into_iter().map(|(name, json)| (name, json.to_string())).collect())
     }
 }

@@ -1,11 +1,6 @@
 """`load_gguf`."""
 
-import hashlib
-import json
 import shutil
-import struct
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -15,6 +10,7 @@ import lowbit
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from files import hub_of, write_gguf
 from models import IDS, formats, logits, random_model
 
 import lowbit.torch as lt
@@ -32,27 +28,6 @@ def as_gguf(tmp_path, command, smollm2):
         return model, tmp_path / "model.gguf"
 
     return convert
-
-
-def write_gguf(path, metadata, tensors):
-    """A file of f32 tensors, whose keys are texts and numbers."""
-
-    def text(value):
-        return struct.pack("<Q", len(value)) + value.encode()
-
-    header, data = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata)), b""
-    for key, value in metadata.items():
-        kind = {str: 8, int: 4, float: 6}[type(value)]
-        header += (
-            text(key)
-            + struct.pack("<I", kind)
-            + (text(value) if kind == 8 else struct.pack("<I" if kind == 4 else "<f", value))
-        )
-    for name, tensor in tensors.items():
-        header += text(name) + struct.pack(f"<I{tensor.ndim}QIQ", tensor.ndim, *tensor.shape[::-1], 0, len(data))
-        data += tensor.numpy().tobytes() + bytes(-tensor.nbytes % 32)
-    path.write_bytes(header + bytes(-len(header) % 32) + data)
-    return path
 
 
 def contents(path):
@@ -114,34 +89,13 @@ def test_a_hub_name_picks_a_file(as_gguf, tmp_path, monkeypatch):
     path = as_gguf("qwen2")[1]
     files = {"m-F32.gguf": path.read_bytes(), "m-Q4_0.gguf": b"other", "mmproj-F32.gguf": b"other", "README.md": b""}
 
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            listing = {"sha": "a" * 40, "siblings": [{"rfilename": name} for name in files]}
-            body = json.dumps(listing).encode() if "/api/" in self.path else files[self.path.rpartition("/")[2]]
-            self.send_response(200)
-            for name, value in [
-                ("Content-Length", len(body)),
-                ("X-Repo-Commit", "a" * 40),
-                ("ETag", hashlib.sha256(body).hexdigest()),
-            ]:
-                self.send_header(name, value)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with hub_of(files, tmp_path / "cache") as variables:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
         want = logits(lt.load_gguf(path))
         assert torch.equal(logits(lt.load_gguf("owner/model:f32")), want)
         with pytest.raises(OSError, match="m-F32, m-Q4_0"):
             lt.load_gguf("owner/model:q8_0")
-        server.shutdown()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert torch.equal(logits(lt.load_gguf("owner/model:F32")), want)
 

@@ -13,6 +13,7 @@ mod quantized_folder;
 mod random;
 mod read;
 mod recommended;
+mod text_files;
 
 use std::collections::BTreeSet;
 use std::fs;

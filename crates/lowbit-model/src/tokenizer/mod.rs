@@ -5,6 +5,7 @@
 
 mod chat;
 mod decode;
+mod export;
 mod folder;
 mod gguf;
 mod guard;

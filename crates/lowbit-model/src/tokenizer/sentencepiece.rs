@@ -23,6 +23,26 @@ impl Scores {
         Self { ranks, unknown }
     }
 
+    pub fn unknown(&self) -> Option<u32> {
+        self.unknown
+    }
+
+    /// The list of merges that comes closest: every way to make a piece of two, the best piece first. Where pieces share
+    /// a score, the one with the lower id wins, and not the leftmost.
+    pub fn merges(&self, vocabulary: &impl Model) -> Vec<(String, String)> {
+        let mut ids = Vec::from_iter(0..self.ranks.len() as u32);
+        ids.sort_by_key(|&id| self.ranks[id as usize]);
+        let mut merges = Vec::new();
+        for piece in ids.into_iter().filter_map(|id| vocabulary.id_to_token(id)) {
+            for (left, right) in piece.char_indices().skip(1).map(|(at, _)| piece.split_at(at)) {
+                if vocabulary.token_to_id(left).is_some() && vocabulary.token_to_id(right).is_some() {
+                    merges.push((left.into(), right.into()));
+                }
+            }
+        }
+        merges
+    }
+
     /// The pieces of `word`. A character that is no piece becomes a token for each of its bytes.
     pub fn tokenize(&self, vocabulary: &impl Model, word: &str) -> Vec<Token> {
         let rank = |piece: &str| self.ranks.get(vocabulary.token_to_id(piece)? as usize).copied();

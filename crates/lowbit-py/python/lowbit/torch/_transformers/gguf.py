@@ -56,7 +56,7 @@ _STEMS = {
     "mlp.c_proj": "ffn_down",
 }
 _STACKS = {"gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"], "down_proj": ["ffn_down_exps"]}
-_ROPE_DIVISORS = "rope_freqs.weight"
+ROPE_DIVISORS = "rope_freqs.weight"
 # The architectures whose files have RoPE's pairs side by side, where `transformers` has them half a head apart.
 _INTERLEAVED = ("llama", "mixtral", "granite", "granitemoe")
 
@@ -74,25 +74,24 @@ def load_gguf(
     `path` may be a name on the hub: `OWNER/NAME`, or `OWNER/NAME:Q4_K_M` to pick among its files. `generate` stops at
     the tokens at which `lowbit run` stops.
     """
-    path, device = _resolve(path), torch.device(device)
+    path, device = resolve_gguf(path), torch.device(device)
     checkpoint, file = Checkpoint(path), lowbit.open_gguf(path)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             config_of(file), dtype=dtype, attn_implementation=attn_implementation
         )
-    reader = _Reader(file, model.config)
+    reader = Reader(file, model.config)
     weights = _load_weights(model, reader, device, dtype, activations)
     install(model, weights, activations)
     commonest = Counter(weight.packed.format for weight in weights.values()).most_common(1)[0][0]
     config = LowbitConfig(commonest, pure=True, activations=activations)
     if model.config.model_type != "gpt2":
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
-        if _ROPE_DIVISORS in file:
-            divisors: list[float] = reader.values(_ROPE_DIVISORS, model.model.rotary_emb.inv_freq.shape).tolist()
+        if ROPE_DIVISORS in file:
+            divisors: list[float] = reader.values(ROPE_DIVISORS, model.model.rotary_emb.inv_freq.shape).tolist()
             config.rope_divisors = divisors
             divide_rope(model, divisors)
-    for name in sorted(set(file) - reader.used):
-        raise ValueError(f"{path}: the model has no place for the tensor {name}")
+    reader.require_all_used()
 
     try:
         model.generation_config.eos_token_id = checkpoint.end_tokens() or None
@@ -105,7 +104,7 @@ def load_gguf(
     return model.eval()
 
 
-def _resolve(model: str | os.PathLike[str]) -> Path:
+def resolve_gguf(model: str | os.PathLike[str]) -> Path:
     # The delay hides the bar when there is nothing to fetch.
     with tqdm(desc=f"Fetching {model}", unit="B", unit_scale=True, delay=1) as bar:
         shown = 0
@@ -125,13 +124,13 @@ def _resolve(model: str | os.PathLike[str]) -> Path:
 
 
 def _load_weights(
-    model: Any, reader: "_Reader", device: torch.device, dtype: torch.dtype, activations: str
+    model: Any, reader: "Reader", device: torch.device, dtype: torch.dtype, activations: str
 ) -> dict[Matrix, Held[Any]]:
     """Sets the model's dense parameters, and gives the weights for its matrices."""
     matrices = {matrix.name: matrix for matrix in find_matrices(model)}
     for matrix in matrices.values():
         # llama.cpp adds any bias that it finds.
-        if getattr(matrix.module, "bias", True) is None and _tensors(f"{matrix.module_name}.bias")[0] in reader:
+        if getattr(matrix.module, "bias", True) is None and tensors_of(f"{matrix.module_name}.bias")[0] in reader:
             matrix.module.bias = nn.Parameter(matrix.parameter.new_empty(matrix.shape[0]))
 
     weights: dict[Matrix, Held[Any]] = {}
@@ -139,13 +138,13 @@ def _load_weights(
         if name in model.all_tied_weights_keys:
             continue
         if name in matrices:
-            matrix = matrices[name]
-            format, blocks = reader.blocks(_tensors(name), matrix.shape)
+            matrix, stored = matrices[name], tensors_of(name)
+            format, blocks = reader.format(stored, matrix.shape), reader.blocks(stored, matrix.shape)
             kind = lowbit.Experts if matrix.is_stack else lowbit.Weight
             packed = kind.from_blocks(blocks, format, matrix.shape, device_name(device))
             weights[matrix] = matrix.hold(packed, dtype, activations)
         else:
-            values = torch.from_numpy(reader.values(_tensors(name)[0], parameter.shape)).to(device, dtype)
+            values = torch.from_numpy(reader.values(tensors_of(name)[0], parameter.shape)).to(device, dtype)
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, nn.Parameter(values, requires_grad=False))
     for target, source in model.all_tied_weights_keys.items():
@@ -153,7 +152,7 @@ def _load_weights(
     return weights
 
 
-def _tensors(parameter: str) -> list[str]:
+def tensors_of(parameter: str) -> list[str]:
     """The file's tensors whose rows, one tensor's after another's, are a parameter's."""
     module, _, attribute = parameter.rpartition(".")
     in_layer = re.search(r"\.(\d+)\.(.*)", module)
@@ -163,7 +162,11 @@ def _tensors(parameter: str) -> list[str]:
     return [f"{prefix}{_STEMS[module]}.{attribute}"]
 
 
-class _Reader:
+def _share(shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-2] // parts, shape[-1])
+
+
+class Reader:
     """A file's tensors, with their rows as `transformers` orders them. It keeps count of those that were used."""
 
     def __init__(self, file: lowbit.GgufFile, config: Any) -> None:
@@ -173,13 +176,20 @@ class _Reader:
     def __contains__(self, name: str) -> bool:
         return self._locate(name)[0] in self.file
 
-    def blocks(self, names: list[str], shape: tuple[int, ...]) -> tuple[str, NDArray[np.uint8]]:
-        """The format and the blocks of a matrix or a stack, to which each tensor gives an equal share of the rows."""
-        share = (*shape[:-2], shape[-2] // len(names), shape[-1])
-        formats, parts = zip(*(self._rows(name, share) for name in names), strict=True)
+    def format(self, names: list[str], shape: tuple[int, ...]) -> str:
+        """The format of a matrix or a stack, to which each tensor gives an equal share of the rows."""
+        formats = [self.file.format(self._claim(name, _share(shape, len(names)))[0]) for name in names]
         if len(set(formats)) > 1:
             raise NotImplementedError(f"{' and '.join(names)} are {' and '.join(formats)}, but must have one format")
-        return formats[0], np.concatenate(parts, -2)
+        return formats[0]
+
+    def blocks(self, names: list[str], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        """The blocks of one whose `format` is known."""
+        return np.concatenate([self._rows(name, _share(shape, len(names)))[1] for name in names], -2)
+
+    def require_all_used(self) -> None:
+        for name in sorted(set(self.file) - self.used):
+            raise ValueError(f"the model has no place for the tensor {name}")
 
     def values(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         if len(shape) == 2:

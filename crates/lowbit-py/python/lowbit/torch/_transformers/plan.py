@@ -60,7 +60,8 @@ class Plan:
                     "lowbit: no layer's full name matches %r in skip; a glob such as '*.up_proj' may", pattern
                 )
         imatrix = {} if config.imatrix is None else read_imatrix(config.imatrix)
-        proportions = _proportions(model, max((m.shape[0] for m in matrices.values() if m.is_stack), default=0))
+        stacked_experts = max((m.shape[0] for m in matrices.values() if m.is_stack), default=0)
+        proportions = proportions_of(model.config, stacked_experts)
         decoder = set(model.get_decoder().modules())
         body = set(model.base_model.modules())
 
@@ -139,8 +140,9 @@ def _listed(choices: list[Choice]) -> str:
     return f"{len(choices)} of the matrices ({', '.join(names)})"
 
 
-def _proportions(model: Any, stacked_experts: int) -> dict[str, int]:
-    config = model.config.get_text_config(decoder=True)
+def proportions_of(model_config: Any, stacked_experts: int = 0) -> dict[str, int]:
+    """What a recipe asks about the whole model."""
+    config = model_config.get_text_config(decoder=True)
 
     def size(name: str) -> int:
         value = getattr(config, name, None)
@@ -174,13 +176,18 @@ def _describe(model: Any, tied: list[Matrix], body: set[nn.Module]) -> tuple[str
     # A task's head is small, and is what fine-tuning trains.
     if matrix.module not in body:
         return None, None, []
-    match = re.search(r"\.(\d+)\.(.*)", matrix.name.removesuffix(".weight"))
+    return describe_in_body(matrix.name, matrix.is_stack)
+
+
+def describe_in_body(name: str, is_stack: bool) -> tuple[str, int | None, list[str]]:
+    """The same for a matrix between the embedding and the head, by its parameter's name."""
+    match = re.search(r"\.(\d+)\.(.*)", name.removesuffix(".weight"))
     if match is None:
         return "gate_or_up", None, []
     layer, inner = int(match[1]), match[2]
     for pattern, role, stem in _ROLES:
         if re.search(pattern, inner):
-            suffixes = ["_shexp", ""] if "shared" in inner else ["_exps"] if matrix.is_stack else [""]
+            suffixes = ["_shexp", ""] if "shared" in inner else ["_exps"] if is_stack else [""]
             return role, layer, [f"blk.{layer}.{stem}{suffix}.weight" for suffix in suffixes]
     return "gate_or_up", layer, []
 

@@ -1,0 +1,57 @@
+"""Starts vLLM for each job of a JSON file, one after another, and writes what they gave to a second file."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+TOKENS = 3
+ALTERNATIVES = 5
+
+
+def describe(model):
+    """In a worker: the class of each module that is lowbit's."""
+    modules = model.named_modules(remove_duplicate=False)
+    return [type(module).__name__ for _, module in modules if type(module).__module__.startswith("lowbit")]
+
+
+def run(prompts, **arguments):
+    """Without prompts, it only works out the configuration."""
+    from vllm import LLM, EngineArgs, SamplingParams
+
+    if not prompts:
+        config = EngineArgs(**arguments).create_engine_config()
+        return {"quantization": config.model_config.quantization, "load_format": config.load_config.load_format}
+    small = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_memory_bytes": 1 << 27}
+    llm = LLM(**small | {"dtype": "float32", "enforce_eager": True} | arguments)
+    try:
+        sampling = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=ALTERNATIVES, ignore_eos=True)
+        replies = llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+        # Each is a prompt, and the log-probabilities of the likeliest tokens after it.
+        steps = []
+        for prompt, reply in zip(prompts, replies, strict=True):
+            output = reply.outputs[0]
+            for index, best in enumerate(output.logprobs):
+                values = sorted((token.logprob for token in best.values()), reverse=True)
+                steps.append(([*prompt, *output.token_ids[:index]], values[:ALTERNATIVES]))
+        imported = [name for name in sys.modules if name.startswith("lowbit")]
+        return {"steps": steps, "ranks": llm.apply_model(describe), "imported": imported}
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def main(jobs, out):
+    results = {}
+    for name, job in json.loads(Path(jobs).read_text()).items():
+        try:
+            results[name] = run(**job)
+        except Exception:  # noqa: BLE001
+            results[name] = {"error": traceback.format_exc()}
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        cleanup_dist_env_and_memory()
+    Path(out).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
