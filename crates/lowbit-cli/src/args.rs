@@ -17,7 +17,7 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 #[derive(clap::Args)]
 pub struct DeviceArg {
-    /// auto, cpu, cuda:N, hip:N or sim:ARCH
+    /// auto, cpu, cuda:N, cuda:N@ARCH, hip:N or sim:ARCH
     #[arg(long, default_value = "auto")]
     device: String,
 }

@@ -16,6 +16,10 @@ pub struct Arch {
     pub shared_per_sm: usize,
     /// The 32-bit vector registers of one SM.
     pub registers_per_sm: usize,
+    /// The most threads that one SM holds at once.
+    pub threads_per_sm: usize,
+    /// What one SM does in a clock.
+    pub rates: Rates,
     /// The bytes of the largest tile of weights of which a wave can multiply two at once without spilling.
     pub paired_tile_bytes: usize,
     /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
@@ -26,6 +30,8 @@ pub struct Arch {
     pub fp8: bool,
     /// Whether they multiply MXFP4 with its scales.
     pub mxfp4: bool,
+    /// Whether a thread can copy from global to shared memory without waiting, as with `cp.async`.
+    pub async_copies: bool,
     /// Whether it has programmatic dependent launch (PDL): a kernel can start before the previous one has ended.
     pub pdl: bool,
     /// Whether kernels use its Tensor Memory Accelerator (TMA), with the barriers that count its bytes.
@@ -39,6 +45,24 @@ pub struct Arch {
     pub(crate) family: Family,
     /// `ISA` in device code: the first target of the family that has the same primitives.
     pub(crate) isa: u32,
+    /// The architecture of the GPU itself, where that only [stands in](Self::standing_in_for) for this one.
+    stand_in: Option<&'static Arch>,
+}
+
+/// Peak rates of one SM in a clock, from the maker's figures for an architecture's best-known GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Rates {
+    /// Multiply-adds of f16 with f32 sums, by the instructions that every architecture of the family has.
+    pub f16: u32,
+    /// Multiply-adds of int8.
+    pub int8: u32,
+    /// Bytes from device memory, when all SMs read.
+    pub bytes: u32,
+}
+
+const fn rates(f16: u32, int8: u32, bytes: u32) -> Rates {
+    Rates { f16, int8, bytes }
 }
 
 /// Architectures that share their files of primitives.
@@ -83,6 +107,26 @@ impl Arch {
         found.ok_or_else(|| Error::UnknownArch { name: name.to_owned() })
     }
 
+    /// The abilities and the limits for an SM of `other`, on a GPU of this architecture. `None` if it lacks any of them.
+    pub(crate) fn standing_in_for(&'static self, other: &Arch) -> Option<Arch> {
+        let abilities = |arch: &Arch| [arch.pdl, arch.tma, arch.clusters, arch.wgmma];
+        let has_abilities = abilities(self).into_iter().zip(abilities(other)).all(|(has, needs)| has || !needs);
+        let has_instructions = self.family == other.family && self.isa >= other.isa && has_abilities;
+        let has_room = self.shared_per_block >= other.shared_per_block;
+        (has_instructions && has_room).then_some(Arch {
+            shared_per_sm: other.shared_per_sm.min(self.shared_per_sm),
+            threads_per_sm: other.threads_per_sm.min(self.threads_per_sm),
+            rates: self.rates,
+            stand_in: Some(self),
+            ..*other
+        })
+    }
+
+    /// The architecture that its kernels are compiled for.
+    pub(crate) fn target(&self) -> &Arch {
+        self.stand_in.unwrap_or(self)
+    }
+
     /// Whether its kernels may hold instructions of ptx_sm90.cuh.
     pub(crate) fn uses_sm90_instructions(&self) -> bool {
         self.tma || self.clusters || self.wgmma
@@ -90,7 +134,7 @@ impl Arch {
 
     /// Whether this NVIDIA GPU is older than Turing, and so is unknown to CUDA 13.
     pub(crate) fn needs_cuda_12(&self) -> bool {
-        self.isa < 75
+        self.target().isa < 75
     }
 
     /// Whether the simulator has all its instructions.
@@ -138,11 +182,27 @@ impl Arch {
             },
             shared_per_sm,
             registers_per_sm: 64 * KIB,
+            threads_per_sm: match capability {
+                75 => 1024,
+                86..=89 | 110.. => 1536,
+                _ => 2048,
+            },
+            rates: match capability {
+                ..75 => rates(64, 256, 8),
+                75 => rates(256, 1024, 6),
+                80 => rates(1024, 2048, 13),
+                // `mma` reaches two thirds of the rate of `wgmma`.
+                90 => rates(1344, 2688, 14),
+                100..110 => rates(1024, 2048, 28),
+                // A GeForce sums in f32 at half its rate.
+                _ => rates(256, 1024, 5),
+            },
             paired_tile_bytes: usize::MAX,
             matrix_cores: capability >= 75,
             flushes_f16: false,
             fp8: capability >= 89,
             mxfp4: false,
+            async_copies: capability >= 80,
             pdl: capability >= 90,
             // Blackwell has TMA and clusters too, but the kernels that use them are tuned and tested for Hopper only.
             tma: capability == 90,
@@ -155,6 +215,7 @@ impl Arch {
                 80..89 => 80,
                 89.. => 89,
             },
+            stand_in: None,
         }
     }
 
@@ -166,6 +227,15 @@ impl Arch {
             shared_per_sm: shared,
             // gfx908 has as many again, but only for the accumulators of matrix instructions.
             registers_per_sm: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
+            threads_per_sm: 2048,
+            rates: match isa {
+                0x908 | 0x90a => rates(512, 512, 8),
+                0x942 => rates(1024, 2048, 8),
+                0x950 => rates(2048, 4096, 13),
+                0x1030 => rates(256, 512, 6),
+                0x1100 => rates(512, 512, 8),
+                _ => rates(1024, 2048, 7),
+            },
             paired_tile_bytes: match isa {
                 // RDNA 3 wants its operands in both halves of a wave, which takes twice the registers.
                 0x1100 => 0,
@@ -176,6 +246,7 @@ impl Arch {
             flushes_f16: isa == 0x90a,
             fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
             mxfp4: isa == 0x950,
+            async_copies: false,
             pdl: false,
             tma: false,
             clusters: false,
@@ -183,6 +254,7 @@ impl Arch {
             typical_sms,
             family: Family::Cdna,
             isa,
+            stand_in: None,
         }
     }
 
@@ -204,6 +276,21 @@ mod tests {
         assert_eq!(Arch::of_nvidia_gpu(52, 96 * KIB), None);
         let newer = Arch::of_nvidia_gpu(121, 100 * KIB).unwrap();
         assert_eq!((newer.name, newer.shared_per_block, newer.wgmma), ("sm_121", 99 * KIB, false));
+    }
+
+    #[test]
+    fn a_gpu_stands_in_only_for_what_it_can_run() {
+        let stand_in = |own, other| Arch::named(own).unwrap().standing_in_for(Arch::named(other).unwrap());
+        let ampere = stand_in("sm_90a", "sm_86").unwrap();
+        assert_eq!((ampere.name, ampere.target().name), ("sm_86", "sm_90a"));
+        assert_eq!((ampere.shared_per_block, ampere.threads_per_sm), (99 * KIB, 1536));
+        assert!(!ampere.pdl && !ampere.fp8 && !ampere.uses_sm90_instructions());
+        assert!(!stand_in("sm_90a", "sm_61").unwrap().needs_cuda_12());
+        assert!(stand_in("sm_90a", "sm_120").is_some() && stand_in("sm_80", "sm_86").is_some());
+        for (own, other) in [("sm_86", "sm_80"), ("sm_86", "sm_89"), ("sm_89", "sm_120"), ("sm_100", "sm_90a")] {
+            assert_eq!(stand_in(own, other), None, "{own} as {other}");
+        }
+        assert_eq!(stand_in("sm_90a", "gfx1030"), None);
     }
 
     #[test]

@@ -57,7 +57,8 @@ pub(crate) struct Device {
 
 #[derive(Clone, Copy, PartialEq)]
 enum DeviceId {
-    Cuda(usize),
+    /// With the architecture that it stands in for, if any.
+    Cuda(usize, Option<&'static Arch>),
     Hip(usize),
     Sim(&'static Arch),
     Survey(&'static Arch, u32),
@@ -79,7 +80,14 @@ impl Gpu {
 
     /// Opens an NVIDIA GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Self::open(DeviceId::Cuda(ordinal))
+        Self::open(DeviceId::Cuda(ordinal, None))
+    }
+
+    /// Opens an NVIDIA GPU with only the abilities of the named architecture, and that one's limits for an SM.
+    ///
+    /// It is another device than [`cuda`](Self::cuda) gives, with its own buffers and kernels.
+    pub fn cuda_as(ordinal: usize, arch: &str) -> Result<Self> {
+        Self::open(DeviceId::Cuda(ordinal, Some(Arch::named(arch)?)))
     }
 
     /// The numbers of the AMD GPUs, discrete ones first. A missing runtime is [`Error::NoDriver`].
@@ -129,7 +137,7 @@ impl Gpu {
             return Ok(Self { device, order: WaveOrder::default() });
         }
         let (backend, description) = match id {
-            DeviceId::Cuda(ordinal) => cuda::open(ordinal)?,
+            DeviceId::Cuda(ordinal, arch) => cuda::open(ordinal, arch)?,
             DeviceId::Hip(ordinal) => hip::open(ordinal)?,
             DeviceId::Sim(arch) => sim::open(arch)?,
             DeviceId::Survey(arch, sm_count) => survey::open(arch, sm_count),
@@ -158,7 +166,7 @@ impl Gpu {
     /// What runs this device.
     pub fn driver(&self) -> Driver {
         match self.device.id {
-            DeviceId::Cuda(_) => Driver::Cuda,
+            DeviceId::Cuda(..) => Driver::Cuda,
             DeviceId::Hip(_) => Driver::Hip,
             DeviceId::Sim(_) => Driver::Sim,
             DeviceId::Survey(..) | DeviceId::StandIn(_) => Driver::Survey,
@@ -168,7 +176,7 @@ impl Gpu {
     /// The driver's number for this device; 0 for a simulated one.
     pub fn ordinal(&self) -> usize {
         match self.device.id {
-            DeviceId::Cuda(ordinal) | DeviceId::Hip(ordinal) => ordinal,
+            DeviceId::Cuda(ordinal, _) | DeviceId::Hip(ordinal) => ordinal,
             DeviceId::Sim(_) | DeviceId::Survey(..) | DeviceId::StandIn(_) => 0,
         }
     }
@@ -263,7 +271,8 @@ impl Device {
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.id {
-            DeviceId::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            DeviceId::Cuda(ordinal, None) => write!(f, "cuda:{ordinal}"),
+            DeviceId::Cuda(ordinal, Some(arch)) => write!(f, "cuda:{ordinal}@{}", arch.name),
             DeviceId::Hip(ordinal) => write!(f, "hip:{ordinal}"),
             DeviceId::Sim(arch) => write!(f, "sim:{}", arch.name),
             DeviceId::Survey(arch, _) => write!(f, "survey:{}", arch.name),
@@ -280,7 +289,7 @@ impl PartialEq for Gpu {
 
 impl Eq for Gpu {}
 
-/// Spells the device as `cuda:0`, `hip:0` or `sim:gfx942`.
+/// Spells the device as `cuda:0`, `cuda:0@sm_86`, `hip:0` or `sim:gfx942`.
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.device.fmt(f)

@@ -25,7 +25,7 @@ mod template;
 mod tensor_map;
 mod timeline;
 
-pub use arch::Arch;
+pub use arch::{Arch, Rates};
 pub use args::{ArgsDecl, In, KernelArgs, Out};
 #[doc(hidden)]
 pub use args::{Field, FieldDecl, FieldType};

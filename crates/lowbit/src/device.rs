@@ -10,6 +10,7 @@ use crate::{Error, Result, Stream};
 /// The CPU, a GPU or a simulated GPU. Cheap to clone; two values that name the same device are equal.
 ///
 /// It parses from `auto`, `cpu`, `cuda:N`, `hip:N` and `sim:ARCH`, in any letter case, and displays the same way.
+/// `cuda:N@ARCH` is that GPU with only the abilities of an architecture such as `sm_86`, to test and time its kernels.
 #[derive(Clone, PartialEq)]
 pub struct Device(pub(crate) Option<Gpu>);
 
@@ -150,14 +151,17 @@ impl FromStr for Device {
         let unknown = || Error::UnknownName {
             what: "device",
             name: name.to_owned(),
-            expected: "auto, cpu, cuda:N, hip:N or sim:ARCH",
+            expected: "auto, cpu, cuda:N, cuda:N@ARCH, hip:N or sim:ARCH",
         };
         let lower = name.trim().to_ascii_lowercase();
         match lower.split_once(':') {
             None if lower == "auto" => Self::auto(),
             None if lower == "cpu" => Ok(Self::cpu()),
             None if lower == "cuda" => Self::cuda(0),
-            Some(("cuda", ordinal)) => Self::cuda(ordinal.parse().map_err(|_| unknown())?),
+            Some(("cuda", rest)) => match rest.split_once('@') {
+                None => Self::cuda(rest.parse().map_err(|_| unknown())?),
+                Some((ordinal, arch)) => Ok(Self(Some(Gpu::cuda_as(ordinal.parse().map_err(|_| unknown())?, arch)?))),
+            },
             None if lower == "hip" => Self::hip(0),
             Some(("hip", ordinal)) => Self::hip(ordinal.parse().map_err(|_| unknown())?),
             Some(("sim", arch)) => Self::simulator(arch),

@@ -129,14 +129,14 @@ impl Toolchain {
 
     pub fn kernel(self, arch: &Arch, template: &Template, params: &[Param]) -> Result<(Compiled, Origin)> {
         let compiler = || match self {
-            Self::Nvrtc => Nvrtc::get(arch).map(|nvrtc| (nvrtc as _, nvrtc.flags(arch))),
+            Self::Nvrtc => Nvrtc::get(arch).map(|nvrtc| (nvrtc as _, nvrtc.flags(arch.target()))),
             Self::Hiprtc => Hiprtc::get(arch).map(|hiprtc| (hiprtc as _, hiprtc.flags(arch))),
             Self::ClangAmd => Clang::get().map(|clang| (clang as _, clang::amd_flags(arch))),
             Self::Simulator => Clang::get().map(|clang| (clang as _, clang::simulated_kernel_flags())),
         };
         let kernel = template.instance(params);
         let source = unit::kernel(self, arch, template, &kernel);
-        let (output, origin) = build(compiler, &source, &kernel, arch.name)?;
+        let (output, origin) = build(compiler, &source, &kernel, arch.target().name)?;
 
         let shape = Shape::read(&output.binary).ok_or_else(|| Error::Compile {
             kernel: kernel.clone(),

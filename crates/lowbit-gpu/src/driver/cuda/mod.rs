@@ -2,6 +2,7 @@
 
 mod api;
 mod queue;
+mod room;
 
 use std::ffi::{CStr, CString};
 use std::sync::atomic::AtomicU32;
@@ -11,6 +12,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUresu
 
 use self::api::{Context, call, check, get, status};
 pub(crate) use self::api::{device_count, version};
+use self::room::Room;
 use super::{Backend, Description, Opaque, Queue};
 use crate::compile::{Compiled, Shape, Toolchain};
 use crate::{Arch, Error, Result, Swizzle, TensorMap, TensorMapSpec, WaveOrder};
@@ -28,6 +30,8 @@ struct Cuda {
     sm_count: u32,
     /// The least shared memory with which two blocks do not fit on an SM.
     exclusive_shared_bytes: u32,
+    /// Where the GPU stands in for another architecture, the SM of that one.
+    room: Option<Room>,
 }
 
 /// A kernel in a module that is never unloaded.
@@ -41,7 +45,8 @@ unsafe impl Send for Function {}
 // SAFETY: as above.
 unsafe impl Sync for Function {}
 
-pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
+/// With `other`, the GPU stands in for that architecture.
+pub(crate) fn open(ordinal: usize, other: Option<&'static Arch>) -> Result<(Box<dyn Backend>, Description)> {
     use CUdevice_attribute::*;
 
     let count = device_count()?;
@@ -60,19 +65,27 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
     let capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
         + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let shared_per_sm = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)? as usize;
-    let arch = Arch::of_nvidia_gpu(capability, shared_per_sm).ok_or_else(|| Error::Unsupported {
+    let own = Arch::of_nvidia_gpu(capability, shared_per_sm).ok_or_else(|| Error::Unsupported {
         device: format!("{name} (sm_{capability})"),
         what: "lowbit's kernels, which need sm_60 or newer".into(),
     })?;
+    let arch = match other {
+        None => own,
+        Some(other) => Box::leak(Box::new(own.standing_in_for(other).ok_or_else(|| Error::Unsupported {
+            device: format!("{name} ({})", own.name),
+            what: format!("the instructions or the shared memory of {}", other.name),
+        })?)),
+    };
     let sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     let (major, minor) = version()?;
     let release = Some(format!("CUDA {major}.{minor}"));
     let pdl = arch.pdl && (major, minor) >= OLDEST_PDL_VERSION;
-    let exclusive_shared_bytes =
-        shared_per_sm as u32 / 2 - attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)? + 1;
+    let reserved_bytes = attribute(CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK)?;
+    let exclusive_shared_bytes = shared_per_sm as u32 / 2 - reserved_bytes + 1;
+    let room = other.map(|_| Room { arch, real_shared_bytes: shared_per_sm as u32, reserved_bytes });
     let context = Context::retain(device)?;
     let has_carveout = capability >= 70;
-    let cuda = Cuda { context, pdl, has_carveout, sm_count, exclusive_shared_bytes };
+    let cuda = Cuda { context, pdl, has_carveout, sm_count, exclusive_shared_bytes, room };
     Ok((
         Box::new(cuda),
         Description { name, release, arch, sm_count, toolchain: Some(Toolchain::Nvrtc), guard_bytes: 0 },
@@ -114,7 +127,7 @@ impl Backend for Cuda {
         use CUfunction_attribute::*;
 
         let entry = CString::new(entry).unwrap_or_default();
-        let shape = compiled.shape;
+        let shape = self.room.as_ref().map_or(compiled.shape, |room| room.padded(compiled.shape));
         // SAFETY: the image is a whole cubin, which the driver copies, and the name is a C string.
         self.context.run_aside(|| unsafe {
             let module = get!(cuModuleLoadData(_, compiled.binary().as_ptr().cast()))?;
