@@ -6,6 +6,7 @@ use lowbit::{Activations, DType, DeviceKind, Format};
 use serde_json::json;
 
 use super::bench_model::{self, ModelArgs};
+use super::bench_report;
 use crate::args::{FLOATS, StreamArgs, dtype, heading};
 
 /// The suite that is the runner's and not the library's.
@@ -29,6 +30,9 @@ pub struct Args {
     /// Print a JSON object for each case
     #[arg(long)]
     json: bool,
+    /// Run a short check and benchmark, and print Markdown for a bug report
+    #[arg(long, conflicts_with_all = ["suites", "CaseArgs", "exact_weights", "tilings", "ModelArgs", "json"])]
+    report: bool,
     #[command(flatten)]
     device: StreamArgs,
 }
@@ -84,6 +88,9 @@ fn shape(text: &str) -> Result<[usize; 2]> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if args.report {
+        return bench_report::run(&args.device.open()?);
+    }
     let mut suites = if args.suites.is_empty() { SUITES.to_vec() } else { Vec::new() };
     let (mut has_model, mut model) = (false, None);
     for name in &args.suites {
@@ -143,7 +150,7 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn as_failure(case: &Measurement) -> String {
+pub fn as_failure(case: &Measurement) -> String {
     let Measurement { op, activations, shape: [m, n, k], error, bound, .. } = case;
     let tiling = case.tiling.as_ref().map_or(String::new(), |tiling| format!(" {tiling}"));
     let format = case.format_name();

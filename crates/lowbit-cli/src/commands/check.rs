@@ -4,8 +4,8 @@ use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use lowbit::DeviceKind;
 use lowbit::check::{Case, Outcome, cases};
+use lowbit::{Device, DeviceKind};
 
 use crate::args::{DeviceArg, heading};
 
@@ -38,10 +38,11 @@ pub struct Args {
 }
 
 #[derive(Default)]
-struct Tally {
-    passed: usize,
-    skipped: usize,
-    failed: Vec<String>,
+pub struct Tally {
+    pub passed: usize,
+    pub skipped: usize,
+    /// The name of each, and its cause.
+    pub failed: Vec<(String, String)>,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -52,19 +53,41 @@ pub fn run(args: Args) -> Result<()> {
     let device = args.device.open()?;
     writeln!(io::stdout(), "{}", heading(&device))?;
 
-    // The CPU's ops use every core already; for any other device the cores compile kernels.
-    let cores = if device.kind() == DeviceKind::Cpu { 1 } else { thread::available_parallelism()?.get() };
-    let jobs = args.jobs.map_or(cores.min(MAX_JOBS), NonZeroUsize::get).min(cases.len() * args.rounds.get() as usize);
     let seeds = (u64::from(args.seed)..).take(args.rounds.get() as usize);
-    let queue = Mutex::new(seeds.flat_map(|seed| cases.iter().map(move |case| (case, seed))));
+    let runs = seeds.flat_map(|seed| cases.iter().map(move |case| (case, seed)));
+    let most_jobs = cases.len() * args.rounds.get() as usize;
+    let jobs = args.jobs.map_or(default_jobs(&device)?, NonZeroUsize::get).min(most_jobs);
+    let tally = run_cases(&device, runs, jobs, |line| writeln!(io::stdout(), "{line}"))?;
+
+    let Tally { passed, skipped, failed } = tally;
+    writeln!(io::stdout(), "{passed} passed, {} failed, {skipped} skipped", failed.len())?;
+    let names = Vec::from_iter(failed.into_iter().map(|(name, _)| name));
+    ensure!(names.is_empty(), "failed on {device}: {}", names.join(", "));
+    ensure!(passed > 0, "none of these cases can run on {device}");
+    Ok(())
+}
+
+/// The CPU's ops use every core already; for any other device the cores compile kernels.
+pub fn default_jobs(device: &Device) -> io::Result<usize> {
+    Ok(if device.kind() == DeviceKind::Cpu { 1 } else { thread::available_parallelism()?.get().min(MAX_JOBS) })
+}
+
+/// Runs each case with its seed, `jobs` at once, and gives `print` its line as it ends.
+pub fn run_cases<'a>(
+    device: &Device,
+    runs: impl Iterator<Item = (&'a Case, u64)> + Send,
+    jobs: usize,
+    print: impl Fn(&str) -> io::Result<()> + Sync,
+) -> Result<Tally> {
+    let queue = Mutex::new(runs);
     let tally = Mutex::new(Tally::default());
     let next = || queue.lock().expect("no holder panics").next();
     let work = || -> io::Result<()> {
         while let Some((case, seed)) = next() {
-            let outcome = case.run_seeded(&device, seed);
+            let outcome = case.run_seeded(device, seed);
             let name = if seed == 0 { case.name().to_owned() } else { format!("{} --seed {seed}", case.name()) };
             let line = tally.lock().expect("no holder panics").add(&name, outcome);
-            writeln!(io::stdout(), "{line}")?;
+            print(&line)?;
         }
         Ok(())
     };
@@ -72,12 +95,7 @@ pub fn run(args: Args) -> Result<()> {
         let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
         workers.into_iter().try_for_each(|worker| worker.join().expect("a case catches its own panic"))
     })?;
-
-    let Tally { passed, skipped, failed } = tally.into_inner()?;
-    writeln!(io::stdout(), "{passed} passed, {} failed, {skipped} skipped", failed.len())?;
-    ensure!(failed.is_empty(), "failed on {device}: {}", failed.join(", "));
-    ensure!(passed > 0, "none of these cases can run on {device}");
-    Ok(())
+    Ok(tally.into_inner()?)
 }
 
 fn select(Args { filters, skip, .. }: &Args) -> Result<Vec<Case>> {
@@ -105,9 +123,10 @@ impl Tally {
                 format!("skipped {name:<48} {reason}")
             }
             failure => {
-                self.failed.push(name.to_owned());
                 let reason = if let Outcome::Failed(reason) = failure { reason } else { format!("{failure:?}") };
-                format!("FAILED  {name:<48} {reason}")
+                let line = format!("FAILED  {name:<48} {reason}");
+                self.failed.push((name.to_owned(), reason));
+                line
             }
         }
     }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_model;
+mod bench_report;
 mod check;
 mod dequantize;
 mod devices;

@@ -29,8 +29,7 @@ struct Multiply {
     UNROLL for (int i = 0; i < GROUPS * Matrix::B_PARTS; i++) b[i % GROUPS][i / GROUPS] = *next++;
     f32 sums[GROUPS][Matrix::ACCS] = {}, total = 0;
     for (u32 round = 0; round < args.count; round++) {
-      UNROLL for (int i = 0; i < 4 * GROUPS; i++)
-          Matrix::multiply<bf16>(sums[i % GROUPS], a[i / GROUPS], b[i % GROUPS]);
+      UNROLL for (int i = 0; i < 4 * GROUPS; i++) Matrix::multiply<f16>(sums[i % GROUPS], a[i / GROUPS], b[i % GROUPS]);
     }
     UNROLL for (int i = 0; i < GROUPS * Matrix::ACCS; i++) total += sums[i % GROUPS][i / GROUPS];
     if (total == INFINITE) *(f32*)args.sink = total;

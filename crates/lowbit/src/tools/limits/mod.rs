@@ -18,7 +18,7 @@ use crate::{DType, Format, Linear, Result, Stream, Tensor, Weight};
 pub struct Limits {
     /// Bytes a second, reading memory that no cache holds.
     pub bandwidth: f64,
-    /// Operations a second: on a GPU of bf16 matrix instructions alone, on the CPU of an int8 matmul that stays in cache.
+    /// Operations a second: on a GPU of 16-bit matrix instructions alone, on the CPU of an int8 matmul that stays in cache.
     pub rate: f64,
 }
 
@@ -41,10 +41,12 @@ impl Limits {
         let gpu = queue.gpu();
         let bytes = 4 * COLD_BYTES;
         let sample = 1 << 20;
-        let mut data = Tensor::zeros(stream, DType::Bf16, [bytes / 2])?;
+        // Some GPUs have no instruction for bf16.
+        let dtype = if gpu.arch().wgmma { DType::Bf16 } else { DType::F16 };
+        let mut data = Tensor::zeros(stream, dtype, [bytes / 2])?;
         data.view_mut()
             .narrow(0, 0..sample)?
-            .copy_from_f32(stream, &Random::named("limits").gaussian(sample, DType::Bf16))?;
+            .copy_from_f32(stream, &Random::named("limits").gaussian(sample, dtype))?;
         let mut sink = Tensor::zeros(stream, DType::F32, [1])?;
         let mut seconds = |template: &'static Template, blocks: u32, count: usize| {
             let kernel = gpu.kernel(template, &[])?;
