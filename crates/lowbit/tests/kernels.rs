@@ -1,10 +1,11 @@
 //! Compiles the kernels that each GPU would launch, and prints their figures. It fails if one spills a register, or
-//! if one for AMD lacks its matrix instruction.
+//! if one for AMD lacks its matrix instruction. Under each of those it prints the instruction mix of its main loop.
 //!
 //! `cargo xtask kernels` runs it. Its first argument is an architecture, and its second part of a kernel's name. With
 //! `--only-compile` before them, it takes a few kernels of each template and asks only that they compile.
 
 mod common;
+mod main_loop;
 
 use std::io::Write;
 use std::process::{Command, ExitCode};
@@ -13,6 +14,7 @@ use std::time::Instant;
 use lowbit_gpu::{
     Arch, Compiled, Error, Gpu, In, Instance, Out, Param, Template, compile, compile_with_hiprtc, kernel_args, source,
 };
+use main_loop::MainLoop;
 use rayon::prelude::*;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -201,15 +203,16 @@ impl Job {
         let registers = compiled.registers();
         let shared = compiled.shared_bytes();
         let spilled = compiled.spill_bytes();
-        println!("{registers:9} {shared:7} {spilled:8} {seconds:8.1}  {}", self.name());
+        let instruction = self.instruction().filter(|_| !only_compile);
+        let disassembly = if instruction.is_some() { disassemble(&compiled)? } else { String::new() };
+        let mix = MainLoop::find(&disassembly).map(|main_loop| format!("\n{:39}{main_loop}", "")).unwrap_or_default();
+        println!("{registers:9} {shared:7} {spilled:8} {seconds:8.1}  {}{mix}", self.name());
         if only_compile {
             return Ok(());
         }
         stays_in_registers(&compiled)?;
-        match self.instruction() {
-            Some(instruction) if !disassemble(&compiled)?.contains(instruction) => {
-                Err(format!("it has no {instruction}").into())
-            }
+        match instruction {
+            Some(instruction) if !disassembly.contains(instruction) => Err(format!("it has no {instruction}").into()),
             _ => Ok(()),
         }
     }
@@ -228,6 +231,6 @@ fn stays_in_registers(compiled: &Compiled) -> Result<()> {
 fn disassemble(compiled: &Compiled) -> Result<String> {
     let mut file = tempfile::NamedTempFile::new()?;
     file.write_all(compiled.binary())?;
-    let output = Command::new("llvm-objdump-22").arg("-d").arg(file.path()).output();
+    let output = Command::new("llvm-objdump-22").args(["-d", "--symbolize-operands"]).arg(file.path()).output();
     Ok(String::from_utf8(output.map_err(|error| format!("cannot run llvm-objdump-22: {error}"))?.stdout)?)
 }
