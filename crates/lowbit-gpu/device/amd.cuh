@@ -27,6 +27,15 @@ DEV void sync_wave() {
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
+DEV void sync_shared() {
+#if defined(SIMULATED) || __clang_major__ < 19
+  sync_block();
+#else
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#endif
+}
 
 // A stream's kernels never overlap here.
 DEV void start_next_kernel() {}
@@ -54,9 +63,21 @@ DEV void settle([[maybe_unused]] T& value) {
 template <class T>
 DEV void keep(T&) {}
 
+DEV void conceal([[maybe_unused]] u32& word) {
+#if !defined(SIMULATED)
+  asm("" : "+v"(word));
+#endif
+}
+
 DEV void keep_order() {
 #if !defined(SIMULATED)
   if constexpr (ISA >= 0x1100) __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+DEV void issue_loads() {
+#if !defined(SIMULATED)
+  __builtin_amdgcn_sched_barrier(0);
 #endif
 }
 
@@ -120,6 +141,16 @@ DEV u32 pack2(f32 low, f32 high) {
   }
 }
 
+template <class T>
+DEV u32 pack2_plain(f32 low, f32 high) {
+  if constexpr (SAME<T, f16> || ISA == 0x950) {
+    return pack2<T>(low, high);
+  } else {
+    const auto round = [](u32 bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
+    return permute_bytes(round(bit_cast<u32>(low)), round(bit_cast<u32>(high)), 0x7632);
+  }
+}
+
 [[maybe_unused]] constexpr bool HAS_WIDEN_FP8 = false;
 DEV u32 widen_fp8(u16 codes);
 
@@ -134,10 +165,21 @@ DEV u32 fma2(u32 a, u32 b, u32 c) {
 DEV u32 both_low(u32 pair) { return permute_bytes(pair, pair, 0x1010); }
 DEV u32 both_high(u32 pair) { return permute_bytes(pair, pair, 0x3232); }
 
-// The bytes pass through registers; the compiler keeps the loads in flight.
+using CopiedBytes = Native<u32, 4>;
+// A branch around the load would have the compiler wait for it, and for all before it. So this chooses an address.
+DEV CopiedBytes load_or_zeros(const void* global, bool valid) {
+  static constexpr CopiedBytes ZEROS = {};
+#if defined(SIMULATED)
+  using Global = const CopiedBytes;
+#else
+  using Global = __attribute__((address_space(1))) const CopiedBytes;
+#endif
+  return *(Global*)(valid ? (u64)global : (u64)&ZEROS);
+}
+
+[[maybe_unused]] constexpr bool HAS_ASYNC_COPIES = false;
 DEV void copy_async(void* shared, const void* global, bool valid = true) {
-  using Line = Native<u32, 4>;  // a choice between structs would go through the stack
-  *(Line*)shared = valid ? *(const Line*)global : Line{};
+  *(CopiedBytes*)shared = load_or_zeros(global, valid);
 }
 DEV void commit_copies() {}
 template <int PENDING>

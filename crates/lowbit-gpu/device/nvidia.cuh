@@ -12,6 +12,8 @@ DEV int lane_index() { return thread_index() % WAVE; }
 // Barriers that also order shared memory among the threads that they join.
 DEV void sync_block() { ptx::bar_sync(); }
 DEV void sync_wave() { ptx::bar_warp_sync(); }
+// As `sync_block`, but loads from global memory may stay in flight across it.
+DEV void sync_shared() { ptx::bar_sync(); }
 
 // Programmatic dependent launch (PDL). The first lets the stream's next kernel begin. Until that has awaited this one,
 // it may read only constants, and what this one had awaited before the call.
@@ -30,11 +32,16 @@ DEV void settle(T&) {}
 // Has the compiler move no instruction across this point. For RDNA it would otherwise interleave the integer products
 // of several groups of tokens, and spill their accumulators.
 DEV void keep_order() {}
+// Has the compiler start the loads before this point now. For CDNA it would otherwise start them just before their use.
+DEV void issue_loads() {}
 // Has the compiler keep an integer in a register. NVIDIA's would otherwise compute it again in each turn of a loop.
 template <class T>
 DEV void keep(T& value) {
   ptx::pin(value);
 }
+
+// Has the compiler forget how a word was made, where it would use that to make slower code.
+DEV void conceal(u32& word) { ptx::opaque(word); }
 
 // Gives what the word held before. It orders no other access.
 DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
@@ -118,8 +125,14 @@ DEV u32 pack2(f32 low, f32 high) {
   }
 }
 
+// The same, where no NaN has a payload. That spares a GPU without the instruction a test of each value.
+template <class T>
+DEV u32 pack2_plain(f32 low, f32 high) {
+  return pack2<T>(low, high);
+}
+
 // Whether `widen_fp8` exists: the f16s of two bytes of OCP's E4M3, in one word.
-[[maybe_unused]] constexpr bool HAS_WIDEN_FP8 = ptx::CONVERTS_E4M3;
+[[maybe_unused]] constexpr bool HAS_WIDEN_FP8 = ISA >= 89 && ptx::CONVERTS_E4M3;
 DEV u32 widen_fp8(u16 codes) { return ptx::cvt_f16x2_e4m3x2(codes); }
 
 // Whether `fma2<T>` exists: a fused multiply-add on both halves of a word, subnormals included.
@@ -133,15 +146,23 @@ DEV u32 fma2(u32 a, u32 b, u32 c) {
 DEV u32 both_low(u32 pair) { return ptx::mov_low_low(pair); }
 DEV u32 both_high(u32 pair) { return ptx::mov_high_high(pair); }
 
+// 16 aligned bytes, or zeros if not `valid`. Nothing waits for the load until the result is used.
+using CopiedBytes = Vec<u32, 4>;
+DEV CopiedBytes load_or_zeros(const void* global, bool valid) {
+  CopiedBytes bytes = {};
+  if (valid) bytes = *(const CopiedBytes*)global;
+  return bytes;
+}
+
+// Without them `copy_async` goes through registers, so the thread waits for its load.
+constexpr bool HAS_ASYNC_COPIES = AMPERE;
 // Starts a copy of 16 aligned bytes, or of zeros if not `valid`. `await_copies<N>` returns when at most the N newest
 // of this thread's committed batches are unfinished; other threads see the bytes after a barrier.
 DEV void copy_async(void* shared, const void* global, bool valid = true) {
-  if constexpr (AMPERE) {
+  if constexpr (HAS_ASYNC_COPIES) {
     ptx::cp_async_16(shared, global, valid ? 16 : 0);
   } else {
-    Vec<u32, 4> line = {};
-    if (valid) line = *(const Vec<u32, 4>*)global;
-    *(Vec<u32, 4>*)shared = line;
+    *(CopiedBytes*)shared = load_or_zeros(global, valid);
   }
 }
 DEV void commit_copies() {

@@ -38,6 +38,8 @@ DEV void griddepcontrol_wait() {
 // No instruction: the compiler must have the value in a register here, and can assume nothing of it afterwards.
 DEV void pin(u32& value) { asm volatile("" : "+r"(value)); }
 DEV void pin(u64& value) { asm volatile("" : "+l"(value)); }
+// The same, but the compiler may move it.
+DEV void opaque(u32& value) { asm("" : "+r"(value)); }
 
 DEV u32 atom_add(u32* word, u32 value) { return atomicAdd(word, value); }
 DEV u64 atom_add(u64* word, u64 value) { return atomicAdd(word, value); }

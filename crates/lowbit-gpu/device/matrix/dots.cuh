@@ -30,6 +30,13 @@ struct Matrix {
       UNROLL for (int s = 0; s < 2; s++) b[s][p] = load_quarter(line + (i32)(addresses[p] - address) + 32 * s, own());
     }
   }
+  static DEV void load_b_step(B (&b)[16 / COLUMNS], const u8* lines, int stride) {
+    UNROLL for (int tile = 0; tile < 16 / COLUMNS; tile++) {
+      UNROLL for (int p = 0; p < B_PARTS; p++) {
+        b[tile][p] = load_quarter(lines + (COLUMNS * tile + b_place(p).line) * stride, own());
+      }
+    }
+  }
   static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
     UNROLL for (int tile = 0; tile < 16 / COLUMNS; tile++) {
       UNROLL for (int p = 0; p < B_PARTS; p++) {

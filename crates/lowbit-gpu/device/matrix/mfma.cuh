@@ -24,6 +24,9 @@ struct Matrix {
   static DEV void load_b(B (&b)[2], const u8* line) {
     UNROLL for (int s = 0; s < 2; s++) b[s][0] = load_quarter(line + 32 * s, b_place(0).quarter);
   }
+  static DEV void load_b_step(B (&b)[16 / COLUMNS], const u8* lines, int stride) {
+    b[0][0] = load_quarter(lines + load_column() * stride, b_place(0).quarter);
+  }
   static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
     b[0][0] = load_down(rows + acc_column(0) * stride, stride, load_column());
   }

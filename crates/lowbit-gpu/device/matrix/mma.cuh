@@ -34,6 +34,14 @@ struct Matrix {
     b[1][0] = {words[2], words[3]};
   }
 
+  // One step of b for 16 columns, whose lines are `stride` bytes apart and aligned to 16.
+  static DEV void load_b_step(B (&b)[16 / COLUMNS], const u8* lines, int stride) {
+    const int lane = lane_index();
+    const Vec<u32, 4> words = ptx::ldmatrix_x4(lines + (lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * 16);
+    b[0][0] = {words[0], words[1]};
+    b[1][0] = {words[2], words[3]};
+  }
+
   // One step of b for 16 columns, from 16-bit values in shared memory that lie with their columns side by side: 16
   // rows of depth, `stride` bytes apart and aligned to 16. The quad of a that goes with it is, in order, that part's
   // four accumulators in 16 columns: so one matmul's accumulators are the next one's a.

@@ -7,6 +7,7 @@ struct Matrix {
   static constexpr int COLUMNS = 16, A_PARTS = 2, B_PARTS = RDNA4 ? 2 : 4, ACCS = 8;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
+  using Words = Vec<u32, B_PARTS>;
 
   static DEV int half() { return lane_index() / 16; }
 
@@ -28,13 +29,16 @@ struct Matrix {
   }
 
   static DEV int load_column() { return lane_index() % 16; }
+  static DEV void load_column_step(B& b, const u8* line) {
+    const u32* words = (const u32*)line + b_place(0).quarter;
+    const Words first = *(const Words*)words, second = *(const Words*)(words + 4);
+    UNROLL for (int p = 0; p < B_PARTS; p++) b[p] = {first[p], second[p]};
+  }
   static DEV void load_b(B (&b)[2], const u8* line) {
-    using Words = Vec<u32, B_PARTS>;
-    UNROLL for (int s = 0; s < 2; s++) {
-      const u32* words = (const u32*)line + 8 * s + b_place(0).quarter;
-      const Words first = *(const Words*)words, second = *(const Words*)(words + 4);
-      UNROLL for (int p = 0; p < B_PARTS; p++) b[s][p] = {first[p], second[p]};
-    }
+    UNROLL for (int s = 0; s < 2; s++) load_column_step(b[s], line + 32 * s);
+  }
+  static DEV void load_b_step(B (&b)[16 / COLUMNS], const u8* lines, int stride) {
+    load_column_step(b[0], lines + load_column() * stride);
   }
   static DEV void load_b_transposed(B (&b)[16 / COLUMNS], const u8* rows, int stride) {
     // Unsettled, this has ROCm 6 keep an address for each call in a register, across the loop around them.
@@ -45,56 +49,67 @@ struct Matrix {
     }
   }
 
-  // RDNA 3's operand, from the quarters of both halves.
-  static DEV Vec<Quad, 4> whole_rows(const A& a) {
-    Vec<Quad, 4> rows;
+  // An operand has the first words of a line's quarters and then the second ones, which is how `load_b` finds them.
+  using Operand = Vec<Words, 2>;
+  static DEV Operand columns(const B& b) {
+    Operand words;
+    UNROLL for (int i = 0; i < 2 * B_PARTS; i++) words[i % 2][i / 2] = b[i / 2][i % 2];
+    return words;
+  }
+  static DEV Operand rows(const A& a) {
+    Operand words;
     UNROLL for (int p = 0; p < A_PARTS; p++) {
       UNROLL for (int w = 0; w < 2; w++) {
-        const u32 own = a[p][w], other = shuffle_xor(own, 16);
-        rows[p][w] = half() ? other : own;
-        rows[2 + p][w] = half() ? own : other;
+        if constexpr (RDNA4) {
+          words[w][p] = a[p][w];
+        } else {
+          const u32 own = a[p][w], other = shuffle_xor(own, 16);
+          words[w][p] = half() ? other : own;
+          words[w][A_PARTS + p] = half() ? own : other;
+        }
       }
     }
-    return rows;
+    return words;
   }
 
-#define LOWBIT_WMMA(type, Operand, a, b) \
-  d = __builtin_amdgcn_wmma_f32_16x16x16_##type(bit_cast<Operand>(b), bit_cast<Operand>(a), d)
-#define LOWBIT_WMMA_I8(type, Operand, a, b) \
-  d = __builtin_amdgcn_wmma_i32_16x16x16_##type(true, bit_cast<Operand>(b), true, bit_cast<Operand>(a), d, false)
+#define LOWBIT_WMMA(type, As, a, b) d = __builtin_amdgcn_wmma_f32_16x16x16_##type(bit_cast<As>(b), bit_cast<As>(a), d)
+#define LOWBIT_WMMA_I8(type, As, a, b) \
+  d = __builtin_amdgcn_wmma_i32_16x16x16_##type(true, bit_cast<As>(b), true, bit_cast<As>(a), d, false)
 
   template <class T>
   static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
     auto d = bit_cast<Native<f32, ACCS>>(acc);
     if constexpr (RDNA4 && SAME<T, f16>) {
-      LOWBIT_WMMA(f16_w32_gfx12, Halves<8>, a, b);
+      LOWBIT_WMMA(f16_w32_gfx12, Halves<8>, rows(a), columns(b));
     } else if constexpr (RDNA4) {
-      LOWBIT_WMMA(bf16_w32_gfx12, Shorts<8>, a, b);
+      LOWBIT_WMMA(bf16_w32_gfx12, Shorts<8>, rows(a), columns(b));
     } else if constexpr (SAME<T, f16>) {
-      LOWBIT_WMMA(f16_w32, Halves<16>, whole_rows(a), b);
+      LOWBIT_WMMA(f16_w32, Halves<16>, rows(a), columns(b));
     } else {
-      LOWBIT_WMMA(bf16_w32, Shorts<16>, whole_rows(a), b);
+      LOWBIT_WMMA(bf16_w32, Shorts<16>, rows(a), columns(b));
     }
     settle(d);
     UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
   // With bytes, an instruction is half a step deep.
+  template <int WORDS = B_PARTS>
   static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
     auto d = bit_cast<Ints<ACCS>>(acc);
-    if constexpr (RDNA4) {
-      UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<2>, a[p], b[p]);
-    } else {
-      const Vec<Quad, 4> rows = whole_rows(a);
-      const auto two = [](const Quad* quads) { return Vec<Quad, 2>{quads[0], quads[1]}; };
-      UNROLL for (int p = 0; p < 4; p += 2) LOWBIT_WMMA_I8(iu8_w32, Ints<4>, two(rows.items + p), two(b + p));
+    UNROLL for (int w = 0; w < 2; w++) {
+      if constexpr (RDNA4) {
+        LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<WORDS>, rows(a)[w], columns(b)[w]);
+      } else {
+        LOWBIT_WMMA_I8(iu8_w32, Ints<WORDS>, rows(a)[w], columns(b)[w]);
+      }
     }
     UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 
   static constexpr Fp8 FP8 = RDNA4 ? Fp8::OCP : Fp8::NONE;
+  template <int WORDS = B_PARTS>
   static DEV void multiply_fp8(f32 (&acc)[ACCS], const A& a, const B& b) {
     auto d = bit_cast<Native<f32, ACCS>>(acc);
-    UNROLL for (int p = 0; p < 2; p++) LOWBIT_WMMA(fp8_fp8_w32_gfx12, Ints<2>, a[p], b[p]);
+    UNROLL for (int w = 0; w < 2; w++) LOWBIT_WMMA(fp8_fp8_w32_gfx12, Ints<WORDS>, rows(a)[w], columns(b)[w]);
     UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
   }
 

@@ -22,6 +22,7 @@ DEV void griddepcontrol_wait() {}
 
 DEV void pin(u32&) {}
 DEV void pin(u64&) {}
+DEV void opaque(u32&) {}
 
 DEV u32 atom_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
 DEV u64 atom_add(u64* word, u64 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }

@@ -12,12 +12,37 @@ struct Fragments {
 
   DEV void set(const Tile<F>& new_tile, f32 new_gain) { tile = new_tile, gain = new_gain; }
   DEV void get(int span, Matrix::A (&a)[2]) const {
+    if constexpr (F::DENSE) {
+      convert(span, a);
+    } else {
+      decode(span, a);
+    }
+  }
+  DEV void convert(int span, Matrix::A (&a)[2]) const {
     Vec<f32, 4> values[2][Matrix::A_PARTS];
     tile.values(span, values);
     UNROLL for (int s = 0; s < 2; s++) {
       UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
         const Vec<f32, 4>& w = values[s][p];
         a[s][p] = {pack2<T>(w[0] * gain, w[1] * gain), pack2<T>(w[2] * gain, w[3] * gain)};
+      }
+    }
+  }
+  // A code takes one conversion and one FMA. All else is done to its scale.
+  DEV void decode(int span, Matrix::A (&a)[2]) const {
+    const auto gained = [&](f32 term) { return term == term ? term * gain : NOT_A_NUMBER; };
+    Matrix::A codes;
+    Scale scales[2][Matrix::A_PARTS];
+    tile.codes(span, codes);
+    tile.scales(span, scales, [&](Scale scale) { return Scale{gained(scale.factor), gained(scale.offset)}; });
+    UNROLL for (int s = 0; s < 2; s++) {
+      UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+        u32 bytes = codes[p][s] >> s * F::ODD_SHIFT & ((1 << F::BITS) - 1) * 0x01010101u;
+        if (F::BITS < 8) conceal(bytes);
+        const auto [factor, offset] = scales[s][p];
+        const f32 addend = ZERO_CODE<F> ? fma(factor, -F::CENTRE, -offset) : -offset;
+        const auto value = [&](int i) { return fma((f32)(u8)(bytes >> 8 * Tile<F>::byte_of(i)), factor, addend); };
+        a[s][p] = {pack2_plain<T>(value(0), value(1)), pack2_plain<T>(value(2), value(3))};
       }
     }
   }

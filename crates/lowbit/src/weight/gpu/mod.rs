@@ -137,13 +137,23 @@ impl Packed {
     /// It puts the largest values at the top of f16's range, so that no weight overflows and small ones keep their
     /// digits. For bf16 it leaves the headroom that `Fragments` in fragments.cuh needs.
     pub fn gain(&self, operand: DType) -> f32 {
-        let exponent = self.range.bound.log2().ceil().clamp(-100.0, 126.0) as i32;
+        let exponent = self.exponent();
         match (operand, self.layout.format) {
             (DType::F16, Format::F16) | (DType::Bf16, Format::Bf16) => 1.0,
             (DType::F16, _) => 2f32.powi(15 - exponent),
             (DType::Bf16, _) => 2f32.powi(-exponent.max(6)),
             _ => 1.0,
         }
+    }
+
+    /// The same for the scales that meet dot products of int8, which need room for 24 bits of those.
+    pub fn int8_gain(&self) -> f32 {
+        2f32.powi(100 - self.exponent().max(100))
+    }
+
+    /// Of a power of two that is above the weight's values.
+    fn exponent(&self) -> i32 {
+        self.range.bound.log2().ceil().clamp(-100.0, 126.0) as i32
     }
 }
 

@@ -12,6 +12,13 @@ DEV u32 shift_bit(u32 word, int from, int to) { return from > to ? word >> (from
 template <int BITS>
 struct BitString {
   u32 words[BITS ? (BITS + 31) / 32 : 1];
+  // A last word of three bytes is two loads, and to `join` them is to wait for them. Until then only `word` has both.
+  u32 third_byte;
+
+  DEV u32 word(int i) const { return BITS % 32 == 24 && i == BITS / 32 ? words[i] | third_byte << 16 : words[i]; }
+  DEV void join() {
+    if constexpr (BITS % 32 == 24) words[BITS / 32] = word(BITS / 32), third_byte = 0;
+  }
 
   // Loads string `index` of COUNT, whose pieces lie as tile.rs describes.
   template <int COUNT, int DONE = 0>
@@ -22,21 +29,20 @@ struct BitString {
       const auto loaded = *(const Vec<u32, SIZE / 4>*)piece;
       UNROLL for (int i = 0; i < SIZE / 4; i++) words[DONE / 4 + i] = loaded[i];
     } else if constexpr (SIZE > 0) {
-      const u32 loaded = SIZE == 2 ? *(const u16*)piece : *piece;
-      words[DONE / 4] = DONE % 4 ? words[DONE / 4] | loaded << 16 : loaded;
+      (DONE % 4 ? third_byte : words[DONE / 4]) = SIZE == 2 ? *(const u16*)piece : *piece;
     }
     if constexpr (SIZE < LEFT) load<COUNT, DONE + SIZE>(strings, index);
   }
 
   // A field at bit `to` of a word, among other bits.
   DEV u32 moved(int start, int width, int to) const {
-    const u64 pair = words[start / 32] | (u64)words[(start + width - 1) / 32] << 32;
-    return start % 32 + width > 32 ? pair >> (start % 32 - to) : shift_bit(words[start / 32], start % 32, to);
+    const u64 pair = word(start / 32) | (u64)word((start + width - 1) / 32) << 32;
+    return start % 32 + width > 32 ? pair >> (start % 32 - to) : shift_bit(word(start / 32), start % 32, to);
   }
   DEV u32 get(int start, int width) const { return moved(start, width, 0) & ~0u >> (32 - width); }
   DEV f32 half(int start) const { return to_f32(f16{(u16)get(start, 16)}); }
   // The bits from `start` on, in a string of at most 64.
-  DEV u32 at(int start) const { return (words[0] | (u64)words[(BITS - 1) / 32] << 32) >> start; }
+  DEV u32 at(int start) const { return (word(0) | (u64)word((BITS - 1) / 32) << 32) >> start; }
 };
 
 // A lane's way to its format's codebook. Entries are words, 1 << `shift` bytes apart, and the lane's copy is `offset`
@@ -53,7 +59,7 @@ struct Entries {
   // The same for a signed byte. One dot product takes it out and scales it, and spares the unit that shifts and masks.
   template <int BITS>
   DEV u32 find_byte(const BitString<BITS>& string, int start) const {
-    return at(dot4(string.words[start / 32], 1 << (shift + start % 32), offset + (128 << shift)));
+    return at(dot4(string.word(start / 32), 1 << (shift + start % 32), offset + (128 << shift)));
   }
   DEV u32 at(u32 byte) const { return *(const u32*)(first + byte); }
 };

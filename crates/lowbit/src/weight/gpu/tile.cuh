@@ -12,7 +12,23 @@ struct Tile {
   Entries codebook;
 
   DEV void load(const u8* tile, Entries format_codebook) {
-    UNROLL for (int p = 0; p < PARTS; p++) strands[p].load(tile, Matrix::a_place(p));
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      strands[p].load(tile, Matrix::a_place(p));
+      strands[p].own.join(), strands[p].common.join();
+    }
+    codebook = format_codebook;
+  }
+
+  // The same from global memory, with nothing that waits for a load. Knowing a lane's bits, compilers would keep an
+  // address of 64 bits for each part.
+  DEV void fetch(const u8* tile, Entries format_codebook) {
+    const Place first = Matrix::a_place(0);
+    u32 line = first.line;
+    if (PARTS > 1) conceal(line);
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      const Place own = Matrix::a_place(p);
+      strands[p].load(tile, {(int)line + (own.line - first.line), own.quarter});
+    }
     codebook = format_codebook;
   }
 
@@ -69,6 +85,9 @@ struct Tile {
   }
   static DEV bool upper(int part, int bit) { return Matrix::a_place(part).quarter & bit; }
 
+  // Which byte of a step's codes has the ith of a strand's four columns.
+  static DEV constexpr int byte_of(int i) { return F::BITS == 8 ? i : i / 2 + i % 2 * 2; }
+
   // The first (h = 0) or second pair of the codes of step s, as the low bytes of two halves whose high bytes are HIGH.
   template <u32 HIGH>
   static DEV u32 pair(u32 codes, int s, int h) {
@@ -82,12 +101,16 @@ struct Tile {
     return strands[part].scale(F::GROUP == 16 ? 2 * span + s : span);
   }
 
-  // The scales of a span's two steps, from the strand that owns them.
+  // The scales of a span's two steps, from the strand that owns them. That strand may first `adjust` them.
   DEV void scales(int span, Scale (&out)[2][PARTS]) const {
+    scales(span, out, [](Scale scale) { return scale; });
+  }
+  template <class Adjust>
+  DEV void scales(int span, Scale (&out)[2][PARTS], Adjust adjust) const {
     UNROLL for (int s = 0; s < 32 / F::GROUP; s++) {
       u32 factors[PARTS], offsets[PARTS];
       UNROLL for (int p = 0; p < PARTS; p++) {
-        const Scale own = owned_scale(p, span % OWNED_SPANS, s);
+        const Scale own = adjust(owned_scale(p, span % OWNED_SPANS, s));
         factors[p] = bit_cast<u32>(own.factor), offsets[p] = bit_cast<u32>(own.offset);
       }
       UNROLL for (int p = 0; p < PARTS; p++) {
@@ -122,7 +145,7 @@ struct Tile {
       UNROLL for (int p = 0; p < PARTS; p++) {
         const f32 zero = zero_code(p, span);
         UNROLL for (int i = 0; i < 8; i++) {
-          const int s = i / 4, byte = F::BITS == 8 ? i % 4 : i / 2 % 2 + i % 2 * 2;
+          const int s = i / 4, byte = byte_of(i % 4);
           const f32 code = bytes[p][s] >> s * F::ODD_SHIFT >> 8 * byte & (1 << F::BITS) - 1;
           const auto [factor, offset] = scale[s][p];
           const f32 steps = code - zero;

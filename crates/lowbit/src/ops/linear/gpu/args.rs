@@ -98,7 +98,11 @@ impl From<Gate> for GateArgs {
 impl LinearArgs {
     /// The arguments of a matmul with no bias and no experts.
     pub(crate) fn new(stream: &Stream, weight: &Packed, problem: &Problem, x: &Rows, y: &ViewMut) -> Self {
-        let gain = if let Operand::Float(dtype) = problem.operand { weight.gain(dtype) } else { 1.0 };
+        let gain = match problem.operand {
+            Operand::Float(dtype) => weight.gain(dtype),
+            Operand::Int8 => weight.int8_gain(),
+            _ => 1.0,
+        };
         let [tiles, codebook] = weight.inputs(stream);
         Self {
             x_map: TensorMap::NULL,

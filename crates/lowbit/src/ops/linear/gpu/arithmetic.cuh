@@ -38,6 +38,7 @@ struct Arithmetic {
   };
   Fragments<F, X> fragments;
 
+  DEV Tile<F>& held() { return fragments.tile; }
   DEV void set(const Tile<F>& tile, f32 gain) { fragments.set(tile, gain); }
   DEV void prepare(Weights& w, int chunk) const {
     UNROLL for (int j = 0; j < 2; j++) fragments.get(2 * chunk + j, w.spans[j]);
@@ -65,6 +66,7 @@ struct Arithmetic<F, Exact<T>> {
   };
   Tile<F> tile;
 
+  DEV Tile<F>& held() { return tile; }
   DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
   DEV void prepare(Weights& w, int chunk) const {
     UNROLL for (int j = 0; j < 2; j++) {
@@ -97,9 +99,14 @@ struct Arithmetic<F, Exact<T>> {
 };
 
 // int8, as `Prepare` writes it: exact integer dot products for each group, scaled in f32.
+//
+// Its time is that of the scaling. A dot product starts from the bits of ORIGIN, so it ends as those of the float
+// ORIGIN + dot, and one FMA both converts it and applies the weight's factor. That is exact if ORIGIN * factor is:
+// the factor has two bits to spare, and the gain keeps the product finite.
 template <class F>
 struct Arithmetic<F, i8> {
   static constexpr int CHUNK_BYTES = sizeof(Int8Chunk), GROUPS = 32 / F::GROUP;
+  static constexpr f32 ORIGIN = 0x1.8p23f;
   struct Weights {
     Matrix::A codes[2];
     Scale scales[2][2][Matrix::A_PARTS];
@@ -109,12 +116,16 @@ struct Arithmetic<F, i8> {
     const Int8Chunk* chunks[Matrix::ACCS];
   };
   Tile<F> tile;
+  f32 gain;
 
-  DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
+  DEV Tile<F>& held() { return tile; }
+  DEV void set(const Tile<F>& new_tile, f32 new_gain) { tile = new_tile, gain = new_gain; }
   DEV void prepare(Weights& w, int chunk) const {
     UNROLL for (int j = 0; j < 2; j++) {
       tile.codes(2 * chunk + j, w.codes[j]);
-      tile.scales(2 * chunk + j, w.scales[j]);
+      tile.scales(2 * chunk + j, w.scales[j], [&](Scale scale) {
+        return Scale{bit_cast<f32>(bit_cast<u32>(scale.factor * gain) & ~3), scale.offset * gain};
+      });
       UNROLL for (Quad& quad : w.codes[j]) quad = {to_signed(quad[0]), to_signed(quad[1] >> F::ODD_SHIFT)};
     }
   }
@@ -131,16 +142,18 @@ struct Arithmetic<F, i8> {
           a[p] = w.codes[j][p];
           if (GROUPS == 2) a[p][1 - g] = 0;
         }
-        i32 dots[Matrix::ACCS] = {};
+        i32 dots[Matrix::ACCS];
+        UNROLL for (i32& dot : dots) dot = bit_cast<i32>(ORIGIN);
         Matrix::multiply_i8(dots, a, x.codes[j]);
         UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
           const Scale scale = w.scales[j][g][Matrix::acc_part(i)];
           const Int8Span span = x.chunks[i]->spans[j];
-          acc[i] = fma(dots[i] * span.scale, scale.factor, acc[i]);
+          acc[i] = fma(fma(bit_cast<f32>(dots[i]), scale.factor, scale.factor * -ORIGIN), span.scale, acc[i]);
           if (F::HAS_OFFSET) acc[i] = fma(-scale.offset, GROUPS == 2 ? span.step_sums[g] : span.sum, acc[i]);
         }
       }
     }
+    UNROLL for (f32& sum : acc) settle(sum);
   }
   // Adding 128 - CENTRE carries out of no byte, and flipping the top bit takes the 128 off again.
   static DEV u32 to_signed(u32 bytes) {
@@ -208,6 +221,7 @@ struct Arithmetic<F, f32> {
   };
   Tile<F> tile;
 
+  DEV Tile<F>& held() { return tile; }
   DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
   DEV void prepare(Weights& w, int chunk) const {
     UNROLL for (int j = 0; j < 2; j++) tile.values(2 * chunk + j, w.spans[j]);
@@ -232,20 +246,45 @@ struct Arithmetic<F, f32> {
   }
 };
 
-// Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`. Groups of
-// tokens past the last are left out if it pays to be SPARING.
-template <bool SPARING = false, class Math, int TILES, int GROUPS>
+// Adds the products of a chunk of each tile with the chunk at the start of `lines`. After each RUN of groups it stops
+// if it has the `wanted` tokens.
+template <class Math, int RUN = 1, int TILES, int GROUPS>
+DEV void multiply_chunk(Accumulator (&acc)[TILES][GROUPS], const typename Math::Weights (&weights)[TILES], Lines lines,
+                        int wanted = GROUPS * Matrix::COLUMNS) {
+  UNROLL for (int g = 0; g < GROUPS; g++) {
+    if (g > 0 && g % RUN == 0 && g * Matrix::COLUMNS >= wanted) break;
+    typename Math::Tokens tokens;
+    Math::load(tokens, lines, g * Matrix::COLUMNS);
+    UNROLL for (int t = 0; t < TILES; t++) Math::multiply(acc[t][g], weights[t], tokens);
+    if (GROUPS > 1) keep_order();
+  }
+}
+
+// The same for rounded weights, one step at a time. A compiler takes the steps in that order anyway, as no accumulator
+// then waits for its last sum, and would hold the tokens' later steps in registers meanwhile.
+template <class X, int TILES, int GROUPS, class Weights>
+DEV void multiply_by_steps(Accumulator (&acc)[TILES][GROUPS], const Weights (&weights)[TILES], const u8* lines,
+                           int stride) {
+  constexpr int AT_ONCE = 16 / Matrix::COLUMNS;
+  UNROLL for (int s = 0; s < 4; s++) {
+    UNROLL for (int first = 0; first < GROUPS; first += AT_ONCE) {
+      Matrix::B b[AT_ONCE];
+      Matrix::load_b_step(b, lines + first * Matrix::COLUMNS * stride + 32 * s, stride);
+      UNROLL for (int g = 0; g < AT_ONCE; g++) {
+        UNROLL for (int t = 0; t < TILES; t++)
+            Matrix::multiply<X>(acc[t][first + g], weights[t].spans[s / 2][s % 2], b[g]);
+      }
+    }
+  }
+}
+
+// Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`.
+template <class Math, int TILES, int GROUPS>
 DEV void accumulate(Accumulator (&acc)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
   UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
     if (chunk > first && chunk - first >= lines.chunks) break;
     typename Math::Weights weights[TILES];
     UNROLL for (int t = 0; t < TILES; t++) tiles[t].prepare(weights[t], chunk);
-    UNROLL for (int g = 0; g < GROUPS; g++) {
-      if (SPARING && g > 0 && g * Matrix::COLUMNS > lines.last) break;
-      typename Math::Tokens tokens;
-      Math::load(tokens, lines, g * Matrix::COLUMNS);
-      UNROLL for (int t = 0; t < TILES; t++) Math::multiply(acc[t][g], weights[t], tokens);
-      if (GROUPS > 1) keep_order();
-    }
+    multiply_chunk<Math>(acc, weights, lines);
   }
 }

@@ -20,6 +20,7 @@ struct Arithmetic<F, e2m1> {
   using Tokens = Blocks;
   Tile<F> tile;
 
+  DEV Tile<F>& held() { return tile; }
   DEV void set(const Tile<F>& new_tile, f32) { tile = new_tile; }
   DEV void prepare(Weights& w, int) const {
     UNROLL for (int i = 0; i < 8; i++) w.codes[i / 4][i % 4] = tile.strands[0].own.words[i];

@@ -104,7 +104,8 @@ impl Launch {
         let mut params = ArrayVec::new();
         let blocks = match tiling {
             Tiling::GemmPortable(portable @ PortableTiling { tokens, tiles, row_waves, k_split }) => {
-                params.extend([tokens, tiles, row_waves, k_split].map(Param::from));
+                let feed = problem.portable_feed(portable);
+                params.extend([tokens, tiles, row_waves, k_split, feed.chunks, feed.stages].map(Param::from));
                 problem.portable_blocks(portable)
             }
             Tiling::SplitK { slices } => {
@@ -168,6 +169,19 @@ mod tests {
         for n in [4096, 6144, 14336, 128_256] {
             assert_eq!(plan(&[on_h100(Format::Q4K, [1, n, 4096])]).launches.of_part(0).blocks % 132, 0, "{n}");
         }
+    }
+
+    #[test]
+    fn portable_tilings_follow_the_rates_and_the_shape() {
+        let tiling =
+            |arch, sms, shape| problem(arch, sms, Format::Q4K, Activations::Native, shape).choose().to_string();
+        // An A100 multiplies fast enough that decoding each weight half as often pays for the registers.
+        assert_eq!(tiling("sm_80", 108, [4096, 14336, 4096]), "portable-m128-t2x8-k1");
+        assert!(tiling("sm_86", 82, [4096, 14336, 4096]).starts_with("portable-m64-t2"));
+        assert!(tiling("gfx1100", 48, [4096, 14336, 4096]).starts_with("portable-m128-t1"));
+        // Few rows leave SMs idle unless a block splits K.
+        assert_eq!(tiling("sm_86", 82, [1, 1024, 4096]), "portable-m1-t1x1-k8");
+        assert_eq!(tiling("sm_86", 82, [8, 1024, 4096]), "portable-m8-t1x1-k8");
     }
 
     #[test]

@@ -14,7 +14,8 @@ pub(crate) enum Tiling {
     GemmWgmma(WgmmaTiling),
 }
 
-/// A block takes `tokens` by `row_waves * tiles` of the weight's tiles, with `row_waves * k_split` waves.
+/// A block takes `tokens` by `row_waves * tiles` of the weight's tiles, with `row_waves * k_split` waves. With one token
+/// it serves only M = 1, or experts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct PortableTiling {
     pub tokens: usize,
@@ -23,6 +24,14 @@ pub(crate) struct PortableTiling {
     pub row_waves: usize,
     /// The sets of waves that share K.
     pub k_split: usize,
+}
+
+/// How activations pass through `GemmPortable`'s shared memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct PortableFeed {
+    /// Those of a slice, if a tile has so many.
+    pub chunks: usize,
+    pub stages: usize,
 }
 
 /// As [`PortableTiling`], but a block takes all the tokens, of which there are at most `tokens`.
@@ -60,6 +69,14 @@ impl PortableTiling {
 
     /// The tiling of each slice of [`Tiling::SplitK`].
     pub const SLICE: Self = Self::new(8, [1, 1, 8]);
+
+    pub fn waves(self) -> usize {
+        self.row_waves * self.k_split
+    }
+}
+
+impl PortableFeed {
+    pub const LEAST: Self = Self { chunks: 1, stages: 2 };
 }
 
 impl WgmmaTiling {
@@ -133,10 +150,12 @@ impl Tiling {
         all
     }
 
-    /// The defaults, and what a wave without the registers for two tiles takes for many tokens.
+    /// Each fits in the least shared memory of any GPU.
     fn portable_samples() -> Vec<Self> {
-        let one_wide_tile = PortableTiling::new(64, [1, 4, 1]);
-        super::heuristics::PORTABLE_DEFAULTS.into_iter().chain([one_wide_tile]).map(Self::GemmPortable).collect()
+        let narrow = [(8, [1, 1, 8]), (16, [1, 2, 4]), (32, [1, 2, 4]), (32, [1, 4, 2])];
+        let wide = [(32, [2, 4, 2]), (64, [2, 8, 1]), (64, [1, 4, 1])];
+        let tiling = |(tokens, waves)| Self::GemmPortable(PortableTiling::new(tokens, waves));
+        narrow.into_iter().chain(wide).map(tiling).collect()
     }
 
     pub fn wgmma(tokens: usize, warpgroups: usize, cluster: usize) -> Self {

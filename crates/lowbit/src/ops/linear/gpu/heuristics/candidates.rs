@@ -3,7 +3,6 @@
 
 use super::gemv::{ACTIVATION_PIPELINE_BYTES, LONG_WEIGHT_PIPELINE_BYTES, PipelineBytes};
 use super::moe::ungrouped;
-use super::portable::PORTABLE_DEFAULTS;
 use super::{KIB, wgmma};
 use crate::DType;
 use crate::ops::linear::gpu::tiling::{PortableTiling, WgmmaTiling};
@@ -54,7 +53,7 @@ impl Problem {
     fn portable_candidates(&self) -> Vec<Tiling> {
         // This keeps the activations and the partial accumulators within 48 KiB, which every architecture allows a block.
         let max_lines = if self.operand == Operand::Float(DType::F32) { 64 } else { 128 };
-        let mut all = Vec::new();
+        let mut all = Vec::from_iter(self.portable_tilings(self.m).map(Tiling::GemmPortable));
         for tokens in [8, 16, 32, 64, 128] {
             let is_too_wide = tokens >= 2 * self.m.max(8);
             let is_too_narrow = 4 * tokens < self.m.min(256);
@@ -116,7 +115,7 @@ impl Problem {
             let tiling = |(tokens, warpgroups)| Tiling::GemmWgmma(WgmmaTiling { tokens, warpgroups, cluster: 1 });
             all.extend(EXPERT_WGMMA_SHAPES.map(tiling));
         } else if may_be_grouped {
-            all.extend(PORTABLE_DEFAULTS.map(Tiling::GemmPortable));
+            all.extend(self.portable_tilings(self.m).map(Tiling::GemmPortable));
         }
         all
     }

@@ -1,20 +1,19 @@
 //! Every threshold and shared-memory size behind a [`Plan`](super::plan::Plan), in a file for each main loop.
 //!
-//! All of it is a pure function of a [`Problem`]. The thresholds for `GemvTma` and `GemmWgmma` were found by timing; those
-//! for `GemmPortable` are mostly estimates, which `lowbit tune` can overrule.
+//! All of it is a pure function of a [`Problem`]. The thresholds for `GemvTma` and `GemmWgmma` were found by timing.
+//! `GemmPortable` serves GPUs that have not been timed, so it has a cost model, which `lowbit tune` can overrule.
 
 mod candidates;
 mod gemv;
 mod merged;
 mod moe;
 mod portable;
+mod portable_cost;
 mod split_k;
 mod tuned;
 mod wgmma;
 
 pub(super) use merged::{choose_for_all, work_tiles_of_each};
-#[cfg(feature = "diagnostics")]
-pub(super) use portable::PORTABLE_DEFAULTS;
 pub(crate) use tuned::TunedTilings;
 
 use super::{Problem, Tiling};

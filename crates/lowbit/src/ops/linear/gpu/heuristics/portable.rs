@@ -1,34 +1,57 @@
-//! Tilings for `GemmPortable`.
+//! Tilings for `GemmPortable`: those that a GPU's registers and shared memory allow, and the one of them to take.
 
 use super::KIB;
 use crate::DType;
 use crate::ops::linear::gpu::Problem;
-use crate::ops::linear::gpu::tiling::PortableTiling;
+use crate::ops::linear::gpu::tiling::{PortableFeed, PortableTiling};
 use crate::ops::linear::operand::Operand;
 use crate::ops::quantize::grid::Grid;
 use crate::weight::gpu::TILE_ROWS;
 
-/// From the fewest outputs a wave to the most. The last two do the same work a wave, and the one with more waves is for
-/// an SM whose shared memory holds only one block.
-pub(crate) const PORTABLE_DEFAULTS: [PortableTiling; 6] = [
+/// None has over eight waves, which leaves a lane all the registers that it can name.
+const TILINGS: [PortableTiling; 14] = [
+    PortableTiling::new(1, [1, 1, 8]),
+    PortableTiling::new(1, [1, 4, 2]),
     PortableTiling::new(8, [1, 1, 8]),
+    PortableTiling::new(8, [1, 2, 4]),
+    PortableTiling::new(8, [1, 4, 2]),
     PortableTiling::new(16, [1, 2, 4]),
-    PortableTiling::new(32, [1, 2, 4]),
+    PortableTiling::new(16, [1, 4, 2]),
     PortableTiling::new(32, [1, 4, 2]),
-    PortableTiling::new(64, [2, 8, 1]),
+    PortableTiling::new(32, [2, 4, 2]),
     PortableTiling::new(64, [2, 4, 1]),
+    PortableTiling::new(64, [2, 4, 2]),
+    PortableTiling::new(64, [2, 8, 1]),
+    PortableTiling::new(128, [2, 4, 2]),
+    PortableTiling::new(128, [2, 8, 1]),
 ];
 
 /// For the logits of a batch, and the fewest tiles of rows that give each SM its fill of such blocks.
 const OUTPUT_LAYER: PortableTiling = PortableTiling::new(64, [1, 4, 1]);
 const OUTPUT_LAYER_TILES_PER_SM: usize = 12;
 
-/// The waves that an SM needs to run one while others wait for memory.
-const MIN_RESIDENT_WAVES: usize = 8;
-/// A lane's registers besides its accumulators and its weights, by estimate.
-const OTHER_REGISTERS: usize = 64;
-/// One of the kernel's two buffers of activations. gemm_portable.cu has the same number.
-const MAX_BUFFER_BYTES: usize = 18 * KIB;
+/// Two tiles by 128 tokens take half of a lane's registers. The rest hold tiles of so many bytes, which is 4.5 bits.
+const MAX_WIDE_PAIR_TILE_BYTES: usize = 2304;
+/// Below this rate of multiply-adds, 64 tokens already make the decoding a small part of the time.
+const MIN_WIDE_PAIR_RATE: u32 = 1024;
+
+/// More waves than this on an SM hide no more latency.
+const MAX_RESIDENT_WAVES: usize = 16;
+/// A lane's registers besides its accumulators and its weights, and those that scaling the accumulators takes.
+const OTHER_REGISTERS: usize = 56;
+const SCALING_REGISTERS: usize = 48;
+
+const MAX_STAGES: usize = 3;
+/// A slice has up to so many chunks over all of a work tile's tokens, between two barriers.
+const SLICE_CHUNKS: usize = 128;
+/// Without asynchronous copies, a thread holds its share of a stage in registers.
+const MAX_HELD_BYTES: usize = 64;
+/// For blocks that share an SM. A larger pipeline is no faster.
+const MAX_SHARING_BYTES: usize = 48 * KIB;
+/// What a driver may keep of each block's shared memory.
+const RESERVED_BYTES: usize = KIB;
+/// `LINE` in portable_feed.cuh has so many bytes after a token's slice.
+const LINE_PADDING: usize = 16;
 
 /// The largest M for which the loop rounds activations to MXFP4 itself.
 const MAX_ENCODING_TOKENS: usize = 32;
@@ -37,23 +60,45 @@ const ENCODED_BLOCKS_PER_LAUNCH: usize = 512;
 const ENCODED_BLOCKS_PER_PDL_LAUNCH: usize = 128;
 
 impl Problem {
-    /// The largest default that so many tokens more than half fill, and that keeps the GPU busy.
+    /// For work tiles with so many tokens to cover: M, or with experts the mean for one.
     pub(super) fn choose_portable(&self, tokens: usize) -> PortableTiling {
         if self.is_large_output_layer(tokens) {
             return OUTPUT_LAYER;
         }
-        let mut defaults = PORTABLE_DEFAULTS;
-        if self.tile_bytes > self.arch.paired_tile_bytes {
-            // A wave lacks the registers for two tiles.
-            defaults = defaults.map(|tiling| PortableTiling { tiles: 1, ..tiling });
-        }
-        let is_filled =
-            |tiling: &PortableTiling| tiling.tokens <= self.max_portable_tokens() && tiling.tokens < 2 * tokens;
-        defaults.into_iter().filter(is_filled).rfind(|&tiling| self.keeps_busy(tiling)).unwrap_or(PORTABLE_DEFAULTS[0])
+        let timed = self.portable_tilings(tokens).map(|tiling| (self.portable_clocks(tiling, tokens), tiling));
+        timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(PortableTiling::SLICE, |(_, tiling)| tiling)
+    }
+
+    /// Those that fit the GPU, and that so many tokens more than half fill.
+    pub(super) fn portable_tilings(&self, tokens: usize) -> impl Iterator<Item = PortableTiling> {
+        let is_one_token = self.m == 1 && self.routing.is_none();
+        let widths = if is_one_token { 1..=1 } else { 8..=(2 * tokens.max(8) - 1).min(self.max_portable_tokens()) };
+        let tilings = TILINGS.into_iter().filter(move |tiling| widths.contains(&tiling.tokens));
+        tilings
+            .map(|tiling| if self.can_pair(tiling.tokens) { tiling } else { PortableTiling { tiles: 1, ..tiling } })
+            .filter(|&tiling| self.portable_bytes(tiling, PortableFeed::LEAST) <= self.arch.shared_per_block)
     }
 
     pub(in crate::ops::linear::gpu) fn portable_blocks(&self, tiling: PortableTiling) -> usize {
         self.work_tiles(tiling.tokens, tiling.tiles * tiling.row_waves)
+    }
+
+    /// The longest slices, and then the most stages, that cost an SM none of the blocks that its registers hold.
+    pub(in crate::ops::linear::gpu) fn portable_feed(&self, tiling: PortableTiling) -> PortableFeed {
+        let room = match self.blocks_by_registers(tiling) {
+            1 => self.arch.shared_per_block,
+            blocks => (self.arch.shared_per_sm / blocks - RESERVED_BYTES).min(MAX_SHARING_BYTES),
+        };
+        let threads = tiling.waves() * self.arch.wave as usize;
+        let fits = |&feed: &PortableFeed| {
+            let held_bytes = tiling.k_split * tiling.tokens * feed.chunks * self.operand.chunk_bytes() / threads;
+            let can_be_copied = self.arch.async_copies || feed.stages == 2 && held_bytes <= MAX_HELD_BYTES;
+            can_be_copied && self.portable_bytes(tiling, feed) <= room
+        };
+        let slices = [4, 2, 1].into_iter().filter(|&chunks| chunks <= self.chunks.min(SLICE_CHUNKS / tiling.tokens));
+        let mut feeds =
+            slices.flat_map(|chunks| (2..=MAX_STAGES).rev().map(move |stages| PortableFeed { chunks, stages }));
+        feeds.find(fits).unwrap_or(PortableFeed::LEAST)
     }
 
     /// The loop encodes the activations again for each tile of rows, which pays only while it takes less than a launch.
@@ -77,29 +122,46 @@ impl Problem {
             // Without matrix instructions, a wider tile would unroll past the instruction cache.
             Operand::Float(DType::F32) => 16,
             _ if !self.arch.matrix_cores => 16,
-            Operand::Float(_) | Operand::Mxfp4 => 64,
+            Operand::Float(_) | Operand::Int8 if self.routing.is_none() && self.arch.wave == 32 => 128,
+            Operand::Float(_) if self.routing.is_none() => 128,
+            Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 => 64,
             // Scaling the accumulators leaves no registers for more.
             _ => 32,
         }
     }
 
-    /// Whether seven SMs in eight get a block, and each has enough waves to run.
-    fn keeps_busy(&self, tiling: PortableTiling) -> bool {
-        8 * self.portable_blocks(tiling) >= 7 * self.sms && self.resident_waves(tiling) >= MIN_RESIDENT_WAVES
+    /// Whether a wave has the registers for two tiles by so many tokens.
+    fn can_pair(&self, tokens: usize) -> bool {
+        let is_unscaled = self.rounds_weights() || self.operand == Operand::Mxfp4;
+        let is_light = self.tile_bytes <= MAX_WIDE_PAIR_TILE_BYTES && !self.has_codebook() && !self.times_gate;
+        let suits_wide_pair = is_light && self.arch.async_copies && self.arch.rates.f16 >= MIN_WIDE_PAIR_RATE;
+        let accumulators = 2 * TILE_ROWS * tokens / self.arch.wave as usize;
+        is_unscaled && self.tile_bytes <= self.arch.paired_tile_bytes && (accumulators <= 64 || suits_wide_pair)
     }
 
-    /// How many waves an SM's registers and shared memory hold at once, by estimate.
-    fn resident_waves(&self, PortableTiling { tokens, tiles, row_waves, k_split }: PortableTiling) -> usize {
-        let accumulators = tiles * TILE_ROWS * tokens;
-        // The tiles that are being multiplied, and the next.
-        let weight_words = 2 * tiles * self.tile_bytes / size_of::<u32>();
-        let wave_registers = accumulators + weight_words + OTHER_REGISTERS * self.arch.wave as usize;
-        let buffer_bytes = (self.step_bytes() * k_split * tokens).min(MAX_BUFFER_BYTES);
-        let shared_bytes = 2 * buffer_bytes + self.codebook_bytes;
+    /// A block's shared memory. The partial sums of its sets of waves take the pipeline's place.
+    fn portable_bytes(&self, tiling: PortableTiling, feed: PortableFeed) -> usize {
+        let line = feed.chunks * self.operand.chunk_bytes() + LINE_PADDING;
+        let pipeline = feed.stages * tiling.k_split * tiling.tokens * line;
+        let partials =
+            if tiling.k_split == 1 { 0 } else { tiling.waves() * TILE_ROWS * tiling.tokens * size_of::<f32>() };
+        pipeline.max(partials) + self.codebook_bytes.max(LINE_PADDING)
+    }
 
-        let waves = row_waves * k_split;
-        let blocks =
-            (self.arch.registers_per_sm / (waves * wave_registers)).min(self.arch.shared_per_sm / shared_bytes);
-        waves * blocks
+    /// How many blocks an SM holds at once, by estimate.
+    pub(super) fn resident_blocks(&self, tiling: PortableTiling) -> usize {
+        let bytes = self.portable_bytes(tiling, self.portable_feed(tiling)) + RESERVED_BYTES;
+        self.blocks_by_registers(tiling).min(self.arch.shared_per_sm / bytes).max(1)
+    }
+
+    fn blocks_by_registers(&self, tiling: PortableTiling) -> usize {
+        let PortableTiling { tokens, tiles, .. } = tiling;
+        // As `Weights` in gemm_portable.cu has it.
+        let buffers = if tokens * tiles <= 32 { 2 } else { 1 };
+        let tile_registers = TILE_ROWS * tokens + buffers * self.tile_bytes / size_of::<u32>();
+        let others = OTHER_REGISTERS + if self.rounds_weights() { 0 } else { SCALING_REGISTERS };
+        let wave_registers = tiles * tile_registers + others * self.arch.wave as usize;
+        let waves = (self.arch.registers_per_sm / wave_registers).min(MAX_RESIDENT_WAVES);
+        (waves / tiling.waves()).max(1)
     }
 }
