@@ -40,7 +40,22 @@ def run(prompts, **arguments):
         llm.llm_engine.engine_core.shutdown()
 
 
+def let_the_cpu_build_load_graphs():
+    """vLLM calls a method on a loaded graph that only its backend for GPUs has, and so would compile again."""
+    import torch
+
+    load = torch.compiler.load_compiled_function
+
+    def load_with_method(*arguments, **keywords):
+        loaded = load(*arguments, **keywords)
+        vars(loaded._artifacts.compiled_fn).setdefault("finalize_loading", lambda config: None)
+        return loaded
+
+    torch.compiler.load_compiled_function = load_with_method
+
+
 def main(jobs, out):
+    let_the_cpu_build_load_graphs()
     results = {}
     for name, job in json.loads(Path(jobs).read_text()).items():
         try:
