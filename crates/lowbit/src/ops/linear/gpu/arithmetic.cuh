@@ -206,6 +206,7 @@ struct Arithmetic<F, Coarse<T>> : Arithmetic<F, i8> {
         if (F::HAS_OFFSET) acc[i] = fma(-offset, SPANS == 2 ? spans[0].sum + spans[1].sum : spans[0].sum, acc[i]);
       }
     }
+    UNROLL for (f32& sum : acc) settle(sum);
   }
 };
 
@@ -239,7 +240,7 @@ struct Arithmetic<F, f32> {
       UNROLL for (int p = 0; p < PARTS; p++) weights[p] = bit_cast<f32>(Matrix::from_quarter(own, p, column / 2 % 4));
       UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
         chunk[i] = fma(weights[Matrix::acc_part(i)], x.pairs[i][column / 2][column % 2], chunk[i]);
-        if (Matrix::COLUMNS < 8 && column % 16 == 15) settle(chunk[i]);  // or RDNA 2 gathers all weights first
+        if (column % 16 == 15) settle(chunk[i]);  // or AMD's compilers gather all weights first
       }
     }
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) acc[i] += chunk[i];

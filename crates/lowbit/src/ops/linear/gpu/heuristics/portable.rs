@@ -35,6 +35,7 @@ const MAX_WIDE_PAIR_TILE_BYTES: usize = 2304;
 /// Below this rate of multiply-adds, 64 tokens already make the decoding a small part of the time.
 const MIN_WIDE_PAIR_RATE: u32 = 1024;
 
+const MAX_LANE_REGISTERS: usize = 256;
 /// More waves than this on an SM hide no more latency.
 const MAX_RESIDENT_WAVES: usize = 16;
 /// A lane's registers besides its accumulators and its weights, and those that scaling the accumulators takes.
@@ -136,7 +137,9 @@ impl Problem {
         let is_light = self.tile_bytes <= MAX_WIDE_PAIR_TILE_BYTES && !self.has_codebook() && !self.times_gate;
         let suits_wide_pair = is_light && self.arch.async_copies && self.arch.rates.f16 >= MIN_WIDE_PAIR_RATE;
         let accumulators = 2 * TILE_ROWS * tokens / self.arch.wave as usize;
-        is_unscaled && self.tile_bytes <= self.arch.paired_tile_bytes && (accumulators <= 64 || suits_wide_pair)
+        // A quarter of what a lane has in a block of eight waves.
+        let room = (self.arch.registers_per_sm / (8 * self.arch.wave as usize)).min(MAX_LANE_REGISTERS) / 4;
+        is_unscaled && self.tile_bytes <= self.arch.paired_tile_bytes && (accumulators <= room || suits_wide_pair)
     }
 
     /// A block's shared memory. The partial sums of its sets of waves take the pipeline's place.
