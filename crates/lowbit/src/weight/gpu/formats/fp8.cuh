@@ -58,6 +58,7 @@ struct Fragments<ScaledFp8, T> {
       const u32 pair = place_e4m3<T>(codes, h);
       return fma2<T>(pair, both_low(terms), SAME<T, bf16> ? fma2<T>(pair, both_high(terms), 0) : 0);
     } else {
+      settle(codes);  // or AMD's compilers widen a whole tile first
       const Vec<f32, 2> pair = unpack2<f16>(place_e4m3<f16>(codes, h));
       const f32 multiplier = factor * E4M3_SHORTFALL<f16>;
       return pack2<T>(pair[0] * multiplier, pair[1] * multiplier);
