@@ -6,13 +6,16 @@
 
 #include "../../../kernel/strided.cuh"
 #include "../slots/sequence.cuh"
+#include "step.cuh"
 
 template <class T, class W, int WIDTH, bool HAS_GATES, bool DECODES>
 struct ShortConv {
   static constexpr int THREADS = 128, KEPT = WIDTH - 1;
   static constexpr bool AWAITS_ITSELF = true, IS_TYPED = !SAME<T, Any>;
   // The tokens whose loads are in flight at once.
-  static constexpr int BATCH = DECODES || !IS_TYPED || WIDTH > 4 ? 1 : 4;
+  static constexpr int BATCH = !IS_TYPED || WIDTH > 4 ? 1 : 4;
+  // Left to itself, the compiler would save registers by starting some loads late.
+  static constexpr int MIN_BLOCKS = 1;
   struct Shared {};
 
   struct Input {
@@ -76,7 +79,7 @@ struct ShortConv {
     };
     UNROLL for (int b = 0; b < BATCH; b++) fetch_token(b, begin + b);
     Chunk inputs[WIDTH], weights[WIDTH];
-    if (!DECODES && begin) {
+    if (begin) {
       load_inputs(inputs, begin);
     } else {
       UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = state(i).load(channel, args.channels);
@@ -96,31 +99,22 @@ struct ShortConv {
           UNROLL for (int e = 0; e < CHUNK; e++) sums[e] = times_sigmoid(sums[e], sums[e]);
         }
         row(args.out, first + b).store(channel, args.channels, gated(sums, args.output_gate, output_gates[b]));
-        if (!DECODES) fetch_token(b, first + b + BATCH);
+        fetch_token(b, first + b + BATCH);
         UNROLL for (int i = 0; i < KEPT; i++) inputs[i] = inputs[i + 1];
       }
     }
 
     if (begin) return;
-    if (!DECODES && end < sequence.len) load_inputs(inputs, sequence.len);
+    if (end < sequence.len) load_inputs(inputs, sequence.len);
     UNROLL for (int i = 0; i < KEPT; i++) state(i).store(channel, args.channels, inputs[i]);
   }
 
-  // A decode step takes as long as its loads. These two have left the cache since the last one.
-  static DEV void prefetch_operands(const ShortConvArgs& args, u32 index, u32 channel) {
-    if constexpr (!SAME<W, Any>) prefetch((const W*)args.weight.data + (u64)channel * WIDTH);
-    const u32 slot = guess_slot(args.batch, index);
-    UNROLL for (int i = 0; i < KEPT; i++) {
-      if (slot < args.batch.slots.limit) prefetch((const f32*)Row(args.state, slot, i).start + channel);
-    }
-  }
-
   static DEV void run(const ShortConvArgs& args, Shared&) {
+    if constexpr (DECODES) return ShortConvStep<T, W, WIDTH, HAS_GATES, THREADS>::run(args);
     const u32 blocks_per_run = ceil_div<u32>(args.channels, THREADS * CHUNK), run = block_index() / blocks_per_run;
     const u32 runs = ceil_div(args.batch.longest, args.run_len), begin = run % runs * args.run_len;
     const u32 channel = (block_index() % blocks_per_run * THREADS + thread_index()) * CHUNK;
     const u32 index = run / runs;
-    if (DECODES && channel < args.channels) prefetch_operands(args, index, channel);
     start_next_kernel();
     await_previous_kernel();
     const ShortConv own{args, Sequence(args.batch, index), channel};
