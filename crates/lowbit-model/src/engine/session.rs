@@ -87,7 +87,8 @@ impl Session<'_> {
     /// they go on from shortly before the end of the last prompt, or else from the beginning.
     pub fn prompt(&mut self, tokens: &[u32]) -> Result<usize> {
         if !self.runner.is_rehearsal() {
-            self.runner.stream.precompile(|stream| self.rehearse(stream, tokens))?;
+            // It looks as far as the context's end. A kernel that cannot be had is an error only for the pass that needs it.
+            self.runner.stream.precompile(|stream| self.rehearse(stream, tokens)).ok();
         }
         let (_, all_but_last) = tokens.split_last().ok_or_else(|| Error::Argument("the prompt is empty".into()))?;
         let shared = self.tokens.iter().zip(all_but_last).take_while(|(old, new)| old == new).count();
