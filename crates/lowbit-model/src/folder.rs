@@ -129,7 +129,8 @@ pub(crate) fn is_activation_scale(name: &str) -> bool {
         "kv_scale",
         "prob_scale",
     ];
-    name.rsplit_once('.').is_some_and(|(_, last)| SCALES.contains(&last))
+    // The second is of experts that are stacked.
+    name.rsplit_once('.').is_some_and(|(_, last)| SCALES.contains(&last)) || name.ends_with("_proj_activation_scale")
 }
 
 /// Whether `path` is the configuration, the index or a shard of the model in `dir`.

@@ -19,7 +19,7 @@ const FP8_BLOCK_SCALES: &str = ".weight_scale_inv";
 pub(super) const MARKS: [&str; 2] = [SCALES, FP8_BLOCK_SCALES];
 const MODELOPT_SCALE: &str = ".weight_scale_2";
 const GLOBAL_SCALE: &str = ".weight_global_scale";
-const E4M3: &str = "f8_e4m3";
+pub(super) const E4M3: &str = "f8_e4m3";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -93,17 +93,8 @@ impl<'a> FloatModule<'a> {
         if self.file.contains(&name) { name } else { self.tensor_name(SCALES) }
     }
 
-    /// The rows and columns under each of FP8's scales, which have this shape but for dimensions of one.
     fn covered(&self, scales: &[usize]) -> Result<[usize; 2]> {
-        let [rows, columns] = self.shape;
-        let squeezed = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&len| len != 1));
-        let fits = |&[height, width]: &[usize; 2]| {
-            squeezed(scales) == squeezed(&[rows.div_ceil(height.max(1)), columns.div_ceil(width.max(1))])
-        };
-        self.floats.block.into_iter().chain([self.shape, [1, columns]]).find(fits).ok_or_else(|| {
-            let cause = "is neither one scale, one for each row, nor one for each block that the configuration names";
-            Error::Unsupported(format!("{} of shape {scales:?}, which {cause}", self.fp8_scales()))
-        })
+        covered(&self.fp8_scales(), scales, self.shape, self.floats.block)
     }
 
     fn group_scales(&self) -> RawInfo {
@@ -124,6 +115,25 @@ impl<'a> FloatModule<'a> {
     fn tensor_name(&self, suffix: &str) -> String {
         format!("{}{suffix}", self.name)
     }
+}
+
+/// The rows and columns of a `matrix` under each of FP8's scales. Those have this `name`, and this `shape` but for
+/// dimensions of one.
+pub(super) fn covered(
+    name: &str,
+    shape: &[usize],
+    matrix: [usize; 2],
+    block: Option<[usize; 2]>,
+) -> Result<[usize; 2]> {
+    let [rows, columns] = matrix;
+    let squeezed = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&len| len != 1));
+    let fits = |&[height, width]: &[usize; 2]| {
+        squeezed(shape) == squeezed(&[rows.div_ceil(height.max(1)), columns.div_ceil(width.max(1))])
+    };
+    block.into_iter().chain([matrix, [1, columns]]).find(fits).ok_or_else(|| {
+        let cause = "is neither one scale, one for each row, nor one for each block that the configuration names";
+        Error::Unsupported(format!("{name} of shape {shape:?}, which {cause}"))
+    })
 }
 
 impl Kind {

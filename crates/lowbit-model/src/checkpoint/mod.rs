@@ -13,6 +13,7 @@ mod quantized_folder;
 mod random;
 mod read;
 mod recommended;
+mod stacked_fp8;
 mod text_files;
 
 use std::collections::BTreeSet;
@@ -33,6 +34,7 @@ use self::random::Pools;
 pub(crate) use self::read::Bytes;
 pub use self::recommended::Recommended;
 use self::recommended::SUPPRESSED;
+use self::stacked_fp8::StackedFp8;
 use crate::arch::Architecture;
 use crate::config::{LAYERS, Quantization, Record};
 use crate::layout::Layout;
@@ -87,6 +89,7 @@ pub(crate) enum Stored {
         quantization: Quantization,
     },
     Mxfp4(Mxfp4Experts),
+    StackedFp8(StackedFp8),
     /// In a GGUF file's tensor of `nvfp4`, and in the one of scales beside it.
     Scaled {
         name: String,
@@ -116,7 +119,7 @@ impl Entry {
 
     /// Whether it is put together from several tensors, and so has no parts that can be read alone.
     fn is_read_whole(&self) -> bool {
-        matches!(self.stored, Stored::Modules { .. } | Stored::Mxfp4(_) | Stored::Scaled { .. } | Stored::Adapted(_))
+        !matches!(self.stored, Stored::Tensors { .. } | Stored::Computed(_) | Stored::Random)
     }
 
     fn bytes(&self) -> usize {

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::inventory::Inventory;
 use super::mxfp4::Mxfp4Experts;
+use super::stacked_fp8::StackedFp8;
 use super::{Checkpoint, Entry, Modules, Source, Stored};
 use crate::arch::{self, Description};
 use crate::config::Quantization;
@@ -103,6 +104,8 @@ impl Checkpoint {
             entries.push(if let Some(modules) = Modules::find(&inventory, quantization, &slot, &names) {
                 modules.take(&weights, &mut inventory, quantization, slot)?
             } else if let Some(experts) = Mxfp4Experts::find(&inventory, &names) {
+                experts.take(&weights, &mut inventory, slot)?
+            } else if let Some(experts) = StackedFp8::find(&inventory, quantization, &slot, &names) {
                 experts.take(&weights, &mut inventory, slot)?
             } else if let Some(values) = record.tensors.get(&slot.name[..]) {
                 let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();

@@ -113,6 +113,9 @@ impl Checkpoint {
         if let (Stored::Mxfp4(experts), Source::Folder { weights, .. }) = (&entry.stored, &self.source) {
             return Ok((Bytes { slot, format, bytes: experts.read(weights, slot)?.into() }, None));
         }
+        if let (Stored::StackedFp8(experts), Source::Folder { weights, .. }) = (&entry.stored, &self.source) {
+            return Ok((Bytes { slot, format, bytes: experts.read(weights, slot)?.into() }, None));
+        }
         if let (Stored::Scaled { name, layout }, Source::Gguf(file)) = (&entry.stored, &self.source) {
             let mut bytes = file.tensor(name)?.joined().expect("the entry was made for its scales").into_bytes();
             if *layout != Layout::Same {

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::forward::{assert_close, logits, tokens, with_session};
 use crate::grids::{Tensors, add, save_with};
-use crate::tiny::Tiny;
+use crate::tiny::{EXPERTS, LAYERS, Tiny};
 use crate::{assert_refused, reference};
 
 const KEYS: &str = "model.layers.0.self_attn.k_proj";
@@ -107,6 +107,44 @@ fn a_folder_computes_what_its_tensors_say() {
         let with_int8 = LoadOptions::default().activations(Activations::Int8);
         let got = with_session(dir.path(), "cpu", with_int8, |session| logits(session, &tokens(8), 6));
         assert_close(&got, &expected, 5e-2, &format!("{kind:?} with int8"));
+    }
+}
+
+/// Puts the FP8 experts of each layer in one tensor, with their gate and up projections as one matrix.
+fn stack_experts(tensors: &mut Tensors) {
+    let stacks = [("gate_up_proj", &["gate_proj", "up_proj"][..]), ("down_proj", &["down_proj"])];
+    for (layer, (stack, parts)) in (0..LAYERS).flat_map(|layer| stacks.map(|stack| (layer, stack))) {
+        let experts = format!("model.layers.{layer}.mlp.experts");
+        for (from, to, dtype) in [("weight", "", "f8_e4m3"), ("weight_scale", "_scale_inv", "f32")] {
+            let (mut shape, mut bytes) = ([1, 1], Vec::new());
+            for (expert, part) in (0..EXPERTS).flat_map(|expert| parts.iter().map(move |part| (expert, part))) {
+                let (info, own) = tensors.remove(&format!("{experts}.{expert}.{part}.{from}")).unwrap();
+                shape = info.shape.try_into().unwrap_or(shape);
+                bytes.extend(own);
+            }
+            let name = format!("{experts}.{stack}{to}");
+            tensors
+                .insert(name.clone(), (RawInfo::new(name, dtype, &[EXPERTS, parts.len() * shape[0], shape[1]]), bytes));
+        }
+    }
+}
+
+#[test]
+fn stacked_experts_are_the_same_as_separate_ones() {
+    let save = |kind, edit: &dyn Fn(&mut Tensors)| {
+        save_as(&mut Tiny::new("qwen3_moe", 128), kind, json!({ "quant_method": "fp8" }), edit)
+    };
+    for kind in [Kind::Fp8ByTensor, Kind::Fp8ByRow] {
+        let [separate, stacked] = [save(kind, &|_| {}), save(kind, &stack_experts)];
+        assert_eq!(run(stacked.path(), LoadOptions::default()), run(separate.path(), LoadOptions::default()));
+    }
+    let name = "model.layers.1.mlp.experts.down_proj_scale_inv";
+    for (shape, cause) in [([1, 1], "but there are 5 experts"), ([EXPERTS, 3], "of shape [3]")] {
+        let dir = save(Kind::Fp8ByTensor, &|tensors| {
+            stack_experts(tensors);
+            add(tensors, name.into(), "f32", &shape, vec![0; shape[0] * shape[1]].into_iter());
+        });
+        assert_refused(Checkpoint::open(dir.path()), cause);
     }
 }
 

@@ -32,6 +32,7 @@ SIZES = {
     "pad_token_id": 0,
 }
 WHOLE_GROUPS = {"intermediate_size": 384}
+EXPERTS = {"moe_intermediate_size": 384, "num_experts": 3, "num_experts_per_tok": 2}
 DELTA_RULE = {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
@@ -290,6 +291,21 @@ def with_transformers_fp8(model, folder):
     replace_weights(model, folder, quantizer.quantization_config.to_dict(), quantize)
 
 
+def with_transformers_experts(model: transformers.PreTrainedModel, folder: Path) -> None:
+    """Its own loader quantizes the experts while they are stacked, and they are saved so."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    with_transformers_fp8(model, folder)
+    quantizer = types.SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    tensors = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            tensors |= Fp8Quantize(quantizer).convert({name: stack})
+            stack.copy_(Fp8Dequantize(quantizer)._dequantize_one(tensors[name], tensors[f"{name}_scale_inv"]))
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+
 def with_modelopt_nvfp4(model, folder):
     for package in ("", ".opt", ".quantization", ".quantization.backends"):
         import_bare(f"modelopt.torch{package}")
@@ -311,6 +327,9 @@ def save_floats(root):
         model = random_model(model_type, WHOLE_GROUPS if name == "fp8-transformers" else {})
         maker(model, root / name / "model")
         save(model, root / name / "expected")
+    model = random_model("qwen3_moe", EXPERTS)
+    with_transformers_experts(model, root / "fp8-experts" / "model")
+    save(model, root / "fp8-experts" / "expected")
 
 
 if __name__ == "__main__":
