@@ -173,6 +173,9 @@ impl<'a> GridModule<'a> {
     fn column_order(&self) -> Result<Option<Vec<u32>>> {
         let name = self.groups_name();
         if !self.file.contains(&name) {
+            if self.grid.scatters_groups && self.groups() > 1 {
+                return Err(Error::Invalid(format!("the folder has act-order, but no tensor {name}")));
+            }
             return Ok(None);
         }
         let groups = self.file.raw(&RawInfo::new(&name, "i32", &[self.columns]))?.as_chunks().0;

@@ -15,6 +15,8 @@ pub(crate) struct Grid {
     pub group: Option<usize>,
     /// Whether every zero point is the middle code.
     pub symmetric: bool,
+    /// Whether act-order has scattered the columns of a group, so that each module must say where they are.
+    pub scatters_groups: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,10 +44,9 @@ impl Grid {
         keys.require("zero_point", true)?;
         keys.require("bits", 4)?;
         keys.require_unset(&["dynamic"])?;
-        Ok(Self { packing: Packing::Awq, bits: 4, group: group(keys)?, symmetric: false })
+        Ok(Self { packing: Packing::Awq, bits: 4, group: group(keys)?, symmetric: false, scatters_groups: false })
     }
 
-    /// Act-order is not looked at here: with static groups it moves no column, and the modules' `g_idx` tell.
     pub(super) fn gptq(keys: Keys) -> Result<Self> {
         let format_key = if keys.get("checkpoint_format").is_null() { "format" } else { "checkpoint_format" };
         let packing = match keys.text(format_key).as_deref() {
@@ -65,7 +66,9 @@ impl Grid {
         if packing == Packing::Gptq && !symmetric && !is_gptqmodel {
             return Err(keys.refusal("sym", "zero points of the first format only if GPTQModel wrote them"));
         }
-        Ok(Self { packing, bits: bits(keys, "bits")?, group: group(keys)?, symmetric })
+        let has_static_groups = keys.get("static_groups") == true || keys.get("meta")["static_groups"] == true;
+        let scatters_groups = keys.get("desc_act") == true && !has_static_groups;
+        Ok(Self { packing, bits: bits(keys, "bits")?, group: group(keys)?, symmetric, scatters_groups })
     }
 
     /// From the `weights` of one of compressed-tensors' schemes.
@@ -75,7 +78,9 @@ impl Grid {
             Some("channel") => None,
             _ => return Err(keys.refusal("strategy", "group and channel")),
         };
-        Ok(Self { packing, bits: bits(keys, "num_bits")?, group, symmetric: keys.get("symmetric") != false })
+        let symmetric = keys.get("symmetric") != false;
+        let scatters_groups = matches!(keys.text("actorder").as_deref(), Some("group" | "dynamic"));
+        Ok(Self { packing, bits: bits(keys, "num_bits")?, group, symmetric, scatters_groups })
     }
 
     /// The smallest format that holds rows of this length without loss, if its block divides them and the scales are

@@ -117,6 +117,11 @@ fn act_order_moves_the_inputs() {
             module.column_order.unwrap().iter().zip(sorted).all(|(&input, value)| first_row[input as usize] == value)
         );
     }
+    let mut tiny = Tiny::new("llama", 128);
+    let dir = save_reordered(&mut tiny, 32, by_input, |tensors| drop(tensors.remove(&format!("{QUERIES}.g_idx"))));
+    tiny.config["quantization_config"]["static_groups"] = false.into();
+    fs::write(dir.path().join("config.json"), tiny.config.to_string()).unwrap();
+    assert_refused(Checkpoint::open(dir.path()), "act-order, but no tensor");
     let experts = save_reordered(&mut Tiny::new("qwen3_moe", 128), 32, by_input, |_| {});
     assert_refused(Checkpoint::open(experts.path()), "act-order (desc_act) without static groups in the expert");
 }
