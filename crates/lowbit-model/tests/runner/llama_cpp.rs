@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use lowbit_formats::gguf;
-use lowbit_model::{Checkpoint, QuantizeOptions, quantize};
+use lowbit_model::{Checkpoint, Chunks, LoadOptions, Model, QuantizeOptions, perplexity_against, quantize};
 
 use crate::families::{FAMILIES, Family, TOKENS, for_each_family, write};
 use crate::forward::assert_close;
@@ -60,14 +60,55 @@ fn it_runs_the_files_of_lowbit_unless_lowbit_warns() {
     });
 }
 
-fn assert_it_gives(family: &Family, file: &Path, logits: &[f64], bound: f64) {
+#[test]
+#[ignore = "needs LOWBIT_TEST_PYTHON, and llama.cpp's programs in LOWBIT_TEST_LLAMA_BIN"]
+fn it_measures_the_same_divergence() {
+    let family = FAMILIES.iter().find(|family| family.name == "qwen3-yarn").unwrap();
+    let scratch = tempfile::tempdir().unwrap();
+    let [base, quantized, model, saved] =
+        ["base.gguf", "q.gguf", "model.gguf", "saved"].map(|it| scratch.path().join(it));
+    write(&family.dir, "f32", None, &base).unwrap();
+    write(&family.dir, "q4_0", None, &quantized).unwrap();
+    // In f32 again, so that neither program rounds the activations.
+    write(&quantized, "f32", None, &model).unwrap();
+    llama_perplexity(family, &base, &saved, &[]);
+    let report = llama_perplexity(family, &model, &saved, &["--kl-divergence"]);
+    let figure = |label: &str| -> f64 {
+        let line = report.lines().find_map(|line| line.split_once(label)).expect(&report).1;
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    };
+
+    let stream = lowbit::Device::cpu().stream().unwrap();
+    let [base, model] = [base, model].map(|path| Checkpoint::open(path).unwrap());
+    let text = fs::read_to_string(family.dir.join("text.txt")).unwrap();
+    let chunks = Chunks::new(&model.tokenizer().unwrap(), &text, TOKENS, Some(1)).unwrap();
+    let models = [base, model].map(|it| Model::load(&stream, &it, LoadOptions::default(), &()).unwrap());
+    let [mut base, mut model] = models.each_ref().map(|model| model.session(&stream).unwrap());
+    let (perplexity, divergence) = perplexity_against(&mut model, &mut base, &chunks, &()).unwrap();
+    for (label, ours) in [
+        ("Mean PPL(Q)                   :", perplexity.value),
+        ("Mean    KLD:", divergence.kl),
+        ("99.0%   KLD:", divergence.kl_p99),
+        ("Same top p:", 100.0 * divergence.same_top),
+    ] {
+        assert_close(&[ours], &[figure(label)], 1e-2, label);
+    }
+}
+
+/// Scores a chunk of the family's text, and gives the report. Log-probabilities go to `saved`, unless `flags` have them read.
+fn llama_perplexity(family: &Family, file: &Path, saved: &Path, flags: &[&str]) -> String {
     let programs = env::var_os("LOWBIT_TEST_LLAMA_BIN").expect("no folder is named");
-    let saved = file.with_file_name("log-probs");
     let mut command = Command::new(Path::new(&programs).join("llama-perplexity"));
-    command.arg("-m").arg(file).arg("-f").arg(family.dir.join("text.txt")).arg("--kl-divergence-base").arg(&saved);
-    command.args("-c 256 -b 256 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1".split(' '));
+    command.arg("-m").arg(file).arg("-f").arg(family.dir.join("text.txt")).arg("--kl-divergence-base").arg(saved);
+    command.args("-c 256 -b 256 --chunks 1 -ctk f32 -ctv f32 -fa off -t 1".split(' ')).args(flags);
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}: {}", family.name, String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+fn assert_it_gives(family: &Family, file: &Path, logits: &[f64], bound: f64) {
+    let saved = file.with_file_name("log-probs");
+    llama_perplexity(family, file, &saved, &[]);
 
     // It scores the second half of the text. The first row has the logits after that half's first token.
     let vocab = logits.len() / TOKENS;
