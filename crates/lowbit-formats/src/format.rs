@@ -159,12 +159,25 @@ impl Format {
     /// Splits whole blocks into a signed code for each value, in element order, and a [`Scale`] for each
     /// [`group_len`](Self::group_len) values. Fails unless the format [has such codes](Self::has_integer_codes).
     pub fn unpack(self, bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) -> Result<()> {
-        let Kind::Block(codec) = &self.row().codec else { return Err(Error::Dense(self)) };
-        ensure!(codec.has_integer_codes, "the codes of {self} are floats, and cannot be unpacked to integers");
+        let codec = self.integer_codec()?;
         expect_len("bytes", self.row_bytes(codes.len())?, bytes.len())?;
         expect_len("scales", codes.len() / codec.group_len, scales.len())?;
         (codec.unpack)(bytes, codes, scales);
         Ok(())
+    }
+
+    /// The scales alone of [`unpack`](Self::unpack), which is quicker.
+    pub fn unpack_scales(self, bytes: &[u8], scales: &mut [Scale]) -> Result<()> {
+        let codec = self.integer_codec()?;
+        expect_len("bytes", self.row_bytes(scales.len() * codec.group_len)?, bytes.len())?;
+        (codec.scales)(bytes, scales);
+        Ok(())
+    }
+
+    fn integer_codec(self) -> Result<&'static BlockCodec> {
+        let Kind::Block(codec) = &self.row().codec else { return Err(Error::Dense(self)) };
+        ensure!(codec.has_integer_codes, "the codes of {self} are floats, and cannot be unpacked to integers");
+        Ok(codec)
     }
 
     /// Decodes whole blocks to the same bits as ggml.

@@ -61,6 +61,7 @@ pub(crate) struct BlockCodec {
     pub has_offset: bool,
     pub has_integer_codes: bool,
     pub unpack: fn(&[u8], &mut [i8], &mut [Scale]),
+    pub scales: fn(&[u8], &mut [Scale]),
     /// For one block.
     pub decode: Option<Decode>,
     pub encode: Encode,
@@ -78,6 +79,12 @@ impl BlockCodec {
                 vectorised(
                     #[inline(always)]
                     || unpack::<C, LEN, BYTES>(bytes, codes, scales),
+                )
+            },
+            scales: |bytes, out| {
+                vectorised(
+                    #[inline(always)]
+                    || scales::<C, LEN, BYTES>(bytes, out),
                 )
             },
             encode: |values, importance, out| {
@@ -111,6 +118,14 @@ fn unpack<C: Codec, const LEN: usize, const BYTES: usize>(bytes: &[u8], codes: &
     for (bytes, (codes, scales)) in bytes.as_chunks::<BYTES>().0.iter().zip(outputs) {
         codes.fill(0);
         C::unpack(bytes, codes, scales);
+    }
+}
+
+/// Nothing reads the codes, so the compiler leaves out the work for them.
+#[inline(always)]
+fn scales<C: Codec, const LEN: usize, const BYTES: usize>(bytes: &[u8], out: &mut [Scale]) {
+    for (bytes, scales) in bytes.as_chunks::<BYTES>().0.iter().zip(out.chunks_exact_mut(LEN / C::GROUP_LEN)) {
+        C::unpack(bytes, &mut [0; LEN], scales);
     }
 }
 

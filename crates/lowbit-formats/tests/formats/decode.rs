@@ -16,6 +16,9 @@ fn every_format_decodes_and_unpacks_to_the_bits_of_ggml() {
         let mut codes = vec![-1; 4096];
         let mut scales = vec![Scale::default(); 4096 / format.group_len()];
         format.unpack(tensor.bytes(), &mut codes, &mut scales).unwrap();
+        let mut alone = vec![Scale::default(); scales.len()];
+        format.unpack_scales(tensor.bytes(), &mut alone).unwrap();
+        assert_eq!(alone, scales, "{format}");
         assert_eq!(scales.iter().any(|scale| scale.offset != 0.0), format.has_offset(), "{format}");
         let value = |(i, &code): (usize, &i8)| {
             let Scale { factor, offset } = scales[i / format.group_len()];

@@ -39,7 +39,7 @@ pub(crate) struct Packed {
 /// How large a weight's finite numbers are.
 #[derive(Clone, Copy, Default)]
 struct Range {
-    /// The largest value.
+    /// The largest value, or a smaller one that is near enough to its tile's bound.
     peak: f64,
     /// Nothing that decoding can meet is larger. It allows for `MAX_CODE` under any scale.
     bound: f64,
@@ -195,32 +195,25 @@ impl Range {
             return fp8::extents(blocks).map(of_block).fold(Self::default(), Self::join);
         }
         if format.is_dense() {
-            let values = &mut [0.0; MAX_VALUES][..len];
-            format.decode(blocks, values).expect("the lengths agree");
-            // Magnitudes are in the order of their bits, which vectorizes.
-            let bits = values.iter().map(|value| if value.is_finite() { value.abs().to_bits() } else { 0 });
-            let peak = f32::from_bits(bits.fold(0, u32::max)).into();
+            let rows = blocks.chunks(blocks.len() / TILE_ROWS);
+            let peak = rows.map(|row| peak_of(format, row)).fold(0.0, f64::max);
             return Self { peak, bound: peak, has_far_offset: false };
         }
-        let codes = &mut [0; MAX_VALUES][..len];
         let scales = &mut [Scale::default(); MAX_VALUES / 16][..len / format.group_len()];
-        format.unpack(blocks, codes, scales).expect("the lengths agree");
-        let ends =
-            |codes: &[i8]| [codes.iter().copied().fold(i8::MAX, i8::min), codes.iter().copied().fold(i8::MIN, i8::max)];
-        let tile_ends = ends(codes);
-        let mut range = Self::default();
-        for (codes, scale) in codes.chunks(format.group_len()).zip(scales) {
+        format.unpack_scales(blocks, scales).expect("the lengths agree");
+        let (mut range, mut widest) = (Self::default(), 0);
+        for (group, scale) in scales.iter().enumerate() {
             let (factor, offset) = (f64::from(scale.factor), f64::from(scale.offset));
             range.has_far_offset |= offset.abs() > MAX_E4M3_ZERO_POINT * factor.abs();
             let bound = MAX_CODE * finite(factor) + finite(offset);
             if bound > range.bound {
-                range.bound = bound;
+                (range.bound, widest) = (bound, group * format.group_len() / format.block_len());
             }
-            // Few groups can have a new peak, and only those need their codes looked at.
-            let magnitude = |code: i8| finite(factor * f64::from(code) - offset);
-            if tile_ends.iter().any(|&code| magnitude(code) > range.peak) {
-                range.peak = ends(codes).map(magnitude).into_iter().fold(range.peak, f64::max);
-            }
+        }
+        // The block with the largest scale nearly always has a value that is near enough to the bound.
+        range.peak = peak_of(format, &blocks[widest * format.block_bytes()..][..format.block_bytes()]);
+        if range.bound > MAX_BOUND_OVER_PEAK * range.peak {
+            range.peak = blocks.chunks(format.block_bytes()).map(|block| peak_of(format, block)).fold(0.0, f64::max);
         }
         range
     }
@@ -229,4 +222,13 @@ impl Range {
         let has_far_offset = self.has_far_offset || other.has_far_offset;
         Self { peak: self.peak.max(other.peak), bound: self.bound.max(other.bound), has_far_offset }
     }
+}
+
+/// The largest finite magnitude in whole blocks, which cover at most a row of a tile.
+fn peak_of(format: Format, blocks: &[u8]) -> f64 {
+    let values = &mut [0.0; tile::MAX_DEPTH][..blocks.len() / format.block_bytes() * format.block_len()];
+    format.decode(blocks, values).expect("the lengths agree");
+    // Magnitudes are in the order of their bits, which vectorizes.
+    let bits = values.iter().map(|value| if value.is_finite() { value.abs().to_bits() } else { 0 });
+    f32::from_bits(bits.fold(0, u32::max)).into()
 }
