@@ -45,6 +45,8 @@ pub fn with_multipliers(settings: &Settings, has_rope: bool, mut model: ModelSpe
         embedding_scale: settings.factor(EMBEDDING_SCALE)?.unwrap_or(1.0),
         residual_scale: settings.factor(RESIDUAL_SCALE)?.unwrap_or(1.0),
         logit_divisor: settings.number(LOGIT_DIVISOR)?,
+        // Granite 4 does, whose GGUF files cannot be told from Granite 3's.
+        overflows_f16: true,
         ..model
     })
 }

@@ -303,8 +303,11 @@ fn cuda() {
     for_each_family(|family| {
         // A GPU rounds the weights of a block format to 16 bits, whatever the activations are.
         let in_f32 = Bound::Overall(if family.name.ends_with("mxfp4") { 5e-3 } else { 1e-4 });
-        let by_default = Bound::Mostly(if family.name.starts_with("gemma") { 5e-2 } else { 1e-2 });
-        for (options, bound) in [(exact().dtype(DType::F32), in_f32), (exact(), by_default)] {
+        let is_bf16 = ["gemma", "granite"].iter().any(|start| family.name.starts_with(start));
+        let (in_bf16, in_f16) = (Bound::Mostly(5e-2), Bound::Mostly(1e-2));
+        let by_default = (exact(), if is_bf16 { in_bf16 } else { in_f16 });
+        let also = family.name.starts_with("granite").then(|| (exact().dtype(DType::F16), in_f16));
+        for (options, bound) in [(exact().dtype(DType::F32), in_f32), by_default].into_iter().chain(also) {
             let (model, stream) = load(&family.dir, "cuda:0", options);
             let got = logits(&mut model.session(&stream).unwrap(), &family.tokens, 200);
             bound.check(&got, &family.logits, model.config().vocab, &family.name);
