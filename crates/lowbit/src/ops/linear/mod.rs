@@ -141,7 +141,7 @@ impl<'a> Linear<'a> {
     }
 
     /// Runs `producer` into `x`, and then the matmul of `x`. On a GPU the producer has no launch of its own if `x` is
-    /// rotated, or rounded to a kind from [`Activations::Int8Group`] on.
+    /// rotated, or rounded to a kind from [`Activations::Int8Group`] on. Nor has a norm that is [folded](Self::folds_norm).
     pub fn run_after<'b>(
         &self,
         stream: &Stream,
@@ -150,6 +150,13 @@ impl<'a> Linear<'a> {
         y: impl Into<ViewMut<'b>>,
     ) -> Result<()> {
         MergedLinear::new(slice::from_ref(self)).run_after(stream, producer, x, y)
+    }
+
+    /// Whether [`run_after`](Self::run_after) computes an RMSNorm of so many tokens within the matmul, given operands of
+    /// f32 with up to 8,192 channels and an `x` of 16 bits. A GPU with TMA does, for one token and a router's few rows.
+    pub fn folds_norm(&self, tokens: usize) -> bool {
+        let rows = self.weight.rows();
+        self.weight.device().0.is_some_and(|gpu| gpu::gains_by_folding_a_norm(gpu.arch(), tokens, rows))
     }
 }
 
@@ -190,11 +197,11 @@ impl<'a> MergedLinear<'a> {
         let parts = self.checked(stream, &x.view().into(), &y)?;
         let mut production = producer.checked(stream, x)?;
         let y = y.rows(OP)?;
-        let fuses = matches!(stream.queue, Queue::Gpu(_)) && parts.first().is_some_and(|part| part.prologue.is_needed);
-        if !fuses {
+        let may_fuse = matches!(stream.queue, Queue::Gpu(_)) && !parts.is_empty();
+        if !may_fuse {
             production.run(stream)?;
         }
-        multiply(stream, &parts, production.out.view().into(), fuses.then_some(&production), y)
+        multiply(stream, &parts, production.out.view().into(), may_fuse.then_some(&production), y)
     }
 
     fn checked<'s>(&'s self, stream: &'s Stream, x: &Input, y: &ViewMut) -> Result<Each<Part<'s>>> {
@@ -240,7 +247,7 @@ impl<'a> MergedLinear<'a> {
     }
 }
 
-/// `x` and `y` are matrices. A `production` is one that the first part's prologue is to run.
+/// `x` and `y` are matrices. A `production` has yet to write `x`, on a GPU.
 fn multiply(stream: &Stream, parts: &[Part], x: Input, production: Option<&Production>, mut y: ViewMut) -> Result<()> {
     let m = y.shape()[0];
     require!(m <= MAX_EXTENT, Shape, OP, "x has {m} rows; the limit is {MAX_EXTENT}");

@@ -31,6 +31,8 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("producer/refusals", refusals),
         far("producer", far_offsets),
         Case::new("producer/edge/empty", empty),
+        Case::new("producer/one-token", |trial| one_token(trial, Step::AddNorm, DType::F16, Format::Q4K, [48, 512])),
+        Case::new("producer/one-token/large", one_token_of_models).needs(Needs::Hardware),
     ];
     for (name, step, [few, many]) in steps {
         cases.push(Case::new(format!("producer/{name}"), move |trial| alone(trial, step)));
@@ -128,7 +130,6 @@ fn alone(trial: &mut Trial, step: Step) -> Result<()> {
 fn fused(trial: &mut Trial, step: Step, kind: Activations, shape @ [m, k]: [usize; 2]) -> Result<()> {
     trial.context(format!("{shape:?}, {kind}"));
     let operands = [Placement::Plain, Placement::Padded, Placement::Plain].map(|at| (DType::Bf16, at));
-    let stream = trial.stream;
     let inputs = Inputs::new(trial, step, shape, operands)?;
     let known = Known::gaussian(trial, if kind == Mxfp4 { Format::Mxfp4 } else { Format::Int4 }, 16, k, 0.04)?;
     let rotations = [Arrays::on(trial, 2, k)?, Arrays::on(trial, 1, k)?];
@@ -136,13 +137,26 @@ fn fused(trial: &mut Trial, step: Step, kind: Activations, shape @ [m, k]: [usiz
     let parts =
         rotations.each_ref().map(|(_, rotation)| if kind == Mxfp4 { linear } else { linear.rotation(rotation) });
     let parts = parts.map(|part| part.activations(kind));
+    let results = both_ways(trial, &inputs, MergedLinear::new(&parts), [DType::Bf16; 2], [m, 32, k])?;
+    trial.close(&results[..m * k], &inputs.reference(DType::Bf16), bound(&[DType::Bf16]));
+    Ok(())
+}
+
+/// Runs a step and a matmul apart, and then together. Gives the step's result, the matmul's and any sum, end to end.
+fn both_ways(
+    trial: &mut Trial,
+    inputs: &Inputs,
+    matmul: MergedLinear,
+    [sum_type, dtype]: [DType; 2],
+    [m, n, k]: [usize; 3],
+) -> Result<Vec<f32>> {
+    let stream = trial.stream;
     let mut results = Vec::new();
     for is_fused in [false, true] {
-        let output = |len| trial.output(DType::Bf16, &[m, len], Placement::Plain);
-        let mut sum = output(k)?;
-        let mut hidden = output(k)?;
-        let mut y = output(32)?;
-        let matmul = MergedLinear::new(&parts);
+        let output = |dtype, len| trial.output(dtype, &[m, len], Placement::Plain);
+        let mut sum = output(sum_type, k)?;
+        let mut hidden = output(dtype, k)?;
+        let mut y = output(dtype, n)?;
         if is_fused {
             matmul.run_after(stream, inputs.producer(sum.view_mut()), hidden.view_mut(), y.view_mut())?;
         } else {
@@ -153,8 +167,26 @@ fn fused(trial: &mut Trial, step: Step, kind: Activations, shape @ [m, k]: [usiz
         results.push([trial.read(&hidden)?, trial.read(&y)?, sum].concat());
     }
     trial.identical(&results[1], &results[0]);
-    trial.close(&results[1][..m * k], &inputs.reference(DType::Bf16), bound(&[DType::Bf16]));
+    Ok(results.swap_remove(1))
+}
+
+/// The norm that a GEMV may fold in gives the bits of the separate steps.
+fn one_token(trial: &mut Trial, step: Step, dtype: DType, format: Format, [n, k]: [usize; 2]) -> Result<()> {
+    trial.context(format!("{step:?} in {dtype}, {format} of {n} by {k}"));
+    let inputs = Inputs::new(trial, step, [1, k], [(DType::F32, Placement::Plain); 3])?;
+    let known = Known::gaussian(trial, format, n, k, 0.04)?;
+    let parts = [Linear::new(&known.weight)];
+    let results = both_ways(trial, &inputs, MergedLinear::new(&parts), [DType::F32, dtype], [1, n, k])?;
+    trial.close(&results[..k], &inputs.reference(dtype), bound(&[dtype]));
     Ok(())
+}
+
+fn one_token_of_models(trial: &mut Trial) -> Result<()> {
+    one_token(trial, Step::AddNorm, DType::F16, Format::F32, [128, 2048])?;
+    one_token(trial, Step::Norm, DType::Bf16, Format::Q8_0, [32, 2880])?;
+    one_token(trial, Step::AddGemmaNorm, DType::Bf16, Format::Iq2Xxs, [272, 5376])?;
+    one_token(trial, Step::AddNorm, DType::F16, Format::F32, [129, 8184])?;
+    one_token(trial, Step::AddNorm, DType::F16, Format::Q4K, [128, 8448])
 }
 
 /// A matmul with no outputs, or with nothing to rotate or round, still has its input produced.

@@ -5,15 +5,21 @@ use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
 use lowbit_gpu::{In, Out, Stream, TensorMap, kernel_args};
 
 use super::Problem;
+use crate::kernel::strided::Strided;
 use crate::ops::linear::MAX_PARTS;
 use crate::ops::linear::operand::Operand;
 use crate::ops::linear::prologue::prepare::Rows;
+use crate::ops::linear::prologue::producer::Production;
+use crate::ops::linear::prologue::producer::gpu::ProducerArgs;
 use crate::weight::gpu::Packed;
 use crate::{DType, Gate, View, ViewMut};
 
 kernel_args! {
     /// A [`Gate`], as the terms of `any_gate` in epilogue.cuh.
     pub(crate) struct GateArgs { activation: u32, alpha: f32, cubic: f32, limit: f32, up_offset: f32, threshold: f32 }
+
+    /// An RMSNorm of one row of f32, for `GemvTma` to fold in; see gemv_norm.cuh. The residual and the sum may be null.
+    pub(crate) struct NormArgs { x: In, residual: In, weight: In, sum: Out, epsilon: f32, addend: f32 }
 
     pub(crate) struct LinearArgs {
         x_map: TensorMap,
@@ -65,6 +71,8 @@ kernel_args! {
         gate: GateArgs,
         /// For the experts' bias: from one expert to the next, and from a gate to its up projection.
         expert_bias_strides: [u64; 2],
+        /// For a main loop that makes x itself.
+        norm: NormArgs,
     }
 
     pub(super) struct MergedArgs { parts: [LinearArgs; MAX_PARTS] }
@@ -92,6 +100,20 @@ impl From<Gate> for GateArgs {
             Gate::FatRelu { threshold } => Self { activation: Activation::Threshold as u32, threshold, ..swiglu },
             Gate::Sigmoid => Self { activation: Activation::Sigmoid as u32, ..swiglu },
         }
+    }
+}
+
+impl NormArgs {
+    const ABSENT: Self =
+        Self { x: In::NULL, residual: In::NULL, weight: In::NULL, sum: Out::NULL, epsilon: 0.0, addend: 0.0 };
+
+    /// If the production is such a norm, with a weight, and all its rows are aligned.
+    pub(super) fn of(stream: &Stream, production: &Production) -> Option<Self> {
+        let (all, sum) = (ProducerArgs::new(stream, production), production.sum(stream));
+        let is_norm = production.measures_rows() && production.link().is_none() && all.weight.data != In::NULL;
+        let is_f32 = Strided::common_type(&[all.x, all.z, all.weight, all.sum]) == Some(DType::F32.into());
+        let ProducerArgs { x, z, weight, epsilon, addend, .. } = all;
+        (is_norm && is_f32).then_some(Self { x: x.data, residual: z.data, weight: weight.data, sum, epsilon, addend })
     }
 }
 
@@ -140,6 +162,7 @@ impl LinearArgs {
             slices: 0,
             gate: Gate::SwiGlu.into(),
             expert_bias_strides: [0; 2],
+            norm: NormArgs::ABSENT,
         }
     }
 

@@ -5,7 +5,8 @@
 // pipeline fills while the previous matmul still runs. Another warp feeds the activations. The rest multiply with
 // mma.sync, in K_SPLIT sets that take K's steps in turn. CLUSTER blocks split K further, so that each reads less of x.
 //
-// Activations that it encodes itself must fit in their pipeline all at once. The warps that multiply then bring them.
+// Activations that it encodes itself must fit in their pipeline all at once. The warps that multiply then bring them,
+// as they do the result of a folded norm.
 
 #pragma once
 
@@ -13,6 +14,7 @@
 #include "../../../weight/gpu/decoders.cuh"
 #include "arithmetic.cuh"
 #include "gemv_arithmetic.cuh"
+#include "gemv_norm.cuh"
 #include "mxfp4.cuh"
 #include "scheduler.cuh"
 #include "store.cuh"
@@ -24,7 +26,8 @@ struct GemvTma {
   using As = typename Encoded<X>::As;
   using Math = decltype(arithmetic_for_few<F, As, TOKENS>());
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = (WAVES + 2) * WAVE, MIN_BLOCKS = 2, CLUSTER = CLUSTER_;
-  static constexpr bool AWAITS_ITSELF = true, SPREADS = true, ENCODES = !SAME<X, As>;
+  static constexpr bool AWAITS_ITSELF = true, SPREADS = true;
+  static constexpr bool FEEDS_X = SAME<X, As>, NORMS = SAME<X, Normed<As>>, ENCODES = !FEEDS_X && !NORMS;
   static constexpr int GROUPS = (TOKENS + 7) / 8, CHUNKS = F::DEPTH / 64;
   static constexpr bool IN_16_BITS = SAME<As, f16> || SAME<As, bf16>, ONE_TOKEN = SAME<Math, OneToken<F, As>>;
   // TMA fetches a little too much of each token, which puts neighbouring tokens in different banks.
@@ -42,7 +45,10 @@ struct GemvTma {
     u8 lines[TOKENS][LINE];
   };
   struct Buffers {
-    Activations x[X_STAGES];
+    union {
+      Activations x[X_STAGES];
+      NormedRow<As, NORMS> normed;
+    };
     alignas(16) u8 weights[W_STAGES][ROW_WAVES * TILES][F::BYTES];
     typename Reduce::Parts parts;
     Codebook<F, COPIES> codebook;
@@ -90,7 +96,7 @@ struct GemvTma {
     if (thread_index() == 0) shared.weight_pipeline.init(ROW_WAVES * WAVE);
     if (thread_index() == WAVE) shared.x_pipeline.init(ROW_WAVES * WAVE);
     if (thread_index() == 2 * WAVE) shared.reduce.init();
-    if (thread_index() == WAVE && !ENCODES) ptx::prefetch_tensormap(args.x_map);
+    if (thread_index() == WAVE && FEEDS_X) ptx::prefetch_tensormap(args.x_map);
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
@@ -105,6 +111,10 @@ struct GemvTma {
     typename Pipeline<X_STAGES>::Cursor x;
     if (wave < WAVES) {
       if constexpr (ENCODES) encode(args, shared, range);
+      if constexpr (NORMS) {
+        if (wave < shared.normed.WAVES) shared.normed.fill(args, args.steps * F::DEPTH);
+        ptx::bar_sync(1, WAVES * WAVE);
+      }
       w.stage = x.stage = k_set;
       for (u32 step = k_set; step < range.steps; step += K_SPLIT, w.advance(K_SPLIT), x.advance(K_SPLIT)) {
         Tile<F> loaded[TILES];
@@ -115,8 +125,9 @@ struct GemvTma {
         shared.weight_pipeline.release_loaded(w.stage);
         Math math[TILES];
         UNROLL for (int t = 0; t < TILES; t++) math[t].set(loaded[t], args.gain);
-        if (!ENCODES) shared.x_pipeline.await(x);
+        if (FEEDS_X) shared.x_pipeline.await(x);
         Lines lines{shared.x[x.stage].lines[0], LINE, TOKENS == 1 ? 0 : (int)work.tokens - 1};
+        if constexpr (NORMS) lines.first = (const u8*)shared.normed.chunks + (range.first + step) * STEP_BYTES;
         if (CROWDED) lines.chunks = ceil_div<u64>(args.x_row_bytes, Math::CHUNK_BYTES) - (range.first + step) * CHUNKS;
         if constexpr (ONE_TOKEN) {
           const typename Math::Spans spans(lines.first);
@@ -124,14 +135,14 @@ struct GemvTma {
         } else {
           accumulate(acc, math, 0, CHUNKS, lines);
         }
-        if (!ENCODES) shared.x_pipeline.release_loaded(x.stage);
+        if (FEEDS_X) shared.x_pipeline.release_loaded(x.stage);
       }
       if constexpr (ONE_TOKEN) {
         UNROLL for (int t = 0; t < TILES; t++) Math::finish(acc[t][0], args.gain);
       }
     } else if (wave == WAVES && lane_index() == 0) {
       stream_tiles<F, true>(args, shared.weight_pipeline, w, shared.weights, range, work.tile, work.tiles);
-    } else if (!ENCODES && lane_index() == 0) {
+    } else if (FEEDS_X && lane_index() == 0) {
       for (u32 step = range.first; step < range.first + range.steps; step++, x.advance()) {
         u64* barrier = shared.x_pipeline.claim(x, work.tokens * LINE);
         await_previous_kernel();  // before the loop, it would hold up the arithmetic for the first copy

@@ -67,7 +67,7 @@ impl Call<'_> {
     /// # Safety
     /// `args` began as [`LinearArgs::new`] of the other fields and `y`, and `launch` is for the problem. Any bias has `n`
     /// elements, for each expert and each of its projections. With experts, the ids and tables lead only to rows that `x` and `y` have, and with split-K, `partials`
-    /// has the plan's bytes.
+    /// has the plan's bytes. A norm is one that the plan can fold, whose operands have x's shape, and x may then be written.
     pub unsafe fn launch(&self, stream: &Stream, launch: &Launch, y: &ViewMut) -> Result<()> {
         let gpu = stream.gpu();
         let mut args = LinearArgs { x_map: self.x_map(gpu, launch.tiling)?, ..self.args };

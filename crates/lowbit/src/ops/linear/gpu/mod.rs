@@ -10,17 +10,18 @@ mod tests;
 mod tiling;
 
 pub(crate) use args::LinearArgs;
-pub(crate) use heuristics::TunedTilings;
+use args::NormArgs;
+pub(crate) use heuristics::{TunedTilings, gains_by_folding_a_norm};
 use launch::launch_together;
 pub(crate) use launch::{Call, Epilogue};
-use lowbit_gpu::Stream;
+use lowbit_gpu::{Param, Stream};
 pub(crate) use plan::Launch;
 use plan::{Launches, Plan};
 pub(crate) use problem::{Problem, Routing};
 pub(crate) use tiling::Tiling;
 
 use super::operand::Operand;
-use super::prologue::gpu::run_prologues;
+use super::prologue::gpu::{produce, run_prologues};
 use super::prologue::prepare::Rows;
 use super::prologue::producer::Production;
 use super::{Each, Part};
@@ -28,7 +29,7 @@ use crate::weight::Placed;
 use crate::weight::gpu::Packed;
 use crate::{Gate, Input, Result, ViewMut};
 
-/// If there is a `production`, `x` is its output, and the first part has a prologue that will run it.
+/// If there is a `production`, it has yet to run, and `x` is its output.
 pub(super) fn run(
     stream: &Stream,
     parts: &[Part],
@@ -84,7 +85,7 @@ fn run_alike(
     parts: &[Part],
     operand: Operand,
     x: Input,
-    production: Option<&Production>,
+    mut production: Option<&Production>,
     y: &mut ViewMut,
 ) -> Result<()> {
     let mut problems = Each::new();
@@ -95,11 +96,25 @@ fn run_alike(
     let plan =
         Plan::new(&problems, parts[0].linear.tiling, |index| parts[index].linear.tiling.or_else(|| tuned(index)));
 
+    let aligned_x = Rows::of(&x.view, x.view.input(stream));
+    let takes_x_as_it_is = aligned_x.is_some()
+        && operand == Operand::Float(x.view.dtype())
+        && parts.iter().all(|part| !part.prologue.is_needed);
+    let norm =
+        production.filter(|_| plan.can_fold_norm && takes_x_as_it_is).and_then(|norm| NormArgs::of(stream, norm));
+    if norm.is_none()
+        && let Some(alone) = production.take_if(|_| !parts[0].prologue.is_needed)
+    {
+        produce(stream, alone)?;
+    }
+
     let only_rounds_to_mxfp4 = production.is_none() && parts.iter().all(|part| part.prologue.is_plain_mxfp4());
-    let (arithmetic, inputs, scratch) = if plan.encodes_in_loop
+    let (arithmetic, inputs, scratch) = if let Some(rows) = aligned_x.filter(|_| norm.is_some()) {
+        (Param::Applied("Normed", x.view.dtype().name()), parts.iter().map(|_| rows).collect(), None)
+    } else if plan.encodes_in_loop
         && only_rounds_to_mxfp4
         && let Some(encoding) = operand.encoding(x.view.dtype())
-        && let Some(rows) = Rows::of(&x.view, x.view.input(stream))
+        && let Some(rows) = aligned_x
     {
         (encoding, parts.iter().map(|_| rows).collect(), None)
     } else {
@@ -115,6 +130,7 @@ fn run_alike(
         let mut args = LinearArgs::new(stream, packed(part), &problem, &x, y);
         args.gated = part.linear.weight.gated.into();
         args.gate = part.gate.into();
+        args.norm = norm.unwrap_or(args.norm);
         if let Some(scratch) = &scratch {
             args.partials = stream.output(scratch, 0);
         }

@@ -14,6 +14,8 @@ pub(crate) struct Plan {
     pub launches: Launches,
     /// Whether the main loops should round the activations to MXFP4 themselves, if that is all the prologue would do.
     pub encodes_in_loop: bool,
+    /// Whether its one launch can also be the RMSNorm that makes the activations.
+    pub can_fold_norm: bool,
     /// The scratch memory for the partial results of split-K.
     pub partial_bytes: usize,
 }
@@ -65,7 +67,8 @@ impl Plan {
                 partial_bytes = partial_bytes.max(slices * part.m * part.row_tiles * TILE_ROWS * size_of::<f32>());
             }
         }
-        Self { launches, encodes_in_loop, partial_bytes }
+        let can_fold_norm = matches!(parts, [only] if only.can_fold_norm(launches.of_part(0).tiling));
+        Self { launches, encodes_in_loop, can_fold_norm, partial_bytes }
     }
 }
 
@@ -201,6 +204,14 @@ mod tests {
             let of = |shape| plan(&[problem(arch, sms, Format::Mxfp4, Activations::Mxfp4, shape)]).encodes_in_loop;
             assert!(of([16, 2880, 512]) && !of([256, 3072, 1536]), "{arch}");
         }
+    }
+
+    #[test]
+    fn only_a_small_gemv_of_one_token_folds_a_norm() {
+        let folds = |shape| plan(&[on_h100(Format::Q4K, shape)]).can_fold_norm;
+        assert!(folds([1, 257, 2048]) && folds([1, 128, 8192]));
+        assert!(!folds([2, 128, 4096]) && !folds([1, 4096, 4096]) && !folds([1, 128, 14336]));
+        assert!(!plan(&[problem("sm_86", 82, Format::Q4K, Activations::Native, [1, 128, 4096])]).can_fold_norm);
     }
 
     #[test]

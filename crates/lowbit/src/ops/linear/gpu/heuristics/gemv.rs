@@ -2,9 +2,11 @@
 //!
 //! A block takes at most half an SM, so that with PDL the next kernel's weights load while this one still runs.
 
+use lowbit_gpu::Arch;
+
 use super::KIB;
-use crate::ops::linear::gpu::Problem;
 use crate::ops::linear::gpu::tiling::{GemvTiling, Stages};
+use crate::ops::linear::gpu::{Problem, Tiling};
 use crate::weight::gpu::TILE_ROWS;
 
 /// The bytes that each pipeline should have, if there is room.
@@ -43,8 +45,24 @@ const MAX_ROW_WAVES: usize = 7;
 const MIN_EXPERT_TILES: usize = 3;
 /// The fewest steps along K that are worth splitting in a cluster.
 const MIN_CLUSTER_STEPS: usize = 8;
+/// `MAX_COLUMNS` and `WAVES` of `NormedRow`, in gemv_norm.cuh.
+const MAX_NORMED_COLUMNS: usize = 8192;
+const NORM_WAVES: usize = 8;
+/// A router of 256 experts, with a row for a shared expert's gate.
+const MAX_NORMED_ROWS: usize = 272;
+
+/// Every block reads all of a folded norm's operands. With a block on each SM, that takes longer than a launch.
+pub(crate) fn gains_by_folding_a_norm(arch: &Arch, tokens: usize, rows: usize) -> bool {
+    arch.tma && tokens == 1 && rows <= MAX_NORMED_ROWS
+}
 
 impl Problem {
+    pub(in crate::ops::linear::gpu) fn can_fold_norm(&self, tiling: Tiling) -> bool {
+        let Tiling::GemvTma(gemv) = tiling else { return false };
+        let fits = self.padded_k() <= MAX_NORMED_COLUMNS && gemv.row_waves * gemv.k_split >= NORM_WAVES;
+        fits && gains_by_folding_a_norm(self.arch, self.m, self.row_tiles * TILE_ROWS)
+    }
+
     /// The largest M for the GEMV kernel. The GEMM kernel wins earlier where it fills the GPU, with a large N or with a K
     /// that clusters of four can split, except for the codebook formats, whose table lookups slow it more.
     pub(super) fn max_gemv_tokens(&self) -> usize {

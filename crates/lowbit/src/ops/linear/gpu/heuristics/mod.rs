@@ -13,6 +13,7 @@ mod split_k;
 mod tuned;
 mod wgmma;
 
+pub(crate) use gemv::gains_by_folding_a_norm;
 pub(super) use merged::{choose_for_all, work_tiles_of_each};
 pub(crate) use tuned::TunedTilings;
 

@@ -1,6 +1,6 @@
 //! On a GPU a producer is a source of the prologue's kernel. produce.cuh is its side.
 
-use lowbit_gpu::{Param, Stream, kernel_args};
+use lowbit_gpu::{Out, Param, Stream, kernel_args};
 
 use super::{Kind, Production};
 use crate::Link;
@@ -59,6 +59,11 @@ impl Production<'_> {
             Kind::SigmoidGate => "SigmoidGate",
             Kind::GatedHeadNorm => "GatedHeadNorm",
         })
+    }
+
+    /// Where the new residual goes, or null.
+    pub fn sum(&self, stream: &Stream) -> Out {
+        self.producer.sum.as_ref().map_or(Out::NULL, |sum| sum.output(stream))
     }
 
     pub fn link(&self) -> Option<&Link> {

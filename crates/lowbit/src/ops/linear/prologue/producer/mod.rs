@@ -1,7 +1,7 @@
 //! The steps that make a matmul's input, which can share a launch with its rotation and rounding.
 
 mod cpu;
-pub(super) mod gpu;
+pub(in crate::ops::linear) mod gpu;
 
 use lowbit_formats::paro::GROUP;
 
@@ -16,7 +16,7 @@ const OP: &str = "producer";
 /// A norm or a gate whose result is the input of a matmul.
 ///
 /// [`run`](Self::run) computes it alone. [`Linear::run_after`](crate::Linear::run_after) also multiplies the result,
-/// and on a GPU computes it in the launch that rotates or rounds it. Both give the same bits.
+/// and on a GPU computes it in the launch that rotates or rounds it, or in the matmul's own. Both give the same bits.
 ///
 /// The operands are `[…, K]` of one shape, and each is f32, f16 or bf16. Arithmetic is f32, and `round` below is to
 /// the type of the result.
