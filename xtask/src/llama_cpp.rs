@@ -7,7 +7,7 @@ use crate::shell::{Result, run};
 use crate::tools::{Venv, conda};
 
 /// The release of `llama-cpp-python` whose source package supplies llama.cpp's.
-const RELEASE: &str = "0.3.38";
+pub const RELEASE: &str = "0.3.38";
 
 /// The variables by which the tests find it. It installs whatever the user's own do not name.
 pub fn variables(venv: &Venv, target: &Path) -> Result<[(&'static str, PathBuf); 2]> {

@@ -31,7 +31,8 @@ const USAGE: &str = "usage: cargo xtask COMMAND
       --rounds N           [default: 7]
       --text FILE          the prompt, and what perplexity is measured on [default: LICENSE-APACHE]
       --chunks N           of 512 tokens, for perplexity; 0 leaves it out [default: 4]
-  peers gpu [SUITE…]     run `lowbit bench` with these arguments, and ggml, Humming, cuBLAS and PyTorch on its cases";
+  peers gpu [SUITE…]     run `lowbit bench` with these arguments, and ggml, Humming, cuBLAS and PyTorch on its cases
+  peers models [MODEL…]  time whole models of random weights in lowbit and llama.cpp, on an NVIDIA GPU";
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args().skip(1).collect();
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
         ["kernels", ref filters @ ..] if filters.len() <= 2 => kernels(filters),
         ["peers", "cpu", ref args @ ..] => peers::compare_models(args),
         ["peers", "gpu", ref args @ ..] => peers::compare_kernels(args),
+        ["peers", "models", ref models @ ..] => peers::compare_models_on_gpu(models),
         ["llama-cpp"] => install().and_then(|tools| against_llama_cpp(&tools)),
         ["vllm"] => install().and_then(|tools| vllm::test(&tools)),
         ["neon"] => neon::test(),

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::{build_ours, build_theirs, root, target};
+use crate::llama_cpp::RELEASE;
 use crate::shell::{Result, run};
 use crate::tools::Venv;
 
@@ -33,6 +34,20 @@ pub fn compare_kernels(args: &[&str]) -> Result<()> {
     }
     let mut report = venv.program("python");
     run(report.arg(scripts.join("report.py")).args(&results).arg("--plot").arg(folder.join("time.svg")))
+}
+
+/// `models` are names that `peers/gpu/models.py` knows, or none for all.
+pub fn compare_models_on_gpu(models: &[&str]) -> Result<()> {
+    let target = target()?;
+    let (lowbit, folder) = (target.join("release/lowbit"), target.join("peers"));
+    run(&mut build_ours("lowbit-cli")?)?;
+    // This fails at once without a GPU, before llama.cpp takes minutes to build.
+    run(Command::new(&lowbit).args(["check", "softmax/", "--device", "cuda:0"]))?;
+
+    let venv = Venv::at(folder.join("venv"));
+    let packages = ["--no-cache-dir", "gguf", "matplotlib", &format!("llama-cpp-python=={RELEASE}")];
+    run(venv.pip("install")?.args(packages).env("CMAKE_ARGS", "-DGGML_CUDA=ON"))?;
+    run(venv.program("python").arg(root().join("xtask/peers/gpu/models.py")).args([lowbit, folder]).args(models))
 }
 
 /// What the command prints replaces the file only if it succeeds.

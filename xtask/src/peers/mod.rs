@@ -6,7 +6,7 @@ mod gpu;
 use std::process::Command;
 
 pub use self::cpu::compare_models;
-pub use self::gpu::compare_kernels;
+pub use self::gpu::{compare_kernels, compare_models_on_gpu};
 use crate::shell::{Result, cargo, root, target};
 
 pub const LLAMA_MANIFEST: &str = "xtask/peers/llama-cpp/Cargo.toml";
