@@ -69,7 +69,7 @@ pub struct LoadArgs {
     /// Encode the weights as they are loaded, as `quantize --type` would: q4_k_m, q8_0, paro4, ...
     #[arg(long, value_name = "TYPE")]
     quant: Option<Recipe>,
-    /// The type of activations [default: f32 on the CPU, f16 on a GPU, bf16 for Gemma and on gfx90a]
+    /// The type of activations [default: f32 on the CPU, f16 on a GPU, bf16 for Gemma and Granite and on gfx90a]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(FLOATS))]
     dtype: Option<DType>,
     /// The type of the KV cache [default: that of activations]
@@ -97,14 +97,25 @@ impl LoraArg {
 
 impl LoadArgs {
     /// Takes the checkpoint, so that its files are unmapped once the weights are packed.
-    pub fn load(&self, stream: &Stream, mut checkpoint: Checkpoint, context: usize) -> Result<Model> {
+    pub fn load(&self, stream: &Stream, checkpoint: Checkpoint, context: usize) -> Result<Model> {
+        self.load_for(stream, checkpoint, context, |_, _| Ok(()))
+    }
+
+    /// The same, and meanwhile compiles the kernels of `work`.
+    pub fn load_for(
+        &self,
+        stream: &Stream,
+        mut checkpoint: Checkpoint,
+        context: usize,
+        work: impl FnOnce(&Model, &Stream) -> lowbit_model::Result<()> + Send,
+    ) -> Result<Model> {
         self.lora.merge_into(&mut checkpoint)?;
         if let Some(recipe) = self.quant {
             warn_without_imatrix(recipe);
         }
         let options =
             LoadOptions::given(self.quant, self.dtype, self.kv_type).activations(self.activations).context(context);
-        Ok(Model::load(stream, &checkpoint, options, &Bar::default())?)
+        Ok(Model::load_and_precompile(stream, &checkpoint, options, &Bar::default(), work)?)
     }
 }
 

@@ -124,6 +124,11 @@ impl Gpu {
         Self::open(DeviceId::StandIn(self.device))
     }
 
+    /// Whether it is from [`stand_in`](Self::stand_in).
+    pub fn is_stand_in(&self) -> bool {
+        matches!(self.device.id, DeviceId::StandIn(_))
+    }
+
     /// Whether work on this device may use the buffers of `owner`.
     pub fn takes_buffers_of(&self, owner: &Self) -> bool {
         self == owner || self.device.stands_in_for(owner.device)

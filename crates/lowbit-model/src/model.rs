@@ -28,8 +28,8 @@ impl LoadOptions {
         Self { recipe: Some(recipe), ..self }
     }
 
-    /// Sets the type of the activations. It is otherwise f32 on the CPU and f16 on a GPU, but bf16 for Gemma, which
-    /// passes f16's range, and on `gfx90a`, which flushes f16's subnormals to zero.
+    /// Sets the type of the activations. It is otherwise f32 on the CPU and f16 on a GPU, but bf16 for Gemma and Granite,
+    /// which pass f16's range, and on `gfx90a`, which flushes f16's subnormals to zero.
     ///
     /// The residual stream and the logits are always f32.
     pub fn dtype(self, dtype: DType) -> Self {
@@ -129,6 +129,31 @@ impl Model {
         })
     }
 
+    /// Like [`load`](Self::load), and meanwhile compiles the kernels that `work` would launch. As in
+    /// [`Stream::precompile`], `work` gets a model and a stream that compute nothing, and its failure is no error.
+    pub fn load_and_precompile(
+        stream: &Stream,
+        checkpoint: &Checkpoint,
+        options: LoadOptions,
+        progress: &dyn Progress,
+        work: impl FnOnce(&Self, &Stream) -> Result<()> + Send,
+    ) -> Result<Self> {
+        let device = stream.device();
+        let precompile =
+            move || device.stream()?.precompile(|stream| work(&Self::load(stream, checkpoint, options, &())?, stream));
+        // Compilers would keep the threads of the usual pool from packing weights.
+        let has_kernels = device.kind() != DeviceKind::Cpu;
+        let Some(Ok(compilers)) = has_kernels.then(|| rayon::ThreadPoolBuilder::new().build()) else {
+            return Self::load(stream, checkpoint, options, progress);
+        };
+        compilers.in_place_scope(|scope| {
+            scope.spawn(|_| {
+                precompile().unwrap_or_else(|error| tracing::debug!(%error, "cannot compile while loading"))
+            });
+            Self::load(stream, checkpoint, options, progress)
+        })
+    }
+
     /// The architecture and sizes.
     pub fn config(&self) -> &Config {
         &self.spec.config
@@ -155,13 +180,34 @@ impl Model {
         Buffers::new(stream, &self.layers, &self.spec, self.dtype, max_tokens)
     }
 
-    /// Runs `tokens`, which are u32, through the layers and the last norm, and adds them to `cache`.
-    pub(crate) fn forward(&self, pass: &Pass, tokens: View, buffers: &mut Buffers, cache: &mut Cache) -> Result<()> {
+    /// Runs `tokens`, which are u32, through the layers and the last norm, and adds them to `cache`. If only some are
+    /// `wanted`, the others stop once the cache has them, and the norm's result has a row for each that is.
+    pub(crate) fn forward(
+        &self,
+        pass: &Pass,
+        tokens: View,
+        mut wanted: Option<View>,
+        buffers: &mut Buffers,
+        cache: &mut Cache,
+    ) -> Result<()> {
         self.embed(pass, tokens, buffers)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            if !pass.is_rehearsal || self.distinct_layers.contains(&index) {
-                layer.run(pass, cache, buffers)?;
+            let is_last = index + 1 == self.layers.len();
+            if pass.is_rehearsal && !is_last && !self.distinct_layers.contains(&index) {
+                continue;
             }
+            layer.mix(pass, cache, buffers)?;
+            // A layer's own embeddings have a row for every token.
+            if let Some(wanted) = wanted.take_if(|_| is_last && self.layer_embeddings.is_none()) {
+                if wanted.shape() == [0] {
+                    return Ok(());
+                }
+                buffers.hidden.keep(pass.stream, wanted)?;
+            }
+            layer.feed_forward(pass, buffers)?;
+        }
+        if let Some(wanted) = wanted {
+            buffers.hidden.keep(pass.stream, wanted)?;
         }
         self.output_norm.run(pass.stream, &mut buffers.hidden)
     }

@@ -149,6 +149,11 @@ impl Stream {
         Ok(wanted.into_par_iter().with_max_len(1).try_for_each(compile).map_err(Error::from)?)
     }
 
+    /// Whether it is one that [`precompile`](Self::precompile) has given. Weights that are loaded on it are not packed.
+    pub fn is_stand_in(&self) -> bool {
+        self.device.0.as_ref().is_some_and(Gpu::is_stand_in)
+    }
+
     fn graph_stream(&self) -> Result<&lowbit_gpu::Stream> {
         match &self.queue {
             Queue::Cpu(_) => Err(self.device.unsupported("graphs")),

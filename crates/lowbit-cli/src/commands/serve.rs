@@ -98,7 +98,9 @@ pub fn run(args: Args) -> Result<()> {
     };
 
     let context = args.ctx.unwrap_or(checkpoint.config().context);
-    let model = args.load.load(&stream, checkpoint, context)?;
+    let model = args
+        .load
+        .load_for(&stream, checkpoint, context, |model, stream| Engine::new(model, stream, options)?.precompile())?;
     let mut engine = Engine::new(&model, &stream, options)?;
     engine.precompile()?;
     let (device, parallel, context) = (stream.device(), engine.parallel(), engine.context());

@@ -20,7 +20,12 @@ pub(crate) struct Bytes<'a> {
     bytes: Cow<'a, [u8]>,
 }
 
-impl Bytes<'_> {
+impl<'a> Bytes<'a> {
+    /// In place of an entry's values. They take no memory until they are read.
+    pub fn zeros(entry: &'a Entry, format: Format) -> Self {
+        Self { slot: &entry.slot, format, bytes: vec![0; entry.slot.bytes(format)].into() }
+    }
+
     pub fn data(&self) -> Result<TensorData<'_>> {
         Ok(TensorData::new(&self.slot.name, self.format, &self.slot.shape, &self.bytes)?)
     }

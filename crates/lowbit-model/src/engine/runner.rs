@@ -33,8 +33,6 @@ struct Memory {
     buffers: Buffers,
     reordered: Mutex<Buffer>,
     tokens: usize,
-    /// The hidden states of the tokens that need logits.
-    chosen: Buffer,
     logits: Buffer,
     logit_rows: usize,
     is_rehearsal: bool,
@@ -176,7 +174,6 @@ impl Memory {
             buffers: model.buffers(stream, tokens)?,
             reordered: Buffer::new(stream, model.dtype(), tokens.max(logit_rows), model.reordered_widths())?.into(),
             tokens,
-            chosen: Buffer::new(stream, model.dtype(), logit_rows, [model.config().width])?,
             logits: Buffer::new(stream, DType::F32, logit_rows, [model.config().vocab])?,
             logit_rows,
             is_rehearsal: false,
@@ -199,16 +196,12 @@ impl Memory {
             is_rehearsal: self.is_rehearsal,
             reordered: &self.reordered,
         };
-        model.forward(&pass, tokens, &mut self.buffers, cache)?;
+        let wanted = (shape.logit_rows < shape.tokens && observer.is_none()).then_some(logit_rows);
+        model.forward(&pass, tokens, wanted, &mut self.buffers, cache)?;
         if shape.logit_rows == 0 {
             return Ok(());
         }
-        let mut hidden = self.buffers.hidden.normed()?;
-        if shape.logit_rows < shape.tokens {
-            let chosen = [shape.logit_rows, model.config().width];
-            lowbit::index_select(stream, hidden, 0, logit_rows, self.chosen.view_mut(chosen)?)?;
-            hidden = self.chosen.view(chosen)?;
-        }
+        let hidden = self.buffers.hidden.normed()?;
         model.predict(&pass, hidden, self.logits.view_mut([shape.logit_rows, model.config().vocab])?)
     }
 }

@@ -62,6 +62,10 @@ impl Projection {
         rotation.is_some() || !matches!(activations, Activations::Auto | Activations::Native | Activations::Int8)
     }
 
+    pub fn folds_norm(&self, tokens: usize) -> bool {
+        matches!(&self.parts[..], [only] if only.linear().folds_norm(tokens))
+    }
+
     /// The inputs of a token that it puts in another order.
     pub fn reordered_width(&self) -> usize {
         self.parts.iter().filter_map(Part::inputs).map(<[_]>::len).max().unwrap_or(0)

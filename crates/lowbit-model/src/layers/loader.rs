@@ -195,6 +195,9 @@ impl<'a> Loader<'a> {
         if !self.is_rotated(entries[0]) {
             return Ok((entries.iter().map(|entry| self.read(entry)).collect::<Result<_>>()?, None));
         }
+        if self.stream.is_stand_in() {
+            return Err(Error::Unsupported("a rotation without its weight's values".into()));
+        }
         let (parts, rotation) = if self.recipe.is_some() {
             let (parts, rotation) = self.checkpoint.read_rotated(entries, self.format(entries[0]), None)?;
             (parts, Some(rotation))
@@ -286,9 +289,12 @@ impl<'a> Loader<'a> {
     }
 
     fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
+        let format = self.format(entry);
+        if self.stream.is_stand_in() {
+            return Ok(Bytes::zeros(entry, format));
+        }
         // Or the whole model would be resident twice.
         self.checkpoint.release();
-        let format = self.format(entry);
         let is_for_plain_inputs = !entry.is_rotated() && entry.column_order().is_none();
         let bytes = if format != entry.format || (self.recipe.is_some() && !is_for_plain_inputs) {
             self.checkpoint.read_as(entry, format, self.importance(entry)?.as_deref())?

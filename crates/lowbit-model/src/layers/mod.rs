@@ -110,10 +110,9 @@ impl Buffers {
         let mixer_buffer = |index: usize| {
             Buffer::new(stream, dtype, max_tokens, layers.iter().map(|layer| layer.mixer.widths()[index]))
         };
-        let has_prologues = layers.iter().flat_map(Layer::projections).any(Projection::has_prologue);
         let (width, embedding_width) = (spec.config.width, spec.layer_embedding().unwrap_or(0));
         Ok(Self {
-            hidden: Hidden::new(stream, width, dtype, max_tokens, has_prologues)?,
+            hidden: Hidden::new(stream, width, dtype, max_tokens)?,
             mixer: MixerBuffers { projected: mixer_buffer(0)?, prepared: mixer_buffer(1)?, mixed: mixer_buffer(2)? },
             mlp: mlp::Buffers::new(stream, &mlps, dtype, max_tokens)?,
             moe: moe::Buffers::new(stream, &moes, width, dtype, max_tokens)?,
@@ -146,8 +145,9 @@ impl Layer {
         })
     }
 
-    pub fn run(&self, pass: &Pass, cache: &mut Cache, buffers: &mut Buffers) -> Result<()> {
-        let Buffers { hidden, mixer, mlp, moe, layer_embedding } = buffers;
+    /// Its first half, in which tokens meet earlier ones.
+    pub fn mix(&self, pass: &Pass, cache: &mut Cache, buffers: &mut Buffers) -> Result<()> {
+        let Buffers { hidden, mixer, .. } = buffers;
         match &self.mixer {
             Mixer::Attention(attention) => attention.run(pass, &self.mixer_norm, cache, hidden, mixer)?,
             Mixer::Delta(delta) => delta.run(pass, &self.mixer_norm, cache, hidden, mixer)?,
@@ -156,7 +156,12 @@ impl Layer {
         if let Some(norm) = &self.mixer_post_norm {
             norm.run_in_place(pass.stream, hidden.update()?)?;
         }
+        Ok(())
+    }
 
+    /// Its second half, which takes each token by itself.
+    pub fn feed_forward(&self, pass: &Pass, buffers: &mut Buffers) -> Result<()> {
+        let Buffers { hidden, mlp, moe, layer_embedding, .. } = buffers;
         match &self.ffn {
             Ffn::Mlp(block) => block.run(pass, Some(&self.ffn_norm), hidden, mlp)?,
             Ffn::Moe(block) => block.run(pass, &self.ffn_norm, hidden, moe, mlp)?,

@@ -94,8 +94,8 @@ impl Moe {
         let tokens = hidden.tokens();
         let (all_logits, choices) = ([tokens, self.logits()], [tokens, self.spec.top_k]);
 
-        beside.map_or(norm, |beside| &beside.router_norm).run(stream, hidden)?;
-        self.router.run(pass, hidden.normed()?, logits.view_mut(all_logits)?)?;
+        let router_norm = beside.map_or(norm, |beside| &beside.router_norm);
+        router_norm.project(pass, hidden, &self.router, logits.view_mut(all_logits)?)?;
         let logits = logits.view(all_logits)?;
         self.route(
             stream,

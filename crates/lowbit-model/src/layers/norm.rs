@@ -18,7 +18,7 @@ pub(crate) struct Hidden {
     shape: [usize; 2],
     /// It and `update` are f32, as a few channels grow very large.
     residual: Buffer,
-    /// Where a prologue writes the next `residual`. It is empty if the model has none.
+    /// Where a prologue writes the next `residual`.
     spare: Buffer,
     update: Buffer,
     /// Whether `update` is still to be added.
@@ -27,11 +27,11 @@ pub(crate) struct Hidden {
 }
 
 impl Hidden {
-    pub(super) fn new(stream: &Stream, width: usize, dtype: DType, max_tokens: usize, spare: bool) -> Result<Self> {
+    pub(super) fn new(stream: &Stream, width: usize, dtype: DType, max_tokens: usize) -> Result<Self> {
         Ok(Self {
             shape: [0, width],
             residual: Buffer::new(stream, DType::F32, max_tokens, [width])?,
-            spare: Buffer::new(stream, DType::F32, max_tokens, spare.then_some(width))?,
+            spare: Buffer::new(stream, DType::F32, max_tokens, [width])?,
             update: Buffer::new(stream, DType::F32, max_tokens, [width])?,
             has_update: false,
             normed: Buffer::new(stream, dtype, max_tokens, [width])?,
@@ -47,6 +47,17 @@ impl Hidden {
 
     pub fn tokens(&self) -> usize {
         self.shape[0]
+    }
+
+    /// Goes on with only these tokens.
+    pub fn keep(&mut self, stream: &Stream, tokens: View) -> Result<()> {
+        let kept = [tokens.shape()[0], self.shape[1]];
+        for buffer in [&mut self.residual].into_iter().chain(self.has_update.then_some(&mut self.update)) {
+            lowbit::index_select(stream, buffer.view(self.shape)?, 0, tokens, self.spare.view_mut(kept)?)?;
+            mem::swap(buffer, &mut self.spare);
+        }
+        self.shape = kept;
+        Ok(())
     }
 
     /// The result of the latest norm.
@@ -134,10 +145,11 @@ impl Norm {
         }?)
     }
 
-    /// [Runs](Self::run), and goes on through a projection to `y`. An RMSNorm joins the projection's prologue, if it has one.
+    /// [Runs](Self::run), and goes on through a projection to `y`. An RMSNorm joins a launch of the projection's, if it can.
     pub fn project(&self, pass: &Pass, hidden: &mut Hidden, projection: &Projection, y: ViewMut) -> Result<()> {
+        let can_join = projection.has_prologue() || projection.folds_norm(hidden.tokens());
         let norm = match self {
-            Self::Rms { epsilon, weight } if projection.has_prologue() => RmsNorm::new(*epsilon).weight(weight),
+            Self::Rms { epsilon, weight } if can_join => RmsNorm::new(*epsilon).weight(weight),
             _ => {
                 self.run(pass.stream, hidden)?;
                 return projection.run(pass, hidden.normed()?, y);

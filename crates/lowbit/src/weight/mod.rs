@@ -23,8 +23,10 @@ use crate::{Device, Error, Format, Result, Stream, TensorData};
 /// Kernels count rows and columns in 32 bits, with room to round them up. Offsets are 64 bits.
 pub(crate) const MAX_EXTENT: usize = 1 << 30;
 
-/// A strip is about a sixteenth of its matrix, and at most about this large: allocators keep what is freed.
+/// On the CPU a strip is about a sixteenth of its matrix, and at most about this large: allocators keep what is freed.
 const STRIP_BYTES: usize = 1 << 20;
+/// For a GPU the host keeps no copy, and has to wait for the upload of each strip.
+const GPU_STRIP_BYTES: usize = 16 << 20;
 // A strip of whole panels is one of whole tiles too.
 const _: () = assert!(cpu::PANEL.is_multiple_of(gpu::TILE_ROWS));
 
@@ -81,7 +83,14 @@ impl Weight {
     ) -> Result<Self, E> {
         let row_bytes = format.row_bytes(columns).map_err(Error::from)?;
         let mut weight = Self::unfilled(stream, name, format, shape)?;
-        let step = (rows / 16).min(STRIP_BYTES / row_bytes.max(1)).max(1).next_multiple_of(cpu::PANEL);
+        if stream.is_stand_in() {
+            return Ok(weight);
+        }
+        let strip_rows = match weight.packed {
+            Packed::Cpu(_) => (rows / 16).min(STRIP_BYTES / row_bytes.max(1)),
+            Packed::Gpu(_) => GPU_STRIP_BYTES / row_bytes.max(1),
+        };
+        let step = strip_rows.max(1).next_multiple_of(cpu::PANEL);
         for part in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
             let blocks = strip(part.clone())?;
             TensorData::new(name, format, &[part.len(), columns], &blocks).map_err(Error::from)?;
@@ -92,7 +101,9 @@ impl Weight {
 
     fn pack(stream: &Stream, name: &str, format: Format, shape: [usize; 2], source: Rows) -> Result<Self> {
         let mut weight = Self::unfilled(stream, name, format, shape)?;
-        weight.fill(stream, 0..shape[0], source)?;
+        if !stream.is_stand_in() {
+            weight.fill(stream, 0..shape[0], source)?;
+        }
         Ok(weight)
     }
 

@@ -96,7 +96,9 @@ pub fn run(args: Args) -> Result<()> {
         dialogue.require_room(prompt.len()).context("the prompt is too long")?;
     }
 
-    let model = args.load.load(&stream, checkpoint, context)?;
+    let model = args.load.load_for(&stream, checkpoint, context, |model, stream| {
+        model.session(stream)?.prompt(prompt.as_deref().unwrap_or(&[0])).map(drop)
+    })?;
     let mut speaker = Speaker {
         session: model.session(&stream)?,
         sampler,
