@@ -64,9 +64,10 @@ fn kernels(filters: &[&str]) -> Result<()> {
 
 /// What is run through the HIP driver: the runtime's own tests, groups, `lowbit tune`, and from the suite matmuls,
 /// graphs and a fault.
-const THROUGH_HIP: [(&str, &str); 7] = [
+const THROUGH_HIP: [(&str, &str); 8] = [
     ("gpu", "on_gpu::"),
     ("group", "--ignored"),
+    ("link", "two_processes"),
     ("cli", "--ignored"),
     ("conformance", "linear/edge/identity"),
     ("conformance", "under-a-graph"),

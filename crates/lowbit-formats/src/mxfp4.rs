@@ -83,7 +83,9 @@ fn join(shape: &[usize], codes: Array, scales: Array) -> Result<Vec<u8>> {
 }
 
 /// Where AITER keeps the scale of a row's block. Each 32 rows by 8 blocks are a tile of 256 bytes.
-fn shuffled_scale_index(row: usize, block: usize, padded_blocks: usize) -> usize {
+///
+/// `padded_blocks` is a row's blocks, rounded up to a multiple of 8.
+pub fn shuffled_scale_index(row: usize, block: usize, padded_blocks: usize) -> usize {
     let tile = row / 32 * 32 * padded_blocks + block / 8 * 256;
     let word = block % 4 * 16 + row % 16;
     let byte = block / 4 % 2 * 2 + row / 16 % 2;

@@ -83,6 +83,26 @@ DEV void issue_loads() {
 
 DEV u32 atomic_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
 
+// The scope of these builtins is the whole system.
+DEV void publish(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
+DEV u64 observe(const u64* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+DEV void sync_gpus() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+DEV u64 atomic_add(u64* word, u64 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+DEV u64 nanoseconds() {
+  // The clock ticks at 25 MHz up to CDNA 2, and elsewhere at 100 MHz.
+  constexpr u64 TICK = ISA < 0x942 ? 40 : 10;
+#if defined(SIMULATED)
+  return sim::nanoseconds() / TICK * TICK;
+#else
+  if constexpr (ISA >= 0x1100) {
+    constexpr u32 MSG_RTN_GET_REALTIME = 0x83;
+    return __builtin_amdgcn_s_sendmsg_rtnl(MSG_RTN_GET_REALTIME) * TICK;
+  } else {
+    return __builtin_amdgcn_s_memrealtime() * TICK;
+  }
+#endif
+}
+
 DEV Vec<u32, 4> load_streaming(const Vec<u32, 4>* global) {
   return bit_cast<Vec<u32, 4>>(__builtin_nontemporal_load((const Native<u32, 4>*)global));
 }

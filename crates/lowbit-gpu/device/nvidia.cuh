@@ -46,8 +46,8 @@ DEV void conceal(u32& word) { ptx::opaque(word); }
 // Gives what the word held before. It orders no other access.
 DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
 
-// For kernels that run at once, on one GPU or two; AMD has none of these. If `observe` gives what was `publish`ed,
-// what preceded a `sync_gpus` before the one is visible after a `sync_gpus` that follows the other.
+// For kernels that run at once, on one GPU or two, in memory from `Stream::alloc_for_peers`. If `observe` gives what
+// was `publish`ed, what preceded a `sync_gpus` before the one is visible after a `sync_gpus` that follows the other.
 DEV void publish(u64* word, u64 value) { ptx::st_volatile(word, value); }
 DEV u64 observe(const u64* word) { return ptx::ld_volatile(word); }
 DEV void sync_gpus() { ptx::membar_sys(); }

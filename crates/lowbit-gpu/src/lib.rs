@@ -36,7 +36,7 @@ pub use error::{Error, Result};
 pub use gpu::{Driver, Gpu, WaveOrder};
 pub use graph::Graph;
 pub use kernel::Kernel;
-pub use memory::{Buffer, PeerBuffer, Scratch};
+pub use memory::{Buffer, MemoryHandle, PeerBuffer, Scratch};
 pub use rocm::rocm_assertions;
 pub use stream::{Pdl, Stream};
 pub use template::{Instance, Param, Source, Template};

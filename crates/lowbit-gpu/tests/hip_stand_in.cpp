@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <elf.h>
+#include <fcntl.h>
 #include <hip/hip_runtime_api.h>
 #include <hip/hiprtc.h>
 #include <hip/library_types.h>
@@ -17,6 +18,7 @@
 #include <deque>
 #include <fstream>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <sstream>
@@ -122,6 +124,25 @@ std::string temporary(std::string_view bytes) {
 
 std::string contents(const std::string& path) { return (std::stringstream() << std::ifstream(path).rdbuf()).str(); }
 
+// Uncached memory is a file, which another process can map too.
+struct Mapping {
+  pid_t process;
+  int file;
+  size_t bytes;
+};
+std::map<void*, Mapping> mappings;
+
+hipError_t map(void** memory, int file) {
+  const Mapping mapping = {getpid(), file, (size_t)lseek(file, 0, SEEK_END)};
+  *memory = mmap(nullptr, mapping.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  return *memory == MAP_FAILED ? hipErrorInvalidValue : locked([&] { mappings[*memory] = mapping; });
+}
+
+hipError_t with_mapping(void* memory, auto use) {
+  const std::lock_guard lock(mutex);
+  return mappings.contains(memory) ? (use(mappings[memory]), hipSuccess) : hipErrorInvalidValue;
+}
+
 }  // namespace
 
 hipError_t hipRuntimeGetVersion(int* version) { return *version = 6'03'00001, hipSuccess; }
@@ -143,6 +164,34 @@ hipError_t hipMalloc(void** memory, size_t bytes) {
 }
 hipError_t hipFree(void* memory) {
   return strict_capture ? hipErrorStreamCaptureUnsupported : (free(memory), hipSuccess);
+}
+hipError_t hipExtMallocWithFlags(void** memory, size_t bytes, unsigned flags) {
+  if (is_forbidden()) return hipErrorStreamCaptureUnsupported;
+  if (flags != hipDeviceMallocUncached) return hipErrorInvalidValue;
+  const int file = memfd_create("uncached", MFD_CLOEXEC);
+  return bytes > CAPACITY || ftruncate(file, bytes) ? hipErrorOutOfMemory : map(memory, file);
+}
+hipError_t hipMemGetAddressRange(void** base, size_t* bytes, void* memory) {
+  return with_mapping(memory, [&](const Mapping& mapping) { *base = memory, *bytes = mapping.bytes; });
+}
+hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* memory) {
+  return with_mapping(memory, [&](const Mapping& mapping) { memcpy(handle, &mapping, sizeof mapping); });
+}
+hipError_t hipIpcOpenMemHandle(void** memory, hipIpcMemHandle_t handle, unsigned flags) {
+  Mapping theirs;
+  memcpy(&theirs, &handle, sizeof theirs);
+  if (theirs.process == getpid()) return hipErrorInvalidContext;
+  if (flags != hipIpcMemLazyEnablePeerAccess) return hipErrorInvalidValue;
+  const std::string path = "/proc/" + std::to_string(theirs.process) + "/fd/" + std::to_string(theirs.file);
+  return map(memory, open(path.c_str(), O_RDWR | O_CLOEXEC));
+}
+hipError_t hipDeviceCanAccessPeer(int* can, int gpu, int peer) {
+  return *can = gpu != peer && !GPUS[gpu].integrated && !GPUS[peer].integrated, hipSuccess;
+}
+hipError_t hipDeviceEnablePeerAccess(int peer, unsigned) {
+  static bool is_enabled[std::size(GPUS)][std::size(GPUS)];
+  const std::lock_guard lock(mutex);
+  return std::exchange(is_enabled[current_gpu][peer], true) ? hipErrorPeerAccessAlreadyEnabled : hipSuccess;
 }
 hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned) { return hipMalloc(memory, bytes); }
 hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned) { return *device = host, hipSuccess; }

@@ -12,6 +12,7 @@ mod gguf;
 mod host;
 mod hub;
 mod library;
+mod link;
 mod model;
 mod modules;
 mod named;
@@ -39,6 +40,7 @@ mod _native {
         generate::Model,
         gguf::GgufReader,
         hub::resolve_model,
+        link::Link,
         model::{Checkpoint, Recipe, read_imatrix},
         modules::ModuleReader,
         ops::attention::{attention, linear_attention},

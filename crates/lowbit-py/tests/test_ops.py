@@ -57,6 +57,14 @@ def test_mxfp4_encode(device, rule, scale, code):
     assert (codes.tolist(), scales.tolist()) == ([[code] * 32] * 2, [[scale] * 2] * 2)
 
 
+def test_mxfp4_scales_in_aiters_order(device, normal, rng):
+    x = np.ldexp(normal(3, 13, 11, 32), rng.integers(-90, 90, (3, 13, 11, 1))).reshape(3, 13, 352)
+    (codes, plain), shuffled = (lowbit.mxfp4_encode(x, device=device, shuffle=shuffle) for shuffle in (False, True))
+    padded = np.pad(plain.reshape(39, 11), [(0, 217), (0, 5)], constant_values=127)
+    want = padded.reshape(8, 2, 16, 2, 2, 4).transpose(0, 3, 5, 2, 4, 1).reshape(256, 16)
+    assert (shuffled[0].tolist(), shuffled[1].tolist()) == (codes.tolist(), want.tolist())
+
+
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u4", "i8"])
 def test_embedding(device, normal, dtype):
     weight, ids = lowbit.quantize(normal(9, 64), "q8_0", device), np.array([[8, 0, 1], [3, 3, 2]], dtype).T
@@ -318,6 +326,7 @@ def test_producers_come_before_the_rotation(device, normal, error):
         (lowbit.Producer.sigmoid_gate(z), x / (1 + np.exp(-z))),
         (lowbit.Producer.gated_head_norm(z, scale[:128], 0.5), heads * silu(z)),
     ]:
+        assert error(producer(x, device=device), produced) < 1e-5
         got = lowbit.linear(x, weight, None, "int8_group", rotation=rotation, producer=producer)
         assert error(got, lowbit.linear(produced, weight, None, "int8_group", rotation=rotation)) < 5e-3
     assert np.array_equal(total, x + z)

@@ -108,6 +108,7 @@ def test_every_op_passes_opcheck(place):
         "combine": (r(3, 2, 8), r(3, 2)),
     }
     keywords = {"fat_relu": {"threshold": 0.5}, "gelu": {"approximate": "tanh"}, "route": {"renormalize": True}}
+    keywords["mxfp4_encode"] = {"shuffle": True}
     assert set(samples) == set(torch.ops.lowbit) - {"name"}
     for name, arguments in samples.items():
         torch.library.opcheck(getattr(torch.ops.lowbit, name), arguments, keywords.get(name))

@@ -1,25 +1,83 @@
-//! The one-shot all-reduce, between two streams of one GPU.
+//! The one-shot all-reduce, between two streams of one GPU and between two processes.
 
-use std::thread;
+use std::io::{Read, Write};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+use std::{env, io, thread};
 
 use lowbit::{
-    Activations, DType, Device, Error, Format, Linear, Link, MergedLinear, Producer, Result, RmsNorm, Rotation,
-    RotationData, Stream, Tensor, Weight, add,
+    Activations, DType, Device, Error, Format, Graph, Linear, Link, LinkOffer, MergedLinear, Producer, Result, RmsNorm,
+    Rotation, RotationData, Stream, Tensor, Weight, add,
 };
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const K: usize = 1152;
 const N: usize = 16;
+const KIND: (DType, Activations) = (DType::Bf16, Activations::Fp8);
+/// In the process that is the second rank, its device.
+const SECOND_RANK: &str = "LOWBIT_TEST_SECOND_RANK";
 
 #[test]
 fn a_simulated_link_gives_the_bits_of_the_separate_steps() -> Result<()> {
-    gives_the_bits_of_the_separate_steps(&Device::simulator("sm_80")?, &[(DType::Bf16, Activations::Fp8)], 3)
+    gives_the_bits_of_the_separate_steps(&Device::simulator("sm_80")?, &[KIND], 3)?;
+    gives_the_bits_of_the_separate_steps(&Device::simulator("gfx942")?, &[KIND], 3)
 }
 
 #[test]
 fn a_simulated_link_breaks() -> Result<()> {
-    breaks(&Device::simulator("sm_80")?)
+    breaks(&Device::simulator("sm_80")?)?;
+    breaks(&Device::simulator("gfx1100")?)
+}
+
+/// On the GPU that `LOWBIT_TEST_DEVICE` names, or else a simulated one. The second process runs this test too.
+#[test]
+fn two_processes_give_the_bits_of_the_separate_steps() -> Result<()> {
+    if let Ok(device) = env::var(SECOND_RANK) {
+        return one_of_two_processes(&device, 1, io::stdin(), io::stderr());
+    }
+    let named = env::var("LOWBIT_TEST_DEVICE").unwrap_or_default();
+    let is_gpu = |name: &&str| name.starts_with("cuda") || name.starts_with("hip");
+    let device = named.split(',').find(is_gpu).unwrap_or("sim:sm_80");
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.arg("two_processes_give").env(SECOND_RANK, device);
+    let mut second = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let first = one_of_two_processes(device, 0, second.stderr.take().unwrap(), second.stdin.take().unwrap());
+    let second = second.wait_with_output().unwrap();
+    assert!(second.status.success(), "{first:?}, and then: {}", String::from_utf8_lossy(&second.stdout));
+    first
+}
+
+fn one_of_two_processes(device: &str, rank: usize, mut from: impl Read, mut to: impl Write) -> Result<()> {
+    let mut exchange = |mut bytes: [u8; 128]| {
+        to.write_all(&bytes)
+            .and_then(|()| from.read_exact(&mut bytes))
+            .map(|()| bytes)
+            .expect("the other rank is there")
+    };
+    let device: Device = device.parse()?;
+    let stream = device.stream()?;
+    let offer = |tokens| LinkOffer::new(&stream, [tokens, K], PATIENCE);
+    let unequal = offer(1 + rank)?;
+    let theirs = exchange(unequal.handle());
+    assert_refused(unequal.join(theirs), "but the other for");
+
+    let own = offer(5)?;
+    let theirs = exchange(own.handle());
+    let mut link = own.join(theirs)?;
+    for stream in [stream, device.stream()?] {
+        link.move_to(&stream)?;
+        let calls = Calls::new(&stream, &mut link, rank, KIND)?;
+        calls.replay(&stream, 3)?;
+        calls.check(&stream)?;
+    }
+    // Neither ends while the other may write to it.
+    exchange(theirs);
+    Ok(())
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(result: Result<T>, cause: &str) {
+    assert!(result.as_ref().is_err_and(|error| error.to_string().contains(cause)), "{result:?} for {cause}");
 }
 
 /// One test, because other work on the GPU could hold a rank up.
@@ -36,7 +94,7 @@ fn on_a_gpu() -> Result<()> {
 
 #[test]
 fn what_a_link_cannot_do_is_refused() -> Result<()> {
-    for devices in [["cpu", "cpu"], ["sim:gfx942", "sim:gfx942"], ["sim:sm_80", "sim:sm_89"]] {
+    for devices in [["cpu", "cpu"], ["sim:gfx942", "sim:sm_80"], ["sim:sm_80", "sim:sm_89"]] {
         let [a, b] = devices.map(|name| name.parse::<Device>()?.stream());
         assert!(matches!(Link::pair([&a?, &b?], [1, 8], PATIENCE), Err(Error::Unsupported { .. })));
     }
@@ -44,7 +102,12 @@ fn what_a_link_cannot_do_is_refused() -> Result<()> {
     let x = values(&a, DType::F32, [6, K], 0)?;
     let mut out = values(&a, DType::F32, [6, K], 0)?;
     let norm = || Producer::rms_norm(RmsNorm::new(0.0), &x);
+    let offer = || LinkOffer::new(&a, [1, 8], PATIENCE);
     let refusals = [
+        (LinkOffer::new(&Device::cpu().stream()?, [1, 8], PATIENCE).map(drop), "does not support links"),
+        (offer()?.join([7; 128]).map(drop), "not the handle of a link"),
+        (offer()?.join(offer()?.handle()).map(drop), "from this process"),
+        (link.move_to(&Device::simulator("sm_89")?.stream()?), "but the stream on"),
         (Link::pair([&a, &a], [1, 8], PATIENCE).map(drop), "one stream"),
         (Link::pair([&a, &b], [usize::MAX, 8], PATIENCE).map(drop), "the limit is"),
         (norm().summed_over(&mut link).run(&a, &mut out), "room for [5, 1152]"),
@@ -58,7 +121,7 @@ fn what_a_link_cannot_do_is_refused() -> Result<()> {
         (Producer::silu_mul(&x, &x).summed_over(&mut link).run(&a, &mut out), "only the norm"),
     ];
     for (result, cause) in refusals {
-        assert!(result.as_ref().is_err_and(|error| error.to_string().contains(cause)), "{result:?} for {cause}");
+        assert_refused(result, cause);
     }
     Ok(())
 }
@@ -124,37 +187,53 @@ impl Layer {
     }
 }
 
-/// A graph of three calls with different inputs is replayed, so that each call uses both of a token's slots.
+/// A rank's graph of three calls with different inputs. It is replayed, so that each call uses both of a token's slots.
+struct Calls {
+    graph: Graph,
+    /// The input of each, its layer, and the bytes that the separate steps give.
+    calls: Vec<(Tensor, Layer, Vec<Vec<u8>>)>,
+}
+
+impl Calls {
+    fn new(stream: &Stream, link: &mut Link, rank: usize, kind @ (dtype, _): (DType, Activations)) -> Result<Self> {
+        let mut calls = Vec::new();
+        for (call, m) in [5, 1, 2].into_iter().enumerate() {
+            let [own, other] = [rank, 1 - rank].map(|rank| values(stream, dtype, [m, K], 10 + 2 * call + rank));
+            let own = own?;
+            let mut separate = Layer::new(stream, kind, m)?;
+            let mut total = Tensor::zeros(stream, dtype, [m, K])?;
+            add(stream, &own, &other?, &mut total)?;
+            separate.run(stream, &total, None)?;
+            calls.push((own, Layer::new(stream, kind, m)?, separate.bytes(stream)?));
+        }
+        let graph =
+            stream.capture(|| calls.iter_mut().try_for_each(|(x, layer, _)| layer.run(stream, x, Some(link))))?;
+        Ok(Self { graph, calls })
+    }
+
+    fn replay(&self, stream: &Stream, times: usize) -> Result<()> {
+        (0..times).try_for_each(|_| stream.replay(&self.graph))?;
+        stream.synchronize()
+    }
+
+    fn check(&self, stream: &Stream) -> Result<()> {
+        for (x, layer, wanted) in &self.calls {
+            assert!(layer.bytes(stream)? == *wanted, "{:?} of {}, {:?}", x.shape(), x.dtype(), layer.activations);
+        }
+        Ok(())
+    }
+}
+
 fn gives_the_bits_of_the_separate_steps(device: &Device, kinds: &[(DType, Activations)], replays: usize) -> Result<()> {
     let mut ends = ends(device, PATIENCE)?;
-    for &kind @ (dtype, _) in kinds {
-        let mut rank = 0..;
+    for &kind in kinds {
         // All is loaded and allocated first: on a shared GPU, that may wait for the other rank's kernel.
-        let [a, b] = ends.each_mut().map(|(stream, link)| -> Result<_> {
-            let rank = rank.next().unwrap();
-            let mut calls = Vec::new();
-            for (call, m) in [5, 1, 2].into_iter().enumerate() {
-                let [own, other] = [rank, 1 - rank].map(|rank| values(stream, dtype, [m, K], 10 + 2 * call + rank));
-                let own = own?;
-                let mut separate = Layer::new(stream, kind, m)?;
-                let mut total = Tensor::zeros(stream, dtype, [m, K])?;
-                add(stream, &own, &other?, &mut total)?;
-                separate.run(stream, &total, None)?;
-                calls.push((own, Layer::new(stream, kind, m)?, separate.bytes(stream)?));
-            }
-            let graph =
-                stream.capture(|| calls.iter_mut().try_for_each(|(x, layer, _)| layer.run(stream, x, Some(link))))?;
-            Ok((stream, graph, calls))
-        });
-        let ranks = together([a?, b?], |(stream, graph, calls)| {
-            (0..replays).try_for_each(|_| stream.replay(&graph))?;
-            stream.synchronize().map(|()| (stream, graph, calls))
+        let [(a, near), (b, far)] = &mut ends;
+        let (first, second) = (Calls::new(a, near, 0, kind)?, Calls::new(b, far, 1, kind)?);
+        let ranks = together([(a, first), (b, second)], |(stream, calls)| {
+            calls.replay(stream, replays).map(|()| (stream, calls))
         })?;
-        for (stream, _, calls) in ranks {
-            for (x, layer, wanted) in calls {
-                assert!(layer.bytes(stream)? == wanted, "{kind:?}, {:?}", x.shape());
-            }
-        }
+        ranks.iter().try_for_each(|(stream, calls)| calls.check(stream))?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use crate::compile::{Compiled, Toolchain};
-use crate::{Arch, Pdl, Result, TensorMap, TensorMapSpec, WaveOrder};
+use crate::{Arch, MemoryHandle, Pdl, Result, TensorMap, TensorMapSpec, WaveOrder};
 
 /// A driver's own object, which only the driver that made it looks into.
 pub(crate) type Opaque = dyn Any + Send + Sync;
@@ -83,6 +83,22 @@ pub(crate) trait Backend: Send + Sync {
     /// Lets kernels reach the memory of the driver's device with that ordinal. False if they cannot.
     fn enable_peer(&self, _ordinal: usize) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Like [`reserve`](Self::reserve), for memory that stays coherent between GPUs while their kernels run, and that can be
+    /// exported. It is never released.
+    fn reserve_shared(&self, bytes: usize) -> Result<Option<u64>> {
+        self.reserve(bytes)
+    }
+
+    /// How another process finds memory from `reserve_shared`. `None` if the driver has no way.
+    fn export(&self, _address: u64) -> Option<Result<MemoryHandle>> {
+        None
+    }
+
+    /// Maps another process's memory for good, and gives its address and its size. `None` if the driver has no way.
+    fn import(&self, _handle: MemoryHandle) -> Option<Result<(u64, usize)>> {
+        None
     }
 
     /// `None` if the device has no TMA.

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use self::heap::Block;
-pub use self::peer::PeerBuffer;
+pub use self::peer::{MemoryHandle, PeerBuffer};
 pub(crate) use self::pool::{Pool, ReleaseBan};
 use crate::driver::Contents;
 use crate::timeline::Timeline;
@@ -28,8 +28,10 @@ pub(crate) struct Allocation {
     gpu: Gpu,
     address: u64,
     len: usize,
-    /// `None` if the memory is another library's.
+    /// `None` if the memory is not the pool's.
     block: Option<Block>,
+    /// Whether it is from the driver's `reserve_shared`.
+    is_shared: bool,
     users: Mutex<Vec<Arc<Timeline>>>,
     /// The id of one of `users`, which spares most launches the lock.
     last_user: AtomicU64,
@@ -38,7 +40,7 @@ pub(crate) struct Allocation {
 impl Buffer {
     pub(crate) fn alloc(gpu: &Gpu, len: usize) -> Result<Self> {
         let block = gpu.device.pool.take(len)?;
-        Ok(Self::new(gpu, block.address, len, Some(block)))
+        Ok(Self::new(gpu, block.address, len, Some(block), false))
     }
 
     /// Wraps another library's memory, which is not freed when the buffer drops.
@@ -47,16 +49,16 @@ impl Buffer {
     /// `len` bytes at `address` are memory of `gpu` that may be read and written, and stay so until the buffer and
     /// every graph that uses it are dropped and their work is done.
     pub unsafe fn borrowed(gpu: &Gpu, address: u64, len: usize) -> Self {
-        Self::new(gpu, address, len, None)
+        Self::new(gpu, address, len, None, false)
     }
 
-    fn new(gpu: &Gpu, address: u64, len: usize, block: Option<Block>) -> Self {
+    fn new(gpu: &Gpu, address: u64, len: usize, block: Option<Block>, is_shared: bool) -> Self {
         let contents = if block.is_some() { Contents::Uninitialised } else { Contents::Borrowed };
-        // SAFETY: the range is fresh from the pool, or the caller of `borrowed` has vouched for it.
+        // SAFETY: the range is fresh from the pool or the driver, or the caller of `borrowed` has vouched for it.
         unsafe { gpu.device.backend.buffer_created(address, len, contents) };
         let users = Mutex::default();
         let last_user = AtomicU64::new(0);
-        Self(Arc::new(Allocation { gpu: gpu.clone(), address, len, block, users, last_user }))
+        Self(Arc::new(Allocation { gpu: gpu.clone(), address, len, block, is_shared, users, last_user }))
     }
 
     /// The size in bytes.

@@ -24,6 +24,10 @@ pub(crate) type hiprtcProgram = Handle;
 #[repr(transparent)]
 pub(crate) struct Handle(pub usize);
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct hipIpcMemHandle_t(pub [u8; 64]);
+
 functions! {
     /// libamdhip64.
     Runtime {
@@ -34,9 +38,15 @@ functions! {
         hipGetDevicePropertiesR0600(*mut hipDeviceProp_tR0600, c_int) -> hipError_t;
         hipGetDevice(*mut c_int) -> hipError_t;
         hipSetDevice(c_int) -> hipError_t;
+        hipDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> hipError_t;
+        hipDeviceEnablePeerAccess(c_int, c_uint) -> hipError_t;
 
         hipMemGetInfo(*mut usize, *mut usize) -> hipError_t;
         hipMalloc(*mut hipDeviceptr_t, usize) -> hipError_t;
+        hipExtMallocWithFlags(*mut hipDeviceptr_t, usize, c_uint) -> hipError_t;
+        hipMemGetAddressRange(*mut hipDeviceptr_t, *mut usize, hipDeviceptr_t) -> hipError_t;
+        hipIpcGetMemHandle(*mut hipIpcMemHandle_t, hipDeviceptr_t) -> hipError_t;
+        hipIpcOpenMemHandle(*mut hipDeviceptr_t, hipIpcMemHandle_t, c_uint) -> hipError_t;
         hipFree(hipDeviceptr_t) -> hipError_t;
         hipHostMalloc(*mut *mut c_void, usize, c_uint) -> hipError_t;
         hipHostGetDevicePointer(*mut hipDeviceptr_t, *mut c_void, c_uint) -> hipError_t;
@@ -81,6 +91,9 @@ constants! {
         hipErrorOutOfMemory: hipError_t = 2;
         hipErrorNoDevice: hipError_t = 100;
         hipErrorNotReady: hipError_t = 600;
+        hipErrorPeerAccessAlreadyEnabled: hipError_t = 704;
+        hipDeviceMallocUncached: c_uint = 3;
+        hipIpcMemLazyEnablePeerAccess: c_uint = 1;
         hipStreamNonBlocking: c_uint = 1;
         hipHostMallocMapped: c_uint = 2;
         hipHostMallocCoherent: c_uint = 0x4000_0000;

@@ -12,6 +12,7 @@ from lowbit._native import VERSION as __version__
 from lowbit._native import (
     Experts,
     Gate,
+    Link,
     Model,
     Producer,
     Rotation,
@@ -47,6 +48,7 @@ __all__ = [
     "Experts",
     "Gate",
     "GgufFile",
+    "Link",
     "Model",
     "Producer",
     "QuantizedFolder",

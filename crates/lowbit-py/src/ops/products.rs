@@ -115,25 +115,36 @@ fn multiply<'a, 'py>(
     let mut producer = producer.operands(&mut call)?;
     let mut produced = call.output(Kind::Same, &x.shape)?;
     let mut y = call.result(dtype.into(), &shape)?;
-    call.run(|stream| op.run_after(stream, producer.of(input.view())?, produced.view_mut()?, y.view_mut()?))?;
+    call.run(|stream| {
+        producer
+            .apply(stream, input.view(), |producer| op.run_after(stream, producer, produced.view_mut()?, y.view_mut()?))
+    })?;
     producer.write_back(&mut call)?;
     call.finish(y)
 }
 
 /// Encodes `x`, `[..., K]`, as MXFP4: uint8 codes `[..., K / 2]`, with even columns in the low nibbles, and uint8 scales
 /// `[..., K / 32]`. `rule` is `"rounded"` or `"floor"`.
+///
+/// With `shuffle`, the scales are as AITER's `e8m0_shuffle` gives them: one matrix for all the rows, padded with 127 to
+/// multiples of 256 rows and of 8 columns.
 #[pyfunction]
-#[pyo3(signature = (x, rule = Named(ScaleRule::Rounded), device = None))]
+#[pyo3(signature = (x, rule = Named(ScaleRule::Rounded), device = None, *, shuffle = false))]
 pub fn mxfp4_encode<'py>(
     x: Array<'py>,
     rule: Named<ScaleRule>,
     device: OnDevice,
+    shuffle: bool,
 ) -> Result<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
     let (mut call, columns) = (Call::new("mxfp4_encode", &x, chosen(device))?, x.shape.last().copied().unwrap_or(0));
     let input = call.rows("x", &x)?;
     let mut codes = call.output(Kind::Fixed(DType::U8), &x.with_columns(columns / 2))?;
-    let mut scales = call.output(Kind::Fixed(DType::U8), &x.with_columns(columns / 32))?;
-    call.run(|stream| lowbit::mxfp4_encode(stream, input.view(), rule.0, codes.view_mut()?, scales.view_mut()?))?;
+    let rows: usize = x.shape.iter().rev().skip(1).product();
+    let padded = [rows.next_multiple_of(256), (columns / 32).next_multiple_of(8)];
+    let plain = x.with_columns(columns / 32);
+    let mut scales = call.output(Kind::Fixed(DType::U8), if shuffle { &padded } else { &plain[..] })?;
+    let encode = if shuffle { lowbit::mxfp4_encode_shuffled } else { lowbit::mxfp4_encode };
+    call.run(|stream| encode(stream, input.view(), rule.0, codes.view_mut()?, scales.view_mut()?))?;
     Ok((call.finish(codes)?, call.finish(scales)?))
 }
 

@@ -6,8 +6,8 @@ use lowbit_gpu::{Gpu, Instance};
 use rayon::prelude::*;
 
 use crate::{
-    Activations, Conv, DType, Device, Error, Format, Gate, Linear, Link, Matmul, MergedLinear, Producer, Result,
-    RmsNorm, Tensor, Weight,
+    Activations, Conv, DType, Device, Format, Gate, Linear, Link, Matmul, MergedLinear, Producer, Result, RmsNorm,
+    Tensor, Weight,
 };
 
 /// Llama-3-8B's projections, as `[N, K]`.
@@ -96,10 +96,7 @@ fn dense_matmuls(device: &Device) -> Result<()> {
 /// The cases have no links, whose ranks must not be held up by other work on their GPU.
 fn links(device: &Device) -> Result<()> {
     let (stream, other) = (&device.stream()?, &device.stream()?);
-    let [mut link, _] = match Link::pair([stream, other], [2, 4096], Duration::ZERO) {
-        Err(Error::Unsupported { .. }) => return Ok(()),
-        links => links?,
-    };
+    let [mut link, _] = Link::pair([stream, other], [2, 4096], Duration::ZERO)?;
     // SAFETY: a survey runs no kernel.
     let weight = unsafe { Weight::hollow(stream, Format::Int4, [4096, 4096]) }?;
     for activations in [Activations::Native, Activations::Fp8, Activations::Int8Token] {

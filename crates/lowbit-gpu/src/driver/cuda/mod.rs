@@ -15,12 +15,14 @@ pub(crate) use self::api::{device_count, version};
 use self::room::Room;
 use super::{Backend, Description, Opaque, Queue};
 use crate::compile::{Compiled, Shape, Toolchain};
-use crate::{Arch, Error, Result, Swizzle, TensorMap, TensorMapSpec, WaveOrder};
+use crate::{Arch, Error, MemoryHandle, Result, Swizzle, TensorMap, TensorMapSpec, WaveOrder};
 
 /// The first driver that can capture a PDL launch in a graph.
 const OLDEST_PDL_VERSION: (i32, i32) = (12, 3);
 /// Larger clusters need the kernel's consent.
 const PORTABLE_CLUSTER: u32 = 8;
+/// The driver packs smaller allocations together, and would export their neighbours with them.
+const EXPORTED_BLOCK_BYTES: usize = 2 << 20;
 
 struct Cuda {
     context: Context,
@@ -169,6 +171,28 @@ impl Backend for Cuda {
             CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => Ok(false),
             status => check("cuCtxEnablePeerAccess", status).map(|()| true),
         }
+    }
+
+    fn reserve_shared(&self, bytes: usize) -> Result<Option<u64>> {
+        bytes.checked_next_multiple_of(EXPORTED_BLOCK_BYTES).map_or(Ok(None), |bytes| self.reserve(bytes))
+    }
+
+    fn export(&self, address: u64) -> Option<Result<MemoryHandle>> {
+        // SAFETY: the driver checks the address.
+        let handle = self.context.run_aside(|| unsafe { get!(cuIpcGetMemHandle(_, address)) });
+        Some(handle.map(|handle| MemoryHandle(handle.reserved.map(|byte| byte as _))))
+    }
+
+    fn import(&self, handle: MemoryHandle) -> Option<Result<(u64, usize)>> {
+        let handle = sys::CUipcMemHandle { reserved: handle.0.map(|byte| byte as _) };
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let (mut base, mut bytes) = (0, 0);
+        // SAFETY: the driver checks the handle, and the pointers are to live integers.
+        Some(self.context.run_aside(|| unsafe {
+            let address = get!(cuIpcOpenMemHandle_v2(_, handle, flags))?;
+            call!(cuMemGetAddressRange_v2(&mut base, &mut bytes, address))?;
+            Ok((address, bytes - (address - base) as usize))
+        }))
     }
 
     fn tensor_map(&self, spec: &TensorMapSpec) -> Option<Result<TensorMap>> {

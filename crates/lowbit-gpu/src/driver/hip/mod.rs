@@ -11,8 +11,8 @@ use self::api::{Api, HipGpu, call, get, status};
 use super::{Backend, Description, Opaque, Queue};
 use crate::compile::{Compiled, Shape, Toolchain};
 use crate::rocm::Rocm;
-use crate::rocm::sys::{self, hipDeviceProp_tR0600, hipFunction_t};
-use crate::{Arch, Error, Result, WaveOrder};
+use crate::rocm::sys::{self, hipDeviceProp_tR0600, hipFunction_t, hipIpcMemHandle_t};
+use crate::{Arch, Error, MemoryHandle, Result, WaveOrder};
 
 /// A kernel in a module that is never unloaded.
 struct Function {
@@ -82,6 +82,11 @@ pub(crate) fn open(ordinal: usize) -> Result<(Box<dyn Backend>, Description)> {
     ))
 }
 
+/// What an allocation's status makes of its address.
+fn allocated(api: Api, call: &'static str, status: sys::hipError_t, address: u64) -> Result<Option<u64>> {
+    if status == sys::hipErrorOutOfMemory { Ok(None) } else { api.check(call, status).map(|()| Some(address)) }
+}
+
 impl Backend for HipGpu {
     fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
@@ -92,10 +97,8 @@ impl Backend for HipGpu {
     fn reserve(&self, bytes: usize) -> Result<Option<u64>> {
         let mut address = 0;
         // SAFETY: the pointer is to a live integer.
-        self.run_aside(|api| match unsafe { status!(api, hipMalloc(&mut address, bytes)) } {
-            sys::hipErrorOutOfMemory => Ok(None),
-            status => api.check("hipMalloc", status).map(|()| Some(address)),
-        })
+        let status = self.run_aside(|api| Ok(unsafe { status!(api, hipMalloc(&mut address, bytes)) }))?;
+        allocated(self.api, "hipMalloc", status, address)
     }
 
     unsafe fn release(&self, address: u64) -> Result<()> {
@@ -130,6 +133,49 @@ impl Backend for HipGpu {
 
     fn enter(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         self.run_aside(|_| work())
+    }
+
+    fn enable_peer(&self, ordinal: usize) -> Result<bool> {
+        let peer = ordinal as c_int;
+        // SAFETY: the runtime checks the numbers.
+        self.run_aside(|api| unsafe {
+            let can_access: c_int = get!(api, hipDeviceCanAccessPeer(_, self.ordinal, peer))?;
+            if can_access == 0 {
+                return Ok(false);
+            }
+            match status!(api, hipDeviceEnablePeerAccess(peer, 0)) {
+                sys::hipErrorPeerAccessAlreadyEnabled => Ok(true),
+                status => api.check("hipDeviceEnablePeerAccess", status).map(|()| true),
+            }
+        })
+    }
+
+    /// Ordinary memory is coarse-grained: another GPU's writes show only once the kernel that reads them has ended.
+    fn reserve_shared(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut address = 0;
+        let flags = sys::hipDeviceMallocUncached;
+        // SAFETY: the pointer is to a live integer.
+        let status =
+            self.run_aside(|api| Ok(unsafe { status!(api, hipExtMallocWithFlags(&mut address, bytes, flags)) }))?;
+        allocated(self.api, "hipExtMallocWithFlags", status, address)
+    }
+
+    fn export(&self, address: u64) -> Option<Result<MemoryHandle>> {
+        let mut handle = hipIpcMemHandle_t([0; _]);
+        // SAFETY: the runtime checks the address, and the pointer is to a live handle.
+        let exported = self.run_aside(|api| unsafe { call!(api, hipIpcGetMemHandle(&mut handle, address)) });
+        Some(exported.map(|()| MemoryHandle(handle.0)))
+    }
+
+    fn import(&self, handle: MemoryHandle) -> Option<Result<(u64, usize)>> {
+        let (handle, flags) = (hipIpcMemHandle_t(handle.0), sys::hipIpcMemLazyEnablePeerAccess);
+        let (mut base, mut bytes) = (0, 0);
+        // SAFETY: the runtime checks the handle, and the pointers are to live integers.
+        Some(self.run_aside(|api| unsafe {
+            let address: u64 = get!(api, hipIpcOpenMemHandle(_, handle, flags))?;
+            call!(api, hipMemGetAddressRange(&mut base, &mut bytes, address))?;
+            Ok((address, bytes - (address - base) as usize))
+        }))
     }
 
     unsafe fn borrow_queue(&'static self, handle: usize) -> Option<Box<dyn Queue>> {

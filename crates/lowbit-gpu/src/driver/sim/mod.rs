@@ -3,6 +3,7 @@
 mod library;
 mod memory;
 mod queue;
+mod shared;
 
 use std::fmt::Display;
 use std::ptr;
@@ -12,9 +13,10 @@ use parking_lot::Mutex;
 
 use self::library::Program;
 use self::memory::{CAPACITY, Memory, Range};
+use self::shared::SharedMemory;
 use super::{Backend, Contents, Description, Opaque, Queue, host_words};
 use crate::compile::{Compiled, Toolchain};
-use crate::{Arch, Error, Result, WaveOrder};
+use crate::{Arch, Error, MemoryHandle, Result, WaveOrder};
 
 /// Few, so that small tests reach the paths that share work among SMs.
 pub(crate) const SM_COUNT: u32 = 4;
@@ -28,6 +30,7 @@ struct Sim {
     arch: &'static Arch,
     /// Also held during transfers, which safe code may aim at one buffer from several threads.
     memory: Mutex<Memory>,
+    shared: Mutex<SharedMemory>,
 }
 
 pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description)> {
@@ -47,7 +50,7 @@ pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description
         toolchain: Some(Toolchain::Simulator),
         guard_bytes: GUARD_BYTES,
     };
-    Ok((Box::new(Sim { arch, memory: Mutex::default() }), description))
+    Ok((Box::new(Sim { arch, memory: Mutex::default(), shared: Mutex::default() }), description))
 }
 
 fn host_is_supported() -> bool {
@@ -110,5 +113,19 @@ impl Backend for Sim {
 
     fn queue(&'static self, order: WaveOrder) -> Result<Box<dyn Queue>> {
         Ok(Box::new(queue::Stream::new(self, order)))
+    }
+
+    fn reserve_shared(&self, bytes: usize) -> Result<Option<u64>> {
+        let fits = bytes <= self.memory.lock().free_bytes();
+        let address = fits.then(|| self.shared.lock().reserve(bytes)).transpose();
+        address.map_err(|error| system_error("making shared memory", error))
+    }
+
+    fn export(&self, address: u64) -> Option<Result<MemoryHandle>> {
+        self.shared.lock().export(address).map(Ok)
+    }
+
+    fn import(&self, handle: MemoryHandle) -> Option<Result<(u64, usize)>> {
+        Some(shared::import(handle).map_err(|error| system_error("opening another process's memory", error)))
     }
 }

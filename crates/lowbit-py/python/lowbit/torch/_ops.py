@@ -1,5 +1,6 @@
 """The ops without a weight, as `torch.ops.lowbit`. Each is `lowbit`'s function of its name, and has no gradient."""
 
+import math
 from typing import Any
 
 import torch
@@ -157,8 +158,8 @@ def fat_relu(x: Tensor, up: Tensor | None = None, *, threshold: float = 0.0) -> 
 
 
 @custom_op("lowbit::mxfp4_encode", mutates_args=())
-def mxfp4_encode(x: Tensor, rule: str = "rounded") -> tuple[Tensor, Tensor]:
-    return lowbit.mxfp4_encode(x, rule)
+def mxfp4_encode(x: Tensor, rule: str = "rounded", *, shuffle: bool = False) -> tuple[Tensor, Tensor]:
+    return lowbit.mxfp4_encode(x, rule, shuffle=shuffle)
 
 
 @custom_op("lowbit::route", mutates_args=())
@@ -207,8 +208,11 @@ def _(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False) -> Tensor:
 
 
 @mxfp4_encode.register_fake
-def _(x: Tensor, rule: str = "rounded") -> tuple[Tensor, Tensor]:
+def _(x: Tensor, rule: str = "rounded", *, shuffle: bool = False) -> tuple[Tensor, Tensor]:
     codes, scales = (x.new_empty((*x.shape[:-1], x.shape[-1] // each), dtype=torch.uint8) for each in (2, 32))
+    if shuffle:
+        rows, blocks = math.prod(x.shape[:-1]), scales.shape[-1]
+        scales = scales.new_empty(((rows + 255) // 256 * 256, (blocks + 7) // 8 * 8))
     return codes, scales
 
 

@@ -2,3 +2,4 @@
 
 pub(crate) mod group;
 pub(crate) mod link;
+pub(crate) mod offer;

@@ -44,7 +44,9 @@ struct LinkedPrologue {
       if (shared.count % Header::TURN == block_count() - 1) atomic_add(&header->count, Header::TURN - block_count());
     }
     sync_block();
-    const u32 block = shared.count % Header::TURN, token = block % args.part_blocks / args.slices;
+    // The count is out of step only if launches overlap, and must not then lead out of bounds.
+    const u32 block = min<u32>(shared.count % Header::TURN, block_count() - 1),
+              token = block % args.part_blocks / args.slices;
     const Label label = {shared.count / Header::TURN, (u64)args.k << 32 | args.m << 8 | args.producer.x.element};
     const u64 slot = (1 + 2 * token + label.turn % 2) * link.slot_bytes;
 

@@ -1,5 +1,5 @@
 use crate::testing::{Case, Placement, Trial, far, round_to};
-use crate::{DType, Result, ScaleRule, Tensor, copy, mxfp4_encode};
+use crate::{DType, Result, ScaleRule, Tensor, copy, mxfp4_encode, mxfp4_encode_shuffled};
 
 pub(crate) const E2M1: [f64; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
@@ -7,6 +7,7 @@ pub(crate) fn cases() -> Vec<Case> {
     let by_rule = |rule| Case::new(format!("mxfp4-encode/{rule}"), move |trial| bytes(trial, rule));
     let others = [
         Case::new("mxfp4-encode/edges", edges),
+        Case::new("mxfp4-encode/shuffled", shuffled),
         far("mxfp4-encode", far_offsets),
         Case::new("mxfp4-encode/refusals", refusals),
     ];
@@ -51,8 +52,7 @@ fn encode(trial: &mut Trial, x: &[f32], k: usize, kind: (DType, Placement), rule
         scales.view_mut().transpose(0, order)?,
     )?;
     let [codes, scales] = [codes, scales].map(|out| out.view().transpose(0, order)?.to_vec::<u8>(stream));
-    let nibbles = codes?.into_iter().flat_map(|byte| [byte & 15, byte >> 4]);
-    Ok([scales?.into_iter().map(u32::from).collect(), nibbles.map(u32::from).collect()])
+    Ok([scales?.into_iter().map(u32::from).collect(), nibbles(&codes?)])
 }
 
 /// Blocks of every size that the type has. Those in bf16 often land on ties.
@@ -72,6 +72,48 @@ fn bytes(trial: &mut Trial, rule: ScaleRule) -> Result<()> {
         trial.equal(&got[1], &codes.concat());
     }
     Ok(())
+}
+
+/// AITER defines the order so: pad the plain scales, see them as `[rows / 32, 2, 16, blocks / 8, 2, 4]`, and permute those
+/// dimensions to `(0, 3, 5, 2, 4, 1)`.
+fn shuffle(plain: &[u32], blocks: usize, padded: [usize; 2]) -> Vec<u32> {
+    let sizes = [padded[0] / 32, 2, 16, padded[1] / 8, 2, 4];
+    let mut places = vec![0];
+    for dim in [0, 3, 5, 2, 4, 1] {
+        let stride: usize = sizes[dim + 1..].iter().product();
+        places = places.iter().flat_map(|place| (0..sizes[dim]).map(move |i| place + i * stride)).collect();
+    }
+    let scale = |(row, block)| plain.get(row * blocks + block).filter(|_| block < blocks).copied().unwrap_or(127);
+    places.into_iter().map(|place| scale((place / padded[1], place % padded[1]))).collect()
+}
+
+fn shuffled(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let random = [1 + trial.random.below(100), 1 + trial.random.below(20), 128];
+    for [m, blocks, rows] in [[1, 1, 32], [32, 8, 32], [33, 17, 256], [0, 3, 32], random] {
+        trial.context(format!("{m} rows of {blocks} blocks, in {rows}"));
+        let mut values = trial.random.gaussian(m * blocks * 32, DType::Bf16);
+        for block in values.chunks_mut(32) {
+            let factor = 2f32.powi(trial.random.below(200) as i32 - 100);
+            block.iter_mut().for_each(|x| *x *= factor);
+        }
+        let x = trial.input(DType::Bf16, &[m, blocks * 32], Placement::Padded, &values)?;
+        let padded = [rows, blocks.next_multiple_of(8)];
+        let output = |shape: [usize; 2]| Tensor::from_slice(stream, &vec![0xABu8; shape[0] * shape[1]], shape);
+        let (mut codes, mut scales) = (output([m, blocks * 16])?, output(padded)?);
+        mxfp4_encode_shuffled(stream, x.view(), ScaleRule::Rounded, &mut codes, &mut scales)?;
+
+        let (plain, want): (Vec<_>, Vec<_>) =
+            values.chunks(32).map(|block| reference(block, ScaleRule::Rounded)).unzip();
+        let scales = Vec::from_iter(scales.view().to_vec::<u8>(stream)?.into_iter().map(u32::from));
+        trial.equal(&scales, &shuffle(&plain, blocks, padded));
+        trial.equal(&nibbles(&codes.view().to_vec(stream)?), &want.concat());
+    }
+    Ok(())
+}
+
+fn nibbles(bytes: &[u8]) -> Vec<u32> {
+    bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).map(u32::from).collect()
 }
 
 fn edges(trial: &mut Trial) -> Result<()> {
@@ -110,6 +152,16 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(call(&[2, 64], (DType::U8, &[2, 32]), &[4]), "scales is [4]");
     trial.refused(call(&[2, 64], (DType::F16, &[2, 32]), &[2, 2]), "codes is f16");
     trial.refused(call(&[], (DType::U8, &[]), &[]), "mxfp4_encode");
+    let shuffled = |shape: [usize; 2], order| {
+        let x = Tensor::zeros(stream, DType::F16, [33, 64])?;
+        let (mut codes, mut scales) =
+            (Tensor::zeros(stream, DType::U8, [33, 32])?, Tensor::zeros(stream, DType::U8, shape)?);
+        mxfp4_encode_shuffled(stream, &x, ScaleRule::Floor, &mut codes, scales.view_mut().transpose(0, order)?)
+    };
+    for shape in [[32, 8], [33, 8], [64, 2], [64, 16]] {
+        trial.refused(shuffled(shape, 0), "not [a multiple of 32 from 33 on, 8]");
+    }
+    trial.refused(shuffled([8, 64], 1), "not contiguous");
     trial.refused("ceiling".parse::<ScaleRule>(), "rounded or floor");
     Ok(())
 }

@@ -1,3 +1,6 @@
+use lowbit_formats::mxfp4::shuffled_scale_index;
+
+use super::{Order, PADDING_SCALE};
 use crate::cpu::Cpu;
 use crate::cpu::rows::{Rows, locate};
 use crate::cpu::simd::with_simd;
@@ -6,12 +9,16 @@ use crate::{Result, View, ViewMut};
 
 const BLOCK: usize = Grid::MXFP4_BLOCK;
 
-pub(super) fn run(cpu: &Cpu, x: View, grid: Grid, mut codes: ViewMut, mut scales: ViewMut) -> Result<()> {
+pub(super) fn run(cpu: &Cpu, x: View, grid: Grid, mut codes: ViewMut, mut scales: ViewMut, order: Order) -> Result<()> {
     let [m, k] = [x.shape()[0], x.shape()[1]];
     let x = Rows::new(x);
     let mut room = cpu.scratch::<f32>(k + k / 4)?;
     let (row, bytes) = room.split_at_mut(k);
     let (pairs, exponents) = bytemuck::cast_slice_mut::<f32, u8>(bytes)[..k / 2 + k / BLOCK].split_at_mut(k / 2);
+    let [padded_rows, padded_blocks] = [scales.shape()[0], scales.shape()[1]];
+    if order == Order::Shuffled {
+        scales.host_bytes()[..padded_rows * padded_blocks].fill(PADDING_SCALE);
+    }
     for i in 0..m {
         let blocks = x.get([i, 0], row).as_chunks().0;
         let outs = pairs.as_chunks_mut().0;
@@ -19,7 +26,14 @@ pub(super) fn run(cpu: &Cpu, x: View, grid: Grid, mut codes: ViewMut, mut scales
             (*out, *exponent) = encode(&grid, block);
         });
         put(&mut codes, i, pairs);
-        put(&mut scales, i, exponents);
+        if order == Order::Plain {
+            put(&mut scales, i, exponents);
+        } else {
+            let scales = scales.host_bytes();
+            for (block, &exponent) in exponents.iter().enumerate() {
+                scales[shuffled_scale_index(i, block, padded_blocks)] = exponent;
+            }
+        }
     }
     Ok(())
 }

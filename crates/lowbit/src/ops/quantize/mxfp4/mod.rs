@@ -46,27 +46,65 @@ pub fn mxfp4_encode<'a>(
     codes: impl Into<ViewMut<'a>>,
     scales: impl Into<ViewMut<'a>>,
 ) -> Result<()> {
+    encode(stream, x.into(), rule, codes.into(), scales.into(), Order::Plain)
+}
+
+/// Like [`mxfp4_encode`], but with the scales as AITER's GEMMs take them, which is what its `e8m0_shuffle` makes.
+///
+/// All the rows of `x` count as one matrix of M. `scales` is contiguous, `[rows, blocks]`: `rows` is a multiple of 32 from M
+/// on, and `blocks` is `K / 32` rounded up to a multiple of 8. AITER rounds M up to a multiple of 256. Each 32 rows by 8
+/// blocks lie together, and the padding is 127, a scale of 1. The codes are the plain ones.
+pub fn mxfp4_encode_shuffled<'a>(
+    stream: &Stream,
+    x: impl Into<View<'a>>,
+    rule: ScaleRule,
+    codes: impl Into<ViewMut<'a>>,
+    scales: impl Into<ViewMut<'a>>,
+) -> Result<()> {
+    encode(stream, x.into(), rule, codes.into(), scales.into(), Order::Shuffled)
+}
+
+/// How the scales lie.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Plain,
+    Shuffled,
+}
+
+/// The rows and the blocks of a tile of shuffled scales.
+const SHUFFLED_TILE: [usize; 2] = [32, 8];
+const PADDING_SCALE: u8 = 127;
+
+fn encode(stream: &Stream, x: View, rule: ScaleRule, codes: ViewMut, scales: ViewMut, order: Order) -> Result<()> {
     const OP: &str = "mxfp4_encode";
-    let (x, codes, scales) = (x.into(), codes.into(), scales.into());
     x.require_floats(stream, OP, "x")?;
     let shape = x.shape();
     let rows = x.rows(OP)?;
     let leading = &shape[..shape.len() - 1];
-    let k = rows.shape()[1];
+    let [m, k] = [rows.shape()[0], rows.shape()[1]];
     require!(k % Grid::MXFP4_BLOCK == 0, Shape, OP, "x is {shape:?}, whose rows are no whole blocks of 32");
-    for (name, out, len) in [("codes", &codes, k / 2), ("scales", &scales, k / Grid::MXFP4_BLOCK)] {
+    let blocks = k / Grid::MXFP4_BLOCK;
+    for (name, out, len, order) in [("codes", &codes, k / 2, Order::Plain), ("scales", &scales, blocks, order)] {
         out.require_on(stream, OP, name)?;
         require!(out.dtype() == DType::U8, DType, OP, "{name} is {}, not u8", out.dtype());
-        let fits = out.shape().split_last() == Some((&len, leading));
+        let fits = order == Order::Shuffled || out.shape().split_last() == Some((&len, leading));
         require!(fits, Shape, OP, "{name} is {:?}, but x is {shape:?} and makes {len} a row", out.shape());
+    }
+    if order == Order::Shuffled {
+        let [tile_rows, tile_blocks] = SHUFFLED_TILE;
+        let (given, blocks) = (scales.shape(), blocks.next_multiple_of(tile_blocks));
+        let fits = matches!(*given, [rows, len] if rows >= m && rows % tile_rows == 0 && len == blocks);
+        require!(fits, Shape, OP, "scales is {given:?}, not [a multiple of {tile_rows} from {m} on, {blocks}]");
+        let is_dense = given.contains(&0) || scales.strides() == [blocks, 1];
+        require!(is_dense, Shape, OP, "scales has the strides {:?}, and is not contiguous", scales.strides());
     }
     let grid = Grid::mxfp4(rule);
     let codes = codes.rows(OP)?;
     let scales = scales.rows(OP)?;
     match &stream.queue {
-        _ if shape.contains(&0) => Ok(()),
-        Queue::Cpu(cpu) => cpu::run(cpu, rows, grid, codes, scales),
-        Queue::Gpu(queue) => gpu::run(queue, rows, grid, codes, scales),
+        _ if scales.shape().contains(&0) => Ok(()),
+        Queue::Cpu(cpu) => cpu::run(cpu, rows, grid, codes, scales, order),
+        Queue::Gpu(queue) => gpu::run(queue, rows, grid, codes, scales, order),
     }
 }
 
