@@ -107,7 +107,7 @@ impl Entry {
         matches!(self.stored, Stored::Modules { quantization, .. } if quantization.rounds().is_some())
     }
 
-    /// Under act-order, the input that each of its stored columns takes.
+    /// Under act-order, the input that each of its stored columns takes. Each expert has its own.
     pub fn column_order(&self) -> Option<&[u32]> {
         if let Stored::Modules { modules, .. } = &self.stored { modules.column_order.as_deref() } else { None }
     }

@@ -22,7 +22,7 @@ pub(crate) struct Modules {
     layout: Layout,
     /// What the names of the rotation's tensors begin with. A layer's experts have two rotations between them.
     pub rotation_prefix: String,
-    /// Under act-order, the input that each column of the blocks takes.
+    /// Under act-order, the input that each column of the blocks takes, for one module after another.
     pub column_order: Option<Vec<u32>>,
 }
 
@@ -71,6 +71,7 @@ impl Modules {
     ) -> Result<Entry> {
         let matrix = self.matrix(&slot);
         let mut formats = Vec::new();
+        let mut orders = Vec::new();
         for module in Vec::from_iter(self.names()) {
             // Some folders keep the weight that was quantized.
             inventory.mark_taken(&format!("{module}.weight"));
@@ -83,14 +84,13 @@ impl Modules {
                 continue;
             }
             let checked = Module::new(file, &module, quantization, Some(matrix))?.check()?;
-            if checked.column_order.is_some() && slot.is_stack() {
-                return Err(Error::Unsupported(format!(
-                    "act-order (desc_act) without static groups in the expert {module}"
-                )));
-            }
             checked.tensors.iter().for_each(|name| inventory.mark_taken(name));
             formats.push(checked.format);
-            self.column_order = checked.column_order;
+            orders.push(checked.column_order);
+        }
+        if orders.iter().any(Option::is_some) {
+            let in_order = || Vec::from_iter(0..matrix[1] as u32);
+            self.column_order = Some(orders.into_iter().flat_map(|order| order.unwrap_or_else(in_order)).collect());
         }
         formats.dedup();
         let format = match (&formats[..], quantization) {

@@ -34,11 +34,13 @@ impl<'a> Bytes<'a> {
         Ok(Self { slot: self.slot, format, bytes: encode(self.data()?, format, importance)?.into() })
     }
 
-    /// In f32, with each column moved to the place that `order` has for it.
-    fn with_columns_restored(self, order: &[u32]) -> Result<Self> {
+    /// In f32, with each column moved to the place that its matrix's order has for it.
+    fn with_columns_restored(self, orders: &[u32]) -> Result<Self> {
+        let [rows, columns] = self.slot.matrix();
         let values = self.data()?.to_f32();
         let mut restored = vec![[0; 4]; values.len()];
-        for (row, out) in values.chunks(order.len()).zip(restored.chunks_mut(order.len())) {
+        for (index, (row, out)) in values.chunks(columns).zip(restored.chunks_mut(columns)).enumerate() {
+            let order = &orders[index / rows * columns..];
             row.iter().zip(order).for_each(|(value, &column)| out[column as usize] = value.to_le_bytes());
         }
         Ok(Self { format: Format::F32, bytes: restored.into_flattened().into(), ..self })

@@ -122,8 +122,27 @@ fn act_order_moves_the_inputs() {
     tiny.config["quantization_config"]["static_groups"] = false.into();
     fs::write(dir.path().join("config.json"), tiny.config.to_string()).unwrap();
     assert_refused(Checkpoint::open(dir.path()), "act-order, but no tensor");
-    let experts = save_reordered(&mut Tiny::new("qwen3_moe", 128), 32, by_input, |_| {});
-    assert_refused(Checkpoint::open(experts.path()), "act-order (desc_act) without static groups in the expert");
+}
+
+#[test]
+fn act_order_gives_each_expert_its_own_inputs() {
+    // The first expert's columns stay in order.
+    fn by_expert(module: &str) -> usize {
+        let expert = module.split('.').nth(5).and_then(|number| number.parse().ok());
+        6 * expert.unwrap_or(0) + 1
+    }
+    let by_projection = |module: &str| by_expert(module) + if module.ends_with("up_proj") { 4 } else { 0 };
+    let native = LoadOptions::default().activations(Activations::Native);
+    for stride in [by_expert as fn(&str) -> usize, by_projection] {
+        let mut tiny = Tiny::new("qwen3_moe", 128);
+        let dir = save_reordered(&mut tiny, 32, stride, |_| {});
+        let expected = reference::logits(&tiny, &tokens(8)).concat();
+        let in_f32 = native.recipe("f32".parse().unwrap());
+        for (device, options, bound) in [("cpu", native, 1e-4), ("cpu", in_f32, 1e-4), ("sim:sm_80", native, 1e-2)] {
+            let got = with_session(dir.path(), device, options, |session| logits(session, &tokens(8), 6));
+            assert_close(&got, &expected, bound, device);
+        }
+    }
 }
 
 #[test]
