@@ -18,7 +18,7 @@
 #include "wgmma_floats.cuh"
 #include "wgmma_fp8.cuh"
 
-// How the outputs leave: from registers, or by TMA, which needs an ungated and aligned y of 16 bits.
+// How the outputs leave: from registers, or by TMA, which needs an aligned y of 16 bits that holds no gates.
 enum class Exit { DIRECT, TMA };
 
 template <class F, class X, class Epilogue, template <int, int> class Scheduler, int TOKENS, int WARPGROUPS,
@@ -147,7 +147,10 @@ struct GemmWgmma {
   // The accumulators hold y transposed: stmatrix transposes them, and TMA clips the edges.
   static DEV void store_by_tma(Accumulator (&acc)[GROUPS], const f32 (&bias)[2], const LinearArgs& args, Shared& shared,
                                Work work, int wave) {
-    static_assert(Epilogue::GATING == Gating::NONE && !Work::ROUTED);
+    constexpr bool GATED = Epilogue::GATING == Gating::INTERLEAVED;
+    static_assert((GATED || Epilogue::GATING == Gating::NONE) && !Work::ROUTED);
+    // Each of a warp's tiles gives a token one or two pieces of 8 outputs, which is a row for stmatrix.
+    constexpr int PIECES = GATED ? 1 : 2, LINE = 64 * PIECES, GROUPS_AT_ONCE = 4 / PIECES;
     const int lane = lane_index(), warpgroup = wave / 4;
     const bool leader = thread_index() % 128 == 0;
     UNROLL for (int b = 0; b < TOKENS / BOX_TOKENS; b++) {
@@ -156,20 +159,25 @@ struct GemmWgmma {
       if (leader && b == 0 && TOKENS / BOX_TOKENS % BOXES) ptx::cp_async_bulk_wait_group_read<0>();
       if (leader) ptx::cp_async_bulk_wait_group_read<BOXES - 1>();
       ptx::bar_sync(warpgroup + 1, 128);
-      UNROLL for (int token = 0; token < BOX_TOKENS; token += 16) {
+      UNROLL for (int token = 0; token < BOX_TOKENS; token += 8 * GROUPS_AT_ONCE) {
         Vec<u32, 4> pairs;
         UNROLL for (int i = 0; i < 4; i++) {
-          const f32* two = acc[(b * BOX_TOKENS + token) / 8 + i / 2] + i % 2 * 2;
-          const auto output = [&](int e) { return Epilogue::activate(value_of<Epilogue>(args, two[e], bias[i % 2])); };
+          const f32* four = acc[(b * BOX_TOKENS + token) / 8 + i / PIECES];
+          const auto value = [&](int p, int e) { return value_of<Epilogue>(args, four[2 * p + e], bias[p]); };
+          const auto output = [&](int e) {
+            return Epilogue::activate(GATED ? Epilogue::gate(args, value(0, e), value(1, e)) : value(i % 2, e));
+          };
           pairs[i] = pack2<typename Epilogue::Output>(output(0), output(1));
         }
-        const int swizzled = (wave % 4 * 2 + lane / 8 % 2) ^ lane % 8;
-        ptx::stmatrix_x4_trans(&box[token + lane / 16 * 8 + lane % 8][16 * swizzled], pairs);
+        const int line = token + lane / (8 * PIECES) * 8 + lane % 8;
+        const int swizzled = (wave % 4 * PIECES + lane / 8 % PIECES) ^ lane % 8 * PIECES / 2;
+        ptx::stmatrix_x4_trans((u8*)box + line * LINE + 16 * swizzled, pairs);
       }
       ptx::fence_proxy_async();
       ptx::bar_sync(warpgroup + 1, 128);
       if (leader) {
-        ptx::cp_async_bulk_tensor_store(args.y_map, 16 * work.tile + 64 * warpgroup, work.token + b * BOX_TOKENS, box);
+        const u32 column = 8 * PIECES * (work.tile + 4 * warpgroup);
+        ptx::cp_async_bulk_tensor_store(args.y_map, column, work.token + b * BOX_TOKENS, box);
         ptx::cp_async_bulk_commit_group();
       }
     }

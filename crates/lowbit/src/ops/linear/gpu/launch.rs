@@ -37,6 +37,11 @@ pub(crate) enum Epilogue {
 }
 
 impl Epilogue {
+    /// Whether each two rows of the weight always give one output.
+    pub fn is_interleaved(self) -> bool {
+        matches!(self, Self::SwiGlu | Self::AnyGlu)
+    }
+
     /// In device code, for outputs of this type.
     fn param(self, output: DType) -> Param {
         let name = match self {
@@ -79,7 +84,11 @@ impl Call<'_> {
             Tiling::GemmWgmma(tiling) => {
                 if self.problem.stores_by_tma(tiling) {
                     let rows = Rows::of(&y.view(), args.y.into()).expect("the problem says that y suits TMA");
-                    args.y_map = rows.swizzled_map(gpu, tiling.box_tokens())?;
+                    args.y_map = if self.epilogue.is_interleaved() {
+                        rows.tensor_map(gpu, 2, [32, tiling.box_tokens()], Swizzle::Bytes64)?
+                    } else {
+                        rows.swizzled_map(gpu, tiling.box_tokens())?
+                    };
                 }
                 &GEMM_WGMMA
             }

@@ -74,7 +74,7 @@ fn problem_of(stream: &Stream, part: &Part, operand: Operand, y: &ViewMut) -> Pr
     let is_aligned = Rows::of(&y.view(), y.output(stream).into()).is_some();
     Problem {
         times_gate: part.times_gate,
-        y_suits_tma: is_aligned && y.dtype().size() == 2 && epilogue_of(part) == Epilogue::WithBias,
+        y_suits_tma: is_aligned && y.dtype().size() == 2 && !part.times_gate,
         ..Problem::new(stream.gpu(), packed(part), y.shape()[0], operand)
     }
 }

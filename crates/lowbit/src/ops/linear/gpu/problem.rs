@@ -16,7 +16,7 @@ pub(crate) struct Problem {
     pub routing: Option<Routing>,
     /// Whether the outputs are multiplied by the SiLU of what they replace.
     pub times_gate: bool,
-    /// Whether TMA can store the output: it is aligned and of 16 bits, and nothing is gated.
+    /// Whether TMA can store the output: it is aligned and of 16 bits, and holds no gates.
     pub y_suits_tma: bool,
     /// The weight's tiles along N; with experts, those of one.
     pub row_tiles: usize,
