@@ -75,7 +75,7 @@ pub struct LoadArgs {
     /// The type of the KV cache [default: that of activations]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(CACHED))]
     kv_type: Option<DType>,
-    /// What a GEMM rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
+    /// What a GEMM rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token, mxfp4 or int8_hadamard
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
     #[command(flatten)]

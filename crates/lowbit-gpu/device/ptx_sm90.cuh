@@ -45,6 +45,10 @@ DEV u32 mapa(const void* shared, u32 rank) {
   asm("mapa.shared::cluster.u32 %0,%1,%2;" : "=r"(r) : "r"(shared_address(shared)), "r"(rank));
   return r;
 }
+// Arrives at a barrier whose address `mapa` gave.
+DEV void mbarrier_arrive_cluster(u32 barrier) {
+  LOWBIT_PTX("mbarrier.arrive.shared::cluster.b64 _,[%0];", "r"(barrier));
+}
 // Stores 16 bytes in a block of the cluster and counts them on one of its barriers.
 DEV void st_async(u32 place, Vec<f32, 4> v, u32 barrier) {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
@@ -83,6 +87,15 @@ DEV void cp_async_bulk_tensor_load(void* shared, const TensorMap& map, Vec<u32, 
       "r"(shared_address(shared)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
       "r"(shared_address(barrier)));
 }
+// Copies to the same place in each of the cluster's blocks that `mask` names, and counts the bytes on its barrier
+// there.
+DEV void cp_async_bulk_tensor_multicast(void* shared, const TensorMap& map, u32 column, u32 row, u64* barrier,
+                                        u16 mask) {
+  LOWBIT_PTX(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0],[%1,{%2,%3}],[%4],%5;",
+      "r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier)), "h"(mask));
+}
 DEV void cp_async_bulk_tensor_store(const TensorMap& map, u32 column, u32 row, const void* shared) {
   LOWBIT_PTX("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0,{%1,%2}],[%3];", "l"(&map), "r"(column),
              "r"(row), "r"(shared_address(shared)));
@@ -102,6 +115,12 @@ DEV void stmatrix_x4_trans(void* shared, Vec<u32, 4> v) {
              "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]));
 }
 
+// Unlike a mask on the bits, this becomes part of the instruction that uses it.
+DEV f32 abs_f32(f32 x) {
+  f32 r;
+  asm("abs.f32 %0,%1;" : "=f"(r) : "f"(x));
+  return r;
+}
 DEV u32 max_u16x2(u32 a, u32 b) {
   u32 r;
   asm("max.u16x2 %0,%1,%2;" : "=r"(r) : "r"(a), "r"(b));
@@ -206,6 +225,20 @@ template <bool ADDS> DEV void wgmma_e4m3(f32 (&d)[8][4], Vec<u32, 4> a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" LOWBIT_R30 ",%30,%31},{%32,%33,%34,%35},%36,"
                "%37,1,1;" : LOWBIT_D8(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)ADDS));
 }
+
+// d[64][N] += a[64][32] * b[N][32] in int8, both in shared memory. The words of d are signed.
+#undef LOWBIT_D1
+#define LOWBIT_D1(j) "+r"(d[j][0]), "+r"(d[j][1]), "+r"(d[j][2]), "+r"(d[j][3])
+#define LOWBIT_WGMMA_S8(n, acc, operands, ...)                                                                      \
+  DEV void wgmma_s8(u32 (&d)[n / 8][4], u64 a, u64 b) {                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8 {" acc "}," operands ",1;"                   \
+                 : __VA_ARGS__ : "l"(a), "l"(b));                                                                   \
+  }
+LOWBIT_WGMMA_S8(128, LOWBIT_R60 ",%60,%61,%62,%63", "%64,%65", LOWBIT_D16(0))
+LOWBIT_WGMMA_S8(192, LOWBIT_R60 LOWBIT_TEN(6) LOWBIT_TEN(7) LOWBIT_TEN(8) ",%90,%91,%92,%93,%94,%95", "%96,%97",
+                LOWBIT_D16(0), LOWBIT_D8(16))
+LOWBIT_WGMMA_S8(256, LOWBIT_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "%128,%129", LOWBIT_D16(0),
+                LOWBIT_D16(16))
 // clang-format on
 
 }  // namespace ptx

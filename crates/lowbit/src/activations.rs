@@ -7,8 +7,8 @@ use crate::{DeviceKind, Error, Format, Result, Stream};
 
 /// What the activations are rounded to before they meet the weight. Accumulators are exact integers or f32.
 ///
-/// All but `Native` need a weight in a block format. The kinds from `Int8Group` on are coarser, and are for models that
-/// were made for them: their error is under 5e-3 against a reference that rounds the same way.
+/// All but `Native` need a weight in a block format. The kinds from `Int8Group` to `Mxfp4` are coarser, and are for
+/// models that were made for them: their error is under 5e-3 against a reference that rounds the same way.
 ///
 /// It displays in lower case, as `int8_group`, and parses in any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,13 +28,20 @@ pub enum Activations {
     /// E4M3 with a scale for each 128.
     Fp8,
     /// E4M3 with a scale for each token. The values are rounded to bf16 first. On Hopper it is the fastest kind for
-    /// many tokens by an int4 weight.
+    /// many tokens by a weight in int4, or in a checkpoint's fp8.
     Fp8Token,
     /// E2M1 with a power of two for each 32, chosen by [`ScaleRule::Rounded`](crate::ScaleRule::Rounded).
     Mxfp4,
+    /// For long prompts on Hopper. The activations and a copy of the weight go through a Hadamard transform of width 64,
+    /// and become 8-bit integers with a scale for each row. The relative error is under 2e-2.
+    ///
+    /// That takes at least 768 tokens, a K that is a multiple of 64 up to 32,768, and no experts, rotation or exact weights.
+    /// Any other call, and any other device, does as for `Auto`. The copy takes a byte for each of the weight's values, in
+    /// the stream's scratch memory.
+    Int8Hadamard,
 }
 
-const NAMES: [(Activations, &str); 8] = [
+const NAMES: [(Activations, &str); 9] = [
     (Activations::Auto, "auto"),
     (Activations::Native, "native"),
     (Activations::Int8, "int8"),
@@ -43,13 +50,16 @@ const NAMES: [(Activations, &str); 8] = [
     (Activations::Fp8, "fp8"),
     (Activations::Fp8Token, "fp8_token"),
     (Activations::Mxfp4, "mxfp4"),
+    (Activations::Int8Hadamard, "int8_hadamard"),
 ];
 
 impl Activations {
     /// What `Auto` stands for.
     pub(crate) fn resolve(self, stream: &Stream, format: Format) -> Self {
+        let is_cpu = stream.device().kind() == DeviceKind::Cpu;
         match self {
-            Self::Auto if stream.device().kind() == DeviceKind::Cpu && format.has_integer_codes() => Self::Int8,
+            Self::Int8Hadamard if is_cpu => Self::Auto.resolve(stream, format),
+            Self::Auto if is_cpu && format.has_integer_codes() => Self::Int8,
             Self::Auto => Self::Native,
             chosen => chosen,
         }
@@ -70,7 +80,7 @@ impl FromStr for Activations {
         known.map(|(kind, _)| kind).ok_or_else(|| Error::UnknownName {
             what: "activations",
             name: name.into(),
-            expected: "auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4",
+            expected: "auto, native, int8, int8_group, int8_token, fp8, fp8_token, mxfp4 or int8_hadamard",
         })
     }
 }

@@ -89,6 +89,17 @@ def linear(op: str, m: int, n: int, k: int) -> Peers:
         yield "humming", [functools.partial(layer, x, tuning_config=json.dumps(tiling)) for layer in layers]
 
 
+def linear_fp8(_: str, m: int, n: int, k: int) -> Peers:
+    """The activations come encoded already, with a scale for each 128. `_scaled_mm` takes tokens in fours."""
+    m = -(-m // 4) * 4
+    x, x_scales = noise(m, k).to(torch.float8_e4m3fn), torch.rand(k // 128, m, device="cuda").T
+
+    def call(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return torch._scaled_mm(x, weight.T, x_scales, scales.T, out_dtype=torch.bfloat16)
+
+    yield "pytorch", on_copies(call, noise(n, k).to(x.dtype), torch.rand(n // 128, k // 128, device="cuda"))
+
+
 # The sequences, heads and KV heads of each of attention's shapes, and whether it is causal.
 ATTENTION = {
     "attention": (1, HEADS, KV_HEADS, True),
@@ -175,6 +186,7 @@ OPS: dict[str, Callable[[str, int, int, int], Peers]] = {
     **dict.fromkeys(("matmul_nt", "matmul_bias", "matmul_nn", "matmul_tn"), matmul),
     **dict.fromkeys(("conv_nhwc", "conv_nchw"), conv),
     **dict.fromkeys(ATTENTION, attention),
+    "linear_fp8": linear_fp8,
     "linear_attention": linear_attention,
     "adamw": adamw,
 }

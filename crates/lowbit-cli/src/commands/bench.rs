@@ -51,7 +51,7 @@ pub struct CaseArgs {
     /// The type of a matmul's activations [default: bf16, and for a model as in run]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = dtype(FLOATS))]
     dtype: Option<DType>,
-    /// What a matmul rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token or mxfp4
+    /// What a matmul rounds its activations to: auto, native, int8, int8_group, int8_token, fp8, fp8_token, mxfp4 or int8_hadamard
     #[arg(long, value_name = "KIND", default_value = "auto")]
     activations: Activations,
 }
@@ -161,7 +161,10 @@ fn as_json(case: &Measurement, limits: &Limits) -> String {
     let [m, n, k] = case.shape;
     let seconds = case.seconds;
     let kind = case.activations.to_string();
-    let (numbers, scaled_by) = kind.split_once('_').map_or((&*kind, None), |(numbers, by)| (numbers, Some(by)));
+    let (numbers, scaled_by) = kind
+        .split_once('_')
+        .filter(|(_, by)| ["group", "token"].contains(by))
+        .map_or((&*kind, None), |(numbers, by)| (numbers, Some(by)));
     let line = json!({
         "op": case.op, "format": case.format_name(), "activations": numbers, "scaled_by": scaled_by,
         "m": m, "n": n, "k": k, "us": seconds * 1e6, "err": case.error, "bound": case.bound,

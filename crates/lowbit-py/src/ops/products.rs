@@ -18,8 +18,8 @@ use crate::weight::Weight;
 /// `x @ weight.T + bias`, on the weight's device. `x` is `[..., K]`, and the result has its type or `dtype`.
 ///
 /// `activations` is what `x` is rounded to, after any `producer` and `rotation`: `"native"`, `"int8"`, `"int8_group"`,
-/// `"int8_token"`, `"fp8"`, `"fp8_token"` or `"mxfp4"`. `"auto"` is `"int8"` on the CPU and `"native"` on a GPU.
-/// `gate` replaces SwiGLU for a weight that was made with `up`.
+/// `"int8_token"`, `"fp8"`, `"fp8_token"`, `"mxfp4"` or `"int8_hadamard"`. `"auto"` is `"int8"` on the CPU and `"native"` on
+/// a GPU. `gate` replaces SwiGLU for a weight that was made with `up`.
 #[pyfunction]
 #[pyo3(signature = (
     x, weight, bias = None, activations = Named(Activations::Auto), *, rotation = None, gate = None, producer = None,

@@ -70,6 +70,10 @@ impl Random {
             let start = self.below(pool.len() / size) * size;
             blocks.extend(&pool[start..pool.len().min(start + (len - blocks.len()).min(256 * size))]);
         }
+        if format == Format::Fp8 {
+            // As in a checkpoint, a scale covers 128 columns.
+            blocks.chunks_exact_mut(2 * size).for_each(|pair| pair.copy_within(..size_of::<f32>(), size));
+        }
         Ok(blocks)
     }
 

@@ -39,6 +39,7 @@ pub(super) const LINEAR: Suite = Suite::of_weights("linear", ops::linear::bench:
 pub const SUITES: &[Suite] = &[
     LINEAR,
     Suite::of_weights("formats", ops::linear::bench::formats),
+    Suite::of_weights("fp8", ops::linear::bench::fp8),
     Suite::of_weights("mxfp4", ops::linear::bench::mxfp4),
     Suite::of_weights("paroquant", ops::linear::bench::paroquant),
     Suite::of_weights("experts", ops::moe::experts::bench::experts),

@@ -38,6 +38,7 @@ fn quantized_matmuls(device: &Device, format: Format) -> Result<()> {
     let narrow: &[_] = match format {
         Format::Mxfp4 => &[Activations::Mxfp4],
         Format::Int4 => &[Activations::Fp8, Activations::Fp8Token],
+        Format::Fp8 => &[Activations::Fp8Token],
         Format::Int5 => &[Activations::Fp8],
         _ => &[],
     };

@@ -30,13 +30,9 @@ pub fn tune<E: From<Error>>(
 ) -> Result<(), E> {
     let gpu = stream.device().0.as_ref().ok_or_else(|| stream.device().unsupported("tuning: it has one tiling"))?;
     let case = |of: &Measurement| {
-        let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights);
-        TunedTilings::case(
-            gpu,
-            of.format,
-            operand.for_tokens(gpu.arch(), of.format, of.activations, of.shape[0]),
-            of.shape,
-        )
+        let [m, _, k] = of.shape;
+        let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights, m);
+        TunedTilings::case(gpu, of.format, operand.in_8_bits(gpu.arch(), of.format, of.activations, [m, k]), of.shape)
     };
     let path = writable_path()?;
     let mut tokens = Vec::from_iter(or(&options.tokens, &TOKENS).iter().map(|&m| TunedTilings::tokens(m)));

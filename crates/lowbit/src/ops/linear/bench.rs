@@ -47,6 +47,11 @@ pub(crate) fn paroquant(stream: &Stream, options: &Options, report: Report) -> R
     )
 }
 
+/// FP8 weights with a scale for each 128 columns by fp8 activations, in the same shapes.
+pub(crate) fn fp8(stream: &Stream, options: &Options, report: Report) -> Result<()> {
+    suite(stream, options, ("linear_fp8", &[Activations::Fp8Token]), (&[Format::Fp8], &llama(stream)), report)
+}
+
 /// MXFP4 on both sides, in the small shapes of a decoding batch.
 pub(crate) fn mxfp4(stream: &Stream, options: &Options, report: Report) -> Result<()> {
     let shapes: Shapes = &[
@@ -121,8 +126,8 @@ fn suite(
                     Placed::Cpu(..) => (None, None),
                     Placed::Gpu(queue, packed) => {
                         let arch = queue.gpu().arch();
-                        let operand = Operand::choose(arch, format, dtype, activations, options.exact_weights);
-                        let operand = operand.for_tokens(arch, format, activations, m);
+                        let operand = Operand::choose(arch, format, dtype, activations, options.exact_weights, m);
+                        let operand = operand.in_8_bits(arch, format, activations, [m, k]);
                         let problem = Problem::new(queue.gpu(), packed, m, operand);
                         (Some(problem), TunedTilings::of_process().find(queue.gpu(), packed, &problem))
                     }

@@ -24,7 +24,7 @@ use crate::{Activations, DType, Result, Stream, Tensor, View};
 /// # Ok::<(), lowbit::Error>(())
 /// ```
 pub struct Encoded {
-    /// Each row in the form that its device's matmuls read: int8 with its scales, or MXFP4's values in bf16.
+    /// Each row in the form that its device's matmuls read: codes of int8 with their scales, or the values in bf16.
     words: Tensor,
     activations: Activations,
     shape: Vec<usize>,
@@ -50,15 +50,16 @@ impl Encoded {
         require!(is_kept, Argument, op, "{activations} activations are not encoded ahead; int8 and mxfp4 are");
         let columns = shape.last().copied().unwrap_or(usize::MAX);
         require!(columns <= MAX_EXTENT, Shape, op, "the shape is {shape:?}, not […, K] with K up to {MAX_EXTENT}");
-        if activations == Activations::Mxfp4 {
-            require!(columns % 32 == 0, Shape, op, "the shape is {shape:?}, whose rows are no whole blocks of 32");
+        let (leading, is_whole) = (&shape[..shape.len() - 1], columns % 32 == 0);
+        if activations == Activations::Mxfp4 || (is_whole && prologue::widens_int8(stream, leading)) {
+            require!(is_whole, Shape, op, "the shape is {shape:?}, whose rows are no whole blocks of 32");
             return Ok(Self { words: Tensor::zeros(stream, DType::Bf16, shape)?, activations, shape: shape.to_vec() });
         }
         let row_bytes = match stream.queue {
             Queue::Cpu(_) => cpu::encoded_bytes(columns),
             Queue::Gpu(_) => Operand::Int8.row_bytes(columns),
         };
-        let words = [&shape[..shape.len() - 1], &[row_bytes / size_of::<u32>()]].concat();
+        let words = [leading, &[row_bytes / size_of::<u32>()]].concat();
         Ok(Self { words: Tensor::zeros(stream, DType::U32, words)?, activations, shape: shape.to_vec() })
     }
 
@@ -75,12 +76,12 @@ impl Encoded {
         if x.layout.count() == 0 {
             return Ok(());
         }
-        let is_mxfp4 = self.activations == Activations::Mxfp4;
-        let rounding = Prologue::rounding(Activations::Mxfp4);
+        let holds_values = words.dtype() == DType::Bf16;
+        let rounding = Prologue::rounding(self.activations);
         match &stream.queue {
-            Queue::Cpu(cpu) if is_mxfp4 => rounding.write_rows(cpu, x, words),
+            Queue::Cpu(cpu) if holds_values => rounding.write_rows(cpu, x, words),
             Queue::Cpu(cpu) => cpu::encode(cpu, x, words),
-            Queue::Gpu(queue) if is_mxfp4 => {
+            Queue::Gpu(queue) if holds_values => {
                 let operand = Some(Operand::Float(DType::Bf16));
                 // SAFETY: the words are bf16 of this shape, whose rows are whole blocks.
                 unsafe { prologue::gpu::launch(queue, x, None, &[rounding], operand, words.output(queue)) }
@@ -137,7 +138,7 @@ impl<'a, T: Into<View<'a>>> From<T> for Input<'a> {
 
 impl<'a> From<&'a Encoded> for Input<'a> {
     fn from(encoded: &'a Encoded) -> Self {
-        let columns = encoded.shape.last().copied().filter(|_| encoded.activations == Activations::Int8);
+        let columns = encoded.shape.last().copied().filter(|_| encoded.words.dtype() == DType::U32);
         Self { view: encoded.words.view(), encoded: columns, encoding: Some(encoded.activations) }
     }
 }

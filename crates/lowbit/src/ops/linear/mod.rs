@@ -126,7 +126,7 @@ impl<'a> Linear<'a> {
         Self { gate, ..self }
     }
 
-    /// Multiplies by the weight's exact values, as the CPU and [`Activations::Int8`] always do.
+    /// Multiplies by the weight's exact values, as the CPU always does.
     ///
     /// Otherwise a GPU may round each to the activations' 16 bits, which a model notices most in its output layer. This
     /// costs little for a few tokens, and several times the time for many.

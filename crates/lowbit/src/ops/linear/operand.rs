@@ -2,11 +2,18 @@
 
 use lowbit_gpu::{Arch, Param};
 
+use super::prologue::by_token;
 use crate::{Activations, DType, Format};
 
-/// Up to so many tokens, e4m3 activations are multiplied as bf16 even where wgmma could take their codes. Its tiles for
-/// e4m3 are at least this wide.
-const MAX_TOKENS_AS_BF16: usize = 128;
+/// Up to so many tokens, e4m3 activations are multiplied as bf16 even where wgmma could take their codes. `GemvTma`
+/// is as fast for them.
+const MAX_TOKENS_AS_BF16: usize = 16;
+/// Up to so many tokens, Hopper multiplies the codes of int8 activations, in `GemvTma`.
+const MAX_TOKENS_AS_INT8: usize = 16;
+/// From so many tokens on, int8's rate makes up for requantizing a weight.
+pub(crate) const MIN_HADAMARD_TOKENS: usize = 768;
+/// As in encoded.cuh.
+const HADAMARD_WIDTH: usize = 64;
 /// The sizes of `Int8Chunk` and of `Mxfp4Chunk` in encoded.cuh.
 const INT8_CHUNK_BYTES: usize = 96;
 const MXFP4_CHUNK_BYTES: usize = 144;
@@ -25,17 +32,20 @@ pub(crate) enum Operand {
     CoarseFp8,
     /// Both sides are MXFP4, and the matrix instruction takes their scales.
     Mxfp4,
-    /// wgmma takes int4's codes, and codes of e4m3 with a scale for each token.
+    /// wgmma takes the codes of int4 or fp8, and codes of e4m3 with a scale for each token.
     TokenFp8,
+    /// wgmma takes int8 with a scale for each row, of the activations and of a requantized copy of the weight.
+    HadamardInt8,
 }
 
 impl Operand {
-    pub fn choose(arch: &Arch, format: Format, x: DType, activations: Activations, exact: bool) -> Self {
+    /// For `m` rows of activations.
+    pub fn choose(arch: &Arch, format: Format, x: DType, activations: Activations, exact: bool, m: usize) -> Self {
         // ParoQuant's grids meet its codes as they are. The loops for wgmma take 16 bits, so there they meet the values.
         let takes_codes = matches!(format, Format::Int4 | Format::Int5 | Format::Mxfp4) && !arch.wgmma;
         let x = match activations {
-            Activations::Auto | Activations::Native => x,
-            Activations::Int8 => return Self::Int8,
+            Activations::Auto | Activations::Native | Activations::Int8Hadamard => x,
+            Activations::Int8 if !Self::widens_int8(arch, m) => return Self::Int8,
             Activations::Int8Group | Activations::Int8Token if takes_codes => return Self::CoarseInt8,
             Activations::Fp8 | Activations::Fp8Token if takes_codes && arch.fp8 => return Self::CoarseFp8,
             // A weight with a scale of 255, which the instruction would take for a NaN, is always exact.
@@ -53,18 +63,35 @@ impl Operand {
         }
     }
 
-    /// What takes its place for `m` tokens and a weight that [fits](crate::weight::gpu::Packed::fits_e4m3).
-    pub fn for_tokens(self, arch: &Arch, format: Format, activations: Activations, m: usize) -> Self {
-        let suits = arch.wgmma
-            && (format, activations, self) == (Format::Int4, Activations::Fp8Token, Self::Float(DType::Bf16));
-        if suits && m > MAX_TOKENS_AS_BF16 { Self::TokenFp8 } else { self }
+    /// Whether `m` rows of int8 activations meet a weight as their values in bf16. Scaling each 32 columns' dot products
+    /// would take several times as long as wgmma does for those.
+    pub fn widens_int8(arch: &Arch, m: usize) -> bool {
+        arch.wgmma && m > MAX_TOKENS_AS_INT8
+    }
+
+    /// What takes its place in a dense matmul of `m` tokens by `k` columns. For e4m3 the weight must
+    /// [fit](crate::weight::gpu::Packed::fits_e4m3), and for int8 it must have no rotation.
+    pub fn in_8_bits(self, arch: &Arch, format: Format, activations: Activations, [m, k]: [usize; 2]) -> Self {
+        let has_e4m3_codes = matches!(format, Format::Int4 | Format::Fp8);
+        let can_be_transformed = k.is_multiple_of(HADAMARD_WIDTH) && (1..=by_token::MAX_COLUMNS).contains(&k);
+        match activations {
+            _ if !arch.wgmma || !matches!(self, Self::Float(_)) => self,
+            Activations::Fp8Token if has_e4m3_codes && m > MAX_TOKENS_AS_BF16 => Self::TokenFp8,
+            Activations::Int8Hadamard if can_be_transformed && m >= MIN_HADAMARD_TOKENS => Self::HadamardInt8,
+            _ => self,
+        }
+    }
+
+    /// Whether only `GemmWgmma` takes it. A prepared row is then its codes, and its scale.
+    pub fn is_8_bit_wgmma(self) -> bool {
+        matches!(self, Self::TokenFp8 | Self::HadamardInt8)
     }
 
     /// The type of the activations, unless they are encoded.
     pub fn float(self) -> Option<DType> {
         match self {
             Self::Float(dtype) | Self::Exact(dtype) => Some(dtype),
-            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 | Self::Mxfp4 | Self::TokenFp8 => None,
+            Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 | Self::Mxfp4 | Self::TokenFp8 | Self::HadamardInt8 => None,
         }
     }
 
@@ -76,6 +103,7 @@ impl Operand {
             Self::CoarseFp8 => "e4m3".into(),
             Self::Mxfp4 => "e2m1".into(),
             Self::TokenFp8 => "TokenFp8".into(),
+            Self::HadamardInt8 => "HadamardInt8".into(),
         }
     }
 
@@ -106,13 +134,13 @@ impl Operand {
             Self::Float(dtype) | Self::Exact(dtype) => 64 * dtype.size(),
             Self::Int8 | Self::CoarseInt8 | Self::CoarseFp8 => INT8_CHUNK_BYTES,
             Self::Mxfp4 => MXFP4_CHUNK_BYTES / 4,
-            Self::TokenFp8 => 64,
+            Self::TokenFp8 | Self::HadamardInt8 => 64,
         }
     }
 
     /// The bytes that follow a prepared row, for its scale. Rows that begin at a cache line are copied fastest.
     pub fn tail_bytes(self) -> usize {
-        if self == Self::TokenFp8 { CACHE_LINE_BYTES } else { 0 }
+        if self.is_8_bit_wgmma() { CACHE_LINE_BYTES } else { 0 }
     }
 }
 
@@ -120,7 +148,9 @@ impl Operand {
 impl From<Operand> for Param {
     fn from(operand: Operand) -> Self {
         match operand {
-            Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 | Operand::TokenFp8 => operand.element(),
+            Operand::Float(_) | Operand::Int8 | Operand::Mxfp4 | Operand::TokenFp8 | Operand::HadamardInt8 => {
+                operand.element()
+            }
             Operand::Exact(dtype) => Self::Applied("Exact", dtype.name()),
             Operand::CoarseInt8 => Self::Applied("Coarse", "i8"),
             Operand::CoarseFp8 => Self::Applied("Coarse", "e4m3"),

@@ -36,12 +36,15 @@ impl Grid {
     pub const MXFP4_BLOCK: usize = 32;
     /// For a kernel that rounds nothing.
     pub const NONE: Self = Self { span: 0, ..Self::new(0.0, 0.0, 0) };
+    /// For `Int8Hadamard`, in the calls that round it.
+    pub const HADAMARD: Self = Self { span: 0, least_scale: f32::MIN_POSITIVE, ..Self::INT8 };
+    const INT8: Self = Self::new(127.0, 128.0, 7);
 
     pub fn of(activations: Activations) -> Option<Self> {
-        let int8 = Self::new(127.0, 128.0, 7);
+        let int8 = Self::INT8;
         let e4m3 = Self::new(448.0, 1.0 / 64.0, 3);
         Some(match activations {
-            Activations::Auto | Activations::Native => return None,
+            Activations::Auto | Activations::Native | Activations::Int8Hadamard => return None,
             Activations::Int8 => Self { span: 32, least_scale: f32::MIN_POSITIVE, ..int8 },
             Activations::Int8Group => int8,
             Activations::Int8Token => Self { span: 0, ..int8 },

@@ -22,6 +22,7 @@ const UPLOAD_BYTES: usize = 4 << 20;
 /// No integer code of any format is larger, and no code of `fp8`.
 const MAX_CODE: f64 = 128.0;
 const MAX_FP8_CODE: f64 = 512.0;
+const MAX_E4M3: f32 = 448.0;
 /// The largest zero point that e4m3 holds exactly with every code of int4 taken off it.
 const MAX_E4M3_ZERO_POINT: f64 = 16.0;
 /// How far a weight's bound may lie above its largest value, before a gain that allows for the bound costs it digits.
@@ -43,8 +44,8 @@ struct Range {
     peak: f64,
     /// Nothing that decoding can meet is larger. It allows for `MAX_CODE` under any scale.
     bound: f64,
-    /// Whether some offset is more than `MAX_E4M3_ZERO_POINT` times its factor.
-    has_far_offset: bool,
+    /// Whether some offset is more than `MAX_E4M3_ZERO_POINT` times its factor, or in `fp8` a tile's row has two scales.
+    misfits_e4m3: bool,
 }
 
 impl Packed {
@@ -127,9 +128,10 @@ impl Packed {
         self.range.bound <= (MAX_BOUND_OVER_PEAK * self.range.peak).min(2f64.powi(126))
     }
 
-    /// Whether it has codes, and e4m3 would hold those of int4 exactly with their zero points taken off.
+    /// Whether it is whole runs of 128 columns, each of which is exactly one scale times codes of e4m3. It says so only of
+    /// `fp8`, and of `int4` with its zero points taken off.
     pub fn fits_e4m3(&self) -> bool {
-        self.columns > 0 && !self.range.has_far_offset
+        self.columns > 0 && self.columns.is_multiple_of(128) && !self.range.misfits_e4m3
     }
 
     /// The power of two that kernels multiply the weight by as they round it to `operand`, and divide the accumulators by.
@@ -188,23 +190,19 @@ impl Range {
         let len = blocks.len() / format.block_bytes() * format.block_len();
         let finite = |value: f64| if value.is_finite() { value.abs() } else { 0.0 };
         if format == Format::Fp8 {
-            let of_block = |(scale, largest): (f32, f32)| {
-                let scale = finite(scale.into());
-                Self { peak: scale * f64::from(largest), bound: scale * MAX_FP8_CODE, has_far_offset: false }
-            };
-            return fp8::extents(blocks).map(of_block).fold(Self::default(), Self::join);
+            return blocks.chunks(2 * format.block_bytes()).map(Self::of_fp8).fold(Self::default(), Self::join);
         }
         if format.is_dense() {
             let rows = blocks.chunks(blocks.len() / TILE_ROWS);
             let peak = rows.map(|row| peak_of(format, row)).fold(0.0, f64::max);
-            return Self { peak, bound: peak, has_far_offset: false };
+            return Self { peak, bound: peak, misfits_e4m3: false };
         }
         let scales = &mut [Scale::default(); MAX_VALUES / 16][..len / format.group_len()];
         format.unpack_scales(blocks, scales).expect("the lengths agree");
         let (mut range, mut widest) = (Self::default(), 0);
         for (group, scale) in scales.iter().enumerate() {
             let (factor, offset) = (f64::from(scale.factor), f64::from(scale.offset));
-            range.has_far_offset |= offset.abs() > MAX_E4M3_ZERO_POINT * factor.abs();
+            range.misfits_e4m3 |= offset.abs() > MAX_E4M3_ZERO_POINT * factor.abs();
             let bound = MAX_CODE * finite(factor) + finite(offset);
             if bound > range.bound {
                 (range.bound, widest) = (bound, group * format.group_len() / format.block_len());
@@ -218,9 +216,23 @@ impl Range {
         range
     }
 
+    /// Of the two blocks of a tile's row.
+    fn of_fp8(blocks: &[u8]) -> Self {
+        let mut range = Self::default();
+        let mut shared = None;
+        for (scale, largest) in fp8::extents(blocks).filter(|&extent| extent != (0.0, 0.0)) {
+            // wgmma would take a larger code for a NaN.
+            range.misfits_e4m3 |= *shared.get_or_insert(scale) != scale || largest > MAX_E4M3;
+            let scale = if scale.is_finite() { f64::from(scale.abs()) } else { 0.0 };
+            range.peak = range.peak.max(scale * f64::from(largest));
+            range.bound = range.bound.max(scale * MAX_FP8_CODE);
+        }
+        range
+    }
+
     fn join(self, other: Self) -> Self {
-        let has_far_offset = self.has_far_offset || other.has_far_offset;
-        Self { peak: self.peak.max(other.peak), bound: self.bound.max(other.bound), has_far_offset }
+        let misfits_e4m3 = self.misfits_e4m3 || other.misfits_e4m3;
+        Self { peak: self.peak.max(other.peak), bound: self.bound.max(other.bound), misfits_e4m3 }
     }
 }
 

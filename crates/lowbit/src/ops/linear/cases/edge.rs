@@ -143,7 +143,8 @@ pub(super) fn dependent_calls(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let size = 2048;
     let weight = Known::gaussian(trial, Format::Q4K, size, size, (size as f32).sqrt().recip())?.weight;
-    for (m, activations) in [1, 16, 64, 600].into_iter().flat_map(|m| [(m, BF16.1), (m, INT8.1)]) {
+    let calls = [1, 16, 64, 600].into_iter().flat_map(|m| [(m, BF16.1), (m, INT8.1)]);
+    for (m, activations) in calls.chain([(1100, Activations::Int8Hadamard)]) {
         trial.context(format!("M = {m}, {activations}"));
         let start = trial.random.gaussian(m * size, DType::Bf16);
         let new = || Tensor::from_f32(stream, DType::Bf16, &start, [m, size]);

@@ -1,5 +1,6 @@
 mod cpu;
 mod edge;
+mod hadamard;
 pub(crate) mod producer;
 pub(crate) mod prologue;
 mod reference;
@@ -63,6 +64,7 @@ pub(crate) fn cases() -> Vec<Case> {
         far("linear", far_offsets),
     ]);
     cases.extend(cpu::cases());
+    cases.extend(hadamard::cases());
     cases
 }
 

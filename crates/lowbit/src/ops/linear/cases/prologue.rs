@@ -18,7 +18,13 @@ use Activations::{Fp8, Fp8Token, Int8, Int8Group, Int8Token, Mxfp4, Native};
 pub(crate) fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     let grids = [Fp8, Int8Group].map(|kind| [Format::Int4, Format::Int5, Format::Mxfp4].map(|format| (format, kind)));
-    let others = [(Format::Mxfp4, Mxfp4), (Format::Int4, Fp8Token), (Format::Int4, Int8Token), (Format::Q8_0, Fp8)];
+    let others = [
+        (Format::Mxfp4, Mxfp4),
+        (Format::Int4, Fp8Token),
+        (Format::Int4, Int8Token),
+        (Format::Q8_0, Fp8),
+        (Format::Fp8, Fp8Token),
+    ];
     for (format, kind) in grids.into_iter().flatten().chain(others) {
         cases.push(Case::new(format!("rounded/{format}/{kind}"), move |trial| rounded(trial, format, kind)));
     }
@@ -36,14 +42,16 @@ pub(crate) fn cases() -> Vec<Case> {
         let case = Case::new(format!("merged/gated/tiling/{tiling}"), move |trial| gated_tiled(trial, tiling));
         cases.push(case.needs(needs));
     }
-    for (tokens, cluster) in [(128, 1), (128, 3), (192, 1), (192, 2), (256, 1)] {
+    for (tokens, cluster) in [(64, 1), (64, 4), (128, 1), (128, 3), (192, 1), (192, 2), (256, 1)] {
         let tiling = Tiling::wgmma(tokens, 2, cluster);
-        cases.push(
-            Case::new(format!("rounded/tiling/{tiling}"), move |trial| fp8_tiled(trial, tiling)).needs(Needs::Wgmma),
-        );
+        for (name, format) in [("rounded", Format::Int4), ("rounded/fp8", Format::Fp8)] {
+            let case = Case::new(format!("{name}/tiling/{tiling}"), move |trial| fp8_tiled(trial, format, tiling));
+            cases.push(case.needs(Needs::Wgmma));
+        }
     }
     cases.extend([
         Case::new("rounded/edge/any-zero-point", any_zero_point),
+        Case::new("rounded/fp8/any-scales", any_fp8_scales),
         Case::new("rotated/long-rows", long_rows).needs(Needs::Hardware),
         Case::new("rounded/mxfp4/calls", mxfp4_calls),
         Case::new("rounded/encoded", encoded),
@@ -217,14 +225,21 @@ fn rounded(trial: &mut Trial, format: Format, kind: Activations) -> Result<()> {
     exact.check(trial, &[(&empty, None, kind)])
 }
 
-/// `GemmWgmma` for e4m3, with a remainder in each direction and more work tiles than SMs, and then with a gate.
-fn fp8_tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
+/// `GemmWgmma` for e4m3, with a remainder in each direction and more work tiles than SMs, and then with a gate. In the
+/// last shape, pairs of blocks share their tokens.
+fn fp8_tiled(trial: &mut Trial, format: Format, tiling: Tiling) -> Result<()> {
     let call = |m| Call { tiling: Some(tiling), ..Call::new(m) };
-    for (m, n, k, y) in [(129, 16, 128, DType::F32), (259, 296, 2432, DType::Bf16), (700, 6200, 384, DType::F16)] {
-        let known = Known::gaussian(trial, Format::Int4, n, k, 0.03)?;
+    let shapes = [
+        (129, 16, 128, DType::F32),
+        (259, 296, 2432, DType::Bf16),
+        (700, 6200, 384, DType::F16),
+        (900, 6280, 640, DType::F16),
+    ];
+    for (m, n, k, y) in shapes {
+        let known = Known::gaussian(trial, format, n, k, 0.03)?;
         Call { y, ..call(m) }.check(trial, &[(&known, None, Fp8Token)])?;
     }
-    let pair = weights(trial, 1024, [(Format::Int4, 200); 2])?;
+    let pair = weights(trial, 1024, [(format, 200); 2])?;
     Call { gate: Some(Gate::SwiGlu), ..call(300) }.check(trial, &pair.each_ref().map(|it| (it, None, Fp8Token)))
 }
 
@@ -237,6 +252,20 @@ fn any_zero_point(trial: &mut Trial) -> Result<()> {
             block[..2].iter_mut().for_each(|byte| *byte *= u8::from(are_scaled));
         }
         let known = Known::from_blocks(trial, Format::Int4, [24, 256], &blocks)?;
+        Call { y: DType::F32, ..Call::new(130) }.check(trial, &[(&known, None, Fp8Token)])?;
+    }
+    Ok(())
+}
+
+/// wgmma takes fp8's codes only where two blocks have one scale or one is all zeros, and no code is its NaN.
+fn any_fp8_scales(trial: &mut Trial) -> Result<()> {
+    let size = Format::Fp8.block_bytes();
+    let edits: [fn(&mut [u8]); 4] =
+        [|block| block.fill(0), |block| block[..4].fill(0), |block| block[2] ^= 0x40, |block| block[9] = 0x7F];
+    for edit in edits {
+        let mut blocks = trial.random.encoded(Format::Fp8, 24 * 256, 0.05)?;
+        blocks.chunks_mut(size).step_by(3).for_each(edit);
+        let known = Known::from_blocks(trial, Format::Fp8, [24, 256], &blocks)?;
         Call { y: DType::F32, ..Call::new(130) }.check(trial, &[(&known, None, Fp8Token)])?;
     }
     Ok(())

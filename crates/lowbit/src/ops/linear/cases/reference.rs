@@ -37,6 +37,7 @@ pub(crate) fn reference(x: &[f32], weight: &[f32], [m, n, k]: [usize; 3]) -> Vec
 pub(crate) fn bound(format: Format, (x, activations): Kind, y: DType) -> f64 {
     match (format, x, y, activations) {
         (_, _, _, Activations::Int8) => 1.2e-2,
+        (_, _, _, Activations::Int8Hadamard) => 2e-2,
         (Format::F32, DType::F32, DType::F32, _) => 1e-5,
         _ => 5e-3,
     }

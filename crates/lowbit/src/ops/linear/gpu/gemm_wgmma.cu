@@ -2,8 +2,9 @@
 //
 // The weight is wgmma's first operand, the only one that may come from registers: each warp decodes one tile of 16
 // rows. The activations are the second, TOKENS wide. A `Core` for their kind X multiplies them. A block has WARPGROUPS
-// consumers, and one producer whose two busy threads feed the pipelines. With CLUSTER = 1 the grid is persistent;
-// otherwise each cluster splits the K of one work tile.
+// consumers, and one producer whose two busy threads feed the pipelines. A cluster of K_PARTS blocks splits the K of
+// one work tile. Otherwise the grid is persistent, and a cluster of SHARERS blocks takes neighbouring rows for the same
+// tokens, which TMA then reads once for them all.
 //
 // An expert's tokens vary in number, so a work tile with few of them takes narrower instructions.
 
@@ -17,18 +18,20 @@
 #include "wgmma_feed.cuh"
 #include "wgmma_floats.cuh"
 #include "wgmma_fp8.cuh"
+#include "wgmma_int8.cuh"
 
 // How the outputs leave: from registers, or by TMA, which needs an aligned y of 16 bits that holds no gates.
 enum class Exit { DIRECT, TMA };
 
 template <class F, class X, class Epilogue, template <int, int> class Scheduler, int TOKENS, int WARPGROUPS,
-          int CLUSTER_, Exit EXIT, int W_STAGES, int X_STAGES>
+          int K_PARTS, int SHARERS, Exit EXIT, int W_STAGES, int X_STAGES>
 struct GemmWgmma {
   // A small tile leaves registers over. A short kernel between two matmuls can then start beside the first and end
   // beside the second, whose weights load meanwhile.
   static constexpr bool LEAN = TOKENS * WARPGROUPS <= 128 && WARPGROUPS == 2;
   static constexpr int TILES = 4 * WARPGROUPS, THREADS = (TILES + (LEAN ? 2 : 4)) * WAVE, MIN_BLOCKS = 1,
-                       CLUSTER = CLUSTER_;
+                       CLUSTER = K_PARTS * SHARERS;
+  static_assert(K_PARTS == 1 || SHARERS == 1);
   static constexpr bool AWAITS_ITSELF = true;
   static constexpr int GROUPS = TOKENS / 8;
   // Otherwise the producers give up their registers.
@@ -36,21 +39,23 @@ struct GemmWgmma {
   static constexpr int REGISTERS = WARPGROUPS == 2 ? 232 : WARPGROUPS == 3 ? 160 : 112;
   // TMA stores the output in boxes of a warpgroup's 64 rows by 32 or 64 tokens.
   static constexpr int BOX_TOKENS = TOKENS % 64 ? 32 : 64, BOXES = TOKENS > 64 ? 2 : 1;
+  static constexpr bool SCALES_TOKENS = SAME<X, TokenFp8> || SAME<X, HadamardInt8>;
   using Math = Core<F, X>;
-  using Tokens = TokenFeed<TOKENS, X_STAGES>;
-  using Work = Scheduler<TOKENS, TILES>;
-  using Reduce = ClusterReduce<CLUSTER, 1, CLUSTER == 1 ? 1 : TILES * GROUPS>;
+  using Tokens = TokenFeed<TOKENS, X_STAGES, SHARERS>;
+  using Work = Scheduler<TOKENS, SHARERS * TILES>;
+  using Reduce = ClusterReduce<K_PARTS, 1, K_PARTS == 1 ? 1 : TILES * GROUPS>;
 
   struct Shared {
     union {
       struct {
         typename Tokens::Stage x[X_STAGES];
         alignas(1024) u8 boxes[WARPGROUPS][BOXES][EXIT == Exit::TMA ? BOX_TOKENS : 1][128];
-        alignas(16) u8 weights[W_STAGES][TILES][F::BYTES];
+        alignas(1024) u8 weights[W_STAGES][TILES][F::BYTES];
       } tiles;
       typename Reduce::Parts parts;
     };
     Codebook<F> codebook;
+    alignas(8) f32 token_scales[WARPGROUPS][SCALES_TOKENS ? 256 : 1];
     Reduce reduce;
     Pipeline<W_STAGES> weight_pipeline;
     Pipeline<X_STAGES> x_pipeline;
@@ -63,20 +68,28 @@ struct GemmWgmma {
 
   template <class Body>
   static DEV void for_each_work_tile(const LinearArgs& args, Body body) {
-    for (u32 i = block_index() / CLUSTER; i < Work::count(args); i += block_count() / CLUSTER) body(Work::at(args, i));
+    for (u32 i = block_index() / CLUSTER; i < Work::count(args); i += block_count() / CLUSTER) {
+      Work work = Work::at(args, i);
+      if constexpr (SHARERS > 1) {
+        const u32 first = block_index() % SHARERS * TILES;  // the host sees to it that each has some
+        work.tile += first, work.tiles = min<u32>(work.tiles - first, TILES);
+      }
+      body(work);
+    }
   }
 
   static DEV void run(const LinearArgs& args, Shared& shared) {
     const int wave = wave_index();
-    const KRange<CLUSTER> range(args);
+    const KRange<K_PARTS> range(args);
 
     start_next_kernel();
     if (thread_index() == 0) shared.weight_pipeline.init(TILES * WAVE);
-    if (thread_index() == WAVE) shared.x_pipeline.init(WARPGROUPS);
+    if (thread_index() == WAVE) shared.x_pipeline.init(SHARERS * WARPGROUPS);
     if (thread_index() == 2 * WAVE) shared.reduce.init();
     shared.codebook.template fill<THREADS>(args.codebook);
     ptx::fence_mbarrier_init();
     sync_block();
+    if (SHARERS > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every block's barriers exist
     if (thread_index() == 0) shared.reduce.expect(range.rank);
 
     if (wave >= TILES) {
@@ -92,18 +105,21 @@ struct GemmWgmma {
       for_each_work_tile(
           args, [&](Work work) { compute(args, shared, range, cursors, work, Work::ROUTED ? wave_index() : wave); });
       if (EXIT == Exit::TMA) ptx::cp_async_bulk_wait_group_read<0>();
+      // A block must stay while another may still arrive at its barriers.
+      if (SHARERS > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
     }
   }
 
   // One warp's part of a work tile.
-  static DEV void compute(const LinearArgs& args, Shared& shared, KRange<CLUSTER> range, Cursors& at, Work work,
+  static DEV void compute(const LinearArgs& args, Shared& shared, KRange<K_PARTS> range, Cursors& at, Work work,
                           int wave) {
     Accumulator acc[GROUPS] = {};
     const u32 tile = uniform(min<u32>(wave, work.tiles - 1));  // or it would be worked out again for each step
     const TileFeed<F, W_STAGES, TILES> tiles{shared.weight_pipeline, at.w, shared.tiles.weights,
                                              shared.codebook.entries(), tile};
     const auto multiply = [&](auto& first_acc) {
-      Math::multiply(first_acc, args, Tokens{shared.x_pipeline, at.x, shared.tiles.x}, tiles, range.steps, work.token);
+      const Tokens tokens{shared.x_pipeline, at.x, shared.tiles.x, shared.token_scales[wave / 4]};
+      Math::multiply(first_acc, args, tokens, tiles, range.steps, work);
     };
     // Wider work tiles have no registers for a third loop.
     constexpr int NARROW = Work::ROUTED ? GROUPS / 2 : GROUPS, MIDDLE = Work::ROUTED && TOKENS == 64 ? 6 : GROUPS;
@@ -116,7 +132,7 @@ struct GemmWgmma {
     }
     await_previous_kernel();
     const auto writer = writer_for<Epilogue, TOKENS>(args, work, wave);
-    if constexpr (CLUSTER > 1) {
+    if constexpr (K_PARTS > 1) {
       ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();  // every pipeline is idle, and its memory free
       UNROLL for (int g = 0; g < GROUPS; g++)
           shared.reduce.send(shared.parts, range.rank, 0, wave * GROUPS + g, acc[g]);
@@ -128,15 +144,16 @@ struct GemmWgmma {
     }
   }
 
-  static DEV void feed_weights(const LinearArgs& args, Shared& shared, KRange<CLUSTER> range) {
+  static DEV void feed_weights(const LinearArgs& args, Shared& shared, KRange<K_PARTS> range) {
     typename Pipeline<W_STAGES>::Cursor w;
+    if (SAME<F, Requantized>) await_previous_kernel();  // which writes them
     for_each_work_tile(args, [&](Work work) {
       stream_tiles<F, TOKENS <= 64>(args, shared.weight_pipeline, w, shared.tiles.weights, range, work.tile,
                                     work.tiles);
     });
   }
 
-  static DEV void feed_activations(const LinearArgs& args, Shared& shared, KRange<CLUSTER> range) {
+  static DEV void feed_activations(const LinearArgs& args, Shared& shared, KRange<K_PARTS> range) {
     typename Pipeline<X_STAGES>::Cursor x;
     ptx::prefetch_tensormap(args.x_map);
     const Tokens tokens{shared.x_pipeline, x, shared.tiles.x};

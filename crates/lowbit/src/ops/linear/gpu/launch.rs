@@ -73,6 +73,7 @@ impl Call<'_> {
     /// `args` began as [`LinearArgs::new`] of the other fields and `y`, and `launch` is for the problem. Any bias has `n`
     /// elements, for each expert and each of its projections. With experts, the ids and tables lead only to rows that `x` and `y` have, and with split-K, `partials`
     /// has the plan's bytes. A norm is one that the plan can fold, whose operands have x's shape, and x may then be written.
+    /// With Hadamard activations, `weight` is the requantized copy.
     pub unsafe fn launch(&self, stream: &Stream, launch: &Launch, y: &ViewMut) -> Result<()> {
         let gpu = stream.gpu();
         let mut args = LinearArgs { x_map: self.x_map(gpu, launch.tiling)?, ..self.args };
@@ -123,7 +124,11 @@ impl Call<'_> {
 
     /// The weight's decoder, in device code.
     fn decoder(&self) -> Param {
-        if self.problem.operand == Operand::Mxfp4 { "Mxfp4Blocks" } else { self.weight.layout.decoder }.into()
+        Param::from(match self.problem.operand {
+            Operand::Mxfp4 => "Mxfp4Blocks",
+            Operand::HadamardInt8 => "Requantized",
+            _ => self.weight.layout.decoder,
+        })
     }
 
     /// How TMA copies the activations for this tiling, if it does.
@@ -137,7 +142,7 @@ impl Call<'_> {
                 let tile = [self.problem.gemv_line_bytes() / ELEMENT_BYTES, gemv.tokens.min(self.problem.m)];
                 self.x.tensor_map(gpu, ELEMENT_BYTES, tile, Swizzle::None)
             }
-            Tiling::GemmWgmma(wgmma) => self.x.swizzled_map(gpu, wgmma.tokens),
+            Tiling::GemmWgmma(wgmma) => self.x.swizzled_map(gpu, wgmma.tokens / self.problem.token_sharers(wgmma)),
         }
     }
 }

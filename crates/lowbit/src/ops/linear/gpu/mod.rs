@@ -5,6 +5,7 @@ mod heuristics;
 mod launch;
 mod plan;
 mod problem;
+mod requantize;
 #[cfg(all(test, feature = "diagnostics"))]
 mod tests;
 mod tiling;
@@ -27,7 +28,7 @@ use super::prologue::producer::Production;
 use super::{Each, Part};
 use crate::weight::Placed;
 use crate::weight::gpu::Packed;
-use crate::{Gate, Input, Result, ViewMut};
+use crate::{Activations, Gate, Input, Result, ViewMut};
 
 /// If there is a `production`, it has yet to run, and `x` is its output.
 pub(super) fn run(
@@ -50,8 +51,13 @@ fn operand_of(stream: &Stream, part: &Part, x: Input) -> Operand {
     let weight = packed(part);
     let (format, activations) = (weight.layout.format, part.prologue.activations);
     let exact = part.linear.exact || !weight.can_be_rounded();
-    let operand = Operand::choose(arch, format, x.view.dtype(), activations, exact);
-    if weight.fits_e4m3() { operand.for_tokens(arch, format, activations, x.view.shape()[0]) } else { operand }
+    let m = x.view.shape()[0];
+    let operand = Operand::choose(arch, format, x.view.dtype(), activations, exact, m);
+    let allows_8_bits = match activations {
+        Activations::Int8Hadamard => part.linear.rotation.is_none(),
+        _ => weight.fits_e4m3(),
+    };
+    if allows_8_bits { operand.in_8_bits(arch, format, activations, [m, weight.columns]) } else { operand }
 }
 
 fn packed<'a>(part: &Part<'a>) -> &'a Packed {
@@ -119,7 +125,8 @@ fn run_alike(
         (encoding, parts.iter().map(|_| rows).collect(), None)
     } else {
         let prologues = Each::from_iter(parts.iter().map(|part| part.prologue));
-        let (inputs, scratch) = run_prologues(stream, x, production, &prologues, operand, plan.partial_bytes)?;
+        let reserved = plan.partial_bytes.max(plan.requantized_bytes);
+        let (inputs, scratch) = run_prologues(stream, x, production, &prologues, operand, reserved)?;
         (operand.into(), inputs, scratch)
     };
 
@@ -143,8 +150,15 @@ fn run_alike(
         Launches::Separate(launches) => {
             for (index, launch) in launches.iter().enumerate() {
                 let y = parts[index].columns(y)?;
+                let mut call = call(index, &y);
+                if operand == Operand::HadamardInt8 {
+                    let copy = stream.output(scratch.as_ref().expect("bytes were reserved"), 0);
+                    // SAFETY: the scratch begins with the plan's bytes.
+                    unsafe { requantize::launch(stream, call.weight, &call.problem, copy) }?;
+                    call.args.weight = copy.into();
+                }
                 // SAFETY: the arguments describe the checked operands, and the scratch begins with the plan's bytes.
-                unsafe { call(index, &y).launch(stream, launch, &y) }?;
+                unsafe { call.launch(stream, launch, &y) }?;
             }
             return Ok(());
         }

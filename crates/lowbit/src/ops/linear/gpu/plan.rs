@@ -4,8 +4,9 @@ use arrayvec::ArrayVec;
 use lowbit_gpu::Param;
 
 use super::tiling::{GemvTiling, PortableTiling, WgmmaTiling};
-use super::{Problem, Tiling, heuristics};
+use super::{Problem, Tiling, heuristics, requantize};
 use crate::ops::linear::Each;
+use crate::ops::linear::operand::Operand;
 use crate::weight::gpu::TILE_ROWS;
 
 /// The plan for up to three matmuls of one input, which multiply in the same arithmetic.
@@ -18,6 +19,8 @@ pub(crate) struct Plan {
     pub can_fold_norm: bool,
     /// The scratch memory for the partial results of split-K.
     pub partial_bytes: usize,
+    /// The scratch memory for the largest requantized weight.
+    pub requantized_bytes: usize,
 }
 
 #[derive(Debug, PartialEq)]
@@ -68,7 +71,9 @@ impl Plan {
             }
         }
         let can_fold_norm = matches!(parts, [only] if only.can_fold_norm(launches.of_part(0).tiling));
-        Self { launches, encodes_in_loop, can_fold_norm, partial_bytes }
+        let requantized = parts.iter().filter(|part| part.operand == Operand::HadamardInt8);
+        let requantized_bytes = requantized.map(requantize::bytes).max().unwrap_or(0);
+        Self { launches, encodes_in_loop, can_fold_norm, partial_bytes, requantized_bytes }
     }
 }
 
@@ -123,7 +128,7 @@ impl Launch {
             }
             Tiling::GemmWgmma(wgmma @ WgmmaTiling { tokens, warpgroups, cluster }) => {
                 let stages = problem.wgmma_stages(wgmma);
-                params.extend([tokens, warpgroups, cluster].map(Param::from));
+                params.extend([tokens, warpgroups, cluster, problem.token_sharers(wgmma)].map(Param::from));
                 params.push(if problem.stores_by_tma(wgmma) { "Exit::TMA" } else { "Exit::DIRECT" }.into());
                 params.extend([stages.weights, stages.activations].map(Param::from));
                 problem.wgmma_blocks(wgmma)
@@ -138,13 +143,12 @@ mod tests {
     use lowbit_gpu::Arch;
 
     use super::*;
-    use crate::ops::linear::operand::Operand;
     use crate::weight::gpu::TileLayout;
     use crate::{Activations, DType, Format};
 
     fn problem(arch: &str, sms: usize, format: Format, activations: Activations, shape: [usize; 3]) -> Problem {
         let arch = Arch::named(arch).unwrap();
-        let operand = Operand::choose(arch, format, DType::Bf16, activations, false);
+        let operand = Operand::choose(arch, format, DType::Bf16, activations, false, shape[0]);
         Problem::of_shape(arch, sms, TileLayout::of(format).unwrap(), shape, operand)
     }
 
@@ -165,6 +169,13 @@ mod tests {
         for m in [25, 512] {
             assert!(matches!(tiling(m), Tiling::GemmWgmma(_)), "{m}");
         }
+    }
+
+    #[test]
+    fn an_h100_multiplies_the_codes_of_int8_only_for_a_few_tokens() {
+        let of = |arch, m| problem(arch, 132, Format::Q4K, Activations::Int8, [m, 14336, 4096]);
+        assert!(of("sm_90a", 16).operand == Operand::Int8 && of("sm_80", 17).operand == Operand::Int8);
+        assert!(matches!(of("sm_90a", 512).choose(), Tiling::GemmWgmma(_)));
     }
 
     #[test]

@@ -7,6 +7,8 @@ use crate::weight::gpu::{Packed, TILE_ROWS, TileLayout};
 
 /// The columns of a chunk, in which the main loops go through a tile.
 pub(super) const CHUNK_COLUMNS: usize = 64;
+/// The columns of a tile in requantized.cuh.
+const REQUANTIZED_DEPTH: usize = 128;
 
 /// All that the plan of one matmul depends on. It holds no device and no memory.
 #[derive(Clone, Copy)]
@@ -52,17 +54,21 @@ impl Problem {
         [m, n, k]: [usize; 3],
         operand: Operand,
     ) -> Self {
+        let (depth, tile_bytes, codebook_bytes) = match operand {
+            Operand::HadamardInt8 => (REQUANTIZED_DEPTH, TILE_ROWS * REQUANTIZED_DEPTH, 0),
+            _ => (layout.depth, layout.bytes(), layout.codebook.len()),
+        };
         Self {
             m,
             routing: None,
             times_gate: false,
             y_suits_tma: false,
             row_tiles: n.div_ceil(TILE_ROWS),
-            steps: k.div_ceil(layout.depth),
+            steps: k.div_ceil(depth),
             operand,
-            tile_bytes: layout.bytes(),
-            codebook_bytes: layout.codebook.len(),
-            chunks: layout.depth / CHUNK_COLUMNS,
+            tile_bytes,
+            codebook_bytes,
+            chunks: depth / CHUNK_COLUMNS,
             sms,
             arch,
         }

@@ -12,14 +12,14 @@ template <class F, class T>
 struct Core {
   static constexpr int CHUNKS = F::DEPTH / 64;  // of activations, under a tile
 
-  // Adds so many `steps` along K to a warp's accumulators for the tokens from `token` on.
-  template <int WIDTH, int TOKENS, int STAGES, class Tiles>
-  static DEV void multiply(Accumulator (&acc)[WIDTH], const LinearArgs& args, TokenFeed<TOKENS, STAGES> x, Tiles tiles,
-                           u32 steps, u32 token) {
+  // Adds so many `steps` along K to a warp's accumulators for a work tile.
+  template <int WIDTH, class Tokens, class Tiles, class Work>
+  static DEV void multiply(Accumulator (&acc)[WIDTH], const LinearArgs& args, Tokens x, Tiles tiles, u32 steps,
+                           const Work&) {
     // A chunk is multiplied while the next is decoded, unless that one's operands would be in the same registers.
     constexpr bool OVERLAP = CHUNKS > 1;
     // The cursor moves over as many stages at once as the pipeline's depth allows.
-    constexpr int STRIDE = min(STAGES & -STAGES, CHUNKS);
+    constexpr int STRIDE = min(Tokens::STAGES & -Tokens::STAGES, CHUNKS);
     u32 busy_stage = 0;
     UNROLL for (int i = 0; i < 4 * WIDTH; i++) ptx::pin(acc[i / 4][i % 4]);
     for (u32 step = 0; step < steps; step++) {
@@ -28,7 +28,7 @@ struct Core {
       Arithmetic<F, T> math;
       math.set(loaded, args.gain);
       UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        const typename Pipeline<STAGES>::Cursor at = {x.at.stage + chunk % STRIDE, x.at.phase};
+        const typename Tokens::Cursor at = {x.at.stage + chunk % STRIDE, x.at.phase};
         typename Arithmetic<F, T>::Weights weights;
         math.prepare(weights, chunk);
         Vec<u32, 4> a[4];

@@ -1,4 +1,4 @@
-// The core of `GemmWgmma` for int4 weights and activations of e4m3 with a scale for each token, which
+// The core of `GemmWgmma` for weights of int4 or fp8 and activations of e4m3 with a scale for each token, which
 // multiplies at twice the rate of 16 bits.
 //
 // A chunk is a block of 128 columns. Its dot products with each slab of 64 tokens are scaled into the accumulators
@@ -8,6 +8,7 @@
 
 #pragma once
 
+#include "../../../weight/gpu/formats/fp8.cuh"
 #include "../../../weight/gpu/formats/integer.cuh"
 #include "../../../weight/gpu/tile.cuh"
 #include "../prologue/encoded.cuh"
@@ -15,15 +16,30 @@
 #include "wgmma_feed.cuh"
 #include "wgmma_floats.cuh"
 
-template <>
-struct Core<Int4, TokenFp8> {
-  static constexpr int CHUNKS = 2;
+template <class F>
+struct Core<F, TokenFp8> {
+  static constexpr int CHUNKS = F::DEPTH / 128;
 
-  // A code less its zero point is at most 16, up to which a byte of e4m3 is worth itself / 512.
   struct Block {
     Vec<u32, 4> spans[4];
     f32 factors[2];
 
+    // A chunk's two blocks have one scale, unless one of them is all zeros.
+    DEV void set(const Tile<ScaledFp8>& tile, int) {
+      UNROLL for (int p = 0; p < 2; p++) {
+        const f32 first = tile.strands[p].block_scale(0);
+        factors[p] = first != 0 ? first : tile.strands[p].block_scale(1);
+      }
+      UNROLL for (int span = 0; span < 4; span++) {
+        Matrix::A a;
+        tile.codes(span, a);
+        UNROLL for (int i = 0; i < 4; i++) a[i / 2][i % 2] = permute_bytes(a[i / 2][i % 2], 0, 0x3120);
+        spans[span] = Matrix::registers(a);
+      }
+      UNROLL for (int i = 0; i < 16; i++) ptx::pin(spans[i / 4][i % 4]);
+    }
+
+    // A code less its zero point is at most 16, up to which a byte of e4m3 is worth itself / 512.
     DEV void set(const Tile<Int4>& tile, int block) {
       UNROLL for (int span = 0; span < 4; span++) {
         Matrix::A a;
@@ -59,38 +75,37 @@ struct Core<Int4, TokenFp8> {
     }
   };
 
-  template <int TOKENS, int STAGES, class Tiles>
-  static DEV void multiply(Accumulator (&acc)[TOKENS / 8], const LinearArgs& args, TokenFeed<TOKENS, STAGES> x,
-                           Tiles tiles, u32 steps, u32 token) {
-    constexpr int SLABS = TOKENS / 64;
+  template <int WIDTH, class Tokens, class Tiles, class Work>
+  static DEV void multiply(Accumulator (&acc)[WIDTH], const LinearArgs& args, Tokens x, Tiles tiles, u32 steps,
+                           const Work& work) {
+    constexpr int SLABS = WIDTH / 8, LAST = SLABS - 1;
+    // The widest loop for int4 has no registers to hold these.
+    constexpr bool SCALES_FIRST = CHUNKS * SLABS < 8;
+    TokenScales<8 * WIDTH> token_scales;
+    if (SCALES_FIRST) token_scales.fetch(args, work.token);
+    Tile<F> tile;
+    tiles.load(tile, steps > 0);
     ROLLED for (u32 step = 0; step < steps; step++) {
-      Tile<Int4> tile;
-      tiles.next(tile);
       Accumulator dots[2][8];
       UNROLL for (int index = 0; index < CHUNKS; index++, x.at.advance()) {
         Block block;
         block.set(tile, index);
         x.pipeline.await(x.at);
         block.start(dots[0], x.operand(x.at.stage));
+        if (index == CHUNKS - 1) tiles.release();
         UNROLL for (int slab = 1; slab < SLABS; slab++) {
           block.start(dots[slab % 2], x.operand(x.at.stage) + slab * 64 * 128 / 16);
           ptx::wgmma_wait_group<1>();
           block.add(acc + 8 * (slab - 1), dots[(slab - 1) % 2]);
         }
+        // Beside the last slab, the other's registers are free for the next tile.
+        if (index == CHUNKS - 1) tiles.load(tile, step + 1 < steps);
         ptx::wgmma_wait_group<0>();
         x.release(x.at.stage);
-        block.add(acc + 8 * (SLABS - 1), dots[(SLABS - 1) % 2]);
+        block.add(acc + 8 * LAST, dots[LAST % 2]);
       }
     }
-    await_previous_kernel();
-    f32 scales[TOKENS / WAVE];
-    UNROLL for (int i = 0; i < TOKENS / WAVE; i++) {
-      const u8* row = (const u8*)args.x + min(token + i * WAVE + lane_index(), args.m - 1) * args.x_stride;
-      scales[i] = *(const f32*)(row + args.x_row_bytes);
-    }
-    UNROLL for (int i = 0; i < TOKENS / 4; i++) {
-      const f32 scale = shuffle(scales[i / 8], i / 2 % 4 * 8 + Matrix::acc_column(i));
-      acc[i / 2][i % 2] *= scale, acc[i / 2][2 + i % 2] *= scale;
-    }
+    if (!SCALES_FIRST) token_scales.fetch(args, work.token);
+    token_scales.apply(acc, x.scales);
   }
 };

@@ -28,3 +28,15 @@ struct Mxfp4Chunk {
 // For wgmma a row has no chunks. It is codes of e4m3 in the order of an `Int8Chunk`'s, and then their one
 // scale.
 struct TokenFp8;
+
+// Likewise, but the codes are int8 in the order of their columns, after a Hadamard transform of each run of so many.
+// The transform is not normalised.
+struct HadamardInt8;
+[[maybe_unused]] constexpr int HADAMARD_WIDTH = 64;
+
+// Four values times a factor, rounded to int8, in whose range they must be.
+DEV u32 pack_int8(Vec<f32, 4> values, f32 factor) {
+  // The last bit of this sum is worth one.
+  const auto code = [&](int i) { return bit_cast<u32>(fma(values[i], factor, 0x1.8p23f)); };
+  return permute_bytes(permute_bytes(code(0), code(1), 0x40), permute_bytes(code(2), code(3), 0x40), 0x5410);
+}

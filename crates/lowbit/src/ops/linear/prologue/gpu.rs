@@ -3,18 +3,18 @@
 use lowbit_formats::paro::GROUP;
 use lowbit_gpu::{In, Out, Param, Scratch, Stream, Template, kernel_args};
 
-use super::Prologue;
 use super::plan::Shape;
 use super::prepare::{Rows, SCRATCH_ALIGNMENT};
 use super::producer::Production;
 use super::producer::gpu::ProducerArgs;
+use super::{Prologue, by_token};
 use crate::error::require;
 use crate::kernel::template;
 use crate::ops::comm::link::{LinkArgs, MAX_WAITING_BLOCKS};
 use crate::ops::linear::operand::Operand;
 use crate::ops::linear::{Each, MAX_PARTS};
 use crate::ops::quantize::grid::Grid;
-use crate::{Activations, Input, Result, View};
+use crate::{Activations, DType, Input, Result, View};
 
 kernel_args! {
     struct PrologueArgs {
@@ -62,7 +62,8 @@ pub(crate) fn run_prologues(
     reserved: usize,
 ) -> Result<(Each<Rows>, Option<Scratch>)> {
     // An `Encoded` holds MXFP4's values, and encoding those again changes none.
-    if prologues.iter().all(|prologue| !prologue.is_needed) && operand != Operand::Mxfp4 {
+    let rounds_anyway = matches!(operand, Operand::Mxfp4 | Operand::HadamardInt8);
+    if prologues.iter().all(|prologue| !prologue.is_needed) && !rounds_anyway {
         let (rows, scratch) = Rows::prepared(stream, x, operand, reserved)?;
         return Ok((prologues.iter().map(|_| rows).collect(), scratch));
     }
@@ -97,7 +98,7 @@ fn row_bytes(operand: Operand, k: usize) -> usize {
 /// `Scales` in store.cuh.
 fn scales(activations: Activations) -> &'static str {
     match activations {
-        Activations::Auto | Activations::Native => "Scales::NONE",
+        Activations::Auto | Activations::Native | Activations::Int8Hadamard => "Scales::NONE",
         Activations::Mxfp4 => "Scales::MXFP4",
         Activations::Int8 => "Scales::BLOCK",
         Activations::Int8Group | Activations::Fp8 => "Scales::GROUP",
@@ -131,7 +132,20 @@ pub(crate) unsafe fn launch(
         return Ok(());
     }
     let activations = prologues[0].activations;
-    let numbers = Grid::of(activations);
+    let numbers = if operand == Some(Operand::HadamardInt8) { Some(Grid::HADAMARD) } else { Grid::of(activations) };
+    let scales_by_token = numbers.is_some_and(|numbers| numbers.span == 0);
+    let out_stride = operand.map_or(0, |operand| row_bytes(operand, k) + operand.tail_bytes());
+    let only_rounds = production.is_none() && prologues.iter().all(|prologue| prologue.rotation.is_none());
+    if let Some(to @ (_, Operand::Float(DType::Bf16) | Operand::TokenFp8 | Operand::HadamardInt8)) =
+        numbers.zip(operand)
+        && only_rounds
+        && scales_by_token
+        && k <= by_token::MAX_COLUMNS
+    {
+        // SAFETY: the caller's promise. Codes are chosen only for a K of whole chunks.
+        return unsafe { by_token::round(stream, x, to, out, out_stride) };
+    }
+
     let link = production.and_then(Production::link);
     let producer = production.map(|production| ProducerArgs::new(stream, production));
     // The last template arguments, if the operands are regular enough for a kernel to be compiled for them.
@@ -153,7 +167,7 @@ pub(crate) unsafe fn launch(
         groups: k.next_multiple_of(operand.map_or(1, Operand::chunk_depth)).div_ceil(GROUP),
         parts: prologues.len(),
         sms: stream.gpu().sm_count() as usize,
-        scales_by_token: numbers.is_some_and(|numbers| numbers.span == 0),
+        scales_by_token,
         normalises_rows: production.is_some_and(Production::measures_rows),
         rotates: most_rounds > 0,
         is_linked: link.is_some(),
@@ -180,7 +194,7 @@ pub(crate) unsafe fn launch(
         out,
         tables,
         strides: [x.strides()[0] as u64, x.strides()[1] as u64],
-        out_stride: operand.map_or(0, |operand| row_bytes(operand, k) + operand.tail_bytes()) as u64,
+        out_stride: out_stride as u64,
         grid: numbers.unwrap_or(Grid::NONE),
         rounds,
         m: m as u32,

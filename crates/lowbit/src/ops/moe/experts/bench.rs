@@ -34,7 +34,7 @@ pub(crate) fn experts(stream: &Stream, options: &Options, report: Report) -> Res
                 let problem = match copies[0].stack.on(stream, "bench")? {
                     Placed::Cpu(..) => None,
                     Placed::Gpu(queue, packed) => {
-                        let operand = Operand::choose(queue.gpu().arch(), format, dtype, activations, false);
+                        let operand = Operand::choose(queue.gpu().arch(), format, dtype, activations, false, m);
                         Some(problem(queue, packed, &copies[0], set(0)?, operand))
                     }
                 };

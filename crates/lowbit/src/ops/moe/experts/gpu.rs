@@ -54,7 +54,8 @@ pub(super) fn run(
 ) -> Result<()> {
     let Operands { experts, bias, gate, x, ids, y, fan_out, skips_absent } = operands;
     let exact = !weight.can_be_rounded();
-    let operand = Operand::choose(stream.gpu().arch(), experts.format(), x.view.dtype(), prologue.activations, exact);
+    let (arch, rows) = (stream.gpu().arch(), x.view.shape()[0]);
+    let operand = Operand::choose(arch, experts.format(), x.view.dtype(), prologue.activations, exact, rows);
     let problem = problem(stream, weight, experts, ids, operand);
     let plan = Plan::new(&problem, experts.columns(), tiling);
 

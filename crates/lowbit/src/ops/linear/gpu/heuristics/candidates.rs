@@ -35,8 +35,8 @@ impl Problem {
     pub fn candidates(&self) -> Vec<Tiling> {
         let others = match self.routing {
             Some(routing) => self.expert_candidates(routing),
-            None if self.operand == Operand::TokenFp8 => {
-                self.wgmma_tilings(&wgmma::FP8_SHAPES).map(Tiling::GemmWgmma).collect()
+            None if self.operand.is_8_bit_wgmma() => {
+                self.wgmma_tilings(self.wgmma_shapes()).map(Tiling::GemmWgmma).collect()
             }
             None if self.can_use_wgmma() => [self.gemv_candidates(), self.wgmma_candidates()].concat(),
             None => [self.gemv_candidates(), self.portable_candidates()].concat(),

@@ -29,7 +29,7 @@ impl Problem {
         if let Some(routing) = self.routing {
             return self.choose_for_experts(routing);
         }
-        if self.operand == Operand::TokenFp8 {
+        if self.operand.is_8_bit_wgmma() {
             return Tiling::GemmWgmma(self.choose_wgmma());
         }
         if self.m <= self.max_gemv_tokens()

@@ -51,7 +51,7 @@ impl Problem {
             Operand::Float(_) => (rates.f16, 0.0),
             Operand::Exact(_) => (rates.f16, SCALE_CLOCKS),
             Operand::Int8 | Operand::CoarseInt8 | Operand::CoarseFp8 => (rates.int8, SCALE_CLOCKS),
-            Operand::Mxfp4 | Operand::TokenFp8 => (rates.int8, 0.0),
+            Operand::Mxfp4 | Operand::TokenFp8 | Operand::HadamardInt8 => (rates.int8, 0.0),
         };
         let tokens = tiling.tokens.max(MIN_TOKENS) as f64;
         // An SM with waves of 64 has half as many lanes for vector instructions.
