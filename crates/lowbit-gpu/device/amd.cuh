@@ -52,6 +52,13 @@ DEV u32 shuffle_word_xor(u32 value, int mask) {
   return shuffle_word(value, lane_index() ^ mask);
 }
 DEV u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+DEV bool any_lane(bool value) {
+  if constexpr (WAVE == 32) {
+    return __builtin_amdgcn_ballot_w32(value);
+  } else {
+    return __builtin_amdgcn_ballot_w64(value);
+  }
+}
 
 template <class T>
 DEV void settle([[maybe_unused]] T& value) {

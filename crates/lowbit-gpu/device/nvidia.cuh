@@ -24,6 +24,7 @@ DEV void await_previous_kernel() { ptx::griddepcontrol_wait(); }
 DEV u32 shuffle_word(u32 value, int lane) { return ptx::shfl_idx<WAVE>(value, lane); }
 DEV u32 shuffle_word_xor(u32 value, int mask) { return ptx::shfl_bfly(value, mask); }
 DEV u32 uniform(u32 value) { return shuffle_word(value, 0); }
+DEV bool any_lane(bool value) { return ptx::vote_any(value); }
 
 // Has the compiler finish a value before it begins any later load. AMD's would otherwise start all the loads of an
 // unrolled matmul at once, and spill them.

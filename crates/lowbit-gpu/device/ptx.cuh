@@ -22,6 +22,7 @@ DEV u32 shfl_idx(u32 value, int source) {
   return __shfl_sync(~0u, value, source, WIDTH);
 }
 DEV u32 shfl_bfly(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEV bool vote_any(bool value) { return __any_sync(~0u, value); }
 
 // These do nothing before sm_90.
 DEV void griddepcontrol_launch_dependents() {

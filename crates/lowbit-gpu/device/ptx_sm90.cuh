@@ -87,6 +87,13 @@ DEV void cp_async_bulk_tensor_load(void* shared, const TensorMap& map, Vec<u32, 
       "r"(shared_address(shared)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
       "r"(shared_address(barrier)));
 }
+DEV void cp_async_bulk_tensor_load(void* shared, const TensorMap& map, Vec<u32, 4> at, u64* barrier, u64 policy) {
+  LOWBIT_PTX(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0],[%1,{%2,%3,%4,%5}],[%6],%7;",
+      "r"(shared_address(shared)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      "r"(shared_address(barrier)), "l"(policy));
+}
 // Copies to the same place in each of the cluster's blocks that `mask` names, and counts the bytes on its barrier
 // there.
 DEV void cp_async_bulk_tensor_multicast(void* shared, const TensorMap& map, u32 column, u32 row, u64* barrier,
@@ -131,8 +138,6 @@ DEV u32 vabsdiff4(u32 a, u32 b) {
   asm("vabsdiff4.u32.u32.u32 %0,%1,%2,%3;" : "=r"(r) : "r"(a), "r"(b), "r"(0));
   return r;
 }
-// Of the whole warp.
-DEV bool vote_any(bool value) { return __any_sync(~0u, value); }
 // True in one lane of the warp. The assembler then knows that a TMA copy has one issuer, and needs no loop over lanes.
 DEV bool elect() {
   u32 r;

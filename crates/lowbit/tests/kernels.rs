@@ -22,12 +22,13 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 /// A sample compiles every template and every format for each of these.
 const MAIN_TARGETS: [&str; 2] = ["sm_80", "sm_90a"];
 /// The templates that multiply, and which of their parameters is the type that they multiply in.
-const MULTIPLYING: [(&str, usize); 8] = [
+const MULTIPLYING: [(&str, usize); 9] = [
     ("GemmPortable", 1),
     ("GemmSplitK", 1),
     ("MergedPortable", 4),
     ("PairedPortable", 2),
     ("FlashAttention", 0),
+    ("FlashPrefill", 0),
     ("ChunkedPass", 0),
     ("DeltaScan", 0),
     ("TiledGemm", 0),

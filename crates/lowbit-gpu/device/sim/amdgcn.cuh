@@ -101,6 +101,8 @@ DEV u32 cvt_pk_fp4(u32 word, f32 low, f32 high, f32 scale, int byte) {
 #define __builtin_amdgcn_mov_dpp amdgcn::mov_dpp
 #define __builtin_amdgcn_permlanex16 amdgcn::permlanex16
 #define __builtin_amdgcn_readfirstlane(value) sim::shuffle(value, 0)
+#define __builtin_amdgcn_ballot_w32 sim::ballot
+#define __builtin_amdgcn_ballot_w64 sim::ballot
 
 #define __builtin_amdgcn_perm amdgcn::perm
 #define __builtin_amdgcn_exp2f sim::exp2_flushed

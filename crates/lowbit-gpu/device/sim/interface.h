@@ -43,6 +43,8 @@ u64 nanoseconds();
 // Every lane of the wave must make the same one of these calls.
 void sync_wave();
 u32 shuffle(u32 value, int lane);
+// A bit for each lane.
+u64 ballot(bool value);
 void load_matrices(u32 words[4], const void* row, bool transposed);
 void multiply(Instruction instruction, void* sums, const void* a, const void* b);
 // gfx950's scaled MFMA of 16 by 16 by 128 on E2M1. An operand is four words of codes, and then its scale.

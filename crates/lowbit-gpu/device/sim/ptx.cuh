@@ -15,6 +15,7 @@ DEV u32 shfl_idx(u32 value, int source) {
   return sim::shuffle(value, (tid() % 32 & ~(WIDTH - 1)) | (source & (WIDTH - 1)));
 }
 DEV u32 shfl_bfly(u32 value, int mask) { return sim::shuffle(value, (tid() ^ mask) % 32); }
+DEV bool vote_any(bool value) { return sim::ballot(value); }
 
 // Simulated kernels never overlap.
 DEV void griddepcontrol_launch_dependents() {}

@@ -128,6 +128,19 @@ u32 shuffle(u32 value, int source) {
   return lane.result[0];
 }
 
+u64 ballot(bool value) {
+  static constexpr auto gather = [](Lane* lanes) {
+    u64 bits = 0;
+    for (u32 i = 0; i < block->launch->wave; i++) bits |= (u64)lanes[i].a[0] << i;
+    for (u32 i = 0; i < block->launch->wave; i++) lanes[i].result[0] = bits, lanes[i].result[1] = bits >> 32;
+  };
+  static constexpr WaveOp OP = {"a ballot", gather};
+  Lane& lane = *block->running;
+  lane.a[0] = value;
+  join(OP);
+  return (u64)lane.result[1] << 32 | lane.result[0];
+}
+
 extern "C" SIM_EXPORT u64 lowbit_workspace_bytes() { return sizeof(Block); }
 
 // Leaves `launch->failure` empty if all went well.

@@ -6,6 +6,7 @@ enum class Op {
   Shuffle,
   ShuffleXor,
   Uniform,
+  AnyLane,
   WaveSum,
   QuadMax,
   FromQuarter,
@@ -66,6 +67,7 @@ struct Apply {
       case Op::Shuffle: return shuffle(a, b % WAVE);
       case Op::ShuffleXor: return shuffle_xor(a, WAVE / 2 + 3);
       case Op::Uniform: return uniform(thread_index() / WAVE + 5);
+      case Op::AnyLane: return any_lane(thread_index() == 95);
       case Op::WaveSum: return wave_sum(a);
       case Op::QuadMax: return wave_max<4>(a);
       case Op::FromQuarter: return from_quarter(a);

@@ -42,6 +42,7 @@ enum Op {
     Shuffle,
     ShuffleXor,
     Uniform,
+    AnyLane,
     WaveSum,
     QuadMax,
     FromQuarter,
@@ -108,6 +109,7 @@ fn lanes_know_their_places(gpu: &Gpu) {
     let cases = random(384);
     check(gpu, Op::Indices, &cases, |i, _| (3 << 16 | (i % 128 / wave) << 8 | (i % wave)) as u32);
     check(gpu, Op::Uniform, &cases, |i, _| (i % 128 / wave + 5) as u32);
+    check(gpu, Op::AnyLane, &cases, |i, _| (i % 128 / wave == 95 / wave).into());
     check(gpu, Op::FromQuarter, &cases, |_, _| 0);
 }
 

@@ -41,6 +41,14 @@ impl Engine<'_> {
                 }
             }
         }
+        // But decoding's attention changes with each power of two, and is another kernel beside a prompt.
+        for pages in powers(2, context.div_ceil(page_len)) {
+            for decodes in powers(2, parallel) {
+                let keys = context.min(pages * page_len).max(2);
+                steps.run(decodes, (0, 0), keys)?;
+                steps.run(decodes, (1, 2), keys)?;
+            }
+        }
         self.rehearse_draws(&mut steps.runner)
     }
 

@@ -72,17 +72,24 @@ impl Attention {
         let by_head = [tokens, self.spec.heads, self.spec.head_size];
         let kv = cache.kv[self.kv_layer].as_mut().expect("the layer has keys and values");
         let write = self.cache_write(pass.sequences);
-        if self.spec.has_kv() {
-            let (k, v) = self.keys_and_values(projected.view(all)?)?;
-            let (keys, values) = (kv.keys.view_mut().transpose(0, 1)?, kv.values.view_mut().transpose(0, 1)?);
-            write.run_with_queries(stream, (q, k, v), (prepared.view_mut(by_head)?, keys, values))?;
+        let new = self.spec.has_kv().then(|| self.keys_and_values(projected.view(all)?)).transpose()?;
+        let KvLayer { keys, values, page_len, .. } = kv;
+        let mut keys = by_page(keys, *page_len)?;
+        let mut values = by_page(values, *page_len)?;
+        let mut prepared = prepared.view_mut(by_head)?;
+        if let (Some((k, v)), [Some(decodes), None]) = (new, &pass.sequences.groups) {
+            let written = (prepared, keys, values);
+            self.attention(decodes).run_after(stream, &write, (q, k, v), written, mixed.view_mut(by_head)?)?;
         } else {
-            write.run_queries(stream, q, prepared.view_mut(by_head)?)?;
-        }
-
-        for group in pass.sequences.groups.iter().flatten() {
-            let queries = prepared.view(by_head)?.narrow(0, group.tokens.clone())?;
-            self.attend(stream, group, queries, kv, mixed.view_mut(by_head)?.narrow(0, group.tokens.clone())?)?;
+            match new {
+                Some((k, v)) => write.run_with_queries(stream, (q, k, v), (&mut prepared, &mut keys, &mut values))?,
+                None => write.run_queries(stream, q, &mut prepared)?,
+            }
+            for group in pass.sequences.groups.iter().flatten() {
+                let queries = prepared.view().narrow(0, group.tokens.clone())?;
+                let out = mixed.view_mut(by_head)?.narrow(0, group.tokens.clone())?;
+                self.attend(stream, group, [queries, keys.view(), values.view()], out)?;
+            }
         }
         if let Some(gates) = gates {
             Gate::Sigmoid.run_in_place(stream, gates, mixed.view_mut(by_head)?)?;
@@ -105,8 +112,7 @@ impl Attention {
         Ok((heads(first..first + width)?, heads(end - width..end)?))
     }
 
-    /// `queries` and `out` are `[the group's tokens, heads, head size]`.
-    fn attend(&self, stream: &Stream, group: &Group, queries: View, kv: &KvLayer, out: ViewMut) -> Result<()> {
+    fn attention<'a>(&'a self, group: &Group<'a>) -> lowbit::Attention<'a> {
         let mut attention = lowbit::Attention::new().causal().key_len(group.key_lens);
         if let Some(scale) = self.spec.scale {
             attention = attention.scale(scale);
@@ -120,21 +126,18 @@ impl Attention {
         if let Some(table) = group.pages[Span::of(&self.spec) as usize] {
             attention = attention.pages(table);
         }
-        let mut batch = group.key_lens.shape()[0];
         if let Some((starts, longest)) = group.starts {
             attention = attention.query_starts(starts, longest);
-            batch = 1;
         }
+        attention
+    }
+
+    /// `queries` and `out` are `[the group's tokens, heads, head size]`.
+    fn attend(&self, stream: &Stream, group: &Group, [queries, keys, values]: [View; 3], out: ViewMut) -> Result<()> {
+        let batch = if group.starts.is_some() { 1 } else { group.key_lens.shape()[0] };
         let by_sequence = [batch, group.tokens.len() / batch, self.spec.heads, self.spec.head_size];
-        let stored = kv.keys.shape();
-        let by_page = [stored[0], stored[1] / kv.page_len, kv.page_len, stored[2]];
-        Ok(attention.run(
-            stream,
-            queries.reshape(by_sequence)?.transpose(1, 2)?,
-            kv.keys.view().reshape(by_page)?.transpose(0, 1)?,
-            kv.values.view().reshape(by_page)?.transpose(0, 1)?,
-            out.reshape(by_sequence)?.transpose(1, 2)?,
-        )?)
+        let queries = queries.reshape(by_sequence)?.transpose(1, 2)?;
+        Ok(self.attention(group).run(stream, queries, keys, values, out.reshape(by_sequence)?.transpose(1, 2)?)?)
     }
 
     fn cache_write<'a>(&'a self, sequences: &Sequences<'a>) -> CacheWrite<'a> {
@@ -155,6 +158,12 @@ impl Attention {
         }
         write
     }
+}
+
+/// A cache of `[KV heads, slots, channels]` as the ops take it.
+fn by_page(cache: &mut Tensor, page_len: usize) -> Result<ViewMut<'_>> {
+    let shape = [cache.shape()[0], cache.shape()[1] / page_len, page_len, cache.shape()[2]];
+    Ok(cache.view_mut().reshape(shape)?.transpose(0, 1)?)
 }
 
 fn load_rope_factors(loader: &Loader, rope: RopeSpec) -> Result<Option<Tensor>> {

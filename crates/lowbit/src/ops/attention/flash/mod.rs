@@ -8,10 +8,12 @@ mod cpu;
 mod gpu;
 mod problem;
 
-use problem::{Outputs, Problem};
+use problem::{OP, Outputs, Problem};
 
+use crate::error::require;
+use crate::ops::require_alike;
 use crate::stream::Queue;
-use crate::{Position, Result, Stream, View, ViewMut};
+use crate::{CacheWrite, Position, Result, Stream, View, ViewMut};
 
 /// `out = softmax(scale · q kᵀ) v`, where each run of query heads shares one KV head, as in GQA.
 ///
@@ -152,6 +154,39 @@ impl<'a> Attention<'a> {
     ) -> Result<()> {
         let outputs = Outputs { out: out.into(), log_sum_exp: Some(log_sum_exp.into()) };
         self.attend(stream, [q.into(), k.into(), v.into()], outputs)
+    }
+
+    /// A decode step: [`write.run_with_queries`](CacheWrite::run_with_queries) for one new token of each sequence, and
+    /// then [`run`](Self::run) on what that wrote. It gives the same bits, and on Hopper mostly takes one launch.
+    ///
+    /// `q`, `q_out` and `out` are `[batch, heads, d]`, and `k` and `v` `[batch, kv_heads, d]`. The caches are as `run`
+    /// takes them. No sequence may see the slot of another's token. If a token's position or slot is out of range, its
+    /// rows of `out` mean nothing.
+    pub fn run_after<'b>(
+        &self,
+        stream: &Stream,
+        write: &CacheWrite,
+        (q, k, v): (impl Into<View<'b>>, impl Into<View<'b>>, impl Into<View<'b>>),
+        (q_out, k_cache, v_cache): (impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>),
+        out: impl Into<ViewMut<'b>>,
+    ) -> Result<()> {
+        require!(self.ragged.is_none(), Argument, OP, "run_after takes one token for each sequence, and no starts");
+        let (q, k, v, mut out) = (q.into(), k.into(), v.into(), out.into());
+        let [mut q_out, mut keys, mut values] = [q_out.into(), k_cache.into(), v_cache.into()];
+        let append = write.for_kernel(stream, [q, k, v], [q_out.view_mut(), keys.view_mut(), values.view_mut()])?;
+        require_alike(OP, stream, ["q", "out"], &[Some(q), Some(out.view())])?;
+        let shape = [q.shape()[0], q.shape()[1], 1, q.shape()[2]];
+        let problem = Problem::new(self, stream, [q_out.view().reshape(shape)?, keys.view(), values.view()])?;
+        if let (Some(append), Queue::Gpu(queue)) = (append, &stream.queue)
+            && !shape.contains(&0)
+        {
+            let outputs = Outputs { out: out.view_mut().reshape(shape)?, log_sum_exp: None };
+            if gpu::try_with_append(queue, &problem, outputs, append)? {
+                return Ok(());
+            }
+        }
+        write.run_with_queries(stream, (q, k, v), (&mut q_out, &mut keys, &mut values))?;
+        self.run(stream, q_out.view().reshape(shape)?, &keys, &values, out.view_mut().reshape(shape)?)
     }
 
     fn attend(&self, stream: &Stream, inputs: [View; 3], outputs: Outputs) -> Result<()> {

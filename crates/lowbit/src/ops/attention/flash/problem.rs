@@ -6,7 +6,7 @@ use crate::ops::require_alike;
 use crate::weight::MAX_EXTENT;
 use crate::{Position, Result, Stream, View, ViewMut};
 
-const OP: &str = "attention";
+pub(super) const OP: &str = "attention";
 const MAX_HEAD_SIZE: usize = 512;
 
 /// A mask's value below this hides its key. Libraries fill masks with the lowest float, which base 2 cannot hold.

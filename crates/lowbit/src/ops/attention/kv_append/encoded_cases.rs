@@ -16,7 +16,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// OCP's E4M3.
-fn fp8(code: u8) -> f32 {
+pub(crate) fn fp8(code: u8) -> f32 {
     let exponent = i32::from(code >> 3 & 15);
     let fraction = f32::from(code & 7) / 8.0;
     let magnitude = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
@@ -79,7 +79,7 @@ fn blocks(trial: &mut Trial, dtype: DType) -> Result<()> {
     Ok(())
 }
 
-/// Every number encodes to itself and every tie to the even code, and attention reads each code's value.
+/// Every number encodes to itself and every tie to the even code.
 fn fp8_codes(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let exact = (0..=255).filter(|code| code & 127 != 127).map(|code| (fp8(code), code));
@@ -88,15 +88,6 @@ fn fp8_codes(trial: &mut Trial) -> Result<()> {
     let (values, codes): (Vec<_>, Vec<_>) = exact.chain(ties).chain(extremes).unzip();
     let got = written(trial, DType::Fp8, 1, &values)?.view().download::<u8>(stream)?;
     trial.ensure(got == codes, || format!("the codes are {got:x?}"));
-
-    // A lone key's value is the result.
-    let shape = [256, 1, 1, 8];
-    let all = Vec::from_iter((0..=255).flat_map(|code| [code; 8]));
-    let (zeros, mut v) = (Tensor::zeros(stream, DType::F32, shape)?, Tensor::zeros(stream, DType::Fp8, shape)?);
-    v.view_mut().upload(stream, &all)?;
-    let out = (DType::F32, &shape[..], Placement::Plain);
-    let got = trial.twice(out, |mut out| crate::Attention::new().run(stream, &zeros, &zeros, &v, &mut out))?;
-    trial.confined(&got, &Vec::from_iter(all.iter().map(|&code| fp8(code).into())), 8, |code| code & 127 == 127, 0.0);
     Ok(())
 }
 

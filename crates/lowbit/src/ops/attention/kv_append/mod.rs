@@ -6,8 +6,8 @@
 pub(crate) mod cases;
 mod cpu;
 #[cfg(feature = "diagnostics")]
-mod encoded_cases;
-mod gpu;
+pub(super) mod encoded_cases;
+pub(super) mod gpu;
 mod rope;
 mod write;
 
@@ -50,7 +50,17 @@ struct Pass<'a, 'b> {
 
 impl<'a> Pass<'a, '_> {
     fn run(mut self, op: &'static str, stream: &Stream) -> Result<()> {
-        let Self { tokens, d, limit, .. } = self;
+        self.check(op, stream)?;
+        match &stream.queue {
+            _ if self.tokens == 0 || self.heads() == 0 || self.d == 0 => Ok(()),
+            Queue::Cpu(cpu) => cpu::run(cpu, self),
+            Queue::Gpu(queue) => gpu::run(queue, self),
+        }
+    }
+
+    /// This also makes the positions and the slots vectors.
+    fn check(&mut self, op: &'static str, stream: &Stream) -> Result<()> {
+        let Self { tokens, d, limit, .. } = *self;
         self.rope.map_or(Ok(()), |rope| rope.check(op, stream, d))?;
         let checked = |position: Position<'a>, what, limit| {
             let first = position.host;
@@ -63,11 +73,7 @@ impl<'a> Pass<'a, '_> {
         self.parts.iter().filter_map(|part| part.norm).try_for_each(|norm| norm.check(op, stream, d))?;
         let heads = self.heads();
         require!(heads.max(d) <= MAX_EXTENT, Shape, op, "{heads} heads of {d} are over the limit of {MAX_EXTENT}");
-        match &stream.queue {
-            _ if tokens == 0 || heads == 0 || d == 0 => Ok(()),
-            Queue::Cpu(cpu) => cpu::run(cpu, self),
-            Queue::Gpu(queue) => gpu::run(queue, self),
-        }
+        Ok(())
     }
 
     fn heads(&self) -> usize {

@@ -61,12 +61,14 @@ struct Token {
     return {unit.sin * args.magnitude, unit.cos * args.magnitude};
   }
 
+  DEV u64 page(const KvAppendArgs& args) const { return slot < args.page_len ? 0 : slot / args.page_len; }
+
   // Where a head of one of its parts goes.
   template <class Target>
   DEV Target target(const KvAppendArgs& args, const PartArgs& part, u32 head) const {
     if (!part.cached) return Target(part.out, 0, index, head);
-    const u64 page = slot < args.page_len ? 0 : slot / args.page_len;
-    return Target(part.out, page, slot - page * args.page_len, head);
+    const u64 own = page(args);
+    return Target(part.out, own, slot - own * args.page_len, head);
   }
 };
 

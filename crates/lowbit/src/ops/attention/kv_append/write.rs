@@ -1,5 +1,7 @@
+use super::gpu::VectorPass;
 use super::{POSITIONS, Part, Pass, as_pages, dimensions};
 use crate::error::require;
+use crate::stream::Queue;
 use crate::{Position, Result, RmsNorm, Rope, Stream, View, ViewMut};
 
 const OP: &str = "cache_write";
@@ -64,7 +66,7 @@ impl<'a> CacheWrite<'a> {
         (k_cache, v_cache): (impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>),
     ) -> Result<()> {
         require!(self.query_norm.is_none(), Argument, OP, "a norm of the queries needs run_with_queries");
-        self.write(stream, &mut self.cached(stream, [k.into(), v.into()], [k_cache.into(), v_cache.into()])?)
+        self.pass(&mut self.cached(stream, [k.into(), v.into()], [k_cache.into(), v_cache.into()])?).run(OP, stream)
     }
 
     /// Like [`run`](Self::run), and also writes the normalised, rotated queries to `q_out`.
@@ -76,18 +78,22 @@ impl<'a> CacheWrite<'a> {
         (q, k, v): (impl Into<View<'b>>, impl Into<View<'b>>, impl Into<View<'b>>),
         (q_out, k_cache, v_cache): (impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>, impl Into<ViewMut<'b>>),
     ) -> Result<()> {
-        let (q, k) = (q.into(), k.into());
-        let [keys, values] = self.cached(stream, [k, v.into()], [k_cache.into(), v_cache.into()])?;
-        let [tokens, _, d] = dimensions(OP, stream, "q", q)?;
-        require!(
-            [tokens, d] == [k.shape()[0], k.shape()[2]],
-            Shape,
-            OP,
-            "q is {:?}, but k is {:?}",
-            q.shape(),
-            k.shape()
-        );
-        self.write(stream, &mut [keys, values, self.queries(stream, q, q_out.into())?])
+        let outputs = [q_out.into(), k_cache.into(), v_cache.into()];
+        self.pass(&mut self.all_parts(stream, [q.into(), k.into(), v.into()], outputs)?).run(OP, stream)
+    }
+
+    /// Checks a call of [`run_with_queries`](Self::run_with_queries), and gives it as a pass for another op's kernel, if
+    /// it can be one.
+    pub(crate) fn for_kernel(
+        &self,
+        stream: &Stream,
+        inputs: [View; 3],
+        outputs: [ViewMut; 3],
+    ) -> Result<Option<VectorPass>> {
+        let parts = &mut self.all_parts(stream, inputs, outputs)?;
+        let mut pass = self.pass(parts);
+        pass.check(OP, stream)?;
+        Ok(if let Queue::Gpu(queue) = &stream.queue { VectorPass::of(queue, &pass) } else { None })
     }
 
     /// Writes only the normalised, rotated queries, for a layer that reads another layer's cache. The slots and the
@@ -105,6 +111,24 @@ impl<'a> CacheWrite<'a> {
         let parts = &mut [self.queries(stream, q, q_out.into())?];
         Pass { parts, tokens, d, rope: self.rope, position: self.position, slots: None, limit: POSITIONS }
             .run(OP, stream)
+    }
+
+    /// The keys, the values and the queries.
+    fn all_parts<'b>(
+        &self,
+        stream: &Stream,
+        [q, k, v]: [View<'b>; 3],
+        outputs: [ViewMut<'b>; 3],
+    ) -> Result<[Part<'b>; 3]>
+    where
+        'a: 'b,
+    {
+        let [q_out, k_cache, v_cache] = outputs;
+        let [keys, values] = self.cached(stream, [k, v], [k_cache, v_cache])?;
+        let [tokens, _, d] = dimensions(OP, stream, "q", q)?;
+        let agree = [tokens, d] == [k.shape()[0], k.shape()[2]];
+        require!(agree, Shape, OP, "q is {:?}, but k is {:?}", q.shape(), k.shape());
+        Ok([keys, values, self.queries(stream, q, q_out)?])
     }
 
     /// `q` has three dimensions.
@@ -146,7 +170,7 @@ impl<'a> CacheWrite<'a> {
     }
 
     /// The keys are the first part.
-    fn write<'b>(&self, stream: &Stream, parts: &mut [Part<'b>]) -> Result<()>
+    fn pass<'b, 'c>(&self, parts: &'c mut [Part<'b>]) -> Pass<'b, 'c>
     where
         'a: 'b,
     {
@@ -155,6 +179,6 @@ impl<'a> CacheWrite<'a> {
         let tokens = k.shape()[1];
         let limit = cache[0] * cache[1];
         let d = k.shape()[3];
-        Pass { parts, tokens, d, rope: self.rope, position: self.position, slots: self.slots, limit }.run(OP, stream)
+        Pass { parts, tokens, d, rope: self.rope, position: self.position, slots: self.slots, limit }
     }
 }

@@ -1,3 +1,4 @@
+mod after_write;
 mod call;
 mod serving;
 
@@ -24,6 +25,9 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("attention/edge/length-from-the-last-op", length_from_the_last_op)
             .needs(Needs::Hardware)
             .needs(Needs::Gpu),
+        Case::new("attention/edge/pages-from-the-last-op", pages_from_the_last_op)
+            .needs(Needs::Hardware)
+            .needs(Needs::Gpu),
         Case::new("attention/edge/faint-keys", faint_keys),
         Case::new("attention/edge/nan-stays-in-its-rows", nan_stays_in_its_rows),
         Case::new("attention/edge/bad-length", bad_length),
@@ -48,6 +52,7 @@ pub(crate) fn cases() -> Vec<Case> {
         add("threads", threads);
     }
     cases.extend(serving::cases());
+    cases.extend(after_write::cases());
     cases
 }
 
@@ -217,6 +222,28 @@ fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
     let got = trial.read(&out)?;
     let want = wanted.map(|len| call.reference(&inputs.values, &[len]).0);
     got.chunks(4 * 64).zip(want).for_each(|(got, want)| trial.close(got, &want, call.bound()));
+    Ok(())
+}
+
+/// The same for its table, which holds pages that are out of range before each call.
+fn pages_from_the_last_op(trial: &mut Trial) -> Result<()> {
+    let stream = trial.stream;
+    let call = Call { page_len: Some(16), ..Call::new(DType::Bf16, [4, 1], [1, 4096], 64) };
+    let inputs = call.inputs(trial, &[4000], |_| ())?;
+    let right = inputs.table.as_ref().expect("the call is paged").view().transpose(0, 1)?;
+    let wrong = Tensor::from_slice(stream, &[u32::MAX; 256], [1, 256])?;
+    let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
+    let mut table = Tensor::zeros(stream, DType::U32, [1, 256])?;
+    let mut out = trial.output(DType::Bf16, &[4, 1, 4, 1, 64], Placement::Plain)?;
+    let graph = stream.capture(|| {
+        (0..4).try_for_each(|round| {
+            [wrong.view(), wrong.view(), right].into_iter().try_for_each(|new| crate::copy(stream, new, &mut table))?;
+            call.op(&inputs).pages(&table).key_len(4000).run(stream, q, k, v, out.view_mut().select(0, round)?)
+        })
+    })?;
+    (0..3).try_for_each(|_| stream.replay(&graph))?;
+    let got = trial.read(&out)?;
+    trial.close(&got, &call.reference(&inputs.values, &[4000]).0.repeat(4), call.bound());
     Ok(())
 }
 

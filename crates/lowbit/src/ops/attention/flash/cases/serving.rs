@@ -1,6 +1,7 @@
 //! The settings beyond plain and causal attention, alone and together.
 
 use super::Call;
+use crate::ops::attention::kv_append::encoded_cases::fp8;
 use crate::testing::{Case, Fenced, Needs, Placement, Trial, sweep};
 use crate::{Attention, DType, Result, Tensor};
 
@@ -49,8 +50,8 @@ pub(super) fn cases() -> Vec<Case> {
             Case::new(format!("attention/large/served/{cache}/{d}"), move |trial| served(trial, dtype, cache, d));
         cases.push(case.needs(Needs::Hardware).needs(Needs::Gpu));
     }
-    // Many rows and few on the matrix cores, and the kernel that uses none. All have room to split their keys.
-    let calls = [(DType::Bf16, 37), (DType::Bf16, 3), (DType::F32, 5)];
+    // Many rows, few, and one query on the matrix cores, and the kernel that uses none. All can split their keys.
+    let calls = [(DType::Bf16, 37), (DType::Bf16, 3), (DType::Bf16, 1), (DType::F32, 5)];
     let calls = calls.map(|(dtype, queries)| Call::new(dtype, [2, 1], [queries, 512], 64));
     for (name, body) in bodies {
         cases.push(Case::new(format!("attention/{name}"), move |t| calls.iter().try_for_each(|&call| body(t, call))));
@@ -151,13 +152,15 @@ fn unsplit(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// `FlashWgmma` with its short tiles and with each way to decode, and the lean kernel for many caches.
+/// `FlashWgmma` with its short tiles and with each way to decode, and the kernels for many caches.
 fn hopper_tiles(trial: &mut Trial) -> Result<()> {
     for (cache, d) in [(DType::Bf16, 256), (DType::Fp8, 128), (DType::Q8_0, 256)] {
         let call = Call { page_len: Some(64), ..Call::new(DType::Bf16, [4, 1], [40, 320], d) };
         with_cache(call, [cache; 2], Placement::Plain).check(trial, &[300, 40])?;
     }
-    Call::new(DType::Bf16, [136, 136], [1, 80], 128).check(trial, &[77]).map(drop)
+    [1, 2]
+        .into_iter()
+        .try_for_each(|queries| Call::new(DType::Bf16, [136, 136], [queries, 80], 128).check(trial, &[77]).map(drop))
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {
@@ -229,17 +232,19 @@ fn decoded_copy(trial: &mut Trial) -> Result<()> {
     bad_page(trial, call)
 }
 
-/// Each of fp8's codes is a lone key's value, and so the result, in 16 bits.
+/// Each of fp8's codes is a lone key's value, and so the result, in 16 bits and in f32.
 fn packed_codes(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let shape = [256, 1, 16, 64];
     let (k, mut v) = (Tensor::zeros(stream, DType::Fp8, shape)?, Tensor::zeros(stream, DType::Fp8, shape)?);
     v.view_mut().upload(stream, &Vec::from_iter((0..=255u8).flat_map(|code| [code; 16 * 64])))?;
-    let want = Vec::from_iter(v.view().to_f32_vec(stream)?.chunks(64).step_by(16).flatten().map(|&x| f64::from(x)));
-    let q = Tensor::zeros(stream, DType::Bf16, [256, 1, 1, 64])?;
-    let out = (DType::Bf16, q.shape(), Placement::Plain);
-    let got = trial.twice(out, |mut out| Attention::new().key_len(1).run(stream, &q, &k, &v, &mut out))?;
-    trial.confined(&got, &want, 64, |code| code & 127 == 127, 0.0);
+    let want = Vec::from_iter((0..=255).flat_map(|code| [f64::from(fp8(code)); 64]));
+    for dtype in [DType::Bf16, DType::F32] {
+        let q = Tensor::zeros(stream, dtype, [256, 1, 1, 64])?;
+        let out = (dtype, q.shape(), Placement::Plain);
+        let got = trial.twice(out, |mut out| Attention::new().key_len(1).run(stream, &q, &k, &v, &mut out))?;
+        trial.confined(&got, &want, 64, |code| code & 127 == 127, 0.0);
+    }
     Ok(())
 }
 

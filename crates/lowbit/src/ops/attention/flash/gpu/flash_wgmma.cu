@@ -82,20 +82,6 @@ struct FlashWgmma {
     ptx::wgmma_commit_group();
   }
 
-  // Whether this lane's dot products, times the scale, are at most 8 above the peaks so far. Those can then stay, which
-  // spares a third of the instructions. Under a huge peak the product's last bit would be worth too much.
-  static DEV bool keep_peaks(const Rows& rows, Scores& products, f32 scale) {
-    i32 most[2][2] = {};  // floats above zero compare as integers do, and three of those take one instruction
-    UNROLL for (int i = 0; i < KEYS / 4; i++) {
-      const auto bits = [&](int e) { return bit_cast<i32>(products[i / 2][i % 2 * 2 + e]); };
-      most[i % 2][i / 2 % 2] = max(max(most[i % 2][i / 2 % 2], bits(0)), bits(1));
-    }
-    const auto keeps = [&](int p) {
-      return fma(bit_cast<f32>(max(most[p][0], most[p][1])), scale, -8.f) <= rows.peaks[p] & rows.peaks[p] < 0x1p16f;
-    };
-    return keeps(0) & keeps(1) & scale > 0;
-  }
-
   static DEV void attend(Rows& rows, const Work& work, Share share, Shared& shared, Cursors& at, bool has_maps) {
     const Span common = work.common_span(Feed::ROWS);
     Scores scores = {};
@@ -109,7 +95,7 @@ struct FlashWgmma {
       k.advance();
       if (first == work.first_tile) shared.q_pipeline.release(0);
       const bool is_whole = common.covers(first, first + KEYS);
-      rises = !is_whole || ptx::vote_any(!keep_peaks(rows, scores, work.args.scale));
+      rises = !is_whole || any_lane(!rows.can_keep_peaks(scores, work.args.scale));
       if (rises) {
         Rows::for_each(scores, [&](f32& score, int, int, int) { score *= work.args.scale; });
         if (!is_whole) {

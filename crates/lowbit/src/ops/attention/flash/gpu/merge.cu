@@ -27,9 +27,7 @@ struct Merge {
       loaded[AHEAD] = own;
       own = Partial::of_all<AHEAD + 1>([&](int i) { return loaded[i]; });
     }
-    const f32 peak = wave_max<LANES>(own.peak), weight = exp2(own.peak - peak);
-    UNROLL for (int e = 0; e < CHUNK; e++) own.acc[e] = wave_sum<LANES>(own.acc[e] * weight);
-    const f32 total = wave_sum<LANES>(own.total * weight);
-    if (lane == 0 && is_inside) out.store(column, args.d, own.scaled(work.close(0, peak, total, column == 0)));
+    const Partial all = own.of_lanes<LANES>();
+    if (lane == 0 && is_inside) out.store(column, args.d, all.scaled(work.close(0, all.peak, all.total, column == 0)));
   }
 };

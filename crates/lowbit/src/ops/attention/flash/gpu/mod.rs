@@ -7,11 +7,12 @@ use std::f32::consts::LOG2_E;
 
 use lowbit_gpu::{Gpu, In, Out, Param, Stream, Swizzle, Template, TensorMap, TensorMapSpec, kernel_args};
 
-use self::plan::{Cache, Kernel, Plan, SLICE, STAGED_RUN, Shape};
+use self::plan::{Cache, DECODE_KEYS, Kernel, LINE_PADDING_BYTES, Plan, SLICE, STAGED_RUN, Shape};
 use super::problem::{HIDING_BIAS, Outputs, Problem};
 use crate::error::{Fault, require};
 use crate::kernel::strided::{CHUNK, Strided};
 use crate::kernel::{VECTOR_BYTES, template};
+use crate::ops::attention::kv_append::gpu::{KvAppendArgs, THREAD_CHANNELS, VectorPass};
 use crate::ops::attention::position::Bounded;
 use crate::{DType, Position, Result, View};
 
@@ -49,16 +50,28 @@ kernel_args! {
         hiding_bias: f32,
     }
 
+    struct FlashDecodeArgs { k_map: TensorMap, v_map: TensorMap, common: AttentionArgs }
+
+    struct AppendAndDecodeArgs { decode: FlashDecodeArgs, append: KvAppendArgs }
+
     struct FlashWgmmaArgs { k_map: TensorMap, v_map: TensorMap, common: AttentionArgs, has_maps: u32, work_tiles: u32 }
 }
 
 static FLASH: Template = template("FlashAttention", "ops/attention/flash/gpu/flash.cu", AttentionArgs::DECL);
+static FLASH_DECODE: Template =
+    template("FlashDecode", "ops/attention/flash/gpu/flash_decode.cu", FlashDecodeArgs::DECL);
+static APPEND_AND_DECODE: Template =
+    template("AppendAndDecode", "ops/attention/flash/gpu/append_and_decode.cu", AppendAndDecodeArgs::DECL);
+static FLASH_PREFILL: Template =
+    template("FlashPrefill", "ops/attention/flash/gpu/flash_prefill.cu", AttentionArgs::DECL);
 static FLASH_WGMMA: Template = template("FlashWgmma", "ops/attention/flash/gpu/flash_wgmma.cu", FlashWgmmaArgs::DECL);
 static SCALAR: Template = template("ScalarAttention", "ops/attention/flash/gpu/scalar.cu", AttentionArgs::DECL);
 static MERGE: Template = template("Merge", "ops/attention/flash/gpu/merge.cu", AttentionArgs::DECL);
 
 /// TMA takes strides from one byte up to this.
 const TMA_STRIDE_LIMIT: u64 = 1 << 40;
+/// A line of one of `FlashWgmma`'s swizzled panels.
+const PANEL_BYTES: usize = 128;
 
 /// The type of the matrix instructions' operands, if the keys and values suit them.
 fn operand_type(stream: &Stream, Problem { q, k, v, .. }: &Problem) -> Option<DType> {
@@ -76,6 +89,12 @@ fn is_packed(stream: &Stream, cache: View) -> bool {
     let is_aligned =
         [data.address(), page, head, page_bytes].iter().all(|bytes| bytes.is_multiple_of(VECTOR_BYTES as u64));
     !cache.dtype().is_float() && step == 1 && line == line_bytes && is_aligned
+}
+
+/// Whether TMA can follow a cache's strides, which it cannot if that is broadcast.
+fn suits_tma(stream: &Stream, cache: View) -> bool {
+    let strides = Strided::input(stream, cache).strides;
+    strides.iter().zip(cache.shape()).all(|(stride, &size)| size == 1 || (1..TMA_STRIDE_LIMIT).contains(stride))
 }
 
 fn cache_of(stream: &Stream, &Problem { k, v, .. }: &Problem) -> Cache {
@@ -100,9 +119,11 @@ fn shape_of(stream: &Stream, problem: &Problem) -> Shape {
         operand,
         is_uniform: Some(q.dtype()) == operand && Strided::input(stream, q).aligned != 0 && k.dtype() == v.dtype(),
         cache: cache_of(stream, problem),
+        suits_tma: suits_tma(stream, k) && suits_tma(stream, v),
         page_len: problem.table.map(|_| k.shape()[2]),
         is_adjusted: problem.mask.is_some() || problem.cap.is_some(),
         is_ragged: problem.starts.is_some() || problem.key_len.stride() != 0,
+        has_one_query: problem.queries == 1 && problem.starts.is_none(),
     }
 }
 
@@ -127,23 +148,54 @@ pub(super) fn run(stream: &Stream, problem: &Problem, outputs: Outputs) -> Resul
             args = decode_cache::launch(stream, problem, args, copy, [0, copy_bytes / 2].map(scratch_at))?;
             page_len = copy.lines;
         }
-        if let Kernel::FlashWgmma { keys, is_staged, .. } = plan.kernel {
-            let fits = plan.work_tiles <= i32::MAX as usize;
-            require!(fits, Shape, "attention", "q is {:?}, which is too large", problem.q.shape());
-            let maps = if is_staged { None } else { tensor_maps(gpu, &args, page_len, keys)? };
-            let (k_map, v_map) = maps.unwrap_or((TensorMap::NULL, TensorMap::NULL));
-            let has_maps = maps.is_some().into();
-            let args = FlashWgmmaArgs { k_map, v_map, common: args, has_maps, work_tiles: plan.work_tiles as u32 };
-            stream.launch(&kernel, plan.blocks as u64, &args)?;
-        } else {
-            stream.launch(&kernel, plan.blocks as u64, &args)?;
+        let blocks = plan.blocks as u64;
+        match plan.kernel {
+            Kernel::FlashWgmma { keys, is_staged, .. } => {
+                let fits = plan.work_tiles <= i32::MAX as usize;
+                require!(fits, Shape, "attention", "q is {:?}, which is too large", problem.q.shape());
+                let has_maps = !is_staged && page_len >= keys && (plan.copy.is_some() || shape.suits_tma);
+                let maps = has_maps.then(|| tensor_maps(gpu, &args, page_len, [PANEL_BYTES, keys], Swizzle::Bytes128));
+                let [k_map, v_map] = maps.transpose()?.unwrap_or([TensorMap::NULL; 2]);
+                let (has_maps, work_tiles) = (has_maps.into(), plan.work_tiles as u32);
+                stream.launch(&kernel, blocks, &FlashWgmmaArgs { k_map, v_map, common: args, has_maps, work_tiles })?;
+            }
+            Kernel::FlashDecode { head_size, .. } => {
+                stream.launch(&kernel, blocks, &decode_arguments(gpu, args, page_len, head_size)?)?;
+            }
+            _ => stream.launch(&kernel, blocks, &args)?,
         }
-        if plan.splits > 1 {
+        if plan.merges {
             let merge = gpu.kernel(&MERGE, &[problem.d.next_multiple_of(SLICE).into()])?;
             stream.launch(&merge, (shape.kv_heads * shape.rows) as u64, &args)?;
         }
     }
     Ok(())
+}
+
+/// Runs the pass that makes the problem's queries and its newest keys and values, and attention, in one launch. It gives
+/// false, and runs neither, if no kernel can.
+pub(super) fn try_with_append(
+    stream: &Stream,
+    problem: &Problem,
+    outputs: Outputs,
+    append: VectorPass,
+) -> Result<bool> {
+    let gpu = stream.gpu();
+    let plan = Plan::new(gpu.arch(), gpu.sm_count() as usize, shape_of(stream, problem));
+    let Kernel::FlashDecode { operand, head_size, waves, cluster } = plan.kernel else { return Ok(false) };
+    // The key and the value take a wave each.
+    if problem.group * head_size / THREAD_CHANNELS > (waves - 2) * gpu.arch().wave as usize {
+        return Ok(false);
+    }
+    let [_, weights] = append.types;
+    let params = [operand.into(), head_size.into(), waves.into(), cluster.into(), weights, append.in_halves.into()];
+    let kernel = gpu.kernel(&APPEND_AND_DECODE, &params)?;
+    let common = arguments(stream, problem, &outputs, &plan, Out::NULL);
+    let decode = decode_arguments(gpu, common, problem.k.shape()[2], head_size)?;
+    // SAFETY: it touches what `FlashDecode` and `KvAppendVectors` would. The pass has a token for each sequence, and
+    // its outputs are the problem's operands, so its heads have their type.
+    unsafe { stream.launch(&kernel, plan.blocks as u64, &AppendAndDecodeArgs { decode, append: append.args }) }?;
+    Ok(true)
 }
 
 /// The kernel, for keys and values that are `stored` in these types.
@@ -156,6 +208,12 @@ fn load(gpu: &Gpu, kernel: Kernel, stored: [DType; 2], is_adjusted: bool) -> Res
             let [few_rows, lean, adjusted] = [few_rows, is_lean, is_adjusted].map(Into::into);
             let tiles = Param::Name(if is_staged { "StagedTiles" } else { "DirectTiles" });
             gpu.kernel(&FLASH, &[operand.into(), k, v, d, teams, keys, few_rows, lean, adjusted, tiles])?
+        }
+        Kernel::FlashDecode { operand, head_size, waves, cluster } => {
+            gpu.kernel(&FLASH_DECODE, &[operand.into(), head_size.into(), waves.into(), cluster.into()])?
+        }
+        Kernel::FlashPrefill { operand, head_size, waves, row_tiles } => {
+            gpu.kernel(&FLASH_PREFILL, &[operand.into(), head_size.into(), waves.into(), row_tiles.into()])?
         }
         Kernel::FlashWgmma { operand, head_size, .. } => {
             gpu.kernel(&FLASH_WGMMA, &[operand.into(), k, head_size.into()])?
@@ -198,27 +256,34 @@ fn arguments(stream: &Stream, problem: &Problem, outputs: &Outputs, plan: &Plan,
     }
 }
 
-/// Keys and values of 16 bits as TMA takes them, in tiles of `keys`, if their layout allows.
+fn decode_arguments(gpu: &Gpu, common: AttentionArgs, page_len: usize, head_size: usize) -> Result<FlashDecodeArgs> {
+    let tile = [head_size * size_of::<u16>() + LINE_PADDING_BYTES, DECODE_KEYS];
+    let [k_map, v_map] = tensor_maps(gpu, &common, page_len, tile, Swizzle::None)?;
+    Ok(FlashDecodeArgs { k_map, v_map, common })
+}
+
+/// Keys and values of 16 bits as TMA takes them, in tiles of so many bytes of so many keys.
 fn tensor_maps(
     gpu: &Gpu,
     args: &AttentionArgs,
     page_len: usize,
-    keys: usize,
-) -> Result<Option<(TensorMap, TensorMap)>> {
-    let dims = [args.d.into(), page_len as u64, args.kv_heads.into(), args.pages.into()];
+    [line_bytes, keys]: [usize; 2],
+    swizzle: Swizzle,
+) -> Result<[TensorMap; 2]> {
+    // A tile's line has at most 256 elements, so a longer one counts its channels in pairs.
+    let element_bytes = if line_bytes > 512 { 4 } else { 2 };
+    let dims = [(2 * args.d / element_bytes).into(), page_len as u64, args.kv_heads.into(), args.pages.into()];
     let map = |cache: Strided| {
         // The stride of a dimension of one means nothing, but must still be aligned.
         let stride_bytes = [1, 2, 3].map(|dim| if dims[dim] == 1 { 16 } else { cache.strides[3 - dim] });
-        let fits = page_len >= keys && stride_bytes.iter().all(|stride| (1..TMA_STRIDE_LIMIT).contains(stride));
-        let spec = TensorMapSpec {
+        gpu.tensor_map(&TensorMapSpec {
             address: cache.data.address(),
-            element_bytes: 2,
+            element_bytes,
             dims: &dims,
             stride_bytes: &stride_bytes,
-            tile: [64, keys as u32],
-            swizzle: Swizzle::Bytes128,
-        };
-        fits.then(|| gpu.tensor_map(&spec)).transpose()
+            tile: [line_bytes as u32 / element_bytes, keys as u32],
+            swizzle,
+        })
     };
-    Ok(map(args.k)?.zip(map(args.v)?))
+    Ok([map(args.k)?, map(args.v)?])
 }

@@ -24,7 +24,7 @@ const LARGE_BLOCK_WAVES: usize = 8;
 /// The tiles of the usual blocks stay within the shared memory that most GPUs have, for each slice of a head.
 const MAX_TILES_BYTES: usize = 64 << 10;
 /// What a tile's line has beyond its channels, to spread neighbouring lines over the banks.
-const LINE_PADDING_BYTES: usize = 16;
+pub(super) const LINE_PADDING_BYTES: usize = 16;
 /// The usual blocks that run on an SM at once.
 const BLOCKS_PER_SM: usize = 3;
 /// With fewer keys than this, a split costs more to merge than it saves.
@@ -32,6 +32,21 @@ const MIN_SPLIT_KEYS: usize = 128;
 /// From so many rows on, an encoded cache is decoded once, if that takes no more scratch memory than this.
 const MIN_COPY_ROWS: usize = 1024;
 const MAX_COPY_BYTES: usize = 256 << 20;
+/// The most query heads of a KV head that `FlashDecode` takes, and the keys in one of its tiles.
+const DECODE_ROWS: usize = 16;
+pub(super) const DECODE_KEYS: usize = 16;
+/// The most blocks in one of its clusters.
+const MAX_CLUSTER: usize = 16;
+/// It is planned for a power of two of keys, from this on, so that few kernels serve a growing cache.
+const MIN_PLANNED_KEYS: usize = 1024;
+/// The fewest keys that are worth a second block on an SM.
+const MIN_SHARING_KEYS: usize = 256;
+/// Clusters that are too few to spread evenly over the GPU take a head of at most so many values of the keys.
+const MAX_LONE_CLUSTER_VALUES: usize = 8192 * 128;
+/// The threads of a block of `FlashPrefill`, times the tiles of rows that a wave has.
+const PREFILL_THREADS: usize = 256;
+/// With fewer rows, the smaller blocks of `Flash` waste less.
+const MIN_PREFILL_ROWS: usize = 65;
 /// The size of `Partial` in work.cuh.
 const PARTIAL_BYTES: usize = 48;
 
@@ -53,12 +68,16 @@ pub(super) struct Shape {
     /// Whether the queries are aligned and of that type, and the keys and values share a type.
     pub is_uniform: bool,
     pub cache: Cache,
+    /// Whether TMA can follow the strides of both.
+    pub suits_tma: bool,
     /// The keys in a page, if there is a table.
     pub page_len: Option<usize>,
     /// Whether there is a mask or a soft cap.
     pub is_adjusted: bool,
     /// Whether the sequences have lengths of their own, on the device.
     pub is_ragged: bool,
+    /// Whether every sequence has exactly one query.
+    pub has_one_query: bool,
 }
 
 /// How the keys and values are stored.
@@ -92,6 +111,21 @@ pub(super) enum Kernel {
         /// Whether encoded bytes wait in shared memory to be decoded.
         is_staged: bool,
     },
+    /// For one query and a cache of 16 bits. The blocks of a cluster merge their splits themselves.
+    FlashDecode {
+        operand: DType,
+        head_size: usize,
+        waves: usize,
+        cluster: usize,
+    },
+    /// For many rows and a cache of 16 bits, on any matrix cores.
+    FlashPrefill {
+        operand: DType,
+        head_size: usize,
+        waves: usize,
+        /// The tiles of 16 rows that a wave has.
+        row_tiles: usize,
+    },
     FlashWgmma {
         operand: DType,
         head_size: usize,
@@ -115,8 +149,10 @@ pub(super) struct Plan {
     /// What the kernel reads in place of the cache, after a launch that fills it.
     pub copy: Option<DecodedCopy>,
     pub kernel: Kernel,
-    /// The parts that the keys are split into. With more than one, a second launch merges their results.
+    /// The parts that the keys are split into.
     pub splits: usize,
+    /// Whether a second launch merges their results.
+    pub merges: bool,
     /// A work tile is a block's rows by one split of their keys.
     pub work_tiles: usize,
     pub blocks: usize,
@@ -135,13 +171,26 @@ impl Plan {
         let kernel = Kernel::choose(arch, sms, shape);
         let unsplit = shape.kv_heads * shape.rows.div_ceil(kernel.rows());
         let splits = (kernel.blocks_per_sm() * sms / unsplit).min(shape.keys / MIN_SPLIT_KEYS).max(1);
+        let (splits, merges) = match kernel {
+            Kernel::FlashDecode { cluster, .. } => (cluster, false),
+            _ => (splits, splits > 1),
+        };
         let work_tiles = unsplit * splits;
         // Only the GPU's own scheduler can balance sequences whose lengths the host does not know.
         let is_persistent = matches!(kernel, Kernel::FlashWgmma { .. }) && !shape.is_ragged;
         let blocks = if is_persistent { work_tiles.min(sms) } else { work_tiles };
-        let partials = if splits > 1 { shape.kv_heads * shape.rows * splits * (shape.head_size / CHUNK) } else { 0 };
+        let partials = if merges { shape.kv_heads * shape.rows * splits * (shape.head_size / CHUNK) } else { 0 };
         let tile_alignment = kernel.tile_alignment(shape);
-        Self { copy, kernel, splits, work_tiles, blocks, tile_alignment, partial_bytes: partials * PARTIAL_BYTES }
+        Self {
+            copy,
+            kernel,
+            splits,
+            merges,
+            work_tiles,
+            blocks,
+            tile_alignment,
+            partial_bytes: partials * PARTIAL_BYTES,
+        }
     }
 }
 
@@ -180,6 +229,23 @@ impl Kernel {
             };
         }
 
+        let is_simple = is_plain && shape.cache == Cache::Floats;
+        if arch.wgmma
+            && is_simple
+            && slices == 1
+            && let Some(kernel) = Self::for_one_query(sms, shape, operand, head_size)
+        {
+            return kernel;
+        }
+        // `FlashPrefill`'s weights may be above 1, which leaves no room to lift the small ones out of f16's subnormals.
+        let keeps_weights = operand != DType::F16 || !arch.flushes_f16;
+        if !arch.wgmma && is_simple && keeps_weights && head_size <= 128 && shape.rows >= MIN_PREFILL_ROWS {
+            // The registers that hold two tiles of rows leave none for copies to wait in.
+            let row_tiles = if arch.async_copies { 2 } else { 1 };
+            let waves = PREFILL_THREADS / arch.wave as usize / row_tiles;
+            return Self::FlashPrefill { operand, head_size, waves, row_tiles };
+        }
+
         let few_rows = shape.rows <= WAVE_ROWS;
         // A few long caches go fastest in one large block for each SM, which spreads evenly and leaves half as much to
         // merge. That has been measured only on the architecture that has wgmma.
@@ -207,10 +273,27 @@ impl Kernel {
         Self::Flash { operand, head_size, teams, keys, few_rows, is_lean, is_staged }
     }
 
+    /// `FlashDecode`, if the shape suits it.
+    fn for_one_query(sms: usize, shape: Shape, operand: DType, head_size: usize) -> Option<Self> {
+        let keys = shape.keys.next_power_of_two().max(MIN_PLANNED_KEYS);
+        let sharing = (BLOCKS_PER_SM * sms / shape.kv_heads).min(keys / MIN_SHARING_KEYS);
+        let cluster = 1 << (sms / shape.kv_heads).max(sharing).clamp(1, MAX_CLUSTER).ilog2();
+        // Two blocks fit in an SM's shared memory. A small one leaves more room to the kernels before and after.
+        let waves = if head_size <= 128 && keys > 4 * DECODE_KEYS * cluster { 8 } else { 4 };
+
+        let has_tiles = shape.suits_tma && shape.page_len.unwrap_or(shape.capacity) >= DECODE_KEYS;
+        // Of few large clusters, two may share a GPC's bandwidth while other GPCs are idle.
+        let is_even = shape.kv_heads * MAX_CLUSTER > 2 * sms || keys * head_size <= MAX_LONE_CLUSTER_VALUES;
+        let suits = shape.has_one_query && shape.rows <= DECODE_ROWS && has_tiles && is_even;
+        suits.then_some(Self::FlashDecode { operand, head_size, waves, cluster })
+    }
+
     /// Those of a block.
     fn rows(self) -> usize {
         match self {
             Self::Scalar { rows, .. } => rows,
+            Self::FlashDecode { .. } => DECODE_ROWS,
+            Self::FlashPrefill { waves, row_tiles, .. } => waves * row_tiles * WAVE_ROWS,
             Self::Flash { few_rows: true, .. } => WAVE_ROWS,
             Self::Flash { teams, .. } => teams * WAVE_ROWS,
             Self::FlashWgmma { head_size, .. } => WGMMA_SLICES / head_size.div_ceil(SLICE),
@@ -219,7 +302,8 @@ impl Kernel {
 
     fn blocks_per_sm(self) -> usize {
         match self {
-            Self::FlashWgmma { .. } => 1,
+            Self::FlashWgmma { .. } | Self::FlashDecode { .. } => 1,
+            Self::FlashPrefill { .. } => 2,
             Self::Flash { teams, head_size, .. } if teams * head_size.div_ceil(SLICE) == LARGE_BLOCK_WAVES => 1,
             Self::Flash { head_size, .. } if head_size > SLICE => 2,
             Self::Flash { .. } | Self::Scalar { .. } => BLOCKS_PER_SM,
@@ -230,6 +314,7 @@ impl Kernel {
     fn tile_alignment(self, shape: Shape) -> usize {
         match self {
             Self::Flash { is_staged: true, .. } | Self::FlashWgmma { is_staged: true, .. } => STAGED_RUN,
+            Self::FlashDecode { .. } => DECODE_KEYS,
             Self::FlashWgmma { keys, .. } if shape.page_len.is_some_and(|len| len >= keys) => keys,
             _ => 1,
         }
@@ -252,9 +337,11 @@ mod tests {
             operand,
             is_uniform: true,
             cache: Cache::Floats,
+            suits_tma: true,
             page_len: None,
             is_adjusted: false,
             is_ragged: false,
+            has_one_query: queries == 1,
         }
     }
 
@@ -267,8 +354,30 @@ mod tests {
         let long = on_h100(llama(1, 32768));
         assert!(matches!(long.kernel, Kernel::Flash { teams: 8, few_rows: true, .. }), "{long:?}");
         assert_eq!((long.splits, long.blocks), (16, 128));
-        let short = on_h100(llama(1, 200));
+        let short = on_h100(Shape { cache: Cache::Packed, ..llama(1, 200) });
         assert_eq!((short.splits, short.partial_bytes), (1, 0));
+    }
+
+    #[test]
+    fn a_cluster_merges_its_splits_unless_that_leaves_a_long_cache_to_few_sms() {
+        let splits = |kv_heads, keys| {
+            let plan = on_h100(Shape { kv_heads, ..llama(1, keys) });
+            (plan.splits, plan.merges)
+        };
+        assert_eq!([8, 64, 512].map(|kv_heads| splits(kv_heads, 32768)), [(16, true), (4, false), (1, false)]);
+        assert_eq!([8, 64, 136].map(|kv_heads| splits(kv_heads, 512)), [(16, false), (4, false), (2, false)]);
+        assert_eq!([200, 8192, 32768].map(|keys| splits(1, keys)), [(16, false), (16, false), (132, true)]);
+    }
+
+    #[test]
+    fn without_wgmma_a_plain_prompt_has_its_own_kernel() {
+        let has = |arch, shape| {
+            matches!(Plan::new(Arch::named(arch).unwrap(), 82, shape).kernel, Kernel::FlashPrefill { .. })
+        };
+        let prompt = llama(512, 512);
+        assert!(["sm_75", "sm_86", "gfx1100", "gfx90a"].iter().all(|arch| has(arch, prompt)));
+        assert!(!has("sm_86", Shape { is_adjusted: true, ..prompt }));
+        assert!(!has("gfx90a", Shape { operand: Some(DType::F16), ..prompt }));
     }
 
     #[test]

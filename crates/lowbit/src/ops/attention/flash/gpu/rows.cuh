@@ -29,8 +29,10 @@ struct WaveRows {
   f32 peaks[PARTS], totals[PARTS] = {}, shrink[PARTS];
   Span spans[PARTS];
 
-  DEV WaveRows(const Work& work, int first_row) {
-    UNROLL for (int p = 0; p < PARTS; p++) peaks[p] = LOWEST, spans[p] = work.span(first_row + Matrix::a_place(p).line);
+  // This leaves the spans unset.
+  DEV WaveRows() { UNROLL for (f32& peak : peaks) peak = LOWEST; }
+  DEV WaveRows(const Work& work, int first_row) : WaveRows() {
+    UNROLL for (int p = 0; p < PARTS; p++) spans[p] = work.span(first_row + Matrix::a_place(p).line);
   }
 
   // Visits each of this lane's scores, with its row's part, its key in the tile and its own number.
@@ -45,6 +47,22 @@ struct WaveRows {
 
   // Turns scores into weights relative to the rows' new peaks. `rescale` must follow before they are used.
   DEV void softmax(Scores& scores) { raise_peaks(scores), weigh(scores, 1); }
+
+  // Whether this lane's dot products, times the scale, are at most 8 above the peaks so far. Those can then stay, which
+  // spares a third of the instructions. Under a huge peak the product's last bit would be worth too much.
+  DEV bool can_keep_peaks(Scores& products, f32 scale) const {
+    // Floats above zero compare as integers do, and on Hopper three of those take one instruction.
+    i32 most[PARTS][2] = {};
+    for_each(products, [&](f32 product, int p, int, int number) {
+      i32& own = most[p][number / ACCS % 2];
+      own = max(own, bit_cast<i32>(product));
+    });
+    bool keeps = scale > 0;
+    UNROLL for (int p = 0; p < PARTS; p++) {
+      keeps &= (fma(bit_cast<f32>(max(most[p][0], most[p][1])), scale, -8.f) <= peaks[p]) & (peaks[p] < 0x1p16f);
+    }
+    return keeps;
+  }
 
   DEV void raise_peaks(Scores& scores) {
     f32 own[PARTS];
@@ -68,9 +86,10 @@ struct WaveRows {
     UNROLL for (AccTile& tile : acc) { UNROLL for (int i = 0; i < ACCS; i++) tile[i] *= shrink[Matrix::acc_part(i)]; }
   }
 
-  // Writes the channels from `first` on, and with the first of all the peaks and totals.
+  // Writes the channels from `first` on, and with the first of all the peaks and totals. It may leave out those
+  // past the first `rows` rows.
   template <int CHANNELS>
-  DEV void write_slab(Slab<CHANNELS>& slab, int first) const {
+  DEV void write_slab(Slab<CHANNELS>& slab, int first, int rows = 16) const {
     UNROLL for (int p = 0; p < PARTS && first == 0; p++) {
       const Place place = Matrix::a_place(p);
       const f32 total = across_row(totals, p, [](f32 a, f32 b) { return a + b; });
@@ -78,6 +97,7 @@ struct WaveRows {
     }
     UNROLL for (int column = 0; column < CHANNELS; column += COLUMNS) {
       UNROLL for (int i = 0; i < ACCS; i++) {
+        if (rows != 16 && acc_row(i) >= rows) continue;
         slab.lines[acc_row(i)].acc[column + Matrix::acc_column(i)] = acc[(first + column) / COLUMNS][i];
       }
     }

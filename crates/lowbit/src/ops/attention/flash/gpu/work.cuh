@@ -54,6 +54,16 @@ struct Partial {
     }
     return all;
   }
+  // The same for those of each run of LANES. The whole wave takes part.
+  template <int LANES>
+  DEV Partial of_lanes() const {
+    Partial all;
+    all.peak = wave_max<LANES>(peak);
+    const f32 weight = exp2(peak - all.peak);
+    UNROLL for (int e = 0; e < CHUNK; e++) all.acc[e] = wave_sum<LANES>(acc[e] * weight);
+    all.total = wave_sum<LANES>(total * weight);
+    return all;
+  }
   DEV Chunk scaled(f32 factor) const {
     Chunk values;
     UNROLL for (int e = 0; e < CHUNK; e++) values[e] = acc[e] * factor;
@@ -169,11 +179,12 @@ struct Work : WorkTile {
     const bool real = exists(page, key);
     return CacheRow(cache, real ? page : 0, kv_head, real ? line_in_page(key) : 0);
   }
+  DEV void report_bad_page() const { *(u32*)args.key_len.fault_word = args.page_fault; }
   DEV void report_bad_pages(u32 threads) const {
     if (!args.table || begin >= end) return;
     for (i32 entry = (begin >> args.page_bits) + thread_index(); entry <= (end - 1) >> args.page_bits;
          entry += threads) {
-      if (page_of(entry << args.page_bits) >= args.pages) *(u32*)args.key_len.fault_word = args.page_fault;
+      if (page_of(entry << args.page_bits) >= args.pages) report_bad_page();
     }
   }
 
