@@ -89,6 +89,7 @@ DEV void issue_loads() {
 }
 
 DEV u32 atomic_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+DEV u32 atomic_add_in_order(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL); }
 
 // The scope of these builtins is the whole system.
 DEV void publish(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
@@ -113,6 +114,7 @@ DEV u64 nanoseconds() {
 DEV Vec<u32, 4> load_streaming(const Vec<u32, 4>* global) {
   return bit_cast<Vec<u32, 4>>(__builtin_nontemporal_load((const Native<u32, 4>*)global));
 }
+DEV Vec<u32, 4> load_streaming_constant(const Vec<u32, 4>* global) { return *global; }
 DEV void prefetch(const void*) {}
 
 DEV u32 permute_bytes(u32 low, u32 high, u32 selector) {
@@ -127,6 +129,7 @@ DEV u32 look_up(Vec<u32, 4> table, u32 nibbles, int half) {
 }
 DEV u32 spread_signs(u32 bytes) { return (bytes >> 7 & 0x01010101) * 0xFF; }
 DEV u32 and_or(u32 a, u32 mask, u32 bits) { return (a & mask) | bits; }
+DEV u32 and_xor(u32 a, u32 mask, u32 bits) { return (a & mask) ^ bits; }
 DEV u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 
 DEV i32 dot4(u32 a, u32 b, i32 sum) {

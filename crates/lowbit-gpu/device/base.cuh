@@ -4,6 +4,7 @@
 // declares.
 //
 // Two constants come from the table of architectures: WAVE, the lanes in a wave, and ISA, which only primitives read.
+// Where there is TMA, so does SHARED_PER_SM, in bytes.
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -33,6 +34,14 @@ struct bf16 {
 #define DEV inline
 #define SIMULATED
 #endif
+
+// A kernel that NVRTC spills is compiled again with this set, and may then choose a leaner way.
+#if defined(LOWBIT_MIN_BLOCKS)
+[[maybe_unused]] constexpr bool HAS_SPILLED = true;
+#else
+[[maybe_unused]] constexpr bool HAS_SPILLED = false;
+#endif
+
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
@@ -46,6 +55,17 @@ template <class A, class B>
 constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
+
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Choice<FIRST, A, B>::Type;
 
 // N values that move in one access, or in several of 16 bytes.
 template <class T, int N>

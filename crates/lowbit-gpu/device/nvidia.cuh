@@ -46,6 +46,9 @@ DEV void conceal(u32& word) { ptx::opaque(word); }
 
 // Gives what the word held before. It orders no other access.
 DEV u32 atomic_add(u32* word, u32 value) { return ptx::atom_add(word, value); }
+// The same among the blocks of one launch, in order: a thread that finds another's addition also sees what that one
+// wrote before it. With a `sync_wave` before and after, so do their waves.
+DEV u32 atomic_add_in_order(u32* word, u32 value) { return ptx::atom_add_acq_rel(word, value); }
 
 // For kernels that run at once, on one GPU or two, in memory from `Stream::alloc_for_peers`. If `observe` gives what
 // was `publish`ed, what preceded a `sync_gpus` before the one is visible after a `sync_gpus` that follows the other.
@@ -57,6 +60,14 @@ DEV u64 nanoseconds() { return ptx::globaltimer(); }
 
 // Reads global memory that will not be wanted again, so that it is the first to leave the caches.
 DEV Vec<u32, 4> load_streaming(const Vec<u32, 4>* global) { return ptx::ld_global_cs(global); }
+// The same for memory that no kernel writes, of which the wave reads 512 bytes on end.
+DEV Vec<u32, 4> load_streaming_constant(const Vec<u32, 4>* global) {
+  if constexpr (AMPERE) {
+    return ptx::ld_global_nc_no_allocate(global);
+  } else {
+    return load_streaming(global);
+  }
+}
 // Hints that the line of 128 bytes at this address will soon be read. It observes nothing.
 DEV void prefetch(const void* global) { ptx::prefetch_l2(global); }
 
@@ -82,8 +93,9 @@ DEV u32 look_up(Vec<u32, 4> table, u32 nibbles, int half) {
 }
 // Each byte filled with its own top bit.
 DEV u32 spread_signs(u32 bytes) { return ptx::prmt(bytes, 0, 0xBA98); }
-// (a & mask) | bits. The compiler would spend two instructions when both are constants.
+// (a & mask) | bits, and the same with ^. The compiler would spend two instructions when both are constants.
 DEV u32 and_or(u32 a, u32 mask, u32 bits) { return ptx::lop3<0xEA>(a, mask, bits); }
+DEV u32 and_xor(u32 a, u32 mask, u32 bits) { return ptx::lop3<0x6A>(a, mask, bits); }
 // The bits of a where `mask` is set, and elsewhere those of b.
 DEV u32 select_bits(u32 mask, u32 a, u32 b) { return ptx::lop3<0xCA>(mask, a, b); }
 

@@ -45,6 +45,16 @@ DEV void opaque(u32& value) { asm("" : "+r"(value)); }
 DEV u32 atom_add(u32* word, u32 value) { return atomicAdd(word, value); }
 DEV u64 atom_add(u64* word, u64 value) { return atomicAdd(word, value); }
 
+DEV u32 atom_add_acq_rel(u32* word, u32 value) {
+  u32 r;
+#if __CUDA_ARCH__ >= 700
+  asm volatile("atom.acq_rel.gpu.add.u32 %0,[%1],%2;" : "=r"(r) : "l"(word), "r"(value) : "memory");
+#else
+  asm volatile("membar.gl; atom.add.u32 %0,[%1],%2; membar.gl;" : "=r"(r) : "l"(word), "r"(value) : "memory");
+#endif
+  return r;
+}
+
 DEV u64 ld_volatile(const u64* word) { return *(const volatile u64*)word; }
 DEV void st_volatile(u64* word, u64 value) { *(volatile u64*)word = value; }
 DEV void membar_sys() { __threadfence_system(); }
@@ -60,6 +70,14 @@ DEV Vec<u32, 4> ld_global_cs(const void* global) {
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "l"(global)
                : "memory");
+  return r;
+}
+
+DEV Vec<u32, 4> ld_global_nc_no_allocate(const void* global) {
+  Vec<u32, 4> r;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0,%1,%2,%3},[%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "l"(global));
   return r;
 }
 
@@ -210,9 +228,33 @@ DEV void mma_m16n8k32_e4m3(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
 }
 #undef LOWBIT_MMA
 
+// These three need the target sm_120a.
+#define LOWBIT_SCALED_MMA(kind, scales, scale_type)                                                              \
+  asm("mma.sync.aligned.m16n8k64.row.col.kind::" kind ".block_scale.scale_vec::" scales                          \
+      ".f32.e2m1.e2m1.f32." scale_type " {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3},%10,{0,0},%11,{0,0};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
+DEV void mma_m16n8k64_mxf4(f32 (&d)[4], Vec<u32, 4> a, u32 a_scales, Vec<u32, 2> b, u32 b_scales) {
+  LOWBIT_SCALED_MMA("mxf4", "2X", "ue8m0");
+}
+DEV void mma_m16n8k64_nvf4(f32 (&d)[4], Vec<u32, 4> a, u32 a_scales, Vec<u32, 2> b, u32 b_scales) {
+  LOWBIT_SCALED_MMA("mxf4nvf4", "4X", "ue4m3");
+}
+#undef LOWBIT_SCALED_MMA
+DEV u32 cvt_e2m1x2(f32 high, f32 low) {
+  u32 r;
+  asm("{.reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t,%1,%2; cvt.u32.u8 %0,t;}" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+
 DEV void mma_m16n8k8_f16(f32 (&d)[4], Vec<u32, 2> a, u32 b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(b));
+}
+DEV void mma_m16n8k16_s8(i32 (&d)[4], Vec<u32, 2> a, u32 b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3},{%4,%5},{%6},{%0,%1,%2,%3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(b));
 }
 DEV void mma_m8n8k16_s8(i32 d[2], u32 a, u32 b) {

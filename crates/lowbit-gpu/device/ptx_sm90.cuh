@@ -62,6 +62,14 @@ DEV void st_async(u32 place, Vec<f32, 4> v, u32 barrier) {
 #endif
 }
 
+// Where a TMA load lands, which is always its own block. Older assemblers know only the cluster's memory, and for
+// sm_120 the assembler turns a load to that into a call.
+#if __CUDA_ARCH__ >= 1200
+#define LOWBIT_SHARED "shared::cta"
+#else
+#define LOWBIT_SHARED "shared::cluster"
+#endif
+
 template <bool EVICT_FIRST>
 DEV u64 createpolicy() {
   u64 policy;
@@ -73,19 +81,19 @@ DEV u64 createpolicy() {
   return policy;
 }
 DEV void cp_async_bulk(void* shared, const void* global, u32 bytes, u64* barrier, u64 policy) {
-  LOWBIT_PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;",
+  LOWBIT_PTX("cp.async.bulk." LOWBIT_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],%4;",
              "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy));
 }
 DEV void prefetch_tensormap(const TensorMap& map) { LOWBIT_PTX("prefetch.tensormap [%0];", "l"(&map)); }
 DEV void cp_async_bulk_tensor_load(void* shared, const TensorMap& map, u32 column, u32 row, u64* barrier) {
-  LOWBIT_PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1,{%2,%3}],[%4];",
+  LOWBIT_PTX("cp.async.bulk.tensor.2d." LOWBIT_SHARED ".global.mbarrier::complete_tx::bytes [%0],[%1,{%2,%3}],[%4];",
              "r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier)));
 }
 DEV void cp_async_bulk_tensor_load(void* shared, const TensorMap& map, Vec<u32, 4> at, u64* barrier) {
-  LOWBIT_PTX(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1,{%2,%3,%4,%5}],[%6];",
-      "r"(shared_address(shared)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-      "r"(shared_address(barrier)));
+  LOWBIT_PTX("cp.async.bulk.tensor.4d." LOWBIT_SHARED
+             ".global.mbarrier::complete_tx::bytes [%0],[%1,{%2,%3,%4,%5}],[%6];",
+             "r"(shared_address(shared)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+             "r"(shared_address(barrier)));
 }
 DEV void cp_async_bulk_tensor_load(void* shared, const TensorMap& map, Vec<u32, 4> at, u64* barrier, u64 policy) {
   LOWBIT_PTX(

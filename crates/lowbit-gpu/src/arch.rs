@@ -30,6 +30,11 @@ pub struct Arch {
     pub fp8: bool,
     /// Whether they multiply MXFP4 with its scales.
     pub mxfp4: bool,
+    /// Whether they multiply NVFP4 with its scales.
+    pub nvfp4: bool,
+    /// Whether its [`rates`](Self::rates) make int8 much the faster way through a prompt. A stand-in keeps the answer of
+    /// the architecture that it stands in for.
+    pub prefers_int8: bool,
     /// Whether a thread can copy from global to shared memory without waiting, as with `cp.async`.
     pub async_copies: bool,
     /// Whether it has programmatic dependent launch (PDL): a kernel can start before the previous one has ended.
@@ -61,6 +66,13 @@ pub struct Rates {
     pub bytes: u32,
 }
 
+impl Rates {
+    /// Scaling the dot products of int8 takes about as long again as they do, so twice the rate gains nothing.
+    const fn favour_int8(self) -> bool {
+        self.int8 >= 4 * self.f16
+    }
+}
+
 const fn rates(f16: u32, int8: u32, bytes: u32) -> Rates {
     Rates { f16, int8, bytes }
 }
@@ -75,6 +87,8 @@ pub(crate) enum Family {
 
 const KIB: usize = 1024;
 const OLDEST_NVIDIA: u32 = 60;
+/// The first of NVIDIA's targets with fp8.
+const FP8_ISA: u32 = 89;
 /// The small RDNA 3 chips, which have RDNA 2's register file: two thirds of their siblings'.
 const FEWER_REGISTERS: [&str; 5] = ["gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153"];
 
@@ -108,7 +122,10 @@ impl Arch {
     }
 
     /// The abilities and the limits for an SM of `other`, on a GPU of this architecture. `None` if it lacks any of them.
+    ///
+    /// The one exception is the block-scaled `mma`, which it does without.
     pub(crate) fn standing_in_for(&'static self, other: &Arch) -> Option<Arch> {
+        let other = &if self.nvfp4 { *other } else { other.without_block_scaled_mma() };
         let abilities = |arch: &Arch| [arch.pdl, arch.tma, arch.clusters, arch.wgmma];
         let has_abilities = abilities(self).into_iter().zip(abilities(other)).all(|(has, needs)| has || !needs);
         let has_instructions = self.family == other.family && self.isa >= other.isa && has_abilities;
@@ -120,6 +137,16 @@ impl Arch {
             stand_in: Some(self),
             ..*other
         })
+    }
+
+    /// For where those instructions are out of reach. FP4 then meets the values of its activations, as on other GPUs.
+    pub(crate) fn without_block_scaled_mma(&self) -> Arch {
+        if self.nvfp4 { Arch { mxfp4: false, nvfp4: false, isa: FP8_ISA, ..*self } } else { *self }
+    }
+
+    /// What the simulator has of it: all but TMA and clusters, which only kernels with `wgmma` cannot do without.
+    pub(crate) fn simulated(&'static self) -> &'static Arch {
+        if self.tma && !self.wgmma { Box::leak(Box::new(Arch { tma: false, clusters: false, ..*self })) } else { self }
     }
 
     /// The architecture that its kernels are compiled for.
@@ -137,9 +164,9 @@ impl Arch {
         self.target().isa < 75
     }
 
-    /// Whether the simulator has all its instructions.
+    /// Whether the simulator can run its kernels. For Blackwell those are the ones without TMA.
     pub fn can_be_simulated(&self) -> bool {
-        !self.uses_sm90_instructions()
+        !self.wgmma
     }
 
     pub(crate) fn names() -> String {
@@ -171,6 +198,19 @@ impl Arch {
     }
 
     const fn nvidia(name: &'static str, capability: u32, shared_per_sm: usize, typical_sms: u32) -> Self {
+        let rates = match capability {
+            // It has no dot product of int8.
+            ..61 => rates(64, 32, 8),
+            61..75 => rates(64, 256, 8),
+            75 => rates(256, 1024, 6),
+            80 => rates(1024, 2048, 13),
+            // `mma` reaches two thirds of the rate of `wgmma`.
+            90 => rates(1344, 2688, 14),
+            100..110 => rates(1024, 2048, 28),
+            // A GeForce sums in f32 at half its rate.
+            _ => rates(256, 1024, 5),
+        };
+        let is_rtx_50 = capability / 10 == 12;
         Self {
             name,
             wave: 32,
@@ -187,39 +227,41 @@ impl Arch {
                 86..=89 | 110.. => 1536,
                 _ => 2048,
             },
-            rates: match capability {
-                ..75 => rates(64, 256, 8),
-                75 => rates(256, 1024, 6),
-                80 => rates(1024, 2048, 13),
-                // `mma` reaches two thirds of the rate of `wgmma`.
-                90 => rates(1344, 2688, 14),
-                100..110 => rates(1024, 2048, 28),
-                // A GeForce sums in f32 at half its rate.
-                _ => rates(256, 1024, 5),
-            },
+            rates,
             paired_tile_bytes: usize::MAX,
             matrix_cores: capability >= 75,
             flushes_f16: false,
             fp8: capability >= 89,
-            mxfp4: false,
+            mxfp4: is_rtx_50,
+            nvfp4: is_rtx_50,
+            prefers_int8: rates.favour_int8(),
             async_copies: capability >= 80,
             pdl: capability >= 90,
-            // Blackwell has TMA and clusters too, but the kernels that use them are tuned and tested for Hopper only.
-            tma: capability == 90,
-            clusters: capability == 90,
+            tma: capability >= 90,
+            // A GeForce has them too, but too little shared memory for the tilings that gain by them.
+            clusters: capability >= 90 && capability < 110,
             wgmma: capability == 90,
             typical_sms,
             family: Family::Nvidia,
             isa: match capability {
                 ..80 => capability,
                 80..89 => 80,
-                89.. => 89,
+                _ if is_rtx_50 => 120,
+                89.. => FP8_ISA,
             },
             stand_in: None,
         }
     }
 
     const fn cdna(name: &'static str, isa: u32, shared: usize, typical_sms: u32) -> Self {
+        let rates = match isa {
+            0x908 | 0x90a => rates(512, 512, 8),
+            0x942 => rates(1024, 2048, 8),
+            0x950 => rates(2048, 4096, 13),
+            0x1030 => rates(256, 512, 6),
+            0x1100 => rates(512, 512, 8),
+            _ => rates(1024, 2048, 7),
+        };
         Self {
             name,
             wave: 64,
@@ -228,14 +270,7 @@ impl Arch {
             // gfx908 has as many again, but only for the accumulators of matrix instructions.
             registers_per_sm: if isa == 0x908 { 64 * KIB } else { 128 * KIB },
             threads_per_sm: 2048,
-            rates: match isa {
-                0x908 | 0x90a => rates(512, 512, 8),
-                0x942 => rates(1024, 2048, 8),
-                0x950 => rates(2048, 4096, 13),
-                0x1030 => rates(256, 512, 6),
-                0x1100 => rates(512, 512, 8),
-                _ => rates(1024, 2048, 7),
-            },
+            rates,
             paired_tile_bytes: match isa {
                 // RDNA 3 wants its operands in both halves of a wave, which takes twice the registers.
                 0x1100 => 0,
@@ -246,6 +281,8 @@ impl Arch {
             flushes_f16: isa == 0x90a,
             fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
             mxfp4: isa == 0x950,
+            nvfp4: false,
+            prefers_int8: rates.favour_int8(),
             async_copies: false,
             pdl: false,
             tma: false,
@@ -286,11 +323,19 @@ mod tests {
         assert_eq!((ampere.shared_per_block, ampere.threads_per_sm), (99 * KIB, 1536));
         assert!(!ampere.pdl && !ampere.fp8 && !ampere.uses_sm90_instructions());
         assert!(!stand_in("sm_90a", "sm_61").unwrap().needs_cuda_12());
-        assert!(stand_in("sm_90a", "sm_120").is_some() && stand_in("sm_80", "sm_86").is_some());
+        assert!(ampere.prefers_int8 && !stand_in("sm_90a", "sm_80").unwrap().prefers_int8);
+        assert!(stand_in("sm_90a", "sm_120").is_some_and(|blackwell| blackwell.tma && !blackwell.mxfp4));
+        assert!(stand_in("sm_80", "sm_86").is_some());
         for (own, other) in [("sm_86", "sm_80"), ("sm_86", "sm_89"), ("sm_89", "sm_120"), ("sm_100", "sm_90a")] {
             assert_eq!(stand_in(own, other), None, "{own} as {other}");
         }
         assert_eq!(stand_in("sm_90a", "gfx1030"), None);
+    }
+
+    #[test]
+    fn int8_pays_where_it_is_four_times_as_fast() {
+        let names = Vec::from_iter(Arch::ALL.iter().filter(|arch| arch.prefers_int8).map(|arch| arch.name));
+        assert_eq!(names, ["sm_61", "sm_70", "sm_75", "sm_86", "sm_89", "sm_120"]);
     }
 
     #[test]

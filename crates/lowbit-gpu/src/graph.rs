@@ -57,6 +57,8 @@ impl Stream {
     /// synchronization give [`Error::DuringCapture`].
     pub fn capture<E: From<Error>>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         self.direct("begin another capture")?;
+        // Cleared now, they need no clearing in the graph.
+        self.counters()?;
         let device = self.gpu().device;
         let fault_word = device.fault_words.lend()?;
         let _ban = device.pool.ban_release();

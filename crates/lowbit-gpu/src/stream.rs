@@ -33,12 +33,17 @@ pub struct Stream {
     workspace: RefCell<Option<Buffer>>,
     /// The workspaces that another library's graphs use. There is no telling when those graphs end.
     captured_workspaces: RefCell<Vec<Buffer>>,
+    /// With whether they have been cleared, and not only in a graph.
+    counters: RefCell<Option<(Buffer, bool)>>,
     pub(crate) blas: RefCell<Option<Session>>,
     /// Why an address handed out since the last launch is null.
     refusal: Cell<Option<Box<Error>>>,
 }
 
 impl Stream {
+    /// The number of a stream's [`counters`](Self::counters).
+    pub const COUNTERS: usize = 1 << 14;
+
     pub(crate) fn new(gpu: &Gpu, queue: Box<dyn Queue>) -> Result<Self> {
         Ok(Self {
             gpu: gpu.clone(),
@@ -48,6 +53,7 @@ impl Stream {
             replayed: RefCell::default(),
             workspace: RefCell::default(),
             captured_workspaces: RefCell::default(),
+            counters: RefCell::default(),
             blas: RefCell::default(),
             refusal: Cell::default(),
         })
@@ -83,6 +89,22 @@ impl Stream {
             captured.push(Buffer(buffer.clone()));
         }
         Ok(Scratch(Buffer(buffer.clone())))
+    }
+
+    /// The address of [`COUNTERS`](Self::COUNTERS) of `u32`, for the blocks of the next launch to count themselves in.
+    /// They are zero, and the launch must leave them so. As with the workspace, a graph keeps those of its stream.
+    pub fn counters(&self) -> Result<Out> {
+        const BYTES: usize = Stream::COUNTERS * size_of::<u32>();
+        let mut counters = self.counters.borrow_mut();
+        let (buffer, are_cleared) = match &mut *counters {
+            Some(counters) => counters,
+            none => none.insert((self.alloc(BYTES)?, false)),
+        };
+        if !*are_cleared {
+            self.fill(buffer, 0, BYTES, 0)?;
+            *are_cleared = !self.is_capturing() && !self.is_captured_by_owner()?;
+        }
+        Ok(self.output(buffer, 0))
     }
 
     /// Copies `bytes` into the buffer at `offset`.

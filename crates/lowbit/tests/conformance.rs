@@ -12,7 +12,7 @@ use lowbit::check::{Case, Outcome, cases, with_wave_order};
 use lowbit::{Device, DeviceKind, Format};
 use lowbit_gpu::{Arch, WaveOrder};
 
-/// These differ from sm_80 only in how much shared memory they have, and in fp8.
+/// These differ from sm_80 only in how much shared memory they have, and in fp8 and FP4.
 const LIKE_SM_80: [&str; 4] = ["sm_86", "sm_89", "sm_100", "sm_120"];
 /// One for each dialect and tile of the fp8 matrix instruction.
 const FP8: [&str; 4] = ["sm_89", "gfx942", "gfx950", "gfx1201"];
@@ -92,6 +92,9 @@ impl Run {
         // Each tile holds a block's values in lanes of its own, and gfx950 has the instructions.
         if what == "mxfp4/calls" && FP8.iter().any(|name| device.ends_with(name)) {
             tags.push(format!("mxfp4 on {device}"));
+        }
+        if op == "rounded" && last == "mxfp4" && device.ends_with("sm_120") {
+            tags.push(format!("the block-scaled mma on {first}"));
         }
         if !LIKE_SM_80.iter().any(|name| device.ends_with(name)) {
             match (op, first.parse::<Format>().is_ok() || first == "prefill", last) {

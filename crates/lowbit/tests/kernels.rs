@@ -22,9 +22,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 /// A sample compiles every template and every format for each of these.
 const MAIN_TARGETS: [&str; 2] = ["sm_80", "sm_90a"];
 /// The templates that multiply, and which of their parameters is the type that they multiply in.
-const MULTIPLYING: [(&str, usize); 9] = [
+const MULTIPLYING: [(&str, usize); 8] = [
     ("GemmPortable", 1),
-    ("GemmSplitK", 1),
     ("MergedPortable", 4),
     ("PairedPortable", 2),
     ("FlashAttention", 0),
@@ -152,6 +151,12 @@ impl Job {
             tags.extend(names.enumerate().map(|(index, name)| format!("{name} at {index} for {group}")));
             tags.push(format!("{template} for {group}, hiprtc: {hiprtc}"));
         }
+        if arch.nvfp4 && self.multiplies_in().is_some_and(|name| name == "e2m1") {
+            tags.push(format!("the block-scaled mma on {}", self.instance.params[0]));
+        }
+        if template == "GemvTma" {
+            tags.push(format!("{template} for {}", arch.name));
+        }
         if self.instruction().is_some() {
             tags.push(format!("{template} with AMD's instructions"));
         }
@@ -177,12 +182,15 @@ impl Job {
 
     /// What an AMD kernel must multiply with, as the disassembler spells it.
     fn instruction(&self) -> Option<&'static str> {
+        if !is_amd(self.target.arch) {
+            return None;
+        }
         match self.multiplies_in()?.as_str() {
             "e2m1" => return Some("v_mfma_scale_f32_16x16x128_f8f6f4"),
             name if name.ends_with(", e2m1") => return Some("v_cvt_scalef32_pk_fp4_f32"),
             _ => {}
         }
-        if is_amd(self.target.arch) && self.multiplies_in()? == "e4m3" {
+        if self.multiplies_in()? == "e4m3" {
             let is_cdna = self.target.arch.wave == 64;
             return Some(if is_cdna { "v_mfma_f32_16x16x32_fp8_fp8" } else { "v_wmma_f32_16x16x16_fp8_fp8" });
         }
@@ -194,7 +202,7 @@ impl Job {
             _ => ["v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"],
         };
         let index = ["f16", "bf16", "i8"].iter().position(|&name| self.multiplies_in() == Some(name.into()))?;
-        is_amd(self.target.arch).then_some(instructions[index])
+        Some(instructions[index])
     }
 
     fn check(&self, only_compile: bool) -> Result<()> {

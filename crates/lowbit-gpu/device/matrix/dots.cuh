@@ -55,6 +55,12 @@ struct Matrix {
     }
   }
   static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) { multiply<i8>(acc, a, b); }
+  static DEV void multiply_i8_half(i32 (&acc)[ACCS], const A& a, const B& b, int w) {
+    A half = {};
+    UNROLL for (int p = 0; p < A_PARTS; p++) half[p][w] = a[p][w];
+    multiply_i8(acc, half, b);
+  }
 
+  static constexpr bool HAS_BF16 = false;
   static constexpr Fp8 FP8 = Fp8::NONE;
 };

@@ -34,6 +34,7 @@ struct Matrix {
 #define LOWBIT_MFMA(shape_and_type, Operand, a, b) \
   d = __builtin_amdgcn_mfma_##shape_and_type(bit_cast<Operand>(b), bit_cast<Operand>(a), d, 0, 0, 0)
 
+  static constexpr bool HAS_BF16 = true;
   template <class T>
   static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
     auto d = bit_cast<Native<f32, ACCS>>(acc);
@@ -50,13 +51,24 @@ struct Matrix {
     }
   }
   static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
-    auto d = bit_cast<Ints<ACCS>>(acc);
     if constexpr (ISA >= 0x942) {
+      auto d = bit_cast<Ints<ACCS>>(acc);
       LOWBIT_MFMA(i32_16x16x32_i8, i64, a, b);
+      UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
     } else {
-      UNROLL for (int w = 0; w < 2; w++) LOWBIT_MFMA(i32_16x16x16i8, i32, a[0][w], b[0][w]);
+      UNROLL for (int w = 0; w < 2; w++) multiply_i8_half(acc, a, b, w);
     }
-    UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
+  }
+  static DEV void multiply_i8_half(i32 (&acc)[ACCS], const A& a, const B& b, int w) {
+    if constexpr (ISA >= 0x942) {
+      A half = {};
+      half[0][w] = a[0][w];
+      multiply_i8(acc, half, b);
+    } else {
+      auto d = bit_cast<Ints<ACCS>>(acc);
+      LOWBIT_MFMA(i32_16x16x16i8, i32, a[0][w], b[0][w]);
+      UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
+    }
   }
 
   static constexpr Fp8 FP8 = ISA == 0x942 ? Fp8::FNUZ : ISA == 0x950 ? Fp8::OCP : Fp8::NONE;

@@ -51,7 +51,8 @@ struct Matrix {
     b[1][0] = {words[2], words[3]};
   }
 
-  // T is f16 or bf16.
+  // T is f16 or bf16. Unless the matrix cores have bf16, it takes many times as long.
+  static constexpr bool HAS_BF16 = AMPERE;
   template <class T>
   static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
     if constexpr (AMPERE && SAME<T, f16>) {
@@ -75,9 +76,15 @@ struct Matrix {
     if constexpr (AMPERE) {
       ptx::mma_m16n8k32_s8(acc, registers(a), b[0]);
     } else {
-      UNROLL for (int w = 0; w < 2; w++) {
-        UNROLL for (int p = 0; p < A_PARTS; p++) ptx::mma_m8n8k16_s8(acc + 2 * p, a[p][w], b[0][w]);
-      }
+      UNROLL for (int w = 0; w < 2; w++) multiply_i8_half(acc, a, b, w);
+    }
+  }
+  // The same for half a step, which is word w of each quad.
+  static DEV void multiply_i8_half(i32 (&acc)[ACCS], const A& a, const B& b, int w) {
+    if constexpr (AMPERE) {
+      ptx::mma_m16n8k16_s8(acc, {a[0][w], a[1][w]}, b[0][w]);
+    } else {
+      UNROLL for (int p = 0; p < A_PARTS; p++) ptx::mma_m8n8k16_s8(acc + 2 * p, a[p][w], b[0][w]);
     }
   }
 
@@ -90,6 +97,26 @@ struct Matrix {
 
   // Four such bytes, rounded to nearest even and to at most 448.
   static DEV u32 pack_fp8(Vec<f32, 4> v) { return ptx::cvt_e4m3x2(v[1], v[0]) | ptx::cvt_e4m3x2(v[3], v[2]) << 16; }
+
+  // The next three are for sm_120 alone. This is eight values as E2M1 codes from the lowest nibble up, rounded to
+  // nearest even and held within 6.
+  template <class Values>
+  static DEV u32 pack_fp4(const Values& values) {
+    u32 codes = 0;
+    UNROLL for (int i = 0; i < 4; i++) codes |= ptx::cvt_e2m1x2(values[2 * i + 1], values[2 * i]) << 8 * i;
+    return codes;
+  }
+  // A step of 64 such codes, with each line's scales in the bytes of a word. Word w of a quad lies under scale w, of
+  // E8M0.
+  static DEV void multiply_mxfp4(f32 (&acc)[ACCS], const A& a, const u32 (&a_scales)[A_PARTS], const B& b,
+                                 u32 b_scales) {
+    ptx::mma_m16n8k64_mxf4(acc, registers(a), lane_index() % 2 ? a_scales[1] : a_scales[0], b[0], b_scales);
+  }
+  // The same with four scales of E4M3. Word w of quarter q lies under scale 2w + q / 2.
+  static DEV void multiply_nvfp4(f32 (&acc)[ACCS], const A& a, const u32 (&a_scales)[A_PARTS], const B& b,
+                                 u32 b_scales) {
+    ptx::mma_m16n8k64_nvf4(acc, registers(a), lane_index() % 2 ? a_scales[1] : a_scales[0], b[0], b_scales);
+  }
 
   // The order in which both mma.sync and wgmma take a.
   static DEV Vec<u32, 4> registers(const A& a) { return {a[0][0], a[1][0], a[0][1], a[1][1]}; }

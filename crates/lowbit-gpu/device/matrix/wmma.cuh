@@ -76,6 +76,7 @@ struct Matrix {
 #define LOWBIT_WMMA_I8(type, As, a, b) \
   d = __builtin_amdgcn_wmma_i32_16x16x16_##type(true, bit_cast<As>(b), true, bit_cast<As>(a), d, false)
 
+  static constexpr bool HAS_BF16 = true;
   template <class T>
   static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
     auto d = bit_cast<Native<f32, ACCS>>(acc);
@@ -93,16 +94,17 @@ struct Matrix {
   }
   // With bytes, an instruction is half a step deep.
   template <int WORDS = B_PARTS>
-  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
+  static DEV void multiply_i8_half(i32 (&acc)[ACCS], const A& a, const B& b, int w) {
     auto d = bit_cast<Ints<ACCS>>(acc);
-    UNROLL for (int w = 0; w < 2; w++) {
-      if constexpr (RDNA4) {
-        LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<WORDS>, rows(a)[w], columns(b)[w]);
-      } else {
-        LOWBIT_WMMA_I8(iu8_w32, Ints<WORDS>, rows(a)[w], columns(b)[w]);
-      }
+    if constexpr (RDNA4) {
+      LOWBIT_WMMA_I8(iu8_w32_gfx12, Ints<WORDS>, rows(a)[w], columns(b)[w]);
+    } else {
+      LOWBIT_WMMA_I8(iu8_w32, Ints<WORDS>, rows(a)[w], columns(b)[w]);
     }
     UNROLL for (int i = 0; i < ACCS; i++) acc[i] = d[i];
+  }
+  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
+    UNROLL for (int w = 0; w < 2; w++) multiply_i8_half(acc, a, b, w);
   }
 
   static constexpr Fp8 FP8 = RDNA4 ? Fp8::OCP : Fp8::NONE;

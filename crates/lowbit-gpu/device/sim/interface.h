@@ -26,6 +26,9 @@ struct Instruction {
   bool clamp = false;
 };
 
+// The type of a block-scaled instruction's scales, and the values under each.
+enum class Scales { Ue8m0By32, Ue4m3By16 };
+
 #pragma GCC visibility push(default)
 
 [[gnu::const]] u32 thread_index();
@@ -49,6 +52,8 @@ void load_matrices(u32 words[4], const void* row, bool transposed);
 void multiply(Instruction instruction, void* sums, const void* a, const void* b);
 // gfx950's scaled MFMA of 16 by 16 by 128 on E2M1. An operand is four words of codes, and then its scale.
 void multiply_mxfp4(void* sums, const u32 a[5], const u32 b[5]);
+// PTX's block-scaled mma of 16 by 8 by 64 on E2M1, with zeros for the selectors of its scales.
+void multiply_block_scaled(Scales kind, void* sums, const u32 a[4], u32 a_scales, const u32 b[2], u32 b_scales);
 
 // A copy's 16 bytes land only in the `await_copies` that covers its batch.
 void copy_async(void* shared, const void* global, u32 bytes);

@@ -173,6 +173,49 @@ void multiply_mxfp4(void* sums, const u32 a[5], const u32 b[5]) {
   __builtin_memcpy(sums, lane.result, 4 * sizeof(f32));
 }
 
+// The codes lie as those of any mma of 32 bytes, from the lowest nibble up. A line's scales are the first bytes of a
+// word: in the first of its four lanes, or for the lower eight rows of a in the second.
+template <Scales KIND>
+static void apply_block_scaled(Lane* lanes) {
+  using L = Mma<16, 32>;
+  constexpr int UNDER_A_SCALE = KIND == Scales::Ue8m0By32 ? 32 : 16;
+  const auto fill = [](double (&values)[64], int word, u32 codes, u32 scales) {
+    const u8 byte = scales >> 8 * word / UNDER_A_SCALE * 8;
+    const double scale = KIND == Scales::Ue8m0By32 ? from_e8m0(byte) : from_e4m3(byte & 0x7F, false);
+    for (int i = 0; i < 8; i++) values[8 * word + i] = scale * from_e2m1(codes >> 4 * i);
+  };
+  double rows[L::ROWS][64], columns[L::COLUMNS][64];
+  for (int lane = 0; lane < L::LANES; lane++) {
+    for (int i = 0; i < L::A_WORDS; i++) {
+      const auto [row, word] = L::a(lane, i);
+      fill(rows[row], word, lanes[lane].a[i], lanes[row % 8 * 4 + row / 8].a[L::A_WORDS]);
+    }
+    for (int i = 0; i < L::B_WORDS; i++) {
+      const auto [column, word] = L::b(lane, i);
+      fill(columns[column], word, lanes[lane].b[i], lanes[column * 4].b[L::B_WORDS]);
+    }
+  }
+  for (int i = 0; i < L::LANES * 4; i++) {
+    const auto [row, column] = L::sum(i / 4, i % 4);
+    double sum = bit_cast<f32>(lanes[i / 4].result[i % 4]);
+    for (int k = 0; k < 64; k++) sum += rows[row][k] * columns[column][k];
+    lanes[i / 4].result[i % 4] = bit_cast<u32>((f32)sum);
+  }
+}
+
+void multiply_block_scaled(Scales kind, void* sums, const u32 a[4], u32 a_scales, const u32 b[2], u32 b_scales) {
+  static constexpr WaveOp OPS[] = {{"mma on MXFP4", apply_block_scaled<Scales::Ue8m0By32>},
+                                   {"mma on NVFP4", apply_block_scaled<Scales::Ue4m3By16>}};
+  Lane& lane = *block->running;
+  __builtin_memcpy(lane.a, a, 4 * sizeof(u32));
+  __builtin_memcpy(lane.b, b, 2 * sizeof(u32));
+  lane.a[4] = a_scales;
+  lane.b[2] = b_scales;
+  __builtin_memcpy(lane.result, sums, 4 * sizeof(f32));
+  join(OPS[(int)kind]);
+  __builtin_memcpy(sums, lane.result, 4 * sizeof(f32));
+}
+
 // PTX's ldmatrix.x4: lane 8m + r names row r of matrix m, and lane 4r + w receives word w of row r of each.
 // Transposed, it receives value r of rows 2w and 2w + 1.
 void load_matrices(u32 words[4], const void* row, bool transposed) {

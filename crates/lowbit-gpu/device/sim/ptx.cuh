@@ -27,6 +27,7 @@ DEV void opaque(u32&) {}
 
 DEV u32 atom_add(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
 DEV u64 atom_add(u64* word, u64 value) { return __atomic_fetch_add(word, value, __ATOMIC_RELAXED); }
+DEV u32 atom_add_acq_rel(u32* word, u32 value) { return __atomic_fetch_add(word, value, __ATOMIC_ACQ_REL); }
 
 DEV u64 ld_volatile(const u64* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 DEV void st_volatile(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }
@@ -34,6 +35,7 @@ DEV void membar_sys() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEV u64 globaltimer() { return sim::nanoseconds(); }
 
 DEV Vec<u32, 4> ld_global_cs(const void* global) { return *(const Vec<u32, 4>*)global; }
+DEV Vec<u32, 4> ld_global_nc_no_allocate(const void* global) { return ld_global_cs(global); }
 DEV void prefetch_l2(const void*) {}
 
 DEV i32 dp4a(u32 a, u32 b, i32 c) { return sim::dot4(sim::Element::I8, a, sim::Element::I8, b, c, false); }
@@ -123,8 +125,20 @@ DEV void mma_m16n8k32_s8(i32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
 DEV void mma_m16n8k32_e4m3(f32 (&d)[4], Vec<u32, 4> a, Vec<u32, 2> b) {
   sim::multiply({sim::Layout::Mma16x8x32, sim::Element::E4m3}, d, &a, &b);
 }
+DEV void mma_m16n8k64_mxf4(f32 (&d)[4], Vec<u32, 4> a, u32 a_scales, Vec<u32, 2> b, u32 b_scales) {
+  if (ISA != 120) sim::fail("only sm_120 has the block-scaled mma");
+  sim::multiply_block_scaled(sim::Scales::Ue8m0By32, d, a.items, a_scales, b.items, b_scales);
+}
+DEV void mma_m16n8k64_nvf4(f32 (&d)[4], Vec<u32, 4> a, u32 a_scales, Vec<u32, 2> b, u32 b_scales) {
+  if (ISA != 120) sim::fail("only sm_120 has the block-scaled mma");
+  sim::multiply_block_scaled(sim::Scales::Ue4m3By16, d, a.items, a_scales, b.items, b_scales);
+}
+DEV u32 cvt_e2m1x2(f32 high, f32 low) { return sim::round_to_e2m1(high) << 4 | sim::round_to_e2m1(low); }
 DEV void mma_m16n8k8_f16(f32 (&d)[4], Vec<u32, 2> a, u32 b) {
   sim::multiply({sim::Layout::Mma16x8x16, sim::Element::F16}, d, &a, &b);
+}
+DEV void mma_m16n8k16_s8(i32 (&d)[4], Vec<u32, 2> a, u32 b) {
+  sim::multiply({sim::Layout::Mma16x8x16, sim::Element::I8}, d, &a, &b);
 }
 DEV void mma_m8n8k16_s8(i32 d[2], u32 a, u32 b) {
   sim::multiply({sim::Layout::Mma8x8x16, sim::Element::I8}, d, &a, &b);

@@ -23,11 +23,11 @@ impl Target {
     pub fn named(name: &str) -> Result<Self> {
         let name = name.trim().to_ascii_lowercase();
         if let Some(arch) = name.strip_prefix("sim:") {
-            return Ok(Self { arch: Arch::named(arch)?, toolchain: Toolchain::Simulator });
+            return Ok(Self { arch: Arch::named(arch)?.simulated(), toolchain: Toolchain::Simulator });
         }
         let sibling = |error| Arch::named(&format!("{name}a")).ok().or(Arch::of_amd_gpu(&name)).ok_or(error);
         let arch = Arch::named(&name).or_else(sibling)?;
-        Ok(Self { arch, toolchain: Toolchain::without_gpu(arch) })
+        Ok(Self { arch: super::within_reach(arch), toolchain: Toolchain::without_gpu(arch) })
     }
 
     /// Like [`Gpu::survey`]. Kernels are chosen by the number of SMs too.

@@ -119,6 +119,12 @@ pub(crate) enum Toolchain {
     Simulator,
 }
 
+/// The architecture, less any instructions that the NVRTC at hand is too old for.
+pub(crate) fn within_reach(arch: &'static Arch) -> &'static Arch {
+    let is_too_new = arch.nvfp4 && Nvrtc::get(arch).is_ok_and(|nvrtc| nvrtc.older_target(arch).is_some());
+    if is_too_new { Box::leak(Box::new(arch.without_block_scaled_mma())) } else { arch }
+}
+
 impl Toolchain {
     fn without_gpu(arch: &Arch) -> Self {
         match arch.family {

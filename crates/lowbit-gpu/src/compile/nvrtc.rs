@@ -74,6 +74,8 @@ impl Nvrtc {
 
     pub fn flags(&self, arch: &Arch) -> Vec<String> {
         let mut flags = match self.older_target(arch) {
+            // The block-scaled `mma` belongs to a target that serves this one architecture.
+            None if arch.nvfp4 => vec![format!("-arch={}a", arch.name)],
             None => vec![format!("-arch={}", arch.name)],
             Some(target) => vec![format!("-arch=sm_{target}"), WANTS_PTX.into()],
         };
@@ -89,7 +91,7 @@ impl Nvrtc {
 
     /// For a GPU that this release does not know, the newest earlier target that it does. The driver compiles that
     /// target's PTX for the GPU.
-    fn older_target(&self, arch: &Arch) -> Option<c_int> {
+    pub fn older_target(&self, arch: &Arch) -> Option<c_int> {
         let capability: c_int = arch.name.trim_start_matches("sm_").trim_end_matches('a').parse().ok()?;
         if self.targets.contains(&capability) {
             return None;

@@ -41,6 +41,9 @@ pub(super) fn kernel(toolchain: Toolchain, arch: &Arch, template: &Template, ins
 
     let mut unit = Unit::default();
     unit.file("architecture", &format!("constexpr int WAVE = {}, ISA = {};", arch.wave, arch.isa));
+    if arch.tma {
+        unit.file("architecture", &format!("constexpr int SHARED_PER_SM = {};", arch.shared_per_sm));
+    }
     unit.files(&[BASE]).files(primitives).files(&[device!("common.cuh"), matrix]);
     unit.file(args.name, &args.to_string()).file_with_includes(source, headers);
     unit.file("parameters", &choice).files(&[device!("entry.cuh")]).finish()

@@ -18,6 +18,7 @@ struct Survey {
 struct Idle;
 
 pub(crate) fn open(arch: &'static Arch, sm_count: u32) -> (Box<dyn Backend>, Description) {
+    let arch = crate::compile::within_reach(arch);
     let name = format!("survey of {}", arch.name);
     let description = Description { name, release: None, arch, sm_count, toolchain: None, guard_bytes: 0 };
     (Box::new(Survey { next_address: AtomicU64::new(ALIGNMENT as u64) }), description)

@@ -36,7 +36,8 @@ fn main() -> ExitCode {
         add(format!("on_gpu::{name}"), gpu_name().is_none(), Box::new(move || test(&gpu())));
     }
     for &(name, test) in primitives::MXFP4_TESTS {
-        add(format!("on_gpu::{name}"), gpu_name().is_none() || !gpu().arch().mxfp4, Box::new(move || test(&gpu())));
+        let suits = gpu_name().is_some() && gpu().arch().name == "gfx950";
+        add(format!("on_gpu::{name}"), !suits, Box::new(move || test(&gpu())));
     }
     for &(name, test) in primitives::FP8_TESTS {
         let suits = gpu_name().is_some() && gpu().arch().fp8 && gpu().arch().name.starts_with("sm_");

@@ -59,8 +59,8 @@ impl Projection {
     /// Whether its input is rotated or rounded by a launch of its own, which a [`Producer`] can share.
     pub fn has_prologue(&self) -> bool {
         let Part { rotation, activations, .. } = &self.parts[0];
-        let kinds_without = [Activations::Auto, Activations::Native, Activations::Int8, Activations::Int8Hadamard];
-        rotation.is_some() || !kinds_without.contains(activations)
+        rotation.is_some()
+            || !matches!(activations, Activations::Auto | Activations::Native | Activations::Int8Hadamard)
     }
 
     pub fn folds_norm(&self, tokens: usize) -> bool {

@@ -71,6 +71,7 @@ pub(crate) fn open(ordinal: usize, other: Option<&'static Arch>) -> Result<(Box<
         device: format!("{name} (sm_{capability})"),
         what: "lowbit's kernels, which need sm_60 or newer".into(),
     })?;
+    let own = crate::compile::within_reach(own);
     let arch = match other {
         None => own,
         Some(other) => Box::leak(Box::new(own.standing_in_for(other).ok_or_else(|| Error::Unsupported {

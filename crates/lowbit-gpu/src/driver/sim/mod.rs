@@ -41,6 +41,7 @@ pub(crate) fn open(arch: &'static Arch) -> Result<(Box<dyn Backend>, Description
     if !host_is_supported() {
         return unsupported("this host: it needs Linux on x86-64 with AVX2");
     }
+    let arch = arch.simulated();
     let name = format!("simulated {}", arch.name);
     let description = Description {
         name,

@@ -15,17 +15,6 @@ constexpr bool IS_REAL = SAME<T, f32> || SAME<T, f64>;
 template <class T>
 constexpr bool IS_NARROW = SAME<T, f16> || SAME<T, bf16> || SAME<T, fp8>;
 
-template <bool FIRST, class A, class B>
-struct Choice {
-  using Type = A;
-};
-template <class A, class B>
-struct Choice<false, A, B> {
-  using Type = B;
-};
-template <bool FIRST, class A, class B>
-using Either = typename Choice<FIRST, A, B>::Type;
-
 // One place lower, a code is the f16 of its value over 256.
 DEV f32 to_f32(fp8 x) {
   return (x.bits & 0x7F) == 0x7F ? NOT_A_NUMBER : to_f32(f16{(u16)((x.bits & 0x80) << 8 | (x.bits & 0x7F) << 7)}) * 256;

@@ -141,7 +141,7 @@ impl<'a> Linear<'a> {
     }
 
     /// Runs `producer` into `x`, and then the matmul of `x`. On a GPU the producer has no launch of its own if `x` is
-    /// rotated, or rounded to a kind from [`Activations::Int8Group`] on. Nor has a norm that is [folded](Self::folds_norm).
+    /// rotated, or rounded to a kind from [`Activations::Int8`] on. Nor has a norm that is [folded](Self::folds_norm).
     pub fn run_after<'b>(
         &self,
         stream: &Stream,

@@ -30,7 +30,7 @@ pub(crate) enum Operand {
     /// Codes of 8 bits whose scale is the same over each 64 columns.
     CoarseInt8,
     CoarseFp8,
-    /// Both sides are MXFP4, and the matrix instruction takes their scales.
+    /// MXFP4 by MXFP4 or NVFP4, and the matrix instruction takes their scales.
     Mxfp4,
     /// wgmma takes the codes of int4 or fp8, and codes of e4m3 with a scale for each token.
     TokenFp8,
@@ -50,6 +50,9 @@ impl Operand {
             Activations::Fp8 | Activations::Fp8Token if takes_codes && arch.fp8 => return Self::CoarseFp8,
             // A weight with a scale of 255, which the instruction would take for a NaN, is always exact.
             Activations::Mxfp4 if format == Format::Mxfp4 && arch.mxfp4 && !exact => return Self::Mxfp4,
+            Activations::Mxfp4 if matches!(format, Format::Nvfp4 | Format::Nvfp4Scaled) && arch.nvfp4 && !exact => {
+                return Self::Mxfp4;
+            }
             _ => DType::Bf16,
         };
         // Only bf16 has f32's range.
@@ -107,13 +110,15 @@ impl Operand {
         }
     }
 
-    /// The same arithmetic for a main loop that rounds activations of this type to MXFP4 itself, if there is one.
+    /// The same arithmetic for a main loop that rounds activations of this type to MXFP4 or int8 itself, if there is one.
     pub fn encoding(self, x: DType) -> Option<Param> {
         Some(Param::from(match (x, self) {
             (DType::F16, Self::Float(DType::Bf16)) => "Encoding<f16, bf16>",
             (DType::Bf16, Self::Float(DType::Bf16)) => "Encoding<bf16, bf16>",
             (DType::F16, Self::Mxfp4) => "Encoding<f16, e2m1>",
             (DType::Bf16, Self::Mxfp4) => "Encoding<bf16, e2m1>",
+            (DType::F16, Self::Int8) => "Encoding<f16, i8>",
+            (DType::Bf16, Self::Int8) => "Encoding<bf16, i8>",
             _ => return None,
         }))
     }

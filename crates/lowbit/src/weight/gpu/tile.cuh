@@ -21,13 +21,14 @@ struct Tile {
 
   // The same from global memory, with nothing that waits for a load. Knowing a lane's bits, compilers would keep an
   // address of 64 bits for each part.
+  template <bool STREAMED>
   DEV void fetch(const u8* tile, Entries format_codebook) {
     const Place first = Matrix::a_place(0);
     u32 line = first.line;
     if (PARTS > 1) conceal(line);
     UNROLL for (int p = 0; p < PARTS; p++) {
       const Place own = Matrix::a_place(p);
-      strands[p].load(tile, {(int)line + (own.line - first.line), own.quarter});
+      strands[p].template load<STREAMED>(tile, {(int)line + (own.line - first.line), own.quarter});
     }
     codebook = format_codebook;
   }

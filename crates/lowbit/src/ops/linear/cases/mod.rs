@@ -49,6 +49,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/empty", empty),
         Case::new("linear/refusals", refusals),
         Case::new("linear/encoded", encoded),
+        Case::new("linear/one-token", one_token),
         Case::new("linear/weight-range", edge::weight_range),
         Case::new("linear/activation-range", edge::activation_range),
         Case::new("linear/edge/huge-scale-over-zeros", edge::huge_scale_over_zeros),
@@ -146,6 +147,25 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
     for (m, n, k) in [(tokens, 16, 32), (limit.min(tokens + 3), 296, 2336), (tokens.div_ceil(2), 777, 800)] {
         let call = Call { bias: Some(DType::F16), tiling: Some(tiling), ..Call::new(m, BF16) };
         Known::gaussian(trial, format, n, k, 0.03)?.check(trial, call)?;
+    }
+    // With int8, a step's offsets are gathered from the tiling's slices.
+    if !tiling.needs_tma() {
+        let call = Call { tiling: Some(tiling), ..Call::new(tokens + 3, (DType::F16, Activations::Int8)) };
+        Known::gaussian(trial, Format::Q4_1, 140, 1184, 0.03)?.check(trial, call)?;
+    }
+    Ok(())
+}
+
+/// A GPU loads one token in a way of its own, and rounds it to int8 within the main loop.
+fn one_token(trial: &mut Trial) -> Result<()> {
+    for format in [Format::Q4_1, Format::Q8_0, Format::Iq2Xs] {
+        let known = Known::gaussian(trial, format, 300, 2336, 0.03)?;
+        known.check(trial, Call::new(1, BF16))?;
+        known.check(trial, Call::new(1, (DType::F16, Activations::Int8)))?;
+        let x = trial.random.gaussian(known.weight.columns(), DType::Bf16);
+        let (in_the_loop, before_it) =
+            (known.times(trial, (DType::Bf16, Activations::Int8), &x)?, known.times(trial, INT8, &x)?);
+        trial.identical(&in_the_loop, &before_it);
     }
     Ok(())
 }

@@ -24,6 +24,8 @@ pub(crate) fn cases() -> Vec<Case> {
         (Format::Int4, Int8Token),
         (Format::Q8_0, Fp8),
         (Format::Fp8, Fp8Token),
+        (Format::Nvfp4, Mxfp4),
+        (Format::Nvfp4Scaled, Mxfp4),
     ];
     for (format, kind) in grids.into_iter().flatten().chain(others) {
         cases.push(Case::new(format!("rounded/{format}/{kind}"), move |trial| rounded(trial, format, kind)));
@@ -216,7 +218,7 @@ impl Call {
 /// Where neither side passes through 16 bits that cannot hold it, only the error of the sums is left.
 fn rounded(trial: &mut Trial, format: Format, kind: Activations) -> Result<()> {
     let known = Known::gaussian(trial, format, 75, 600, 0.04)?;
-    let is_exact = kind == Mxfp4 || *trial.stream.device() == Device::cpu();
+    let is_exact = (format, kind) == (Format::Mxfp4, Mxfp4) || *trial.stream.device() == Device::cpu();
     let exact = Call { y: DType::F32, bound: is_exact.then_some(1e-5), ..Call::new(3) };
     let placement = trial.random.pick(&Placement::ALL[1..]);
     let other = Call { x: trial.random.pick(&DType::FLOATS), placement, y: DType::F32, ..Call::new(70) };

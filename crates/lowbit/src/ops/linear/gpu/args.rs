@@ -64,9 +64,11 @@ kernel_args! {
         /// For one of several matmuls in a launch; see `PartTiles` in scheduler.cuh.
         first_work_tile: u32,
         work_tiles: u32,
-        /// For split-K; see split_k.cu.
+        /// For stream-K; see stream_k.cuh.
         partials: Out,
-        slices: u32,
+        counters: Out,
+        whole_tiles: u32,
+        share: u32,
         /// For an epilogue that takes any gate.
         gate: GateArgs,
         /// For the experts' bias: from one expert to the next, and from a gate to its up projection.
@@ -159,7 +161,9 @@ impl LinearArgs {
             first_work_tile: 0,
             work_tiles: 0,
             partials: Out::NULL,
-            slices: 0,
+            counters: Out::NULL,
+            whole_tiles: 0,
+            share: 0,
             gate: Gate::SwiGlu.into(),
             expert_bias_strides: [0; 2],
             norm: NormArgs::ABSENT,

@@ -13,9 +13,9 @@
 
 using Accumulator = f32[Matrix::ACCS];
 
-// The columns of a chunk, which is a whole tile where the instruction takes whole blocks.
-template <class F>
-constexpr int CHUNK_DEPTH = SAME<F, Mxfp4Blocks> ? 256 : 64;
+// Some kinds take a whole tile for a chunk.
+template <class F, class Math>
+constexpr int TILE_CHUNKS_OF = requires { requires Math::TAKES_WHOLE_TILES; } ? 1 : F::DEPTH / 64;
 
 // The tokens' rows in shared memory. Tokens past the last repeat it, and their results are never stored.
 struct Lines {
@@ -98,118 +98,6 @@ struct Arithmetic<F, Exact<T>> {
   }
 };
 
-// int8, as `Prepare` writes it: exact integer dot products for each group, scaled in f32.
-//
-// Its time is that of the scaling. A dot product starts from the bits of ORIGIN, so it ends as those of the float
-// ORIGIN + dot, and one FMA both converts it and applies the weight's factor. That is exact if ORIGIN * factor is:
-// the factor has two bits to spare, and the gain keeps the product finite.
-template <class F>
-struct Arithmetic<F, i8> {
-  static constexpr int CHUNK_BYTES = sizeof(Int8Chunk), GROUPS = 32 / F::GROUP;
-  static constexpr f32 ORIGIN = 0x1.8p23f;
-  struct Weights {
-    Matrix::A codes[2];
-    Scale scales[2][2][Matrix::A_PARTS];
-  };
-  struct Tokens {
-    Matrix::B codes[2];
-    const Int8Chunk* chunks[Matrix::ACCS];
-  };
-  Tile<F> tile;
-  f32 gain;
-
-  DEV Tile<F>& held() { return tile; }
-  DEV void set(const Tile<F>& new_tile, f32 new_gain) { tile = new_tile, gain = new_gain; }
-  DEV void prepare(Weights& w, int chunk) const {
-    UNROLL for (int j = 0; j < 2; j++) {
-      tile.codes(2 * chunk + j, w.codes[j]);
-      tile.scales(2 * chunk + j, w.scales[j], [&](Scale scale) {
-        return Scale{bit_cast<f32>(bit_cast<u32>(scale.factor * gain) & ~3), scale.offset * gain};
-      });
-      UNROLL for (Quad& quad : w.codes[j]) quad = {to_signed(quad[0]), to_signed(quad[1] >> F::ODD_SHIFT)};
-    }
-  }
-  static DEV void load(Tokens& x, Lines lines, int token) {
-    Matrix::load_b(x.codes, lines[token + Matrix::load_column()]);
-    UNROLL for (int i = 0; i < Matrix::ACCS; i++) x.chunks[i] = (const Int8Chunk*)lines[token + Matrix::acc_column(i)];
-  }
-  static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
-    UNROLL for (int j = 0; j < 2; j++) {
-      UNROLL for (int g = 0; g < GROUPS; g++) {
-        // The instruction is 32 deep, so a group of 16 is multiplied with the other half cleared.
-        Matrix::A a;
-        UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
-          a[p] = w.codes[j][p];
-          if (GROUPS == 2) a[p][1 - g] = 0;
-        }
-        i32 dots[Matrix::ACCS];
-        UNROLL for (i32& dot : dots) dot = bit_cast<i32>(ORIGIN);
-        Matrix::multiply_i8(dots, a, x.codes[j]);
-        UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
-          const Scale scale = w.scales[j][g][Matrix::acc_part(i)];
-          const Int8Span span = x.chunks[i]->spans[j];
-          acc[i] = fma(fma(bit_cast<f32>(dots[i]), scale.factor, scale.factor * -ORIGIN), span.scale, acc[i]);
-          if (F::HAS_OFFSET) acc[i] = fma(-scale.offset, GROUPS == 2 ? span.step_sums[g] : span.sum, acc[i]);
-        }
-      }
-    }
-    UNROLL for (f32& sum : acc) settle(sum);
-  }
-  // Adding 128 - CENTRE carries out of no byte, and flipping the top bit takes the 128 off again.
-  static DEV u32 to_signed(u32 bytes) {
-    const u32 codes = F::BITS == 8 ? permute_bytes(bytes, 0, 0x3120) : bytes & ((1 << F::BITS) - 1) * 0x01010101u;
-    return ZERO_CODE<F> ? (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080 : codes;
-  }
-};
-
-// i8 or e4m3, as `Prologue` writes them, with one scale for a whole chunk. If the weight has one too, the chunk's dot
-// products are scaled once. The zero point meets only the sum of the activations. For e4m3 no code is further than 16
-// from CENTRE.
-template <class T>
-struct Coarse;
-template <class F, class T>
-struct Arithmetic<F, Coarse<T>> : Arithmetic<F, i8> {
-  using Fine = Arithmetic<F, i8>;
-  static constexpr int SPANS = F::RUN >= 64 ? 2 : 1;
-  static_assert(F::GROUP == 32);
-
-  DEV void prepare(typename Fine::Weights& w, int chunk) const {
-    Fine::prepare(w, chunk);
-    if constexpr (SAME<T, e4m3> && (F::BITS > 4 || !F::HAS_OFFSET)) {
-      UNROLL for (int i = 0; i < 2 * Matrix::A_PARTS; i++) {
-        Quad& quad = w.codes[i % 2][i / 2];
-        Scale& scale = w.scales[i % 2][0][i / 2];
-        quad = {sign_and_magnitude(quad[0]), sign_and_magnitude(quad[1])};
-        if (F::HAS_OFFSET) scale.offset = fma(scale.factor, -F::CENTRE, scale.offset);
-      }
-    }
-  }
-  static DEV u32 sign_and_magnitude(u32 codes) {
-    const u32 centred = F::HAS_OFFSET ? (codes + (128 - F::CENTRE) * 0x01010101) ^ 0x80808080 : codes;
-    const u32 negative = spread_signs(centred);
-    return (centred ^ (negative & 0x7F7F7F7F)) + (negative & 0x01010101);
-  }
-
-  template <class M = Matrix>
-  static DEV void multiply(Accumulator& acc, const typename Fine::Weights& w, const typename Fine::Tokens& x) {
-    UNROLL for (int first = 0; first < 2; first += SPANS) {
-      i32 integers[Matrix::ACCS] = {};
-      Accumulator floats = {};
-      UNROLL for (int j = first; j < first + SPANS; j++) {
-        if constexpr (SAME<T, i8>) M::multiply_i8(integers, w.codes[j], x.codes[j]);
-        if constexpr (SAME<T, e4m3>) M::multiply_fp8(floats, w.codes[j], x.codes[j]);
-      }
-      UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
-        const auto [factor, offset] = w.scales[first][0][Matrix::acc_part(i)];
-        const Int8Span* spans = x.chunks[i]->spans + first;
-        acc[i] = fma((SAME<T, i8> ? integers[i] : floats[i]) * spans[0].scale, factor, acc[i]);
-        if (F::HAS_OFFSET) acc[i] = fma(-offset, SPANS == 2 ? spans[0].sum + spans[1].sum : spans[0].sum, acc[i]);
-      }
-    }
-    UNROLL for (f32& sum : acc) settle(sum);
-  }
-};
-
 // f32, without the matrix instruction. Each lane gathers its rows' weights whole and keeps the usual accumulators.
 template <class F>
 struct Arithmetic<F, f32> {
@@ -247,6 +135,15 @@ struct Arithmetic<F, f32> {
   }
 };
 
+// What a kind of arithmetic leaves for the end of a step along K. Most leave nothing.
+template <class Math, int GROUPS>
+struct StepEnd {
+  // The step's `count` chunks from `first` on are at the start of `lines`.
+  DEV void gather(Lines lines, int first, int count) {}
+  template <int TILES>
+  DEV void apply(Accumulator (&acc)[TILES][GROUPS], const Math (&tiles)[TILES]) const {}
+};
+
 // Adds the products of a chunk of each tile with the chunk at the start of `lines`. After each RUN of groups it stops
 // if it has the `wanted` tokens.
 template <class Math, int RUN = 1, int TILES, int GROUPS>
@@ -279,13 +176,16 @@ DEV void multiply_by_steps(Accumulator (&acc)[TILES][GROUPS], const Weights (&we
   }
 }
 
-// Adds the products of `count` chunks of each tile, from `first` on, with the chunks at the start of `lines`.
-template <class Math, int TILES, int GROUPS>
-DEV void accumulate(Accumulator (&acc)[TILES][GROUPS], const Math (&tiles)[TILES], int first, int count, Lines lines) {
-  UNROLL for (int chunk = first; chunk < first + count; chunk++, lines.first += Math::CHUNK_BYTES) {
-    if (chunk > first && chunk - first >= lines.chunks) break;
+// Adds the products of all the CHUNKS of each tile with the chunks at the start of `lines`.
+template <int CHUNKS, class Math, int TILES, int GROUPS>
+DEV void accumulate(Accumulator (&acc)[TILES][GROUPS], const Math (&tiles)[TILES], Lines lines) {
+  StepEnd<Math, GROUPS> step_end;
+  step_end.gather(lines, 0, CHUNKS);
+  UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++, lines.first += Math::CHUNK_BYTES) {
+    if (chunk > 0 && chunk >= lines.chunks) break;
     typename Math::Weights weights[TILES];
     UNROLL for (int t = 0; t < TILES; t++) tiles[t].prepare(weights[t], chunk);
     multiply_chunk<Math>(acc, weights, lines);
   }
+  step_end.apply(acc, tiles);
 }

@@ -14,7 +14,7 @@ enum class Gating {
   NONE,
   INTERLEAVED,  // each of the weight's tiles is 8 rows of gate over the same 8 of up, and gives 8 outputs
   IF_ASKED,     // likewise if `args.gated`, so that one kernel serves both kinds; only for experts
-  IN_PLACE,     // an earlier matmul left it in y; not for experts or split-K
+  IN_PLACE,     // an earlier matmul left it in y; not for experts
 };
 
 template <class Y>

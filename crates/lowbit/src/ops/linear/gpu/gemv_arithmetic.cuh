@@ -1,29 +1,12 @@
 // The arithmetic of `GemvTma` for a block format and activations of the 16-bit type T. Its time is that of
-// its instructions, and these two kinds need fewer than `Arithmetic<F, T>`.
+// its instructions, and `InRuns` and `OneToken` need fewer than `Arithmetic<F, T>`.
 
 #pragma once
 
 #include "../../../weight/gpu/strand.cuh"
 #include "../../../weight/gpu/tile.cuh"
 #include "arithmetic.cuh"
-
-// For a codebook format. Its runs are not dealt to the lanes of a row: each lane reads the activations of its own
-// instead.
-template <class F, class T>
-struct InRuns : Arithmetic<F, T> {
-  using Dealt = Arithmetic<F, T>;
-
-  DEV void prepare(typename Dealt::Weights& w, int chunk) const {
-    UNROLL for (int j = 0; j < 2; j++) this->fragments.template get<true>(2 * chunk + j, w.spans[j]);
-  }
-  static DEV void load(typename Dealt::Tokens& x, Lines lines, int token) {
-    const auto [line, quarter] = Matrix::b_place(0);
-    UNROLL for (int j = 0; j < 2; j++) {
-      const Vec<u32, 4> run = ((const Vec<u32, 4>*)lines[token + line])[4 * j + quarter];
-      UNROLL for (int s = 0; s < 2; s++) x.spans[j][s][0] = {run[2 * s], run[2 * s + 1]};
-    }
-  }
-};
+#include "in_runs.cuh"
 
 // For narrow codes and one token, which leaves the matrix instruction's eight columns free to hold a tile's eight
 // spans. Each span's dot products then arrive in the lane that owns its scale, so no weight is scaled or rounded: a

@@ -15,6 +15,7 @@
 #include "arithmetic.cuh"
 #include "gemv_arithmetic.cuh"
 #include "gemv_norm.cuh"
+#include "int8.cuh"
 #include "mxfp4.cuh"
 #include "scheduler.cuh"
 #include "store.cuh"
@@ -59,7 +60,7 @@ struct GemvTma {
   union Shared {
     Buffers buffers;
     // With room for a third block, an SM could be given two of the same matmul.
-    u8 over_a_third[76 * 1024];
+    u8 over_a_third[SHARED_PER_SM / 3];
   };
 
   static DEV void encode(const LinearArgs& args, Buffers& shared, KRange<CLUSTER> range) {
@@ -133,7 +134,7 @@ struct GemvTma {
           const typename Math::Spans spans(lines.first);
           UNROLL for (int t = 0; t < TILES; t++) math[t].accumulate(acc[t][0], spans, lines.chunks);
         } else {
-          accumulate(acc, math, 0, CHUNKS, lines);
+          accumulate<CHUNKS>(acc, math, lines);
         }
         if (FEEDS_X) shared.x_pipeline.release_loaded(x.stage);
       }

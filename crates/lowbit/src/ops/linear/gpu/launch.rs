@@ -15,8 +15,6 @@ use crate::{DType, Result, ViewMut};
 static GEMM_PORTABLE: Template = template("GemmPortable", "ops/linear/gpu/gemm_portable.cu", LinearArgs::DECL);
 static GEMV_TMA: Template = template("GemvTma", "ops/linear/gpu/gemv_tma.cu", LinearArgs::DECL);
 static GEMM_WGMMA: Template = template("GemmWgmma", "ops/linear/gpu/gemm_wgmma.cu", LinearArgs::DECL);
-static GEMM_SPLIT_K: Template = template("GemmSplitK", "ops/linear/gpu/split_k.cu", LinearArgs::DECL);
-static REDUCE_SPLIT_K: Template = template("ReduceSplitK", "ops/linear/gpu/split_k.cu", LinearArgs::DECL);
 static MERGED_PORTABLE: Template = template("MergedPortable", "ops/linear/gpu/merged_portable.cu", MergedArgs::DECL);
 static PAIRED_PORTABLE: Template = template("PairedPortable", "ops/linear/gpu/merged_portable.cu", MergedArgs::DECL);
 static MERGED_GEMV: Template = template("MergedGemv", "ops/linear/gpu/merged_gemv.cu", MergedArgs::DECL);
@@ -71,16 +69,14 @@ pub(crate) struct Call<'a> {
 impl Call<'_> {
     /// # Safety
     /// `args` began as [`LinearArgs::new`] of the other fields and `y`, and `launch` is for the problem. Any bias has `n`
-    /// elements, for each expert and each of its projections. With experts, the ids and tables lead only to rows that `x` and `y` have, and with split-K, `partials`
-    /// has the plan's bytes. A norm is one that the plan can fold, whose operands have x's shape, and x may then be written.
-    /// With Hadamard activations, `weight` is the requantized copy.
+    /// elements, for each expert and each of its projections. With experts, the ids and tables lead only to rows that `x`
+    /// and `y` have, and with stream-K, `partials` has the plan's bytes. A norm is one that the plan can fold, whose
+    /// operands have x's shape, and x may then be written. With Hadamard activations, `weight` is the requantized copy.
     pub unsafe fn launch(&self, stream: &Stream, launch: &Launch, y: &ViewMut) -> Result<()> {
         let gpu = stream.gpu();
         let mut args = LinearArgs { x_map: self.x_map(gpu, launch.tiling)?, ..self.args };
         let template = match launch.tiling {
-            Tiling::GemmPortable(_) => &GEMM_PORTABLE,
-            // SAFETY: the caller's promise.
-            Tiling::SplitK { slices } => return unsafe { self.launch_split_k(stream, launch, y, slices) },
+            Tiling::GemmPortable(_) | Tiling::SplitK { .. } => &GEMM_PORTABLE,
             Tiling::GemvTma(_) => &GEMV_TMA,
             Tiling::GemmWgmma(tiling) => {
                 if self.problem.stores_by_tma(tiling) {
@@ -94,38 +90,27 @@ impl Call<'_> {
                 &GEMM_WGMMA
             }
         };
-        let scheduler = if self.problem.routing.is_some() { "ExpertTiles" } else { "DenseTiles" };
+        let mut scheduler = if self.problem.routing.is_some() { "ExpertTiles" } else { "DenseTiles" };
+        if let Some(stream_k) = launch.stream_k {
+            scheduler = "StreamedTiles";
+            args.counters = stream.counters()?;
+            args.whole_tiles = stream_k.whole_tiles as u32;
+            args.share = stream_k.share as u32;
+        }
         let mut params = Params::new();
         params.extend([self.decoder(), self.arithmetic, self.epilogue.param(y.dtype()), scheduler.into()]);
         params.extend(launch.params.iter().copied());
         let kernel = gpu.kernel(template, &params)?;
         // SAFETY: the kernels read the weight's whole tiles, and `x_row_bytes` of x's rows with any tail that their operand
-        // has. They write `y` within `m` by `n`.
+        // has. They write `y` within `m` by `n`, and with stream-K the plan's partial results and a counter for each wave of a
+        // shared work tile, of which `Problem::stream_k` allows no more than the stream has.
         Ok(unsafe { stream.launch(&kernel, launch.blocks as u64, &args) }?)
-    }
-
-    /// # Safety
-    /// As for [`launch`](Self::launch).
-    unsafe fn launch_split_k(&self, stream: &Stream, launch: &Launch, y: &ViewMut, slices: usize) -> Result<()> {
-        let mut params = Params::from_iter([self.decoder(), self.arithmetic]);
-        params.extend(launch.params.iter().copied());
-        let multiply = stream.gpu().kernel(&GEMM_SPLIT_K, &params)?;
-        let reduce = stream.gpu().kernel(&REDUCE_SPLIT_K, &[self.epilogue.param(y.dtype())])?;
-        let reduce_blocks = y.layout.count().div_ceil(reduce.threads() as usize);
-        let args = LinearArgs { work_tiles: (launch.blocks / slices) as u32, slices: slices as u32, ..self.args };
-        // SAFETY: each slice reads its part of what the whole matmul would, and writes `m` by `n` partial results. The
-        // second kernel reads those and the bias, and writes `y` within its shape.
-        unsafe {
-            stream.launch(&multiply, launch.blocks as u64, &args)?;
-            stream.launch(&reduce, reduce_blocks as u64, &args)?;
-        }
-        Ok(())
     }
 
     /// The weight's decoder, in device code.
     fn decoder(&self) -> Param {
         Param::from(match self.problem.operand {
-            Operand::Mxfp4 => "Mxfp4Blocks",
+            Operand::Mxfp4 if self.problem.arch.wave == 64 => "Mxfp4Blocks",
             Operand::HadamardInt8 => "Requantized",
             _ => self.weight.layout.decoder,
         })

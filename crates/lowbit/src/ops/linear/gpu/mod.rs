@@ -109,20 +109,21 @@ fn run_alike(
     let norm =
         production.filter(|_| plan.can_fold_norm && takes_x_as_it_is).and_then(|norm| NormArgs::of(stream, norm));
     if norm.is_none()
-        && let Some(alone) = production.take_if(|_| !parts[0].prologue.is_needed)
+        && let Some(alone) = production.take_if(|_| !parts[0].prologue.can_fuse())
     {
         produce(stream, alone)?;
     }
 
-    let only_rounds_to_mxfp4 = production.is_none() && parts.iter().all(|part| part.prologue.is_plain_mxfp4());
+    let only_encodes = production.is_none() && parts.iter().all(|part| part.prologue.only_encodes());
     let (arithmetic, inputs, scratch) = if let Some(rows) = aligned_x.filter(|_| norm.is_some()) {
         (Param::Applied("Normed", x.view.dtype().name()), parts.iter().map(|_| rows).collect(), None)
     } else if plan.encodes_in_loop
-        && only_rounds_to_mxfp4
+        && only_encodes
         && let Some(encoding) = operand.encoding(x.view.dtype())
         && let Some(rows) = aligned_x
     {
-        (encoding, parts.iter().map(|_| rows).collect(), None)
+        let scratch = (plan.partial_bytes > 0).then(|| stream.scratch(plan.partial_bytes)).transpose()?;
+        (encoding, parts.iter().map(|_| rows).collect(), scratch)
     } else {
         let prologues = Each::from_iter(parts.iter().map(|part| part.prologue));
         let reserved = plan.partial_bytes.max(plan.requantized_bytes);

@@ -7,10 +7,11 @@
 #include "../prologue/encoded.cuh"
 #include "arithmetic.cuh"
 
-// Both sides go to the scaled matrix instruction as they are.
+// Both sides go to gfx950's scaled matrix instruction as they are. block_scaled.cuh has NVIDIA's.
 template <class F>
 struct Arithmetic<F, e2m1> {
   static constexpr int CHUNK_BYTES = sizeof(Mxfp4Chunk);
+  static constexpr bool TAKES_WHOLE_TILES = true;
   // A lane's two blocks of a row.
   struct Blocks {
     Vec<u32, 4> codes[2];

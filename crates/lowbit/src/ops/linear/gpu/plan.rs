@@ -3,21 +3,20 @@
 use arrayvec::ArrayVec;
 use lowbit_gpu::Param;
 
-use super::tiling::{GemvTiling, PortableTiling, WgmmaTiling};
+use super::tiling::{GemvTiling, PortableTiling, StreamK, WgmmaTiling};
 use super::{Problem, Tiling, heuristics, requantize};
 use crate::ops::linear::Each;
 use crate::ops::linear::operand::Operand;
-use crate::weight::gpu::TILE_ROWS;
 
 /// The plan for up to three matmuls of one input, which multiply in the same arithmetic.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Plan {
     pub launches: Launches,
-    /// Whether the main loops should round the activations to MXFP4 themselves, if that is all the prologue would do.
+    /// Whether the main loops should round the activations themselves, if that is all the prologue would do.
     pub encodes_in_loop: bool,
     /// Whether its one launch can also be the RMSNorm that makes the activations.
     pub can_fold_norm: bool,
-    /// The scratch memory for the partial results of split-K.
+    /// The scratch memory for the partial results of stream-K.
     pub partial_bytes: usize,
     /// The scratch memory for the largest requantized weight.
     pub requantized_bytes: usize,
@@ -39,6 +38,7 @@ pub(crate) enum Launches {
 pub(crate) struct Launch {
     pub tiling: Tiling,
     pub blocks: usize,
+    pub stream_k: Option<StreamK>,
     /// The kernel's last template arguments: those of its tiling and its shared memory.
     pub params: ArrayVec<Param, 8>,
 }
@@ -48,14 +48,8 @@ impl Plan {
     /// `preferred` for its index, or else the heuristics'.
     pub fn new(parts: &[Problem], forced: Option<Tiling>, preferred: impl Fn(usize) -> Option<Tiling>) -> Self {
         let launches = Launches::shared(parts, forced).unwrap_or_else(|| {
-            let separate = parts.iter().enumerate().map(|(index, part)| {
-                let tiling = match preferred(index).unwrap_or_else(|| part.choose()) {
-                    // Split-K's second launch does not read a gate from the output.
-                    Tiling::SplitK { .. } if part.times_gate => Tiling::GemmPortable(PortableTiling::SLICE),
-                    tiling => tiling,
-                };
-                Launch::new(part, tiling)
-            });
+            let tiling = |index, part: &Problem| preferred(index).unwrap_or_else(|| part.choose());
+            let separate = parts.iter().enumerate().map(|(index, part)| Launch::new(part, tiling(index, part)));
             Launches::Separate(separate.collect())
         });
 
@@ -63,12 +57,10 @@ impl Plan {
         let mut encodes_in_loop = true;
         let mut partial_bytes = 0;
         for (index, part) in parts.iter().enumerate() {
-            let tiling = launches.of_part(index).tiling;
+            let launch = launches.of_part(index);
             // The one prologue that it saves would have served them all.
-            encodes_in_loop &= Problem { row_tiles: all_row_tiles, ..*part }.encodes_in_loop(tiling);
-            if let Tiling::SplitK { slices } = tiling {
-                partial_bytes = partial_bytes.max(slices * part.m * part.row_tiles * TILE_ROWS * size_of::<f32>());
-            }
+            encodes_in_loop &= Problem { row_tiles: all_row_tiles, ..*part }.encodes_in_loop(launch.tiling);
+            partial_bytes = partial_bytes.max(launch.stream_k.map_or(0, |stream_k| stream_k.partial_bytes));
         }
         let can_fold_norm = matches!(parts, [only] if only.can_fold_norm(launches.of_part(0).tiling));
         let requantized = parts.iter().filter(|part| part.operand == Operand::HadamardInt8);
@@ -85,6 +77,7 @@ impl Launches {
         }
         let tiling = forced.unwrap_or_else(|| heuristics::choose_for_all(parts));
         let (work_tiles, cluster) = match tiling {
+            Tiling::GemmPortable(tiling) if tiling.streams > 0 => return None,
             Tiling::GemmPortable(tiling) => (parts.iter().map(|part| part.portable_blocks(tiling)).collect(), 1),
             Tiling::GemvTma(tiling) => (heuristics::work_tiles_of_each(parts, tiling), tiling.cluster),
             // These fill the GPU with each part alone.
@@ -110,17 +103,15 @@ impl Launches {
 impl Launch {
     pub fn new(problem: &Problem, tiling: Tiling) -> Self {
         let mut params = ArrayVec::new();
+        let stream_k = problem.stream_k(tiling);
+        let mut portable = |portable @ PortableTiling { tokens, tiles, row_waves, k_split, .. }| {
+            let feed = problem.portable_feed(portable);
+            params.extend([tokens, tiles, row_waves, k_split, feed.chunks, feed.stages].map(Param::from));
+            stream_k.map_or(problem.portable_blocks(portable), |dealt| dealt.whole_tiles + dealt.sharing_blocks)
+        };
         let blocks = match tiling {
-            Tiling::GemmPortable(portable @ PortableTiling { tokens, tiles, row_waves, k_split }) => {
-                let feed = problem.portable_feed(portable);
-                params.extend([tokens, tiles, row_waves, k_split, feed.chunks, feed.stages].map(Param::from));
-                problem.portable_blocks(portable)
-            }
-            Tiling::SplitK { slices } => {
-                let slice = Self::new(problem, Tiling::GemmPortable(PortableTiling::SLICE));
-                params = slice.params;
-                slices * slice.blocks
-            }
+            Tiling::GemmPortable(tiling) => portable(tiling),
+            Tiling::SplitK { .. } => portable(PortableTiling::SLICE),
             Tiling::GemvTma(gemv @ GemvTiling { tokens, tiles, row_waves, k_split, cluster, stages }) => {
                 params.extend([tokens, tiles, row_waves, k_split, cluster].map(Param::from));
                 params.extend([stages.weights, stages.activations, problem.codebook_copies()].map(Param::from));
@@ -134,7 +125,7 @@ impl Launch {
                 problem.wgmma_blocks(wgmma)
             }
         };
-        Self { tiling, blocks, params }
+        Self { tiling, blocks, stream_k, params }
     }
 }
 
@@ -190,7 +181,7 @@ mod tests {
         let tiling =
             |arch, sms, shape| problem(arch, sms, Format::Q4K, Activations::Native, shape).choose().to_string();
         // An A100 multiplies fast enough that decoding each weight half as often pays for the registers.
-        assert_eq!(tiling("sm_80", 108, [4096, 14336, 4096]), "portable-m128-t2x8-k1");
+        assert_eq!(tiling("sm_80", 108, [4096, 14336, 4096]), "portable-m128-t2x8-k1-s1");
         assert!(tiling("sm_86", 82, [4096, 14336, 4096]).starts_with("portable-m64-t2"));
         assert!(tiling("gfx1100", 48, [4096, 14336, 4096]).starts_with("portable-m128-t1"));
         // Few rows leave SMs idle unless a block splits K.
@@ -199,13 +190,12 @@ mod tests {
     }
 
     #[test]
-    fn a_deep_dense_weight_of_few_rows_takes_split_k() {
+    fn a_deep_dense_weight_of_few_rows_takes_stream_k() {
         for (arch, sms, m) in [("sm_86", 82, 1), ("sm_89", 128, 64), ("gfx90a", 104, 64)] {
-            let of = |n| plan(&[problem(arch, sms, Format::Bf16, Activations::Native, [m, n, 5120])]);
-            let (wide, narrow) = (of(4096), of(32));
-            assert!(matches!(wide.launches.of_part(0).tiling, Tiling::GemmPortable(_)) && wide.partial_bytes == 0);
-            let Tiling::SplitK { slices } = narrow.launches.of_part(0).tiling else { panic!("{arch}: {narrow:?}") };
-            assert_eq!(narrow.partial_bytes, slices * m * 32 * 4);
+            let plan = plan(&[problem(arch, sms, Format::Bf16, Activations::Native, [m, 32, 14336])]);
+            let stream_k = plan.launches.of_part(0).stream_k.unwrap_or_else(|| panic!("{arch}: {plan:?}"));
+            assert!(stream_k.sharing_blocks >= 4 * stream_k.shared_tiles, "{arch}: {plan:?}");
+            assert_eq!(plan.partial_bytes, stream_k.partial_bytes);
         }
     }
 

@@ -1,88 +1,96 @@
 // The pipeline that brings `GemmPortable` its activations.
 //
 // A step along K is cut into SLICES. A stage holds one slice of TOKENS tokens for each of K_SPLIT neighbouring steps.
-// Without asynchronous copies a slice passes through registers, which hold it from `start` to `finish`.
+// Without asynchronous copies a slice passes through registers, which hold it from `start` to `finish`. Then one
+// stage can do, at the price of a second barrier.
 
 #pragma once
 
 #include "scheduler.cuh"
 
-template <int THREADS, int TOKENS, int K_SPLIT, int SLICES, int SLICE_BYTES, int STAGES>
+template <int THREADS, int TOKENS, int K_SPLIT, int SLICES, int SLICE_BYTES, int STAGES, bool READS_RUNS>
 struct PortableFeed {
-  static_assert(STAGES == 2 || (STAGES > 2 && HAS_ASYNC_COPIES));
-  // The extra 16 bytes put neighbouring tokens in different banks.
-  static constexpr int LINE = SLICE_BYTES + 16;
-  struct Stage {
-    alignas(16) u8 lines[K_SPLIT][TOKENS][LINE];
+  static_assert(HAS_ASYNC_COPIES ? STAGES >= 2 : STAGES <= 2);
+  // The slices that are on their way while one is read.
+  static constexpr int AHEAD = max(STAGES - 1, 1);
+  // An odd number of the bytes that are read at once from a token puts its neighbours in different banks.
+  static constexpr int LINE = SLICE_BYTES | (READS_RUNS ? 64 : 16);
+  struct Storage {
+    alignas(16) u8 lines[STAGES][K_SPLIT][TOKENS][LINE];
   };
 
   // A thread keeps to a piece of 16 bytes, and goes down the tokens.
-  static constexpr int PIECES = SLICE_BYTES / 16, ACROSS = min(K_SPLIT * PIECES, THREADS), DOWN = THREADS / ACROSS;
-  static constexpr int PASSES_ACROSS = ceil_div(K_SPLIT * PIECES, ACROSS), PASSES_DOWN = ceil_div(TOKENS, DOWN);
-  struct Piece {
-    u32 k_set, token, byte;
-    bool is_in_stage;
-  };
+  static constexpr int PIECES = SLICE_BYTES / 16, STEP_PIECES = SLICES * PIECES;
+  static constexpr int ACROSS = K_SPLIT * PIECES, DOWN = THREADS / ACROSS, PASSES = ceil_div(TOKENS, DOWN);
+  static_assert(DOWN > 0);
 
-  const LinearArgs& args;
-  Run tokens;
-  Stage* stages;
+  Storage& storage;
+  // Of this thread's first token in the step that is on its way: its piece, the tokens from there down, and the pieces
+  // from there on.
+  const CopiedBytes* source;
+  i32 tokens_left, pieces_left;
+  u64 stride;
+  u32 place;  // in a stage
   u32 filling = 0, reading = 0;
-  CopiedBytes held[PASSES_ACROSS][PASSES_DOWN];
+  CopiedBytes held[PASSES];
 
   // The whole block calls each of these three, and the last two for every slice in turn.
-  DEV PortableFeed(const LinearArgs& args, Run tokens, Stage* stages) : args(args), tokens(tokens), stages(stages) {
-    UNROLL for (int slice = 0; slice < STAGES - 1; slice++) start(slice), finish();
+  DEV PortableFeed(const LinearArgs& args, Run tokens, Run steps, u32, Storage& storage)
+      : storage(storage), stride(args.x_stride) {
+    const u32 k_set = thread_index() % ACROSS / PIECES, piece = thread_index() % PIECES;
+    const u32 first = (steps.first + k_set) * STEP_PIECES + piece;
+    source = (const CopiedBytes*)((const u8*)args.x + (tokens.first + top_token()) * stride) + first;
+    tokens_left = tokens.length - top_token();
+    pieces_left = min<u32>(args.x_row_bytes / 16, (steps.first + steps.length) * STEP_PIECES) - first;
+    place = (k_set * TOKENS + top_token()) * LINE + 16 * piece;
+    keep((u32&)tokens_left), keep((u32&)pieces_left), keep(place);
+    UNROLL for (int slice = 0; slice < AHEAD; slice++) start(slice % SLICES), finish();
   }
-  DEV void begin_slice(u32 round, int slice) {
-    await_copies<STAGES - 2>();
+  DEV void begin_slice(int slice) {
+    await_copies<AHEAD - 1>();
     sync_shared();
-    start(round * SLICES + slice + STAGES - 1);
+    start((slice + AHEAD) % SLICES);
   }
   DEV void end_slice() {
+    if (STAGES == 1) sync_shared();
     finish();
     reading = after(reading);
   }
   // Between those two, the slice of the first token for one set of waves.
-  DEV const u8* lines(u32 k_set) const { return stages[reading].lines[k_set][0]; }
+  DEV const u8* lines(u32 k_set) const { return storage.lines[reading][k_set][0]; }
+  // A set that has no step in the last round still feeds the others.
+  DEV void idle_round() { UNROLL for (int slice = 0; slice < SLICES; slice++) begin_slice(slice), end_slice(); }
 
   static DEV u32 after(u32 stage) { return stage + 1 == STAGES ? 0 : stage + 1; }
-
-  static DEV Piece piece(int across, int down) {
-    const u32 column = thread_index() % ACROSS + across * ACROSS, top = thread_index() / ACROSS;
-    const u32 token = top + down * DOWN;
-    const bool is_in_line = (across + 1) * ACROSS <= K_SPLIT * PIECES || column < K_SPLIT * PIECES;
-    const bool has_turn = THREADS % ACROSS == 0 || top < DOWN, is_token = (down + 1) * DOWN <= TOKENS || token < TOKENS;
-    return {column / PIECES, token, column % PIECES * 16, is_in_line && has_turn && is_token};
+  static DEV u32 top_token() { return thread_index() / ACROSS; }
+  static DEV bool is_in_stage(int pass) {
+    const bool has_turn = THREADS % ACROSS == 0 || top_token() < DOWN;
+    return has_turn && ((pass + 1) * DOWN <= TOKENS || top_token() < TOKENS - pass * DOWN);
   }
-  DEV u8* place(Piece piece) const { return &stages[filling].lines[piece.k_set][piece.token][piece.byte]; }
+  DEV u8* target(int pass) const { return storage.lines[filling][0][0] + place + pass * DOWN * LINE; }
 
-  // Past the last token, and past the end of K, a slice is zeros.
-  DEV void start(u32 slice) {
-    const u64 first = (u64)(slice / SLICES * K_SPLIT * SLICES + slice % SLICES) * SLICE_BYTES;
-    UNROLL for (int across = 0; across < PASSES_ACROSS; across++) {
-      const Piece top = piece(across, 0);
-      const u64 offset = first + (top.k_set * SLICES * SLICE_BYTES + top.byte);
-      const u8* source = (const u8*)args.x + (tokens.first + top.token) * args.x_stride + offset;
-      const u32 valid_tokens = offset < args.x_row_bytes ? tokens.length : 0;
-      UNROLL for (int down = 0; down < PASSES_DOWN; down++, source += DOWN * args.x_stride) {
-        const Piece own = piece(across, down);
-        if constexpr (HAS_ASYNC_COPIES) {
-          if (own.is_in_stage) copy_async(place(own), source, own.token < valid_tokens);
-        } else {
-          held[across][down] = load_or_zeros(source, own.is_in_stage && own.token < valid_tokens);
-        }
+  // Past the last token, and past the last step, a slice is zeros.
+  DEV void start(int slice) {
+    const i32 valid_tokens = slice * PIECES < pieces_left ? tokens_left : 0;
+    const u8* from = (const u8*)(source + slice * PIECES);
+    if (slice == SLICES - 1) {
+      source += K_SPLIT * STEP_PIECES;
+      pieces_left -= K_SPLIT * STEP_PIECES;
+    }
+    UNROLL for (int pass = 0; pass < PASSES; pass++, from += DOWN * stride) {
+      const bool is_valid = pass * DOWN < valid_tokens;
+      if constexpr (HAS_ASYNC_COPIES) {
+        if (is_in_stage(pass)) copy_async(target(pass), from, is_valid);
+      } else {
+        held[pass] = load_or_zeros(from, is_in_stage(pass) && is_valid);
       }
     }
     commit_copies();
   }
 
   DEV void finish() {
-    UNROLL for (int across = 0; across < PASSES_ACROSS; across++) {
-      UNROLL for (int down = 0; down < PASSES_DOWN; down++) {
-        const Piece own = piece(across, down);
-        if (!HAS_ASYNC_COPIES && own.is_in_stage) *(CopiedBytes*)place(own) = held[across][down];
-      }
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+      if (!HAS_ASYNC_COPIES && is_in_stage(pass)) *(CopiedBytes*)target(pass) = held[pass];
     }
     filling = after(filling);
   }

@@ -1,8 +1,8 @@
 // A wave's TILES of the weight in `GemmPortable`, on their way from global memory to the matrix instruction.
 //
-// If they are DOUBLE_BUFFERED, a step's tiles are loaded while the step before is multiplied. Otherwise each half of a
-// step is loaded one chunk ahead, into the registers of the half before: the source loads whole tiles, and the compiler
-// drops the loads that a half does not use.
+// With two BUFFERS, rounds take them in turn, and one is loaded while the other is multiplied. With one, each
+// half of a step is loaded one chunk ahead, into the registers of the half before: the source loads whole tiles, and
+// the compiler drops the loads that a half does not use.
 
 #pragma once
 
@@ -10,44 +10,49 @@
 #include "arithmetic.cuh"
 #include "scheduler.cuh"
 
-template <class F, class Math, int TILES, int K_SPLIT, bool DOUBLE_BUFFERED>
+template <class F, class Math, int TILES, int K_SPLIT, int BUFFERS>
 struct PortableWeights {
-  static constexpr int CHUNKS = F::DEPTH / CHUNK_DEPTH<F>;
+  static constexpr int CHUNKS = TILE_CHUNKS_OF<F, Math>;
 
   const LinearArgs& args;
-  Run work_tiles;
-  u32 first_tile, k_set;
   Entries codebook;
-  Math tiles[TILES];
-  Tile<F> next[TILES];
+  u32 indices[TILES];  // of the tiles that were last fetched; no memory holds 2³² of them
+  Math buffers[BUFFERS][TILES];
 
-  // The wave takes the block's tiles from `first_tile` on. This starts the first round's loads.
-  DEV PortableWeights(const LinearArgs& args, Run work_tiles, u32 first_tile, u32 k_set, Entries codebook)
-      : args(args), work_tiles(work_tiles), first_tile(first_tile), k_set(k_set), codebook(codebook) {
-    fetch(0);
-  }
-
-  DEV u32 step_of(u32 round) const { return round * K_SPLIT + k_set; }
-  DEV Tile<F>& arriving(int t) { return DOUBLE_BUFFERED ? next[t] : tiles[t].held(); }
-
-  // Past the weight's edges it repeats the last tile. No memory holds 2³² tiles.
-  DEV void fetch(u32 round) {
-    const u32 first = min(step_of(round), args.steps - 1) * args.all_row_tiles + work_tiles.first;
+  // The wave takes the block's tiles from `first_tile` on, and past the last repeats that. This starts the loads of
+  // its first step.
+  DEV PortableWeights(const LinearArgs& args, Run work_tiles, u32 first_tile, u32 step, Entries codebook)
+      : args(args), codebook(codebook) {
     UNROLL for (int t = 0; t < TILES; t++) {
-      const u32 index = first + min(first_tile + t, work_tiles.length - 1);
-      arriving(t).fetch((const u8*)args.weight + (u64)index * F::BYTES, codebook);
+      indices[t] = step * args.all_row_tiles + work_tiles.first + min(first_tile + t, work_tiles.length - 1);
+    }
+    fetch(0, false);
+  }
+
+  DEV void fetch(int buffer, bool moves_on) {
+    UNROLL for (int t = 0; t < TILES; t++) {
+      indices[t] += moves_on ? K_SPLIT * args.all_row_tiles : 0;
+      buffers[buffer][t].held().template fetch<BUFFERS == 2>((const u8*)args.weight + (u64)indices[t] * F::BYTES,
+                                                             codebook);
     }
   }
 
-  // It must be called for each chunk of each round in turn.
-  DEV void prepare(typename Math::Weights (&prepared)[TILES], u32 round, int chunk) {
-    if (chunk == 0) {
-      UNROLL for (int t = 0; t < TILES; t++) tiles[t].set(arriving(t), args.gain);
-      // Where activations pass through registers, a branch around these loads would make those wait for them.
-      if (DOUBLE_BUFFERED && (!HAS_ASYNC_COPIES || step_of(round + 1) < args.steps)) fetch(round + 1);
+  // For each chunk of each round in turn, every tile is prepared and then all are refilled.
+  template <int COUNT>
+  DEV void prepare(typename Math::Weights (&prepared)[COUNT], int first, int buffer, int chunk) {
+    UNROLL for (int t = 0; t < COUNT; t++) {
+      Math& tile = buffers[buffer][first + t];
+      if (chunk == 0) tile.set(tile.held(), args.gain);
+      tile.prepare(prepared[t], chunk);
     }
-    UNROLL for (int t = 0; t < TILES; t++) tiles[t].prepare(prepared[t], chunk);
-    if (!DOUBLE_BUFFERED && chunk % 2 == 1 && chunk < CHUNKS - 1) fetch(round);
-    if (!DOUBLE_BUFFERED && chunk == CHUNKS - 1) fetch(round + 1);
+  }
+  DEV void refill(int buffer, int chunk, bool has_next_round) {
+    if constexpr (BUFFERS == 2) {
+      // A wait for this buffer is one for all loads so far, so the other's start only now. Where activations pass
+      // through registers, a branch around them would make those wait too.
+      if (chunk == 0 && (has_next_round || !HAS_ASYNC_COPIES)) fetch(1 - buffer, has_next_round);
+    } else if (chunk % 2 == 1 || chunk == CHUNKS - 1) {
+      fetch(0, chunk == CHUNKS - 1 && has_next_round);
+    }
   }
 };

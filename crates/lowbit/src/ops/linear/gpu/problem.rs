@@ -18,6 +18,8 @@ pub(crate) struct Problem {
     pub routing: Option<Routing>,
     /// Whether the outputs are multiplied by the SiLU of what they replace.
     pub times_gate: bool,
+    /// Whether it stands for all the matmuls of one launch.
+    pub is_joined: bool,
     /// Whether TMA can store the output: it is aligned and of 16 bits, and holds no gates.
     pub y_suits_tma: bool,
     /// The weight's tiles along N; with experts, those of one.
@@ -62,6 +64,7 @@ impl Problem {
             m,
             routing: None,
             times_gate: false,
+            is_joined: false,
             y_suits_tma: false,
             row_tiles: n.div_ceil(TILE_ROWS),
             steps: k.div_ceil(depth),
@@ -76,7 +79,7 @@ impl Problem {
 
     /// A problem whose tilings suit all the parts of one launch: it has all their outputs, and the largest of their tiles.
     pub(super) fn joined(parts: &[Problem]) -> Self {
-        let mut whole = parts[0];
+        let mut whole = Self { is_joined: true, ..parts[0] };
         for part in &parts[1..] {
             // An up projection has the same outputs as its gate.
             if !part.times_gate {

@@ -23,17 +23,19 @@ DEV Run even_share(const LinearArgs& args, u32 part, u32 parts) {
   return {part * each + min(part, extra), each + (part < extra)};
 }
 
-// Chiplets take blocks in turn. This gives each a run of the work tiles, since neighbours share weights and tokens.
-DEV u32 swizzled_block_index() {
-  if constexpr (CHIPLETS == 1) return block_index();
-  const u32 chiplet = block_index() % CHIPLETS;
-  return chiplet * (block_count() / CHIPLETS) + min(chiplet, block_count() % CHIPLETS) + block_index() / CHIPLETS;
+// Chiplets take blocks in turn. Of the first `count` blocks, this gives each chiplet a run of the work tiles, since
+// neighbours share weights and tokens.
+DEV u32 swizzled(u32 block, u32 count) {
+  if constexpr (CHIPLETS == 1) return block;
+  const u32 chiplet = block % CHIPLETS;
+  return chiplet * (count / CHIPLETS) + min(chiplet, count % CHIPLETS) + block / CHIPLETS;
 }
+DEV u32 swizzled_block_index() { return swizzled(block_index(), block_count()); }
 
 // Every token meets the one weight.
 template <int TOKENS, int TILES>
 struct DenseTiles {
-  static constexpr bool ROUTED = false;
+  static constexpr bool ROUTED = false, STREAMED = false;
   u32 token, tokens, tile, tiles;
 
   static DEV u32 count(const LinearArgs& args) {
@@ -41,6 +43,8 @@ struct DenseTiles {
   }
   // It goes through all rows for a band of tokens at a time, which keeps that band's activations in the L2 cache.
   static DEV DenseTiles at(const LinearArgs& args, u32 index) {
+    // The divisions below would delay a short kernel's first loads.
+    if (args.m <= TOKENS) return {0, args.m, index * TILES, min<u32>(TILES, args.row_tiles - index * TILES)};
     constexpr u32 BAND_TOKENS = 2048, BAND = BAND_TOKENS / TOKENS;
     const u32 band_count = BAND * ceil_div<u32>(args.row_tiles, TILES), first = index / band_count * BAND;
     const u32 height = min(BAND, ceil_div<u32>(args.m, TOKENS) - first), i = index % band_count;
@@ -71,7 +75,7 @@ struct PartTiles : DenseTiles<TOKENS, TILES> {
 // The previous kernel decides the work, so asking for any awaits it, after the arithmetic that can be done before.
 template <int TOKENS, int TILES>
 struct ExpertTiles {
-  static constexpr bool ROUTED = true;
+  static constexpr bool ROUTED = true, STREAMED = false;
   u32 token, tokens, tile, tiles;
   u32 own_tile;  // `tile`, counted within its expert
   u32 route;     // with TOKENS = 1

@@ -110,9 +110,12 @@ struct ScatterWriter {
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) values[i] =
         value_of<Epilogue>(args, acc[i], bias[Matrix::acc_part(i)]);
     if (is_interleaved<Epilogue>(args)) apply_gates<Epilogue>(args, values);
+    // `first` may not be a constant, and an index that is not would put the array in memory.
+    u32 held = routes[0];
+    UNROLL for (int i = WAVE; i < TOKENS; i += WAVE) held = first >= i ? routes[i / WAVE] : held;
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) {
       const u32 token = first + Matrix::acc_column(i), p = Matrix::acc_part(i);
-      const u32 route = TOKENS == 1 ? routes[0] : shuffle(routes[first / WAVE], token % WAVE);
+      const u32 route = TOKENS == 1 ? held : shuffle(held, token % WAVE);
       if (token < tokens && places[p])
         places[p][route * args.y_strides[0]] = from_f32<Y>(Epilogue::activate(values[i]));
     }

@@ -6,7 +6,7 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Tiling {
     GemmPortable(PortableTiling),
-    /// `GemmPortable` on slices of K, and a second launch that adds them up.
+    /// `GemmPortable` in [`PortableTiling::SLICE`], with so many blocks for each work tile.
     SplitK {
         slices: usize,
     },
@@ -24,6 +24,20 @@ pub(crate) struct PortableTiling {
     pub row_waves: usize,
     /// The sets of waves that share K.
     pub k_split: usize,
+    /// With stream-K, the blocks of each SM that share the last work tiles. Otherwise zero.
+    pub streams: usize,
+}
+
+/// How stream-K deals the work tiles. stream_k.cuh explains it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct StreamK {
+    pub whole_tiles: usize,
+    pub shared_tiles: usize,
+    /// The rounds that each of the `sharing_blocks` takes.
+    pub share: usize,
+    pub sharing_blocks: usize,
+    /// The scratch memory for their accumulators.
+    pub partial_bytes: usize,
 }
 
 /// How activations pass through `GemmPortable`'s shared memory.
@@ -64,7 +78,7 @@ pub(crate) struct Stages {
 
 impl PortableTiling {
     pub const fn new(tokens: usize, [tiles, row_waves, k_split]: [usize; 3]) -> Self {
-        Self { tokens, tiles, row_waves, k_split }
+        Self { tokens, tiles, row_waves, k_split, streams: 0 }
     }
 
     /// The tiling of each slice of [`Tiling::SplitK`].
@@ -73,10 +87,6 @@ impl PortableTiling {
     pub fn waves(self) -> usize {
         self.row_waves * self.k_split
     }
-}
-
-impl PortableFeed {
-    pub const LEAST: Self = Self { chunks: 1, stages: 2 };
 }
 
 impl WgmmaTiling {
@@ -107,8 +117,9 @@ impl Tiling {
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
-            Self::GemmPortable(PortableTiling { tokens, tiles, row_waves, k_split }) => {
-                write!(f, "portable-m{tokens}-t{tiles}x{row_waves}-k{k_split}")
+            Self::GemmPortable(PortableTiling { tokens, tiles, row_waves, k_split, streams }) => {
+                write!(f, "portable-m{tokens}-t{tiles}x{row_waves}-k{k_split}")?;
+                if streams > 0 { write!(f, "-s{streams}") } else { Ok(()) }
             }
             Self::SplitK { slices } => write!(f, "skinny-s{slices}"),
             Self::GemvTma(GemvTiling { tokens, tiles, row_waves, k_split, cluster, stages }) => {
@@ -135,6 +146,9 @@ impl Tiling {
 
         let mut all = Self::portable_samples();
         all.push(Self::SplitK { slices: 3 });
+        for (tokens, waves, streams) in [(16, [1, 4, 2], 2), (64, [2, 4, 1], 1)] {
+            all.push(Self::GemmPortable(PortableTiling { streams, ..PortableTiling::new(tokens, waves) }));
+        }
         all.extend([gemv(1, [1, 7, 2, 1]), gemv(8, [1, 2, 4, 2]), gemv(16, [2, 2, 1, 1]), gemv(32, [1, 3, 2, 3])]);
         all.extend(wgmmas.map(|(tokens, warpgroups, cluster)| Self::wgmma(tokens, warpgroups, cluster)));
         all

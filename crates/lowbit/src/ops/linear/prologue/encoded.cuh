@@ -2,15 +2,22 @@
 
 #pragma once
 
-// A span of 32 values, each worth scale * code. The sums are of those values, for formats with an offset.
-struct alignas(16) Int8Span {
-  f32 scale, sum, step_sums[2];
-};
-
-// Within a step of 16, word q of the codes holds the columns of quarter q, in the order 0, 2, 1, 3.
-struct Int8Chunk {
+// Two spans of 32 values. Within a step of 16, word q of the codes holds the columns of quarter q, in the order 0, 2,
+// 1, 3.
+struct alignas(16) Int8Chunk {
   u32 codes[16];
-  Int8Span spans[2];
+  // A value is worth its span's scale times its code.
+  Vec<f32, 2> scales;
+  // For formats with an offset: the sums of each span's values, and of those in its first step.
+  Vec<f32, 2> sums, first_step_sums;
+  Vec<bf16, 2> rounded_sums;
+
+  DEV void set_span(int span, f32 scale, f32 sum, f32 first_step_sum) {
+    scales[span] = scale;
+    sums[span] = sum;
+    first_step_sums[span] = first_step_sum;
+    rounded_sums[span] = from_f32<bf16>(sum);
+  }
 };
 
 struct e4m3;

@@ -52,7 +52,7 @@ static LINKED: Template = template("LinkedPrologue", "ops/linear/prologue/linked
 const MAX_TASKS: usize = 1 << 30;
 
 /// As [`Rows::prepared`], for each of up to [`MAX_PARTS`] prologues of one kind of activations. Those with one rotation
-/// share their rows. If `x` is the output of a production, that is run too, and one of the prologues is needed.
+/// share their rows. If `x` is the output of a production, that is run too.
 pub(crate) fn run_prologues(
     stream: &Stream,
     x: Input,
@@ -63,7 +63,7 @@ pub(crate) fn run_prologues(
 ) -> Result<(Each<Rows>, Option<Scratch>)> {
     // An `Encoded` holds MXFP4's values, and encoding those again changes none.
     let rounds_anyway = matches!(operand, Operand::Mxfp4 | Operand::HadamardInt8);
-    if prologues.iter().all(|prologue| !prologue.is_needed) && !rounds_anyway {
+    if production.is_none() && prologues.iter().all(|prologue| !prologue.is_needed) && !rounds_anyway {
         let (rows, scratch) = Rows::prepared(stream, x, operand, reserved)?;
         return Ok((prologues.iter().map(|_| rows).collect(), scratch));
     }

@@ -68,9 +68,15 @@ impl<'a> Prologue<'a> {
         Ok(Self { activations, rotation, is_needed: rounds || rotation.is_some() })
     }
 
-    /// Whether all that it does is round to MXFP4.
-    pub(super) fn is_plain_mxfp4(&self) -> bool {
-        self.activations == Activations::Mxfp4 && self.is_needed && self.rotation.is_none()
+    /// Whether all that it does is round floats to MXFP4 or to int8, as a main loop can.
+    pub(crate) fn only_encodes(&self) -> bool {
+        let rounds_to_mxfp4 = self.activations == Activations::Mxfp4 && self.is_needed;
+        self.rotation.is_none() && (rounds_to_mxfp4 || self.activations == Activations::Int8 && !self.is_needed)
+    }
+
+    /// Whether a GPU has a launch for it, in which a producer can run too.
+    pub(super) fn can_fuse(&self) -> bool {
+        self.is_needed || self.activations == Activations::Int8
     }
 
     /// With no rotation.

@@ -7,7 +7,7 @@ use crate::ops::linear::operand::Operand;
 use crate::{Input, Result, View};
 
 kernel_args! {
-    struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, quads: u32 }
+    struct PrepareArgs { x: In, out: Out, strides: [u64; 2], m: u64, k: u32, row_threads: u32, is_aligned: u32 }
 }
 
 static PREPARE: Template = template("Prepare", "ops/linear/prologue/prepare.cu", PrepareArgs::DECL);
@@ -79,10 +79,12 @@ pub(crate) unsafe fn prepare(stream: &Stream, x: View, operand: Operand, out: Ou
     let bytes = operand.row_bytes(k);
     let kernel = stream.gpu().kernel(&PREPARE, &[x.dtype().into(), operand.element()])?;
     let strides = [x.strides()[0] as u64, x.strides()[1] as u64];
-    // A thread writes four values of a row of whole chunks.
-    let quads = (k.next_multiple_of(64) / 4) as u32;
-    let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, quads };
+    // A thread writes so many values of a row of whole chunks.
+    let thread_values = if operand == Operand::Int8 { 8 } else { 4 };
+    let row_threads = (k.next_multiple_of(64) / thread_values) as u32;
+    let is_aligned = Rows::of(&x, x.input(stream)).is_some().into();
+    let args = PrepareArgs { x: x.input(stream), out, strides, m: m as u64, k: k as u32, row_threads, is_aligned };
     // SAFETY: the kernel reads `x` within its shape, and writes the rows that the caller has room for.
-    unsafe { stream.launch(&kernel, (args.m * u64::from(quads)).div_ceil(kernel.threads().into()), &args) }?;
+    unsafe { stream.launch(&kernel, (args.m * u64::from(row_threads)).div_ceil(kernel.threads().into()), &args) }?;
     Ok(Rows { start: out.into(), count: m, stride: bytes, bytes })
 }

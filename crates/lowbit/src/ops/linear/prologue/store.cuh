@@ -82,6 +82,6 @@ struct Store {
     if (!chunk) return;
     chunk->codes[lane % 16] = word;
     const f32 unit = SAME<To, i8> ? 1 : E4M3_UNIT;
-    if (lane % 8 == 0) chunk->spans[lane / 8 % 2] = {scale * unit, scale * (own + other), {scale * own, scale * other}};
+    if (lane % 8 == 0) chunk->set_span(lane / 8 % 2, scale * unit, scale * (own + other), scale * own);
   }
 };

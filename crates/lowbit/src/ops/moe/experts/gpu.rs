@@ -60,8 +60,17 @@ pub(super) fn run(
     let plan = Plan::new(&problem, experts.columns(), tiling);
 
     let reserved = plan.grouping.as_ref().map_or(0, |grouping| grouping.scratch_bytes);
-    let (inputs, scratch) = run_prologues(stream, x, None, &[prologue], operand, reserved)?;
-    let x = inputs[0];
+    let (arithmetic, x, scratch) = if operand == Operand::Int8
+        && problem.encodes_in_loop(plan.gemm.tiling)
+        && prologue.only_encodes()
+        && let Some(encoding) = operand.encoding(x.view.dtype())
+        && let Some(rows) = Rows::of(&x.view, x.view.input(stream))
+    {
+        (encoding, rows, None)
+    } else {
+        let (inputs, scratch) = run_prologues(stream, x, None, &[prologue], operand, reserved)?;
+        (operand.into(), inputs[0], scratch)
+    };
     let mut args = LinearArgs {
         n: experts.rows() as u32,
         gated: experts.gated.into(),
@@ -79,7 +88,7 @@ pub(super) fn run(
         args.set_bias(stream, bias);
     }
     let epilogue = if bias.is_none() && gate == Gate::SwiGlu { Epilogue::OptionalSwiGlu } else { Epilogue::AnyExperts };
-    let mut call = Call { weight, problem, arithmetic: operand.into(), epilogue, x, args };
+    let mut call = Call { weight, problem, arithmetic, epilogue, x, args };
     if let Some(grouping) = &plan.grouping {
         let scratch = scratch.as_ref().expect("bytes were reserved");
         // SAFETY: the call describes the checked operands, and the scratch begins with the grouping's bytes.

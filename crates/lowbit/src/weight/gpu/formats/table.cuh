@@ -46,6 +46,7 @@ struct Mxfp4 : Strand<256 + 16, 0> {
 // The same tile, for an instruction that takes whole blocks. A lane has all four quarters of the two blocks whose
 // scales its strand has.
 struct Mxfp4Blocks : Mxfp4 {
+  template <bool STREAMED = false>
   DEV void load(const u8* tile, Place place) {
     const u8* first = tile + place.quarter / 2 * 64 * 16 + place.line * 4 * 16 + place.quarter % 2 * sizeof(Quad);
     UNROLL for (int q = 0; q < 4; q++) {

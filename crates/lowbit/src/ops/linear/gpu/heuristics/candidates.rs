@@ -42,7 +42,7 @@ impl Problem {
             None => [self.gemv_candidates(), self.portable_candidates()].concat(),
         };
         let mut all = vec![self.choose()];
-        for tiling in others.into_iter().chain(self.choose_split_k()) {
+        for tiling in others.into_iter().chain(self.split_k_candidate()) {
             if !all.contains(&tiling) {
                 all.push(tiling);
             }
@@ -53,7 +53,9 @@ impl Problem {
     fn portable_candidates(&self) -> Vec<Tiling> {
         // This keeps the activations and the partial accumulators within 48 KiB, which every architecture allows a block.
         let max_lines = if self.operand == Operand::Float(DType::F32) { 64 } else { 128 };
-        let mut all = Vec::from_iter(self.portable_tilings(self.m).map(Tiling::GemmPortable));
+        let mut all = Vec::from_iter(
+            self.portable_tilings(self.m).flat_map(|tiling| self.with_streams(tiling)).map(Tiling::GemmPortable),
+        );
         for tokens in [8, 16, 32, 64, 128] {
             let is_too_wide = tokens >= 2 * self.m.max(8);
             let is_too_narrow = 4 * tokens < self.m.min(256);

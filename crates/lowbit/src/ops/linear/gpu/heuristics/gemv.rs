@@ -7,6 +7,7 @@ use lowbit_gpu::Arch;
 use super::KIB;
 use crate::ops::linear::gpu::tiling::{GemvTiling, Stages};
 use crate::ops::linear::gpu::{Problem, Tiling};
+use crate::ops::linear::operand::Operand;
 use crate::weight::gpu::TILE_ROWS;
 
 /// The bytes that each pipeline should have, if there is room.
@@ -83,7 +84,9 @@ impl Problem {
 
     /// The weight's rows are dealt evenly to the blocks, and the waves that those leave over split K.
     pub(super) fn choose_gemv(&self) -> Option<GemvTiling> {
-        if !self.can_use_tma() {
+        // `GemmPortable` rounds one token to int8 within its loop, and needs fewer instructions to multiply it.
+        let is_one_int8_token = self.operand == Operand::Int8 && (self.m == 1 || self.routing.is_some());
+        if !self.can_use_tma() || is_one_int8_token {
             return None;
         }
         let cluster = if self.splits_k_in_a_cluster() { 2 } else { 1 };

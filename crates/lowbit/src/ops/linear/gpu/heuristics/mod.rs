@@ -9,7 +9,7 @@ mod merged;
 mod moe;
 mod portable;
 mod portable_cost;
-mod split_k;
+mod stream_k;
 mod tuned;
 mod wgmma;
 
@@ -40,12 +40,13 @@ impl Problem {
         if self.can_use_wgmma() {
             return Tiling::GemmWgmma(self.choose_wgmma());
         }
-        self.choose_split_k().unwrap_or_else(|| Tiling::GemmPortable(self.choose_portable(self.m)))
+        Tiling::GemmPortable(self.choose_portable(self.m))
     }
 
-    /// Whether the main loop should round the activations to MXFP4 itself, in place of a prologue's launch.
-    pub(super) fn encodes_in_loop(&self, tiling: Tiling) -> bool {
+    /// Whether the main loop should round the activations to int8 or MXFP4 itself, in place of a prologue's launch.
+    pub(crate) fn encodes_in_loop(&self, tiling: Tiling) -> bool {
         match tiling {
+            _ if self.operand == Operand::Int8 => matches!(tiling, Tiling::GemmPortable(tiling) if tiling.tokens == 1),
             Tiling::GemmPortable(_) => self.portable_encodes_in_loop(),
             // They must fit in its pipeline all at once.
             Tiling::GemvTma(gemv) => self.steps.div_ceil(gemv.cluster) <= gemv.stages.activations,
@@ -54,7 +55,7 @@ impl Problem {
     }
 
     fn can_use_tma(&self) -> bool {
-        self.arch.tma && self.steps > 0 && self.operand != Operand::Float(DType::F32)
+        self.arch.tma && self.steps > 0 && !matches!(self.operand, Operand::Float(DType::F32) | Operand::Mxfp4)
     }
 
     fn can_use_wgmma(&self) -> bool {

@@ -1,9 +1,10 @@
 //! Tilings for `GemmPortable`: those that a GPU's registers and shared memory allow, and the one of them to take.
 
 use super::KIB;
+use super::portable_cost::MIN_TOKENS;
 use crate::DType;
-use crate::ops::linear::gpu::Problem;
 use crate::ops::linear::gpu::tiling::{PortableFeed, PortableTiling};
+use crate::ops::linear::gpu::{Problem, Tiling};
 use crate::ops::linear::operand::Operand;
 use crate::ops::quantize::grid::Grid;
 use crate::weight::gpu::TILE_ROWS;
@@ -30,18 +31,22 @@ const TILINGS: [PortableTiling; 14] = [
 const OUTPUT_LAYER: PortableTiling = PortableTiling::new(64, [1, 4, 1]);
 const OUTPUT_LAYER_TILES_PER_SM: usize = 12;
 
-/// Two tiles by 128 tokens take half of a lane's registers. The rest hold tiles of so many bytes, which is 4.5 bits.
-const MAX_WIDE_PAIR_TILE_BYTES: usize = 2304;
+/// Two tiles by 128 tokens take half of a lane's registers. The rest hold tiles of so many bytes, as those of q6_k.
+const MAX_WIDE_PAIR_TILE_BYTES: usize = 3360;
 /// Below this rate of multiply-adds, 64 tokens already make the decoding a small part of the time.
 const MIN_WIDE_PAIR_RATE: u32 = 1024;
+/// The one width at which two tiles of int8 share their loads of the tokens.
+const INT8_PAIR_TOKENS: usize = 64;
 
 const MAX_LANE_REGISTERS: usize = 256;
 /// More waves than this on an SM hide no more latency.
 const MAX_RESIDENT_WAVES: usize = 16;
-/// A lane's registers besides its accumulators and its weights, and those that scaling the accumulators takes.
+/// A lane's registers besides its accumulators and its weights, and those that scaling the accumulators takes
+/// where they are those of several matrix instructions.
 const OTHER_REGISTERS: usize = 56;
 const SCALING_REGISTERS: usize = 48;
 
+const MAX_STREAMS: usize = 2;
 const MAX_STAGES: usize = 3;
 /// A slice has up to so many chunks over all of a work tile's tokens, between two barriers.
 const SLICE_CHUNKS: usize = 128;
@@ -51,8 +56,9 @@ const MAX_HELD_BYTES: usize = 64;
 const MAX_SHARING_BYTES: usize = 48 * KIB;
 /// What a driver may keep of each block's shared memory.
 const RESERVED_BYTES: usize = KIB;
-/// `LINE` in portable_feed.cuh has so many bytes after a token's slice.
+/// `LINE` in portable_feed.cuh has up to so many bytes after a token's slice, and more where a codebook's runs are read.
 const LINE_PADDING: usize = 16;
+const RUN_PADDING: usize = 64;
 
 /// The largest M for which the loop rounds activations to MXFP4 itself.
 const MAX_ENCODING_TOKENS: usize = 32;
@@ -66,7 +72,10 @@ impl Problem {
         if self.is_large_output_layer(tokens) {
             return OUTPUT_LAYER;
         }
-        let timed = self.portable_tilings(tokens).map(|tiling| (self.portable_clocks(tiling, tokens), tiling));
+        let timed = self
+            .portable_tilings(tokens)
+            .flat_map(|tiling| self.with_streams(tiling))
+            .map(|tiling| (self.portable_clocks(tiling, tokens), tiling));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(PortableTiling::SLICE, |(_, tiling)| tiling)
     }
 
@@ -77,7 +86,15 @@ impl Problem {
         let tilings = TILINGS.into_iter().filter(move |tiling| widths.contains(&tiling.tokens));
         tilings
             .map(|tiling| if self.can_pair(tiling.tokens) { tiling } else { PortableTiling { tiles: 1, ..tiling } })
-            .filter(|&tiling| self.portable_bytes(tiling, PortableFeed::LEAST) <= self.arch.shared_per_block)
+            .filter(|&tiling| self.portable_bytes(tiling, self.least_feed()) <= self.arch.shared_per_block)
+    }
+
+    /// The tiling itself, and with stream-K for each number of blocks that an SM holds.
+    pub(super) fn with_streams(&self, tiling: PortableTiling) -> impl Iterator<Item = PortableTiling> {
+        let most =
+            if self.routing.is_some() || self.is_joined { 0 } else { self.resident_blocks(tiling).min(MAX_STREAMS) };
+        let all = (0..=most).map(move |streams| PortableTiling { streams, ..tiling });
+        all.filter(|&tiling| tiling.streams == 0 || self.stream_k(Tiling::GemmPortable(tiling)).is_some())
     }
 
     pub(in crate::ops::linear::gpu) fn portable_blocks(&self, tiling: PortableTiling) -> usize {
@@ -99,7 +116,11 @@ impl Problem {
         let slices = [4, 2, 1].into_iter().filter(|&chunks| chunks <= self.chunks.min(SLICE_CHUNKS / tiling.tokens));
         let mut feeds =
             slices.flat_map(|chunks| (2..=MAX_STAGES).rev().map(move |stages| PortableFeed { chunks, stages }));
-        feeds.find(fits).unwrap_or(PortableFeed::LEAST)
+        feeds.find(fits).unwrap_or(self.least_feed())
+    }
+
+    fn least_feed(&self) -> PortableFeed {
+        PortableFeed { chunks: 1, stages: if self.arch.async_copies { 2 } else { 1 } }
     }
 
     /// The loop encodes the activations again for each tile of rows, which pays only while it takes less than a launch.
@@ -107,7 +128,9 @@ impl Problem {
         let instruction_tokens = if self.operand == Operand::Mxfp4 { 16 } else { 8 };
         let blocks = self.row_tiles * self.m.div_ceil(instruction_tokens) * (self.padded_k() / Grid::MXFP4_BLOCK);
         let per_sm = if self.arch.pdl { ENCODED_BLOCKS_PER_PDL_LAUNCH } else { ENCODED_BLOCKS_PER_LAUNCH };
-        self.arch.matrix_cores && self.m <= MAX_ENCODING_TOKENS && blocks <= self.sms * per_sm
+        // A lane encodes whole blocks for the scaled instruction, and only a wave of 64 holds them so.
+        let has_blocks = self.operand != Operand::Mxfp4 || self.arch.wave == 64;
+        self.arch.matrix_cores && has_blocks && self.m <= MAX_ENCODING_TOKENS && blocks <= self.sms * per_sm
     }
 
     /// Exact weights, with enough rows and tokens that splitting K would only add work. This has been timed only where
@@ -134,17 +157,21 @@ impl Problem {
     /// Whether a wave has the registers for two tiles by so many tokens.
     fn can_pair(&self, tokens: usize) -> bool {
         let is_unscaled = self.rounds_weights() || self.operand == Operand::Mxfp4;
+        // Scaling int8 takes the rest of a lane's registers, so none are left to copy the activations through.
+        let suits_int8_pair = self.operand == Operand::Int8 && self.arch.async_copies && tokens == INT8_PAIR_TOKENS;
         let is_light = self.tile_bytes <= MAX_WIDE_PAIR_TILE_BYTES && !self.has_codebook() && !self.times_gate;
         let suits_wide_pair = is_light && self.arch.async_copies && self.arch.rates.f16 >= MIN_WIDE_PAIR_RATE;
         let accumulators = 2 * TILE_ROWS * tokens / self.arch.wave as usize;
         // A quarter of what a lane has in a block of eight waves.
         let room = (self.arch.registers_per_sm / (8 * self.arch.wave as usize)).min(MAX_LANE_REGISTERS) / 4;
-        is_unscaled && self.tile_bytes <= self.arch.paired_tile_bytes && (accumulators <= room || suits_wide_pair)
+        let suits_pair = is_unscaled && (accumulators <= room || suits_wide_pair) || suits_int8_pair;
+        suits_pair && self.tile_bytes <= self.arch.paired_tile_bytes
     }
 
     /// A block's shared memory. The partial sums of its sets of waves take the pipeline's place.
     fn portable_bytes(&self, tiling: PortableTiling, feed: PortableFeed) -> usize {
-        let line = feed.chunks * self.operand.chunk_bytes() + LINE_PADDING;
+        let padding = if self.has_codebook() && tiling.tokens <= 32 { RUN_PADDING } else { LINE_PADDING };
+        let line = feed.chunks * self.operand.chunk_bytes() + padding;
         let pipeline = feed.stages * tiling.k_split * tiling.tokens * line;
         let partials =
             if tiling.k_split == 1 { 0 } else { tiling.waves() * TILE_ROWS * tiling.tokens * size_of::<f32>() };
@@ -162,7 +189,8 @@ impl Problem {
         // As `Weights` in gemm_portable.cu has it.
         let buffers = if tokens * tiles <= 32 { 2 } else { 1 };
         let tile_registers = TILE_ROWS * tokens + buffers * self.tile_bytes / size_of::<u32>();
-        let others = OTHER_REGISTERS + if self.rounds_weights() { 0 } else { SCALING_REGISTERS };
+        let others =
+            OTHER_REGISTERS + if self.rounds_weights() || tokens <= MIN_TOKENS { 0 } else { SCALING_REGISTERS };
         let wave_registers = tiles * tile_registers + others * self.arch.wave as usize;
         let waves = (self.arch.registers_per_sm / wave_registers).min(MAX_RESIDENT_WAVES);
         (waves / tiling.waves()).max(1)
