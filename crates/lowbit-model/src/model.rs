@@ -42,6 +42,8 @@ impl LoadOptions {
     }
 
     /// Sets what the GEMMs with weights in a block format round their input to.
+    ///
+    /// `Auto` is int8 on the CPU and on a GPU that [prefers it](lowbit::Device::prefers_int8), and otherwise `Native`.
     pub fn activations(self, activations: Activations) -> Self {
         Self { activations, ..self }
     }
@@ -94,6 +96,8 @@ impl Model {
         require_kv_type(kv_type, &spec)?;
         let suppressed = checkpoint.suppressed_tokens()?;
 
+        let takes_int8 = activations == Activations::Auto && stream.device().prefers_int8();
+        let activations = if takes_int8 { Activations::Int8 } else { activations };
         let loader = Loader { stream, checkpoint, recipe, activations, context, progress, layer: None };
         let bytes = loader.total_bytes();
         if let Some(free) = free_memory(stream.device())?.filter(|&free| free < bytes) {

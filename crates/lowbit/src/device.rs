@@ -79,6 +79,12 @@ impl Device {
         self.0.as_ref().is_some_and(|gpu| gpu.arch().name == "gfx90a")
     }
 
+    /// Whether it is a GPU that multiplies int8 four times as fast as 16-bit floats, as a GeForce does. A model then runs
+    /// fastest with [`Activations::Int8`](crate::Activations::Int8).
+    pub fn prefers_int8(&self) -> bool {
+        self.0.as_ref().is_some_and(|gpu| gpu.arch().prefers_int8)
+    }
+
     /// What stands behind this device.
     pub fn kind(&self) -> DeviceKind {
         match self.0.as_ref().map(Gpu::driver) {

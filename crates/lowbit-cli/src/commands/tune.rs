@@ -3,8 +3,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use lowbit::Stream;
 use lowbit::bench::{self, Measurement, Options};
+use lowbit::{Activations, Stream};
 use lowbit_model::{LoadOptions, Model};
 
 use super::bench::CaseArgs;
@@ -64,6 +64,10 @@ fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Opt
         options.formats = vec![weight.format()];
         options.shapes = vec![shape];
         options.dtype.get_or_insert(model.dtype());
+        let runs_in_int8 = stream.device().prefers_int8() && weight.format().has_integer_codes();
+        if options.activations == Activations::Auto && runs_in_int8 {
+            options.activations = Activations::Int8;
+        }
         ((weight.format().to_string(), shape), options)
     });
     Ok(BTreeMap::from_iter(runs).into_values().collect())

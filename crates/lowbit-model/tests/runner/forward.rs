@@ -302,6 +302,24 @@ fn a_simulated_nvidia_gpu_agrees_with_the_cpu_on_quantized_models() {
 }
 
 #[test]
+fn a_geforce_rounds_to_int8_as_the_cpu_does() {
+    let dir = Tiny::new("llama", 256).save(1);
+    let path = convert(dir.path(), "q4_k_m").0;
+    let tokens = tokens(8);
+    let run = |device, activations| {
+        with_session(&path, device, LoadOptions::default().activations(activations), |session| {
+            logits(session, &tokens, 6)
+        })
+    };
+    let by_default = run("sim:sm_86", Activations::Auto);
+    assert_eq!(by_default, run("sim:sm_86", Activations::Int8));
+    let exact = run("cpu", Activations::Native);
+    let distance = |got: Vec<f64>| got.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
+    let (own, other) = (distance(run("cpu", Activations::Int8)), distance(by_default));
+    assert!(other <= 2.0 * own, "{other:e} on the GPU, {own:e} on the CPU");
+}
+
+#[test]
 fn a_simulated_amd_gpu_agrees_with_the_cpu() {
     agrees_with_the_cpu("sim:gfx942", QUANTIZED);
 }

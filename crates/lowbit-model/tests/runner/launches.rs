@@ -25,8 +25,8 @@ impl Write for ThisThread {
 }
 
 /// The kernels of the first step's graph, which repeats those of its direct run.
-fn step(checkpoint: &Checkpoint, options: LoadOptions) -> Vec<String> {
-    let stream = Device::simulator("sm_80").unwrap().stream().unwrap();
+fn step(arch: &str, checkpoint: &Checkpoint, options: LoadOptions) -> Vec<String> {
+    let stream = Device::simulator(arch).unwrap().stream().unwrap();
     let model = Model::load(&stream, checkpoint, options, &()).unwrap();
     let mut session = model.session(&stream).unwrap();
     LOG.take();
@@ -43,12 +43,16 @@ fn a_dense_layer_decodes_in_nine_launches_and_a_rotated_one_in_eleven() {
     // The values of q3_k_m are finer than its queries and keys.
     let mixed = with_one_format_changed(&convert(dir.path(), "q3_k_m").0, "blk.1.ffn_up.weight", Format::Q5K);
     let (stored, rotated) = (LoadOptions::default(), LoadOptions::default().recipe("paro4".parse().unwrap()));
-    for (path, options, most, kernel) in [(&*mixed, stored, 9, "PairedPortable"), (dir.path(), rotated, 11, "Prologue")]
-    {
+    // An RTX 3090 takes int8, whose rounding adds no launch.
+    for (arch, path, options, most, kernel) in [
+        ("sm_80", &*mixed, stored, 9, "PairedPortable"),
+        ("sm_80", dir.path(), rotated, 11, "Prologue"),
+        ("sm_86", &*mixed, stored, 9, "Prologue"),
+    ] {
         let mut checkpoint = Checkpoint::open(path).unwrap();
-        let two_layers = step(&checkpoint, options);
+        let two_layers = step(arch, &checkpoint, options);
         checkpoint.keep_layers(1).unwrap();
-        let layer = two_layers.len() - step(&checkpoint, options).len();
+        let layer = two_layers.len() - step(arch, &checkpoint, options).len();
         assert!((1..=most).contains(&layer), "a layer takes {layer}: {two_layers:?}");
         for kernel in ["MergedPortable", "Merge", kernel] {
             assert!(two_layers.iter().any(|name| name == kernel), "there is no {kernel}: {two_layers:?}");
