@@ -189,3 +189,10 @@ pub(super) fn many_rows(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Q8_0, 8, 32, 0.2)?;
     [BF16, INT8].into_iter().try_for_each(|kind| known.check(trial, Call::new(65_536 + 17, kind)))
 }
+
+/// Pairs of blocks get their tokens by multicast. Each takes several work tiles, and the last has few tokens and rows.
+pub(super) fn shared_tokens(trial: &mut Trial) -> Result<()> {
+    let known = Known::gaussian(trial, Format::Q4K, 4232, 512, 0.04)?;
+    let call = |y| Call { y, tiling: Some(Tiling::wgmma(256, 2, 1)), ..Call::new(2100, BF16) };
+    [DType::Bf16, DType::F32].into_iter().try_for_each(|y| known.check(trial, call(y)))
+}

@@ -40,7 +40,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/gate/large", |trial| gated(trial, Gate::GeGlu, [2056, 1024], &[1, 24, 700]))
             .needs(Needs::Hardware),
         Case::new("linear/gated", |trial| gated(trial, Gate::SwiGlu, [40, 512], &[1, 40])),
-        Case::new("linear/gated/large", |trial| gated(trial, Gate::SwiGlu, [2056, 1024], &[1, 8, 24, 64, 700]))
+        Case::new("linear/gated/large", |trial| gated(trial, Gate::SwiGlu, [2056, 1024], &[1, 8, 24, 64, 700, 1100]))
             .needs(Needs::Hardware),
         Case::new("linear/output-layer", output_layer).needs(Needs::Hardware).needs(Needs::Gpu),
         sweep("linear", 30, anything),
@@ -61,6 +61,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("linear/edge/scratch-under-a-graph", edge::scratch_under_a_graph).needs(Needs::Gpu),
         Case::new("linear/edge/dependent-calls", edge::dependent_calls).needs(Needs::Gpu).needs(Needs::Hardware),
         Case::new("linear/edge/busy-pipelines", edge::busy_pipelines).needs(Needs::Wgmma),
+        Case::new("linear/edge/shared-tokens", edge::shared_tokens).needs(Needs::Wgmma),
         Case::new("linear/edge/many-rows", edge::many_rows).needs(Needs::Hardware),
         far("linear", far_offsets),
     ]);
@@ -192,7 +193,8 @@ fn gated(trial: &mut Trial, function: Gate, [n, k]: [usize; 2], tokens: &[usize]
     let linear = Linear::new(&weight).activations(Activations::Native).gate(function);
     for (m, tiling) in tokens.iter().map(|&m| (m, None)).chain([(3, Some(Tiling::SplitK { slices: 2 }))]) {
         let linear = Linear { tiling, ..linear };
-        let placement = trial.random.pick(&Placement::ALL);
+        // On Hopper, TMA stores a plain output of so many tokens.
+        let placement = if m > 1024 { Placement::Plain } else { trial.random.pick(&Placement::ALL) };
         trial.context(format!("M = {m}, {placement:?}"));
         let (values, x) = trial.gaussian(DType::F16, &[m, k], Placement::Plain)?;
         let got = trial.twice((DType::F16, &[m, n], placement), |y| linear.run(stream, x.view(), y))?;

@@ -16,7 +16,8 @@ const HADAMARD_SHAPES: [Shape; 3] = [(128, 2), (192, 2), (256, 2)];
 
 const MAX_CLUSTER: usize = 4;
 /// With fewer tokens, blocks that share them lose as much by waiting for each other as they gain.
-const MIN_SHARED_TOKENS: usize = 768;
+const MIN_SHARED_TOKENS: usize = 2048;
+const MIN_SHARED_TOKENS_IN_8_BITS: usize = 768;
 /// This tile leaves no registers for sending its accumulators to another block.
 const WIDEST_TOKENS: usize = 256;
 
@@ -79,11 +80,14 @@ impl Problem {
         if tiling.cluster == 1 { work_tiles.min(self.sms) } else { work_tiles * tiling.cluster }
     }
 
-    /// The blocks of a cluster that get their tokens from one TMA multicast. At the rate of 8 bits, the L2 cache is hard
-    /// pressed to give each block its own and a large weight too.
+    /// The blocks of a cluster that get their tokens from one TMA multicast, which relieves the L2 cache.
     pub(in crate::ops::linear::gpu) fn token_sharers(&self, tiling: WgmmaTiling) -> usize {
         let come_in_pairs = self.sms.is_multiple_of(2) && self.row_tiles.div_ceil(tiling.tiles()).is_multiple_of(2);
-        let gains = self.operand.is_8_bit_wgmma() && self.m >= MIN_SHARED_TOKENS;
+        let gains = if self.operand.is_8_bit_wgmma() {
+            self.m >= MIN_SHARED_TOKENS_IN_8_BITS
+        } else {
+            self.m >= MIN_SHARED_TOKENS && tiling.tokens == WIDEST_TOKENS && self.routing.is_none()
+        };
         if gains && tiling.cluster == 1 && come_in_pairs { 2 } else { 1 }
     }
 
