@@ -86,16 +86,17 @@ struct TileFeed {
 
   DEV void next(Tile<F>& loaded) const {
     load(loaded, true);
-    release();
+    pipeline.release_loaded(at.stage);
+    at.advance();
   }
   // If no tile `exists`, it loads junk, or the old tile's registers would stay in use.
   DEV void load(Tile<F>& loaded, bool exists) const {
     if (exists) pipeline.await(at);
     loaded.load(stages[at.stage][tile], codebook);
   }
-  // This waits for the loads.
+  // For after a wgmma of the loaded codes. That has waited for the loads, so this needs no fence.
   DEV void release() const {
-    pipeline.release_loaded(at.stage);
+    pipeline.release(at.stage);
     at.advance();
   }
 };

@@ -37,6 +37,7 @@ struct Core<F, TokenFp8> {
         spans[span] = Matrix::registers(a);
       }
       UNROLL for (int i = 0; i < 16; i++) ptx::pin(spans[i / 4][i % 4]);
+      UNROLL for (int p = 0; p < 2; p++) ptx::pin(factors[p]);
     }
 
     // A code less its zero point is at most 16, up to which a byte of e4m3 is worth itself / 512.
