@@ -149,11 +149,14 @@ struct StepEnd {
 template <class Math, int RUN = 1, int TILES, int GROUPS>
 DEV void multiply_chunk(Accumulator (&acc)[TILES][GROUPS], const typename Math::Weights (&weights)[TILES], Lines lines,
                         int wanted = GROUPS * Matrix::COLUMNS) {
+  // The widest tiles are tested before each group, and no compiler moves a load above the test.
+  constexpr int AHEAD = TILES * GROUPS > 16;
+  typename Math::Tokens tokens[GROUPS];
+  if (AHEAD) Math::load(tokens[0], lines, 0);
   UNROLL for (int g = 0; g < GROUPS; g++) {
     if (g > 0 && g % RUN == 0 && g * Matrix::COLUMNS >= wanted) break;
-    typename Math::Tokens tokens;
-    Math::load(tokens, lines, g * Matrix::COLUMNS);
-    UNROLL for (int t = 0; t < TILES; t++) Math::multiply(acc[t][g], weights[t], tokens);
+    if (g + AHEAD < GROUPS) Math::load(tokens[g + AHEAD], lines, (g + AHEAD) * Matrix::COLUMNS);
+    UNROLL for (int t = 0; t < TILES; t++) Math::multiply(acc[t][g], weights[t], tokens[g]);
     if (GROUPS > 1) keep_order();
   }
 }

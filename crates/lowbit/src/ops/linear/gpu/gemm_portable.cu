@@ -90,7 +90,7 @@ struct GemmPortable {
       multiply_by_steps<X>(acc, weights, first_line, Feed::LINE);
     } else {
       // In a wide tile, a test now and then also keeps the assembler from starting all the products, and spilling them.
-      constexpr int RUN = SPARING ? 1 : 4 / TILES;
+      constexpr int RUN = SPARING || TILES * GROUPS > 16 ? 1 : 4 / TILES;
       multiply_chunk<Math, RUN>(acc, weights, lines_from(first_line), SPARING || GROUPS * TILES > 8 ? tokens : TOKENS);
     }
   }

@@ -30,6 +30,8 @@ pub(crate) struct Problem {
     pub tile_bytes: usize,
     /// Zero unless the format's codes index a table.
     pub codebook_bytes: usize,
+    /// Whether its values have one factor for each 32 and no offset, so that their scales take the fewest registers.
+    pub has_plain_scales: bool,
     /// The chunks in a tile.
     pub chunks: usize,
     /// The GPU's SMs, or on AMD its CUs.
@@ -71,6 +73,7 @@ impl Problem {
             operand,
             tile_bytes,
             codebook_bytes,
+            has_plain_scales: layout.format.group_len() == 32 && !layout.format.has_offset(),
             chunks: depth / CHUNK_COLUMNS,
             sms,
             arch,
@@ -89,6 +92,7 @@ impl Problem {
             whole.steps = whole.steps.min(part.steps);
             whole.tile_bytes = whole.tile_bytes.max(part.tile_bytes);
             whole.codebook_bytes = whole.codebook_bytes.max(part.codebook_bytes);
+            whole.has_plain_scales &= part.has_plain_scales;
             whole.chunks = whole.chunks.max(part.chunks);
         }
         whole

@@ -35,8 +35,6 @@ const OUTPUT_LAYER_TILES_PER_SM: usize = 12;
 const MAX_WIDE_PAIR_TILE_BYTES: usize = 3360;
 /// Below this rate of multiply-adds, 64 tokens already make the decoding a small part of the time.
 const MIN_WIDE_PAIR_RATE: u32 = 1024;
-/// The one width at which two tiles of int8 share their loads of the tokens.
-const INT8_PAIR_TOKENS: usize = 64;
 
 const MAX_LANE_REGISTERS: usize = 256;
 /// More waves than this on an SM hide no more latency.
@@ -158,7 +156,9 @@ impl Problem {
     fn can_pair(&self, tokens: usize) -> bool {
         let is_unscaled = self.rounds_weights() || self.operand == Operand::Mxfp4;
         // Scaling int8 takes the rest of a lane's registers, so none are left to copy the activations through.
-        let suits_int8_pair = self.operand == Operand::Int8 && self.arch.async_copies && tokens == INT8_PAIR_TOKENS;
+        let widest_int8 = if self.has_plain_scales && !self.is_joined { 128 } else { 64 };
+        let suits_int8_pair =
+            self.operand == Operand::Int8 && self.arch.async_copies && (64..=widest_int8).contains(&tokens);
         let is_light = self.tile_bytes <= MAX_WIDE_PAIR_TILE_BYTES && !self.has_codebook() && !self.times_gate;
         let suits_wide_pair = is_light && self.arch.async_copies && self.arch.rates.f16 >= MIN_WIDE_PAIR_RATE;
         let accumulators = 2 * TILE_ROWS * tokens / self.arch.wave as usize;
