@@ -109,6 +109,7 @@ struct Arithmetic<F, i8> : ByteArithmetic<F> {
           const auto offset = [&](int g) { return w.scales[j][g][Matrix::acc_part(i)].offset; };
           acc[i] = fma(-offset(1), x.chunks[i]->sums[j], acc[i]);
           if (GROUPS == 2) acc[i] = fma(offset(1) - offset(0), x.chunks[i]->first_step_sums[j], acc[i]);
+          if (GROUPS == 2) settle(acc[i]);  // or AMD's compilers load all the sums first
         }
       }
     }
