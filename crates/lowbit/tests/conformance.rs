@@ -68,8 +68,8 @@ impl Run {
         self.case.run(&with_wave_order(&self.device, self.order.unwrap_or_default()))
     }
 
-    /// A sample has every format and half of the edge cases somewhere, each op for each vendor and in each order, and on
-    /// each device both kinds of attention and a matmul with each matrix instruction.
+    /// A sample has every format by floats and by int8, half of the edge cases, each op for each vendor and in each order,
+    /// and on each device both kinds of attention and a matmul with each matrix instruction.
     fn tags(&self) -> Vec<String> {
         let device = self.device.to_string();
         let order = self.order;
@@ -82,6 +82,7 @@ impl Run {
             format!("{op} on AMD: {}", device.contains("gfx")),
         ];
         match (op, first.parse::<Format>()) {
+            ("linear", Ok(format)) if last == "int8" && what != first => tags.push(format!("int8 by {format}")),
             ("linear", Ok(format)) => tags.push(format!("a product with {format}")),
             ("dequantize" | "embedding" | "experts", Ok(format)) => tags.push(format!("another op with {format}")),
             _ => tags.extend(common::is_in_half(self.case.name()).then(|| self.case.name().into())),

@@ -159,7 +159,7 @@ fn tiled(trial: &mut Trial, tiling: Tiling) -> Result<()> {
 
 /// A GPU loads one token in a way of its own, and rounds it to int8 within the main loop.
 fn one_token(trial: &mut Trial) -> Result<()> {
-    for format in [Format::Q4_1, Format::Q8_0, Format::Iq2Xs] {
+    for format in [Format::Q4_1, Format::Q8_0, Format::Iq2Xs, Format::Tq1_0] {
         let known = Known::gaussian(trial, format, 300, 2336, 0.03)?;
         known.check(trial, Call::new(1, BF16))?;
         known.check(trial, Call::new(1, (DType::F16, Activations::Int8)))?;

@@ -68,7 +68,7 @@ struct Arithmetic<F, i8> : ByteArithmetic<F> {
     return {factor, -value_at_centre<F>(scale.factor, scale.offset) * gain};
   }
   static DEV u32 signed_codes(u32 bytes, int s) {
-    if (F::BITS == 8) return Base::unsigned_codes(bytes ^ 0x80808080, s);
+    if (F::CENTRE == 128) return Base::unsigned_codes(Base::less_centre(bytes), s);
     if (LIFT == 0) return Base::less_centre(Base::unsigned_codes(bytes, s));
     return and_xor(shift_bit(bytes, s * F::ODD_SHIFT, LIFT), Base::CODE_MASK << LIFT, 0x80808080);
   }

@@ -63,7 +63,7 @@ struct OneInt8Token {
       w.tile.template codes<IN_RUNS>(span, a);
       UNROLL for (Quad& quad : a) {
         UNROLL for (int s = 0; s < 2; s++) quad[s] =
-            F::BITS == 8 ? quad[s] ^ 0x80808080 : Many::signed_codes(quad[s], s);
+            F::BITS == 8 ? Many::less_centre(quad[s]) : Many::signed_codes(quad[s], s);
       }
       UNROLL for (int g = 0; g < GROUPS; g++) {
         const bool is_own = span_of(column) == span && (GROUPS == 1 || !IN_RUNS || quarter / 2 == g);
