@@ -4,6 +4,7 @@ use std::{env, fmt, ptr};
 
 use parking_lot::Mutex;
 
+use crate::blas::Session;
 use crate::driver::{Backend, Description, cuda, hip, sim, survey};
 use crate::fault::FaultWords;
 use crate::kernel::Kernels;
@@ -53,6 +54,8 @@ pub(crate) struct Device {
     pub pool: Pool,
     pub fault_words: FaultWords,
     pub kernels: Kernels,
+    /// Those of streams that have ended. Destroying one would synchronize the device, and so break any thread's capture.
+    pub spare_blas: Mutex<Vec<Session>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -157,8 +160,8 @@ impl Gpu {
             _ => Pool::new(backend, description.guard_bytes),
         };
         let fault_words = FaultWords::new(backend);
-        let kernels = Kernels::default();
-        let device = &*Box::leak(Box::new(Device { id, backend, description, pool, fault_words, kernels }));
+        let (kernels, spare_blas) = Default::default();
+        let device = &*Box::leak(Box::new(Device { id, backend, description, pool, fault_words, kernels, spare_blas }));
         open.push(device);
         Ok(Self { device, order: WaveOrder::default() })
     }

@@ -292,11 +292,7 @@ impl Drop for Stream {
         if let Err(error) = self.timeline.finish().and_then(|()| self.take_fault()) {
             tracing::warn!(%error, "a stream was dropped with an error that nobody had read");
         }
-        // SAFETY: the work has ended, and `enter` makes the device current.
-        let end = |session: Session| self.gpu.device.backend.enter(&mut || unsafe { session.end() });
-        if let Some(Err(error)) = self.blas.take().map(end) {
-            tracing::debug!(%error, "cannot destroy a handle of the BLAS library");
-        }
+        self.gpu.device.spare_blas.lock().extend(self.blas.take());
     }
 }
 

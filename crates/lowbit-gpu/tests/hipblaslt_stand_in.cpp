@@ -48,7 +48,6 @@ void set_element(void* values, hipDataType type, size_t at, float value) {
 extern "C" {
 
 int hipblasLtCreate(int** gpu) { return is_forbidden() ? INVALID_VALUE : (*gpu = new int(current_gpu), 0); }
-int hipblasLtDestroy(int* gpu) { return delete gpu, 0; }
 
 int hipblasLtMatmulDescCreate(Operation** operation, int compute, hipDataType scalars) {
   return compute == (scalars == HIP_R_64F ? 7 : 2) ? (*operation = new Operation, 0) : INVALID_VALUE;

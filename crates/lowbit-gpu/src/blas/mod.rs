@@ -86,7 +86,10 @@ impl Stream {
         self.gpu().device.backend.enter(&mut || {
             let session = match &mut *session {
                 Some(session) => session,
-                empty => empty.insert(Session::new(library)?),
+                empty => {
+                    let spare = self.gpu().device.spare_blas.lock().pop();
+                    empty.insert(spare.map_or_else(|| Session::new(library), Ok)?)
+                }
             };
             chosen = session.proposals(gemm)?.get(rank).copied().map(|proposal| (session.handle, proposal));
             Ok(())
@@ -136,12 +139,5 @@ impl Session {
             self.proposals.insert(*gemm, proposals);
         }
         Ok(&self.proposals[gemm])
-    }
-
-    /// # Safety
-    /// The stream's work has ended, and its device is current.
-    pub unsafe fn end(&self) -> Result<()> {
-        // SAFETY: the caller's promise, and this is the handle's last use.
-        unsafe { call!(self.library, Destroy(self.handle)) }
     }
 }

@@ -98,7 +98,6 @@ macro_rules! library {
 
 library! {
     Create(*mut Object);
-    Destroy(Object);
     MatmulDescCreate(*mut Object, c_int, c_int);
     MatmulDescSetAttribute(Object, c_int, *const c_void, usize);
     MatmulDescDestroy(Object);

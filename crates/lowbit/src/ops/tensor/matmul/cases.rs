@@ -13,6 +13,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("matmul/edge/nan-stays-in-its-lines", nans),
         far("matmul", far_offsets),
         Case::new("matmul/library", library).needs(Needs::Blas),
+        Case::new("matmul/library/beside-a-capture", beside_a_capture).needs(Needs::Blas),
         Case::new("matmul/large", large).needs(Needs::Hardware),
     ];
     cases.extend(REALS.map(|dtype| Case::new(format!("matmul/{dtype}"), move |trial| views(trial, dtype))));
@@ -203,4 +204,26 @@ fn refusals(trial: &mut Trial) -> Result<()> {
     trial.refused(Matmul::new().bias(&a).run(stream, &a, &b, &mut out), "the bias is [2, 3], not [4]");
     trial.refused(Matmul::new().run(stream, zeros(F32, &[])?.view().broadcast([2, 1 << 30])?, &b, &mut out), "2^30");
     trial.refuses_the_host(&[3, 4], |b| Matmul::new().run(stream, &a, b, &mut out))
+}
+
+/// A stream that has used the library can end while another captures, and the next one takes over its handle.
+fn beside_a_capture(trial: &mut Trial) -> Result<()> {
+    const LEN: usize = 64;
+    let stream = trial.stream;
+    let ones = Tensor::from_f32(stream, Bf16, &[1.0; LEN * LEN], [LEN, LEN])?;
+    stream.synchronize()?;
+    for _ in 0..2 {
+        let other = stream.device().stream()?;
+        let mut product = Tensor::zeros(&other, Bf16, [LEN, LEN])?;
+        Matmul::new().run(&other, &ones, &ones, &mut product)?;
+        other.synchronize()?;
+        let mut copied = Tensor::zeros(stream, Bf16, [LEN, LEN])?;
+        let graph = stream.capture(|| {
+            drop(other);
+            crate::copy(stream, &product, &mut copied)
+        })?;
+        stream.replay(&graph)?;
+        trial.identical(&copied.view().to_f32_vec(stream)?, &[LEN as f32; LEN * LEN]);
+    }
+    Ok(())
 }
