@@ -37,6 +37,8 @@ const DECODE_ROWS: usize = 16;
 pub(super) const DECODE_KEYS: usize = 16;
 /// The most blocks in one of its clusters.
 const MAX_CLUSTER: usize = 16;
+/// With fewer SMs, as in a small MIG instance, only clusters of half that size are sure to fit.
+const MIN_SMS_FOR_MAX_CLUSTER: usize = 64;
 /// It is planned for a power of two of keys, from this on, so that few kernels serve a growing cache.
 const MIN_PLANNED_KEYS: usize = 1024;
 /// The fewest keys that are worth a second block on an SM.
@@ -277,7 +279,8 @@ impl Kernel {
     fn for_one_query(sms: usize, shape: Shape, operand: DType, head_size: usize) -> Option<Self> {
         let keys = shape.keys.next_power_of_two().max(MIN_PLANNED_KEYS);
         let sharing = (BLOCKS_PER_SM * sms / shape.kv_heads).min(keys / MIN_SHARING_KEYS);
-        let cluster = 1 << (sms / shape.kv_heads).max(sharing).clamp(1, MAX_CLUSTER).ilog2();
+        let largest = if sms >= MIN_SMS_FOR_MAX_CLUSTER { MAX_CLUSTER } else { MAX_CLUSTER / 2 };
+        let cluster = 1 << (sms / shape.kv_heads).max(sharing).clamp(1, largest).ilog2();
         // Two blocks fit in an SM's shared memory. A small one leaves more room to the kernels before and after.
         let waves = if head_size <= 128 && keys > 4 * DECODE_KEYS * cluster { 8 } else { 4 };
 
