@@ -129,7 +129,8 @@ impl<'a> Linear<'a> {
     /// Multiplies by the weight's exact values, as the CPU always does.
     ///
     /// Otherwise a GPU may round each to the activations' 16 bits, which a model notices most in its output layer. This
-    /// costs little for a few tokens, and several times the time for many.
+    /// costs little for a few tokens, and several times the time for many. By int8 activations, whose own error is far
+    /// larger, a GPU may still round the weight's offsets to bf16.
     pub fn exact_weights(self) -> Self {
         Self { exact: true, ..self }
     }

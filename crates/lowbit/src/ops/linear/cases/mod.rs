@@ -272,7 +272,7 @@ fn encoded(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let (n, k) = (40, 256);
     let weights = [Known::gaussian(trial, Format::Q4K, n, k, 0.05)?, Known::gaussian(trial, Format::Q8_0, n, k, 0.05)?];
-    for (m, placement) in [(3, Placement::Plain), (70, Placement::Odd)] {
+    for (m, placement) in [(3, Placement::Plain), (24, Placement::Plain), (70, Placement::Odd)] {
         let (values, x) = trial.gaussian(DType::F32, &[m, k], placement)?;
         let mut shared = Encoded::zeros(stream, Activations::Int8, [m, k])?;
         shared.encode(stream, x.view())?;

@@ -114,7 +114,7 @@ fn run_alike(
         produce(stream, alone)?;
     }
 
-    let only_encodes = production.is_none() && parts.iter().all(|part| part.prologue.only_encodes());
+    let only_encodes = production.is_none() && parts.iter().all(|part| part.prologue.only_encodes(operand));
     let (arithmetic, inputs, scratch) = if let Some(rows) = aligned_x.filter(|_| norm.is_some()) {
         (Param::Applied("Normed", x.view.dtype().name()), parts.iter().map(|_| rows).collect(), None)
     } else if plan.encodes_in_loop

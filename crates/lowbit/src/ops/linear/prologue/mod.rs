@@ -69,9 +69,9 @@ impl<'a> Prologue<'a> {
     }
 
     /// Whether all that it does is round floats to MXFP4 or to int8, as a main loop can.
-    pub(crate) fn only_encodes(&self) -> bool {
+    pub(crate) fn only_encodes(&self, operand: Operand) -> bool {
         let rounds_to_mxfp4 = self.activations == Activations::Mxfp4 && self.is_needed;
-        self.rotation.is_none() && (rounds_to_mxfp4 || self.activations == Activations::Int8 && !self.is_needed)
+        self.rotation.is_none() && (rounds_to_mxfp4 || operand == Operand::Int8)
     }
 
     /// Whether a GPU has a launch for it, in which a producer can run too.

@@ -62,7 +62,7 @@ pub(super) fn run(
     let reserved = plan.grouping.as_ref().map_or(0, |grouping| grouping.scratch_bytes);
     let (arithmetic, x, scratch) = if operand == Operand::Int8
         && problem.encodes_in_loop(plan.gemm.tiling)
-        && prologue.only_encodes()
+        && prologue.only_encodes(operand)
         && let Some(encoding) = operand.encoding(x.view.dtype())
         && let Some(rows) = Rows::of(&x.view, x.view.input(stream))
     {
