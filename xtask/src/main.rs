@@ -134,7 +134,7 @@ fn test(seed: Option<&str>) -> Result<()> {
             stages.time("makers", || {
                 let makers = python::makers(&python, &tools.target)?;
                 run(cargo(RUNNER)
-                    .arg("makers::a_quantized")
+                    .args(["makers::", "--skip", "an_adapter"])
                     .env("LOWBIT_TEST_PYTHON", &python)
                     .env("PYTHONPATH", makers))
             }),
