@@ -6,7 +6,8 @@ mod launch;
 mod plan;
 mod problem;
 mod requantize;
-#[cfg(all(test, feature = "diagnostics"))]
+// They need the simulator.
+#[cfg(all(test, feature = "diagnostics", target_arch = "x86_64"))]
 mod tests;
 mod tiling;
 
