@@ -20,6 +20,9 @@ FAMILIES = {
     "gpt2": SIZES,
     "granite": LLAMA | GRANITE,
     "gemma2": LLAMA | {"head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 0.5},
+    "gemma4_text": LLAMA
+    | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 4, "hidden_size_per_layer_input": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "falcon": SIZES,
     "olmo": LLAMA,
     "bart": {

@@ -97,7 +97,7 @@ def _rotation_prefix(module: str) -> str:
 
 def _encoded(tensors: dict[str, Tensor], config: Any, settings: Settings) -> Tensors:
     """Gives each matrix of a dense folder the format that the recipe has for it."""
-    recipe, proportions = settings.recipe, proportions_of(config)
+    recipe = settings.recipe
     skipped = set()
     for pattern in settings.skip:
         matches = {name for name in tensors if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.weight")}
@@ -109,7 +109,7 @@ def _encoded(tensors: dict[str, Tensor], config: Any, settings: Settings) -> Ten
         if place is not None:
             values = tensor.mT if is_transposed(name, config) else tensor
             role, layer = place
-            _, format = recipe.formats(role, layer, values.shape, **proportions)
+            _, format = recipe.formats(role, layer, values.shape, **proportions_of(config, layer))
             if block_len(format) > 1:
                 yield name, DenseMatrix(name, values, format)
                 continue

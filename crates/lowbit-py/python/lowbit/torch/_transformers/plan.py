@@ -61,7 +61,6 @@ class Plan:
                 )
         imatrix = {} if config.imatrix is None else read_imatrix(config.imatrix)
         stacked_experts = max((m.shape[0] for m in matrices.values() if m.is_stack), default=0)
-        proportions = proportions_of(model.config, stacked_experts)
         decoder = set(model.get_decoder().modules())
         body = set(model.base_model.modules())
 
@@ -73,6 +72,7 @@ class Plan:
             role, layer, gguf_names = _describe(model, tied, body)
             if role is None:
                 continue
+            proportions = proportions_of(model.config, layer, stacked_experts)
             wanted, used = self.recipe.formats(role, layer, tied[0].shape, **proportions)
             is_measured = layer is None or tied[0].module in decoder
             importance = _importance(imatrix, gguf_names, tied[0]) if is_measured else None
@@ -140,9 +140,12 @@ def _listed(choices: list[Choice]) -> str:
     return f"{len(choices)} of the matrices ({', '.join(names)})"
 
 
-def proportions_of(model_config: Any, stacked_experts: int = 0) -> dict[str, int]:
-    """What a recipe asks about the whole model."""
+def proportions_of(model_config: Any, layer: int | None, stacked_experts: int = 0) -> dict[str, int]:
+    """What a recipe asks about the model around a layer's matrix. The heads can differ by layer, as in Gemma 4."""
     config = model_config.get_text_config(decoder=True)
+    if config.is_heterogeneous:
+        # A vision tower may have more layers.
+        config = config.per_layer_config[min(layer or 0, config.num_hidden_layers - 1)]
 
     def size(name: str) -> int:
         value = getattr(config, name, None)
