@@ -11,6 +11,16 @@ MOE = LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}
 SCALED = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 16}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 16}
+GEMMA = LLAMA | {"head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA = LLAMA | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 3,
+}
 FAMILIES = {
     "llama": LLAMA
     | {"attention_bias": True, "rope_parameters": SCALED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -20,9 +30,13 @@ FAMILIES = {
     "gpt2": SIZES,
     "granite": LLAMA | GRANITE,
     "gemma2": LLAMA | {"head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 0.5},
-    "gemma4_text": LLAMA
-    | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 4, "hidden_size_per_layer_input": 0}
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 24, "final_logit_softcapping": 5.0},
+    "gemma4_text": GEMMA
+    | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     "falcon": SIZES,
     "olmo": LLAMA,
     "bart": {

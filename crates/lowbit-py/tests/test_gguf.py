@@ -40,16 +40,68 @@ def contents(path):
     return metadata, {name: torch.from_numpy(file.blocks(name).view("f4")).view(file.shape(name)) for name in file}
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "granite", "mixtral", "qwen3_moe", "granitemoe"])
-def test_a_gguf_file_gives_the_logits_of_its_source_and_is_saved(family, as_gguf, error, tmp_path):
-    model, path = as_gguf(family)
+PLAIN = ["llama", "qwen2", "qwen3", "gpt2", "granite", "mixtral", "qwen3_moe", "granitemoe"]
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 49152,
+    "attention_k_eq_v": False,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in [*PLAIN, "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text"]),
+        ("gemma4_text", GEMMA4_EXPERTS),
+        ("gemma4_text", GEMMA4_SMALL),
+    ],
+)
+def test_a_gguf_file_gives_the_logits_of_its_source_and_is_saved(family, settings, as_gguf, error, tmp_path):
+    model, path = as_gguf(family, **settings)
     loaded = lt.load_gguf(path)
     assert error(logits(loaded), logits(model)) < 1e-4 and loaded.num_parameters() == model.num_parameters()
-    assert all(parameter.numel() <= 256 for parameter in loaded.parameters())
+    assert all(p.numel() <= 256 for name, p in loaded.named_parameters() if "conv1d" not in name)
     assert {2, 5, 6, 7} <= set(loaded.generation_config.eos_token_id)
     loaded.save_pretrained(tmp_path / "saved")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     assert torch.equal(logits(again), logits(loaded)) and formats(again) == formats(loaded)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "format", "layer", "used", "bound"),
+    [
+        ("qwen3_5_text", {}, "q4_0", "linear_attn.out_proj.weight", "q4_0", 1e-4),
+        # A block has eight heads' columns.
+        ("qwen3_5_text", {}, "q4_k", "linear_attn.out_proj.weight", "q8_0", 3e-2),
+        # One tensor has both NVFP4's scales and the router's.
+        ("gemma4_text", GEMMA4_EXPERTS, "nvfp4", "experts.down_proj", "nvfp4_scaled", 1e-4),
+    ],
+)
+def test_blocks_keep_their_values(family, settings, format, layer, used, bound, as_gguf, command, error, tmp_path):
+    quantized, decoded = tmp_path / "quantized.gguf", tmp_path / "decoded.gguf"
+    assert command("quantize", as_gguf(family, **settings)[1], quantized, "--type", format, "--pure").returncode == 0
+    assert command("quantize", quantized, decoded, "--type", "f32").returncode == 0
+    loaded = lt.load_gguf(quantized, activations="native")
+    assert formats(loaded)[f"model.layers.0.{layer}"] == used
+    assert error(logits(loaded), logits(lt.load_gguf(decoded))) < bound
+
+
+def test_a_delta_rule_may_be_fused_and_a_layer_may_only_draft(as_gguf, error, tmp_path):
+    model, path = as_gguf("qwen3_5_text")
+    metadata, tensors = contents(path)
+    for fused, parts in {
+        "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+        "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+    }.items():
+        tensors[f"blk.0.{fused}.weight"] = torch.cat([tensors.pop(f"blk.0.{part}.weight") for part in parts])
+    tensors["blk.2.nextn.enorm.weight"] = torch.ones(64)
+    metadata |= {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}
+    assert error(logits(lt.load_gguf(write_gguf(tmp_path / "other.gguf", metadata, tensors))), logits(model)) < 1e-4
 
 
 def test_the_scaling_of_rope_is_saved_after_quantizing_again(as_gguf, error, tmp_path):

@@ -46,6 +46,9 @@ SMALL = {
     "mixtral": HEADS,
     "qwen3_moe": HEADS | {"moe_intermediate_size": 256},
     "granitemoe": {},
+    "gemma4_text": HEADS
+    | {"global_head_dim": 128, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+    | {"moe_intermediate_size": 256},
 }
 QWEN3_5 = HEADS | {
     "num_hidden_layers": 2,
@@ -251,6 +254,17 @@ def test_small_models(agreeing, case):
 @cases(("qwen3_5", "paro4", "one"), ("qwen3_5", "paro4", "tensors"))
 def test_qwen3_5_in_paroquant(agreeing):
     assert set(counts(agreeing, "NormLinear")) == {3} and set(counts(agreeing, "SwiGluLinear")) == {2}
+
+
+@cases(("qwen3_5", "q4_k_m", "one"), ("qwen3_5", "q4_0", "tensors"))
+def test_qwen3_5_from_gguf(agreeing):
+    assert set(counts(agreeing, "PackedLinear")) == {11}
+
+
+@cases(("gemma4_text", "q4_k_m", "one"), ("gemma4_text", "dense", "one"))
+def test_gemma4(agreeing):
+    """vLLM has each of its two layers under two names."""
+    assert counts(agreeing, "PackedExperts") == [4]
 
 
 @cases(("smollm2", "q4_k_m", "one"), ("smollm2", "q4_k_m", "pipeline"))

@@ -13,8 +13,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import lowbit
 from lowbit._native import Checkpoint, block_len
 from lowbit.torch._matrices import find_matrices
-from lowbit.torch._transformers.gguf import ROPE_DIVISORS, Reader, resolve_gguf, tensors_of
+from lowbit.torch._transformers.gguf import resolve_gguf
 from lowbit.torch._transformers.gguf_config import config_of
+from lowbit.torch._transformers.gguf_tensors import Reader, stored_tensors
 from lowbit.vllm import NAME
 from lowbit.vllm._folder import Tensors
 from lowbit.vllm._matrix import StoredMatrix
@@ -51,8 +52,8 @@ def _folder_files(path: Path) -> dict[str, str]:
     if getattr(config, "attention_bias", False) and config.model_type not in ("llama", "granite"):
         raise NotImplementedError(f"{path}: vLLM's {config.model_type} would leave out biases of the file's attention")
     scheme: dict[str, object] = {"quant_method": NAME}
-    if ROPE_DIVISORS in file:
-        scheme["rope_divisors"] = file[ROPE_DIVISORS].tolist()
+    if (divisors := Reader(file, config).rope_divisors()) is not None:
+        scheme["rope_divisors"] = divisors
     settings = json.loads(config.to_json_string()) | {
         "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]],
         "dtype": "bfloat16",
@@ -69,25 +70,21 @@ def _folder_files(path: Path) -> dict[str, str]:
 
 
 def read_gguf(source: str, dtype: torch.dtype) -> Tensors:
-    """What is not quantized comes as floats of `dtype`."""
+    """A matrix that is not quantized comes as floats of `dtype`, and any other tensor as f32."""
     file = lowbit.open_gguf(resolve_gguf(source))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_of(file))
     reader = Reader(file, model.config)
     matrices = {matrix.name: matrix for matrix in find_matrices(model)}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in model.all_tied_weights_keys:
-            continue
-        stored = tensors_of(name)
+    for name, tensor in stored_tensors(model):
         if name not in matrices:
-            yield name, torch.from_numpy(reader.values(stored[0], parameter.shape)).to(dtype)
+            yield name, torch.from_numpy(reader.values(name, tensor.shape))
             continue
         shape = matrices[name].shape
-        matrix = StoredMatrix(name, shape, reader.format(stored, shape), partial(reader.blocks, stored, shape))
+        matrix = StoredMatrix(name, shape, reader.format(name, shape), partial(reader.blocks, name, shape))
         if block_len(matrix.format) > 1:
             yield name, matrix
         else:
             values = matrix.values().to(dtype)
             yield name, values.mT if matrices[name].transposed else values
-    reader.used.add(ROPE_DIVISORS)
     reader.require_all_used()

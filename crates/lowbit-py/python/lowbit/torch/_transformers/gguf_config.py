@@ -5,12 +5,17 @@ from typing import Any
 import transformers
 
 import lowbit
+from lowbit.torch._transformers.gguf_tensors import ROPE_DIVISORS
 
 _MODEL_TYPES = {
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
     "granite": "granite",
     "granitemoe": "granitemoe",
     "gpt2": "gpt2",
@@ -22,7 +27,11 @@ _IGNORED = {
     "attention.layer_norm_epsilon",
     "attention.layer_norm_rms_epsilon",
     "rope.scaling.original_context_length",
+    # In a text, all sections turn by the token's position.
+    "rope.dimension_sections",
 }
+# What the keys of a multimodal model's other parts begin with.
+_OTHER_PARTS = ("vision.", "audio.", "mm.")
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
     "attention.sliding_window": (0,),
@@ -33,12 +42,15 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "expert_shared_feed_forward_length": (0,),
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
-    "nextn_predict_layers": (0,),
     "pooling_type": (0,),
     "rope.scaling.attn_factor": (1,),
     "rope.scaling.finetuned": (True, False),
     "rope.scaling.type": ("none", "linear"),
 }
+# llama.cpp knows Gemma 3 27B by its layers, and scales its scores otherwise.
+_LAYERS_OF_GEMMA_3_27B = 62
+# A divisor of RoPE above this keeps its pair from turning.
+_STILL = 1e20
 
 
 class _Keys:
@@ -60,6 +72,18 @@ class _Keys:
         """To llama.cpp, a factor of zero is one that is not set."""
         return float(self.left.pop(key, 0) or default)
 
+    def take_for_each(self, key: str, layers: int) -> list[int]:
+        """A size that is given once, or for each layer."""
+        value = self.left.pop(key)
+        return value if isinstance(value, list) else [value] * layers
+
+    def take_layer_types(self, kind: str, list_key: str, period_key: str, period: int, layers: int) -> list[str]:
+        """A list says which layers are of `kind`. Without one, the last of each period has full attention."""
+        listed = self.left.pop(list_key) if isinstance(self.left.get(list_key), list) else None
+        period = self.take(period_key, period)
+        flags = listed or [(layer + 1) % period for layer in range(layers)]
+        return [kind if flag else "full_attention" for flag in flags[:layers]]
+
 
 def config_of(file: lowbit.GgufFile) -> Any:
     """Refuses a setting that it does not know, since that might change the result."""
@@ -71,9 +95,9 @@ def config_of(file: lowbit.GgufFile) -> Any:
     if keys.left.get("expert_count"):
         model_type = {"llama": "mixtral", "granite": "granitemoe"}.get(model_type, model_type)
 
-    layers, width, heads = keys.take("block_count"), keys.take("embedding_length"), keys.take("attention.head_count")
-    ffn_width = keys.take("feed_forward_length")
-    kv_heads = keys.take("attention.head_count_kv", heads)
+    # The last layers may only draft tokens.
+    layers = keys.take("block_count") - keys.left.pop("nextn_predict_layers", 0)
+    width, heads = keys.take("embedding_length"), keys.take("attention.head_count")
     head = keys.take("attention.key_length", width // heads)
     settings: dict[str, Any] = {
         "vocab_size": file.shape("token_embd.weight")[0],
@@ -85,19 +109,24 @@ def config_of(file: lowbit.GgufFile) -> Any:
         **{f"{end}_token_id": file.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")},
     }
     if model_type == "gpt2":
-        settings |= {"n_inner": ffn_width, "layer_norm_epsilon": keys.take("attention.layer_norm_epsilon")}
+        keys.take("attention.head_count_kv", heads)
+        epsilon = keys.take("attention.layer_norm_epsilon")
+        settings |= {"n_inner": keys.take("feed_forward_length"), "layer_norm_epsilon": epsilon}
     else:
         settings |= {
-            "intermediate_size": ffn_width,
-            "num_key_value_heads": kv_heads,
             "head_dim": head,
             "rms_norm_eps": keys.take("attention.layer_norm_rms_epsilon"),
             "rope_parameters": _rope(keys),
             "attention_bias": _has_biases(file, layers, ["attn_q", "attn_k", "attn_v", "attn_output"]),
             "mlp_bias": _has_biases(file, layers, ["ffn_gate", "ffn_up", "ffn_down"]),
         }
+        # Gemma 4's sizes differ by layer.
+        if model_type != "gemma4_text":
+            settings["num_key_value_heads"] = keys.take("attention.head_count_kv", heads)
+            expert_width = keys.left.get("expert_feed_forward_length")
+            settings["intermediate_size"] = keys.take("feed_forward_length", expert_width)
     if model_type in ("mixtral", "qwen3_moe", "granitemoe"):
-        settings |= _experts(keys, model_type, ffn_width)
+        settings |= _experts(keys, model_type, settings["intermediate_size"])
     if model_type in ("granite", "granitemoe"):
         settings |= {
             "embedding_multiplier": keys.take_factor("embedding_scale"),
@@ -105,13 +134,19 @@ def config_of(file: lowbit.GgufFile) -> Any:
             "residual_multiplier": keys.take_factor("residual_scale"),
             "logits_scaling": keys.take_factor("logit_scale"),
         }
+    if model_type in ("qwen3_5_text", "qwen3_5_moe_text"):
+        settings |= _qwen3_5(keys, settings, model_type == "qwen3_5_moe_text")
+    if model_type == "gemma3_text":
+        settings |= _gemma3(keys, settings)
+    if model_type == "gemma4_text":
+        settings |= _gemma4(keys, settings, file)
 
     neutral = _NEUTRAL | {"attention.value_length": (head,), "rope.dimension_count": (head,)}
     if model_type in ("granite", "granitemoe"):
         # Here false means that the model has no RoPE.
         neutral["rope.scaling.finetuned"] = (True,)
     for key, value in keys.left.items():
-        if key not in _IGNORED and value not in neutral.get(key, ()):
+        if key not in _IGNORED and not key.startswith(_OTHER_PARTS) and value not in neutral.get(key, ()):
             raise NotImplementedError(f"the setting {keys.prefix}{key} = {value} is not supported")
     return transformers.AutoConfig.for_model(model_type, **settings)
 
@@ -134,6 +169,98 @@ def _experts(keys: _Keys, model_type: str, ffn_width: int) -> dict[str, Any]:
         "moe_intermediate_size": keys.take("expert_feed_forward_length", ffn_width // top_k or None),
         "norm_topk_prob": bool(keys.left.pop("expert_weights_norm", True)),
     }
+
+
+def _qwen3_5(keys: _Keys, common: dict[str, Any], has_experts: bool) -> dict[str, Any]:
+    layers, head, value_heads = common["num_hidden_layers"], common["head_dim"], keys.take("ssm.time_step_rank")
+    turning = keys.take("rope.dimension_count", head) / head
+    settings = {
+        "layer_types": keys.take_layer_types(
+            "linear_attention", "attention.recurrent_layers", "full_attention_interval", 4, layers
+        ),
+        "rope_parameters": common["rope_parameters"] | {"partial_rotary_factor": turning},
+        "partial_rotary_factor": turning,
+        "linear_num_key_heads": keys.take("ssm.group_count"),
+        "linear_key_head_dim": keys.take("ssm.state_size"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": keys.take("ssm.inner_size") // value_heads,
+        "linear_conv_kernel_dim": keys.take("ssm.conv_kernel"),
+        # vLLM would otherwise keep the state in 16 bits.
+        "mamba_ssm_dtype": "float32",
+    }
+    if not has_experts:
+        return settings
+    return settings | {
+        "num_experts": keys.take("expert_count"),
+        "num_experts_per_tok": keys.take("expert_used_count"),
+        "moe_intermediate_size": keys.take("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": keys.take("expert_shared_feed_forward_length", common["intermediate_size"]),
+    }
+
+
+def _gemma(keys: _Keys, common: dict[str, Any]) -> dict[str, Any]:
+    pattern = "attention.sliding_window_pattern"
+    windowed_rope = {"rope_type": "default", "rope_theta": keys.take_factor("rope.freq_base_swa", 10000.0)}
+    # The runner has held it against the size of a head.
+    keys.left.pop("rope.dimension_count_swa", None)
+    return {
+        "layer_types": keys.take_layer_types("sliding_attention", pattern, pattern, 6, common["num_hidden_layers"]),
+        "sliding_window": keys.take("attention.sliding_window"),
+        "rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": windowed_rope},
+        "final_logit_softcapping": keys.left.pop("final_logit_softcapping", 0) or None,
+    }
+
+
+def _gemma3(keys: _Keys, common: dict[str, Any]) -> dict[str, Any]:
+    is_27b = common["num_hidden_layers"] == _LAYERS_OF_GEMMA_3_27B
+    usual = common["hidden_size"] // common["num_attention_heads"] if is_27b else common["head_dim"]
+    divisor = keys.take_factor("attention.query_pre_attn_scalar", usual)
+    return _gemma(keys, common) | {"query_pre_attn_scalar": int(divisor) if divisor.is_integer() else divisor}
+
+
+def _gemma4(keys: _Keys, common: dict[str, Any], file: lowbit.GgufFile) -> dict[str, Any]:
+    settings, layers = _gemma(keys, common), common["num_hidden_layers"]
+    sharing, types = keys.left.pop("attention.shared_kv_layers", 0), settings["layer_types"]
+    if "sliding_attention" not in types or types[-1] != "full_attention":
+        raise NotImplementedError("Gemma 4 must have layers with a window, and end with one that has none")
+    windowed, full = types.index("sliding_attention"), types.index("full_attention")
+    if ROPE_DIVISORS in file:
+        settings["rope_parameters"]["full_attention"] = _proportional(common["rope_parameters"], file[ROPE_DIVISORS])
+    kv_heads, ffn_widths = (
+        keys.take_for_each(key, layers) for key in ("attention.head_count_kv", "feed_forward_length")
+    )
+    keys.left.pop("attention.value_length_swa", None)
+    settings |= {
+        "head_dim": keys.take("attention.key_length_swa"),
+        "num_key_value_heads": kv_heads[windowed],
+        "per_layer_config": {
+            layer: {"head_dim": common["head_dim"], "num_key_value_heads": kv_heads[full]}
+            for layer, kind in enumerate(types)
+            if kind == "full_attention"
+        },
+        "attention_k_eq_v": all(f"blk.{full}.{stem}.weight" not in file for stem in ("attn_v", "attn_qkv")),
+        "num_kv_shared_layers": sharing,
+        "intermediate_size": ffn_widths[0],
+        "use_double_wide_mlp": ffn_widths[-1] != ffn_widths[0],
+        "hidden_size_per_layer_input": keys.left.pop("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": common["vocab_size"],
+    }
+    if "blk.0.ffn_gate_inp.weight" not in file:
+        return settings
+    return settings | {
+        "enable_moe_block": True,
+        "num_experts": keys.take("expert_count"),
+        "top_k_experts": keys.take("expert_used_count"),
+        "moe_intermediate_size": keys.take("expert_feed_forward_length"),
+    }
+
+
+def _proportional(rope: dict[str, Any], divisors: Any) -> dict[str, Any]:
+    """The RoPE in which only the first pairs turn."""
+    turning = int((divisors < _STILL).sum())
+    if rope["rope_type"] != "default" or (divisors[:turning] != 1).any():
+        raise NotImplementedError(f"Gemma 4's RoPE may not be scaled, nor {ROPE_DIVISORS} do more than stop pairs")
+    return rope | {"rope_type": "proportional", "partial_rotary_factor": turning / len(divisors)}
 
 
 def _has_biases(file: lowbit.GgufFile, layers: int, stems: list[str]) -> bool:
