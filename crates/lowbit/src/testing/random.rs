@@ -10,7 +10,7 @@ use crate::{DType, Error, Format, Result};
 
 pub(crate) struct Random {
     rng: SmallRng,
-    /// Whether nothing will read the weights, so that encoding them would be time lost.
+    /// Whether the device computes nothing, so that encoding weights or multiplying them would be time lost.
     pub hollow: bool,
 }
 

@@ -1,6 +1,6 @@
 //! Extreme values, awkward shapes, and launches that could disturb each other.
 
-use super::reference::{BF16, Call, F16, F32, INT8, Known, bound, reference};
+use super::reference::{BF16, Call, F16, F32, INT8, Known, bound};
 use crate::ops::linear::gpu::Tiling;
 use crate::testing::{Placement, Trial, round_all};
 use crate::{Activations, DType, Format, Linear, Result, Tensor};
@@ -29,7 +29,7 @@ pub(super) fn activation_range(trial: &mut Trial) -> Result<()> {
             let values = trial.random.gaussian(m * k, DType::F32).into_iter().enumerate();
             let x = round_all(kind.0, &Vec::from_iter(values.map(|(at, x)| x * scales[usize::from(at % 97 == 0)])));
             let y = known.times(trial, kind, &x)?;
-            trial.close(&y, &reference(&x, &known.values, [m, n, k]), bound(format, kind, DType::F32));
+            trial.close(&y, &known.reference(trial, &x, m), bound(format, kind, DType::F32));
         }
     }
     Ok(())
@@ -48,7 +48,7 @@ pub(super) fn hidden_outliers(trial: &mut Trial) -> Result<()> {
         format.encode(&values, &mut blocks)?;
         let known = Known::from_blocks(trial, format, [n, k], &blocks)?;
         let y = known.times(trial, kind, &x)?;
-        trial.close(&y, &reference(&x, &known.values, [1, n, k]), bound(format, kind, DType::F32));
+        trial.close(&y, &known.reference(trial, &x, 1), bound(format, kind, DType::F32));
     }
     Ok(())
 }
@@ -106,7 +106,7 @@ pub(super) fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Q4K, n, k, 0.05)?;
     for (kind, m) in [BF16, INT8].into_iter().flat_map(|kind| [(kind, 4), (kind, 70)]) {
         let mut x = trial.random.gaussian(m * k, kind.0);
-        let want = reference(&x, &known.values, [m, n, k]);
+        let want = known.reference(trial, &x, m);
         (x[5], x[2 * k - 1]) = (f32::NAN, f32::INFINITY);
         let y = known.times(trial, kind, &x)?;
         trial.ensure(y[..2 * n].iter().all(|y| !y.is_finite()), || "a NaN or an infinity was lost".to_owned());

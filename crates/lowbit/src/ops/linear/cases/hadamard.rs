@@ -93,7 +93,7 @@ fn outliers(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Q4K, n, k, 0.05)?;
     let mut x = trial.random.gaussian(m * k, DType::F16);
     x.iter_mut().skip(77).step_by(k).for_each(|x| *x = 32.0);
-    let want = reference(&x, &known.values, [m, n, k]);
+    let want = known.reference(trial, &x, m);
     let [y, by_token] = [HADAMARD, (DType::F16, Activations::Int8Token)].map(|kind| known.times(trial, kind, &x));
     let (y, by_token) = (y?, by_token?);
     trial.close(&y, &want, bound(Format::Q4K, HADAMARD, DType::F32));
@@ -115,7 +115,7 @@ fn range(trial: &mut Trial) -> Result<()> {
     let size = |at: usize| token_scales[at / n % 3] * weight_scales[at % n / (n / 3)];
     let y = known.times(trial, (DType::Bf16, HADAMARD.1), &x)?;
     let y = Vec::from_iter(y.iter().enumerate().map(|(at, y)| y / size(at)));
-    let want = reference(&x, &known.values, [m, n, k]);
+    let want = known.reference(trial, &x, m);
     let want = Vec::from_iter(want.iter().enumerate().map(|(at, y)| y / f64::from(size(at))));
     trial.close(&y, &want, bound(Format::Q8_0, HADAMARD, DType::F32));
     Ok(())
@@ -133,7 +133,7 @@ fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
     x[3 * k..4 * k].fill(0.0);
     (x[5], x[2 * k - 1]) = (f32::NAN, f32::INFINITY);
     let y = known.times(trial, HADAMARD, &x)?;
-    let pairs = Vec::from_iter(y.into_iter().zip(reference(&x, &known.values, [m, n, k])));
+    let pairs = Vec::from_iter(y.into_iter().zip(known.reference(trial, &x, m)));
     let agree = |&(y, want): &(f32, f64)| y.is_finite() == want.is_finite() && (want != 0.0 || y == 0.0);
     trial.ensure(pairs.iter().all(agree), || "a NaN or a zero was lost, or a NaN has spread".to_owned());
     let (y, want): (Vec<_>, Vec<_>) = pairs.into_iter().filter(|(_, want)| want.is_finite()).unzip();

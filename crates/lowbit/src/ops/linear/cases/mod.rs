@@ -306,7 +306,7 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
             let linear = Linear::new(&known.weight).activations(activations);
             linear.run(stream, x.view().narrow(1, 0..k)?, y.view_mut().narrow(1, 0..n)?)?;
             let got = y.view().select(0, m - 1)?.narrow(0, 0..n)?.to_f32_vec(stream)?;
-            trial.close(&got, &reference(&last, &known.values, [1, n, k]), bound(Format::Q4K, kind, DType::Bf16));
+            trial.close(&got, &known.reference(trial, &last, 1), bound(Format::Q4K, kind, DType::Bf16));
         }
     }
     Ok(())

@@ -202,7 +202,7 @@ fn empty(trial: &mut Trial) -> Result<()> {
         matmul.run_after(stream, inputs.producer(unused.view_mut()), hidden.view_mut(), y.view_mut())?;
         let (hidden, y) = (trial.read(&hidden)?, trial.read(&y)?);
         trial.close(&hidden, &inputs.reference(DType::F32), 1e-5);
-        trial.close(&y, &super::reference(&hidden, &known.values, [m, n, k]), 5e-3);
+        trial.close(&y, &known.reference(trial, &hidden, m), 5e-3);
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rayon::prelude::*;
 
-use super::{Known, any_shape, dot, reference};
+use super::{Known, any_shape, dot};
 use crate::ops::linear::gpu::Tiling;
 use crate::ops::quantize::mxfp4::cases::{self as mxfp4, E2M1, nearest_place};
 use crate::testing::{Case, Needs, OTHER_GATES, Placement, Random, Trial, far, gate_in_f64, round_to, sweep};
@@ -199,7 +199,7 @@ impl Call {
         let got = trial.twice((self.y, &[m, n], self.placement), |y| merged.run(stream, x.view(), y))?;
         let wants = Vec::from_iter(parts.iter().zip(ranges).map(|(&(known, rotation, kind), rows)| {
             let x = after_prologue(&values, k, rotation.map(|(arrays, _)| arrays), kind);
-            let mut want = reference(&x, &known.values, [m, rows.len(), k]);
+            let mut want = known.reference(trial, &x, m);
             want.iter_mut().zip(bias_values[rows.clone()].iter().cycle()).for_each(|(y, &bias)| *y += f64::from(bias));
             (rows, want, self.bound.unwrap_or(if kind == Int8 { 1.2e-2 } else { 5e-3 }))
         }));
@@ -312,7 +312,7 @@ fn mxfp4_calls(trial: &mut Trial) -> Result<()> {
     for placement in [Placement::Plain, Placement::Odd] {
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
         values[2 * k..3 * k].fill(0.0);
-        let want = reference(&after_prologue(&values, k, None, Mxfp4), &a.values, [m, n, k]);
+        let want = a.reference(trial, &after_prologue(&values, k, None, Mxfp4), m);
         (values[5], values[2 * k - 1]) = (f32::NAN, f32::INFINITY);
         let x = trial.input(DType::Bf16, &[m, k], placement, &values)?;
         let linear = Linear::new(&a.weight).activations(Mxfp4);
@@ -516,7 +516,7 @@ fn nan_stays_in_its_row(trial: &mut Trial) -> Result<()> {
         trial.context(kind);
         let mut values = trial.random.gaussian(m * k, DType::Bf16);
         values[2 * k..3 * k].fill(0.0);
-        let want = reference(&after_prologue(&values, k, Some(&arrays), kind), &known.values, [m, n, k]);
+        let want = known.reference(trial, &after_prologue(&values, k, Some(&arrays), kind), m);
         (values[5], values[2 * k - 1]) = (f32::NAN, f32::INFINITY);
         let x = trial.input(DType::Bf16, &[m, k], Placement::Plain, &values)?;
         let linear = Linear::new(&known.weight).rotation(&rotation).activations(kind);
@@ -560,7 +560,7 @@ fn negative_zero(trial: &mut Trial) -> Result<()> {
         trial.context(kind);
         let linear = Linear::new(&known.weight).activations(kind);
         let got = trial.twice((DType::F32, &[1, n], Placement::Plain), |y| linear.run(stream, x.view(), y))?;
-        trial.close(&got, &reference(&values, &known.values, [1, n, k]), 5e-3);
+        trial.close(&got, &known.reference(trial, &values, 1), 5e-3);
     }
     Ok(())
 }

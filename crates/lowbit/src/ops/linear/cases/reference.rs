@@ -87,6 +87,12 @@ impl Known {
         Self::from_blocks(trial, format, [n, k], &blocks)
     }
 
+    /// The matmul with the `m` rows of `x`, in f64.
+    pub fn reference(&self, trial: &Trial, x: &[f32], m: usize) -> Vec<f64> {
+        let [n, k] = [self.weight.rows(), self.weight.columns()];
+        if trial.random.hollow { vec![0.0; m * n] } else { reference(x, &self.values, [m, n, k]) }
+    }
+
     /// Makes the call twice on Gaussian inputs, and holds it against the reference and against itself.
     pub(super) fn check(&self, trial: &mut Trial, call: Call) -> Result<()> {
         let m = call.m;
@@ -97,7 +103,7 @@ impl Known {
         let bias = call.bias.map(|dtype| trial.gaussian(dtype, &[n], call.placements[1])).transpose()?;
         let mut linear =
             Linear { tiling: call.tiling, exact: call.exact, ..Linear::new(&self.weight).activations(call.kind.1) };
-        let mut want = reference(&x_values, &self.values, [m, n, k]);
+        let mut want = self.reference(trial, &x_values, m);
         if let Some((values, bias)) = &bias {
             linear = linear.bias(bias.view());
             want.iter_mut().zip(values.iter().cycle()).for_each(|(want, &bias)| *want += f64::from(bias));
