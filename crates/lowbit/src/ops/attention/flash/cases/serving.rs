@@ -158,9 +158,19 @@ fn hopper_tiles(trial: &mut Trial) -> Result<()> {
         let call = Call { page_len: Some(64), ..Call::new(DType::Bf16, [4, 1], [40, 320], d) };
         with_cache(call, [cache; 2], Placement::Plain).check(trial, &[300, 40])?;
     }
-    [1, 2]
-        .into_iter()
-        .try_for_each(|queries| Call::new(DType::Bf16, [136, 136], [queries, 80], 128).check(trial, &[77]).map(drop))
+    for queries in [1, 2] {
+        Call::new(DType::Bf16, [136, 136], [queries, 80], 128).check(trial, &[77])?;
+    }
+    for (dtype, d) in [(DType::Bf16, 64), (DType::Bf16, 128), (DType::F16, 64), (DType::F16, 128)] {
+        for cache in [DType::Fp8, DType::Q8_0, DType::Q4_0] {
+            // On an H100, fewer than three blocks for each SM, and more.
+            for heads in [136, 400] {
+                let call = Call::new(dtype, [heads; 2], [1, 160], d);
+                with_cache(call, [cache; 2], Placement::Plain).check(trial, &[149])?;
+            }
+        }
+    }
+    Ok(())
 }
 
 fn anything(trial: &mut Trial) -> Result<()> {

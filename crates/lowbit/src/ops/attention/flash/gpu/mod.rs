@@ -119,6 +119,7 @@ fn shape_of(stream: &Stream, problem: &Problem) -> Shape {
         operand,
         is_uniform: Some(q.dtype()) == operand && Strided::input(stream, q).aligned != 0 && k.dtype() == v.dtype(),
         cache: cache_of(stream, problem),
+        has_fp8: k.dtype() == DType::Fp8,
         suits_tma: suits_tma(stream, k) && suits_tma(stream, v),
         page_len: problem.table.map(|_| k.shape()[2]),
         is_adjusted: problem.mask.is_some() || problem.cap.is_some(),

@@ -70,6 +70,8 @@ pub(super) struct Shape {
     /// Whether the queries are aligned and of that type, and the keys and values share a type.
     pub is_uniform: bool,
     pub cache: Cache,
+    /// Whether the keys are stored in fp8.
+    pub has_fp8: bool,
     /// Whether TMA can follow the strides of both.
     pub suits_tma: bool,
     /// The keys in a page, if there is a table.
@@ -162,6 +164,16 @@ pub(super) struct Plan {
     pub tile_alignment: usize,
     /// The scratch memory for the splits' results.
     pub partial_bytes: usize,
+}
+
+impl Shape {
+    /// Decoding a cache is slower in few registers, which pays only if the fourth block on each SM saves a round of them.
+    fn gains_by_lean_decoding(self, sms: usize) -> bool {
+        let rounds = |blocks_per_sm| self.kv_heads.div_ceil(blocks_per_sm * sms);
+        // fp8 waits in registers while it is decoded.
+        let fits = self.is_uniform && (!self.has_fp8 || self.head_size == MIN_HEAD_SIZE);
+        fits && rounds(BLOCKS_PER_SM + 1) < rounds(BLOCKS_PER_SM)
+    }
 }
 
 impl Plan {
@@ -266,12 +278,8 @@ impl Kernel {
         let is_doubled = few_rows && head_size == MIN_HEAD_SIZE && teams < LARGE_BLOCK_WAVES;
         let keys = teams * WAVE_ROWS * if is_doubled { 2 } else { 1 };
         // Decoding from many plain caches only waits for memory. This too has been measured on one architecture.
-        let is_lean = arch.wgmma
-            && few_rows
-            && teams == 4
-            && head_size <= 128
-            && shape.cache == Cache::Floats
-            && !shape.is_adjusted;
+        let can_be_lean = arch.wgmma && few_rows && teams == 4 && head_size <= 128 && !shape.is_adjusted;
+        let is_lean = can_be_lean && (shape.cache == Cache::Floats || is_staged && shape.gains_by_lean_decoding(sms));
         Self::Flash { operand, head_size, teams, keys, few_rows, is_lean, is_staged }
     }
 
@@ -340,6 +348,7 @@ mod tests {
             operand,
             is_uniform: true,
             cache: Cache::Floats,
+            has_fp8: false,
             suits_tma: true,
             page_len: None,
             is_adjusted: false,
@@ -370,6 +379,15 @@ mod tests {
         assert_eq!([8, 64, 512].map(|kv_heads| splits(kv_heads, 32768)), [(16, true), (4, false), (1, false)]);
         assert_eq!([8, 64, 136].map(|kv_heads| splits(kv_heads, 512)), [(16, false), (4, false), (2, false)]);
         assert_eq!([200, 8192, 32768].map(|keys| splits(1, keys)), [(16, false), (16, false), (132, true)]);
+    }
+
+    #[test]
+    fn an_encoded_cache_takes_four_blocks_an_sm_where_that_saves_a_round() {
+        let is_lean = |sequences: usize| {
+            let plan = on_h100(Shape { kv_heads: 8 * sequences, cache: Cache::Packed, ..llama(1, 2048) });
+            matches!(plan.kernel, Kernel::Flash { is_lean: true, .. })
+        };
+        assert_eq!([40, 50, 64, 96, 128].map(is_lean), [false, true, true, false, true]);
     }
 
     #[test]

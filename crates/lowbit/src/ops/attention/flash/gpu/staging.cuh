@@ -58,7 +58,7 @@ struct Staging {
 
   alignas(16) Unit units[LINES][LINE_UNITS];
 
-  DEV Unit at(Spot spot) const { return units[spot.line][spot.unit]; }
+  DEV const Unit& at(Spot spot) const { return units[spot.line][spot.unit]; }
 
   // The nth run of the lines from the key `first` on.
   static DEV Run find(const Work& work, const Strided& from, i32 first, int n) {
@@ -97,7 +97,7 @@ struct Staging {
     if (lane >= UNITS) return;
     UNROLL for (int round = 0; round < ROUNDS; round++) {
       const Spot spot(lane, round);
-      const Unit unit = source.at(spot);
+      const Unit& unit = source.at(spot);
       UNROLL for (int channel = 0; channel < UNIT_CHANNELS; channel += CHUNK) {
         auto* to = (Vec<u32, CHUNK / 2>*)tile.at(top + spot.line, spot.unit * UNIT_CHANNELS + channel);
         if constexpr (SAME<Stored, fp8>) {
