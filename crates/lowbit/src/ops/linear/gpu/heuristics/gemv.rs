@@ -97,6 +97,13 @@ impl Problem {
         };
         let max_waves = self.max_gemv_waves();
         let tiles_per_block = self.row_tiles.div_ceil(blocks.max(1));
+        // A second round of an expert's blocks would start with empty pipelines, which costs more than not splitting K.
+        if self.routing.is_some() && (MAX_ROW_WAVES + 1..=max_waves).contains(&tiles_per_block) {
+            let bytes = PipelineBytes { weights: self.arch.shared_per_sm / 2, activations: ACTIVATION_PIPELINE_BYTES };
+            if let Some(tiling) = self.fit_gemv([1, tiles_per_block, max_waves / tiles_per_block, 1], bytes) {
+                return Some(tiling);
+            }
+        }
         // More than one block can take are split evenly among several.
         let rounds = tiles_per_block.div_ceil(max_waves.min(MAX_ROW_WAVES));
         let row_waves = tiles_per_block.div_ceil(rounds);
