@@ -31,8 +31,9 @@ pub fn tune<E: From<Error>>(
     let gpu = stream.device().0.as_ref().ok_or_else(|| stream.device().unsupported("tuning: it has one tiling"))?;
     let case = |of: &Measurement| {
         let [m, _, k] = of.shape;
-        let operand = Operand::choose(gpu.arch(), of.format, options.dtype(), of.activations, options.exact_weights, m);
-        TunedTilings::case(gpu, of.format, operand.in_8_bits(gpu.arch(), of.format, of.activations, [m, k]), of.shape)
+        let kind = (options.dtype(), of.activations);
+        let operand = Operand::for_dense(gpu.arch(), of.format, kind, options.exact_weights, [m, k]);
+        TunedTilings::case(gpu, of.format, operand, of.shape)
     };
     let path = writable_path()?;
     let mut tokens = Vec::from_iter(or(&options.tokens, &TOKENS).iter().map(|&m| TunedTilings::tokens(m)));

@@ -126,8 +126,8 @@ fn suite(
                     Placed::Cpu(..) => (None, None),
                     Placed::Gpu(queue, packed) => {
                         let arch = queue.gpu().arch();
-                        let operand = Operand::choose(arch, format, dtype, activations, options.exact_weights, m);
-                        let operand = operand.in_8_bits(arch, format, activations, [m, k]);
+                        let operand =
+                            Operand::for_dense(arch, format, (dtype, activations), options.exact_weights, [m, k]);
                         let problem = Problem::new(queue.gpu(), packed, m, operand);
                         (Some(problem), TunedTilings::of_process().find(queue.gpu(), packed, &problem))
                     }

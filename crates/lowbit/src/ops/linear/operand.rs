@@ -72,6 +72,17 @@ impl Operand {
         arch.wgmma && m > MAX_TOKENS_AS_INT8
     }
 
+    /// For a dense matmul of `m` tokens by `k` columns, whose weight allows [8 bits](Self::in_8_bits).
+    pub fn for_dense(
+        arch: &Arch,
+        format: Format,
+        (x, activations): (DType, Activations),
+        exact: bool,
+        [m, k]: [usize; 2],
+    ) -> Self {
+        Self::choose(arch, format, x, activations, exact, m).in_8_bits(arch, format, activations, [m, k])
+    }
+
     /// What takes its place in a dense matmul of `m` tokens by `k` columns. For e4m3 the weight must
     /// [fit](crate::weight::gpu::Packed::fits_e4m3), and for int8 it must have no rotation.
     pub fn in_8_bits(self, arch: &Arch, format: Format, activations: Activations, [m, k]: [usize; 2]) -> Self {
