@@ -97,8 +97,9 @@ impl LoraArg {
 
 impl LoadArgs {
     /// Takes the checkpoint, so that its files are unmapped once the weights are packed.
-    pub fn load(&self, stream: &Stream, checkpoint: Checkpoint, context: usize) -> Result<Model> {
-        self.load_for(stream, checkpoint, context, |_, _| Ok(()))
+    pub fn load(&self, stream: &Stream, mut checkpoint: Checkpoint, context: usize) -> Result<Model> {
+        self.lora.merge_into(&mut checkpoint)?;
+        Ok(Model::load(stream, &checkpoint, self.options(context), &Bar::default())?)
     }
 
     /// The same, and meanwhile compiles the kernels of `work`.
@@ -110,12 +111,14 @@ impl LoadArgs {
         work: impl FnOnce(&Model, &Stream) -> lowbit_model::Result<()> + Send,
     ) -> Result<Model> {
         self.lora.merge_into(&mut checkpoint)?;
+        Ok(Model::load_and_precompile(stream, &checkpoint, self.options(context), &Bar::default(), work)?)
+    }
+
+    fn options(&self, context: usize) -> LoadOptions {
         if let Some(recipe) = self.quant {
             warn_without_imatrix(recipe);
         }
-        let options =
-            LoadOptions::given(self.quant, self.dtype, self.kv_type).activations(self.activations).context(context);
-        Ok(Model::load_and_precompile(stream, &checkpoint, options, &Bar::default(), work)?)
+        LoadOptions::given(self.quant, self.dtype, self.kv_type).activations(self.activations).context(context)
     }
 }
 
