@@ -168,9 +168,10 @@ impl Model {
         self.dtype
     }
 
-    /// The matrices of its layers as they are multiplied, experts apart. Those that share an input may be one.
+    /// The matrices of its layers as they are multiplied, experts apart, and what their inputs are rounded to. Those that
+    /// share an input may be one.
     #[doc(hidden)]
-    pub fn layer_weights(&self) -> impl Iterator<Item = &Weight> {
+    pub fn layer_weights(&self) -> impl Iterator<Item = (&Weight, Activations)> {
         self.layers.iter().flat_map(Layer::projections).flat_map(Projection::weights)
     }
 
@@ -238,7 +239,8 @@ impl Model {
     fn embed(&self, pass: &Pass, tokens: View, buffers: &mut Buffers) -> Result<()> {
         let stream = pass.stream;
         let (mut residual, mut scratch) = buffers.hidden.begin(tokens.shape()[0])?;
-        let table = self.embedding.as_ref().or(self.output.weights().next()).expect("a projection has a weight");
+        let (output, _) = self.output.weights().next().expect("a projection has a weight");
+        let table = self.embedding.as_ref().unwrap_or(output);
         Embedding::new(table).run(stream, tokens, residual.view_mut())?;
         let factor = self.spec.embedding_scale / self.spec.residual_scale;
         if factor != 1.0 {

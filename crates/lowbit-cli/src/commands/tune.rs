@@ -3,8 +3,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use lowbit::Stream;
 use lowbit::bench::{self, Measurement, Options};
-use lowbit::{Activations, Stream};
 use lowbit_model::{LoadOptions, Model};
 
 use super::bench::CaseArgs;
@@ -55,8 +55,9 @@ pub fn run(args: Args) -> Result<()> {
 
 /// The options for each distinct weight in the model's layers.
 fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Options>> {
-    let model = Model::load(stream, &open_model(model)?, LoadOptions::default(), &Bar::default())?;
-    let runs = model.layer_weights().map(|weight| {
+    let loading = LoadOptions::default().activations(options.activations);
+    let model = Model::load(stream, &open_model(model)?, loading, &Bar::default())?;
+    let runs = model.layer_weights().map(|(weight, activations)| {
         let mut options = options.clone();
         // A gated weight holds the gate's rows and the up projection's.
         let rows = if weight.is_gated() { 2 * weight.rows() } else { weight.rows() };
@@ -64,10 +65,7 @@ fn for_model(stream: &Stream, model: &Path, options: &Options) -> Result<Vec<Opt
         options.formats = vec![weight.format()];
         options.shapes = vec![shape];
         options.dtype.get_or_insert(model.dtype());
-        let runs_in_int8 = stream.device().prefers_int8() && weight.format().has_integer_codes();
-        if options.activations == Activations::Auto && runs_in_int8 {
-            options.activations = Activations::Int8;
-        }
+        options.activations = activations;
         ((weight.format().to_string(), shape), options)
     });
     Ok(BTreeMap::from_iter(runs).into_values().collect())

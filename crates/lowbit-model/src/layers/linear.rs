@@ -45,8 +45,9 @@ impl ColumnOrder {
 }
 
 impl Projection {
-    pub fn weights(&self) -> impl Iterator<Item = &Weight> {
-        self.parts.iter().map(|part| &part.weight)
+    /// Each with what its input is rounded to.
+    pub fn weights(&self) -> impl Iterator<Item = (&Weight, Activations)> {
+        self.parts.iter().map(|part| (&part.weight, part.activations))
     }
 
     /// The outputs of `other` follow its own.

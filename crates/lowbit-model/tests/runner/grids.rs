@@ -108,7 +108,8 @@ fn act_order_moves_the_inputs() {
         assert_close(&run(&dir, rounded), &expected, (2.0 * cost_of_rounding).min(0.1), "act-order after a fused norm");
         let stream = Device::cpu().stream().unwrap();
         let model = Model::load(&stream, &Checkpoint::open(dir.path()).unwrap(), native, &()).unwrap();
-        assert_eq!(model.layer_weights().filter(|weight| weight.format() == Format::Q5_0).count(), LAYERS * weights);
+        let in_q5_0 = model.layer_weights().filter(|(weight, _)| weight.format() == Format::Q5_0);
+        assert_eq!(in_q5_0.count(), LAYERS * weights);
 
         let module = QuantizedFolder::open(dir.path()).unwrap().read(QUERIES).unwrap();
         let sorted = TensorData::new(QUERIES, module.format, &module.shape, &module.blocks).unwrap().to_f32();

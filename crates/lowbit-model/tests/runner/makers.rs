@@ -31,7 +31,7 @@ fn run(checkpoint: &Checkpoint) -> (Vec<f64>, Format) {
     let stream = "cpu".parse::<lowbit::Device>().unwrap().stream().unwrap();
     let model = Model::load(&stream, checkpoint, LoadOptions::default().activations(Activations::Native), &()).unwrap();
     let logits = logits(&mut model.session(&stream).unwrap(), &[3, 200, 17, 99, 5], 3);
-    (logits, model.layer_weights().next().unwrap().format())
+    (logits, model.layer_weights().next().unwrap().0.format())
 }
 
 #[test]
