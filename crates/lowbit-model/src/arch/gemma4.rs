@@ -52,6 +52,10 @@ pub const GEMMA4: Architecture = Architecture {
         ("ffn_gate_exps", "experts.*.gate_proj.weight", PerExpert),
         ("ffn_up_exps", "experts.*.up_proj.weight", PerExpert),
         ("ffn_down_exps", "experts.*.down_proj.weight", PerExpert),
+        // In some of ModelOpt's.
+        ("ffn_gate_exps", "moe.experts.*.gate_proj.weight", PerExpert),
+        ("ffn_up_exps", "moe.experts.*.up_proj.weight", PerExpert),
+        ("ffn_down_exps", "moe.experts.*.down_proj.weight", PerExpert),
     ],
     norms_less_one: false,
     unknown_to_llama_cpp: &["attn_q.bias"],

@@ -23,8 +23,8 @@ pub(crate) fn require_supported(config: &Path) -> Result<()> {
 }
 
 fn describe_folder(config: Value) -> Result<(Description, Option<Quantization>)> {
-    let quantization = config["quantization_config"].clone();
-    Ok((arch::describe_json(config)?, Quantization::parse(&quantization)?))
+    let quantization = Quantization::parse(&config);
+    Ok((arch::describe_json(config)?, quantization?))
 }
 
 impl Checkpoint {
@@ -81,13 +81,13 @@ impl Checkpoint {
     }
 
     fn open_folder(dir: &Path, weights: &Path) -> Result<Self> {
+        if dir.join(folder::ADAPTER_CONFIG).exists() {
+            let cause = "PEFT adapter, in a model's folder; an adapter needs a folder of its own, which goes to --lora";
+            return Err(Error::Unsupported(format!("{}, a {cause}", folder::ADAPTER_CONFIG)));
+        }
         let (mut description, stated) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
         let quantization = stated.map_or_else(|| Quantization::unstated(dir), Ok)?;
         let Description { architecture, spec, record } = &mut description;
-        if dir.join(folder::ADAPTER_CONFIG).exists() {
-            let cause = "PEFT adapter beside a model; move it to a folder of its own, and give that to --lora";
-            return Err(Error::Unsupported(format!("{}, a {cause}", folder::ADAPTER_CONFIG)));
-        }
         let weights = safetensors::open(weights)?;
         let mut inventory = Inventory::of_folder(&weights)?;
         // As in `transformers`, a model that is said to be tied may store either matrix or both, and is not tied

@@ -35,7 +35,7 @@ impl QuantizedFolder {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref();
         let config: Value = read_json(&dir.join(folder::CONFIG))?;
-        let stated = Quantization::parse(&config["quantization_config"])?;
+        let stated = Quantization::parse(&config)?;
         let quantization = stated.map_or_else(|| Quantization::unstated(dir), Ok)?;
         let weights = safetensors::open(dir)?;
 

@@ -13,7 +13,10 @@ const FORMATS: [&str; 6] =
 /// What it says of activations and of the KV cache is not followed: those stay as the model is asked to load.
 pub(super) fn parse(keys: Keys) -> Result<Quantization> {
     let format = format(keys)?.unwrap_or(PACKED);
-    keys.require("quantization_status", "compressed")?;
+    // Early releases left the status at "frozen" as they compressed.
+    if !matches!(keys.text("quantization_status").as_deref(), None | Some("compressed" | "frozen")) {
+        return Err(keys.refusal("quantization_status", "compressed and frozen"));
+    }
     keys.require_unset(&["transform_config", "moe_sparsity_config"])?;
     let sparsity = &keys.get("sparsity_config")["format"];
     if !sparsity.is_null() && sparsity != "dense" {

@@ -1,6 +1,7 @@
 //! The `quantization_config` of AWQ, GPTQ and compressed-tensors, whose weights are `scale · (code − zero point)`.
 
 use lowbit_formats::Format;
+use serde_json::json;
 
 use super::scheme::Keys;
 use crate::Result;
@@ -43,7 +44,7 @@ impl Grid {
         }
         keys.require("zero_point", true)?;
         keys.require("bits", 4)?;
-        keys.require_unset(&["dynamic"])?;
+        require_one_grid(keys)?;
         Ok(Self { packing: Packing::Awq, bits: 4, group: group(keys)?, symmetric: false, scatters_groups: false })
     }
 
@@ -56,10 +57,7 @@ impl Grid {
         };
         keys.require("pack_dtype", "int32")?;
         keys.require_unset(&["is_marlin_format", "adapter", "rotation"])?;
-        let mut overridden = keys.get("dynamic").as_object().into_iter().flat_map(|modules| modules.keys());
-        if overridden.any(|pattern| !pattern.starts_with("-:")) {
-            return Err(keys.refusal("dynamic", "only patterns that leave modules out"));
-        }
+        require_one_grid(keys)?;
         let symmetric = keys.get("sym") != false;
         // AutoGPTQ spoils the neighbours of a zero point of 0 when it takes one off. GPTQModel refuses its files too.
         let is_gptqmodel = keys.get("meta")["quantizer"].to_string().to_lowercase().contains("gptqmodel");
@@ -98,6 +96,15 @@ impl Grid {
             _ => Format::Q5_0,
         }
     }
+}
+
+/// GPTQModel's `dynamic` maps patterns of modules to settings of their own. One that begins with `-:` leaves them dense.
+fn require_one_grid(keys: Keys) -> Result<()> {
+    let mut patterns = keys.get("dynamic").as_object().into_iter().flatten();
+    if patterns.any(|(pattern, settings)| !pattern.starts_with("-:") && *settings != json!({})) {
+        return Err(keys.refusal("dynamic", "only patterns that leave modules out, or change nothing"));
+    }
+    Ok(())
 }
 
 fn bits(keys: Keys, key: &str) -> Result<usize> {

@@ -19,10 +19,13 @@ pub(crate) enum Quantization {
 }
 
 impl Quantization {
-    pub fn parse(json: &Value) -> Result<Option<Self>> {
-        if json.is_null() {
+    /// From a whole `config.json`. `compression_config` is compressed-tensors' older key.
+    pub fn parse(config: &Value) -> Result<Option<Self>> {
+        let places = ["/quantization_config", "/text_config/quantization_config", "/compression_config"];
+        let Some(json) = places.into_iter().filter_map(|place| config.pointer(place)).find(|json| !json.is_null())
+        else {
             return Ok(None);
-        }
+        };
         let keys = Keys(json);
         Ok(Some(match keys.text("quant_method").as_deref() {
             Some("awq") => Self::Grid(Grid::awq(keys)?),

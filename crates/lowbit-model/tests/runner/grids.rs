@@ -125,25 +125,34 @@ fn act_order_moves_the_inputs() {
     assert_refused(Checkpoint::open(dir.path()), "act-order, but no tensor");
 }
 
-#[test]
-fn act_order_gives_each_expert_its_own_inputs() {
+fn each_expert_has_its_own_inputs(device: &str, options: LoadOptions, bound: f64) {
     // The first expert's columns stay in order.
     fn by_expert(module: &str) -> usize {
         let expert = module.split('.').nth(5).and_then(|number| number.parse().ok());
         6 * expert.unwrap_or(0) + 1
     }
     let by_projection = |module: &str| by_expert(module) + if module.ends_with("up_proj") { 4 } else { 0 };
-    let native = LoadOptions::default().activations(Activations::Native);
+    let native = options.activations(Activations::Native);
     for stride in [by_expert as fn(&str) -> usize, by_projection] {
         let mut tiny = Tiny::new("qwen3_moe", 128);
         let dir = save_reordered(&mut tiny, 32, stride, |_| {});
-        let expected = reference::logits(&tiny, &tokens(8)).concat();
-        let in_f32 = native.recipe("f32".parse().unwrap());
-        for (device, options, bound) in [("cpu", native, 1e-4), ("cpu", in_f32, 1e-4), ("sim:sm_80", native, 1e-2)] {
-            let got = with_session(dir.path(), device, options, |session| logits(session, &tokens(8), 6));
-            assert_close(&got, &expected, bound, device);
-        }
+        let got = with_session(dir.path(), device, native, |session| logits(session, &tokens(8), 6));
+        assert_close(&got, &reference::logits(&tiny, &tokens(8)).concat(), bound, device);
     }
+}
+
+#[test]
+fn act_order_gives_each_expert_its_own_inputs() {
+    let stored = LoadOptions::default();
+    each_expert_has_its_own_inputs("cpu", stored, 1e-4);
+    each_expert_has_its_own_inputs("cpu", stored.recipe("f32".parse().unwrap()), 1e-4);
+    each_expert_has_its_own_inputs("sim:sm_80", stored, 1e-2);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_act_order_gives_each_expert_its_own_inputs() {
+    each_expert_has_its_own_inputs("cuda:0", LoadOptions::default(), 1e-2);
 }
 
 #[test]
@@ -172,6 +181,22 @@ fn a_module_that_would_lose_anything_is_refused_by_name() {
 }
 
 #[test]
+fn settings_that_change_nothing_are_accepted_wherever_they_stand() {
+    let mut tiny = Tiny::new("llama", 128);
+    let dir = save_as_gptq(&mut tiny, 64, |_| {});
+    let run = || with_session(dir.path(), "cpu", LoadOptions::default(), |session| logits(session, &tokens(8), 6));
+    let expected = run();
+    let mut scheme = tiny.config["quantization_config"].take();
+    scheme["dynamic"] = json!({ "lm_head": {}, "-:.*visual.*": {} });
+    for key in ["quantization_config", "compression_config"] {
+        let mut config = tiny.config.clone();
+        config[key] = scheme.clone();
+        fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+        assert_eq!(run(), expected, "{key}");
+    }
+}
+
+#[test]
 fn any_other_scheme_is_refused_by_name() {
     let mut tiny = Tiny::new("llama", 128);
     let dir = save_as_gptq(&mut tiny, 64, |_| {});
@@ -192,6 +217,8 @@ fn any_other_scheme_is_refused_by_name() {
         (&gptq, "dynamic", json!({ "+:.*mlp.*": { "bits": 8 } }), "dynamic"),
         (&gptq, "quant_method", json!("bitsandbytes"), "bitsandbytes"),
         (&awq, "version", json!("gemv"), "gemv"),
+        (&compressed, "quantization_status", json!("calibration"), "calibration"),
+        (&compressed, "quantization_status", json!("frozen"), "q_proj.weight"),
         (&compressed, "format", json!("marlin-24"), "marlin-24"),
         (&compressed, "transform_config", json!({ "config_groups": {} }), "transform_config"),
         (&compressed, "config_groups/b", other_group, "one scheme for all"),
