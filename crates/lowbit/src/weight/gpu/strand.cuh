@@ -20,12 +20,12 @@ struct BitString {
     if constexpr (BITS % 32 == 24) words[BITS / 32] = word(BITS / 32), third_byte = 0;
   }
 
-  // Loads string `index` of COUNT, whose pieces lie as tile.rs describes. They may be STREAMED: in global memory, and
-  // not wanted again.
+  // Loads string `index + apart` of COUNT, whose pieces lie as tile.rs describes. They may be STREAMED: in global
+  // memory, and not wanted again.
   template <int COUNT, bool STREAMED, int DONE = 0>
-  DEV void load(const u8* strings, int index) {
+  DEV void load(const u8* strings, u32 index, int apart) {
     constexpr int LEFT = BITS / 8 - DONE, SIZE = LEFT >= 16 ? 16 : LEFT >= 8 ? 8 : LEFT >= 4 ? 4 : LEFT >= 2 ? 2 : LEFT;
-    const u8* piece = strings + COUNT * DONE + SIZE * index;
+    const u8* piece = strings + SIZE * (u64)index + (COUNT * DONE + SIZE * apart);
     if constexpr (SIZE == 16 && STREAMED) {
       const Vec<u32, 4> loaded = load_streaming_constant((const Vec<u32, 4>*)piece);
       UNROLL for (int i = 0; i < 4; i++) words[DONE / 4 + i] = loaded[i];
@@ -35,7 +35,7 @@ struct BitString {
     } else if constexpr (SIZE > 0) {
       (DONE % 4 ? third_byte : words[DONE / 4]) = SIZE == 2 ? *(const u16*)piece : *piece;
     }
-    if constexpr (SIZE < LEFT) load<COUNT, STREAMED, DONE + SIZE>(strings, index);
+    if constexpr (SIZE < LEFT) load<COUNT, STREAMED, DONE + SIZE>(strings, index, apart);
   }
 
   // A field at bit `to` of a word, among other bits.
@@ -95,11 +95,12 @@ struct Strand {
   BitString<COMMON_BITS> common;
   int quarter;
 
+  // The strand lies so far `apart` from `place`. Those that differ only by a constant there share their addresses.
   template <bool STREAMED = false>
-  DEV void load(const u8* tile, Place place) {
-    own.template load<64, STREAMED>(tile, 4 * place.line + place.quarter);
-    common.template load<16, false>(tile + 64 * OWN_BITS / 8, place.line);
-    quarter = place.quarter;
+  DEV void load(const u8* tile, Place place, Place apart = {}) {
+    own.template load<64, STREAMED>(tile, 4 * place.line + place.quarter, 4 * apart.line + apart.quarter);
+    common.template load<16, false>(tile + 64 * OWN_BITS / 8, place.line, apart.line);
+    quarter = place.quarter + apart.quarter;
   }
 
   // A step's fields of the plane that begins at bit `start`, moved to bit `to` of each byte.

@@ -28,7 +28,8 @@ struct Tile {
     if (PARTS > 1) conceal(line);
     UNROLL for (int p = 0; p < PARTS; p++) {
       const Place own = Matrix::a_place(p);
-      strands[p].template load<STREAMED>(tile, {(int)line + (own.line - first.line), own.quarter});
+      strands[p].template load<STREAMED>(tile, {(int)line, first.quarter},
+                                         {own.line - first.line, own.quarter - first.quarter});
     }
     codebook = format_codebook;
   }
@@ -108,10 +109,15 @@ struct Tile {
   }
   template <class Adjust>
   DEV void scales(int span, Scale (&out)[2][PARTS], Adjust adjust) const {
+    share_scales(span, out, [&](int part, int own_span, int s) { return adjust(owned_scale(part, own_span, s)); });
+  }
+  // The same for scales that have been decoded already. `owned` takes the place of `owned_scale`.
+  template <class Owned>
+  static DEV void share_scales(int span, Scale (&out)[2][PARTS], Owned owned) {
     UNROLL for (int s = 0; s < 32 / F::GROUP; s++) {
       u32 factors[PARTS], offsets[PARTS];
       UNROLL for (int p = 0; p < PARTS; p++) {
-        const Scale own = adjust(owned_scale(p, span % OWNED_SPANS, s));
+        const Scale own = owned(p, span % OWNED_SPANS, s);
         factors[p] = bit_cast<u32>(own.factor), offsets[p] = bit_cast<u32>(own.offset);
       }
       UNROLL for (int p = 0; p < PARTS; p++) {

@@ -47,7 +47,8 @@ struct Mxfp4 : Strand<256 + 16, 0> {
 // scales its strand has.
 struct Mxfp4Blocks : Mxfp4 {
   template <bool STREAMED = false>
-  DEV void load(const u8* tile, Place place) {
+  DEV void load(const u8* tile, Place from, Place apart = {}) {
+    const Place place = {from.line + apart.line, from.quarter + apart.quarter};
     const u8* first = tile + place.quarter / 2 * 64 * 16 + place.line * 4 * 16 + place.quarter % 2 * sizeof(Quad);
     UNROLL for (int q = 0; q < 4; q++) {
       const Quad words = *(const Quad*)(first + 16 * q);
