@@ -192,8 +192,9 @@ DEV u32 fma2(u32 a, u32 b, u32 c) {
   return bit_cast<u32>(
       __builtin_elementwise_fma(bit_cast<Halves<2>>(a), bit_cast<Halves<2>>(b), bit_cast<Halves<2>>(c)));
 }
-DEV u32 both_low(u32 pair) { return permute_bytes(pair, pair, 0x1010); }
-DEV u32 both_high(u32 pair) { return permute_bytes(pair, pair, 0x3232); }
+// Written so, these become part of the instruction that takes them.
+DEV u32 both_low(u32 pair) { return bit_cast<u32>(Halves<2>(bit_cast<Halves<2>>(pair).xx)); }
+DEV u32 both_high(u32 pair) { return bit_cast<u32>(Halves<2>(bit_cast<Halves<2>>(pair).yy)); }
 
 using CopiedBytes = Native<u32, 4>;
 // A branch around the load would have the compiler wait for it, and for all before it. So this chooses an address.

@@ -22,6 +22,8 @@ pub struct Arch {
     pub rates: Rates,
     /// The bytes of the largest tile of weights of which a wave can multiply two at once without spilling.
     pub paired_tile_bytes: usize,
+    /// Whether loads from shared memory run beside a matmul's arithmetic, with bandwidth to spare.
+    pub hides_shared_loads: bool,
     /// Whether kernels multiply f16 and int8 on matrix cores, rather than with dot products.
     pub matrix_cores: bool,
     /// Whether they take f16's subnormals for zeros.
@@ -229,6 +231,7 @@ impl Arch {
             },
             rates,
             paired_tile_bytes: usize::MAX,
+            hides_shared_loads: false,
             matrix_cores: capability >= 75,
             flushes_f16: false,
             fp8: capability >= 89,
@@ -277,6 +280,7 @@ impl Arch {
                 0x1200 => 3 * KIB,
                 _ => usize::MAX,
             },
+            hides_shared_loads: false,
             matrix_cores: true,
             flushes_f16: isa == 0x90a,
             fp8: matches!(isa, 0x942 | 0x950 | 0x1200),
@@ -299,7 +303,15 @@ impl Arch {
         let cdna = Self::cdna(name, isa, 64 * KIB, typical_sms);
         let matrix_cores = isa >= 0x1100;
         let registers_per_sm = if isa >= 0x1100 { 192 * KIB } else { 128 * KIB };
-        Self { wave: 32, shared_per_sm: 128 * KIB, registers_per_sm, matrix_cores, family: Family::Rdna, ..cdna }
+        Self {
+            wave: 32,
+            shared_per_sm: 128 * KIB,
+            registers_per_sm,
+            hides_shared_loads: matrix_cores,
+            matrix_cores,
+            family: Family::Rdna,
+            ..cdna
+        }
     }
 }
 

@@ -22,8 +22,12 @@ struct Lines {
   const u8* first;
   int stride, last;
   int chunks = 1 << 30;  // those that hold any of the weight's columns
+  int group_stride = 0;  // unless zero, `stride` holds only among each eight tokens, and those are so far apart
 
-  DEV const u8* operator[](int token) const { return first + min(token, last) * stride; }
+  DEV const u8* operator[](int token) const {
+    if (group_stride) return first + token % 8u * stride + token / 8u * group_stride;
+    return first + min(token, last) * stride;
+  }
 };
 
 // f16 or bf16.
@@ -166,15 +170,20 @@ DEV void multiply_chunk(Accumulator (&acc)[TILES][GROUPS], const typename Math::
 template <class X, int TILES, int GROUPS, class Weights>
 DEV void multiply_by_steps(Accumulator (&acc)[TILES][GROUPS], const Weights (&weights)[TILES], const u8* lines,
                            int stride) {
-  constexpr int AT_ONCE = 16 / Matrix::COLUMNS;
-  UNROLL for (int s = 0; s < 4; s++) {
-    UNROLL for (int first = 0; first < GROUPS; first += AT_ONCE) {
-      Matrix::B b[AT_ONCE];
-      Matrix::load_b_step(b, lines + first * Matrix::COLUMNS * stride + 32 * s, stride);
-      UNROLL for (int g = 0; g < AT_ONCE; g++) {
-        UNROLL for (int t = 0; t < TILES; t++)
-            Matrix::multiply<X>(acc[t][first + g], weights[t].spans[s / 2][s % 2], b[g]);
-      }
+  constexpr int AT_ONCE = 16 / Matrix::COLUMNS, STEP_LOADS = GROUPS / AT_ONCE, LOADS = 4 * STEP_LOADS;
+  // RDNA's compiler moves no load above a matrix instruction, so eight registers' worth are started ahead.
+  constexpr int AHEAD = Matrix::COLUMNS == 16 && WAVE == 32 ? 4 / Matrix::B_PARTS : 0;
+  Matrix::B b[LOADS][AT_ONCE];
+  const auto load = [&](int i) {
+    if (i < LOADS) Matrix::load_b_step(b[i], lines + i % STEP_LOADS * 16 * stride + i / STEP_LOADS * 32, stride);
+  };
+  UNROLL for (int i = 0; i < AHEAD; i++) load(i);
+  UNROLL for (int i = 0; i < LOADS; i++) {
+    load(i + AHEAD);
+    const int s = i / STEP_LOADS, first = i % STEP_LOADS * AT_ONCE;
+    UNROLL for (int g = 0; g < AT_ONCE; g++) {
+      UNROLL for (int t = 0; t < TILES; t++)
+          Matrix::multiply<X>(acc[t][first + g], weights[t].spans[s / 2][s % 2], b[i][g]);
     }
   }
 }

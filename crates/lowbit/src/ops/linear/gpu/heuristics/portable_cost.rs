@@ -12,6 +12,8 @@ use crate::weight::gpu::TILE_ROWS;
 /// With waves of 32, to decode a chunk of one tile, and to scale its accumulators for one token.
 const DECODE_CLOCKS: f64 = 16.0;
 const SCALE_CLOCKS: f64 = 0.5;
+/// Where no time goes to loads from shared memory, none of the decoding hides behind them. This counts RDNA 4's.
+const BARE_DECODE_CLOCKS: f64 = 19.0;
 /// Scaling also waits for each token's loads and dot products, once for all of a wave's tiles.
 const SCALE_WAIT_CLOCKS: f64 = 0.35;
 /// The bytes of activations whose loads from shared memory add a clock. Most of their time is hidden.
@@ -67,10 +69,15 @@ impl Problem {
             Operand::Mxfp4 | Operand::TokenFp8 | Operand::HadamardInt8 => (rates.int8, 0.0),
         };
         let tokens = tiling.tokens.max(MIN_TOKENS) as f64;
+        let (decoding, loading) = if self.arch.hides_shared_loads {
+            (BARE_DECODE_CLOCKS, 0.0)
+        } else {
+            (DECODE_CLOCKS, self.operand.chunk_bytes() as f64 / SHARED_BYTES_PER_CLOCK)
+        };
         // An SM with waves of 64 has half as many lanes for vector instructions.
-        let vector = (DECODE_CLOCKS + tokens * scaling) * f64::from(self.arch.wave / 32);
+        let vector = (decoding + tokens * scaling) * f64::from(self.arch.wave / 32);
         let tile = vector + tokens * (TILE_ROWS * CHUNK_COLUMNS) as f64 / f64::from(rate);
         let waiting = if scaling > 0.0 { SCALE_WAIT_CLOCKS } else { 0.0 };
-        tiling.tiles as f64 * tile + tokens * (waiting + self.operand.chunk_bytes() as f64 / SHARED_BYTES_PER_CLOCK)
+        tiling.tiles as f64 * tile + tokens * (waiting + loading)
     }
 }
