@@ -52,17 +52,25 @@ struct GemmPortable {
   static constexpr int TILE_CHUNKS = TILE_CHUNKS_OF<F, Math>;
   static constexpr int CHUNKS = TOKENS == 1 ? TILE_CHUNKS : min(MAX_CHUNKS, TILE_CHUNKS);
   static constexpr bool READS_RUNS = requires { requires Math::READS_RUNS; };
+  // With less padding, two stages of whole steps of int8 just fit in a GeForce's 99 KiB.
+  static constexpr bool SHARES_PADDING = SAME<X, i8> && HAS_ASYNC_COPIES && TOKENS >= 64;
   using Feed = Either<
       TOKENS == 1,
       PortableTokenFeed<typename Int8Encoding<X>::From, ROW_WAVES, K_SPLIT, F::DEPTH, CHUNKS * Math::CHUNK_BYTES>,
-      PortableFeed<THREADS, TOKENS, K_SPLIT, TILE_CHUNKS / CHUNKS, CHUNKS * Math::CHUNK_BYTES, STAGES, READS_RUNS>>;
+      PortableFeed<THREADS, TOKENS, K_SPLIT, TILE_CHUNKS / CHUNKS, CHUNKS * Math::CHUNK_BYTES, STAGES, READS_RUNS,
+                   SHARES_PADDING>>;
   // With few tokens a chunk is too short to hide a load, and there are registers to spare.
   static constexpr int BUFFERS = TOKENS * TILES <= 32 ? 2 : 1;
   // Whether a pair of tiles wants nearly all of a lane's registers. Whether those suffice depends on the format and the
   // compiler; if they do not, the wave takes the tiles in turn, and loads their successors after both.
   static constexpr bool CROWDED = TILES > 1 && TILES * GROUPS * Matrix::ACCS >= (SAME<X, i8> ? 64 : 128);
   static constexpr bool TILES_TAKE_TURNS = CROWDED && HAS_SPILLED;
-  static constexpr int MIN_BLOCKS = CROWDED;
+  // With few tokens the loop waits for memory, so an SM should hold 16 waves. NVIDIA's assembler would give those up
+  // for the registers to fetch all of a tile's scales at once. With many scales or tokens, a test before each chunk
+  // stops it.
+  static constexpr bool WANTS_WAVES = SAME<X, i8> && HAS_ASYNC_COPIES && TOKENS > 1 && TOKENS <= 16 && !HAS_SPILLED;
+  static constexpr bool TESTS_CHUNKS = WANTS_WAVES && BUFFERS == 2 && (F::GROUP == 16 || TOKENS > 8);
+  static constexpr int MIN_BLOCKS = WANTS_WAVES ? 16 / WAVES : CROWDED;
   using Weights = PortableWeights<F, Math, TILES, K_SPLIT, BUFFERS>;
 
   using Runs = RunWriter<Epilogue, TILES>;
@@ -80,7 +88,9 @@ struct GemmPortable {
 
   static DEV Lines lines_from(const u8* first) {
     // A group that is wider than the work tile repeats its last token.
-    return {first, Feed::LINE, TOKENS % Matrix::COLUMNS ? TOKENS - 1 : 0x7FFFFFFF};
+    Lines lines = {first, Feed::LINE, TOKENS % Matrix::COLUMNS ? TOKENS - 1 : 0x7FFFFFFF};
+    if (SHARES_PADDING) lines.group_stride = CHUNKS * Math::CHUNK_BYTES;
+    return lines;
   }
 
   template <int COUNT>
@@ -102,6 +112,7 @@ struct GemmPortable {
     UNROLL for (int chunk = 0; chunk < TILE_CHUNKS; chunk++) {
       if (chunk % CHUNKS == 0) feed.begin_slice(chunk / CHUNKS);
       UNROLL for (int first = 0; first < TILES; first += AT_ONCE) {
+        if (TESTS_CHUNKS && chunk > 0 && chunk * Math::CHUNK_BYTES >= weights.args.x_row_bytes) continue;
         // After the barrier, so that no wave waits for another's weights.
         typename Math::Weights prepared[AT_ONCE];
         weights.prepare(prepared, first, buffer, chunk);

@@ -50,16 +50,23 @@ struct Arithmetic<F, i8> : ByteArithmetic<F> {
   static constexpr bool DEFERS_OFFSETS = F::HAS_OFFSET && Matrix::HAS_BF16 && F::GROUP == 32 && F::DEPTH == 256;
   // A code whose top bit is worth CENTRE moves so far up its byte, where flipping that bit is all that it needs.
   static constexpr int LIFT = 2 * F::CENTRE == 1 << F::BITS ? 8 - F::BITS : 0;
+  struct Weights : Base::Weights {
+    i32 origins[Matrix::ACCS];
+  };
   f32 gain;
+  // Decoded once, these spare a loop that fetches half a tile at a time the loads of the second half's scales.
+  Scale owned[Matrix::A_PARTS][Tile<F>::OWNED_SPANS][GROUPS];
   // If DEFERS_OFFSETS, what CENTRE is worth in each strand's own two spans, in bf16.
   u32 centres[Matrix::A_PARTS];
 
   DEV void set(const Tile<F>& new_tile, f32 new_gain) {
     this->tile = new_tile;
     gain = new_gain;
-    if constexpr (DEFERS_OFFSETS) {
-      const auto centre = [&](int part, int span) { return -gained(new_tile.owned_scale(part, span, 0)).offset; };
-      UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) centres[p] = pack2<bf16>(centre(p, 0), centre(p, 1));
+    UNROLL for (int p = 0; p < Matrix::A_PARTS; p++) {
+      UNROLL for (int i = 0; i < Tile<F>::OWNED_SPANS * GROUPS; i++) {
+        owned[p][i / GROUPS][i % GROUPS] = gained(new_tile.owned_scale(p, i / GROUPS, i % GROUPS));
+      }
+      if constexpr (DEFERS_OFFSETS) centres[p] = pack2<bf16>(-owned[p][0][0].offset, -owned[p][1][0].offset);
     }
   }
   // The scale of `signed_codes`.
@@ -73,15 +80,22 @@ struct Arithmetic<F, i8> : ByteArithmetic<F> {
     return and_xor(shift_bit(bytes, s * F::ODD_SHIFT, LIFT), Base::CODE_MASK << LIFT, 0x80808080);
   }
 
-  DEV void prepare(typename Base::Weights& w, int chunk) const {
+  DEV void prepare(Weights& w, int chunk) const {
     UNROLL for (int j = 0; j < 2; j++) {
       this->tile.codes(2 * chunk + j, w.codes[j]);
-      this->tile.scales(2 * chunk + j, w.scales[j], [&](Scale scale) { return gained(scale); });
+      Tile<F>::share_scales(2 * chunk + j, w.scales[j], [&](int p, int span, int g) { return owned[p][span][g]; });
       UNROLL for (Quad& quad : w.codes[j]) quad = {signed_codes(quad[0], 0), signed_codes(quad[1], 1)};
     }
+    UNROLL for (i32& origin : w.origins) origin = bit_cast<i32>(ORIGIN);
+  }
+  // For weights that meet many tokens. NVIDIA's assembler would write the origins anew for each matrix instruction, if
+  // it knew that they are constant, equal or the same in all lanes. It does not know that the gain is positive.
+  DEV void keep_origins(Weights& w) const {
+    const u32 zero = lane_index() & bit_cast<i32>(gain) >> 31;
+    UNROLL for (int i = 0; i < Matrix::ACCS; i++) w.origins[i] += zero << i;
   }
 
-  static DEV void multiply(Accumulator& acc, const typename Base::Weights& w, const typename Base::Tokens& x) {
+  static DEV void multiply(Accumulator& acc, const Weights& w, const typename Base::Tokens& x) {
     Vec<f32, 2> token_scales[Matrix::ACCS];
     UNROLL for (int i = 0; i < Matrix::ACCS; i++) token_scales[i] = x.chunks[i]->scales;
     UNROLL for (int j = 0; j < 2; j++) {
@@ -93,7 +107,7 @@ struct Arithmetic<F, i8> : ByteArithmetic<F> {
       }
       UNROLL for (int g = 0; g < GROUPS; g++) {
         i32 dots[Matrix::ACCS];
-        UNROLL for (i32& dot : dots) dot = bit_cast<i32>(ORIGIN);
+        UNROLL for (int i = 0; i < Matrix::ACCS; i++) dots[i] = w.origins[i];
         if constexpr (GROUPS == 2) {
           Matrix::multiply_i8_half(dots, w.codes[j], x.codes[j], g);
         } else {

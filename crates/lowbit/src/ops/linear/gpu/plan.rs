@@ -184,9 +184,20 @@ mod tests {
         assert_eq!(tiling("sm_80", 108, [4096, 14336, 4096]), "portable-m128-t2x8-k1-s1");
         assert!(tiling("sm_86", 82, [4096, 14336, 4096]).starts_with("portable-m64-t2"));
         assert!(tiling("gfx1100", 48, [4096, 14336, 4096]).starts_with("portable-m128-t1"));
+        // RDNA 4 could pair tiles by 64 tokens, which would decode each weight twice as often.
+        assert!(tiling("gfx1201", 32, [512, 14336, 4096]).starts_with("portable-m128-t1"));
         // Few rows leave SMs idle unless a block splits K.
         assert_eq!(tiling("sm_86", 82, [1, 1024, 4096]), "portable-m1-t1x1-k8");
         assert_eq!(tiling("sm_86", 82, [8, 1024, 4096]), "portable-m8-t1x1-k8");
+    }
+
+    #[test]
+    fn a_geforce_holds_two_whole_steps_of_int8() {
+        for (format, tokens) in [(Format::Q4K, 128), (Format::Iq2Xxs, 128), (Format::Q6K, 64)] {
+            let problem = problem("sm_86", 82, format, Activations::Int8, [4096, 14336, 4096]);
+            let Tiling::GemmPortable(tiling) = problem.choose() else { panic!("{format} is not portable") };
+            assert_eq!((tiling.tokens, tiling.tiles, problem.portable_feed(tiling).chunks), (tokens, 2, 4), "{format}");
+        }
     }
 
     #[test]

@@ -8,11 +8,13 @@
 
 #include "../../../weight/gpu/tile.cuh"
 #include "arithmetic.cuh"
+#include "int8.cuh"
 #include "scheduler.cuh"
 
 template <class F, class Math, int TILES, int K_SPLIT, int BUFFERS>
 struct PortableWeights {
   static constexpr int CHUNKS = TILE_CHUNKS_OF<F, Math>;
+  static constexpr bool KEEPS_ORIGINS = SAME<Math, Arithmetic<F, i8>> && HAS_ASYNC_COPIES && BUFFERS == 1;
 
   const LinearArgs& args;
   Entries codebook;
@@ -44,6 +46,7 @@ struct PortableWeights {
       Math& tile = buffers[buffer][first + t];
       if (chunk == 0) tile.set(tile.held(), args.gain);
       tile.prepare(prepared[t], chunk);
+      if constexpr (KEEPS_ORIGINS) tile.keep_origins(prepared[t]);
     }
   }
   DEV void refill(int buffer, int chunk, bool has_next_round) {

@@ -9,6 +9,8 @@ use crate::weight::gpu::{Packed, TILE_ROWS, TileLayout};
 pub(super) const CHUNK_COLUMNS: usize = 64;
 /// The columns of a tile in requantized.cuh.
 const REQUANTIZED_DEPTH: usize = 128;
+/// Those of a tile whose offsets int8.cuh leaves to the end of a step.
+const DEFERRED_OFFSETS_DEPTH: usize = 256;
 
 /// All that the plan of one matmul depends on. It holds no device and no memory.
 #[derive(Clone, Copy)]
@@ -30,7 +32,8 @@ pub(crate) struct Problem {
     pub tile_bytes: usize,
     /// Zero unless the format's codes index a table.
     pub codebook_bytes: usize,
-    /// Whether its values have one factor for each 32 and no offset, so that their scales take the fewest registers.
+    /// Whether its values have one factor for each 32 and no offset that int8 applies with it, so that their scales take
+    /// the fewest registers.
     pub has_plain_scales: bool,
     /// The chunks in a tile.
     pub chunks: usize,
@@ -73,7 +76,8 @@ impl Problem {
             operand,
             tile_bytes,
             codebook_bytes,
-            has_plain_scales: layout.format.group_len() == 32 && !layout.format.has_offset(),
+            has_plain_scales: layout.format.group_len() == 32
+                && (!layout.format.has_offset() || depth == DEFERRED_OFFSETS_DEPTH),
             chunks: depth / CHUNK_COLUMNS,
             sms,
             arch,

@@ -33,6 +33,8 @@ const OUTPUT_LAYER_TILES_PER_SM: usize = 12;
 
 /// Two tiles by 128 tokens take half of a lane's registers. The rest hold tiles of so many bytes, as those of q6_k.
 const MAX_WIDE_PAIR_TILE_BYTES: usize = 3360;
+/// The same by int8, as those of q5_k.
+const MAX_WIDE_INT8_PAIR_TILE_BYTES: usize = 2816;
 /// Below this rate of multiply-adds, 64 tokens already make the decoding a small part of the time.
 const MIN_WIDE_PAIR_RATE: u32 = 1024;
 
@@ -46,17 +48,21 @@ const SCALING_REGISTERS: usize = 48;
 
 const MAX_STREAMS: usize = 2;
 const MAX_STAGES: usize = 3;
-/// A slice has up to so many chunks over all of a work tile's tokens, between two barriers.
+/// A slice has up to so many chunks over all of a work tile's tokens, between two barriers, unless they share padding.
 const SLICE_CHUNKS: usize = 128;
 /// Without asynchronous copies, a thread holds its share of a stage in registers.
 const MAX_HELD_BYTES: usize = 64;
 /// For blocks that share an SM. A larger pipeline is no faster.
 const MAX_SHARING_BYTES: usize = 48 * KIB;
+/// Without asynchronous copies, only other blocks hide a block's loads. RDNA has the registers for four such.
+const MAX_SYNCHRONOUS_SHARING_BYTES: usize = 31 * KIB;
 /// What a driver may keep of each block's shared memory.
 const RESERVED_BYTES: usize = KIB;
 /// `LINE` in portable_feed.cuh has up to so many bytes after a token's slice, and more where a codebook's runs are read.
 const LINE_PADDING: usize = 16;
 const RUN_PADDING: usize = 64;
+/// From so many tokens of int8 on, a slice has only eight such lines.
+const MIN_SHARED_PADDING_TOKENS: usize = 64;
 
 /// The largest M for which the loop rounds activations to MXFP4 itself.
 const MAX_ENCODING_TOKENS: usize = 32;
@@ -83,7 +89,7 @@ impl Problem {
         let widths = if is_one_token { 1..=1 } else { 8..=(2 * tokens.max(8) - 1).min(self.max_portable_tokens()) };
         let tilings = TILINGS.into_iter().filter(move |tiling| widths.contains(&tiling.tokens));
         tilings
-            .map(|tiling| if self.can_pair(tiling.tokens) { tiling } else { PortableTiling { tiles: 1, ..tiling } })
+            .map(|tiling| if self.can_pair(tiling) { tiling } else { PortableTiling { tiles: 1, ..tiling } })
             .filter(|&tiling| self.portable_bytes(tiling, self.least_feed()) <= self.arch.shared_per_block)
     }
 
@@ -101,9 +107,15 @@ impl Problem {
 
     /// The longest slices, and then the most stages, that cost an SM none of the blocks that its registers hold.
     pub(in crate::ops::linear::gpu) fn portable_feed(&self, tiling: PortableTiling) -> PortableFeed {
+        // Of int8, only a whole step is whole cache lines, and shorter slices take up to a tenth longer.
+        let (most_chunks, sharing) = match self.arch.async_copies {
+            _ if self.shares_padding(tiling) => (self.chunks, usize::MAX),
+            true => (SLICE_CHUNKS / tiling.tokens, MAX_SHARING_BYTES),
+            false => (SLICE_CHUNKS / tiling.tokens, MAX_SYNCHRONOUS_SHARING_BYTES),
+        };
         let room = match self.blocks_by_registers(tiling) {
             1 => self.arch.shared_per_block,
-            blocks => (self.arch.shared_per_sm / blocks - RESERVED_BYTES).min(MAX_SHARING_BYTES),
+            blocks => (self.arch.shared_per_sm / blocks - RESERVED_BYTES).min(sharing),
         };
         let threads = tiling.waves() * self.arch.wave as usize;
         let fits = |&feed: &PortableFeed| {
@@ -111,10 +123,15 @@ impl Problem {
             let can_be_copied = self.arch.async_copies || feed.stages == 2 && held_bytes <= MAX_HELD_BYTES;
             can_be_copied && self.portable_bytes(tiling, feed) <= room
         };
-        let slices = [4, 2, 1].into_iter().filter(|&chunks| chunks <= self.chunks.min(SLICE_CHUNKS / tiling.tokens));
+        let slices = [4, 2, 1].into_iter().filter(|&chunks| chunks <= self.chunks.min(most_chunks));
         let mut feeds =
             slices.flat_map(|chunks| (2..=MAX_STAGES).rev().map(move |stages| PortableFeed { chunks, stages }));
         feeds.find(fits).unwrap_or(self.least_feed())
+    }
+
+    /// `SHARES_PADDING` in gemm_portable.cu.
+    fn shares_padding(&self, tiling: PortableTiling) -> bool {
+        self.operand == Operand::Int8 && self.arch.async_copies && tiling.tokens >= MIN_SHARED_PADDING_TOKENS
     }
 
     fn least_feed(&self) -> PortableFeed {
@@ -152,11 +169,13 @@ impl Problem {
         }
     }
 
-    /// Whether a wave has the registers for two tiles by so many tokens.
-    fn can_pair(&self, tokens: usize) -> bool {
+    /// Whether a wave has the registers for two tiles by the tiling's tokens.
+    fn can_pair(&self, PortableTiling { tokens, k_split, .. }: PortableTiling) -> bool {
         let is_unscaled = self.rounds_weights() || self.operand == Operand::Mxfp4;
         // Scaling int8 takes the rest of a lane's registers, so none are left to copy the activations through.
-        let widest_int8 = if self.has_plain_scales && !self.is_joined { 128 } else { 64 };
+        let is_plain = self.has_plain_scales && self.tile_bytes <= MAX_WIDE_INT8_PAIR_TILE_BYTES;
+        // With two sets of waves there is room for only half a step of 128 tokens, and its sums would wait in registers.
+        let widest_int8 = if is_plain && !self.is_joined && k_split == 1 { 128 } else { 64 };
         let suits_int8_pair =
             self.operand == Operand::Int8 && self.arch.async_copies && (64..=widest_int8).contains(&tokens);
         let is_light = self.tile_bytes <= MAX_WIDE_PAIR_TILE_BYTES && !self.has_codebook() && !self.times_gate;
@@ -171,8 +190,9 @@ impl Problem {
     /// A block's shared memory. The partial sums of its sets of waves take the pipeline's place.
     fn portable_bytes(&self, tiling: PortableTiling, feed: PortableFeed) -> usize {
         let padding = if self.has_codebook() && tiling.tokens <= 32 { RUN_PADDING } else { LINE_PADDING };
-        let line = feed.chunks * self.operand.chunk_bytes() + padding;
-        let pipeline = feed.stages * tiling.k_split * tiling.tokens * line;
+        let lines = if self.shares_padding(tiling) { 8 } else { tiling.tokens };
+        let slices = tiling.tokens * feed.chunks * self.operand.chunk_bytes() + lines * padding;
+        let pipeline = feed.stages * tiling.k_split * slices;
         let partials =
             if tiling.k_split == 1 { 0 } else { tiling.waves() * TILE_ROWS * tiling.tokens * size_of::<f32>() };
         pipeline.max(partials) + self.codebook_bytes.max(LINE_PADDING)
