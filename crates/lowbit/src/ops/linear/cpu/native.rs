@@ -82,9 +82,10 @@ fn tile<S: Simd, const T: usize>(
     acc: &mut [Accumulators; T],
 ) {
     let mut partial = [simd.float(0.0); T];
-    for (k, &column) in (0..GROUP).zip(columns) {
+    #[expect(clippy::needless_range_loop, reason = "with a second exit, as from `zip`, the sums leave their registers")]
+    for k in 0..GROUP.min(columns.len()) {
         for t in 0..T {
-            partial[t] = simd.mul_add(column, simd.float(tokens[t].0[k]), partial[t]);
+            partial[t] = simd.mul_add(columns[k], simd.float(tokens[t].0[k]), partial[t]);
         }
     }
     for t in 0..T {
