@@ -26,7 +26,7 @@ impl Chunks {
             return Err(Error::Argument("there must be at least one chunk of at least 3 tokens".into()));
         }
         let needed = limit.map_or(usize::MAX, |limit| limit.max(2).saturating_mul(len));
-        let mut tokens = tokenizer.encode_start(without_final_newline(pieces), needed)?;
+        let mut tokens = tokenizer.encode_start(&mut without_final_newline(pieces), needed)?;
         let count = tokens.len() / len;
         if count < 2 {
             let short = format!("the text has {} tokens, but must fill two chunks of {len}", tokens.len());

@@ -87,10 +87,17 @@ struct Shared {
     started: u64,
 }
 
+type Ready<'a> = Box<dyn FnOnce() + Send + 'a>;
+
 impl Server {
     /// Serves until SIGTERM or Ctrl-C, and then until the requests under way have ended. A second signal ends those
     /// too. `ready` is called once signals are heard.
-    pub fn run(self, mut engine: Engine, listener: TcpListener, ready: impl FnOnce() + Send) -> Result<(), Error> {
+    pub fn run(self, engine: Engine, listener: TcpListener, ready: impl FnOnce() + Send) -> Result<(), Error> {
+        self.serve(engine, listener, Box::new(ready))
+    }
+
+    /// Not generic, so that the HTTP stack is compiled in this crate and with its optimisation, and not in the caller's.
+    fn serve(self, mut engine: Engine, listener: TcpListener, ready: Ready) -> Result<(), Error> {
         worker::warm_up(&mut engine)?;
         let (jobs, inbox) = mpsc::channel();
         let metrics = Arc::new(Metrics::new());
@@ -127,7 +134,7 @@ async fn listen(
     shared: Arc<Shared>,
     listener: TcpListener,
     engine_ended: oneshot::Receiver<()>,
-    ready: impl FnOnce(),
+    ready: Ready<'_>,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     // A token should not wait for the next to fill its packet.

@@ -75,24 +75,9 @@ impl BlockCodec {
             has_offset: C::HAS_OFFSET,
             has_integer_codes: C::HAS_INTEGER_CODES,
             decode: C::DECODE,
-            unpack: |bytes, codes, scales| {
-                vectorised(
-                    #[inline(always)]
-                    || unpack::<C, LEN, BYTES>(bytes, codes, scales),
-                )
-            },
-            scales: |bytes, out| {
-                vectorised(
-                    #[inline(always)]
-                    || scales::<C, LEN, BYTES>(bytes, out),
-                )
-            },
-            encode: |values, importance, out| {
-                vectorised(
-                    #[inline(always)]
-                    || encode::<C, LEN, BYTES>(values, importance, out),
-                )
-            },
+            unpack: unpack::<C, LEN, BYTES>,
+            scales: scales::<C, LEN, BYTES>,
+            encode: encode::<C, LEN, BYTES>,
         }
     }
 }
@@ -112,45 +97,59 @@ pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-#[inline(always)]
 fn unpack<C: Codec, const LEN: usize, const BYTES: usize>(bytes: &[u8], codes: &mut [i8], scales: &mut [Scale]) {
-    let outputs = codes.as_chunks_mut::<LEN>().0.iter_mut().zip(scales.chunks_exact_mut(LEN / C::GROUP_LEN));
-    for (bytes, (codes, scales)) in bytes.as_chunks::<BYTES>().0.iter().zip(outputs) {
-        codes.fill(0);
-        C::unpack(bytes, codes, scales);
-    }
+    vectorised(
+        #[inline(always)]
+        || {
+            let outputs = codes.as_chunks_mut::<LEN>().0.iter_mut().zip(scales.chunks_exact_mut(LEN / C::GROUP_LEN));
+            for (bytes, (codes, scales)) in bytes.as_chunks::<BYTES>().0.iter().zip(outputs) {
+                codes.fill(0);
+                C::unpack(bytes, codes, scales);
+            }
+        },
+    )
 }
 
 /// Nothing reads the codes, so the compiler leaves out the work for them.
-#[inline(always)]
 fn scales<C: Codec, const LEN: usize, const BYTES: usize>(bytes: &[u8], out: &mut [Scale]) {
-    for (bytes, scales) in bytes.as_chunks::<BYTES>().0.iter().zip(out.chunks_exact_mut(LEN / C::GROUP_LEN)) {
-        C::unpack(bytes, &mut [0; LEN], scales);
-    }
+    vectorised(
+        #[inline(always)]
+        || {
+            for (bytes, scales) in bytes.as_chunks::<BYTES>().0.iter().zip(out.chunks_exact_mut(LEN / C::GROUP_LEN)) {
+                C::unpack(bytes, &mut [0; LEN], scales);
+            }
+        },
+    )
 }
 
-#[inline(always)]
 fn encode<C: Codec, const LEN: usize, const BYTES: usize>(
     values: &[f32],
     importance: Option<&[f32]>,
     out: &mut [u8],
 ) -> Option<usize> {
-    let mut first_unfit = None;
-    for (i, (values, bytes)) in values.as_chunks::<LEN>().0.iter().zip(out.as_chunks_mut::<BYTES>().0).enumerate() {
-        let weights = importance.map_or(&[1.0; LEN][..], |importance| &importance[i * LEN..][..LEN]);
-        let mut block = Block::ZERO;
-        let finite = all_finite(values);
-        if finite {
-            C::search(Target { values, weights }, &mut block);
-        }
-        if !(finite && block.scale.is_finite() && block.offset.is_finite()) {
-            block = Block { scale: f32::NAN, ..Block::ZERO };
-            first_unfit.get_or_insert(i);
-        }
-        bytes.fill(0);
-        C::pack(&block, bytes);
-    }
-    first_unfit
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut first_unfit = None;
+            for (i, (values, bytes)) in
+                values.as_chunks::<LEN>().0.iter().zip(out.as_chunks_mut::<BYTES>().0).enumerate()
+            {
+                let weights = importance.map_or(&[1.0; LEN][..], |importance| &importance[i * LEN..][..LEN]);
+                let mut block = Block::ZERO;
+                let finite = all_finite(values);
+                if finite {
+                    C::search(Target { values, weights }, &mut block);
+                }
+                if !(finite && block.scale.is_finite() && block.offset.is_finite()) {
+                    block = Block { scale: f32::NAN, ..Block::ZERO };
+                    first_unfit.get_or_insert(i);
+                }
+                bytes.fill(0);
+                C::pack(&block, bytes);
+            }
+            first_unfit
+        },
+    )
 }
 
 /// Does not stop early, so that it vectorises.

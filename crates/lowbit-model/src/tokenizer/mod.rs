@@ -95,9 +95,13 @@ impl Tokenizer {
     }
 
     /// The first `limit` tokens of a document that comes in pieces. No more of it is read than they need.
-    pub(crate) fn encode_start(&self, pieces: impl Iterator<Item = Result<String>>, limit: usize) -> Result<Vec<u32>> {
+    pub(crate) fn encode_start(
+        &self,
+        pieces: &mut dyn Iterator<Item = Result<String>>,
+        limit: usize,
+    ) -> Result<Vec<u32>> {
         let mut tokens = self.prefix.clone();
-        windows::encode(&self.pipeline, pieces, Mode::Document, |token| {
+        windows::encode(&self.pipeline, pieces, Mode::Document, &mut |token| {
             tokens.push(token);
             if tokens.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
@@ -107,7 +111,7 @@ impl Tokenizer {
     /// The tokens of `text` alone, without the prefix and the suffix.
     fn encode_bare(&self, text: &str, mode: Mode) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
-        windows::encode(&self.pipeline, crate::text::pieces(text), mode, |token| {
+        windows::encode(&self.pipeline, &mut crate::text::pieces(text), mode, &mut |token| {
             tokens.push(token);
             ControlFlow::Continue(())
         })?;

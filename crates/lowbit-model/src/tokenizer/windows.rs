@@ -29,9 +29,9 @@ struct Window {
 /// Gives `sink` the tokens of the text that `pieces` make up, until it has had enough.
 pub(super) fn encode(
     pipeline: &Pipeline,
-    pieces: impl Iterator<Item = Result<String>>,
+    pieces: &mut dyn Iterator<Item = Result<String>>,
     mode: Mode,
-    mut sink: impl FnMut(u32) -> ControlFlow<()>,
+    sink: &mut dyn FnMut(u32) -> ControlFlow<()>,
 ) -> Result<()> {
     let mut pieces = pieces.fuse();
     let mut read = |bytes: usize| -> Result<String> {

@@ -25,7 +25,7 @@ pub(crate) fn poison(stream: &Stream, mut y: ViewMut) -> Result<()> {
 pub(crate) fn sampled_rows_error(
     stream: &Stream,
     y: View,
-    reference: impl Fn(usize) -> Vec<f64> + Sync,
+    reference: &(dyn Fn(usize) -> Vec<f64> + Sync),
 ) -> Result<f64> {
     let rows = spread(y.shape()[0], SAMPLED_ROWS);
     let got = rows.iter().map(|&row| y.select(0, row)?.to_f32_vec(stream)).collect::<Result<Vec<_>>>()?;

@@ -42,7 +42,7 @@ impl Trial<'_> {
     /// Holds the last far row against that row run alone.
     ///
     /// `call` maps each row of a bf16 matrix to one of another. `lens` are the lengths of those rows.
-    pub fn far_as_alone(&mut self, lens: [usize; 2], call: impl Fn(View, ViewMut) -> Result<()>) -> Result<()> {
+    pub fn far_as_alone(&mut self, lens: [usize; 2], call: &dyn Fn(View, ViewMut) -> Result<()>) -> Result<()> {
         let (last, row) = self.gaussian(DType::Bf16, &[1, lens[0]], Placement::Plain)?;
         let alone = self.twice((DType::Bf16, &[1, lens[1]], Placement::Plain), |out| call(row.view(), out))?;
         let x = Far::new(self.stream, &last)?;

@@ -110,7 +110,7 @@ impl Timed {
     ) -> Result<Measurement> {
         let columns = out.shape()[1].min(SAMPLED_COLUMNS);
         let row = |row| (0..columns).map(|column| reference(row, column)).collect();
-        let error = sampled_rows_error(stream, out.narrow(1, 0..columns)?, row)?;
+        let error = sampled_rows_error(stream, out.narrow(1, 0..columns)?, &row)?;
         let bound = bound(&[self.dtype, out.dtype()]);
         Ok(Measurement { bound, ..self.with_error(error)? })
     }

@@ -61,19 +61,24 @@ const MIN_SECONDS: f64 = 1e-7;
 
 /// The seconds of a call. `call` is given the number of the copy to use, below `copies`.
 pub(crate) fn time(stream: &Stream, copies: usize, mut call: impl FnMut(usize) -> Result<()>) -> Result<f64> {
-    let once = median_seconds(stream, 1, |_| call(0))?.max(MIN_SECONDS);
+    time_dyn(stream, copies, &mut call)
+}
+
+/// One copy of this serves all benchmarks.
+fn time_dyn(stream: &Stream, copies: usize, call: &mut dyn FnMut(usize) -> Result<()>) -> Result<f64> {
+    let once = median_seconds(stream, 1, &mut |_| call(0))?.max(MIN_SECONDS);
     if stream.device().kind() == DeviceKind::Cpu {
         let rounds = ((CPU_SECONDS / once) as usize).clamp(MIN_CPU_ROUNDS, MAX_CPU_ROUNDS);
-        return median_seconds(stream, rounds, |round| call(round % copies));
+        return median_seconds(stream, rounds, &mut |round| call(round % copies));
     }
     let calls = ((GRAPH_SECONDS / once) as usize).max(1).next_multiple_of(copies);
     let graph = stream.capture(|| (0..calls).try_for_each(|i| call(i % copies)))?;
     std::thread::sleep(Duration::from_secs_f64((once * PAUSE_CALLS).min(MAX_PAUSE_SECONDS)));
-    Ok(median_seconds(stream, GRAPH_ROUNDS, |_| stream.replay(&graph))? / calls as f64)
+    Ok(median_seconds(stream, GRAPH_ROUNDS, &mut |_| stream.replay(&graph))? / calls as f64)
 }
 
 /// Of so many rounds of `work`, after one that warms up.
-fn median_seconds(stream: &Stream, rounds: usize, mut work: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+fn median_seconds(stream: &Stream, rounds: usize, work: &mut dyn FnMut(usize) -> Result<()>) -> Result<f64> {
     let mut events = Vec::new();
     for round in 0..=rounds {
         work(round)?;

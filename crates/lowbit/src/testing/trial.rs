@@ -64,8 +64,13 @@ impl<'a> Trial<'a> {
     pub fn ensure(&mut self, holds: bool, otherwise: impl FnOnce() -> String) {
         self.comparisons += 1;
         if !holds && self.failure.is_none() {
-            self.failure = Some(format!("{}{}", self.context, otherwise()));
+            self.fail(otherwise());
         }
+    }
+
+    #[cold]
+    fn fail(&mut self, why: String) {
+        self.failure = Some(format!("{}{why}", self.context));
     }
 
     pub fn close(&mut self, got: &[f32], want: &[f64], bound: f64) {
@@ -142,8 +147,17 @@ impl<'a> Trial<'a> {
     /// What `call` writes to an output. It is called twice, and must write the same bits.
     pub fn twice(
         &mut self,
-        (dtype, shape, placement): (DType, &[usize], Placement),
+        output: (DType, &[usize], Placement),
         mut call: impl FnMut(ViewMut) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        self.twice_dyn(output, &mut call)
+    }
+
+    /// One copy of this serves all cases.
+    fn twice_dyn(
+        &mut self,
+        (dtype, shape, placement): (DType, &[usize], Placement),
+        call: &mut dyn FnMut(ViewMut) -> Result<()>,
     ) -> Result<Vec<f32>> {
         let mut first = self.output(dtype, shape, placement)?;
         let mut second = self.output(dtype, shape, placement)?;

@@ -104,7 +104,8 @@ impl Simd for Portable {
         Words(from_fn(|i| a.0[i].max(b.0[i])))
     }
 
-    #[inline(always)]
+    /// Sixteen scalar loads, which would cost more to compile into each decoder than they cost to call.
+    #[inline(never)]
     fn look_up(self, table: [u8; 16], places: Words) -> Words {
         Words(cast(cast::<_, [u8; 4 * LANES]>(places.0).map(|place| table[usize::from(place & 15)])))
     }

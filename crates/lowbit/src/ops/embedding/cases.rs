@@ -108,7 +108,7 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let values = trial.random.gaussian(2 * 64, DType::F32);
     let weight = Weight::quantize(stream, &values, [2, 64], Format::Q8_0)?;
-    trial.far_as_alone([1, 64], |_, out| {
+    trial.far_as_alone([1, 64], &|_, out| {
         let count = out.shape()[0];
         Embedding::new(&weight).run(stream, &Tensor::from_slice(stream, &vec![1u32; count], [count])?, out)
     })

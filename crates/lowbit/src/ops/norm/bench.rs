@@ -21,6 +21,6 @@ pub(crate) fn measure_gated(
         RmsNorm::new(EPSILON).weight(&weight).run_gated(stream, &copies[copy][0], &copies[copy][1], &mut y)
     })?;
     let reference = |row: usize| gated_reference([&x[row * d..][..d], &gate[row * d..][..d], &gains], EPSILON, false);
-    let error = sampled_rows_error(stream, y.view().rows("bench")?, reference)?;
+    let error = sampled_rows_error(stream, y.view().rows("bench")?, &reference)?;
     Timed { op: "gated_rms_norm", dtype, shape, seconds, elements: 3 * count, operations: 8 * count }.with_error(error)
 }

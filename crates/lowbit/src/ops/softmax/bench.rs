@@ -23,7 +23,7 @@ pub(crate) fn rows(stream: &Stream, options: &Options, report: Report) -> Result
                 true => RmsNorm::new(EPSILON).weight(&weight).run(stream, &xs[copy], &mut y),
                 false => Softmax::new().run(stream, &xs[copy], &mut y),
             })?;
-            let error = sampled_rows_error(stream, y.view(), |row| {
+            let error = sampled_rows_error(stream, y.view(), &|row| {
                 let x = &values[row * WIDTH..][..WIDTH];
                 if normalizes { norm(x, WIDTH, false, EPSILON, [&gains, &[]]) } else { softmax(x, WIDTH, 1.0) }
             })?;

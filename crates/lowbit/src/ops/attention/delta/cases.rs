@@ -395,7 +395,7 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let slot = Tensor::zeros(stream, DType::U32, [1])?;
     let weights = Tensor::from_slice(stream, &[-0.5f32; 4], [4])?;
-    trial.far_as_alone([SUBJECT.width; 2], |x, out| {
+    trial.far_as_alone([SUBJECT.width; 2], &|x, out| {
         let mut state = Tensor::zeros(stream, DType::F32, [1, SUBJECT.state_len])?;
         run_subject(stream, Slots::new(&slot), [x, weights.view()], state.view_mut(), out)
     })

@@ -157,7 +157,7 @@ impl Case {
             shape: [queries, capacity, d],
             tiling: None,
             seconds,
-            error: sampled_rows_error(stream, out.view().rows("bench")?, reference)?,
+            error: sampled_rows_error(stream, out.view().rows("bench")?, &reference)?,
             bound: bound(&[DType::Bf16]),
             bytes: (2 * q_bytes + cache_bytes) as f64,
             operations: (4 * sequences * heads * d * (0..queries).map(keys_seen).sum::<usize>()) as f64,

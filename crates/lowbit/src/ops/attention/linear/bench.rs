@@ -28,7 +28,7 @@ pub(crate) fn measure(stream: &Stream, heads: usize, len: usize, d: usize) -> Re
         shape: [len, len, d],
         tiling: None,
         seconds,
-        error: sampled_rows_error(stream, out.view().rows("bench")?, reference)?,
+        error: sampled_rows_error(stream, out.view().rows("bench")?, &reference)?,
         bound: bound(&[DType::Bf16]),
         bytes: (8 * count) as f64,
         operations: (4 * count * d) as f64,

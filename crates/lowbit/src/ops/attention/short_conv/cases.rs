@@ -228,7 +228,7 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let (_, weight) = trial.gaussian(DType::F32, &[32, 4], Placement::Plain)?;
     let slot = Tensor::zeros(stream, DType::U32, [1])?;
-    trial.far_as_alone([32; 2], |x, out| {
+    trial.far_as_alone([32; 2], &|x, out| {
         let mut state = Tensor::zeros(stream, DType::F32, [1, 3, 32])?;
         ShortConv::new(weight.view()).run(stream, Slots::new(&slot), x, &mut state, out)
     })

@@ -225,5 +225,5 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([128, 128], |x, out| Producer::silu_mul(x, x).run(stream, out))
+    trial.far_as_alone([128, 128], &|x, out| Producer::silu_mul(x, x).run(stream, out))
 }

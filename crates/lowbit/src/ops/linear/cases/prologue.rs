@@ -570,5 +570,5 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
     let known = Known::gaussian(trial, Format::Int4, 24, 128, 0.05)?;
     let (_, rotation) = Arrays::on(trial, 2, 128)?;
     let linear = Linear::new(&known.weight).rotation(&rotation).activations(Fp8);
-    trial.far_as_alone([128, 24], |x, y| linear.run(stream, x, y))
+    trial.far_as_alone([128, 24], &|x, y| linear.run(stream, x, y))
 }

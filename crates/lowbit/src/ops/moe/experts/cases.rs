@@ -386,7 +386,7 @@ fn many_routes(trial: &mut Trial) -> Result<()> {
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let known = Known::new(trial, Format::Q4K, [2, 24, 256], false)?;
-    trial.far_as_alone([256, 24], |x, y| {
+    trial.far_as_alone([256, 24], &|x, y| {
         let tokens = x.shape()[0];
         let ids = Tensor::from_slice(stream, &vec![1u32; tokens], [tokens, 1])?;
         ExpertLinear::new(&known.experts).run(stream, x, &ids, y.reshape([tokens, 1, 24])?)

@@ -256,7 +256,7 @@ fn far_offsets(trial: &mut Trial) -> Result<()> {
 
 fn far_logits(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([32, 4], |logits, weights| {
+    trial.far_as_alone([32, 4], &|logits, weights| {
         Router::new().run(stream, logits, &mut Tensor::zeros(stream, DType::U32, weights.shape())?, weights)
     })
 }

@@ -168,7 +168,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([64, 32], |x, out| {
+    trial.far_as_alone([64, 32], &|x, out| {
         let bytes = |len| Tensor::zeros(stream, DType::U8, [x.shape()[0], len]);
         let mut codes = bytes(32)?;
         mxfp4_encode(stream, x, ScaleRule::Rounded, &mut codes, &mut bytes(2)?)?;

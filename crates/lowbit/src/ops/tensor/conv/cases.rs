@@ -219,7 +219,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let weight = trial.noise(Bf16, &[8, 8, 3], Lie::Plain, 1.0)?;
-    trial.far_as_alone([32, 16], |x, out| {
+    trial.far_as_alone([32, 16], &|x, out| {
         let images = x.shape()[0];
         Conv::new().run(stream, x.reshape([images, 8, 4])?, weight.view(), out.reshape([images, 8, 2])?)
     })

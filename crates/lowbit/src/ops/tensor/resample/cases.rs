@@ -160,7 +160,7 @@ fn upsample_refusals(trial: &mut Trial) -> Result<()> {
 
 fn far_pool(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([16, 8], |x, out| {
+    trial.far_as_alone([16, 8], &|x, out| {
         let images = x.shape()[0];
         Pool::max([2]).run(stream, x.reshape([images, 2, 8])?, out.reshape([images, 2, 4])?)
     })
@@ -168,7 +168,7 @@ fn far_pool(trial: &mut Trial) -> Result<()> {
 
 fn far_upsample(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([8, 16], |x, out| {
+    trial.far_as_alone([8, 16], &|x, out| {
         let images = x.shape()[0];
         Upsample::Bilinear.run(stream, x.reshape([images, 2, 4])?, out.reshape([images, 2, 8])?)
     })

@@ -102,7 +102,7 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([8, 8], |x, sorted| {
+    trial.far_as_alone([8, 8], &|x, sorted| {
         Sort::Ascending.run_with_values(stream, x, 1, (sorted, &mut Tensor::zeros(stream, DType::U32, x.shape())?))
     })
 }

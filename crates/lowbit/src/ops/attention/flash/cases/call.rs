@@ -172,7 +172,7 @@ impl Call {
         &self,
         trial: &mut Trial,
         lens: &[u32],
-        change: impl FnOnce(&mut [Vec<f32>; 3]),
+        change: &dyn Fn(&mut [Vec<f32>; 3]),
     ) -> Result<Inputs> {
         trial.context(format!("{self:?}, lengths {:?}", &lens[..lens.len().min(4)]));
         let stream = trial.stream;
@@ -274,7 +274,7 @@ impl Call {
     pub(super) fn check(self, trial: &mut Trial, lens: &[u32]) -> Result<Vec<f32>> {
         let stream = trial.stream;
         let call = Self { batch: lens.len(), ..self };
-        let inputs = call.inputs(trial, lens, |_| ())?;
+        let inputs = call.inputs(trial, lens, &|_| ())?;
         let tensor = Tensor::from_slice(stream, lens, [lens.len()])?;
         let op = call.op(&inputs);
         let (want, want_sums) = call.reference(&inputs.values, lens);

@@ -120,7 +120,7 @@ fn wide_heads(trial: &mut Trial) -> Result<()> {
         call(40, 264).check(trial, &[37])?;
         for channel in [9, 500] {
             let call = call(40, 512);
-            let inputs = call.inputs(trial, &[40], |[_, _, v]| v[39 * 512 + channel] = f32::NAN)?;
+            let inputs = call.inputs(trial, &[40], &|[_, _, v]| v[39 * 512 + channel] = f32::NAN)?;
             let got = call.run(trial, call.op(&inputs), &inputs)?;
             let want = call.reference(&inputs.values, &[40]).0;
             trial.confined(&got, &want, 512, |row| row % queries == queries - 1, call.bound());
@@ -168,7 +168,7 @@ fn huge_scores(trial: &mut Trial) -> Result<()> {
     for (queries, sign) in [(1, 1.0), (1, -1.0), (70, 1.0), (70, -1.0)] {
         for (dtype, d) in KERNELS {
             let call = Call { scale: Some(0.125), ..Call::new(dtype, [1, 1], [queries, 1100], d) };
-            let inputs = call.inputs(trial, &[300], |[q, k, _]| {
+            let inputs = call.inputs(trial, &[300], &|[q, k, _]| {
                 // Whole numbers keep the products exact, however large their sum.
                 q.iter_mut().chain(k.iter_mut()).for_each(|value| *value = value.round());
                 q.iter_mut().step_by(d).for_each(|q| *q = 25.0 * sign);
@@ -190,7 +190,7 @@ fn drifting_scores(trial: &mut Trial) -> Result<()> {
         let call = Call { scale: Some(scale), ..Call::new(dtype, [4, 2], [40, 1000], d) };
         let call = Call { batch: 40, ..call };
         let lens = [1000; 40];
-        let inputs = call.inputs(trial, &lens, |[q, k, _]| {
+        let inputs = call.inputs(trial, &lens, &|[q, k, _]| {
             q.iter_mut().step_by(d).for_each(|q| *q = 16.0);
             k.iter_mut().step_by(d).enumerate().for_each(|(key, k)| *k = start + slope * (key % 1000 / 128) as f32);
         })?;
@@ -207,7 +207,7 @@ fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let call = Call::new(DType::Bf16, [4, 1], [1, 1100], 64);
     let wanted = [1100u32, 3, 600, 129];
-    let inputs = call.inputs(trial, &[1100], |_| ())?;
+    let inputs = call.inputs(trial, &[1100], &|_| ())?;
     let lens = Tensor::from_slice(stream, &wanted, [4, 1])?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let mut len = Tensor::zeros(stream, DType::U32, [1])?;
@@ -229,7 +229,7 @@ fn length_from_the_last_op(trial: &mut Trial) -> Result<()> {
 fn pages_from_the_last_op(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let call = Call { page_len: Some(16), ..Call::new(DType::Bf16, [4, 1], [1, 4096], 64) };
-    let inputs = call.inputs(trial, &[4000], |_| ())?;
+    let inputs = call.inputs(trial, &[4000], &|_| ())?;
     let right = inputs.table.as_ref().expect("the call is paged").view().transpose(0, 1)?;
     let wrong = Tensor::from_slice(stream, &[u32::MAX; 256], [1, 256])?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
@@ -252,7 +252,7 @@ fn faint_keys(trial: &mut Trial) -> Result<()> {
     let (dtype, d) = KERNELS[1];
     for queries in [1, 20] {
         let call = Call { scale: Some(std::f32::consts::LN_2), ..Call::new(dtype, [1, 1], [queries, 1100], d) };
-        let inputs = call.inputs(trial, &[300], |[q, k, v]| {
+        let inputs = call.inputs(trial, &[300], &|[q, k, v]| {
             q.iter_mut().enumerate().for_each(|(at, q)| *q = u8::from(at % d == 0).into());
             k.iter_mut().step_by(d).take(300).for_each(|k| *k = 0.0);
             k[0] = 15.0;
@@ -271,7 +271,7 @@ fn nan_stays_in_its_rows(trial: &mut Trial) -> Result<()> {
             let call = Call::new(dtype, [2, 2], [queries, 300], d);
             let len = 300;
             let line = if operand == 0 { 3 } else { len - queries + 3 };
-            let inputs = call.inputs(trial, &[len as u32], |values| values[operand][line * d + 9] = bad)?;
+            let inputs = call.inputs(trial, &[len as u32], &|values| values[operand][line * d + 9] = bad)?;
             let got = call.run(trial, call.op(&inputs), &inputs)?;
             let want = call.reference(&inputs.values, &[len as u32]).0;
             let spoiled = if operand == 0 { 3..4 } else { 3..queries };
@@ -288,7 +288,7 @@ fn bad_length(trial: &mut Trial) -> Result<()> {
     for ((dtype, d), (queries, capacity, bad)) in KERNELS.into_iter().cycle().zip(shapes) {
         let stream = trial.stream;
         let call = Call { batch: 2, ..Call::new(dtype, [1, 1], [queries, capacity], d) };
-        let inputs = call.inputs(trial, &[9, 9], |_| ())?;
+        let inputs = call.inputs(trial, &[9, 9], &|_| ())?;
         let lens = Tensor::from_slice(stream, &[bad, 9], [2])?;
         let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
         let each = queries * d;
@@ -306,7 +306,7 @@ fn bad_length(trial: &mut Trial) -> Result<()> {
 fn position_under_a_graph(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let call = Call::new(DType::Bf16, [2, 1], [1, 1100], 64);
-    let inputs = call.inputs(trial, &[1100], |_| ())?;
+    let inputs = call.inputs(trial, &[1100], &|_| ())?;
     let mut position = Tensor::zeros(stream, DType::U32, [1])?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
@@ -361,7 +361,7 @@ fn long_context(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
     let len = 131_072;
     let call = Call::new(DType::Bf16, [4, 1], [len, len], 64);
-    let inputs = call.inputs(trial, &[len as u32], |_| ())?;
+    let inputs = call.inputs(trial, &[len as u32], &|_| ())?;
     let mut out = Tensor::zeros(stream, DType::Bf16, call.shapes()[0])?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let outcome = call.op(&inputs).run(stream, q, k, v, &mut out);

@@ -295,7 +295,7 @@ fn bad_start(trial: &mut Trial, call: Call) -> Result<()> {
     let (heads, capacity) = if call.queries > 8 { (33, 200) } else { (1, call.capacity) };
     let call = Call { batch: 2, heads, capacity, queries: 6, starts: Some(&[0, 3, 6]), ..call };
     let stream = trial.stream;
-    let inputs = call.inputs(trial, &[9, 9], |_| ())?;
+    let inputs = call.inputs(trial, &[9, 9], &|_| ())?;
     let d = call.d;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);
     let (want, _) = call.reference(&inputs.values, &[9, 9]);
@@ -317,7 +317,7 @@ fn bad_page(trial: &mut Trial, call: Call) -> Result<()> {
     let stream = trial.stream;
     let call = Call { page_len: Some(16), ..call };
     for bad in [512 / 16, u32::MAX] {
-        let mut inputs = call.inputs(trial, &[200], |_| ())?;
+        let mut inputs = call.inputs(trial, &[200], &|_| ())?;
         let table = inputs.table.as_mut().expect("the call is paged");
         table.view_mut().select(0, 12)?.copy_from_slice(stream, &[bad])?;
         inputs.values.qkv[1..].iter_mut().for_each(|cache| cache[12 * 16 * call.d..].fill(0.0));
@@ -336,7 +336,7 @@ fn batch_under_a_graph(trial: &mut Trial) -> Result<()> {
     let call = Call::new(DType::Bf16, [2, 1], [8, 512], 64);
     let stream = trial.stream;
     let call = Call { batch: 2, starts: Some(&[0, 7, 8]), page_len: Some(16), ..call };
-    let mut inputs = call.inputs(trial, &[512; 2], |_| ())?;
+    let mut inputs = call.inputs(trial, &[512; 2], &|_| ())?;
     let mut lens = Tensor::zeros(stream, DType::U32, [2])?;
     let mut out = trial.output(DType::Bf16, &call.shapes()[0], Placement::Plain)?;
     let [q, k, v] = inputs.qkv.each_ref().map(Fenced::view);

@@ -173,5 +173,5 @@ fn refusals(trial: &mut Trial) -> Result<()> {
 
 fn far_offsets(trial: &mut Trial) -> Result<()> {
     let stream = trial.stream;
-    trial.far_as_alone([40, 1], |x, out| Reduce::Sum.run(stream, x, [1], out))
+    trial.far_as_alone([40, 1], &|x, out| Reduce::Sum.run(stream, x, [1], out))
 }
