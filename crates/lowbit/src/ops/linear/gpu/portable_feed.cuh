@@ -84,7 +84,11 @@ struct PortableFeed {
 
   // Past the last token, and past the last step, a slice is zeros.
   DEV void start(int slice) {
-    const i32 valid_pieces = pieces_left - slice * PIECES;
+    // One comparison for each copy. With two, the compiler holds the tokens' in registers for the whole loop.
+    i32 valid_tokens[RUNS];
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      valid_tokens[run] = slice * PIECES + run * LANES < pieces_left ? tokens_left : 0;
+    }
     const u8* from = (const u8*)(source + slice * PIECES);
     if (slice == SLICES - 1) {
       source += K_SPLIT * STEP_PIECES;
@@ -93,7 +97,7 @@ struct PortableFeed {
     UNROLL for (int pass = 0; pass < PASSES; pass++, from += DOWN * stride) {
       UNROLL for (int run = 0; run < RUNS; run++) {
         const CopiedBytes* piece = (const CopiedBytes*)from + run * LANES;
-        const bool is_valid = pass * DOWN < tokens_left && run * LANES < valid_pieces;
+        const bool is_valid = pass * DOWN < valid_tokens[run];
         if constexpr (HAS_ASYNC_COPIES) {
           if (is_in_stage(pass)) copy_async(target(pass) + run * LANES, piece, is_valid);
         } else {
