@@ -35,6 +35,8 @@ pub(crate) struct Problem {
     /// Whether its values have one factor for each 32 and no offset that int8 applies with it, so that their scales take
     /// the fewest registers.
     pub has_plain_scales: bool,
+    /// Whether its values have an offset besides their factor.
+    pub has_offsets: bool,
     /// The chunks in a tile.
     pub chunks: usize,
     /// The GPU's SMs, or on AMD its CUs.
@@ -78,6 +80,7 @@ impl Problem {
             codebook_bytes,
             has_plain_scales: layout.format.group_len() == 32
                 && (!layout.format.has_offset() || depth == DEFERRED_OFFSETS_DEPTH),
+            has_offsets: layout.format.has_offset(),
             chunks: depth / CHUNK_COLUMNS,
             sms,
             arch,

@@ -31,10 +31,12 @@ const TILINGS: [PortableTiling; 14] = [
 const OUTPUT_LAYER: PortableTiling = PortableTiling::new(64, [1, 4, 1]);
 const OUTPUT_LAYER_TILES_PER_SM: usize = 12;
 
-/// Two tiles by 128 tokens take half of a lane's registers. The rest hold tiles of so many bytes, as those of q6_k.
+/// Two tiles by so many tokens are a wide pair.
+const WIDE_TOKENS: usize = 128;
+/// On NVIDIA that takes half of a lane's registers. The rest hold tiles of so many bytes, as those of q6_k.
 const MAX_WIDE_PAIR_TILE_BYTES: usize = 3360;
-/// The same by int8, as those of q5_k.
-const MAX_WIDE_INT8_PAIR_TILE_BYTES: usize = 2816;
+/// The same with offsets or by int8, as those of q5_k.
+const MAX_CROWDED_PAIR_TILE_BYTES: usize = 2816;
 /// Below this rate of multiply-adds, 64 tokens already make the decoding a small part of the time.
 const MIN_WIDE_PAIR_RATE: u32 = 1024;
 
@@ -95,8 +97,10 @@ impl Problem {
 
     /// The tiling itself, and with stream-K for each number of blocks that an SM holds.
     pub(super) fn with_streams(&self, tiling: PortableTiling) -> impl Iterator<Item = PortableTiling> {
-        let most =
-            if self.routing.is_some() || self.is_joined { 0 } else { self.resident_blocks(tiling).min(MAX_STREAMS) };
+        // Stream-K takes a few registers, which a wide pair lacks if it also copies its activations through them.
+        let is_full = tiling.tiles > 1 && tiling.tokens >= WIDE_TOKENS && !self.arch.async_copies;
+        let can_stream = self.routing.is_none() && !self.is_joined && !is_full;
+        let most = if can_stream { self.resident_blocks(tiling).min(MAX_STREAMS) } else { 0 };
         let all = (0..=most).map(move |streams| PortableTiling { streams, ..tiling });
         all.filter(|&tiling| tiling.streams == 0 || self.stream_k(Tiling::GemmPortable(tiling)).is_some())
     }
@@ -173,17 +177,20 @@ impl Problem {
     fn can_pair(&self, PortableTiling { tokens, k_split, .. }: PortableTiling) -> bool {
         let is_unscaled = self.rounds_weights() || self.operand == Operand::Mxfp4;
         // Scaling int8 takes the rest of a lane's registers, so none are left to copy the activations through.
-        let is_plain = self.has_plain_scales && self.tile_bytes <= MAX_WIDE_INT8_PAIR_TILE_BYTES;
+        let is_plain = self.has_plain_scales && self.tile_bytes <= MAX_CROWDED_PAIR_TILE_BYTES;
         // With two sets of waves there is room for only half a step of 128 tokens, and its sums would wait in registers.
         let widest_int8 = if is_plain && !self.is_joined && k_split == 1 { 128 } else { 64 };
         let suits_int8_pair =
             self.operand == Operand::Int8 && self.arch.async_copies && (64..=widest_int8).contains(&tokens);
-        let is_light = self.tile_bytes <= MAX_WIDE_PAIR_TILE_BYTES && !self.has_codebook() && !self.times_gate;
+        let most_bytes = if self.has_offsets { MAX_CROWDED_PAIR_TILE_BYTES } else { MAX_WIDE_PAIR_TILE_BYTES };
+        let is_light = self.tile_bytes <= most_bytes && !self.has_codebook() && !self.times_gate;
         let suits_wide_pair = is_light && self.arch.async_copies && self.arch.rates.f16 >= MIN_WIDE_PAIR_RATE;
         let accumulators = 2 * TILE_ROWS * tokens / self.arch.wave as usize;
         // A quarter of what a lane has in a block of eight waves.
         let room = (self.arch.registers_per_sm / (8 * self.arch.wave as usize)).min(MAX_LANE_REGISTERS) / 4;
-        let suits_pair = is_unscaled && (accumulators <= room || suits_wide_pair) || suits_int8_pair;
+        // A wave of 64 has the room for a wide pair's accumulators, but copies its activations through registers.
+        let has_room = accumulators <= room && (tokens < WIDE_TOKENS || is_light && self.has_plain_scales);
+        let suits_pair = is_unscaled && (has_room || suits_wide_pair) || suits_int8_pair;
         suits_pair && self.tile_bytes <= self.arch.paired_tile_bytes
     }
 
