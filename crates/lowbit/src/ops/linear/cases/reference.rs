@@ -30,7 +30,10 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
 
 /// `x Wᵀ` for rows of `k`.
 pub(crate) fn reference(x: &[f32], weight: &[f32], [m, n, k]: [usize; 3]) -> Vec<f64> {
-    (0..m * n).into_par_iter().map(|at| dot(&x[at / n * k..][..k], &weight[at % n * k..][..k])).collect()
+    // Each row of the weight meets all the tokens in turn, so that the weight is read from memory once.
+    let transposed: Vec<_> =
+        (0..n * m).into_par_iter().map(|at| dot(&x[at % m * k..][..k], &weight[at / m * k..][..k])).collect();
+    (0..m * n).map(|at| transposed[at % n * m + at / n]).collect()
 }
 
 /// The numerical contract.
