@@ -72,7 +72,9 @@ fn it_measures_the_same_divergence() {
     // In f32 again, so that neither program rounds the activations.
     write(&quantized, "f32", None, &model).unwrap();
     llama_perplexity(family, &base, &saved, &[]);
-    let report = llama_perplexity(family, &model, &saved, &["--kl-divergence"]);
+    // The program exits without waiting for the thread that prints, so on a busy machine its report may lack its end.
+    let mut reports = (0..100).map(|_| llama_perplexity(family, &model, &saved, &["--kl-divergence"]));
+    let report = reports.find(|report| report.contains("Same top p:")).expect("no report is whole");
     let figure = |label: &str| -> f64 {
         let line = report.lines().find_map(|line| line.split_once(label)).expect(&report).1;
         line.split_whitespace().next().unwrap().parse().unwrap()
