@@ -66,6 +66,14 @@ DEV void settle([[maybe_unused]] T& value) {
   asm volatile("" : "+v"(value)::"memory");
 #endif
 }
+// As one vector, which leaves CDNA its FMAs of two values at once.
+template <int N>
+DEV void settle(f32 (&values)[N]) {
+  Native<f32, N> all;
+  UNROLL for (int i = 0; i < N; i++) all[i] = values[i];
+  settle(all);
+  UNROLL for (int i = 0; i < N; i++) values[i] = all[i];
+}
 
 template <class T>
 DEV void keep(T&) {}

@@ -43,6 +43,8 @@ struct Fragments {
         const f32 addend = ZERO_CODE<F> ? fma(factor, -F::CENTRE, -offset) : -offset;
         const auto value = [&](int i) { return fma((f32)(u8)(bytes >> 8 * Tile<F>::byte_of(i)), factor, addend); };
         a[s][p] = {pack2_plain<T>(value(0), value(1)), pack2_plain<T>(value(2), value(3))};
+        // Where spans share a scale, clang would vectorize across them, and put off their products until the last.
+        conceal(a[s][p][0]), conceal(a[s][p][1]);
       }
     }
   }

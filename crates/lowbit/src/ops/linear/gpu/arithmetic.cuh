@@ -99,6 +99,7 @@ struct Arithmetic<F, Exact<T>> {
         if (F::HAS_OFFSET) acc[i] = fma(totals[i], value_at_centre<F>(factor, offset), acc[i]);
       }
     }
+    settle(acc);  // or AMD's compilers hold a whole step's dot products before they scale any
   }
 };
 
