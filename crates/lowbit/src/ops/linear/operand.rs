@@ -72,7 +72,8 @@ impl Operand {
         arch.wgmma && m > MAX_TOKENS_AS_INT8
     }
 
-    /// For a dense matmul of `m` tokens by `k` columns, whose weight allows [8 bits](Self::in_8_bits).
+    /// For a dense matmul of `m` tokens by `k` columns, where wgmma may take 8 bits. For e4m3 the weight must
+    /// [fit](crate::weight::gpu::Packed::fits_e4m3), and for int8 it must have no rotation.
     pub fn for_dense(
         arch: &Arch,
         format: Format,
@@ -80,19 +81,14 @@ impl Operand {
         exact: bool,
         [m, k]: [usize; 2],
     ) -> Self {
-        Self::choose(arch, format, x, activations, exact, m).in_8_bits(arch, format, activations, [m, k])
-    }
-
-    /// What takes its place in a dense matmul of `m` tokens by `k` columns. For e4m3 the weight must
-    /// [fit](crate::weight::gpu::Packed::fits_e4m3), and for int8 it must have no rotation.
-    pub fn in_8_bits(self, arch: &Arch, format: Format, activations: Activations, [m, k]: [usize; 2]) -> Self {
+        let usual = Self::choose(arch, format, x, activations, exact, m);
         let has_e4m3_codes = matches!(format, Format::Int4 | Format::Fp8);
         let can_be_transformed = k.is_multiple_of(HADAMARD_WIDTH) && (1..=by_token::MAX_COLUMNS).contains(&k);
         match activations {
-            _ if !arch.wgmma || !matches!(self, Self::Float(_)) => self,
+            _ if !arch.wgmma || !matches!(usual, Self::Float(_)) => usual,
             Activations::Fp8Token if has_e4m3_codes && m > MAX_TOKENS_AS_BF16 => Self::TokenFp8,
             Activations::Int8Hadamard if can_be_transformed && m >= MIN_HADAMARD_TOKENS => Self::HadamardInt8,
-            _ => self,
+            _ => usual,
         }
     }
 

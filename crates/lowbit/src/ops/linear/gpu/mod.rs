@@ -53,12 +53,15 @@ fn operand_of(stream: &Stream, part: &Part, x: Input) -> Operand {
     let (format, activations) = (weight.layout.format, part.prologue.activations);
     let exact = part.linear.exact || !weight.can_be_rounded();
     let m = x.view.shape()[0];
-    let operand = Operand::choose(arch, format, x.view.dtype(), activations, exact, m);
     let allows_8_bits = match activations {
         Activations::Int8Hadamard => part.linear.rotation.is_none(),
         _ => weight.fits_e4m3(),
     };
-    if allows_8_bits { operand.in_8_bits(arch, format, activations, [m, weight.columns]) } else { operand }
+    if allows_8_bits {
+        Operand::for_dense(arch, format, (x.view.dtype(), activations), exact, [m, weight.columns])
+    } else {
+        Operand::choose(arch, format, x.view.dtype(), activations, exact, m)
+    }
 }
 
 fn packed<'a>(part: &Part<'a>) -> &'a Packed {

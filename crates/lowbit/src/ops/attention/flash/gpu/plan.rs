@@ -167,10 +167,10 @@ pub(super) struct Plan {
 }
 
 impl Shape {
-    /// Decoding a cache is slower in few registers, which pays only if the fourth block on each SM saves a round of them.
-    fn gains_by_lean_decoding(self, sms: usize) -> bool {
+    /// A fourth block on each SM leaves fewer registers to dequantize a cache, so it pays only if it saves a round.
+    fn gains_by_a_fourth_block(self, sms: usize) -> bool {
         let rounds = |blocks_per_sm| self.kv_heads.div_ceil(blocks_per_sm * sms);
-        // fp8 waits in registers while it is decoded.
+        // fp8 waits in registers while it is dequantized.
         let fits = self.is_uniform && (!self.has_fp8 || self.head_size == MIN_HEAD_SIZE);
         fits && rounds(BLOCKS_PER_SM + 1) < rounds(BLOCKS_PER_SM)
     }
@@ -279,7 +279,7 @@ impl Kernel {
         let keys = teams * WAVE_ROWS * if is_doubled { 2 } else { 1 };
         // Decoding from many plain caches only waits for memory. This too has been measured on one architecture.
         let can_be_lean = arch.wgmma && few_rows && teams == 4 && head_size <= 128 && !shape.is_adjusted;
-        let is_lean = can_be_lean && (shape.cache == Cache::Floats || is_staged && shape.gains_by_lean_decoding(sms));
+        let is_lean = can_be_lean && (shape.cache == Cache::Floats || is_staged && shape.gains_by_a_fourth_block(sms));
         Self::Flash { operand, head_size, teams, keys, few_rows, is_lean, is_staged }
     }
 

@@ -9,7 +9,8 @@ use crate::ops::linear::operand::Operand;
 use crate::ops::quantize::grid::Grid;
 use crate::weight::gpu::TILE_ROWS;
 
-/// None has over eight waves, which leaves a lane all the registers that it can name.
+/// So many leave a lane all the registers that it can name.
+const MAX_BLOCK_WAVES: usize = 8;
 const TILINGS: [PortableTiling; 14] = [
     PortableTiling::new(1, [1, 1, 8]),
     PortableTiling::new(1, [1, 4, 2]),
@@ -174,24 +175,33 @@ impl Problem {
     }
 
     /// Whether a wave has the registers for two tiles by the tiling's tokens.
-    fn can_pair(&self, PortableTiling { tokens, k_split, .. }: PortableTiling) -> bool {
-        let is_unscaled = self.rounds_weights() || self.operand == Operand::Mxfp4;
-        // Scaling int8 takes the rest of a lane's registers, so none are left to copy the activations through.
+    fn can_pair(&self, tiling: PortableTiling) -> bool {
+        let suits_arithmetic = match self.operand {
+            Operand::Int8 => self.can_pair_by_int8(tiling),
+            _ if self.rounds_weights() || self.operand == Operand::Mxfp4 => self.can_pair_unscaled(tiling.tokens),
+            _ => false,
+        };
+        suits_arithmetic && self.tile_bytes <= self.arch.paired_tile_bytes
+    }
+
+    /// Scaling int8 takes the rest of a lane's registers, so none are left to copy the activations through.
+    fn can_pair_by_int8(&self, PortableTiling { tokens, k_split, .. }: PortableTiling) -> bool {
         let is_plain = self.has_plain_scales && self.tile_bytes <= MAX_CROWDED_PAIR_TILE_BYTES;
         // With two sets of waves there is room for only half a step of 128 tokens, and its sums would wait in registers.
-        let widest_int8 = if is_plain && !self.is_joined && k_split == 1 { 128 } else { 64 };
-        let suits_int8_pair =
-            self.operand == Operand::Int8 && self.arch.async_copies && (64..=widest_int8).contains(&tokens);
+        let widest = if is_plain && !self.is_joined && k_split == 1 { WIDE_TOKENS } else { WIDE_TOKENS / 2 };
+        self.arch.async_copies && (WIDE_TOKENS / 2..=widest).contains(&tokens)
+    }
+
+    /// Accumulators that are not scaled may take a quarter of a lane's registers, or in a wide pair half of them.
+    fn can_pair_unscaled(&self, tokens: usize) -> bool {
+        let wave = self.arch.wave as usize;
+        let lane_registers = (self.arch.registers_per_sm / (MAX_BLOCK_WAVES * wave)).min(MAX_LANE_REGISTERS);
+        let has_room = 2 * TILE_ROWS * tokens / wave <= lane_registers / 4;
         let most_bytes = if self.has_offsets { MAX_CROWDED_PAIR_TILE_BYTES } else { MAX_WIDE_PAIR_TILE_BYTES };
         let is_light = self.tile_bytes <= most_bytes && !self.has_codebook() && !self.times_gate;
         let suits_wide_pair = is_light && self.arch.async_copies && self.arch.rates.f16 >= MIN_WIDE_PAIR_RATE;
-        let accumulators = 2 * TILE_ROWS * tokens / self.arch.wave as usize;
-        // A quarter of what a lane has in a block of eight waves.
-        let room = (self.arch.registers_per_sm / (8 * self.arch.wave as usize)).min(MAX_LANE_REGISTERS) / 4;
         // A wave of 64 has the room for a wide pair's accumulators, but copies its activations through registers.
-        let has_room = accumulators <= room && (tokens < WIDE_TOKENS || is_light && self.has_plain_scales);
-        let suits_pair = is_unscaled && (has_room || suits_wide_pair) || suits_int8_pair;
-        suits_pair && self.tile_bytes <= self.arch.paired_tile_bytes
+        suits_wide_pair || has_room && (tokens < WIDE_TOKENS || is_light && self.has_plain_scales)
     }
 
     /// A block's shared memory. The partial sums of its sets of waves take the pipeline's place.
