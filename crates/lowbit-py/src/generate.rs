@@ -23,7 +23,7 @@ const MAX_PARALLEL: usize = 128;
 ///
 /// `model` is a GGUF file, a Hugging Face folder or a name on the hub. `device` is by default the best that there is.
 /// `quant`, such as `"q4_k_m"`, encodes the weights as they are loaded. `dtype` and `kv_type` name the types of the
-/// activations and of the KV cache.
+/// activations and of the KV cache. `lora` is a folder with a PEFT adapter, which is merged into the weights.
 #[pyclass(frozen, module = "lowbit")]
 pub struct Model {
     model: lowbit_model::Model,
@@ -35,7 +35,7 @@ pub struct Model {
 #[pymethods]
 impl Model {
     #[new]
-    #[pyo3(signature = (model, *, device = None, quant = None, dtype = None, kv_type = None))]
+    #[pyo3(signature = (model, *, device = None, quant = None, dtype = None, kv_type = None, lora = None))]
     fn new(
         py: Python,
         model: PathBuf,
@@ -43,6 +43,7 @@ impl Model {
         quant: Option<Named<Recipe>>,
         dtype: Option<Named<DType>>,
         kv_type: Option<Named<DType>>,
+        lora: Option<PathBuf>,
     ) -> Result<Self> {
         let recipe = quant.map(|named| named.0);
         if let Some(recipe) = recipe {
@@ -55,7 +56,10 @@ impl Model {
         let options = LoadOptions::given(recipe, dtype.map(|named| named.0), kv_type.map(|named| named.0));
         let device = device.map_or_else(Device::auto, |Where(device)| Ok(device))?;
         let load = |stream: &Stream| -> Result<_> {
-            let checkpoint = Checkpoint::open(Hub::from_env().resolve(&model, &())?)?;
+            let mut checkpoint = Checkpoint::open(Hub::from_env().resolve(&model, &())?)?;
+            if let Some(adapter) = &lora {
+                checkpoint.merge_lora(adapter)?;
+            }
             let tokenizer = checkpoint.tokenizer()?;
             Ok((lowbit_model::Model::load(stream, &checkpoint, options, &())?, tokenizer))
         };

@@ -46,6 +46,7 @@ class Model:
         quant: str | None = None,
         dtype: str | None = None,
         kv_type: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
     ) -> Model: ...
     def generate(
         self,
