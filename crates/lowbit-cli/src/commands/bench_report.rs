@@ -57,7 +57,7 @@ pub fn run(stream: &Stream) -> Result<()> {
         let [free, total] = [memory.free, memory.total].map(|bytes| bytes as f64 / f64::from(1 << 30));
         writeln!(out, "- Memory: {free:.1} of {total:.1} GiB free")?;
     }
-    writeln!(out, "- Measured limits: {:.0} GB/s, {:.1} Top/s", limits.bandwidth / 1e9, limits.rate / 1e12)?;
+    writeln!(out, "- Measured limits: {:.0} GB/s, {:.2} Top/s", limits.bandwidth / 1e9, limits.rate / 1e12)?;
 
     let cases = checked_cases();
     let runs = cases.iter().map(|case| (case, 0));
@@ -104,7 +104,7 @@ fn row(case: &Measurement, limits: &Limits) -> String {
         format!("{m} × {n} × {k}"),
         format!("{:.1}", case.seconds * 1e6),
         format!("{:.0}", case.bytes / case.seconds / 1e9),
-        format!("{:.1}", case.operations / case.seconds / 1e12),
+        format!("{:.2}", case.operations / case.seconds / 1e12),
         if case.is_within_bound() { format!("{:.0} %", 100.0 * limits.share(case)) } else { "**wrong**".into() },
         case.tiling.clone().unwrap_or_default(),
     ];
