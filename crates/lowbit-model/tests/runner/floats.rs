@@ -92,7 +92,8 @@ fn write(from: &Path, recipe: &str, out: &Path) -> lowbit_model::Result<()> {
 
 #[test]
 fn a_folder_computes_what_its_tensors_say() {
-    let by_row = compressed("float-quantized", json!({ "type": "float", "num_bits": 8, "strategy": "channel" }));
+    let mut by_row = compressed("float-quantized", json!({ "type": "float", "num_bits": 8, "strategy": "channel" }));
+    by_row["quantization_status"] = "frozen".into();
     for (architecture, kind, config) in [
         ("llama", Kind::Fp8ByTensor, json!({ "quant_method": "fp8", "activation_scheme": "static" })),
         ("qwen2", Kind::Fp8ByRow, by_row),
