@@ -36,6 +36,10 @@ pub enum Outcome {
 pub(crate) enum Needs {
     /// A GPU, real or simulated.
     Gpu,
+    /// TMA, which the simulator lacks.
+    Tma,
+    /// Clusters of blocks, and with them TMA.
+    Clusters,
     /// `wgmma`, and with it TMA and clusters.
     Wgmma,
     /// The vendor's BLAS library.
@@ -79,9 +83,12 @@ impl Case {
     /// Why the case does not apply to a device, if it does not.
     pub fn obstacle(&self, device: &Device, seed: u64) -> Option<&'static str> {
         let is_simulated = device.kind() == crate::DeviceKind::Simulator;
+        let arch = device.0.as_ref().map(|gpu| gpu.arch());
         self.needs.iter().find_map(|needs| match (needs, &device.0) {
             (Needs::Gpu, None) => Some("needs a GPU"),
-            (Needs::Wgmma, gpu) if !gpu.as_ref().is_some_and(|gpu| gpu.arch().wgmma) => Some("needs a Hopper GPU"),
+            (Needs::Tma, _) if !arch.is_some_and(|arch| arch.tma) => Some("needs a GPU with TMA"),
+            (Needs::Clusters, _) if !arch.is_some_and(|arch| arch.clusters) => Some("needs a GPU with clusters"),
+            (Needs::Wgmma, _) if !arch.is_some_and(|arch| arch.wgmma) => Some("needs a Hopper GPU"),
             (Needs::Blas, gpu) if gpu.as_ref().is_none_or(|gpu| gpu.blas() == Ok(None)) => {
                 Some("needs the vendor's BLAS")
             }

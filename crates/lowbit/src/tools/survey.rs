@@ -19,9 +19,9 @@ const TOKENS: [usize; 11] = [1, 8, 16, 24, 32, 64, 96, 128, 192, 512, 4096];
 pub fn kernels(arch: &str) -> Result<Vec<Instance>> {
     let gpu = Gpu::survey(arch)?;
     let device = Device(Some(gpu.clone()));
-    // Some cases force a tiling. But for Hopper's, the rest reaches all of those that are ever chosen.
+    // Some cases force a tiling. Without TMA, the rest reaches all of those that are ever chosen.
     let mut cases = super::check::cases();
-    cases.retain(|case| gpu.arch().wgmma || !case.name().contains("/tiling/"));
+    cases.retain(|case| gpu.arch().tma || !case.name().contains("/tiling/"));
     // Nothing is computed here, so the outcomes mean nothing.
     cases.par_iter().for_each(|case| drop(case.run(&device)));
     Format::ALL.iter().try_for_each(|&format| quantized_matmuls(&device, format))?;

@@ -30,8 +30,9 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("linear/{format}/exact"), move |trial| exact(trial, format)));
     }
     for tiling in Tiling::samples() {
-        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
-        cases.push(Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
+        cases.push(
+            Case::new(format!("linear/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(tiling.needs()),
+        );
     }
     for (name, gate) in OTHER_GATES {
         cases.push(Case::new(format!("linear/gate/{name}"), move |trial| gated(trial, gate, [40, 512], &[1, 40])));

@@ -37,12 +37,13 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("rotated/{kind}/large"), move |trial| large(trial, kind)).needs(Needs::Hardware));
     }
     for tiling in Tiling::samples().into_iter().filter(|tiling| matches!(tiling, Tiling::GemvTma(_))) {
-        cases.push(Case::new(format!("merged/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(Needs::Wgmma));
+        cases.push(
+            Case::new(format!("merged/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(tiling.needs()),
+        );
     }
     for tiling in Tiling::samples() {
-        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         let case = Case::new(format!("merged/gated/tiling/{tiling}"), move |trial| gated_tiled(trial, tiling));
-        cases.push(case.needs(needs));
+        cases.push(case.needs(tiling.needs()));
     }
     for (tokens, cluster) in [(64, 1), (64, 4), (128, 1), (128, 3), (192, 1), (192, 2), (256, 1)] {
         let tiling = Tiling::wgmma(tokens, 2, cluster);

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+#[cfg(feature = "diagnostics")]
+use crate::testing::Needs;
+
 /// A main loop with its template arguments.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Tiling {
@@ -174,6 +177,16 @@ impl Tiling {
 
     pub fn wgmma(tokens: usize, warpgroups: usize, cluster: usize) -> Self {
         Self::GemmWgmma(WgmmaTiling { tokens, warpgroups, cluster })
+    }
+
+    /// What a case that forces it asks of a device.
+    pub fn needs(self) -> Needs {
+        match self {
+            Self::GemmPortable(_) | Self::SplitK { .. } => Needs::Gpu,
+            Self::GemvTma(GemvTiling { cluster: 1, .. }) => Needs::Tma,
+            Self::GemvTma(_) => Needs::Clusters,
+            Self::GemmWgmma(_) => Needs::Wgmma,
+        }
     }
 
     pub fn needs_tma(self) -> bool {

@@ -15,16 +15,16 @@ pub(crate) fn cases() -> Vec<Case> {
         cases.push(Case::new(format!("experts/q4_k/{name}"), move |trial| both_ways(trial, Format::Q4K, kind)));
     }
     for tiling in Tiling::routed_samples() {
-        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
-        cases.push(Case::new(format!("experts/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(needs));
+        cases.push(
+            Case::new(format!("experts/tiling/{tiling}"), move |trial| tiled(trial, tiling)).needs(tiling.needs()),
+        );
     }
     for (name, gate) in OTHER_GATES {
         cases.push(Case::new(format!("experts/gate/{name}"), move |trial| with_gate(trial, gate)));
     }
     for tiling in Tiling::routed_samples() {
-        let needs = if tiling.needs_tma() { Needs::Wgmma } else { Needs::Gpu };
         let case = Case::new(format!("experts/bias/tiling/{tiling}"), move |trial| bias_tiled(trial, tiling));
-        cases.push(case.needs(needs));
+        cases.push(case.needs(tiling.needs()));
     }
     cases.extend([
         Case::new("experts/bias/views", bias_views),
