@@ -16,7 +16,7 @@ const DISTINCT_HEADS: usize = 4099;
 /// How the name of an op ends whose cache is in fp8, which is no `Format`.
 pub(crate) const FP8_SUFFIX: &str = "_fp8";
 
-/// A call in bf16. Its sequences hold the same values, each in memory of its own.
+/// A call whose sequences hold the same values, each in memory of its own.
 #[derive(Clone, Copy)]
 struct Case {
     op: &'static str,
@@ -26,7 +26,7 @@ struct Case {
     is_paged: bool,
 }
 
-/// Attention of M queries in bf16 over N keys. The format is that of the keys and values.
+/// Attention of M queries over N keys. The format is that of the keys and values. The queries are bf16, or f16 like those.
 ///
 /// First comes one causal sequence, whose prefill in bf16 is followed by linear attention on as many tokens and heads.
 /// A GPU goes on to the calls that a server makes.
@@ -103,11 +103,17 @@ fn serving_cases(dtypes: &[DType]) -> Vec<Case> {
 }
 
 impl Case {
+    /// Of the queries and the output. The fastest kernels take no mix of the two 16-bit types.
+    fn dtype(self) -> DType {
+        if self.cache == DType::F16 { DType::F16 } else { DType::Bf16 }
+    }
+
     fn measure(self, stream: &Stream) -> Result<Measurement> {
         let Self { op, call, sequences, cache, is_paged } = self;
         let Call { heads, kv_heads, queries, capacity, d, .. } = call;
+        let dtype = self.dtype();
         let mut random = Random::named("attention");
-        let pools = [(); 3].map(|()| random.gaussian(DISTINCT_HEADS * d, DType::Bf16));
+        let pools = [(); 3].map(|()| random.gaussian(DISTINCT_HEADS * d, dtype));
         let shapes = call.shapes();
         let repeated = |pool: &[f32], i: usize| {
             let len = shapes[i].iter().product::<usize>();
@@ -134,18 +140,18 @@ impl Case {
         }
 
         let keys_read = capacity.min(call.window.map_or(capacity, |size| size + queries - 1));
-        let q_bytes = sequences * heads * queries * d * DType::Bf16.size();
+        let q_bytes = sequences * heads * queries * d * dtype.size();
         let cache_bytes = 2 * sequences * kv_heads * keys_read * d / cache.block_len() * cache.size();
         let copies = (0..COLD_BYTES.div_ceil(q_bytes + cache_bytes)).map(|_| self.operands(stream, &sources, &pages));
         let copies = copies.collect::<Result<Vec<_>>>()?;
-        let mut out = Tensor::zeros(stream, DType::Bf16, [sequences, heads, queries, d])?;
+        let mut out = Tensor::zeros(stream, dtype, [sequences, heads, queries, d])?;
         poison(stream, out.view_mut().rows("bench")?)?;
         let seconds = time(stream, copies.len(), |copy| {
             let [q, k, v] = &copies[copy];
             attention.run(stream, q, k.view().transpose(0, 1)?, v.view().transpose(0, 1)?, &mut out)
         })?;
 
-        let qkv = [0, 1, 2].map(|i| repeated(&round_all(if i == 0 { DType::Bf16 } else { cache }, &pools[i]), i));
+        let qkv = [0, 1, 2].map(|i| repeated(&round_all(if i == 0 { dtype } else { cache }, &pools[i]), i));
         let values = Values { qkv, ..Values::default() };
         let reference = |row| call.reference_row(&values, &[capacity as u32], row % (heads * queries)).0;
         let keys_seen =
@@ -158,7 +164,7 @@ impl Case {
             tiling: None,
             seconds,
             error: sampled_rows_error(stream, out.view().rows("bench")?, &reference)?,
-            bound: bound(&[DType::Bf16]),
+            bound: bound(&[dtype]),
             bytes: (2 * q_bytes + cache_bytes) as f64,
             operations: (4 * sequences * heads * d * (0..queries).map(keys_seen).sum::<usize>()) as f64,
         })
@@ -167,7 +173,7 @@ impl Case {
     /// Every sequence's queries, and caches of `[kv heads, pages, page length, d]` that hold them in these `pages`.
     fn operands(self, stream: &Stream, [q, k, v]: &[Tensor; 3], pages: &[u32]) -> Result<[Tensor; 3]> {
         let Call { heads, kv_heads, queries, capacity, d, .. } = self.call;
-        let mut all_queries = Tensor::zeros(stream, DType::Bf16, [self.sequences, heads, queries, d])?;
+        let mut all_queries = Tensor::zeros(stream, self.dtype(), [self.sequences, heads, queries, d])?;
         copy(stream, q.view().broadcast(all_queries.shape())?, &mut all_queries)?;
 
         let page_len = self.sequences * capacity / pages.len();
