@@ -96,7 +96,9 @@ impl Model {
         require_kv_type(kv_type, &spec)?;
         let suppressed = checkpoint.suppressed_tokens()?;
 
-        let takes_int8 = activations == Activations::Auto && stream.device().prefers_int8();
+        // No GPU that prefers int8 has the instructions for `Int8Hadamard`, which then does as `Auto` does.
+        let is_auto = matches!(activations, Activations::Auto | Activations::Int8Hadamard);
+        let takes_int8 = is_auto && stream.device().prefers_int8();
         let activations = if takes_int8 { Activations::Int8 } else { activations };
         let loader = Loader { stream, checkpoint, recipe, activations, context, progress, layer: None };
         let bytes = loader.total_bytes();

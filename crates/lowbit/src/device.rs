@@ -79,8 +79,8 @@ impl Device {
         self.0.as_ref().is_some_and(|gpu| gpu.arch().name == "gfx90a")
     }
 
-    /// Whether it is a GPU that multiplies int8 four times as fast as 16-bit floats, as a GeForce does. A model then runs
-    /// fastest with [`Activations::Int8`](crate::Activations::Int8).
+    /// Whether it is a GPU of an architecture whose GeForce cards multiply int8 four times as fast as 16-bit floats. A
+    /// model then takes [`Activations::Int8`](crate::Activations::Int8) by default.
     pub fn prefers_int8(&self) -> bool {
         self.0.as_ref().is_some_and(|gpu| gpu.arch().prefers_int8)
     }

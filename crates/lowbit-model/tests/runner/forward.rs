@@ -313,6 +313,7 @@ fn a_geforce_rounds_to_int8_as_the_cpu_does() {
     };
     let by_default = run("sim:sm_86", Activations::Auto);
     assert_eq!(by_default, run("sim:sm_86", Activations::Int8));
+    assert_eq!(by_default, run("sim:sm_86", Activations::Int8Hadamard));
     let exact = run("cpu", Activations::Native);
     let distance = |got: Vec<f64>| got.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
     let (own, other) = (distance(run("cpu", Activations::Int8)), distance(by_default));
