@@ -11,7 +11,7 @@ use crate::{Result, Tokenizer, folder, read_text};
 const NAME: &str = "general.name";
 const BASE_MODEL: &str = "general.base_model.";
 
-/// The card's keys that have one value, and llama.cpp's for them.
+/// The card's keys for which llama.cpp has one text, and its own. A list is joined with commas.
 const LICENCE: [(&str, &str); 3] = [
     ("license", "general.license"),
     ("license_name", "general.license.name"),
@@ -64,9 +64,9 @@ impl Card {
         }
         if self.values(&["license"]).next().is_some() {
             for (field, key) in LICENCE {
-                match self.values(&[field]).next() {
-                    Some(value) => metadata.insert(key, value),
-                    None => drop(metadata.remove(key)),
+                match Vec::from_iter(self.values(&[field])).join(",").as_str() {
+                    "" => drop(metadata.remove(key)),
+                    value => metadata.insert(key, value),
                 }
             }
         }
@@ -118,7 +118,7 @@ fn folder_name(dir: &Path) -> Option<String> {
 
 /// It goes by the parser's events, so that an alias is never expanded: a few lines of those can stand for gigabytes.
 fn parse(readme: &str) -> Result<Fields, ScanError> {
-    let mut lines = readme.lines().map(str::trim_end);
+    let mut lines = readme.trim_start().lines().map(str::trim_end);
     let mut fields = Fields::new();
     if lines.next() != Some("---") {
         return Ok(fields);

@@ -113,7 +113,7 @@ fn a_file_says_whose_model_it_is() {
     let dir = parent.path().join("models--me--Tiny-1M/snapshots/0123");
     fs::create_dir_all(dir.parent().unwrap()).unwrap();
     fs::rename(saved.keep(), &dir).unwrap();
-    let card = "---\r\nmodel-index:\n- name: not this\n  license: nor this\nlicense: other\nlicense_name: 'mine: v2'\n\
+    let card = "\n---\r\nmodel-index:\n- name: not this\n  license: nor this\nlicense: [mit, other]\nlicense_name: 'mine: v2'\n\
                 license_link: ~\nlanguage: &both [en, no]\nnested: [*both, *both]\nbase_model:\n- you/Base-1M\n- /home/me/old\n\
                 ---\nlicense: text\n";
     fs::write(dir.join("README.md"), card).unwrap();
@@ -125,7 +125,7 @@ fn a_file_says_whose_model_it_is() {
     let file = gguf::open(out).unwrap();
     for (key, value) in [
         ("general.name", "Tiny-1M"),
-        ("general.license", "other"),
+        ("general.license", "mit,other"),
         ("general.license.name", "mine: v2"),
         ("general.base_model.0.organization", "you"),
         ("general.base_model.0.name", "Base-1M"),
