@@ -19,6 +19,8 @@ pub(crate) type MlpStems = [&'static str; 3];
 pub(crate) const MLP: MlpStems = ["ffn_gate", "ffn_up", "ffn_down"];
 pub(crate) const SHARED_EXPERT: MlpStems = ["ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"];
 pub(crate) const EXPERTS: MlpStems = ["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"];
+/// The one row that weighs the shared expert.
+pub(crate) const SHARED_EXPERT_GATE: &str = "ffn_gate_inp_shexp";
 
 /// What a tensor is for. Recipes choose formats by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -263,7 +265,7 @@ impl Slots {
             None => {}
             Some(SharedExpert::Plain(mlp)) => self.mlp(SHARED_EXPERT, mlp),
             Some(SharedExpert::Gated(mlp)) => {
-                self.vector("ffn_gate_inp_shexp", self.width);
+                self.vector(SHARED_EXPERT_GATE, self.width);
                 self.mlp(SHARED_EXPERT, mlp);
             }
             Some(SharedExpert::Beside { mlp, .. }) => {

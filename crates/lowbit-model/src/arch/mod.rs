@@ -170,6 +170,12 @@ impl Architecture {
         Ok(Description { architecture: self, spec, record: settings.finish()? })
     }
 
+    /// Those that a GGUF file of this one may have been converted from.
+    pub fn alike_in_gguf(&self) -> Vec<&'static Self> {
+        let is_alike = |other: &&Self| (other.gguf_name, other.has_experts) == (self.gguf_name, self.has_experts);
+        ARCHITECTURES.iter().copied().filter(is_alike).collect()
+    }
+
     /// The ways in which a folder may store `slot`, the commonest first.
     pub fn folder_names(&self, slot: &Slot) -> Vec<StoredName> {
         let prefix = slot.layer.map(|layer| format!("{}.{layer}.", self.layers_name)).unwrap_or_default();

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::{Checkpoint, Entry, Source, Stored};
 use crate::config::LoraConfig;
 use crate::layout::Layout;
-use crate::schema::{Role, Slot};
+use crate::schema::{Role, SHARED_EXPERT_GATE, Slot};
 use crate::{Error, Result, folder};
 
 /// What PEFT puts before a module's name in the base model.
@@ -34,7 +34,7 @@ impl Adapted {
     /// The merged matrix in `format`, from the base's values.
     pub(super) fn merge(&self, mut values: Vec<f32>, format: Format) -> Result<Vec<u8>> {
         let slot = &self.base.slot;
-        let columns = slot.matrix()[1];
+        let columns = as_matrix(slot).matrix()[1];
         let rank = self.a.len() / columns;
         values.par_chunks_mut(columns).zip(self.b.par_chunks(rank)).enumerate().for_each(|(index, (row, b))| {
             for (a, &b) in self.a.chunks(columns).zip(b) {
@@ -64,11 +64,19 @@ impl Checkpoint {
         let modules = file.tensors().filter_map(|tensor| tensor.name().strip_prefix(PREFIX)?.strip_suffix(A));
         let modules = BTreeMap::from_iter(modules.map(|module| (folder::split_prefix(module).1, module)));
 
+        let is_gguf = matches!(self.source, Source::Gguf(_));
+        let bases = if is_gguf { self.architecture.alike_in_gguf() } else { vec![self.architecture] };
         let mut entries = self.entries.clone();
-        for entry in entries.iter_mut().filter(|entry| self.can_adapt(&entry.slot)) {
-            let ways = self.architecture.folder_names(&entry.slot);
-            let found = ways.iter().find_map(|way| Some((modules.get(way.name.strip_suffix(".weight")?)?, way.layout)));
+        for entry in entries.iter_mut().filter(|entry| is_linear_layer(&entry.slot)) {
+            let mut ways = bases.iter().flat_map(|base| base.folder_names(&entry.slot));
+            let found = ways.find_map(|way| Some((modules.get(way.name.strip_suffix(".weight")?)?, way.layout)));
             let Some((module, layout)) = found else { continue };
+            // The file may have its heads in another order than the adapter.
+            if is_gguf && entry.slot.delta.is_some() {
+                return Err(Error::Unsupported(format!(
+                    "adapter for {module} in a GGUF file; give the model's folder"
+                )));
+            }
             let adapted = Arc::new(adapter.take(module, layout, entry)?);
             entry.format = if entry.format.is_dense() { entry.format } else { Format::F16 };
             entry.stored = Stored::Adapted(adapted);
@@ -78,12 +86,20 @@ impl Checkpoint {
         self.adapters.push(dir.into());
         Ok(())
     }
+}
 
-    /// Whether a slot is a plain matrix of a layer. A GGUF file may have a delta rule's heads in another order.
-    fn can_adapt(&self, slot: &Slot) -> bool {
-        let is_reordered = slot.delta.is_some() && matches!(self.source, Source::Gguf(_));
-        slot.layer.is_some() && slot.shape.len() == 2 && slot.role != Role::Vector && !is_reordered
+/// Whether a slot is the weight of a linear layer other than an expert or the output matrix.
+fn is_linear_layer(slot: &Slot) -> bool {
+    match slot.role {
+        Role::Embedding | Role::Positions | Role::Output => false,
+        Role::Vector => slot.stem == SHARED_EXPERT_GATE,
+        _ => !slot.is_stack(),
     }
+}
+
+/// A linear layer with one output is stored as a vector.
+fn as_matrix(slot: &Slot) -> Slot {
+    if let [columns] = slot.shape[..] { Slot { shape: vec![1, columns], ..slot.clone() } } else { slot.clone() }
 }
 
 struct Adapter<'a> {
@@ -95,7 +111,7 @@ struct Adapter<'a> {
 impl Adapter<'_> {
     /// `layout` is that of the module's weight in a folder.
     fn take(&mut self, module: &str, layout: Layout, base: &Entry) -> Result<Adapted> {
-        let slot = &base.slot;
+        let slot = &as_matrix(&base.slot);
         let rank = self.file.tensor(&format!("{PREFIX}{module}{A}"))?.shape().first().map_or(1, |&rank| rank.max(1));
         let rows = layout.stored_rows(slot);
         let in_slot_order = |values: Vec<f32>| {
@@ -128,7 +144,7 @@ impl Adapter<'_> {
             !self.taken.contains(*name) && !folder::is_beside_the_text_model(in_model)
         };
         if let Some(name) = names.chain(self.file.other_tensors().map(|(name, _)| name)).find(is_left) {
-            let known = "the linear layers in this model's blocks, other than experts";
+            let known = "linear layers other than experts and the output matrix";
             return Err(Error::Unsupported(format!("tensor {name} in the adapter; lowbit merges into {known}")));
         }
         if self.taken.is_empty() {

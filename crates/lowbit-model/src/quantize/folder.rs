@@ -14,7 +14,7 @@ use crate::arch::StoredName;
 use crate::checkpoint::{Entry, Modules, Stored};
 use crate::config::Scheme;
 use crate::layout::Layout;
-use crate::schema::{Role, Slot};
+use crate::schema::{Role, SHARED_EXPERT_GATE, Slot};
 use crate::text::read_json;
 use crate::tiling::Tiling;
 use crate::{Checkpoint, Error, Progress, Recipe, Result, folder};
@@ -199,7 +199,7 @@ impl<'a> FolderWriter<'a> {
             let slot = &piece.entries[0].slot;
             let is_linear = match slot.role {
                 Role::Embedding | Role::Positions | Role::Output => false,
-                Role::Vector => slot.stem == "ffn_gate_inp_shexp",
+                Role::Vector => slot.stem == SHARED_EXPERT_GATE,
                 _ => true,
             };
             is_linear && !piece.is_quantized

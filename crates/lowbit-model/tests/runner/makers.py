@@ -41,6 +41,14 @@ DELTA_RULE = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
+SHARED_EXPERT = DELTA_RULE | EXPERTS | {"shared_expert_intermediate_size": 64}
+LAYER_EMBEDDINGS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 259, "global_head_dim": 64}
+DENSE_GRANITE = {
+    "layer_types": ["attention"],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 192,
+}
 
 ADAPTERS = {
     "llama": ("llama", {}, {"target_modules": "all-linear"}),
@@ -58,6 +66,9 @@ ADAPTERS = {
     "gpt2-dora": ("gpt2", {}, {"target_modules": "all-linear", "fan_in_fan_out": True, "use_dora": True}),
     "phi3": ("phi3", {}, {"target_modules": "all-linear"}),
     "qwen3_5": ("qwen3_5_text", DELTA_RULE, {"target_modules": "all-linear"}),
+    "shared-expert": ("qwen3_5_moe_text", SHARED_EXPERT, {"target_modules": r".*shared_expert(_gate|\..*_proj)"}),
+    "gemma4": ("gemma4_text", LAYER_EMBEDDINGS, {"target_modules": "all-linear"}),
+    "granite4": ("granitemoehybrid", DENSE_GRANITE, {"target_modules": "all-linear"}),
 }
 
 # The format that the queries must load as, and the bits, the group, whether it is symmetric, and the scales' type.
