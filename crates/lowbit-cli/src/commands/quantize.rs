@@ -173,7 +173,9 @@ fn print(report: &Quantized, path: &Path) -> Result<()> {
             .or_default() += 1;
     }
     if !fallbacks.is_empty() {
-        writeln!(out, "These fell back, as their rows are no whole number of the wanted blocks:")?;
+        let wants_nvfp4 = report.fallbacks.iter().any(|fallback| fallback.wanted == Format::Nvfp4);
+        let other_cause = if wants_nvfp4 { ", or as llama.cpp would not apply nvfp4's scale" } else { "" };
+        writeln!(out, "These fell back, as their rows are no whole number of the wanted blocks{other_cause}:")?;
     }
     for ((tensor, wanted, used), count) in fallbacks {
         writeln!(out, "{count:>5} × {tensor}: {used} instead of {wanted}")?;

@@ -82,7 +82,7 @@ impl Quantized {
     }
 }
 
-/// A tensor whose rows are no whole number of the wanted format's blocks.
+/// A tensor whose rows are no whole number of the wanted format's blocks, or that in `nvfp4` would lack its scale.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Fallback {

@@ -10,7 +10,7 @@ use super::scales::{self, EntryWriter};
 use super::{Fallback, QuantizeOptions, Quantized, importance, size, tensor_type};
 use crate::checkpoint::Entry;
 use crate::schema::EMBEDDING;
-use crate::{Checkpoint, Error, Formats, Placement, Progress, Recipe, Result, Unit};
+use crate::{Checkpoint, Error, Formats, Progress, Recipe, Result, Unit};
 
 /// The revision of the block layouts, which llama.cpp expects a file to state.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -46,9 +46,9 @@ impl<'a> QuantizePlan<'a> {
             return Err(Error::Argument(format!("{recipe} makes a folder, which has one format and is not split")));
         }
         let given = tensor_type::assign(tensor_types, checkpoint)?;
-        let formats_of = |(entry, given): (&Entry, &Option<Format>)| match *given {
-            Some(format) => Recipe::uniform(format).formats(&Placement::of(&entry.slot, checkpoint.spec())),
-            None => checkpoint.formats(entry, recipe),
+        let formats_of = |(entry, given): (&Entry, &Option<Format>)| {
+            let Formats { wanted, used } = checkpoint.formats(entry, given.map_or(recipe, Recipe::uniform));
+            Formats { wanted, used: scales::storable(checkpoint, entry, used) }
         };
         let mut formats = Vec::from_iter(checkpoint.entries().iter().zip(&given).map(formats_of));
 
@@ -73,7 +73,6 @@ impl<'a> QuantizePlan<'a> {
 
         let mut report = report(checkpoint, options, &formats)?;
         caveats.extend(format_caveat(&report.tensors, checkpoint.spec().tied));
-        caveats.extend(scale_caveat(checkpoint, &report.tensors));
         scales::append(checkpoint, &mut report.tensors);
         let parts = Part::split(out, &metadata, &report.tensors, max_part_size.unwrap_or(u64::MAX))?;
         report.files = parts.iter().map(|part| (part.path().into(), part.bytes())).collect();
@@ -94,7 +93,7 @@ impl<'a> QuantizePlan<'a> {
         match output {
             Output::Folder(writer) => writer.write(progress)?,
             Output::Gguf(parts) => {
-                let mut writer = EntryWriter::new(checkpoint, gguf::Writer::create_parts(parts)?);
+                let mut writer = EntryWriter::new(gguf::Writer::create_parts(parts)?);
                 for (entry, info) in checkpoint.entries().iter().zip(&report.tensors) {
                     let importance = importance::measured_or_guessed(options, checkpoint, &entry.slot)?;
                     writer.write(entry, info, &checkpoint.read_for_gguf(entry)?, importance.as_deref())?;
@@ -151,13 +150,4 @@ fn format_caveat(tensors: &[TensorInfo], tied: bool) -> Option<String> {
     let has_nvfp4_embedding = tensors.iter().any(|tensor| tensor.name == EMBEDDING && tensor.format == Format::Nvfp4);
     (tied && has_nvfp4_embedding)
         .then(|| "llama.cpp cannot run an nvfp4 embedding that is the output matrix too".into())
-}
-
-/// Names a matrix that is encoded in `nvfp4` without a scale, if there is one.
-fn scale_caveat(checkpoint: &Checkpoint, tensors: &[TensorInfo]) -> Option<String> {
-    let lacks_scales = |(entry, info): &(&Entry, &TensorInfo)| {
-        entry.encoding_for(info.format) == Format::Nvfp4Scaled && !scales::gets_scales(checkpoint, entry, info.format)
-    };
-    let (_, TensorInfo { name, .. }) = checkpoint.entries().iter().zip(tensors).find(lacks_scales)?;
-    Some(format!("{name} gets no scale, as llama.cpp may not apply one; nvfp4 is then coarse, and loses small weights"))
 }

@@ -25,17 +25,26 @@ const STEMS: [&str; 10] = [
 ];
 
 /// Whether an entry that is written in `format` gets scales.
-pub(super) fn gets_scales(checkpoint: &Checkpoint, entry: &Entry, format: Format) -> bool {
+fn gets_scales(entry: &Entry, format: Format) -> bool {
+    format == Format::Nvfp4 && entry.encoding_for(format) == Format::Nvfp4Scaled
+}
+
+/// `format`, unless that needs a scale which llama.cpp would not apply. Bare blocks of `nvfp4` lose small weights, so
+/// the entry then takes a format of the same size, or one that keeps its values nearly if it has only four bits itself.
+pub(super) fn storable(checkpoint: &Checkpoint, entry: &Entry, format: Format) -> Format {
     let stem = &entry.slot.stem;
     let is_read = STEMS.contains(stem) || [MLP, SHARED_EXPERT, EXPERTS].as_flattened().contains(stem);
-    let is_applied = ARCHITECTURES.contains(&checkpoint.architecture().gguf_name);
-    is_read && is_applied && entry.encoding_for(format) == Format::Nvfp4Scaled
+    let is_applied = is_read && ARCHITECTURES.contains(&checkpoint.architecture().gguf_name);
+    match entry.format {
+        _ if is_applied || !gets_scales(entry, format) => format,
+        Format::Nvfp4Scaled => Format::Q8_0,
+        _ => Format::Iq4Nl,
+    }
 }
 
 /// Appends the tensors of scales to those of the checkpoint's entries. One that the model has already is not added.
 pub(super) fn append(checkpoint: &Checkpoint, tensors: &mut Vec<TensorInfo>) {
-    let scaled =
-        checkpoint.entries().iter().zip(&*tensors).filter(|(entry, info)| gets_scales(checkpoint, entry, info.format));
+    let scaled = checkpoint.entries().iter().zip(&*tensors).filter(|(entry, info)| gets_scales(entry, info.format));
     let scales = scaled.filter_map(|(entry, info)| {
         let name = nvfp4::scale_name(&info.name).filter(|name| checkpoint.entry(name).is_none())?;
         Some(TensorInfo::new(name, Format::F32, &[if entry.slot.is_stack() { info.shape[0] } else { 1 }]))
@@ -45,20 +54,19 @@ pub(super) fn append(checkpoint: &Checkpoint, tensors: &mut Vec<TensorInfo>) {
 }
 
 /// Writes the entries, and keeps their scales until it is their turn.
-pub(super) struct EntryWriter<'a> {
-    checkpoint: &'a Checkpoint,
+pub(super) struct EntryWriter {
     writer: gguf::Writer,
     scales: BTreeMap<String, Vec<f32>>,
 }
 
-impl<'a> EntryWriter<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, writer: gguf::Writer) -> Self {
-        Self { checkpoint, writer, scales: BTreeMap::new() }
+impl EntryWriter {
+    pub fn new(writer: gguf::Writer) -> Self {
+        Self { writer, scales: BTreeMap::new() }
     }
 
     /// Encodes and writes the next entry, whose values are `read`.
     pub fn write(&mut self, entry: &Entry, info: &TensorInfo, read: &Bytes, importance: Option<&[f32]>) -> Result<()> {
-        if gets_scales(self.checkpoint, entry, info.format) {
+        if gets_scales(entry, info.format) {
             let (blocks, scales) = nvfp4::split(read.encode(Format::Nvfp4Scaled, importance)?.data()?)?;
             self.scales.extend(nvfp4::scale_name(&info.name).map(|name| (name, scales)));
             return self.write_bytes(info, &blocks);

@@ -86,6 +86,10 @@ fn run(path: &Path, options: LoadOptions) -> Vec<f64> {
     with_session(path, "cpu", options.activations(Activations::Native), |session| logits(session, &tokens(8), 6))
 }
 
+fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
 fn write(from: &Path, recipe: &str, out: &Path) -> lowbit_model::Result<()> {
     quantize(&Checkpoint::open(from)?, QuantizeOptions::new(recipe.parse()?), out, &()).map(drop)
 }
@@ -175,13 +179,31 @@ fn small_weights_survive_nvfp4() {
     let dir = tiny.save(1);
     let out = dir.path().join("out.gguf");
     write(dir.path(), "nvfp4", &out).unwrap();
-    let widen = |values: &[f32]| Vec::from_iter(values.iter().copied().map(f64::from));
     let got = gguf::open(&out).unwrap().tensor("blk.0.attn_k.weight").unwrap().to_f32();
     assert_close(&widen(&got), &widen(&tiny.tensors[&name].1), 0.1, &name);
     assert_eq!(
         run(&out, LoadOptions::default()),
         run(dir.path(), LoadOptions::default().recipe("nvfp4".parse().unwrap()))
     );
+}
+
+#[test]
+fn a_file_that_cannot_have_a_scale_takes_another_format() {
+    let dense = Tiny::new("granitemoe", 128);
+    let mut quantized = Tiny::new("llama", 128);
+    quantized.set(json!({ "model_type": "granite" }));
+    let quantized_dir = save_as(&mut quantized, Kind::ModeloptNvfp4, Value::Null, |_| {});
+    for (dir, tiny, format, bound) in
+        [(dense.save(1), &dense, Format::Iq4Nl, 0.1), (quantized_dir, &quantized, Format::Q8_0, 0.01)]
+    {
+        let out = dir.path().join("out.gguf");
+        let options = QuantizeOptions::new("nvfp4".parse().unwrap());
+        let report = quantize(&Checkpoint::open(dir.path()).unwrap(), options, &out, &()).unwrap();
+        assert!(report.tensors.iter().all(|tensor| tensor.format != Format::Nvfp4));
+        assert!(report.fallbacks.iter().any(|it| it.tensor == "blk.0.attn_v.weight" && it.used == format));
+        let got = gguf::open(&out).unwrap().tensor("blk.0.attn_v.weight").unwrap().to_f32();
+        assert_close(&widen(&got), &widen(&tiny.tensors["model.layers.0.self_attn.v_proj.weight"].1), bound, "values");
+    }
 }
 
 #[test]
