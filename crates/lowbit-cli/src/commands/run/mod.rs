@@ -4,10 +4,12 @@ mod speaker;
 
 use std::io::{self, IsTerminal, Read};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use lowbit_model::{ChatOptions, Message, Role, Sampler, Syntax, TextReader};
+use lowbit::Stream;
+use lowbit_model::{ChatOptions, Checkpoint, Message, Role, Sampler, Syntax, TextReader, Tokenizer};
 
 use self::dialogue::Dialogue;
 use self::speaker::Speaker;
@@ -69,9 +71,7 @@ pub fn run(args: Args) -> Result<()> {
     ensure!(!looks_like_a_prompt || args.model.exists(), "{:?}: no such model; a prompt goes after -p", args.model);
     let sampler = Sampler::new(args.temp, args.top_p, args.seed)?.top_k(args.top_k).min_p(args.min_p)?;
     let sampler = sampler.repetition_penalty(args.repeat_penalty)?;
-    let stream = args.device.open()?;
-    let checkpoint = open_model(&args.model)?;
-    let tokenizer = checkpoint.tokenizer()?;
+    let (stream, (checkpoint, tokenizer)) = open(&args.device, &args.model)?;
     for (option, is_given) in
         [("--system", args.system.is_some()), ("--chat-template-kwargs", args.chat_template_kwargs.is_some())]
     {
@@ -114,6 +114,22 @@ pub fn run(args: Args) -> Result<()> {
         Some(prompt) => speaker.reply(&prompt).map(drop),
         None => chat::run(dialogue, speaker),
     }
+}
+
+/// A tokenizer is built while the GPU's driver starts. A download waits, in case the device is refused.
+fn open(device: &StreamArgs, model: &Path) -> Result<(Stream, (Checkpoint, Tokenizer))> {
+    let read = || -> Result<_> {
+        let checkpoint = open_model(model)?;
+        let tokenizer = checkpoint.tokenizer()?;
+        Ok((checkpoint, tokenizer))
+    };
+    if !model.exists() {
+        return Ok((device.open()?, read()?));
+    }
+    thread::scope(|scope| {
+        let reader = scope.spawn(read);
+        Ok((device.open()?, reader.join().expect("bad files are errors")?))
+    })
 }
 
 /// Several times what a context of a million tokens holds.
