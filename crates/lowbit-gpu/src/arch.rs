@@ -117,9 +117,10 @@ impl Arch {
         Self::rdna("gfx1201", 0x1200, 32),
     ];
 
-    /// The architecture of that name, in any letter case.
+    /// The architecture of that name, in any letter case. `sm_90`, as a GPU reports itself, is `sm_90a`.
     pub fn named(name: &str) -> Result<&'static Arch> {
-        let found = Self::ALL.iter().find(|arch| arch.name.eq_ignore_ascii_case(name));
+        let name_in_table = if name.eq_ignore_ascii_case("sm_90") { "sm_90a" } else { name };
+        let found = Self::ALL.iter().find(|arch| arch.name.eq_ignore_ascii_case(name_in_table));
         found.ok_or_else(|| Error::UnknownArch { name: name.to_owned() })
     }
 
@@ -322,6 +323,7 @@ mod tests {
     #[test]
     fn nvidia_gpus_map_to_rows() {
         assert_eq!(Arch::of_nvidia_gpu(90, 0), Arch::named("SM_90A").ok());
+        assert_eq!(Arch::of_nvidia_gpu(90, 0), Arch::named("sm_90").ok());
         assert_eq!(Arch::of_nvidia_gpu(52, 96 * KIB), None);
         let newer = Arch::of_nvidia_gpu(121, 100 * KIB).unwrap();
         assert_eq!((newer.name, newer.shared_per_block, newer.wgmma), ("sm_121", 99 * KIB, false));

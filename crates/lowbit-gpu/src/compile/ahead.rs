@@ -25,8 +25,7 @@ impl Target {
         if let Some(arch) = name.strip_prefix("sim:") {
             return Ok(Self { arch: Arch::named(arch)?.simulated(), toolchain: Toolchain::Simulator });
         }
-        let sibling = |error| Arch::named(&format!("{name}a")).ok().or(Arch::of_amd_gpu(&name)).ok_or(error);
-        let arch = Arch::named(&name).or_else(sibling)?;
+        let arch = Arch::named(&name).or_else(|error| Arch::of_amd_gpu(&name).ok_or(error))?;
         Ok(Self { arch: super::within_reach(arch), toolchain: Toolchain::without_gpu(arch) })
     }
 
