@@ -117,12 +117,8 @@ pub fn run(args: Args) -> Result<()> {
     let inputs = Vec::from_iter(checkpoint.files().into_iter().chain(args.imatrix.clone()));
     output::require_harmless(&args.out, Output::Model, &inputs)?;
 
-    let name_imatrix = |error: lowbit_model::Error| match &args.imatrix {
-        Some(path) => anyhow::Error::from(error).context(format!("cannot quantize with {}", path.display())),
-        None => error.into(),
-    };
     let options = args.options(recipe, imatrix.as_ref());
-    let plan = QuantizePlan::new(&checkpoint, options, &args.out, &Bar::default()).map_err(name_imatrix)?;
+    let plan = QuantizePlan::new(&checkpoint, options, &args.out, &Bar::default())?;
     let report = plan.report().clone();
     for (part, _) in report.files.iter().filter(|(part, _)| *part != args.out) {
         output::require_writable(part)?;
@@ -136,7 +132,7 @@ pub fn run(args: Args) -> Result<()> {
         print_tensors(&report.tensors)?;
     } else {
         output::clean_up_on_signal()?;
-        plan.write(&Bar::default()).map_err(name_imatrix)?;
+        plan.write(&Bar::default())?;
     }
     print(&report, &args.out)
 }
