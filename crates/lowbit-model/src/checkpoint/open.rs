@@ -86,9 +86,9 @@ impl Checkpoint {
             return Err(Error::Unsupported(format!("{}, a {cause}", folder::ADAPTER_CONFIG)));
         }
         let (mut description, stated) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
-        let quantization = stated.map_or_else(|| Quantization::unstated(dir), Ok)?;
         let Description { architecture, spec, record } = &mut description;
         let weights = safetensors::open(weights)?;
+        let quantization = stated.map_or_else(|| Quantization::unstated(dir, &weights), Ok)?;
         let mut inventory = Inventory::of_folder(&weights)?;
         // As in `transformers`, a model that is said to be tied may store either matrix or both, and is not tied
         // after all if they differ.

@@ -36,8 +36,8 @@ impl QuantizedFolder {
         let dir = dir.as_ref();
         let config: Value = read_json(&dir.join(folder::CONFIG))?;
         let stated = Quantization::parse(&config)?;
-        let quantization = stated.map_or_else(|| Quantization::unstated(dir), Ok)?;
         let weights = safetensors::open(dir)?;
+        let quantization = stated.map_or_else(|| Quantization::unstated(dir, &weights), Ok)?;
 
         let marks = module::marks(quantization);
         let modules = weights.names().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use lowbit_formats::Format;
 use lowbit_formats::paro::{GROUP, MAX_ROUNDS};
+use lowbit_formats::safetensors::File;
 use serde_json::{Value, json};
 
 use super::{Floats, Grid, compressed};
@@ -48,7 +49,13 @@ impl Quantization {
 
     /// For a folder whose `config.json` names none. ModelOpt has had a file of its own, which a download may lack; the
     /// tensors of its FP8 and NVFP4 say as much.
-    pub fn unstated(dir: &Path) -> Result<Self> {
+    pub fn unstated(dir: &Path, weights: &File) -> Result<Self> {
+        if let Some(name) = weights.names().find(|name| name.ends_with(".qweight")) {
+            return Err(Error::Invalid(format!(
+                "{name} is quantized, but {} has no quantization_config",
+                folder::CONFIG
+            )));
+        }
         let path = dir.join(folder::MODELOPT_CONFIG);
         if !path.exists() {
             return Ok(Self::Floats(Floats::default()));

@@ -197,6 +197,16 @@ fn settings_that_change_nothing_are_accepted_wherever_they_stand() {
 }
 
 #[test]
+fn a_folder_that_does_not_state_its_scheme_is_refused() {
+    let mut tiny = Tiny::new("llama", 128);
+    let dir = save_as_gptq(&mut tiny, 64, |_| {});
+    tiny.config.as_object_mut().unwrap().remove("quantization_config");
+    fs::write(dir.path().join("config.json"), tiny.config.to_string()).unwrap();
+    assert_refused(Checkpoint::open(dir.path()), "config.json has no quantization_config");
+    assert_refused(QuantizedFolder::open(dir.path()), "config.json has no quantization_config");
+}
+
+#[test]
 fn any_other_scheme_is_refused_by_name() {
     let mut tiny = Tiny::new("llama", 128);
     let dir = save_as_gptq(&mut tiny, 64, |_| {});
