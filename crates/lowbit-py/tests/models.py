@@ -21,6 +21,14 @@ DELTA = LLAMA | {
     "linear_value_head_dim": 32,
     "linear_conv_kernel_dim": 3,
 }
+SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+LFM2 = LLAMA | {"layer_types": ["conv", "full_attention"]}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 FAMILIES = {
     "llama": LLAMA
     | {"attention_bias": True, "rope_parameters": SCALED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}},
@@ -35,8 +43,13 @@ FAMILIES = {
     | {"global_head_dim": 32, "hidden_size_per_layer_input": 0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "qwen3_5_text": DELTA,
-    "qwen3_5_moe_text": DELTA
-    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "qwen3_5_moe_text": DELTA | SHARED_EXPERT,
+    "qwen3_next": DELTA | SHARED_EXPERT,
+    "phi3": LLAMA | {"sliding_window": 4},
+    "lfm2": LFM2 | {"block_multiple_of": 32},
+    "lfm2_moe": LFM2
+    | {"num_dense_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"routed_scaling_factor": 1.5},
     "falcon": SIZES,
     "olmo": LLAMA,
     "bart": {
@@ -70,6 +83,20 @@ FAMILIES = {
 IDS = torch.arange(100, 124)[None]
 
 
+def long_rope(pairs, original_context, **parameters):
+    """The settings of a Phi-3 of 128 tokens that rotates half of each head."""
+    factors = {
+        "short_factor": [1 + pair / 8 for pair in range(pairs)],
+        "long_factor": [2.0 + pair for pair in range(pairs)],
+    }
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    return {
+        "max_position_embeddings": 128,
+        "original_max_position_embeddings": original_context,
+        "rope_parameters": rope | factors | parameters,
+    }
+
+
 def auto_class(family):
     return transformers.AutoModelForSeq2SeqLM if family in ("bart", "t5") else transformers.AutoModelForCausalLM
 
@@ -79,7 +106,8 @@ def random_model(family, **settings):
     tokens = {"vocab_size": 256, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(family, **tokens | FAMILIES[family] | settings)
     model = auto_class(family).from_config(config).eval().requires_grad_(False)
-    for name, parameter in model.named_parameters():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("expert_bias")]
+    for name, parameter in [*model.named_parameters(), *biases]:
         if parameter.dim() == 1 or name.endswith("bias"):
             parameter += 0.2 * torch.randn_like(parameter)
     return model

@@ -1,5 +1,6 @@
 """`load_gguf`."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from files import hub_of, write_gguf
-from models import IDS, formats, logits, random_model
+from models import IDS, YARN, formats, logits, long_rope, random_model
 
 import lowbit.torch as lt
 
@@ -40,7 +41,8 @@ def contents(path):
     return metadata, {name: torch.from_numpy(file.blocks(name).view("f4")).view(file.shape(name)) for name in file}
 
 
-PLAIN = ["llama", "qwen2", "qwen3", "gpt2", "granite", "mixtral", "qwen3_moe", "granitemoe"]
+PLAIN = ["llama", "mistral", "qwen2", "qwen3", "gpt2", "granite", "phi3", "mixtral", "qwen3_moe", "granitemoe"]
+RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe"]
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
 GEMMA4_SMALL = {
     "num_hidden_layers": 4,
@@ -56,7 +58,8 @@ GEMMA4_SMALL = {
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        *((family, {}) for family in [*PLAIN, "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text"]),
+        *((family, {}) for family in [*PLAIN, *RECURRENT, "gemma3_text"]),
+        ("lfm2", {"conv_bias": True, "tie_word_embeddings": False}),
         ("gemma4_text", GEMMA4_EXPERTS),
         ("gemma4_text", GEMMA4_SMALL),
     ],
@@ -65,7 +68,7 @@ def test_a_gguf_file_gives_the_logits_of_its_source_and_is_saved(family, setting
     model, path = as_gguf(family, **settings)
     loaded = lt.load_gguf(path)
     assert error(logits(loaded), logits(model)) < 1e-4 and loaded.num_parameters() == model.num_parameters()
-    assert all(p.numel() <= 256 for name, p in loaded.named_parameters() if "conv1d" not in name)
+    assert all(p.numel() <= 256 for name, p in loaded.named_parameters() if p.dim() < 3)
     assert {2, 5, 6, 7} <= set(loaded.generation_config.eos_token_id)
     loaded.save_pretrained(tmp_path / "saved")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
@@ -78,6 +81,8 @@ def test_a_gguf_file_gives_the_logits_of_its_source_and_is_saved(family, setting
         ("qwen3_5_text", {}, "q4_0", "linear_attn.out_proj.weight", "q4_0", 1e-4),
         # A block has eight heads' columns.
         ("qwen3_5_text", {}, "q4_k", "linear_attn.out_proj.weight", "q8_0", 3e-2),
+        ("qwen3_next", {}, "q4_0", "linear_attn.in_proj_qkvz.weight", "q4_0", 1e-4),
+        ("qwen3_next", {}, "q4_k", "linear_attn.out_proj.weight", "q4_k", 1e-4),
         # One tensor has both NVFP4's scales and the router's.
         ("gemma4_text", GEMMA4_EXPERTS, "nvfp4", "experts.down_proj", "nvfp4_scaled", 1e-4),
     ],
@@ -89,6 +94,42 @@ def test_blocks_keep_their_values(family, settings, format, layer, used, bound, 
     loaded = lt.load_gguf(quantized, activations="native")
     assert formats(loaded)[f"model.layers.0.{layer}"] == used
     assert error(logits(loaded), logits(lt.load_gguf(decoded))) < bound
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2", {"max_position_embeddings": 128, "rope_parameters": YARN}),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.5, "beta_fast": 3.0, "truncate": False}}),
+        # The prompt lies on one side of the original context, and then on the other.
+        ("phi3", long_rope(4, 32)),
+        ("phi3", long_rope(4, 16, attention_factor=1.5)),
+        # The quotient of the 30 channels and the head's 88 is rounded down.
+        ("qwen3_5_text", {"head_dim": 88, "partial_rotary_factor": 0.345}),
+    ],
+)
+def test_scaled_and_partial_rope(family, settings, as_gguf, error):
+    model, path = as_gguf(family, **copy.deepcopy(settings))
+    assert error(logits(lt.load_gguf(path)), logits(model)) < 1e-4
+
+
+def test_the_parts_of_qwen3_nexts_projection_may_differ_in_format(as_gguf, command, error, tmp_path):
+    quantized, decoded = tmp_path / "quantized.gguf", tmp_path / "decoded.gguf"
+    types = ["--type", "q4_0", "--tensor-type", "blk.*.attn_qkv=q5_0"]
+    assert command("quantize", as_gguf("qwen3_next")[1], quantized, *types).returncode == 0
+    assert command("quantize", quantized, decoded, "--type", "f32").returncode == 0
+    loaded, want = lt.load_gguf(quantized), lt.load_gguf(decoded)
+    name = "model.layers.0.linear_attn.in_proj_qkvz.weight"
+    assert formats(loaded)[name] == "q8_0"
+    assert error(*(model.get_submodule(name).dequantize() for model in (loaded, want))) < 2**-7
+
+
+def test_an_older_qwen3_next_file_has_its_projection_whole(as_gguf, error, tmp_path):
+    model, path = as_gguf("qwen3_next")
+    metadata, tensors = contents(path)
+    del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+    tensors["blk.0.ssm_in.weight"] = model.model.layers[0].linear_attn.in_proj_qkvz.weight
+    assert error(logits(lt.load_gguf(write_gguf(tmp_path / "other.gguf", metadata, tensors))), logits(model)) < 1e-4
 
 
 def test_a_delta_rule_may_be_fused_and_a_layer_may_only_draft(as_gguf, error, tmp_path):
@@ -125,7 +166,7 @@ def test_a_file_that_is_not_understood_is_refused(as_gguf, tmp_path):
     without_bias = {name: tensor for name, tensor in tensors.items() if name != "blk.1.attn_v.bias"}
     for keys, values, cause in [
         ({"qwen2.rope.something": 3}, tensors, "rope.something = 3"),
-        ({"qwen2.rope.scaling.type": "yarn"}, tensors, "yarn"),
+        ({"qwen2.rope.scaling.type": "longrope"}, tensors, "longrope"),
         ({}, tensors | {"blk.1.ffn_xx.weight": torch.ones(8)}, "blk.1.ffn_xx"),
         ({}, without_bias, "blk.1.attn_v.bias"),
     ]:

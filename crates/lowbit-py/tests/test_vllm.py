@@ -22,7 +22,7 @@ import tomllib
 import torch
 import transformers
 from files import hub_of
-from models import random_model
+from models import YARN, long_rope, random_model
 from serving import httpx, openai, serve, tokenizers
 from vllm_engines import ALTERNATIVES
 
@@ -46,6 +46,13 @@ SMALL = {
     "mixtral": HEADS,
     "qwen3_moe": HEADS | {"moe_intermediate_size": 256},
     "granitemoe": {},
+    "mistral": HEADS | {"max_position_embeddings": 128, "rope_parameters": YARN | {"attention_factor": 1.5}},
+    "phi3": long_rope(16, 32, attention_factor=1.5),
+    "lfm2": {"block_auto_adjust_ff_dim": False},
+    "lfm2_moe": {"moe_intermediate_size": 256},
+    "qwen3_next": HEADS
+    | {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"linear_conv_kernel_dim": 4, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
     "gemma4_text": HEADS
     | {"global_head_dim": 128, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
     | {"moe_intermediate_size": 256},
@@ -203,7 +210,7 @@ def cases(*triples):
 
 def dtype_of(model):
     """vLLM's kernels for the delta rule need bf16."""
-    return "bfloat16" if model == "qwen3_5" else "float32"
+    return "bfloat16" if model in ("qwen3_5", "qwen3_next") else "float32"
 
 
 @pytest.fixture(scope="module")
@@ -259,6 +266,18 @@ def test_qwen3_5_in_paroquant(agreeing):
 @cases(("qwen3_5", "q4_k_m", "one"), ("qwen3_5", "q4_0", "tensors"))
 def test_qwen3_5_from_gguf(agreeing):
     assert set(counts(agreeing, "PackedLinear")) == {11}
+
+
+# The numbers of packed linear layers and of layers of experts.
+OTHERS = {"mistral": (10, 0), "phi3": (10, 0), "lfm2": (10, 0), "lfm2_moe": (8, 1), "qwen3_next": (11, 2)}
+
+
+@cases(*((family, "q4_k_m", "one") for family in OTHERS), ("phi3", "q8_0", "tensors"))
+def test_other_families_from_gguf(agreeing, case):
+    """Mistral has YaRN and Phi-3 LongRoPE, and both a window."""
+    assert set(zip(counts(agreeing, "PackedLinear"), counts(agreeing, "PackedExperts"), strict=True)) == {
+        OTHERS[case[0]]
+    }
 
 
 @cases(("gemma4_text", "q4_k_m", "one"), ("gemma4_text", "dense", "one"))

@@ -61,7 +61,7 @@ _peft.register()
 if TYPE_CHECKING or _transformers.IS_AVAILABLE:
     from lowbit.torch._transformers import attention as _attention  # noqa: F401
     from lowbit.torch._transformers.config import LowbitConfig
-    from lowbit.torch._transformers.gguf import load_gguf
+    from lowbit.torch._transformers.gguf.load import load_gguf
     from lowbit.torch._transformers.model import _new_quantized_model
     from lowbit.torch._transformers.quantizer import LowbitQuantizer
 

@@ -58,6 +58,10 @@ class LowbitQuantization(QuantizationConfig):
 
         if (divisors := self.scheme.get("rope_divisors")) is not None:
             hf_config.rope_parameters = divided_rope(hf_config.rope_parameters, divisors)
+        rope = getattr(hf_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope" and "attention_factor" in rope:
+            # vLLM knows it only by these names.
+            rope["short_mscale"] = rope["long_mscale"] = rope["attention_factor"]
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from lowbit.vllm._methods import method_for

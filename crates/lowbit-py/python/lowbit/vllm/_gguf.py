@@ -13,9 +13,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import lowbit
 from lowbit._native import Checkpoint, block_len
 from lowbit.torch._matrices import find_matrices
-from lowbit.torch._transformers.gguf import resolve_gguf
-from lowbit.torch._transformers.gguf_config import config_of
-from lowbit.torch._transformers.gguf_tensors import Reader, stored_tensors
+from lowbit.torch._transformers.gguf.config import config_of
+from lowbit.torch._transformers.gguf.load import resolve_gguf
+from lowbit.torch._transformers.gguf.tensors import Reader, stored_tensors
 from lowbit.vllm import NAME
 from lowbit.vllm._folder import Tensors
 from lowbit.vllm._matrix import StoredMatrix
@@ -51,6 +51,8 @@ def _folder_files(path: Path) -> dict[str, str]:
     config = config_of(file)
     if getattr(config, "attention_bias", False) and config.model_type not in ("llama", "granite"):
         raise NotImplementedError(f"{path}: vLLM's {config.model_type} would leave out biases of the file's attention")
+    if config.model_type in ("lfm2", "lfm2_moe") and not config.tie_word_embeddings:
+        raise NotImplementedError(f"{path}: vLLM's {config.model_type} would take the embedding for the output matrix")
     scheme: dict[str, object] = {"quant_method": NAME}
     if (divisors := Reader(file, config).rope_divisors()) is not None:
         scheme["rope_divisors"] = divisors

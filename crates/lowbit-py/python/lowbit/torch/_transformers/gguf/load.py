@@ -17,8 +17,8 @@ from lowbit.torch._devices import device_name
 from lowbit.torch._held import Held
 from lowbit.torch._matrices import Matrix, find_matrices, install
 from lowbit.torch._transformers.config import LowbitConfig
-from lowbit.torch._transformers.gguf_config import config_of
-from lowbit.torch._transformers.gguf_tensors import Reader, stored_tensors
+from lowbit.torch._transformers.gguf.config import config_of
+from lowbit.torch._transformers.gguf.tensors import Reader, stored_tensors
 from lowbit.torch._transformers.model import divide_rope
 from lowbit.torch._transformers.quantizer import adopt
 
@@ -108,7 +108,7 @@ def _load_weights(
             packed = kind.from_blocks(blocks, format, matrix.shape, device_name(device))
             weights[matrix] = matrix.hold(packed, dtype, activations)
         else:
-            values = torch.from_numpy(reader.values(name, tensor.shape)).to(device, dtype)
+            values = torch.from_numpy(reader.values(name, tensor.shape)).to(device, tensor.dtype)
             if isinstance(tensor, nn.Parameter):
                 values = nn.Parameter(values, requires_grad=False)
             module, _, attribute = name.rpartition(".")

@@ -10,101 +10,23 @@ from numpy.typing import NDArray
 
 import lowbit
 from lowbit._native import block_len
-
-ROPE_DIVISORS = "rope_freqs.weight"
-
-# For each module's name, without its layer's prefix, the stem of its tensors in the file.
-_STEMS = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "mlp.gate": "ffn_gate_inp",
-    "block_sparse_moe.router": "ffn_gate_inp",
-    # GPT-2
-    "transformer.wte": "token_embd",
-    "transformer.wpe": "position_embd",
-    "transformer.ln_f": "output_norm",
-    "ln_1": "attn_norm",
-    "attn.c_attn": "attn_qkv",
-    "attn.c_proj": "attn_output",
-    "ln_2": "ffn_norm",
-    "mlp.c_fc": "ffn_up",
-    "mlp.c_proj": "ffn_down",
-    # Qwen 3.5
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.conv1d": "ssm_conv1d",
-    "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
-    "mlp.shared_expert.up_proj": "ffn_up_shexp",
-    "mlp.shared_expert.down_proj": "ffn_down_shexp",
-    # Gemma
-    "pre_feedforward_layernorm": "ffn_norm",
-    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "post_feedforward_layernorm_1": "post_ffw_norm_1",
-    "post_feedforward_layernorm_2": "post_ffw_norm_2",
-    "router.proj": "ffn_gate_inp",
-    "model.embed_tokens_per_layer": "per_layer_token_embd",
-    "model.per_layer_model_projection": "per_layer_model_proj",
-    "model.per_layer_projection_norm": "per_layer_proj_norm",
-    "per_layer_input_gate": "inp_gate",
-    "per_layer_projection": "proj",
-    "post_per_layer_input_norm": "post_norm",
-}
-# The whole names of those that are no module's weight or bias.
-_OTHERS = {
-    "linear_attn.A_log": "ssm_a",
-    "linear_attn.dt_bias": "ssm_dt.bias",
-    "layer_scalar": "layer_output_scale.weight",
-    "router.scale": "ffn_gate_inp.scale",
-    "router.per_expert_scale": "ffn_down_exps.scale",
-}
-_STACKS = {"gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"], "down_proj": ["ffn_down_exps"]}
-# The stem under which a file may have a tensor together with others, and its place there: 0 is the first, and -1 the
-# last. One at -2 has as many rows as the last.
-_FUSED = {
-    "attn_q": ("attn_qkv", 0),
-    "attn_k": ("attn_qkv", -2),
-    "attn_v": ("attn_qkv", -1),
-    "attn_qkv": ("attn_qkv_gate", 0),
-    "attn_gate": ("attn_qkv_gate", -1),
-    "ssm_beta": ("ssm_beta_alpha", 0),
-    "ssm_alpha": ("ssm_beta_alpha", -1),
-}
+from lowbit.torch._transformers.gguf.names import LONG_ROPE_FACTORS, ROPE_DIVISORS, SHORT_ROPE_FACTORS, locate, names_of
 
 # The architectures whose files have RoPE's pairs side by side, where `transformers` has them half a head apart.
-_INTERLEAVED = ("llama", "mixtral", "granite", "granitemoe")
-_WITH_DELTA_RULE = ("qwen3_5_text", "qwen3_5_moe_text")
+_INTERLEAVED = ("llama", "mistral", "mixtral", "granite", "granitemoe")
+# Those whose files have the value heads of a delta rule in another order.
+_WITH_TILED_HEADS = ("qwen3_5_text", "qwen3_5_moe_text")
 # Those in which `transformers` holds the weights of norms less one, but for a delta rule's.
-_NORMS_LESS_ONE = (*_WITH_DELTA_RULE, "gemma3_text")
+_NORMS_LESS_ONE = (*_WITH_TILED_HEADS, "qwen3_next", "gemma3_text")
 # The encoders of images and sound, and what projects their results.
 _OTHER_PARTS = ("v.", "a.", "mm.")
+_QKVZ = ".in_proj_qkvz.weight"
 
 
 def stored_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """The parameters and buffers that a file must have for a model."""
     state = model.state_dict(keep_vars=True)
     return ((name, tensor) for name, tensor in state.items() if name not in model.all_tied_weights_keys)
-
-
-def _share(shape: tuple[int, ...], parts: int) -> tuple[int, ...]:
-    return (*shape[:-2], shape[-2] // parts, shape[-1])
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -118,34 +40,38 @@ class Reader:
     def __init__(self, file: lowbit.GgufFile, config: Any) -> None:
         self.file, self.config = file, config
         self._used = {ROPE_DIVISORS}
+        if LONG_ROPE_FACTORS in file:
+            self._used |= {LONG_ROPE_FACTORS, SHORT_ROPE_FACTORS}
 
     def __contains__(self, parameter: str) -> bool:
-        return all(self._locate(name)[0] in self.file for name in self._names(parameter))
+        return all(locate(name, self.file)[0] in self.file for name in names_of(parameter, self.file))
 
     def format(self, parameter: str, shape: tuple[int, ...]) -> str:
         """The format of a matrix or a stack."""
-        names = self._names(parameter)
-        formats = [self.file.format(self._claim(name, _share(shape, len(names)))[0]) for name in names]
-        if len(set(formats)) > 1:
-            raise NotImplementedError(f"{' and '.join(names)} are {' and '.join(formats)}, but must have one format")
-        return self._format_for_heads(formats[0]) if self._has_tiled_columns(names[0]) else formats[0]
+        parts = self._parts(parameter, shape)
+        formats = [self.file.format(self._claim(name, part)[0]) for name, part in parts.items()]
+        if len(set(formats)) == 1:
+            return self._format_for_heads(formats[0]) if self._has_tiled_columns(parameter) else formats[0]
+        # Experts are most of a model, and would double its size.
+        if len(shape) == 3:
+            raise NotImplementedError(f"{' and '.join(parts)} are {' and '.join(formats)}, but must have one format")
+        return "q8_0" if shape[-1] % block_len("q8_0") == 0 else "f32"
 
     def blocks(self, parameter: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
         """The blocks of one, in its `format`."""
-        names = self._names(parameter)
-        blocks = np.concatenate([self._rows(name, _share(shape, len(names))) for name in names], -2)
-        if not self._has_tiled_columns(names[0]):
-            return blocks
-        stored, format = self.file.format(names[0]), self.format(parameter, shape)
-        if format != stored:
-            blocks = lowbit.quantize(lowbit.Weight.from_blocks(blocks, stored, shape).dequantize(), format).to_blocks()
-        order = self._value_heads()
-        return blocks.reshape(shape[0], len(order), -1).take(order, 1).reshape(shape[0], -1)
+        format, parts = self.format(parameter, shape), self._parts(parameter, shape)
+        blocks = np.concatenate([self._rows_in(format, name, part) for name, part in parts.items()], -2)
+        if parameter.endswith(_QKVZ) and len(parts) > 1:
+            return blocks[self._qkvz_by_key_head()]
+        if self._has_tiled_columns(parameter):
+            order = self._value_heads()
+            return blocks.reshape(shape[0], len(order), -1).take(order, 1).reshape(shape[0], -1)
+        return blocks
 
     def values(self, parameter: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """Any other tensor."""
-        [name] = self._names(parameter)
-        rows, format = self._rows(name, shape), self.file.format(self._locate(name)[0])
+        [name] = names_of(parameter, self.file)
+        rows, format = self._rows(name, shape), self.file.format(locate(name, self.file)[0])
         values = lowbit.Weight.from_blocks(rows, format, (1, int(np.prod(shape)))).dequantize().reshape(shape)
         if name.endswith(".ssm_a"):
             return np.log(-values)
@@ -160,7 +86,7 @@ class Reader:
         """What each of RoPE's frequencies is divided by, unless the model's settings say it."""
         if ROPE_DIVISORS not in self.file or self.config.model_type == "gemma4_text":
             return None
-        if self.config.model_type in (*_WITH_DELTA_RULE, "gemma3_text"):
+        if self.config.model_type in (*_WITH_TILED_HEADS, "qwen3_next", "gemma3_text"):
             raise NotImplementedError(f"{ROPE_DIVISORS} is not supported in {self.config.model_type}")
         return list(map(float, self.file[ROPE_DIVISORS].flat))
 
@@ -177,31 +103,18 @@ class Reader:
         sharing = getattr(self.config, "num_kv_shared_layers", 0) if in_layer[2] else 0
         return bool(int(in_layer[1]) >= self.config.num_hidden_layers - sharing)
 
-    def _names(self, parameter: str) -> list[str]:
-        """The tensors whose rows, one tensor's after another's, are a parameter's."""
-        in_layer = re.search(r"\.(\d+)\.(.*)", parameter)
-        prefix, inner = (f"blk.{in_layer[1]}.", in_layer[2]) if in_layer else ("", parameter)
-        module, _, attribute = inner.rpartition(".")
-        if inner in _OTHERS:
-            return [prefix + _OTHERS[inner]]
-        if attribute == "gate_up_proj" and (fused := f"{prefix}ffn_gate_up_exps.weight") in self.file:
-            return [fused]
-        if attribute in _STACKS:
-            return [f"{prefix}{stem}.weight" for stem in _STACKS[attribute]]
-        if module == "post_attention_layernorm" and (own := f"{prefix}post_attention_norm.weight") in self.file:
-            return [own]
-        return [f"{prefix}{_STEMS[module]}.{attribute}"]
-
-    def _locate(self, name: str) -> tuple[str, int]:
-        """The tensor that holds it, and its place among those that are fused there."""
-        for stem, (fused_stem, place) in _FUSED.items():
-            if f".{stem}." in name and (fused := name.replace(stem, fused_stem)) in self.file:
-                return fused, place
-        return name, 0
+    def _parts(self, parameter: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The shape of each of the tensors that make up a matrix or a stack."""
+        names = names_of(parameter, self.file)
+        heights = [shape[-2] // len(names)] * len(names)
+        if parameter.endswith(_QKVZ) and len(names) > 1:
+            *qkv, z = self._qkvz_heights()
+            heights = [sum(qkv), z]
+        return {name: (*shape[:-2], height, shape[-1]) for name, height in zip(names, heights, strict=True)}
 
     def _claim(self, name: str, shape: tuple[int, ...]) -> tuple[str, slice]:
         """The tensor that holds it, and its rows there."""
-        (stored, place), rows = self._locate(name), slice(None)
+        (stored, place), rows = locate(name, self.file), slice(None)
         if stored not in self.file:
             raise ValueError(f"the file has no tensor {name}")
         first, *others = self.file.shape(stored)
@@ -226,11 +139,18 @@ class Reader:
         order = self._row_order(name, len(blocks))
         return blocks if order is None else blocks[order]
 
+    def _rows_in(self, format: str, name: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+        blocks, stored = self._rows(name, shape), self.file.format(locate(name, self.file)[0])
+        if format == stored:
+            return blocks
+        values = lowbit.Weight.from_blocks(blocks, stored, shape).dequantize()
+        return lowbit.quantize(values, format).to_blocks().reshape(shape[0], -1)
+
     def _row_order(self, name: str, count: int) -> NDArray[np.int_] | None:
         rows, config = np.arange(count), self.config
         if config.model_type in _INTERLEAVED and re.search(r"\.attn_[qk]\.", name):
             return rows.reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).ravel()
-        if config.model_type not in _WITH_DELTA_RULE:
+        if config.model_type not in _WITH_TILED_HEADS:
             return None
         if re.search(r"\.(attn_qkv|attn_gate|ssm_conv1d)\.", name):
             head_size = config.linear_value_head_dim
@@ -250,8 +170,21 @@ class Reader:
         """
         return np.arange(self.config.linear_num_value_heads).reshape(-1, self.config.linear_num_key_heads).T.ravel()
 
-    def _has_tiled_columns(self, name: str) -> bool:
-        return name.endswith(".ssm_out.weight") and bool((np.diff(self._value_heads()) != 1).any())
+    def _qkvz_heights(self) -> list[int]:
+        """The rows of a delta rule's queries, keys, values and output gates."""
+        keys = self.config.linear_num_key_heads * self.config.linear_key_head_dim
+        values = self.config.linear_num_value_heads * self.config.linear_value_head_dim
+        return [keys, keys, values, values]
+
+    def _qkvz_by_key_head(self) -> NDArray[np.int_]:
+        """The order in which Qwen3-Next has those rows: each key head's share of all four."""
+        ends = np.cumsum(self._qkvz_heights())
+        parts = np.split(np.arange(ends[-1]), ends[:-1])
+        return np.hstack([part.reshape(self.config.linear_num_key_heads, -1) for part in parts]).ravel()
+
+    def _has_tiled_columns(self, parameter: str) -> bool:
+        is_tiled = self.config.model_type in _WITH_TILED_HEADS and parameter.endswith(".linear_attn.out_proj.weight")
+        return is_tiled and bool((np.diff(self._value_heads()) != 1).any())
 
     def _format_for_heads(self, stored: str) -> str:
         """A block that has columns of two heads cannot be moved, so such a matrix takes a fine format of small blocks."""
