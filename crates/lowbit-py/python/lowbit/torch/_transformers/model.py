@@ -91,6 +91,12 @@ def _new_quantized_model(dense: type) -> Any:
     return object.__new__(quantized_class(dense))
 
 
+def rotary_embeddings(model: Any) -> dict[str, Any]:
+    """The modules that hold RoPE's frequencies, by their names in the base model, which differ among families."""
+    children = model.base_model.named_children()
+    return {name: module for name, module in children if type(module).__name__.endswith("RotaryEmbedding")}
+
+
 def divide_rope(model: Any, divisors: list[float]) -> None:
-    rotary = model.base_model.rotary_emb
+    [rotary] = rotary_embeddings(model).values()
     rotary.inv_freq = rotary.inv_freq / torch.tensor(divisors, device=rotary.inv_freq.device)

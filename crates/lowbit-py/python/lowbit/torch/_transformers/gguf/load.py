@@ -19,7 +19,7 @@ from lowbit.torch._matrices import Matrix, find_matrices, install
 from lowbit.torch._transformers.config import LowbitConfig
 from lowbit.torch._transformers.gguf.config import config_of
 from lowbit.torch._transformers.gguf.tensors import Reader, stored_tensors
-from lowbit.torch._transformers.model import divide_rope
+from lowbit.torch._transformers.model import divide_rope, rotary_embeddings
 from lowbit.torch._transformers.quantizer import adopt
 
 logger = logging.getLogger("lowbit")
@@ -49,8 +49,8 @@ def load_gguf(
     install(model, weights, activations)
     commonest = Counter(weight.packed.format for weight in weights.values()).most_common(1)[0][0]
     config = LowbitConfig(commonest, pure=True, activations=activations)
-    if model.config.model_type != "gpt2":
-        model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    for name, rotary in rotary_embeddings(model).items():
+        setattr(model.base_model, name, type(rotary)(model.config).to(device))
         if (divisors := reader.rope_divisors()) is not None:
             config.rope_divisors = divisors
             divide_rope(model, divisors)
