@@ -201,6 +201,8 @@ SHARING = {
         "compilation_config": {"mode": 2, "backend": "eager"},
     },
 }
+# The CPU build's own kernel, which only eager mode uses, gives LFM2 wrong results, also without the plugin.
+WITHOUT_ROPE_KERNEL = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 
 
 def cases(*triples):
@@ -221,7 +223,8 @@ def results(engines, made, request):
         if "results" in item.fixturenames:
             model, kind, sharing = case = item.callspec.params["case"]
             flag, settings = kind in ("dense", "int4"), {"format": "q8_0"} if kind == "dense" else {}
-            jobs["-".join(case)] = job(made(model, kind), flag, settings, dtype=dtype_of(model), **SHARING[sharing])
+            arguments = SHARING[sharing] | (WITHOUT_ROPE_KERNEL if model.startswith("lfm2") else {})
+            jobs["-".join(case)] = job(made(model, kind), flag, settings, dtype=dtype_of(model), **arguments)
     return engines(jobs)
 
 
@@ -268,8 +271,8 @@ def test_qwen3_5_from_gguf(agreeing):
     assert set(counts(agreeing, "PackedLinear")) == {11}
 
 
-# The numbers of packed linear layers and of layers of experts.
-OTHERS = {"mistral": (10, 0), "phi3": (10, 0), "lfm2": (10, 0), "lfm2_moe": (8, 1), "qwen3_next": (11, 2)}
+# The numbers of packed linear layers and of layers of experts. vLLM has a shared expert under two names.
+OTHERS = {"mistral": (10, 0), "phi3": (10, 0), "lfm2": (10, 0), "lfm2_moe": (8, 1), "qwen3_next": (15, 2)}
 
 
 @cases(*((family, "q4_k_m", "one") for family in OTHERS), ("phi3", "q8_0", "tensors"))

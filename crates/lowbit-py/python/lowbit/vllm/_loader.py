@@ -27,11 +27,8 @@ from lowbit.vllm._settings import Settings
 logger = init_logger(f"vllm.{NAME}")
 
 # `transformers` has renamed these since the checkpoints that vLLM knows, and `save_pretrained` keeps its own names.
-_MIXTRAL_NAMES = {
-    ".mlp.experts.gate_up_proj": ".block_sparse_moe.experts.w13",
-    ".mlp.experts.down_proj": ".block_sparse_moe.experts.w2",
-    ".mlp.gate.": ".block_sparse_moe.gate.",
-}
+_EXPERTS_NAMES = {".experts.gate_up_proj": ".experts.w13", ".experts.down_proj": ".experts.w2"}
+_CHECKPOINT_NAMES = {"mixtral": _EXPERTS_NAMES | {".mlp.": ".block_sparse_moe."}, "lfm2_moe": _EXPERTS_NAMES}
 
 
 @register_model_loader(NAME)
@@ -130,7 +127,6 @@ def _for_the_model(tensors: Tensors, model_config: Any, copies: Copies) -> Itera
         if isinstance(tensor, Matrix):
             stand_in = copies.stand_in(tensor, model_config.dtype)
             tensor = stand_in.mT if is_transposed(name, config) else stand_in
-        if config.model_type == "mixtral":
-            for new, old in _MIXTRAL_NAMES.items():
-                name = name.replace(new, old)
+        for new, old in _CHECKPOINT_NAMES.get(config.model_type, {}).items():
+            name = name.replace(new, old)
         yield name, tensor
