@@ -70,7 +70,7 @@ struct ShortConv {
     }
   }
 
-  DEV void convolve(u32 begin, u32 end) const {
+  DEV void convolve(u32 begin, u32 end) {
     Input batch[BATCH];
     Fetched output_gates[BATCH];
     const auto fetch_token = [&](int place, u32 token) {
@@ -90,6 +90,8 @@ struct ShortConv {
     ROLLED for (u32 first = begin; first < end; first += BATCH) {
       UNROLL for (int b = 0; b < BATCH; b++) {
         if (first + b >= end) break;
+        // Or the compiler keeps each strided element's offset in registers, which a wide filter needs.
+        if (!IS_TYPED && WIDTH > 4) conceal(channel);
         inputs[KEPT] = widen(batch[b]);
         Chunk sums = bias;
         UNROLL for (int i = 0; i < WIDTH * CHUNK; i++) {
@@ -117,7 +119,7 @@ struct ShortConv {
     const u32 index = run / runs;
     start_next_kernel();
     await_previous_kernel();
-    const ShortConv own{args, Sequence(args.batch, index), channel};
+    ShortConv own{args, Sequence(args.batch, index), channel};
     const u32 end = min(begin + args.run_len, own.sequence.len);
     if (begin >= end || channel >= args.channels) return;
     if (!own.sequence.is_padding()) return own.convolve(begin, end);

@@ -69,7 +69,10 @@ struct GemmPortable {
   // for the registers to fetch all of a tile's scales at once. With many scales or tokens, a test before each chunk
   // stops it.
   static constexpr bool WANTS_WAVES = SAME<X, i8> && HAS_ASYNC_COPIES && TOKENS > 1 && TOKENS <= 16 && !HAS_SPILLED;
-  static constexpr bool TESTS_CHUNKS = WANTS_WAVES && BUFFERS == 2 && (F::GROUP == 16 || TOKENS > 8);
+  // The same test keeps it from starting a whole step's dot products of exact weights before it scales any.
+  static constexpr bool SPILLS_PRODUCTS = HAS_SPILLED && (SAME<X, Exact<f16>> || SAME<X, Exact<bf16>>);
+  static constexpr bool TESTS_CHUNKS =
+      BUFFERS == 2 && (SPILLS_PRODUCTS || (WANTS_WAVES && (F::GROUP == 16 || TOKENS > 8)));
   static constexpr int MIN_BLOCKS = WANTS_WAVES ? 16 / WAVES : CROWDED;
   using Weights = PortableWeights<F, Math, TILES, K_SPLIT, BUFFERS>;
 
