@@ -196,7 +196,7 @@ fn quantize_uses_the_matrix_that_imatrix_measures() {
     for recipe in ["q4_k_m", "paro4"] {
         let output = lowbit(wider.path(), &format!("quantize . out --type {recipe} --imatrix narrow.gguf")).output();
         let log = String::from_utf8(output.unwrap().stderr).unwrap();
-        assert!(log.contains("the importance matrix is another model's: it has 128 values"), "{log}");
+        assert!(log.contains("narrow.gguf: the importance matrix is another model's: it has 128 values"), "{log}");
         assert!(!wider.path().join("out").exists());
     }
 }

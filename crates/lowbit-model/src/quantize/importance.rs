@@ -30,8 +30,10 @@ pub(super) fn measured_or_guessed<'a>(
 pub(super) fn require_fit(imatrix: &Imatrix, checkpoint: &Checkpoint) -> Result<()> {
     let slots = checkpoint.entries().iter().map(|entry| &entry.slot);
     let mut measured = slots.filter_map(|slot| Some((slot, measured(imatrix, checkpoint, slot)?))).peekable();
+    let file = imatrix.origin().file.as_ref().map(|file| format!("{file}: ")).unwrap_or_default();
+    let refusal = |cause: &str| Error::Argument(format!("{file}the importance matrix {cause}"));
     if measured.peek().is_none() {
-        return Err(Error::Argument("the importance matrix has none of this model's tensors".into()));
+        return Err(refusal("has none of this model's tensors"));
     }
     for (Slot { name, shape, .. }, importance) in measured {
         let values = importance.len();
@@ -41,7 +43,7 @@ pub(super) fn require_fit(imatrix: &Imatrix, checkpoint: &Checkpoint) -> Result<
         };
         if !fits {
             let cause = format!("it has {values} values for {name}, whose shape is {shape:?}");
-            return Err(Error::Argument(format!("the importance matrix is another model's: {cause}")));
+            return Err(refusal(&format!("is another model's: {cause}")));
         }
     }
     Ok(())
