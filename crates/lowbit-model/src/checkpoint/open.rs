@@ -88,7 +88,7 @@ impl Checkpoint {
         let (mut description, stated) = describe_folder(read_json(&dir.join(folder::CONFIG))?)?;
         let Description { architecture, spec, record } = &mut description;
         let weights = safetensors::open(weights)?;
-        let quantization = stated.map_or_else(|| Quantization::unstated(dir, &weights), Ok)?;
+        let quantization = Quantization::of_folder(stated, dir, &weights)?;
         let mut inventory = Inventory::of_folder(&weights)?;
         // As in `transformers`, a model that is said to be tied may store either matrix or both, and is not tied
         // after all if they differ.

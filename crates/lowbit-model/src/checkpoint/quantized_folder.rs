@@ -37,7 +37,7 @@ impl QuantizedFolder {
         let config: Value = read_json(&dir.join(folder::CONFIG))?;
         let stated = Quantization::parse(&config)?;
         let weights = safetensors::open(dir)?;
-        let quantization = stated.map_or_else(|| Quantization::unstated(dir, &weights), Ok)?;
+        let quantization = Quantization::of_folder(stated, dir, &weights)?;
 
         let marks = module::marks(quantization);
         let modules = weights.names().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));

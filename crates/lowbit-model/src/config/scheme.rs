@@ -47,9 +47,12 @@ impl Quantization {
         }))
     }
 
-    /// For a folder whose `config.json` names none. ModelOpt has had a file of its own, which a download may lack; the
-    /// tensors of its FP8 and NVFP4 say as much.
-    pub fn unstated(dir: &Path, weights: &File) -> Result<Self> {
+    /// What the folder's `config.json` has `stated`, if anything. ModelOpt has had a file of its own, which a download
+    /// may lack; the tensors of its FP8 and NVFP4 say as much.
+    pub fn of_folder(stated: Option<Self>, dir: &Path, weights: &File) -> Result<Self> {
+        if let Some(stated) = stated {
+            return Ok(stated);
+        }
         if let Some(name) = weights.names().find(|name| name.ends_with(".qweight")) {
             return Err(Error::Invalid(format!(
                 "{name} is quantized, but {} has no quantization_config",
