@@ -122,7 +122,8 @@ impl Compiler for Nvrtc {
         };
         let output = run(flags)?;
         // Left to choose, the assembler sometimes spills a register or two so as to fit one more block on an SM.
-        match report::spill_bytes(&output.log) {
+        // It reports some of those only as a stack.
+        match report::stack_bytes(&output.log) {
             0 => Ok(output),
             _ => run(&[flags, &["-DLOWBIT_MIN_BLOCKS=1".into()]].concat()),
         }

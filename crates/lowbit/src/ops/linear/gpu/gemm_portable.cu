@@ -37,6 +37,14 @@ DEV auto portable_arithmetic() {
   }
 }
 
+// Whether activations of the kind X take dot products with the weight's codes, and scale those group by group.
+template <class X>
+constexpr bool SCALES_PRODUCTS = false;
+template <class T>
+constexpr bool SCALES_PRODUCTS<Exact<T>> = true;
+template <class T>
+constexpr bool SCALES_PRODUCTS<Coarse<T>> = true;
+
 template <class F, class X, class Epilogue, template <int, int> class Scheduler, int TOKENS, int TILES, int ROW_WAVES,
           int K_SPLIT, int MAX_CHUNKS, int STAGES>
 struct GemmPortable {
@@ -69,8 +77,8 @@ struct GemmPortable {
   // for the registers to fetch all of a tile's scales at once. With many scales or tokens, a test before each chunk
   // stops it.
   static constexpr bool WANTS_WAVES = SAME<X, i8> && HAS_ASYNC_COPIES && TOKENS > 1 && TOKENS <= 16 && !HAS_SPILLED;
-  // The same test keeps it from starting a whole step's dot products of exact weights before it scales any.
-  static constexpr bool SPILLS_PRODUCTS = HAS_SPILLED && (SAME<X, Exact<f16>> || SAME<X, Exact<bf16>>);
+  // The same test keeps the assembler from starting a whole step's dot products before it scales any.
+  static constexpr bool SPILLS_PRODUCTS = HAS_SPILLED && SCALES_PRODUCTS<X>;
   static constexpr bool TESTS_CHUNKS =
       BUFFERS == 2 && (SPILLS_PRODUCTS || (WANTS_WAVES && (F::GROUP == 16 || TOKENS > 8)));
   static constexpr int MIN_BLOCKS = WANTS_WAVES ? 16 / WAVES : CROWDED;
