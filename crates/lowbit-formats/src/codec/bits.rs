@@ -12,9 +12,10 @@ impl<const BITS: usize, const RUN: usize> Plane<BITS, RUN> {
     /// Adds the stored fields to `fields`, as their bits from `shift` up.
     #[inline(always)]
     pub fn read(bytes: &[u8], shift: u32, fields: &mut [i8]) {
-        for (bytes, fields) in bytes.as_chunks::<RUN>().0.iter().zip(fields.chunks_exact_mut(RUN * 8 / BITS)) {
+        // With each run copied, the compiler sees that no field overlaps it, and takes the run as one vector.
+        for (&bytes, fields) in bytes.as_chunks::<RUN>().0.iter().zip(fields.chunks_exact_mut(RUN * 8 / BITS)) {
             for (place, fields) in fields.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-                for (field, byte) in fields.iter_mut().zip(bytes) {
+                for (field, byte) in fields.iter_mut().zip(&bytes) {
                     *field |= ((byte >> (place * BITS) & Self::MASK) << shift) as i8;
                 }
             }
