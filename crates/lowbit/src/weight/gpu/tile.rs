@@ -44,6 +44,17 @@ struct Piece {
     row_step: usize,
 }
 
+impl Piece {
+    /// Copies it for each row. With the length known, each copy is one instruction.
+    fn copy(&self, from: &[u8], from_step: usize, to: &mut [u8], to_step: usize) {
+        fn rows<const LEN: usize>(from: &[u8], from_step: usize, to: &mut [u8], to_step: usize) {
+            (0..TILE_ROWS).for_each(|row| to[row * to_step..][..LEN].copy_from_slice(&from[row * from_step..][..LEN]));
+        }
+        let by_len = [rows::<1>, rows::<2>, rows::<4>, rows::<8>, rows::<16>];
+        by_len[self.len.ilog2() as usize](from, from_step, to, to_step);
+    }
+}
+
 /// How one format lies in a tile.
 pub(crate) struct TileLayout {
     pub format: Format,
@@ -128,20 +139,14 @@ impl TileLayout {
     pub(super) fn pack(&self, blocks: &[u8], tile: &mut [u8]) {
         let strings = self.move_bits(blocks, &self.moves);
         for piece in &self.pieces {
-            for line in 0..TILE_ROWS {
-                let from = &strings[line * self.row_bytes + piece.start..][..piece.len];
-                copy_piece(from, &mut tile[piece.place + line * piece.row_step..]);
-            }
+            piece.copy(&strings[piece.start..], self.row_bytes, &mut tile[piece.place..], piece.row_step);
         }
     }
 
     /// Undoes [`pack`](Self::pack).
     pub(super) fn unpack(&self, tile: &[u8], blocks: &mut [u8]) {
         for piece in &self.pieces {
-            for line in 0..TILE_ROWS {
-                let from = &tile[piece.place + line * piece.row_step..][..piece.len];
-                copy_piece(from, &mut blocks[line * self.row_bytes + piece.start..]);
-            }
+            piece.copy(&tile[piece.place..], piece.row_step, &mut blocks[piece.start..], self.row_bytes);
         }
         let moved = self.move_bits(blocks, &self.moves_back);
         blocks.copy_from_slice(&moved[..self.bytes()]);
@@ -189,14 +194,6 @@ fn deinterleave(from: &[u8], to: &mut [u8]) {
         for (byte, &pair) in half.iter_mut().zip(from.as_chunks().0) {
             *byte = (u16::from_le_bytes(pair) >> shift) as u8;
         }
-    }
-}
-
-/// Most pieces are of 16 bytes, and a copy of a known length is one instruction.
-fn copy_piece(from: &[u8], to: &mut [u8]) {
-    match from.len() {
-        16 => to[..16].copy_from_slice(&from[..16]),
-        len => to[..len].copy_from_slice(from),
     }
 }
 
