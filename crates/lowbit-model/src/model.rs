@@ -100,7 +100,8 @@ impl Model {
         let is_auto = matches!(activations, Activations::Auto | Activations::Int8Hadamard);
         let takes_int8 = is_auto && stream.device().prefers_int8();
         let activations = if takes_int8 { Activations::Int8 } else { activations };
-        let loader = Loader { stream, checkpoint, recipe, activations, context, progress, layer: None };
+        let loader = Loader { stream, checkpoint, recipe, activations, context, progress, layer: None, zeros: &[] };
+        let loader = Loader { zeros: &loader.allocate_zeros(), ..loader };
         let bytes = loader.total_bytes();
         if let Some(free) = free_memory(stream.device())?.filter(|&free| free < bytes) {
             let what = "the model's weights".into();

@@ -21,9 +21,9 @@ pub(crate) struct Bytes<'a> {
 }
 
 impl<'a> Bytes<'a> {
-    /// In place of an entry's values. They take no memory until they are read.
-    pub fn zeros(entry: &'a Entry, format: Format) -> Self {
-        Self { slot: &entry.slot, format, bytes: vec![0; entry.slot.bytes(format)].into() }
+    /// The start of `zeros`, in place of an entry's values.
+    pub fn zeros(entry: &'a Entry, format: Format, zeros: &'a [u8]) -> Self {
+        Self { slot: &entry.slot, format, bytes: zeros[..entry.slot.bytes(format)].into() }
     }
 
     pub fn data(&self) -> Result<TensorData<'_>> {

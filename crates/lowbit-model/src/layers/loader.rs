@@ -23,6 +23,8 @@ pub(crate) struct Loader<'a> {
     pub progress: &'a dyn Progress,
     /// The layer whose tensors a stem names.
     pub layer: Option<usize>,
+    /// What every tensor is read as on a stand-in.
+    pub zeros: &'a [u8],
 }
 
 /// A linear layer's stem, such as `attn_q`, and whether it has a bias.
@@ -43,6 +45,12 @@ impl<'a> Loader<'a> {
     pub fn total_bytes(&self) -> u64 {
         let matrices = self.checkpoint.entries().iter().filter(|entry| entry.slot.role != Role::Vector);
         matrices.map(|entry| self.size(entry)).sum()
+    }
+
+    /// Enough [`zeros`](Self::zeros) for any tensor. An allocator would spend time clearing them for each.
+    pub fn allocate_zeros(&self) -> Vec<u8> {
+        let entries = self.checkpoint.entries().iter().filter(|_| self.stream.is_stand_in());
+        vec![0; entries.map(|entry| self.size(entry)).max().unwrap_or(0) as usize]
     }
 
     /// The first layer, which has no update to add before its norm, and after it one of each kind.
@@ -291,7 +299,7 @@ impl<'a> Loader<'a> {
     fn read(&self, entry: &'a Entry) -> Result<Bytes<'a>> {
         let format = self.format(entry);
         if self.stream.is_stand_in() {
-            return Ok(Bytes::zeros(entry, format));
+            return Ok(Bytes::zeros(entry, format, self.zeros));
         }
         // Or the whole model would be resident twice.
         self.checkpoint.release();
