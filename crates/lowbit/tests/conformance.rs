@@ -36,6 +36,8 @@ fn main() -> lowbit::Result<ExitCode> {
             }
         }
     }
+    // Side by side, one order of a case would only wait while the other compiles its kernels.
+    simulated.sort_by_key(|run| run.order == Some(WaveOrder::Descending));
     // Only the simulator is slow enough to need a sample.
     let trials = real.into_iter().chain(common::sample(simulated, Run::name, Run::tags)).map(|run| {
         Trial::ignorable_test(run.name(), move || match run.outcome() {
