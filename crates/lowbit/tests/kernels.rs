@@ -33,6 +33,9 @@ const MULTIPLYING: [(&str, usize); 8] = [
     ("TiledGemm", 0),
 ];
 
+/// What a user is told whose NVRTC is older than `mma` on fp8.
+const FP8_REFUSAL: &str = "fp8 activations need NVRTC 12.4";
+
 #[derive(Clone, Copy)]
 struct Target {
     arch: &'static Arch,
@@ -70,8 +73,11 @@ fn main() -> Result<ExitCode> {
     println!("registers  shared  spilled  seconds  kernel");
     let failure = |job: &Job| job.check(only_compile).err().map(|error| format!("{}: {error}", job.name()));
     let failures: Vec<_> = jobs.iter().par_bridge().filter_map(failure).collect();
+    let (refusals, failures): (Vec<_>, Vec<_>) = failures.iter().partition(|failure| failure.contains(FP8_REFUSAL));
+    refusals.iter().for_each(|refusal| println!("skipped {refusal}"));
     failures.iter().for_each(|failure| println!("FAILED {failure}"));
-    println!("kernels: {} passed, {} failed", jobs.len() - failures.len(), failures.len());
+    let (skipped, failed) = (refusals.len(), failures.len());
+    println!("kernels: {} passed, {failed} failed, {skipped} skipped", jobs.len() - skipped - failed);
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
