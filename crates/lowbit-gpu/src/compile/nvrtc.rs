@@ -1,5 +1,6 @@
 //! NVIDIA's run-time compiler. It is bound here because cudarc can load it only from the loader's own path.
 
+use std::cmp::min_by_key;
 use std::ffi::{c_int, c_void};
 use std::fs;
 use std::path::Path;
@@ -18,6 +19,13 @@ const WANTS_PTX: &str = "--lowbit-ptx";
 const RENAMED_TARGET: c_int = 101;
 /// What the assembler says of `mma` on fp8, which came with CUDA 12.4, and of conversions to fp8 on `sm_89`.
 const FP8_REFUSALS: [&str; 2] = ["Unexpected instruction types specified for 'mma'", ".e4m3x2"];
+/// A kernel that spills is compiled again with one more of these each time, and the attempt that spills least is kept.
+const SPILL_REMEDIES: [&str; 2] = [
+    // Left to choose, ptxas sometimes spills a register or two so as to fit one more block on an SM.
+    "-DLOWBIT_MIN_BLOCKS=1",
+    // It then leaves out the optimizations that spend registers.
+    "--ptxas-options=--register-usage-level=0",
+];
 
 pub(super) struct Nvrtc {
     /// Major and minor.
@@ -120,12 +128,17 @@ impl Compiler for Nvrtc {
                 _ => format!("{log}(NVRTC {major}.{minor}, status {status})"),
             })
         };
-        let output = run(flags)?;
-        // Left to choose, the assembler sometimes spills a register or two so as to fit one more block on an SM.
-        // It reports some of those only as a stack.
-        match report::stack_bytes(&output.log) {
-            0 => Ok(output),
-            _ => run(&[flags, &["-DLOWBIT_MIN_BLOCKS=1".into()]].concat()),
+        // ptxas reports some spills only as a stack.
+        let spilled = |output: &Output| report::stack_bytes(&output.log);
+        let mut flags = flags.to_vec();
+        let mut best = run(&flags)?;
+        for remedy in SPILL_REMEDIES {
+            if spilled(&best) == 0 {
+                break;
+            }
+            flags.push(remedy.into());
+            best = min_by_key(run(&flags)?, best, spilled);
         }
+        Ok(best)
     }
 }

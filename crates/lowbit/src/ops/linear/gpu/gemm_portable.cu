@@ -37,7 +37,7 @@ DEV auto portable_arithmetic() {
   }
 }
 
-// Whether activations of the kind X take dot products with the weight's codes, and scale those group by group.
+// The kinds of activations, other than int8, that take dot products with the weight's codes and scale those by groups.
 template <class X>
 constexpr bool SCALES_PRODUCTS = false;
 template <class T>

@@ -88,6 +88,10 @@ struct GemvTma {
     ptx::bar_sync(1, TEAM);
   }
 
+  static DEV Work work_of(const LinearArgs& args, u32 block) {
+    return Work::dealt(args, block / CLUSTER, block_count() / CLUSTER);
+  }
+
   static DEV void run(const LinearArgs& args, Shared& padded) {
     Buffers& shared = padded.buffers;
     const int wave = wave_index();
@@ -102,7 +106,7 @@ struct GemvTma {
     ptx::fence_mbarrier_init();
     sync_block();
     if (thread_index() == 0) shared.reduce.expect(range.rank);
-    const Work work = Work::dealt(args, block_index() / CLUSTER, block_count() / CLUSTER);
+    Work work = work_of(args, block_index());
     if (Work::ROUTED && work.tokens == 0) return;
     if (CLUSTER > 1) ptx::barrier_cluster_arrive();
 
@@ -156,6 +160,12 @@ struct GemvTma {
 
     UNROLL for (int i = 0; i < TILES * GROUPS; i++) {
       shared.reduce.send(shared.parts, range.rank, k_set, own_tile * GROUPS + i, acc[i / GROUPS][i % GROUPS]);
+    }
+    if constexpr (HAS_SPILLED && ONE_TOKEN && !Work::ROUTED) {
+      // Finding it again spares the loop its registers.
+      u32 block = block_index();
+      keep(block);
+      work = work_of(args, block);
     }
     await_previous_kernel();
     UNROLL for (int t = 0; t < TILES; t++) {
