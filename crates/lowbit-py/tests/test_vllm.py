@@ -350,6 +350,7 @@ def test_gguf_files_on_the_hub(engines, made, tmp_path):
     path = made("llama", "q4_k_m")
     with hub_of({"m-Q4_K_M.gguf": Path(path).read_bytes()}, tmp_path) as variables:
         results = engines({"file": job("owner/model:q4_k_m"), "repository": job("owner/model", True)}, **variables)
+    results |= engines({"offline": job("owner/model:q4_k_m")}, **variables | {"HF_HUB_OFFLINE": "1"})
     for result in results.values():
         assert_agrees(result, path)
 

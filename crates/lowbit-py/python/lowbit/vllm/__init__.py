@@ -19,7 +19,8 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from lowbit.vllm._config import LowbitQuantization
-    from lowbit.vllm._engine import wrap_engine_args
+    from lowbit.vllm._engine import wrap_engine_args, wrap_offline_lookup
 
     register_quantization_config(NAME)(LowbitQuantization)
     wrap_engine_args()
+    wrap_offline_lookup()

@@ -7,10 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from vllm import envs
+from vllm.engine import arg_utils
 from vllm.engine.arg_utils import EngineArgs
 
 from lowbit.vllm import NAME
 from lowbit.vllm._settings import Settings
+
+# `OWNER/NAME:QUANT[@REVISION]`, which is no name of a repository.
+_GGUF_ON_HUB = re.compile(r"[\w.-]+/[\w.-]+:[\w.-]+(@\S+)?")
 
 
 def wrap_engine_args() -> None:
@@ -30,6 +34,17 @@ def wrap_engine_args() -> None:
     EngineArgs.create_engine_config = create_engine_config
 
 
+def wrap_offline_lookup() -> None:
+    """With `HF_HUB_OFFLINE`, vLLM first looks every model up in the hub's cache, and would refuse a file's name."""
+    look_up = arg_utils.get_model_path
+
+    @functools.wraps(look_up)
+    def get_model_path(model: Any, *others: Any, **keywords: Any) -> Any:
+        return model if _GGUF_ON_HUB.fullmatch(str(model)) else look_up(model, *others, **keywords)
+
+    arg_utils.get_model_path = get_model_path
+
+
 def _is_gguf(args: Any) -> bool:
     """Whether the model is a GGUF file that no other plugin was asked to load."""
     model = str(args.model)
@@ -38,7 +53,7 @@ def _is_gguf(args: Any) -> bool:
     if os.path.isfile(model):
         with open(model, "rb") as file:
             return file.read(4) == b"GGUF"
-    if re.fullmatch(r"[\w.-]+/[\w.-]+:[\w.-]+(@\S+)?", model):
+    if _GGUF_ON_HUB.fullmatch(model):
         return True
     # Only a question to the hub can tell the rest apart, and nobody else's model is to wait for that.
     if args.quantization != NAME or not re.fullmatch(r"[\w.-]+/[\w.-]+", model):
