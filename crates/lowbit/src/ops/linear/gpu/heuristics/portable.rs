@@ -223,8 +223,9 @@ impl Problem {
 
     fn blocks_by_registers(&self, tiling: PortableTiling) -> usize {
         let PortableTiling { tokens, tiles, .. } = tiling;
-        // As `Weights` in gemm_portable.cu has it.
-        let buffers = if tokens * tiles <= 32 { 2 } else { 1 };
+        // `BUFFERS` in gemm_portable.cu.
+        let is_short = self.arch.matrix_cores || tokens * self.chunks <= 16;
+        let buffers = if tokens * tiles <= 32 && is_short { 2 } else { 1 };
         let tile_registers = TILE_ROWS * tokens + buffers * self.tile_bytes / size_of::<u32>();
         let others =
             OTHER_REGISTERS + if self.rounds_weights() || tokens <= MIN_TOKENS { 0 } else { SCALING_REGISTERS };
