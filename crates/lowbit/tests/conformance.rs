@@ -96,6 +96,10 @@ impl Run {
         if what == "mxfp4/calls" && FP8.iter().any(|name| device.ends_with(name)) {
             tags.push(format!("mxfp4 on {device}"));
         }
+        // Without matrix cores, the order of a sum is the kernel's own.
+        if what == "equal-tokens" && device.ends_with("sm_61") {
+            tags.push("equal tokens by dot products".into());
+        }
         if op == "rounded" && last == "mxfp4" && device.ends_with("sm_120") {
             tags.push(format!("the block-scaled mma on {first}"));
         }

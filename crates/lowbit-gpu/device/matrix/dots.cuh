@@ -45,16 +45,42 @@ struct Matrix {
     }
   }
 
-  template <class T, class Sum>
-  static DEV void multiply(Sum (&acc)[ACCS], const A& a, const B& b) {
+  template <class T>
+  static DEV void multiply(f32 (&acc)[ACCS], const A& a, const B& b) {
+    f32 quarters[ACCS][B_PARTS] = {};
+    multiply_quarters<T>(quarters, a, b);
+    add_quarters(acc, quarters);
+  }
+  // The same for four steps, with the shuffles of one.
+  template <class T>
+  static DEV void multiply_steps(f32 (&acc)[ACCS], const A (&a)[2][2], const B (&b)[2][2]) {
+    f32 quarters[ACCS][B_PARTS] = {};
+    UNROLL for (int s = 0; s < 4; s++) multiply_quarters<T>(quarters, a[s / 2][s % 2], b[s / 2][s % 2]);
+    add_quarters(acc, quarters);
+  }
+  template <class T>
+  static DEV void multiply_quarters(f32 (&quarters)[ACCS][B_PARTS], const A& a, const B& b) {
     UNROLL for (int row = 0; row < ACCS; row++) {
-      const auto add = [&](int part, Sum sum) { return dot_quads<T>(a[row], b[part], sum); };
-      const Sum far = add(2, shuffle_xor(add(3, 0), 1)), near = add(0, shuffle_xor(add(1, 0), 1));
+      UNROLL for (int p = 0; p < B_PARTS; p++) quarters[row][p] = dot_quads<T>(a[row], b[p], quarters[row][p]);
+    }
+  }
+  // Each column meets the quarters in another order. Only a sum in pairs rounds alike for all of them.
+  static DEV void add_quarters(f32 (&acc)[ACCS], const f32 (&quarters)[ACCS][B_PARTS]) {
+    UNROLL for (int row = 0; row < ACCS; row++) {
+      const auto pair = [&](int part) { return quarters[row][part] + shuffle_xor(quarters[row][part + 1], 1); };
+      acc[row] += pair(0) + shuffle_xor(pair(2), 2);
+      settle(acc[row]);
+    }
+  }
+
+  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
+    UNROLL for (int row = 0; row < ACCS; row++) {
+      const auto add = [&](int part, i32 sum) { return dot_quads<i8>(a[row], b[part], sum); };
+      const i32 far = add(2, shuffle_xor(add(3, 0), 1)), near = add(0, shuffle_xor(add(1, 0), 1));
       acc[row] += near + shuffle_xor(far, 2);
       settle(acc[row]);
     }
   }
-  static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) { multiply<i8>(acc, a, b); }
   static DEV void multiply_i8_half(i32 (&acc)[ACCS], const A& a, const B& b, int w) {
     A half = {};
     UNROLL for (int p = 0; p < A_PARTS; p++) half[p][w] = a[p][w];

@@ -2,7 +2,8 @@
 
 // The matrix instruction: acc[16 rows][COLUMNS] += a[16 rows][depth] * b[COLUMNS][depth], over a step of 32 bytes of
 // depth. A line (a row of a, or a column of b) is held as four quarters. Which values of the step a quarter stands
-// for is free as long as a and b agree; `load_b` gives quarter q the words q and q + 4.
+// for is free as long as a and b agree; `load_b` gives quarter q the words q and q + 4. Equal columns of
+// b give the same bits, wherever they stand.
 struct Matrix {
   static constexpr int COLUMNS = 8, A_PARTS = 2, B_PARTS = 1, ACCS = 4;
   using A = Quad[A_PARTS];

@@ -50,8 +50,13 @@ struct Arithmetic {
   static DEV void load(Tokens& x, Lines lines, int token) {
     UNROLL for (int j = 0; j < 2; j++) Matrix::load_b(x.spans[j], lines[token + Matrix::load_column()] + 64 * j);
   }
+  template <class M = Matrix>
   static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
-    UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(acc, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
+    if constexpr (requires { M::template multiply_steps<X>(acc, w.spans, x.spans); }) {
+      M::template multiply_steps<X>(acc, w.spans, x.spans);
+    } else {
+      UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(acc, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
+    }
   }
 };
 

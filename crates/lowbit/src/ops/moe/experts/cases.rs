@@ -38,6 +38,7 @@ pub(crate) fn cases() -> Vec<Case> {
         Case::new("experts/bad-id", bad_id),
         Case::new("experts/graph", graph).needs(Needs::Gpu),
         far("experts", far_offsets),
+        Case::new("experts/equal-tokens", equal_tokens),
         Case::new("experts/edge/idle-expert", idle_expert),
         Case::new("experts/edge/most-experts", most_experts),
         Case::new("experts/edge/many-routes", many_routes).needs(Needs::Hardware),
@@ -362,6 +363,22 @@ fn graph(trial: &mut Trial) -> Result<()> {
             let got = trial.read(&y)?;
             trial.close(&got, &known.reference(&values, &ids, 2), known.bound(BF16));
         }
+    }
+    Ok(())
+}
+
+/// A GPU sorts an expert's routes in no fixed order, so a route's place must not change its bits.
+fn equal_tokens(trial: &mut Trial) -> Result<()> {
+    let (tokens, n, k) = (23, 24, 256);
+    let known = Known::new(trial, Format::Q4K, [2, n, k], false)?;
+    let ids = Tensor::from_slice(trial.stream, &vec![1u32; tokens], [tokens, 1])?;
+    for (dtype, activations) in [F32, INT8] {
+        let token = trial.random.gaussian(k, dtype);
+        let x = trial.input(dtype, &[tokens, k], Placement::Plain, &token.repeat(tokens))?;
+        let mut y = trial.output(DType::F32, &[tokens, 1, n], Placement::Plain)?;
+        ExpertLinear::new(&known.experts).activations(activations).run(trial.stream, x.view(), &ids, y.view_mut())?;
+        let got = trial.read(&y)?;
+        trial.identical(&got, &got[..n].repeat(tokens));
     }
     Ok(())
 }
