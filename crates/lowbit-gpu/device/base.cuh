@@ -35,7 +35,8 @@ struct bf16 {
 #define SIMULATED
 #endif
 
-// A kernel that NVRTC spills is compiled again with this set, and may then choose a leaner way.
+// A kernel that NVRTC spills is compiled again with this set, and may then choose a leaner way. Whichever
+// attempt spills least is kept, which may be the first.
 #if defined(LOWBIT_MIN_BLOCKS)
 [[maybe_unused]] constexpr bool HAS_SPILLED = true;
 #else

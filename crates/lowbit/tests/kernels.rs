@@ -33,7 +33,7 @@ const MULTIPLYING: [(&str, usize); 8] = [
     ("TiledGemm", 0),
 ];
 
-/// What a user is told whose NVRTC is older than `mma` on fp8.
+/// What a user is told whose NVRTC is older than `mma` on fp8. `--only-compile`, which is for such releases, skips it.
 const FP8_REFUSAL: &str = "fp8 activations need NVRTC 12.4";
 
 #[derive(Clone, Copy)]
@@ -73,7 +73,8 @@ fn main() -> Result<ExitCode> {
     println!("registers  shared  spilled  seconds  kernel");
     let failure = |job: &Job| job.check(only_compile).err().map(|error| format!("{}: {error}", job.name()));
     let failures: Vec<_> = jobs.iter().par_bridge().filter_map(failure).collect();
-    let (refusals, failures): (Vec<_>, Vec<_>) = failures.iter().partition(|failure| failure.contains(FP8_REFUSAL));
+    let is_expected = |failure: &&String| only_compile && failure.contains(FP8_REFUSAL);
+    let (refusals, failures): (Vec<_>, Vec<_>) = failures.iter().partition(is_expected);
     refusals.iter().for_each(|refusal| println!("skipped {refusal}"));
     failures.iter().for_each(|failure| println!("FAILED {failure}"));
     let (skipped, failed) = (refusals.len(), failures.len());

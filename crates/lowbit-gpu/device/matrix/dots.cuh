@@ -5,6 +5,7 @@
 // order in which it meets their lanes in shuffles, so that it never has to pick a register by its index.
 struct Matrix {
   static constexpr int COLUMNS = 4, A_PARTS = 2, B_PARTS = 4, ACCS = 2;
+  static constexpr bool HAS_CORES = false;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
 
@@ -73,6 +74,7 @@ struct Matrix {
     }
   }
 
+  // Integers are exact in any order, so each dot product starts from a neighbour's, which saves two adds.
   static DEV void multiply_i8(i32 (&acc)[ACCS], const A& a, const B& b) {
     UNROLL for (int row = 0; row < ACCS; row++) {
       const auto add = [&](int part, i32 sum) { return dot_quads<i8>(a[row], b[part], sum); };

@@ -4,6 +4,7 @@
 // half a step deep, each word of the quads has its own.
 struct Matrix {
   static constexpr int COLUMNS = 16, A_PARTS = 1, B_PARTS = 1, ACCS = 4;
+  static constexpr bool HAS_CORES = true;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
 

@@ -6,6 +6,8 @@
 // b give the same bits, wherever they stand.
 struct Matrix {
   static constexpr int COLUMNS = 8, A_PARTS = 2, B_PARTS = 1, ACCS = 4;
+  // Whether matrix cores do the work. A tile without them also has `multiply_steps`.
+  static constexpr bool HAS_CORES = true;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
 

@@ -5,6 +5,7 @@
 struct Matrix {
   static constexpr bool RDNA4 = ISA >= 0x1200;
   static constexpr int COLUMNS = 16, A_PARTS = 2, B_PARTS = RDNA4 ? 2 : 4, ACCS = 8;
+  static constexpr bool HAS_CORES = true;
   using A = Quad[A_PARTS];
   using B = Quad[B_PARTS];
   using Words = Vec<u32, B_PARTS>;

@@ -23,7 +23,7 @@ const FP8_REFUSALS: [&str; 2] = ["Unexpected instruction types specified for 'mm
 const SPILL_REMEDIES: [&str; 2] = [
     // Left to choose, ptxas sometimes spills a register or two so as to fit one more block on an SM.
     "-DLOWBIT_MIN_BLOCKS=1",
-    // It then leaves out the optimizations that spend registers.
+    // At this level, ptxas leaves out the optimizations that spend registers.
     "--ptxas-options=--register-usage-level=0",
 ];
 

@@ -1,4 +1,4 @@
-"""The one thing that vLLM has no hook for: to choose the loader, and the files to read, by the model."""
+"""Wrappers for what vLLM has no hook for: to choose the loader, and the files to read, by the model."""
 
 import functools
 import os

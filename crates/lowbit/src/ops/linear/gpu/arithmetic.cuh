@@ -50,12 +50,12 @@ struct Arithmetic {
   static DEV void load(Tokens& x, Lines lines, int token) {
     UNROLL for (int j = 0; j < 2; j++) Matrix::load_b(x.spans[j], lines[token + Matrix::load_column()] + 64 * j);
   }
-  template <class M = Matrix>
+  template <class M = Matrix>  // so that the branch not taken may name what the tile lacks
   static DEV void multiply(Accumulator& acc, const Weights& w, const Tokens& x) {
-    if constexpr (requires { M::template multiply_steps<X>(acc, w.spans, x.spans); }) {
-      M::template multiply_steps<X>(acc, w.spans, x.spans);
-    } else {
+    if constexpr (M::HAS_CORES) {
       UNROLL for (int s = 0; s < 4; s++) Matrix::multiply<X>(acc, w.spans[s / 2][s % 2], x.spans[s / 2][s % 2]);
+    } else {
+      M::template multiply_steps<X>(acc, w.spans, x.spans);
     }
   }
 };

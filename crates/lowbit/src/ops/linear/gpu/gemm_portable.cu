@@ -53,10 +53,9 @@ struct GemmPortable {
   static constexpr int WAVES = ROW_WAVES * K_SPLIT, THREADS = WAVES * WAVE;
   static constexpr bool AWAITS_ITSELF = true;
   static constexpr int GROUPS = ceil_div(TOKENS, Matrix::COLUMNS);
-  static constexpr bool HAS_MATRIX_CORES = Matrix::COLUMNS >= 8;
   // Whether to test for each group of tokens that it exists: with experts few do, and without matrix cores each is
   // costly.
-  static constexpr bool SPARING = Work::ROUTED || !HAS_MATRIX_CORES;
+  static constexpr bool SPARING = Work::ROUTED || !Matrix::HAS_CORES;
 
   static constexpr int TILE_CHUNKS = TILE_CHUNKS_OF<F, Math>;
   static constexpr int CHUNKS = TOKENS == 1 ? TILE_CHUNKS : min(MAX_CHUNKS, TILE_CHUNKS);
@@ -68,9 +67,12 @@ struct GemmPortable {
       PortableTokenFeed<typename Int8Encoding<X>::From, ROW_WAVES, K_SPLIT, F::DEPTH, CHUNKS * Math::CHUNK_BYTES>,
       PortableFeed<THREADS, TOKENS, K_SPLIT, TILE_CHUNKS / CHUNKS, CHUNKS * Math::CHUNK_BYTES, STAGES, READS_RUNS,
                    SHARES_PADDING>>;
-  // With few tokens a chunk is too short to hide a load, and there are registers to spare. Without matrix cores
-  // a round is long, and two of many chunks would overflow the instruction cache.
-  static constexpr int BUFFERS = TOKENS * TILES <= 32 && (HAS_MATRIX_CORES || TOKENS * TILE_CHUNKS <= 16) ? 2 : 1;
+  // Each buffer has its own copy of a round's code. Without matrix cores, two copies of a round of more chunks than
+  // this, over all tokens, run slower than one, probably because they outgrow the instruction cache.
+  static constexpr int MAX_SHORT_ROUND_CHUNKS = 16;
+  static constexpr bool HAS_SHORT_ROUNDS = Matrix::HAS_CORES || TOKENS * TILE_CHUNKS <= MAX_SHORT_ROUND_CHUNKS;
+  // With few tokens a chunk is too short to hide a load, and there are registers to spare.
+  static constexpr int BUFFERS = TOKENS * TILES <= 32 && HAS_SHORT_ROUNDS ? 2 : 1;
   // Whether a pair of tiles wants nearly all of a lane's registers. Whether those suffice depends on the format and the
   // compiler; if they do not, the wave takes the tiles in turn, and loads their successors after both.
   static constexpr bool CROWDED = TILES > 1 && TILES * GROUPS * Matrix::ACCS >= (SAME<X, i8> ? 64 : 128);

@@ -48,6 +48,8 @@ const MAX_RESIDENT_WAVES: usize = 16;
 /// where they are those of several matrix instructions.
 const OTHER_REGISTERS: usize = 56;
 const SCALING_REGISTERS: usize = 48;
+/// As in gemm_portable.cu: without matrix cores, a round of more chunks, over all tokens, has one buffer of weights.
+const MAX_SHORT_ROUND_CHUNKS: usize = 16;
 
 const MAX_STREAMS: usize = 2;
 const MAX_STAGES: usize = 3;
@@ -224,7 +226,7 @@ impl Problem {
     fn blocks_by_registers(&self, tiling: PortableTiling) -> usize {
         let PortableTiling { tokens, tiles, .. } = tiling;
         // `BUFFERS` in gemm_portable.cu.
-        let is_short = self.arch.matrix_cores || tokens * self.chunks <= 16;
+        let is_short = self.arch.matrix_cores || tokens * self.chunks <= MAX_SHORT_ROUND_CHUNKS;
         let buffers = if tokens * tiles <= 32 && is_short { 2 } else { 1 };
         let tile_registers = TILE_ROWS * tokens + buffers * self.tile_bytes / size_of::<u32>();
         let others =
