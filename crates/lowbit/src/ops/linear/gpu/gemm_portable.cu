@@ -123,6 +123,8 @@ struct GemmPortable {
   static DEV void run_round(Accumulators& acc, Weights& weights, int buffer, Feed& feed, u32 k_set, u32 tokens,
                             bool has_next) {
     constexpr int AT_ONCE = TILES_TAKE_TURNS ? 1 : TILES;
+    // With one stage, every round reads the same addresses. In f32 they are many, and hiprtc would hold them all.
+    if (STAGES == 1 && SAME<X, f32>) settle(k_set);
     StepEnd<Math, GROUPS> step_end;
     UNROLL for (int chunk = 0; chunk < TILE_CHUNKS; chunk++) {
       if (chunk % CHUNKS == 0) feed.begin_slice(chunk / CHUNKS);
