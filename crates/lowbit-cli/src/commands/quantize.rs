@@ -74,7 +74,7 @@ impl Args {
         }
         ensure!(
             recipe.makes_a_folder() || format.is_none_or(|format| format.ggml_id().is_some()),
-            "GGUF has no type for {recipe}, and only int4 and the paro recipes, without --pure, are written as a folder"
+            "GGUF has no type for {recipe}, and only int4, paro4, paro5 and paro_mxfp4, without --pure, make a folder"
         );
         Ok(Some(recipe))
     }
