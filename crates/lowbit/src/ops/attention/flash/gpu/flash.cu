@@ -21,9 +21,8 @@ struct FlashAttention {
   static constexpr int THREADS = WAVES * WAVE, COLUMNS = Matrix::COLUMNS;
   static constexpr int ROWS = FEW_ROWS ? 16 : 16 * TEAMS, WAVE_KEYS = FEW_ROWS ? KEYS / TEAMS : KEYS;
   static constexpr int LINE = PaddedTile<D, KEYS>::PITCH;
-  // Beside the accumulators of a larger head, or the wide operands of dot products, the queries do not fit in
-  // registers.
-  static constexpr bool HOLDS_QUERIES = !LEAN && D <= (Matrix::HAS_CORES ? 128 : 64);
+  // Beside the accumulators of a larger head, the queries do not fit in registers.
+  static constexpr bool HOLDS_QUERIES = !LEAN && D <= 128;
   // The weights enter the matmul times this, or gfx90a would drop those under 2^-14, which f16 holds as subnormals.
   static constexpr f32 LIFT = SAME<T, f16> && ISA == 0x90a ? 0x1p15f : 1;
   // The most tiles of each block that the L2 cache holds all at once.
