@@ -137,7 +137,7 @@ impl Compiler for Nvrtc {
                 break;
             }
             flags.push(remedy.into());
-            best = min_by_key(run(&flags)?, best, spilled);
+            best = min_by_key(best, run(&flags)?, spilled);
         }
         Ok(best)
     }
