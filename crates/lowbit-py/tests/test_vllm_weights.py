@@ -14,7 +14,7 @@ transformers = pytest.importorskip("transformers")
 
 from files import write_gguf
 from models import formats, random_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -238,6 +238,39 @@ def test_folders_get_the_formats_of_lowbit_config(load, tmp_path):
         read(tmp_path / "saved", Settings(format="q8_0"))
     with pytest.raises(ValueError, match="'up_proj' in skip"):
         read(tmp_path / "dense", Settings(skip=["up_proj"]))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_that_are_stored_one_by_one_get_the_format_of_a_stack(family, tmp_path):
+    random_model(family).save_pretrained(tmp_path)
+    matrices = read(tmp_path, Settings(format="mxfp4_moe"))
+    assert {len(matrix.shape) for matrix in matrices.values()} == {2}
+    kinds = {(".experts." in name, matrix.format) for name, matrix in matrices.items()}
+    assert kinds == {(True, "mxfp4"), (False, "q8_0")}
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "head", "want"),
+    [
+        (True, None, ["q6_k"]),
+        (True, torch.neg, ["q6_k", "q6_k"]),
+        (False, torch.clone, ["q6_k"]),
+        (False, torch.neg, ["q4_k", "q6_k"]),
+    ],
+)
+def test_an_embedding_that_serves_as_the_head_is_encoded_and_skipped_as_one(is_tied, head, want, tmp_path):
+    """`head` makes the one that the folder stores, and `want` has the format of each matrix that the two ends get."""
+    model, ends = random_model("qwen2", hidden_size=256), ["model.embed_tokens.weight", "lm_head.weight"]
+    tensors = model.state_dict()
+    values = tensors.pop(ends[1])
+    save_file(tensors | ({ends[1]: head(values)} if head else {}), tmp_path / "model.safetensors")
+    model.config.tie_word_embeddings = is_tied
+    model.config.save_pretrained(tmp_path)
+    matrices = {matrix for name, matrix in read(tmp_path, Settings()).items() if name in ends}
+    assert sorted(matrix.format for matrix in matrices) == want
+    for skipped, other in (ends, ends[::-1]):
+        encoded = read(tmp_path, Settings(skip=[skipped.removesuffix(".weight")])).keys() & ends
+        assert encoded == ({other} if "q4_k" in want else set())
 
 
 def test_bad_settings_and_schemes_are_refused_by_name():

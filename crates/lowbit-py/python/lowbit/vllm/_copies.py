@@ -44,6 +44,11 @@ class Sink:
         """Those of its rows, from the first on."""
         return [self._as_piece(source) for _, source in self._in_order()]
 
+    def repeats(self, other: "Sink") -> bool:
+        """Whether the two are an embedding and a head that were given the same share of one matrix."""
+        is_alike = self.is_padded and other.is_padded and self.parameter.shape == other.parameter.shape
+        return is_alike and not other.is_dense and self.pieces() == other.pieces()
+
     def _as_piece(self, source: Piece | Tensor) -> Piece:
         if isinstance(source, Piece):
             return source

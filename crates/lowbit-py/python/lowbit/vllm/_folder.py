@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import lowbit
@@ -22,6 +23,7 @@ _MODULE_KEYS = ("qweight", "qzeros", "scales", "qweight_hi", "qzeros_hi", "weigh
 _EMBEDDING = r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings)\.weight$"
 _HEAD = r"(^|\.)(lm_head|embed_out)\.weight$"
 _STACK = r"\.(experts\.(gate_up|gate|up|down)_proj|(input|output)_linear\.weight)$"
+_ONE_EXPERT = r"\.experts\.\d+\."
 _BESIDE_THE_TEXT_MODEL = r"(^|\.)(visual|vision\w*|audio\w*|multi_modal_projector)\."
 
 
@@ -97,26 +99,46 @@ def _rotation_prefix(module: str) -> str:
 
 def _encoded(tensors: dict[str, Tensor], config: Any, settings: Settings) -> Tensors:
     """Gives each matrix of a dense folder the format that the recipe has for it."""
-    recipe = settings.recipe
+    recipe, is_tied = settings.recipe, getattr(config, "tie_word_embeddings", False)
+    head, tied = _head_and_its_embeddings(tensors, is_tied)
+    # The head stands for whatever is tied to it.
+    owners = {name: name for name in tensors} | {name: head for embedding in tied for name in (embedding, head)}
     skipped = set()
     for pattern in settings.skip:
-        matches = {name for name in tensors if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.weight")}
+        matches = [name for name in owners if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.weight")]
         if not matches:
             raise ValueError(f"no tensor's full name matches {pattern!r} in skip; a glob such as '*.up_proj' may")
-        skipped |= matches
+        skipped |= {owners[name] for name in matches}
+    matrices: dict[str, Matrix] = {}
     for name, tensor in tensors.items():
-        place = None if name in skipped else _place(name, tensor, config)
+        owner = owners[name]
+        place = None if owner in skipped else _place(owner, tensor)
         if place is not None:
             values = tensor.mT if is_transposed(name, config) else tensor
             role, layer = place
-            _, format = recipe.formats(role, layer, values.shape, **proportions_of(config, layer))
+            # A recipe knows experts as stacks.
+            shape = (1, *values.shape) if re.search(_ONE_EXPERT, name) else values.shape
+            _, format = recipe.formats(role, layer, shape, **proportions_of(config, layer))
             if block_len(format) > 1:
-                yield name, DenseMatrix(name, values, format)
+                # Where vLLM does not tie the layers, one matrix under both names does.
+                yield name, matrices.setdefault(name if is_tied else owner, DenseMatrix(name, values, format))
                 continue
         yield name, tensor
 
 
-def _place(name: str, tensor: Tensor, config: Any) -> tuple[str, int | None] | None:
+def _head_and_its_embeddings(tensors: dict[str, Tensor], is_tied: bool) -> tuple[str, list[str]]:
+    """The head's name, which the folder need not have, and those of the embeddings that serve as the head too."""
+    names = [name for name in tensors if not re.search(_BESIDE_THE_TEXT_MODEL, name)]
+    embeddings = [name for name in names if re.search(_EMBEDDING, name)]
+    head = next((name for name in names if re.search(_HEAD, name)), "lm_head.weight")
+    if is_tied:
+        return head, embeddings
+    # vLLM unties a model whose safetensors have a head, so then only the values tell.
+    alike = [name for name in embeddings if head in tensors and tensors[name].dtype == tensors[head].dtype]
+    return head, [name for name in alike if torch.equal(tensors[name], tensors[head])]
+
+
+def _place(name: str, tensor: Tensor) -> tuple[str, int | None] | None:
     """A tensor's role in a recipe and its layer, unless it stays dense."""
     is_stack = tensor.ndim == 3 and re.search(_STACK, name) is not None
     is_matrix = tensor.ndim == 2 and name.endswith(".weight")
@@ -125,6 +147,6 @@ def _place(name: str, tensor: Tensor, config: Any) -> tuple[str, int | None] | N
     if re.search(_HEAD, name):
         return "output", None
     if re.search(_EMBEDDING, name):
-        return "output" if getattr(config, "tie_word_embeddings", False) else "embedding", None
+        return "embedding", None
     role, layer, _ = describe_in_body(name, is_stack)
     return None if layer is None else (role, layer)

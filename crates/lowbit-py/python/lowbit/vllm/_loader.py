@@ -90,6 +90,7 @@ class LowbitLoader(DefaultModelLoader):
                 layer.weight = made[sink]
                 layer.quant_method = UnquantizedEmbeddingMethod() if sink.is_padded else UnquantizedLinearMethod()
             else:
+                sink = next(filter(sink.repeats, made), sink)
                 if sink not in made:
                     made[sink] = pack_linear(sink, device, activations)
                 layer.packed = made[sink]
