@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -23,6 +24,7 @@ import torch
 import transformers
 from files import hub_of
 from models import YARN, long_rope, random_model
+from safetensors.torch import load_file, save_file
 from serving import httpx, openai, serve, tokenizers
 from vllm_engines import ALTERNATIVES
 
@@ -175,13 +177,21 @@ def assert_agrees(result, *runner_arguments, dtype="float32"):
         reply = server.complete(
             list(prompts), max_tokens=1, temperature=0, logprobs=ALTERNATIVES, extra_body={"ignore_eos": True}
         )
-    want = [sorted(choice.logprobs.top_logprobs[0].values(), reverse=True) for choice in reply.choices]
+    want = [choice.logprobs.top_logprobs[0] for choice in reply.choices]
     # Tokens that print alike, such as parts of characters, share an entry. A step with two of them cannot be compared.
     pairs = [(ours, theirs) for ours, theirs in zip(got, want, strict=True) if len(theirs) == ALTERNATIVES]
     assert len(pairs) >= len(prompts) / 2
-    error = max(np.abs(np.subtract(*pair)).max() for pair in pairs)
+    error = max(largest_error(*pair) for pair in pairs)
     print(f"largest error: {error:.1e}")
-    assert error < BOUNDS[dtype]
+    assert error < BOUNDS[dtype], pairs
+
+
+def largest_error(got, want):
+    """By rank and by token. One that `got` lacks must tie with its last."""
+    values, by_text = [value for value, _ in got], {text: value for value, text in got}
+    by_rank = np.subtract(values, sorted(want.values(), reverse=True))
+    by_token = [by_text.get(text, values[-1]) - value for text, value in want.items()]
+    return np.abs([*by_rank, *by_token]).max()
 
 
 def counts(result, kind):
@@ -311,6 +321,21 @@ def test_a_cut_through_a_block_is_refused(results, case):
     result = results["-".join(case)]
     assert "error" in result
     assert "model.layers.0.self_attn.o_proj: its 256 inputs cannot be cut into shares of 128" in result["log"]
+
+
+def test_a_tied_head_that_is_stored_too_takes_no_memory(engines, made, tmp_path):
+    once = made("qwen2", "dense")
+    twice = shutil.copytree(once, tmp_path / "twice")
+    tensors = load_file(Path(once) / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, twice / "model.safetensors")
+    settings = {"packed": {}, "dense": {"skip": ["lm_head"]}}
+    folders = {"once": once, "twice": str(twice)}
+    results = engines({f"{a} {b}": job(folders[a], True, settings[b]) for a in folders for b in settings})
+    for name, result in results.items():
+        assert result.get("ties") == [True], f"{name}\n{result.get('error')}"
+        assert counts(result, "PackedLinear") == [10 if name.endswith("packed") else 8]
+    for kind in settings:
+        assert results[f"twice {kind}"]["steps"] == results[f"once {kind}"]["steps"]
 
 
 def test_compiled_graphs_serve_a_later_process(engines, made, tmp_path):

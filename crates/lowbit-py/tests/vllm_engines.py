@@ -15,6 +15,14 @@ def describe(model):
     return [type(module).__name__ for _, module in modules if type(module).__module__.startswith("lowbit")]
 
 
+def has_one_copy(model):
+    """In a worker: whether the embedding and the head hold the same weight, packed or dense."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    ends = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
+    return len({getattr(module, "packed", module.weight) for module in ends}) == 1
+
+
 def run(prompts, **arguments):
     """Without prompts, it only works out the configuration."""
     from vllm import LLM, EngineArgs, SamplingParams
@@ -27,15 +35,16 @@ def run(prompts, **arguments):
     try:
         sampling = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=ALTERNATIVES, ignore_eos=True)
         replies = llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
-        # Each is a prompt, and the log-probabilities of the likeliest tokens after it.
+        # Each is a prompt, and the log-probability and the text of each of the likeliest tokens after it.
         steps = []
         for prompt, reply in zip(prompts, replies, strict=True):
             output = reply.outputs[0]
             for index, best in enumerate(output.logprobs):
-                values = sorted((token.logprob for token in best.values()), reverse=True)
-                steps.append(([*prompt, *output.token_ids[:index]], values[:ALTERNATIVES]))
+                tokens = sorted(((token.logprob, token.decoded_token) for token in best.values()), reverse=True)
+                steps.append(([*prompt, *output.token_ids[:index]], tokens[:ALTERNATIVES]))
         imported = [name for name in sys.modules if name.startswith("lowbit")]
-        return {"steps": steps, "ranks": llm.apply_model(describe), "imported": imported}
+        ranks, ties = llm.apply_model(describe), llm.apply_model(has_one_copy)
+        return {"steps": steps, "ranks": ranks, "ties": ties, "imported": imported}
     finally:
         llm.llm_engine.engine_core.shutdown()
 
