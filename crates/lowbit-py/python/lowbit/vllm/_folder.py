@@ -1,7 +1,7 @@
 """The tensors of a folder, with those of each quantized weight put together as a `Matrix`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any
@@ -99,20 +99,14 @@ def _rotation_prefix(module: str) -> str:
 
 def _encoded(tensors: dict[str, Tensor], config: Any, settings: Settings) -> Tensors:
     """Gives each matrix of a dense folder the format that the recipe has for it."""
-    recipe, is_tied = settings.recipe, getattr(config, "tie_word_embeddings", False)
-    head, tied = _head_and_its_embeddings(tensors, is_tied)
-    # The head stands for whatever is tied to it.
-    owners = {name: name for name in tensors} | {name: head for embedding in tied for name in (embedding, head)}
-    skipped = set()
-    for pattern in settings.skip:
-        matches = [name for name in owners if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.weight")]
-        if not matches:
-            raise ValueError(f"no tensor's full name matches {pattern!r} in skip; a glob such as '*.up_proj' may")
-        skipped |= {owners[name] for name in matches}
-    matrices: dict[str, Matrix] = {}
+    recipe, vllm_ties = settings.recipe, getattr(config, "tie_word_embeddings", False)
+    tied = _tied_names(tensors, vllm_ties)
+    skipped = _matching({*tensors, *tied}, settings.skip)
+    if skipped & tied:
+        skipped |= tied
+    shared: Matrix | None = None
     for name, tensor in tensors.items():
-        owner = owners[name]
-        place = None if owner in skipped else _place(owner, tensor)
+        place = None if name in skipped else _place(name, tensor, name in tied)
         if place is not None:
             values = tensor.mT if is_transposed(name, config) else tensor
             role, layer = place
@@ -120,31 +114,45 @@ def _encoded(tensors: dict[str, Tensor], config: Any, settings: Settings) -> Ten
             shape = (1, *values.shape) if re.search(_ONE_EXPERT, name) else values.shape
             _, format = recipe.formats(role, layer, shape, **proportions_of(config, layer))
             if block_len(format) > 1:
-                # Where vLLM does not tie the layers, one matrix under both names does.
-                yield name, matrices.setdefault(name if is_tied else owner, DenseMatrix(name, values, format))
+                matrix: Matrix = DenseMatrix(name, values, format)
+                if name in tied and not vllm_ties:
+                    # Layers that are given the same matrix share one packed copy.
+                    matrix = shared = shared or matrix
+                yield name, matrix
                 continue
         yield name, tensor
 
 
-def _head_and_its_embeddings(tensors: dict[str, Tensor], is_tied: bool) -> tuple[str, list[str]]:
-    """The head's name, which the folder need not have, and those of the embeddings that serve as the head too."""
+def _tied_names(tensors: dict[str, Tensor], vllm_ties: bool) -> set[str]:
+    """The names of a tied embedding and of its head, which the folder need not store."""
     names = [name for name in tensors if not re.search(_BESIDE_THE_TEXT_MODEL, name)]
     embeddings = [name for name in names if re.search(_EMBEDDING, name)]
     head = next((name for name in names if re.search(_HEAD, name)), "lm_head.weight")
-    if is_tied:
-        return head, embeddings
-    # vLLM unties a model whose safetensors have a head, so then only the values tell.
-    alike = [name for name in embeddings if head in tensors and tensors[name].dtype == tensors[head].dtype]
-    return head, [name for name in alike if torch.equal(tensors[name], tensors[head])]
+    if not vllm_ties:
+        # vLLM unties a model whose safetensors have a head, so then only the values tell.
+        alike = [name for name in embeddings if head in tensors and tensors[name].dtype == tensors[head].dtype]
+        embeddings = [name for name in alike if torch.equal(tensors[name], tensors[head])]
+    return {*embeddings, head} if embeddings else set()
 
 
-def _place(name: str, tensor: Tensor) -> tuple[str, int | None] | None:
+def _matching(names: set[str], patterns: Sequence[str]) -> set[str]:
+    """The names that the globs of `skip` match. Each glob must match one."""
+    found = set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.weight")}
+        if not matches:
+            raise ValueError(f"no tensor's full name matches {pattern!r} in skip; a glob such as '*.up_proj' may")
+        found |= matches
+    return found
+
+
+def _place(name: str, tensor: Tensor, is_tied: bool) -> tuple[str, int | None] | None:
     """A tensor's role in a recipe and its layer, unless it stays dense."""
     is_stack = tensor.ndim == 3 and re.search(_STACK, name) is not None
     is_matrix = tensor.ndim == 2 and name.endswith(".weight")
     if not (is_stack or is_matrix) or tensor.dtype not in DENSE_FORMATS or re.search(_BESIDE_THE_TEXT_MODEL, name):
         return None
-    if re.search(_HEAD, name):
+    if is_tied or re.search(_HEAD, name):
         return "output", None
     if re.search(_EMBEDDING, name):
         return "embedding", None
